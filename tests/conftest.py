@@ -1,0 +1,32 @@
+"""Sets up JAX before anything imports it. Subprocesses inherit the same environment."""
+
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Many tests launch the same small program, so they share one compilation cache for the run.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="yalm-test-cache-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU: run scripts/gpu_check.sh on one")

@@ -1,0 +1,1 @@
+"""Text to tokens, token stores, and the stream of batches."""

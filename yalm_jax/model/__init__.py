@@ -1,0 +1,1 @@
+"""The YaLM transformer, its kernels, its precision and its loss."""

@@ -1,0 +1,81 @@
+"""Operations that read fp32 master weights, compute in bf16 and give fp32 weight gradients.
+
+Plain `x @ w.astype(bf16)` would sum the weight gradient across devices in bf16, although the result's
+type is fp32. These rules make the product itself fp32, so the reduction is too.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from yalm_jax.parallel.layout import Axes, Layout
+
+Precision = Literal["bf16", "fp32"]
+DTYPES = {"bf16": jnp.bfloat16, "fp32": jnp.float32}
+EMBEDDING_AXES = ("vocab", "embed")
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """Where the model runs, and in which type."""
+
+    layout: Layout
+    precision: Precision = "bf16"
+
+    @property
+    def dtype(self) -> Any:
+        return DTYPES[self.precision]
+
+    def fetch(self, weight: jax.Array, axes: Axes) -> jax.Array:
+        """The working copy of a weight: narrowed first, so that the gather moves half the bytes."""
+        return self.layout.gather(weight.astype(self.dtype), axes)
+
+
+def weight_gradient(left: jax.Array, right: jax.Array) -> jax.Array:
+    """The sum over all tokens of the outer products, in fp32."""
+    return jnp.einsum("bti,bto->io", left, right, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def affine(compute: Compute, axes: Axes, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    return x @ compute.fetch(kernel, axes) + compute.fetch(bias, axes[1:])
+
+
+def _affine_forward(
+    compute: Compute, axes: Axes, x: jax.Array, kernel: jax.Array, bias: jax.Array
+) -> tuple[jax.Array, Any]:
+    # Keeping the sharded kernel and gathering it again means that no device accumulates whole layers.
+    return affine.fun(compute, axes, x, kernel, bias), (x, kernel, bias)
+
+
+def _affine_backward(compute: Compute, axes: Axes, saved: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
+    x, kernel, bias = saved
+    d_kernel = compute.layout.constrain(weight_gradient(x, dy), axes)
+    d_bias = compute.layout.constrain(dy.sum((0, 1), dtype=jnp.float32), axes[1:])
+    return dy @ compute.fetch(kernel, axes).T, d_kernel.astype(kernel.dtype), d_bias.astype(bias.dtype)
+
+
+affine.defvjp(_affine_forward, _affine_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def lookup(compute: Compute, table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Rows of the embedding's working copy, widened to fp32."""
+    rows = compute.fetch(table, EMBEDDING_AXES)[tokens]
+    return compute.layout.constrain(rows, ("batch", "sequence", None)).astype(jnp.float32)
+
+
+def _lookup_forward(compute: Compute, table: jax.Array, tokens: jax.Array) -> tuple[jax.Array, Any]:
+    return lookup.fun(compute, table, tokens), (table, tokens)
+
+
+def _lookup_backward(compute: Compute, saved: Any, d_rows: jax.Array) -> tuple[jax.Array, None]:
+    table, tokens = saved
+    d_table = jnp.zeros(table.shape, jnp.float32).at[tokens].add(d_rows)
+    return compute.layout.constrain(d_table, EMBEDDING_AXES).astype(table.dtype), None
+
+
+lookup.defvjp(_lookup_forward, _lookup_backward)

@@ -1,0 +1,1 @@
+"""The device mesh and the table that maps tensors onto it."""

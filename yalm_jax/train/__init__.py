@@ -1,0 +1,1 @@
+"""The trainer: configuration, optimizer, step, loop and run folder."""
