@@ -1,0 +1,14 @@
+"""ExCP (arXiv 2406.11257) as an Orbax handler: checkpoints stored as quantized residuals.
+
+This package stands alone: it imports neither the rest of yalm_jax nor Flax. The names below are its
+public surface; its modules are internal.
+"""
+
+from yalm_jax.excp.chain import Chain
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.handler import Handler, Restore, Save
+from yalm_jax.excp.retention import KeepAncestors
+from yalm_jax.excp.roles import Roles
+from yalm_jax.excp.seeded import Normal
+
+__all__ = ["Chain", "CheckpointError", "Handler", "KeepAncestors", "Normal", "Restore", "Roles", "Save"]

@@ -1,0 +1,47 @@
+"""Rectangular index ranges of an array."""
+
+import math
+from collections.abc import Iterator
+
+Box = tuple[tuple[int, int], ...]
+"""A start and a stop for each dimension."""
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple((0, length) for length in shape)
+
+
+def from_slices(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
+    return tuple(part.indices(length)[:2] for part, length in zip(index, shape, strict=True))
+
+
+def shape(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def size(box: Box) -> int:
+    return math.prod(shape(box))
+
+
+def overlap(first: Box, second: Box) -> Box:
+    return tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(first, second, strict=True))
+
+
+def within(box: Box, outer: Box) -> tuple[slice, ...]:
+    """The slices that select `box` from an array that holds `outer`."""
+    return tuple(
+        slice(start - base, stop - base) for (start, stop), (base, _) in zip(box, outer, strict=True)
+    )
+
+
+def split(box: Box, limit: int) -> Iterator[Box]:
+    """Cuts a box, along its leading dimensions, into contiguous parts of at most `limit` entries."""
+    if size(box) <= limit:
+        if size(box):
+            yield box
+        return
+    (start, stop), rest = box[0], box[1:]
+    rows = max(1, limit // size(rest))
+    for first in range(start, stop, rows):
+        for tail in split(rest, limit):
+            yield ((first, min(first + rows, stop)), *tail)

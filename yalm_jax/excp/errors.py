@@ -1,0 +1,13 @@
+class CheckpointError(ValueError):
+    """A checkpoint cannot be saved or restored as asked. The message names the cause."""
+
+
+class DamagedError(CheckpointError):
+    """A stored file is missing, or does not hold what was written."""
+
+    def __init__(self, address: str, problem: str) -> None:
+        super().__init__(address, problem)
+        self.address, self.problem = address, problem
+
+    def __str__(self) -> str:
+        return f"{self.address} {self.problem}."

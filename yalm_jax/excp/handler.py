@@ -1,0 +1,101 @@
+"""The adapters for both of Orbax's APIs. Each reads what the other wrote."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable
+from typing import Any
+
+import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint import future
+from orbax.checkpoint.experimental import v1
+
+from yalm_jax.excp import storage
+from yalm_jax.excp.chain import Chain
+from yalm_jax.excp.reader import Checkpoint
+from yalm_jax.excp.restore import abstract_tree, restore
+
+TYPE_NAME = "yalm_jax.excp.handler.HandlerV1"
+"""Orbax writes this into every step to find the handler again. It can never change."""
+
+
+class Handler(ocp.AsyncCheckpointHandler):
+    """For `ocp.CheckpointManager` and the checkpointers, which find it through `Save` and `Restore`."""
+
+    async def async_save(self, directory: epath.Path, args: "Save") -> list[future.Future]:
+        return self._start(directory, args)
+
+    def save(self, directory: epath.Path, args: "Save") -> None:
+        for writing in self._start(directory, args):
+            writing.result()
+
+    def restore(self, directory: epath.Path, args: "Restore | None" = None) -> Any:
+        return (args or Restore())._read(directory)
+
+    def metadata(self, directory: epath.Path) -> Any:
+        return _metadata(directory)
+
+    @classmethod
+    def typestr(cls) -> str:
+        return TYPE_NAME
+
+    def _start(self, directory: epath.Path, args: "Save") -> list[future.Future]:
+        # The parent's files are linked before returning, since the caller may delete it at once.
+        future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0), name="excp_directory").result()
+        return [future.CommitFutureAwaitingContractedSignals(args._start(directory), name="excp_write")]
+
+
+@ocp.args.register_with_handler(Handler, for_save=True)
+@dataclasses.dataclass
+class Save(ocp.args.CheckpointArgs):
+    """Saves any pytree. It may be donated or changed as soon as the call to Orbax returns."""
+
+    state: Any
+    chain: Chain = dataclasses.field(default_factory=Chain)
+
+    def _start(self, directory: epath.Path) -> Any:
+        return asyncio.to_thread(self.chain._prepare(self.state, storage.absolute(directory)))
+
+
+@ocp.args.register_with_handler(Handler, for_restore=True)
+@dataclasses.dataclass
+class Restore(ocp.args.CheckpointArgs):
+    """Restores a pytree.
+
+    Args:
+      target: the state or a part of it, real or abstract. It gives the node types, shardings and
+        floating-point types. Without it, the result is plain dicts, lists and tuples on one device.
+      weights_only: leave out every leaf that is not a weight; in a target, those become None.
+    """
+
+    target: Any = None
+    weights_only: bool = False
+
+    def _read(self, directory: epath.Path) -> Any:
+        return restore(storage.absolute(directory), self.target, self.weights_only)
+
+
+@v1.handlers.register_handler
+class HandlerV1:
+    """For `save_checkpointables` and `load_checkpointables`."""
+
+    async def save(self, directory: Any, checkpointable: Save) -> Awaitable[None]:
+        return checkpointable._start(await directory.await_creation())
+
+    async def load(self, directory: epath.Path, abstract_checkpointable: Any = None) -> Awaitable[Any]:
+        args = abstract_checkpointable
+        # Read before returning, because agreeing on the outcome takes a collective.
+        return asyncio.sleep(0, (args if isinstance(args, Restore) else Restore(args))._read(directory))
+
+    async def metadata(self, directory: epath.Path) -> Any:
+        return _metadata(directory)
+
+    def is_handleable(self, checkpointable: Any) -> bool:
+        return isinstance(checkpointable, Save)
+
+    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+        return isinstance(abstract_checkpointable, Restore)
+
+
+def _metadata(directory: epath.Path) -> Any:
+    return abstract_tree(Checkpoint(storage.absolute(directory)).manifest)

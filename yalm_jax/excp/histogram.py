@@ -1,0 +1,77 @@
+"""Statistics and codebooks from histograms of fp32 values.
+
+A bin is a value's top 14 bits, so bins are at most 3% wide at every scale. Counts are integers and
+add exactly across shards: what is derived from them does not depend on the mesh.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+SHIFT = 18
+BINS = 1 << (32 - SHIFT)
+CODEBOOK_SIZE = 15
+LLOYD_ROUNDS = 40
+_ATOMIC_LANES = 32
+
+_bits = np.arange(BINS, dtype=np.uint32) << SHIFT
+_exponents = (_bits >> 23) & 0xFF
+UNCODABLE = _exponents >= 127 + 100
+"""Bins of NaN, infinity, and values so large that a sum could overflow."""
+VALUES = (
+    np.where(UNCODABLE | (_exponents == 0), 0, _bits | 1 << (SHIFT - 1)).view(np.float32).astype(np.float64)
+)
+"""The middle of each bin. Subnormals count as zero, because some backends flush them."""
+MAGNITUDES = np.abs(VALUES)
+_ASCENDING = np.argsort(VALUES, kind="stable")
+
+
+def bin_of(values: Any) -> Any:
+    return values.astype(np.float32, copy=False).view(np.uint32) >> SHIFT
+
+
+def count(xp: Any, values: Any, where: Any = None) -> Any:
+    if xp is np:
+        return np.bincount(bin_of(values if where is None else values.compress(where)), minlength=BINS)
+    bins = bin_of(values) if where is None else xp.where(where, bin_of(values), BINS)
+    lanes = xp.arange(bins.size) % _ATOMIC_LANES  # neighbours do not contend for one counter
+    return xp.zeros((_ATOMIC_LANES, BINS), np.int32).at[lanes, bins].add(1, mode="drop").sum(0)
+
+
+def mean_magnitude(counts: np.ndarray) -> float:
+    used = np.flatnonzero(counts)
+    return math.fsum(counts[used] * MAGNITUDES[used]) / int(counts.sum())
+
+
+def median_magnitude(counts: np.ndarray) -> float:
+    running = np.cumsum(counts[: BINS // 2] + counts[BINS // 2 :])
+    return MAGNITUDES[np.searchsorted(running, running[-1] / 2)]
+
+
+def codebook(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """k-means: the bf16 centres, and for each counted bin its symbol from 1 to 15. Other bins get 0.
+
+    Every process repeats this, so it uses only arithmetic that all processors round alike.
+    """
+    symbols = np.zeros(BINS, np.uint8)
+    centres = np.zeros(CODEBOOK_SIZE)
+    used = _ASCENDING[counts[_ASCENDING] > 0]
+    if used.size:
+        values, weights = VALUES[used], counts[used].astype(np.float64)
+        # Spacing the first centres by the root of the density starts them near the optimum.
+        spread = np.cumsum(np.sqrt(weights * MAGNITUDES[used]))
+        centres = values[
+            np.searchsorted(spread, spread[-1] * (np.arange(CODEBOOK_SIZE) + 0.5) / CODEBOOK_SIZE)
+        ]
+        for _ in range(LLOYD_ROUNDS):
+            labels = np.searchsorted((centres[1:] + centres[:-1]) / 2, values)
+            members = np.bincount(labels, weights, CODEBOOK_SIZE)
+            sums = np.bincount(labels, weights * values, CODEBOOK_SIZE)
+            centres, before = np.sort(np.where(members > 0, sums / np.maximum(members, 1), centres)), centres
+            if np.array_equal(centres, before):
+                break
+        symbols[used] = 1 + np.searchsorted((centres[1:] + centres[:-1]) / 2, values)
+    # bf16 has fp32's range. In fp16, as in the authors' script, a second moment under 3e-8 would vanish.
+    return centres.astype(np.float32).astype(ml_dtypes.bfloat16), symbols

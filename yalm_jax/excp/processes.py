@@ -1,0 +1,39 @@
+"""The only collective. Call it from the thread that runs the training step, never in the background:
+one that races the step's own collectives gives wrong sums without any error."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_LIMB_BITS = 16
+_LIMB_SHIFTS = np.arange(3) * _LIMB_BITS
+
+
+def add_up(counts: np.ndarray) -> np.ndarray:
+    """The sum over all processes of non-negative integers below 2**48."""
+    if jax.process_count() == 1:
+        return counts
+    # Devices have no 64-bit integers by default, so the counts travel in small limbs.
+    limbs = ((counts[None, ..., None] >> _LIMB_SHIFTS) % (1 << _LIMB_BITS)).astype(np.int32)
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    first, *others = jax.local_devices()
+    with jax.set_mesh(mesh):
+        parts = [jax.device_put(limbs, first), *(jax.device_put(0 * limbs, device) for device in others)]
+        stacked = jax.make_array_from_single_device_arrays(
+            (mesh.size, *limbs.shape[1:]), NamedSharding(mesh, PartitionSpec("devices")), parts
+        )
+        total = jax.jit(_sum_rows, out_shardings=NamedSharding(mesh, PartitionSpec()))(stacked)
+    return (np.asarray(total).astype(np.int64) << _LIMB_SHIFTS).sum(-1)
+
+
+def from_first(value: int) -> int:
+    """Process 0's value, on every process."""
+    return int(add_up(np.array([value if jax.process_index() == 0 else 0], np.int64))[0])
+
+
+def anywhere(flag: bool) -> bool:
+    return bool(add_up(np.array([flag], np.int64))[0])
+
+
+def _sum_rows(rows: jax.Array) -> jax.Array:
+    return rows.sum(0, dtype=np.int32)

@@ -1,0 +1,137 @@
+"""Turns a checkpoint back into a pytree, each array decoded straight into its shards."""
+
+import difflib
+import logging
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yalm_jax.excp import boxes, processes, trees
+from yalm_jax.excp.errors import CheckpointError, DamagedError
+from yalm_jax.excp.manifest import Array, Manifest
+from yalm_jax.excp.reader import Checkpoint
+from yalm_jax.excp.verify import explain
+
+log = logging.getLogger(__name__)
+
+
+def restore(directory: str, target: Any = None, weights_only: bool = False) -> Any:
+    """Succeeds on every process or on none, although each reads only the files of its own shards."""
+    try:
+        checkpoint = Checkpoint(directory)
+        state = _restore(checkpoint, target, weights_only)
+    except Exception as error:
+        processes.anywhere(True)
+        if isinstance(error, DamagedError):
+            raise explain(error, directory) from None
+        raise
+    if processes.anywhere(False):
+        raise CheckpointError(f"Another process could not restore {directory}. Its log names the cause.")
+    fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
+    log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
+    return state
+
+
+def abstract_tree(manifest: Manifest) -> Any:
+    """The stored tree with a `jax.ShapeDtypeStruct` for each array."""
+    return trees.rebuild(
+        manifest.skeleton, manifest.leaves | {p: _abstract(a) for p, a in manifest.arrays().items()}
+    )
+
+
+def _restore(checkpoint: Checkpoint, target: Any, weights_only: bool) -> Any:
+    manifest = checkpoint.manifest
+    if weights_only:
+        weights = {path for path, leaf in manifest.arrays().items() if leaf.role == "weight"}
+        if not weights:
+            raise CheckpointError(
+                f"No leaf of {checkpoint.directory} was saved as a weight. Give a target tree."
+            )
+    else:
+        weights = set(manifest.leaves)
+    if target is None:
+        leaves = {path: _restore_leaf(checkpoint, path, None) for path in manifest.leaves if path in weights}
+        return trees.rebuild(
+            trees.prune(manifest.skeleton, weights) if weights_only else manifest.skeleton, leaves
+        )
+
+    keyed, structure = jax.tree.flatten_with_path(target)
+    wanted = [(trees.path_of(keys), leaf) for keys, leaf in keyed]
+    for path, leaf in wanted:  # all of them before any slow decoding
+        _require_match(checkpoint, path, leaf)
+    restored = [_restore_leaf(checkpoint, path, leaf) if path in weights else None for path, leaf in wanted]
+    return jax.tree.unflatten(structure, restored)
+
+
+def _require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None:
+    name, leaves = trees.show(path), checkpoint.manifest.leaves
+    if path not in leaves:
+        nearest = difflib.get_close_matches(name, [trees.show(stored) for stored in leaves], 1, 0)
+        hint = f" The nearest is {nearest[0]}." if nearest else ""
+        raise CheckpointError(f"{checkpoint.directory} has no leaf {name}, which the target asks for.{hint}")
+    stored = _abstract(leaf) if isinstance(leaf := leaves[path], Array) else leaf
+    stored_shape, target_shape = getattr(stored, "shape", ()), tuple(getattr(target, "shape", ()))
+    if stored_shape != target_shape:
+        raise CheckpointError(
+            f"{name} was saved with shape {stored_shape}, but the target has {target_shape}."
+        )
+    if isinstance(leaf, Array) and hasattr(target, "dtype") and target.dtype != stored.dtype:
+        if not all(jax.dtypes.issubdtype(dtype, jnp.floating) for dtype in (target.dtype, stored.dtype)):
+            raise CheckpointError(
+                f"{name} was saved as {stored.dtype}, but the target has {target.dtype}. "
+                "Only floating-point types are converted."
+            )
+
+
+def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
+    leaf = checkpoint.manifest.leaves[path]
+    sharding = getattr(target, "sharding", None)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()
+        sharding = None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)
+    if not isinstance(leaf, Array):
+        # A counter is often a Python number when saved and an array in the target, or the reverse.
+        if isinstance(leaf, str | bytes) or not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
+            return leaf
+        return jax.device_put(np.asarray(leaf, target.dtype), sharding)
+
+    dtype = leaf.dtype if leaf.container == "key" else getattr(target, "dtype", leaf.dtype)
+
+    def read(box: boxes.Box | None = None) -> np.ndarray:
+        return checkpoint.read(path, box).astype(dtype, copy=False)
+
+    if leaf.container == "key":
+        wrap = jax.tree_util.Partial(jax.random.wrap_key_data, impl=leaf.key_impl)
+        return wrap(read()) if sharding is None else jax.jit(lambda: wrap(read()), out_shardings=sharding)()
+    # JAX would silently narrow a 64-bit array unless it is told to keep them.
+    fits_jax = jax.dtypes.canonicalize_dtype(dtype) == dtype
+    if sharding is not None and fits_jax:
+        return _assemble(leaf.shape, sharding, read)
+    wants_jax = isinstance(target, jax.ShapeDtypeStruct) or (
+        leaf.container == "jax" and not trees.is_array(target)
+    )
+    if wants_jax and fits_jax:
+        return jax.device_put(read())
+    return read()[()] if leaf.container == "scalar" else read()
+
+
+def _assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
+    """Decodes each local shard once, and holds one on the host at a time."""
+    holders = defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        holders[boxes.from_slices(index or (), shape)].append(device)
+    shards = []
+    for box, devices in holders.items():
+        values = read(box)
+        shards += [jax.device_put(values, device) for device in devices]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+def _abstract(leaf: Array) -> Any:
+    data = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    if leaf.container == "key":
+        return jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=leaf.key_impl), data)
+    return data

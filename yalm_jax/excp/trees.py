@@ -1,0 +1,100 @@
+"""Pytrees as paths and leaves, with a JSON skeleton that rebuilds them without their classes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from yalm_jax.excp.errors import CheckpointError
+
+Path = tuple[str, ...]
+MAX_DEPTH = 100
+_SEQUENCES = {"list": list, "tuple": tuple}
+_LEAF = "leaf"
+
+
+@dataclasses.dataclass
+class Flat:
+    skeleton: Any = None
+    leaves: dict[Path, Any] = dataclasses.field(default_factory=dict)
+    nnx_params: list[Path] = dataclasses.field(default_factory=list)
+
+
+def show(path: Path) -> str:
+    return "/".join(path) or "the root"
+
+
+def path_of(keys: tuple[Any, ...]) -> Path:
+    return tuple(str(_plain_key(key)) for key in keys)
+
+
+def flatten(tree: Any) -> Flat:
+    flat = Flat()
+
+    def visit(node: Any, path: Path) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise CheckpointError(f"The state nests deeper than {MAX_DEPTH} levels at {show(path[:5])}.")
+        if node is None:
+            return None
+        children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+        if children and not children[0][0]:
+            if path in flat.leaves:
+                raise CheckpointError(f"Two leaves of the state are both named {show(path)}. Rename one.")
+            flat.leaves[path] = node
+            return _LEAF
+        # By name, because this package does not import Flax.
+        if any(
+            kind.__name__ == "Param" and kind.__module__.startswith("flax.") for kind in type(node).__mro__
+        ):
+            flat.nnx_params.append(path)
+        entries = [[_plain_key(key), visit(child, path + path_of((key,)))] for (key,), child in children]
+        return [type(node).__name__ if type(node) in _SEQUENCES.values() else "dict", entries]
+
+    flat.skeleton = visit(tree, ())
+    return flat
+
+
+def leaf_paths(skeleton: Any, path: Path = ()) -> list[Path]:
+    """The paths in stored order. A skeleton that passes is safe to rebuild."""
+    if skeleton is None or skeleton == _LEAF:
+        return [path] if skeleton else []
+    kind, entries = skeleton
+    if kind not in ("dict", *_SEQUENCES) or len(path) > MAX_DEPTH:
+        raise ValueError("the tree has an unknown kind of node, or nests too deep")
+    if any(type(key) not in (str, int) for key, _ in entries):
+        raise ValueError("the tree has a key that is neither text nor an integer")
+    return [leaf for key, child in entries for leaf in leaf_paths(child, (*path, str(key)))]
+
+
+def rebuild(skeleton: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
+    """Plain dicts, lists and tuples. Any other node becomes a dict of its fields."""
+    if skeleton is None or skeleton == _LEAF:
+        return leaves[path] if skeleton else None
+    kind, entries = skeleton
+    children = {key: rebuild(child, leaves, (*path, str(key))) for key, child in entries}
+    return children if kind == "dict" else _SEQUENCES[kind](children.values())
+
+
+def prune(skeleton: Any, keep: set[Path], path: Path = ()) -> Any:
+    """Drops branches without a kept leaf. In a sequence they become None, so that positions hold."""
+    if skeleton is None or skeleton == _LEAF:
+        return skeleton if path in keep else None
+    kind, entries = skeleton
+    pruned = [[key, prune(child, keep, (*path, str(key)))] for key, child in entries]
+    kept = [entry for entry in pruned if entry[1] is not None]
+    return [kind, kept if kind == "dict" else pruned] if kept else None
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def _plain_key(key: Any) -> str | int:
+    value = next((getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field)), key)
+    return value if type(value) is int else str(value)
