@@ -6,9 +6,10 @@ import re
 
 from etils import epath
 
-from yalm_jax.excp.manifest import MANIFEST
+from yalm_jax.excp.manifest import MANIFEST, STATE, WEIGHTS
 
 COMMIT_MARKER = "commit_success.txt"
+_OWN_FILES = (MANIFEST, f"{WEIGHTS}.0", f"{STATE}.0")
 _TEMPORARY_SUFFIX = re.compile(r"\.orbax-checkpoint-tmp(-\d+)?$")
 _STEP_NAME = re.compile(r"(.*?)([0-9]+)")
 
@@ -33,9 +34,10 @@ class Step:
         return epath.Path(self.directory, item).exists()
 
     def items(self) -> list[str]:
-        """The items that this handler wrote."""
-        children = epath.Path(self.directory).iterdir()
-        return sorted(child.name for child in children if child.is_dir() and (child / MANIFEST).exists())
+        """The items that this handler wrote, those that have lost a file too."""
+        directory = epath.Path(self.directory)
+        children = [child for child in directory.iterdir() if child.is_dir()] if directory.is_dir() else []
+        return sorted(child.name for child in children if any((child / name).exists() for name in _OWN_FILES))
 
 
 def locate(item_directory: str) -> tuple[Step, str]:

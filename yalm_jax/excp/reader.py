@@ -89,7 +89,7 @@ class Checkpoint:
             for ancestor in self.manifest.ancestors
         ]
         self.shortcut: tuple[str, Mapping[trees.Path, np.ndarray]] = ("", {})
-        """An ancestor's id and its whole fp32 weights, if they are at hand: decoding then starts there."""
+        """A link's id and its whole fp32 weights, if they are at hand: decoding then starts there."""
 
     def read(self, path: trees.Path, box: Box | None = None, dtype: np.dtype | None = None) -> np.ndarray:
         """A box of an array, by default the whole of it in its own type."""
@@ -118,7 +118,7 @@ class Checkpoint:
         """An array's stored forms, from this checkpoint back to the one that stands alone."""
         shape = None
         for files in [self.own, *reversed(self.ancestors)]:
-            if files.ancestor and files.ancestor.id == self.shortcut[0]:
+            if (files.ancestor or self.manifest).id == self.shortcut[0] and path in self.shortcut[1]:
                 yield None, None
                 return
             leaf = files.manifest.leaves.get(path)

@@ -22,7 +22,7 @@ def restore(directory: str, target: Any = None, weights_only: bool = False) -> A
     """Succeeds on every process or on none, although each reads only the files of its own shards."""
     try:
         checkpoint = Checkpoint(directory)
-        state = _restore(checkpoint, target, weights_only)
+        state = restore_checkpoint(checkpoint, target, weights_only)
     except Exception as error:
         processes.anywhere(True)
         if isinstance(error, DamagedError):
@@ -42,7 +42,7 @@ def abstract_tree(manifest: Manifest) -> Any:
     )
 
 
-def _restore(checkpoint: Checkpoint, target: Any, weights_only: bool) -> Any:
+def restore_checkpoint(checkpoint: Checkpoint, target: Any, weights_only: bool) -> Any:
     manifest = checkpoint.manifest
     if weights_only:
         weights = {path for path, leaf in manifest.arrays().items() if leaf.role == "weight"}

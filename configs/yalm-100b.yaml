@@ -1,0 +1,12 @@
+# The shape of Yandex's model, sized for 800 GPUs. 300B tokens.
+# The schedule and the mesh are ours: Yandex's code release has no training configuration.
+steps: 191_000
+batch_size: 1600
+seq_len: 1024
+micro_batch: 4
+curriculum:
+  - {until: 3000, batch_size: 400, seq_len: 256}
+  - {until: 10_000, batch_size: 800, seq_len: 512}
+model: {layers: 80, hidden: 10240, embed: 2048, heads: 128, ffn: 27308, vocab_size: 128000, remat: full, loss_chunk: 4096}
+optimizer: {lr: 1e-3, warmup: 3000}
+mesh: {data: -1, fsdp: 40, tensor: 4}

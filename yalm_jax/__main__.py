@@ -1,0 +1,3 @@
+from yalm_jax.cli import main
+
+main()

@@ -1,0 +1,59 @@
+"""The `yalm` command. Each module imports its heavy dependencies only when it runs."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from yalm_jax.cli import ckpt, data, prepare, train
+from yalm_jax.errors import UserError
+from yalm_jax.report.console import LogHandler, messages
+
+app = typer.Typer(
+    help="Pre-train YaLM language models, and keep their whole history as ExCP checkpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(prepare.prepare)
+app.command()(train.train)
+app.add_typer(data.app, name="data")
+app.add_typer(ckpt.app, name="ckpt")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    debugging = bool(os.environ.get("YALM_DEBUG"))
+    _route_logs(debugging)
+    try:
+        app(arguments, prog_name="yalm")
+    except Exception as error:
+        advice = _advice(error)
+        if advice is None or debugging:
+            raise
+        messages.print(f"Error: {advice}")
+        sys.exit(1)
+
+
+def _advice(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault of ours, which keeps its traceback."""
+    if isinstance(error, UserError | OSError):
+        return str(error)
+    from yalm_jax.excp import CheckpointError  # slow to import
+
+    if isinstance(error, CheckpointError):
+        return str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return "Out of memory. Lower micro_batch, set model.remat=full, or use more devices."
+    return None
+
+
+def _route_logs(debugging: bool) -> None:
+    logger = logging.getLogger("yalm_jax")
+    logger.handlers, logger.propagate = [LogHandler()], False
+    logger.setLevel(logging.INFO)
+    if not debugging:
+        logging.getLogger("yalm_jax.excp").setLevel(logging.WARNING)
+        # Orbax logs a traceback for each error that it also raises, and that we then report in words.
+        logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.CRITICAL)

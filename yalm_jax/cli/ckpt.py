@@ -1,0 +1,212 @@
+import contextlib
+import dataclasses
+import enum
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from yalm_jax.errors import UserError, require
+from yalm_jax.report.console import new_table, results
+
+if TYPE_CHECKING:
+    from yalm_jax.excp.folder import Step
+
+app = typer.Typer(help="List, check, convert and thin checkpoints.", no_args_is_help=True)
+
+Folder = Annotated[str, typer.Argument(help="A run folder, or the directory of a CheckpointManager.")]
+Out = Annotated[str, typer.Option(help="The folder to write.")]
+Item = Annotated[str | None, typer.Option(help="Which item, if a step has several.")]
+
+
+class Format(enum.StrEnum):
+    ORBAX = "orbax"
+    SAFETENSORS = "safetensors"
+
+
+@app.command()
+def ls(
+    run: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """List checkpoints, with their sizes and what each needs."""
+    from yalm_jax.excp.inventory import take_inventory
+
+    inventory = take_inventory(_directory(run))
+    if as_json:
+        totals = ("uncompressed_bytes", "folder_ratio", "mean_delta_ratio")
+        print(json.dumps(dataclasses.asdict(inventory) | {name: getattr(inventory, name) for name in totals}))
+        return
+    table = new_table("Step", "Item", "Kind", "Size", "Ratio", "Needs steps", "To restore")
+    for entry in inventory.checkpoints:
+        needs = (
+            ", ".join(map(str, entry.needs))
+            if len(entry.needs) < 3
+            else f"{entry.needs[0]} to {entry.needs[-1]}"
+        )
+        sizes = decimal(entry.bytes), f"{entry.ratio:.1f}x", needs or "-", decimal(entry.restore_bytes)
+        table.add_row(str(entry.step), entry.item, entry.kind, *sizes)
+    results.print(table)
+    for entry in inventory.checkpoints:
+        if entry.problem or (entry.kind == "key" and entry.note):
+            results.print(f"Step {entry.step}: {entry.problem or f'a keyframe, because {entry.note}.'}")
+    ratios = {"whole folder": inventory.folder_ratio, "mean delta": inventory.mean_delta_ratio}
+    stated = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items() if ratio)
+    results.print(f"{decimal(inventory.total_bytes)} on disk. Against 12 bytes a parameter: {stated or '-'}.")
+
+
+@app.command()
+def verify(run: Folder) -> None:
+    """Check every stored byte. Exits with 1 if any checkpoint would not restore."""
+    from yalm_jax.excp.verify import Verifier
+
+    steps, verifier, sound = _steps(run), Verifier(), []
+    for number, step in steps.items():
+        problems = [verifier.problem(f"{step.directory}/{item}") for item in step.items()]
+        if not problems or not step.is_committed():
+            problems.append(
+                f"{step.directory} is unfinished, or has lost its files or its commit_success.txt."
+            )
+        results.print(f"Step {number}: {' '.join(filter(None, problems)) or 'ok'}")
+        sound += [] if any(problems) else [number]
+    if len(sound) < len(steps):
+        way_out = f"The newest step that restores whole is {sound[-1]}." if sound else "None restores whole."
+        raise UserError(f"{len(steps) - len(sound)} of {len(steps)} steps are damaged. {way_out}")
+
+
+@app.command()
+def export(
+    run: Folder,
+    out: Out,
+    steps: Annotated[
+        str | None, typer.Option("--steps", "--step", help="500, 100:900 or all.  [default: the newest]")
+    ] = None,
+    to: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.ORBAX,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave the optimizer out.")] = False,
+    item: Item = None,
+) -> None:
+    """Write steps as stock Orbax checkpoints or as safetensors, in one pass over the chain."""
+    from yalm_jax.excp import convert, folder, storage
+
+    chosen, out = _select(_steps(run), steps), storage.absolute(out)
+    sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
+    files = {number: Path(out, f"{number}.safetensors") for number in chosen}
+    require(to is Format.ORBAX or storage.is_local(out), "safetensors can only be written to a local folder.")
+    present = folder.list_steps(out)
+    taken = [n for n in chosen if (n in present if to is Format.ORBAX else files[n].exists())]
+    require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
+
+    with contextlib.ExitStack() as stack:
+        manager = stack.enter_context(convert.open_manager(out)) if to is Format.ORBAX else None
+        for number, (state, kind) in zip(chosen, convert.replay(sources, weights_only), strict=True):
+            if manager:
+                convert.write_stock(manager, number, state)
+            else:
+                files[number].parent.mkdir(parents=True, exist_ok=True)
+                convert.write_safetensors(files[number], state)
+            results.print(f"Step {number} ({kind}): {f'{out}/{number}' if manager else files[number]}")
+
+
+@app.command()
+def compress(
+    source: Annotated[str, typer.Argument(help="A series of stock Orbax checkpoints. It is only read.")],
+    out: Out,
+    codec: Annotated[str | None, typer.Option(help="As checkpoint.codec.")] = None,
+    item: Item = None,
+    weights: Annotated[str | None, typer.Option(help="The weights' path, if it is not found.")] = None,
+    first_moment: Annotated[str | None, typer.Option(help="With --weights: the first moments' path.")] = None,
+    second_moment: Annotated[
+        str | None, typer.Option(help="With --weights: the second moments' path.")
+    ] = None,
+) -> None:
+    """Turn a series of stock Orbax checkpoints into a chain."""
+    from yalm_jax import excp
+    from yalm_jax.excp import convert, storage
+
+    require(
+        weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
+    )
+    roles = None if weights is None else excp.Roles(weights, first_moment, second_moment)
+    chain = excp.Chain(*([codec.lower()] if codec else []), roles=roles)  # type: ignore[arg-type]
+    for step in convert.compress(storage.absolute(source), storage.absolute(out), chain, item):
+        results.print(f"Compressed step {step}.")
+    ls(out)
+
+
+@app.command()
+def thin(
+    run: Folder,
+    keep_every: Annotated[int | None, typer.Option(min=1, help="Keep the steps that this divides.")] = None,
+    keep_last: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many of the newest.  [default: 1]")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Drop steps. Every step that stays restores as before."""
+    from yalm_jax.excp import thin as thinning
+    from yalm_jax.train.run_folder import RunFolder
+
+    require(keep_every or keep_last, "Say what to keep, with --keep-every, --keep-last or both.")
+    directory, steps = (
+        _directory(run),
+        [number for number, step in _steps(run).items() if step.is_committed()],
+    )
+    keep = {*steps[-(keep_last or 1) :], *(step for step in steps if keep_every and step % keep_every == 0)}
+    owner = RunFolder(Path(directory).parent)
+    with (
+        owner.locked()
+        if owner.config_file.is_file() and owner.metrics_file.exists()
+        else contextlib.nullcontext()
+    ):
+        outcome = thinning.thin(directory, keep, dry_run)
+    results.print(f"{'Would drop' if dry_run else 'Dropped'} steps: {_listed(outcome.dropped)}.")
+    if outcome.needed:
+        results.print(f"Kept, because later steps are decoded from them: {_listed(outcome.needed)}.")
+
+
+def _directory(run: str) -> str:
+    from etils import epath
+
+    from yalm_jax.excp import folder, storage
+
+    address = storage.absolute(run)
+    require(epath.Path(address).is_dir(), f"{run} is not a folder. Give a run folder or its checkpoints.")
+    if epath.Path(address, "checkpoints").is_dir():
+        return f"{address}/checkpoints"
+    found = any(step.items() for step in folder.list_steps(address).values())
+    require(found, f"{run} holds no ExCP checkpoints. `yalm ckpt compress` makes them from stock Orbax ones.")
+    return address
+
+
+def _steps(run: str) -> dict[int, "Step"]:
+    from yalm_jax.excp import folder
+
+    steps = folder.list_steps(_directory(run))
+    require(steps, f"{run} has no checkpoint yet.")
+    return steps
+
+
+def _select(steps: dict[int, "Step"], wanted: str | None) -> dict[int, "Step"]:
+    steps = {number: step for number, step in steps.items() if step.is_committed()}
+    text = str(max(steps, default=0)) if wanted is None else wanted.strip().lower().replace("all", ":")
+    bounds = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text if ":" in text else f"{text}:{text}")
+    if bounds is None:
+        raise UserError(f"Cannot read --steps {wanted}. Write 500, 100:900 or all.")
+    chosen = {n: step for n, step in steps.items() if int(bounds[1] or 0) <= n <= int(bounds[2] or n)}
+    require(chosen, f"There is no step {wanted or 'yet'}. `yalm ckpt ls` lists those that there are.")
+    return chosen
+
+
+def _item_of(step: "Step", wanted: str | None) -> str:
+    items = step.items()
+    if wanted is None and items == ["default", "exact"]:  # a run's newest step has both tiers
+        return "exact"
+    chosen = [item for item in items if wanted in (None, item)]
+    require(len(chosen) == 1, f"Step {step.name} has the items {_listed(items)}. Choose one with --item.")
+    return chosen[0]
+
+
+def _listed(values: list[int] | list[str]) -> str:
+    return ", ".join(map(str, values)) or "none"

@@ -1,0 +1,73 @@
+"""The order in which a run reads its tokens: a pure function of the seed and the position.
+
+A split is cut into windows of the full sequence length, and each epoch visits them in a fresh random
+order. The stream is those windows end to end. A batch is any stretch of it, cut into rows, so short
+rows drop no token and nothing depends on the batch size, the mesh or the number of processes.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+from yalm_jax.data.store import Split
+
+_FEISTEL_ROUNDS = 4
+
+
+def shuffle(index: int, size: int, key: str) -> int:
+    """A random permutation of range(size), in constant time and memory."""
+    half = max(1, math.ceil((size - 1).bit_length() / 2))
+    mask = (1 << half) - 1
+    while True:  # the network permutes a power of four, so repeat until the result is in range
+        left, right = index >> half, index & mask
+        for number in range(_FEISTEL_ROUNDS):
+            digest = hashlib.blake2s(f"{key}/{number}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(digest, "little") & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class TokenStream:
+    def __init__(self, split: Split, window: int, seed: int) -> None:
+        self._split, self._window, self._seed = split, window, seed
+        self._windows = math.ceil(split.size / window)
+
+    def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and their next tokens, each [rows, length], from `position` tokens into the stream."""
+        first, skip = divmod(position, self._window)
+        count = math.ceil((skip + rows * length) / self._window)
+        starts = [self._start_of(number) for number in range(first, first + count)]
+        windows = _read_windows(self._split, starts, self._window)
+
+        def cut(tokens: np.ndarray) -> np.ndarray:
+            return tokens.reshape(-1)[skip : skip + rows * length].reshape(rows, length)
+
+        return cut(windows[:, :-1]), cut(windows[:, 1:])
+
+    def _start_of(self, number: int) -> int:
+        epoch, index = divmod(number, self._windows)
+        return shuffle(index, self._windows, f"{self._seed}/{epoch}") * self._window
+
+
+def validation_rows(split: Split, length: int, max_tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Inputs, targets and which targets count: the same evenly spaced rows every time."""
+    windows = math.ceil((split.size - 1) / length)
+    rows = min(windows, math.ceil(max_tokens / length))
+    starts = [row * windows // rows * length for row in range(rows)]
+    tokens = _read_windows(split, starts, length)
+    live = np.add.outer(starts, np.arange(1, length + 1)) < split.size
+    return tokens[:, :-1], tokens[:, 1:], live
+
+
+def _read_windows(split: Split, starts: list[int], length: int) -> np.ndarray:
+    """[windows, length + 1]. The split's last window runs on into its beginning."""
+    ranges = []
+    for start in starts:
+        left = length + 1
+        while left:
+            stop = min(start + left, split.size)
+            ranges.append((start, stop))
+            start, left = 0, left - (stop - start)
+    return np.concatenate(split.read(ranges)).astype(np.int32).reshape(len(starts), length + 1)

@@ -1,0 +1,109 @@
+"""Text to token ids and back."""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+
+from yalm_jax.errors import UserError, require
+
+MAX_MODEL_BYTES = 1 << 28
+MAX_TRAINING_LINE = 1024
+VOCAB_RANGE = range(300, 1_000_001)
+
+
+class ByteTokenizer:
+    """Ids 0 to 255 are the bytes of UTF-8."""
+
+    file_name = "tokenizer.bytes"
+    content = b"Ids 0 to 255 are bytes; 256 begins a document and 257 ends it.\n"
+    vocab_size, bos, eos = 258, 256, 257
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(token for token in ids if token < 256).decode(errors="replace")
+
+
+class SentencePieceTokenizer:
+    file_name = "tokenizer.model"
+
+    def __init__(self, content: bytes, source: str) -> None:
+        self.content = content
+        self._model = sentencepiece.SentencePieceProcessor()
+        try:
+            self._model.load_from_serialized_proto(content)
+        except (RuntimeError, ValueError):
+            raise UserError(f"{source} is not a SentencePiece model. Give a .model or .sp file.") from None
+        self.vocab_size: int = self._model.vocab_size()
+        self.bos: int = self._model.bos_id() if self._model.bos_id() >= 0 else self._model.eos_id()
+        self.eos: int = self._model.eos_id()
+        require(self.eos >= 0, f"{source} has no end-of-text piece. Train it with an eos_id.")
+        # YaLM's vocabulary folds line feeds into spaces, and has this piece to stand for them.
+        self._newline = "\n" if self._model.is_unknown(self._model.piece_to_id("[NL]")) else "[NL]"
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        marked = [text.replace("\n", self._newline) for text in texts]
+        return [np.array(ids, np.int64) for ids in self._model.encode(marked)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._model.decode([int(token) for token in ids]).replace(self._newline, "\n")
+
+
+Tokenizer = ByteTokenizer | SentencePieceTokenizer
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, or the path of a SentencePiece model."""
+    if name.lower() == "bytes":
+        return ByteTokenizer()
+    file = Path(name).expanduser()
+    require(file.is_file(), f"The tokenizer {name} is not a file. Give `bytes` or a SentencePiece model.")
+    require(file.stat().st_size <= MAX_MODEL_BYTES, f"{name} is too large to be a SentencePiece model.")
+    return SentencePieceTokenizer(file.read_bytes(), name)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer that a token store or a run keeps."""
+    if (folder / ByteTokenizer.file_name).exists():
+        return ByteTokenizer()
+    model = folder / SentencePieceTokenizer.file_name
+    require(
+        model.exists(), f"{folder} has lost its tokenizer. Copy {model.name} or tokenizer.bytes back into it."
+    )
+    return open_tokenizer(str(model))
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
+    """BPE that keeps whitespace and falls back to bytes. Too little text gives fewer pieces."""
+    require(
+        vocab_size in VOCAB_RANGE, f"The vocabulary size must be from 300 to 1,000,000, not {vocab_size}."
+    )
+    lines = [line for text in texts for line in re.findall(f".{{1,{MAX_TRAINING_LINE}}}", text)]
+    require(lines, "The input holds no text.")
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            num_threads=os.cpu_count() or 1,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+        cause = f"its characters alone need {needed[1]}" if needed else str(error)
+        raise UserError(f"Cannot train {vocab_size} pieces on this text: {cause}. Raise the size.") from None
+    return SentencePieceTokenizer(model.getvalue(), "The trained vocabulary")

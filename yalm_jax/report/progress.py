@@ -1,0 +1,36 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from yalm_jax.report.console import messages
+
+SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def training_progress(done: int, last: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives the function to call with each row of metrics."""
+    columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+    bar = Progress(*columns, console=messages, disable=not messages.is_terminal, transient=True)
+    task = bar.add_task("", total=last, completed=done)
+    next_line = 0.0
+
+    def show(row: dict[str, Any]) -> None:
+        nonlocal next_line
+        text = f"loss {row['loss']:.3f}  {row['batch_size']} x {row['seq_len']}"
+        text += f"  {row['tokens_per_second']:,.0f} tokens/s"
+        text += "" if row["mfu"] is None else f"  MFU {row['mfu']:.1%}"
+        bar.update(task, completed=row["step"], description=text)
+        due = not messages.is_terminal and time.monotonic() >= next_line
+        if due or "val_loss" in row:
+            validation = f"  validation loss {row['val_loss']:.3f}" if "val_loss" in row else ""
+            messages.print(f"step {row['step']}/{last}  {text}{validation}")
+            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    with bar if messages.is_terminal else contextlib.nullcontext():
+        yield show

@@ -1,0 +1,54 @@
+"""The end of the quickstart: what the checkpoints cost, how faithful they are, and what the model writes."""
+
+import tempfile
+from pathlib import Path
+
+import orbax.checkpoint as ocp
+from rich.filesize import decimal
+
+from yalm_jax.excp.folder import list_steps
+from yalm_jax.excp.inventory import take_inventory
+from yalm_jax.infer.load import load
+from yalm_jax.infer.sample import sample_text
+from yalm_jax.report.console import new_table, printable, results
+from yalm_jax.train.checkpoints import CHAIN, restore_item
+from yalm_jax.train.loop import Run
+
+PROMPT = "def read_config(path):\n"
+SAMPLE_TOKENS = 100
+
+
+def show_run(run: Run) -> None:
+    inventory, steps = take_inventory(str(run.folder.checkpoints)), list_steps(str(run.folder.checkpoints))
+    stock = _stock_bytes(run)
+    true_losses = {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
+    target = {"params": run.programs.abstract_state["params"]}
+
+    table = new_table("Step", "Kind", "ExCP", "Stock Orbax", "Smaller", "True loss", "Restored loss")
+    for entry in inventory.checkpoints:
+        if entry.item == CHAIN and not entry.problem:
+            restored = run.validation_loss(restore_item(steps[entry.step], CHAIN, target)[0]["params"])
+            true = f"{true_losses[entry.step]:.4f}" if entry.step in true_losses else "-"
+            sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"
+            table.add_row(str(entry.step), entry.kind, *sizes, true, f"{restored:.4f}")
+    results.print(table)
+    results.print("Losses are on held-out text. Stock Orbax's size is measured on the last step.")
+    if inventory.mean_delta_ratio:
+        results.print(
+            f"A delta is on average {inventory.mean_delta_ratio:.1f}x smaller than 12 bytes a parameter."
+        )
+    results.print(
+        f"The whole folder, exact tier included, takes {decimal(inventory.total_bytes)}; stock Orbax would take "
+        f"{decimal(stock * len(steps))}, {stock * len(steps) / inventory.total_bytes:.1f}x as much."
+    )
+
+    model = load(run.folder.path, precision=run.config.precision)
+    text = sample_text(model, run.store.tokenizer, PROMPT, run.config.seq_len, SAMPLE_TOKENS)
+    results.print(f"\nGenerated text:\n\n{printable(text)}")
+
+
+def _stock_bytes(run: Run) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(Path(folder, "stock"), run.snapshot())
+        return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())

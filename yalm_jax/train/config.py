@@ -1,0 +1,94 @@
+"""A run's configuration. docs/configuration.md describes each key."""
+
+import dataclasses
+
+from yalm_jax.errors import require, require_at_least
+from yalm_jax.excp.chain import KEYFRAME_EVERY, Codec
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.precision import Precision
+from yalm_jax.parallel.layout import ShardingRules
+from yalm_jax.parallel.mesh import MeshConfig
+from yalm_jax.train.curriculum import Curriculum, Shape, Stage
+from yalm_jax.train.optimizer import OptimizerConfig
+
+FORMAT_VERSION = 1
+MAX_STEPS = 1 << 24
+"""The schedule counts steps in fp32."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    path: str | None = None
+    stdlib_chars: int = 0
+    """Without a path, train on this much of the Python standard library's source."""
+    stdlib_vocab: int = 0
+    """SentencePiece pieces to train on that source; 0 uses bytes."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "data.", "stdlib_chars", "stdlib_vocab")
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig:
+    every: int = 1000
+    tokens: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "eval.", "every", "tokens")
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 1000
+    exact: int = 1
+    codec: Codec = "paper"
+    keyframe_every: int = KEYFRAME_EVERY
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "checkpoint.", "every", "keyframe_every")
+        require_at_least(0, self, "checkpoint.", "exact")
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardConfig:
+    enabled: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    version: int = FORMAT_VERSION
+    run_dir: str = "runs/run"
+    seed: int = 0
+    steps: int = 10_000
+    stop_at: int | None = None
+    precision: Precision = "bf16"
+    batch_size: int = 256
+    seq_len: int = 1024
+    micro_batch: int | None = None
+    """Rows that one device takes at a time. Unset, it takes its whole share of the batch."""
+    curriculum: tuple[Stage, ...] = ()
+    showcase: bool = False
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    data: DataConfig = DataConfig()
+    mesh: MeshConfig = MeshConfig()
+    sharding: ShardingRules = ShardingRules()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    guard: GuardConfig = GuardConfig()
+
+    def __post_init__(self) -> None:
+        require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")
+        require_at_least(1, self, "", "steps", "stop_at", "batch_size", "seq_len", "micro_batch")
+        require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
+        require(self.steps <= MAX_STEPS, f"steps must be at most {MAX_STEPS}, not {self.steps}.")
+        for key, path in (("run_dir", self.run_dir), ("data.path", self.data.path)):
+            require("://" not in (path or ""), f"{key} must be a local folder, not {path}. Mount the bucket.")
+        self.stages()
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
+    def stages(self) -> Curriculum:
+        return Curriculum(self.curriculum, Shape(self.batch_size, self.seq_len))

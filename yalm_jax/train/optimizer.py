@@ -1,0 +1,86 @@
+"""LAMB (You et al., arXiv 1904.00962) for stacked layers, and the learning-rate schedule."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from yalm_jax.errors import require, require_at_least
+
+VECTOR_MIN_RMS = 0.02
+"""The floor under the size of a norm's or a bias's parameters, in the trust ratio."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["lamb", "adamw"] = "lamb"
+    lr: float = 5e-3
+    warmup: int = 1000
+    decay: Literal["cosine", "linear"] = "cosine"
+    final_lr_fraction: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    clip: float = 1.0
+    """The limit on the gradient's global norm; 0 sets none."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "optimizer.", "lr", "warmup", "final_lr_fraction", "weight_decay", "clip")
+        require(self.eps > 0, f"optimizer.eps must be positive, not {self.eps}.")
+        for key in ("beta1", "beta2"):
+            require(0 <= getattr(self, key) < 1, f"optimizer.{key} must be at least 0 and below 1.")
+
+
+def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """The rate of the update that follows `count` finished ones. Even the first is above zero."""
+
+    def schedule(count: Any) -> jax.Array:
+        step = jnp.asarray(count, jnp.float32) + 1
+        progress = jnp.clip((step - config.warmup) / max(1, steps - config.warmup), 0, 1)
+        left = 0.5 + 0.5 * jnp.cos(jnp.pi * progress) if config.decay == "cosine" else 1 - progress
+        decayed = config.final_lr_fraction + (1 - config.final_lr_fraction) * left
+        return config.lr * jnp.minimum(1, step / max(1, config.warmup)) * decayed
+
+    return schedule
+
+
+def scale_by_layer_trust(stacked: Any, min_rms: Any) -> optax.GradientTransformation:
+    """Scales each tensor's update u by φ(‖w‖) / ‖u‖, or by 1 if either is zero.
+
+    φ(z) = max(z, min_rms · √size) is the paper's lower clip. Without it a tensor that starts at zero
+    could only grow by the learning rate times its own, still tiny, size.
+
+    Args:
+      stacked: for each leaf, whether its first dimension counts layers. Each then has its own ratio.
+      min_rms: the floor for each leaf.
+    """
+
+    def scale(update: jax.Array, weight: jax.Array, is_stacked: bool, floor: float) -> jax.Array:
+        axes = tuple(range(is_stacked, weight.ndim))
+        weight_rms, update_rms = (jnp.sqrt(jnp.square(x).mean(axes, keepdims=True)) for x in (weight, update))
+        trust = jnp.maximum(weight_rms, floor)
+        return update * jnp.where((trust > 0) & (update_rms > 0), trust / update_rms, 1)
+
+    return optax.stateless(lambda updates, params: jax.tree.map(scale, updates, params, stacked, min_rms))
+
+
+def build_optimizer(config: OptimizerConfig, steps: int, specs: Any) -> optax.GradientTransformation:
+    """`specs` has a `ParamSpec` for each parameter. AdamW is the same chain without the trust ratio."""
+    trust = scale_by_layer_trust(
+        stacked=jax.tree.map(lambda spec: spec.stacked, specs),
+        min_rms=jax.tree.map(lambda spec: 0.0 if spec.is_matrix else VECTOR_MIN_RMS, specs),
+    )
+    # The names are paths in every checkpoint.
+    return optax.named_chain(
+        ("clip", optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()),
+        ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.eps)),
+        (
+            "decay",
+            optax.add_decayed_weights(config.weight_decay, jax.tree.map(lambda spec: spec.is_matrix, specs)),
+        ),
+        ("trust", trust if config.name == "lamb" else optax.identity()),
+        ("rate", optax.scale_by_learning_rate(learning_rate(config, steps))),
+    )

@@ -1,0 +1,127 @@
+"""The files of a run, other than its checkpoints."""
+
+import contextlib
+import datetime
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from yalm_jax.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, Tokenizer, load_tokenizer
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.folder import list_steps
+from yalm_jax.model.config import SHAPE_KEYS
+from yalm_jax.train.config import Config
+from yalm_jax.train.config_file import dump_config, flatten_config, load_config, read_yaml
+
+FIXED_KEYS = (*(f"model.{key}" for key in SHAPE_KEYS), "optimizer.name", "seed", "seq_len")
+"""The stored state depends on the first two kinds, and the order of the data on the last two."""
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_file = self.path / "config.yaml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+
+    def read_config(self) -> Config:
+        require(self.config_file.is_file(), f"{self.path} is not a run folder: it has no config.yaml.")
+        return load_config(self.config_file)
+
+    def require_compatible(self, config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
+        """Returns the keys that differ from the last launch. It writes nothing."""
+        elsewhere = "Choose another run_dir for a new run."
+        require(self.path.is_dir() or not self.path.exists(), f"run_dir={self.path} is a file. {elsewhere}")
+        if not (self.config_file.exists() and "version" in read_yaml(self.config_file)):
+            ours = [self.config_file, self.metrics_file, self.checkpoints, *self._tokenizer_files()]
+            taken = [path.name for path in ours if path.exists()]
+            require(
+                not taken, f"{self.path} is not a run folder, but holds {' and '.join(taken)}. {elsewhere}"
+            )
+            return {}
+        if not list_steps(str(self.checkpoints)):
+            return {}
+        before = flatten_config(self.read_config())
+        changed = {key: value for key, value in flatten_config(config).items() if value != before[key]}
+        conflicts = [f"{key}={before[key]}, not {changed[key]}" for key in FIXED_KEYS if key in changed]
+        require(
+            not conflicts,
+            f"Cannot resume {self.path}: it was trained with {'; '.join(conflicts)}. {elsewhere}",
+        )
+        if tokenizer is None:
+            same_tokenizer = not changed.keys() & {"data.path", "data.stdlib_chars", "data.stdlib_vocab"}
+        else:
+            same_tokenizer = tokenizer.content == load_tokenizer(self.path).content
+        require(same_tokenizer, f"Cannot resume {self.path}: its tokenizer is not this data's. {elsewhere}")
+        return changed
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """One writer at a time. The system frees the lock when its holder dies, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another process is already using {self.path}. Stop it first, or choose another run_dir."
+                ) from None
+            except OSError as error:
+                log.warning(
+                    "This file system has no locks (%s). Never start two trainers on one folder.", error
+                )
+            yield
+
+    def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
+        _replace(self.config_file, dump_config(config).encode())
+        _replace(self.path / tokenizer.file_name, tokenizer.content)
+        for stale in self._tokenizer_files():
+            if stale.name != tokenizer.file_name:
+                stale.unlink(missing_ok=True)
+
+    def record_event(self, event: str, **details: Any) -> None:
+        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        line = json.dumps({"event": event, "time": time, **details}, default=vars).encode() + b"\n"
+        with (self.path / "events.jsonl").open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            cut_short = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * cut_short + line)
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        return (row for row, _ in self._metric_rows())
+
+    def keep_metrics_until(self, step: int) -> None:
+        """Drops the steps that a resumed run is about to do again."""
+        end = max((end for row, end in self._metric_rows() if row["step"] <= step), default=0)
+        with self.metrics_file.open("ab") as file:
+            file.truncate(end)
+
+    def _metric_rows(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole row with the offset of its end. A crash can leave a partial one."""
+        if not self.metrics_file.exists():
+            return
+        with self.metrics_file.open("rb") as file:
+            for line in iter(file.readline, b""):
+                with contextlib.suppress(ValueError):
+                    row = json.loads(line)
+                    if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
+                        yield row, file.tell()
+
+    def _tokenizer_files(self) -> list[Path]:
+        return [self.path / kind.file_name for kind in (ByteTokenizer, SentencePieceTokenizer)]
+
+
+def _replace(file: Path, content: bytes) -> None:
+    partial = file.with_name(f".{file.name}.partial")
+    with partial.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
