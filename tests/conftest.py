@@ -1,7 +1,9 @@
 """Sets up JAX before anything imports it. Subprocesses inherit the same environment."""
 
+import logging
 import os
 import tempfile
+from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+if os.environ["JAX_PLATFORMS"] == "cpu":  # tests spend their time compiling, not computing
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -30,3 +34,27 @@ def pytest_runtest_setup(item):
 
         if jax.default_backend() != "gpu":
             pytest.skip("needs a GPU: run scripts/gpu_check.sh on one")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def yalm(capsys, monkeypatch):
+    """Runs the command in this process. An error that would show a traceback fails the test."""
+    from yalm_jax.cli import main
+
+    def run(*arguments, code=0):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:  # noqa: PT012
+            for attribute in ("handlers", "propagate", "level"):
+                logger = logging.getLogger("yalm_jax")
+                patch.setattr(logger, attribute, getattr(logger, attribute))
+            main([str(argument) for argument in arguments])
+        outcome = Outcome(stopped.value.code, *capsys.readouterr())
+        assert outcome.code == code, outcome.err
+        return outcome
+
+    return run

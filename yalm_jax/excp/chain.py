@@ -98,6 +98,11 @@ class Chain:
         draft = Draft()
         for tensor in tensors:
             paper.encode(tensor, draft)
+            if tensor.pruned_away:
+                self._say_once(
+                    f"The paper's pruning dropped nearly all of the change in {trees.show(tensor.path)}, "
+                    "so its restored values lag behind. Save less often, or use the lossless codec."
+                )
         weights = {group.weight for group in groups}
         for path, leaf in flat.leaves.items():
             if path not in draft.leaves:

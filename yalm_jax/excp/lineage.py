@@ -63,7 +63,7 @@ def require_everywhere(problem: str) -> None:
 def adopt(parent: Checkpoint, directory: str, is_base: bool, is_protected: bool) -> list[Ancestor]:
     """The ancestors of a child that is being written into `directory`, which already exists."""
     inherited = _inherited(parent)
-    step, item = folder.locate(directory)
+    step, _ = folder.locate(directory)
 
     def inside(files: Files) -> bool:
         return not is_base and files.prefix.startswith(f"{step.folder}/")

@@ -26,6 +26,8 @@ BETA = 2.0
 MAX_FACTOR = 2.5
 FACTOR_WITHOUT_V = 0.5
 """The paper has no rule for an optimizer without a second moment, so prune cautiously."""
+MIN_KEPT_ENERGY = 0.05
+"""A residual whose entries are all of one size falls under the threshold whole. That earns a warning."""
 
 
 @dataclasses.dataclass
@@ -39,7 +41,7 @@ class _Survey:
     """Entries whose residual is larger than the weight itself."""
 
 
-def encode(tensor: Tensor, draft: Draft, alpha: float = ALPHA) -> None:
+def encode(tensor: Tensor, draft: Draft) -> None:
     """Adds a weight and its moments to the draft, and advances the tensor's reference."""
     counts = _count_pieces(tensor, lambda piece: _survey(*tensor.take(piece), tensor.reference.get(piece)), 4)
     survey = _Survey(counts[:, 0], counts[:, 1], counts[:, 2], int(counts[:, 3].sum()))
@@ -49,7 +51,7 @@ def encode(tensor: Tensor, draft: Draft, alpha: float = ALPHA) -> None:
 
     symbols = {}
     if tensor.has_reference and helpful and sane_moments:
-        symbols = _encode_residual(tensor, draft, survey, alpha)
+        symbols = _encode_residual(tensor, draft, survey)
     else:
         tensor.keep_exactly(draft)
     if not sane_moments:
@@ -77,16 +79,21 @@ def add_decoded(leaf: Array, piece: Location, record: bytes, values: np.ndarray)
         values[:] = even[:-1]
 
 
-def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey, alpha: float) -> dict[Piece, Any]:
+def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey) -> dict[Piece, Any]:
     books = []
     for residual, second in zip(survey.residual, survey.second, strict=True):
         factor = FACTOR_WITHOUT_V
         if second.any():
             root = math.sqrt(histogram.mean_magnitude(second))
-            factor = MAX_FACTOR if alpha >= MAX_FACTOR * root else alpha / root
+            factor = min(MAX_FACTOR, ALPHA / root) if root else MAX_FACTOR
         books.append(
             histogram.codebook(residual * (histogram.median_magnitude(residual) * factor < MAGNITUDES))
         )
+
+    energy = survey.residual * MAGNITUDES**2
+    tensor.pruned_away = (
+        energy * [symbols != 0 for _, symbols in books]
+    ).sum() < MIN_KEPT_ENERGY * energy.sum()
 
     def quantize(piece: Piece) -> Any:
         centres, symbol_of_bin = books[tensor.layer_of(piece)]
@@ -141,7 +148,7 @@ def _count_pieces(tensor: Tensor, count_piece: Callable[[Piece], Any], histogram
 
 def _table(centres: np.ndarray) -> np.ndarray:
     # Adding -0.0 changes no value, not even the sign of a zero.
-    return np.concatenate([np.float32([-0.0]), centres.astype(np.float32)])
+    return np.concatenate([np.array([-0.0], np.float32), centres.astype(np.float32)])
 
 
 def _wide(values: Any) -> Any:

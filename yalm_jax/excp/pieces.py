@@ -97,7 +97,7 @@ def take(array: Any, piece: Piece) -> Any:
         data, held = shard.data, boxes.from_slices(shard.index, array.shape)
     index = boxes.within(piece.box, held)
     if piece.on_host:
-        return np.asarray(data)[(*index, ...)].reshape(-1)
+        return np.asarray(data)[index].reshape(-1)
     with jax.set_mesh(None):
         return _slice_on_device(
             data, np.array([part.start for part in index], np.int32), boxes.shape(piece.box)

@@ -103,7 +103,7 @@ class Checkpoint:
             part = boxes.overlap(piece.box, box)
             values = self._start(path, links[0][1], part)
             for files, link in links:
-                if files:
+                if files and link:
                     files.fill(link, part, values)
             result[boxes.within(part, box)] = (
                 values if leaf.coding == "exact" else narrow(values, result.dtype)

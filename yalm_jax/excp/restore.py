@@ -72,23 +72,23 @@ def _require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Non
         nearest = difflib.get_close_matches(name, [trees.show(stored) for stored in leaves], 1, 0)
         hint = f" The nearest is {nearest[0]}." if nearest else ""
         raise CheckpointError(f"{checkpoint.directory} has no leaf {name}, which the target asks for.{hint}")
-    stored = _abstract(leaf) if isinstance(leaf := leaves[path], Array) else leaf
+    stored: Any = _abstract(leaf) if isinstance(leaf := leaves[path], Array) else leaf
     stored_shape, target_shape = getattr(stored, "shape", ()), tuple(getattr(target, "shape", ()))
     if stored_shape != target_shape:
         raise CheckpointError(
             f"{name} was saved with shape {stored_shape}, but the target has {target_shape}."
         )
-    if isinstance(leaf, Array) and hasattr(target, "dtype") and target.dtype != stored.dtype:
-        if not all(jax.dtypes.issubdtype(dtype, jnp.floating) for dtype in (target.dtype, stored.dtype)):
-            raise CheckpointError(
-                f"{name} was saved as {stored.dtype}, but the target has {target.dtype}. "
-                "Only floating-point types are converted."
-            )
+    dtypes = {side.dtype for side in (stored, target) if hasattr(side, "dtype")}
+    if len(dtypes) > 1 and not all(jax.dtypes.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        raise CheckpointError(
+            f"{name} was saved as {stored.dtype}, but the target has {target.dtype}. "
+            "Only floating-point types are converted."
+        )
 
 
 def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
     leaf = checkpoint.manifest.leaves[path]
-    sharding = getattr(target, "sharding", None)
+    sharding: Any = getattr(target, "sharding", None)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = jax.sharding.get_mesh()
         sharding = None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)

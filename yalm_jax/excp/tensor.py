@@ -40,6 +40,8 @@ class Tensor:
         self.reference: Reference = {}
         self.initial: Initial | None = None
         """Set when the reference is the seed's, not the parent's."""
+        self.pruned_away = False
+        """Set by a codec that kept almost nothing of the residual."""
 
     def layer_of(self, piece: Piece) -> int:
         return piece.box[0][0] if self.layers > 1 else 0

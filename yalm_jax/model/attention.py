@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.errors import UserError
-from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.config import Kernel, ModelConfig
 from yalm_jax.model.layers import dropout
 from yalm_jax.model.precision import Compute
 
 ROTARY_BASE = 10_000.0
-FUSED_KERNELS = {"gpu": "cudnn", "tpu": "splash"}
+FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
 
@@ -73,7 +73,7 @@ def attend(
     return pin(xla_attention(pin(q), pin(k), pin(v), config.dropout, key))
 
 
-def choose_kernel(config: ModelConfig, compute: Compute, platform: str, length: int) -> str:
+def choose_kernel(config: ModelConfig, compute: Compute, platform: str, length: int) -> Kernel:
     """The platform's fused kernel if it can run this model at this length, and otherwise XLA's."""
     wanted = FUSED_KERNELS.get(platform, "xla") if config.attention == "auto" else config.attention
     obstacle = (

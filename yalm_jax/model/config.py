@@ -5,6 +5,8 @@ from typing import Literal
 
 from yalm_jax.errors import require, require_at_least
 
+Kernel = Literal["auto", "cudnn", "splash", "xla"]
+
 SHAPE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
 """The keys that a checkpoint depends on. The others may change from one launch to the next."""
 
@@ -19,7 +21,7 @@ class ModelConfig:
     vocab_size: int = 0
     """0 takes the tokenizer's size, rounded up to a multiple of 128."""
     dropout: float = 0.0
-    attention: Literal["auto", "cudnn", "splash", "xla"] = "auto"
+    attention: Kernel = "auto"
     scan: bool = True
     remat: Literal["none", "matmuls", "full"] = "none"
     loss_chunk: int = 1024

@@ -84,7 +84,8 @@ class YaLM(nnx.Module):
 
     def bind(self, params: Params) -> "YaLM":
         graph, state = nnx.split(self)
-        return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), self._ordered(params)))
+        nnx.replace_by_pure_dict(state := jax.tree.map(lambda leaf: leaf, state), params)  # on a copy
+        return nnx.merge(graph, state)
 
     def __call__(self, tokens_BT: jax.Array) -> jax.Array:
         table, bias = fetch_output_layer(self.embedding[...], self.vocab_bias[...], self.compute)
@@ -138,9 +139,6 @@ class YaLM(nnx.Module):
         for index, weights in enumerate(zip(*map(jnp.unstack, stacks), strict=True)):
             stream_BTH = run_layer(stream_BTH, jax.tree.unflatten(structure, weights), index)
         return stream_BTH
-
-    def _ordered(self, params: Params) -> list[Any]:
-        return jax.tree.structure(self.specs()).flatten_up_to(params)
 
 
 def _split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:

@@ -21,13 +21,14 @@ SAMPLE_TOKENS = 100
 def show_run(run: Run) -> None:
     inventory, steps = take_inventory(str(run.folder.checkpoints)), list_steps(str(run.folder.checkpoints))
     stock = _stock_bytes(run)
+    all_stock = stock * len(steps)
     true_losses = {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
     target = {"params": run.programs.abstract_state["params"]}
 
     table = new_table("Step", "Kind", "ExCP", "Stock Orbax", "Smaller", "True loss", "Restored loss")
     for entry in inventory.checkpoints:
         if entry.item == CHAIN and not entry.problem:
-            restored = run.validation_loss(restore_item(steps[entry.step], CHAIN, target)[0]["params"])
+            restored = run.evaluate(restore_item(steps[entry.step], CHAIN, target)[0]["params"])
             true = f"{true_losses[entry.step]:.4f}" if entry.step in true_losses else "-"
             sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"
             table.add_row(str(entry.step), entry.kind, *sizes, true, f"{restored:.4f}")
@@ -38,8 +39,8 @@ def show_run(run: Run) -> None:
             f"A delta is on average {inventory.mean_delta_ratio:.1f}x smaller than 12 bytes a parameter."
         )
     results.print(
-        f"The whole folder, exact tier included, takes {decimal(inventory.total_bytes)}; stock Orbax would take "
-        f"{decimal(stock * len(steps))}, {stock * len(steps) / inventory.total_bytes:.1f}x as much."
+        f"The whole folder, exact tier included, takes {decimal(inventory.total_bytes)}. "
+        f"Stock Orbax would take {decimal(all_stock)}, {all_stock / inventory.total_bytes:.1f}x as much."
     )
 
     model = load(run.folder.path, precision=run.config.precision)

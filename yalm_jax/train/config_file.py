@@ -126,7 +126,7 @@ def _apply(override: str, values: dict[str, Any]) -> None:
     )
     key = key.strip().lower()
     is_text = key in ("run_dir", "data.path")  # a path may hold YAML's punctuation
-    value = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
+    value: Any = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
     section, name = _descend(values, key)
     both_sections = isinstance(value, dict) and isinstance(section.get(name), dict)
     section[name] = {**section[name], **value} if both_sections else value

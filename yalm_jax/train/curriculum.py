@@ -44,8 +44,8 @@ class Curriculum:
             require(
                 final.seq_len % shape.seq_len == 0 and shape.tokens % final.seq_len == 0,
                 f"A curriculum stage of {shape.batch_size} rows of {shape.seq_len} does not fit "
-                f"seq_len={final.seq_len}: its length must divide that, and its tokens must be a multiple of it. "
-                "Change the stage, or drop all stages with curriculum=[].",
+                f"seq_len={final.seq_len}: its length must divide that, and its tokens must be a multiple "
+                "of it. Change the stage, or drop all stages with curriculum=[].",
             )
 
     def shape_at(self, step: int) -> Shape:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import signal
 import threading
@@ -57,15 +58,15 @@ class Run:
         self._stream = TokenStream(store.split("train"), self.config.seq_len, self.config.seed)
         rows = validation_rows(store.split("validation"), self.config.seq_len, self.config.eval.tokens)
         self._validation = programs.batcher.place(*rows)
-        self._evaluation: Callable[..., Any] | None = None
         self._describe()
         self.state, self.progress = self._resume(changed)
         folder.record_setup(self.config, store.tokenizer)
 
-    def validation_loss(self, params: Any) -> Any:
-        """Always at the full length. The result is still on the device."""
-        self._evaluation = self._evaluation or self.programs.compile_evaluation(self._validation)
-        return self._evaluation(params, self._validation)
+    @functools.cached_property
+    def evaluate(self) -> Callable[[Any], Any]:
+        """Maps weights to their validation loss, always at the full length. It compiles on first use."""
+        compiled, batch = self.programs.compile_evaluation(self._validation), self._validation
+        return lambda params: compiled(params, batch)
 
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint holds."""
@@ -80,6 +81,7 @@ class Run:
         shapes = curriculum.shapes(steps[0], steps[-1])
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
         compiled = {shape: self.programs.compile_step(shape) for shape in shapes}
+        evaluate = self.evaluate
         batches = self.programs.batcher.prefetch(
             self._stream, progress.position, map(curriculum.shape_at, steps)
         )
@@ -98,7 +100,7 @@ class Run:
                 progress.tokens += shape.tokens
                 progress.position += shape.tokens
                 if step % config.eval.every == 0 or step == config.steps:
-                    measured["val_loss"] = self.validation_loss(self.state["params"])
+                    measured["val_loss"] = evaluate(self.state["params"])
                 metrics.add({"step": step, "tokens": progress.tokens, **measured, **shape._asdict()})
 
                 stopping = step == steps[-1] or self.stopped_by is not None

@@ -38,8 +38,8 @@ def with_vocabulary(config: Config, store: TokenStore | None) -> Config:
     size = config.model.vocab_size or math.ceil(needed / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
     require(
         size >= needed,
-        f"The data's tokenizer has {needed} ids, so some lie outside the vocabulary of model.vocab_size={size}. "
-        "Raise it, or set it to 0 to follow the tokenizer.",
+        f"The data's tokenizer has {needed} ids, so some lie outside the vocabulary of "
+        f"model.vocab_size={size}. Raise it, or set it to 0 to follow the tokenizer.",
     )
     return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
 

@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+
+from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
+from tests.helpers import assert_same_bits, fingerprint, flip_byte
+from yalm_jax import excp
+from yalm_jax.excp import paper
+
+STATES = history(6)
+
+
+@pytest.fixture
+def chain(tmp_path):
+    save_all(tmp_path / "chain", STATES, excp.Chain(initial=INITIAL, keyframe_every=5))
+    return tmp_path / "chain"
+
+
+@pytest.fixture
+def stock(tmp_path):
+    with ocp.CheckpointManager(tmp_path / "stock") as manager:
+        for step in (1, 2, 3):
+            manager.save(step, args=ocp.args.StandardSave(sharded(STATES[step], 2, 4)))
+    return tmp_path / "stock"
+
+
+def test_ls_shows_what_each_step_needs(yalm, chain):
+    entries = json.loads(yalm("ckpt", "ls", chain, "--json").out)["checkpoints"]
+    assert [entry["needs"] for entry in entries] == [[], [1], [1, 2], [1, 2, 3], [1, 2, 3, 4], []]
+    needed = [file for file in (chain / "3/default").rglob("*") if file.is_file() and file.suffix != ".txt"]
+    assert entries[2]["restore_bytes"] == sum(file.stat().st_size for file in needed)
+    assert "Step 6: a keyframe, because keyframe_every is 5." in yalm("ckpt", "ls", chain).out
+
+    (chain / "2/default/manifest").unlink()
+    assert "2/default/manifest is missing" in yalm("ckpt", "ls", chain).out
+
+
+def test_verify_names_every_step_that_damage_reaches(yalm, chain):
+    flip_byte(chain / "4/default/weights.0")
+    outcome = yalm("ckpt", "verify", chain, code=1)
+    assert [line.endswith(": ok") for line in outcome.out.splitlines()] == [
+        True,
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]
+    assert "2 of 6 steps are damaged. The newest step that restores whole is 6." in outcome.err
+
+
+def test_exporting_a_range_decodes_each_link_once(yalm, chain, tmp_path, monkeypatch):
+    decoded, add_decoded = [], paper.add_decoded
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            paper, "add_decoded", lambda *args: (decoded.append((args[0].role, args[2])), add_decoded(*args))
+        )
+        yalm("ckpt", "export", chain, "--steps", "2:6", "--out", tmp_path / "out")
+    residuals = [record for role, record in decoded if role == "weight"]
+    assert len(residuals) == len(set(residuals)) > 0
+
+    manager = ocp.CheckpointManager(tmp_path / "out")
+    assert manager.all_steps() == [2, 3, 4, 5, 6]
+    for step in manager.all_steps():
+        exported = manager.restore(step, args=ocp.args.StandardRestore(STATES[step]))
+        assert_same_bits(exported, restore(chain, step, STATES[step]))
+    assert "already holds step 6" in yalm("ckpt", "export", chain, "--out", tmp_path / "out", code=1).err
+
+
+def test_export_to_safetensors(yalm, chain, tmp_path):
+    yalm(
+        "ckpt",
+        "export",
+        chain,
+        "--step=3",
+        "--format=SafeTensors",
+        "--weights-only",
+        "--out",
+        tmp_path / "out",
+    )
+    expected = {f"params/{name}": np.asarray(value) for name, value in restore(chain, 3)["params"].items()}
+    assert_same_bits(safetensors.numpy.load_file(tmp_path / "out/3.safetensors"), expected)
+
+
+@pytest.mark.parametrize("to", ["orbax", "safetensors"])
+def test_export_keeps_keys_text_and_narrow_floats(yalm, tmp_path, to):
+    state = {**history(1, dtype=jax.numpy.bfloat16)[1], "key": jax.random.key(3), "name": "run", "rate": 0.5}
+    save_all(tmp_path / "chain", {1: state})
+    yalm("ckpt", "export", tmp_path / "chain", "--format", to, "--out", tmp_path / "out")
+    if to == "orbax":
+        exported = ocp.CheckpointManager(tmp_path / "out").restore(1)
+        names = ("key", "name", "rate", "params")
+        assert_same_bits([exported[name] for name in names], [state[name] for name in names])
+    else:
+        with safetensors.safe_open(tmp_path / "out/1.safetensors", "flax") as file:
+            assert file.metadata() == {"name": '"run"', "rate": "0.5", "step": "1"}
+            assert_same_bits(file.get_tensor("params/odd"), state["params"]["odd"])
+
+
+def test_compress_equals_saving_directly_and_leaves_its_source_alone(yalm, stock, tmp_path):
+    before = fingerprint(stock)
+    yalm("ckpt", "compress", stock, "--out", tmp_path / "out")
+    shutil.rmtree(tmp_path / "out/3")  # as if it had been interrupted
+    assert yalm("ckpt", "compress", stock, "--out", tmp_path / "out").out.count("Compressed step") == 1
+    assert "must lie outside" in yalm("ckpt", "compress", stock, "--out", stock / "small", code=1).err
+    assert fingerprint(stock) == before
+
+    save_all(tmp_path / "direct", {step: STATES[step] for step in (1, 2, 3)})
+    assert kinds(tmp_path / "out") == {1: "key", 2: "delta", 3: "delta"}
+    assert_same_bits(restore(tmp_path / "out", 3, STATES[3]), restore(tmp_path / "direct", 3, STATES[3]))
+
+
+def test_thin_keeps_the_survivors_bit_for_bit(yalm, chain):
+    expected, before = {step: restore(chain, step) for step in (4, 6)}, fingerprint(chain)
+    assert "Would drop steps: 1, 2, 3, 5." in yalm("ckpt", "thin", chain, "--keep-every=4", "--dry-run").out
+    assert fingerprint(chain) == before
+    yalm("ckpt", "thin", chain, "--keep-every=4")
+    assert sorted(path.name for path in chain.iterdir()) == ["4", "6"]
+    assert_same_bits({step: restore(chain, step) for step in (4, 6)}, expected)
+
+
+def test_thin_drops_nothing_if_a_survivor_is_damaged(yalm, chain):
+    flip_byte(chain / "6/default/state.0")
+    before = fingerprint(chain)
+    assert "Nothing was dropped" in yalm("ckpt", "thin", chain, "--keep-last=1", code=1).err
+    assert fingerprint(chain) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("ls {0}/nowhere", "is not a folder"),
+        ("verify {0}", "holds no ExCP checkpoints"),
+        ("thin {0}/chain", "Say what to keep"),
+        ("export {0}/chain --out {0}/out --steps 9", "There is no step 9"),
+        ("export {0}/chain --out {0}/out --steps 1-3", "Write 500, 100:900 or all"),
+        ("compress {0}/chain --out {0}/out", "Is it a stock Orbax checkpoint?"),
+        ("compress {0}/chain --out {0}/out --codec zip", "Unknown codec"),
+    ],
+)
+def test_mistakes_are_named(yalm, chain, arguments, message):
+    assert message in yalm("ckpt", *arguments.format(chain.parent).split(), code=1).err
+    assert not (chain.parent / "out").exists()

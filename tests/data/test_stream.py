@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from yalm_jax.data.store import Split, SplitWriter
+from yalm_jax.data.stream import TokenStream, shuffle, validation_rows
+
+SIZE, WINDOW, EPOCH = 1000, 16, 1008
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    """Each token is its own position."""
+    folder = tmp_path_factory.mktemp("split")
+    writer = SplitWriter(folder, SIZE)
+    writer.append(np.arange(SIZE))
+    writer.flush()
+    return Split(folder, SIZE, SIZE)
+
+
+@given(st.integers(1, 300), st.text(max_size=5))
+def test_shuffle_is_a_permutation(size, key):
+    assert sorted(shuffle(index, size, key) for index in range(size)) == list(range(size))
+
+
+def test_the_order_never_changes_between_releases():
+    assert [shuffle(index, 10**12, "0/0") for index in range(3)] == [519148935242, 290129799544, 884332082620]
+
+
+def test_each_epoch_reads_every_token_in_a_new_order(split):
+    inputs, targets = TokenStream(split, WINDOW, seed=0).read(0, 3 * EPOCH // WINDOW, WINDOW)
+    np.testing.assert_array_equal(targets, (inputs + 1) % SIZE)
+    epochs = inputs.reshape(3, -1, WINDOW)
+    assert all(set(epoch.ravel()) == set(range(SIZE)) for epoch in epochs)
+    orders = [epoch[:, 0] for epoch in (*epochs, TokenStream(split, WINDOW, seed=1).read(0, 63, WINDOW)[0])]
+    assert np.abs(np.corrcoef([*orders, np.arange(63)]) - np.eye(5)).max() < 0.4
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.sampled_from([2, 4, 16])), min_size=1, max_size=5))
+def test_any_cutting_gives_the_same_stream(split, shapes):
+    position, parts = 0, []
+    for rows, length in shapes:
+        parts.append(np.reshape(TokenStream(split, WINDOW, 7).read(position, rows, length), (2, -1)))
+        position += rows * length
+    whole = TokenStream(split, WINDOW, 7).read(0, 1, position)
+    np.testing.assert_array_equal(np.concatenate(parts, axis=1), np.reshape(whole, (2, -1)))
+
+
+def test_a_far_position_is_reached_at_once(split):
+    inputs, targets = TokenStream(split, WINDOW, 0).read(16 * 10**12, 2, WINDOW)
+    np.testing.assert_array_equal(targets, (inputs + 1) % SIZE)
+
+
+def test_validation_counts_each_target_once(split):
+    _, targets, live = validation_rows(split, WINDOW, max_tokens=10**6)
+    assert targets[live].tolist() == list(range(1, SIZE))
+    assert validation_rows(split, WINDOW, max_tokens=48)[0][:, 0].tolist() == [0, 336, 672]

@@ -1,0 +1,87 @@
+"""A made-up training history that needs no compiling, and short ways to save and restore it."""
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from yalm_jax import excp
+from yalm_jax.excp.reader import Checkpoint
+
+SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
+INITIAL = {"params": {name: excp.Normal(seed, 0.02) for seed, name in enumerate(SHAPES)}}
+
+
+def history(steps, seed=0, shapes=SHAPES, dtype=np.float32, gradient=1e-4):
+    """States by step. Each step moves the weights by a tenth of their size."""
+    rng = np.random.default_rng(seed)
+    params = {name: np.asarray(excp.Normal(n, 0.02)(shape)) for n, (name, shape) in enumerate(shapes.items())}
+
+    def each(function):
+        return {name: np.asarray(function(name, shape)).astype(dtype) for name, shape in shapes.items()}
+
+    states = {}
+    for step in range(1, steps + 1):
+        params = {
+            name: value + rng.normal(0, 0.002, value.shape).astype("f4") for name, value in params.items()
+        }
+        adam = optax.ScaleByAdamState(
+            count=np.int32(step),
+            mu=each(lambda _, shape: rng.normal(0, gradient / 3, shape)),
+            nu=each(lambda _, shape: gradient**2 * rng.lognormal(0, 0.7, shape)),
+        )
+        weights = each(lambda name, _, params=params: params[name])
+        states[step] = {"params": weights, "opt_state": (adam, optax.EmptyState()), "step": step}
+    return states
+
+
+def save_all(directory, states, chain=None, **options):
+    chain = chain or excp.Chain()
+    with ocp.CheckpointManager(directory, options=ocp.CheckpointManagerOptions(**options)) as manager:
+        for step, state in states.items():
+            assert manager.save(step, args=excp.Save(state, chain=chain), force=True)
+
+
+def restore(directory, step, target=None, **options):
+    return ocp.CheckpointManager(directory).restore(step, args=excp.Restore(target, **options))
+
+
+def manifest_of(directory, step, item="default"):
+    return Checkpoint(f"{directory}/{step}/{item}").manifest
+
+
+def kinds(directory):
+    return {step: manifest_of(directory, step).kind for step in ocp.CheckpointManager(directory).all_steps()}
+
+
+def weight_error(restored, state, name="stack"):
+    """In units of one step's change."""
+    difference = np.asarray(restored["params"][name], np.float32) - np.asarray(
+        state["params"][name], np.float32
+    )
+    return difference.std() / 0.002
+
+
+def shardings(state, rows, columns, devices=None):
+    """Splits the last two dimensions wherever they divide."""
+    mesh = Mesh(np.reshape(devices or jax.devices()[: rows * columns], (rows, columns)), ("rows", "columns"))
+
+    def sharding(leaf):
+        names = [None] * np.ndim(leaf)
+        for axis, name in zip(reversed(range(np.ndim(leaf))), ("columns", "rows"), strict=False):
+            names[axis] = None if leaf.shape[axis] % mesh.shape[name] else name
+        return NamedSharding(mesh, PartitionSpec(*names))
+
+    return jax.tree.map(sharding, state)
+
+
+def sharded(state, *mesh):
+    def place(leaf, sharding):
+        return (
+            leaf
+            if isinstance(leaf, int)
+            else jax.make_array_from_callback(leaf.shape, sharding, lambda i: leaf[i])
+        )
+
+    return jax.tree.map(place, state, shardings(state, *mesh))

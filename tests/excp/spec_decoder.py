@@ -1,0 +1,140 @@
+"""A decoder written from docs/format.md. It shares no code with the package."""
+
+import base64
+import hashlib
+import json
+import math
+import os
+import struct
+import zlib
+
+import ml_dtypes
+import numpy as np
+import zstandard
+
+
+def read_file(address):
+    with open(address, "rb") as file:
+        content = file.read()
+    length, checksum, version, magic = struct.unpack("<I16sI4s", content[-28:])
+    frame = content[-28 - length : -28]
+    assert (version, magic) == (1, b"ExCP")
+    assert hashlib.sha256(frame + content[-8:-4]).digest()[:16] == checksum
+    header, records, offset = json.loads(zstandard.decompress(frame)), [], 0
+    for size, crc in header["records"]:
+        records.append(content[offset : offset + size])
+        assert zlib.crc32(records[-1]) == crc
+        offset += size
+    return header, records, checksum.hex()
+
+
+def paths(skeleton, prefix=()):
+    if skeleton == "leaf":
+        yield prefix
+    elif skeleton is not None:
+        for key, child in skeleton[1]:
+            yield from paths(child, (*prefix, str(key)))
+
+
+def byte_vector(record, length):
+    if record[0] == 0:
+        return list(zstandard.decompress(record[1:]))
+    (size,) = struct.unpack("<I", record[1:5])
+    vector, position, values = [0] * length, 0, iter(zstandard.decompress(record[5 + size :]))
+    for run in zstandard.decompress(record[5 : 5 + size]):
+        position += run
+        if run != 255:
+            vector[position] = next(values)
+            position += 1
+    return vector
+
+
+def noise(seed, std, shape):
+    def mix(x):
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    k = struct.unpack("<6I", hashlib.sha256(str(seed).encode()).digest()[:24])
+    totals = []
+    for index in range(math.prod(shape)):
+        r, c = divmod(index, shape[-1])
+        words = [mix((mix(r ^ k[2 * j]) + mix(c ^ k[2 * j + 1])) % 2**32) for j in range(3)]
+        totals.append(sum(sum(divmod(word, 65536)) for word in words) - 196605)
+    return np.array(totals, np.float32).reshape(shape) * np.float32(std / math.sqrt((2**32 - 1) / 2))
+
+
+def stored_values(prefix, manifest, leaf):
+    dtype = np.dtype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))
+    array = np.zeros(leaf["shape"], dtype if leaf["coding"] == "exact" else np.float32)
+    for box, file, number in leaf["pieces"]:
+        name = f"{'weights' if leaf['role'] == 'weight' else 'state'}.{file}"
+        header, records, _ = read_file(prefix + name)
+        assert (header["id"], header["name"]) == (manifest["id"], name)
+        shape = [stop - start for start, stop in box]
+        count = math.prod(shape)
+        if leaf["coding"] == "exact":
+            planes = zstandard.decompress(records[number])
+            values = np.frombuffer(b"".join(planes[index::count] for index in range(count)), dtype)
+        else:
+            books = np.frombuffer(base64.b64decode(leaf["codebooks"]), ml_dtypes.bfloat16).reshape(-1, 15)
+            table = np.array(
+                [-0.0, *books[box[0][0] if len(books) > 1 else 0].astype(np.float32)], np.float32
+            )
+            if leaf["coding"] == "moment":
+                symbols = [
+                    byte % 16 if leaf["role"] == "first" else byte // 16
+                    for byte in byte_vector(records[number], count)
+                ]
+            else:
+                symbols = [
+                    half
+                    for byte in byte_vector(records[number], (count + 1) // 2)
+                    for half in (byte % 16, byte // 16)
+                ]
+            values = table[symbols[:count]]
+        array[tuple(slice(*span) for span in box)] = values.reshape(shape)
+    return array
+
+
+def reconstruction(chain, path):
+    prefix, manifest = chain[-1]
+    leaf = dict(zip(paths(manifest["skeleton"]), manifest["leaves"], strict=True))[path]
+    values, initial = stored_values(prefix, manifest, leaf), leaf["initial"]
+    if leaf["coding"] != "residual":
+        return values
+    if initial is None:
+        return reconstruction(chain[:-1], path).astype(np.float32) + values
+    return (
+        noise(**initial, shape=leaf["shape"]) if isinstance(initial, dict) else np.float32(initial)
+    ) + values
+
+
+def decode(directory):
+    """Each leaf by its path. Random keys are given as their raw data."""
+    manifest, chain = read_file(f"{directory}/manifest")[0], []
+    for ancestor in manifest["ancestors"]:
+        prefix = os.path.join(directory, ancestor["location"])
+        header, _, checksum = read_file(prefix + "manifest")
+        assert checksum == ancestor["checksum"]
+        chain.append((prefix, header))
+    chain.append((f"{directory}/", manifest))
+
+    leaves = {}
+    for path, leaf in zip(paths(manifest["skeleton"]), manifest["leaves"], strict=True):
+        if "float" in leaf:
+            leaves[path] = struct.unpack(">d", bytes.fromhex(leaf["float"]))[0]
+        elif "dtype" not in leaf:
+            leaves[path] = leaf["value"] if "value" in leaf else base64.b64decode(leaf["bytes"])
+        else:
+            values = reconstruction(chain, path)
+            if leaf["dtype"] == "float16" and leaf["coding"] != "exact":
+                values = values.clip(-65504, 65504)
+            leaves[path] = values.astype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))
+    return leaves
+
+
+def digest(leaves):
+    """One hash of decoded leaves, for comparing with a frozen value."""
+    content = b"".join(repr(path).encode() + np.asarray(leaves[path]).tobytes() for path in sorted(leaves))
+    return hashlib.sha256(content).hexdigest()

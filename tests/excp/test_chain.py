@@ -1,0 +1,232 @@
+"""Roots, keyframes, retention and rollback."""
+
+import errno
+import os
+import shutil
+
+import orbax.checkpoint as ocp
+import pytest
+from orbax.checkpoint.checkpoint_managers import BestN, LatestN
+
+from tests.excp.helpers import INITIAL, history, kinds, manifest_of, restore, save_all, weight_error
+from tests.helpers import assert_same_bits, flip_byte
+from yalm_jax import excp
+from yalm_jax.excp import storage
+from yalm_jax.excp.inventory import take_inventory
+from yalm_jax.excp.reader import Checkpoint
+
+STATES = history(14)
+
+
+def steps(*numbers):
+    return {number: STATES[number] for number in numbers}
+
+
+def assert_all_restore(directory):
+    survivors = ocp.CheckpointManager(directory).all_steps()
+    assert all(weight_error(restore(directory, step), STATES[step]) < 0.6 for step in survivors)
+    return survivors
+
+
+@pytest.fixture
+def no_links(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+
+
+def test_keyframes_bound_the_chain(tmp_path):
+    save_all(tmp_path, steps(*range(1, 8)), excp.Chain(keyframe_every=3))
+    assert list(kinds(tmp_path).values()) == ["key", "delta", "delta"] * 2 + ["key"]
+    assert [len(manifest_of(tmp_path, step).ancestors) for step in (3, 4, 5)] == [2, 0, 1]
+
+
+def test_a_new_chain_continues_a_folder_as_the_old_one_would(tmp_path, monkeypatch):
+    for step in (1, 2, 3):
+        save_all(tmp_path / "restarted", steps(step), excp.Chain(initial=INITIAL))
+    with monkeypatch.context() as patch:
+        patch.delattr(Checkpoint, "read")  # a living chain decodes nothing
+        save_all(tmp_path / "living", steps(1, 2, 3), excp.Chain(initial=INITIAL))
+    assert_same_bits(restore(tmp_path / "restarted", 3), restore(tmp_path / "living", 3))
+
+
+def test_weights_may_come_go_and_change_shape(tmp_path):
+    later = {
+        **STATES[2]["params"],
+        "new": STATES[2]["params"]["odd"],
+        "matrix": STATES[2]["params"]["matrix"][:9],
+    }
+    del later["odd"]
+    save_all(tmp_path, {1: STATES[1], 2: {"params": later}, 3: STATES[3]})
+    for name in ("new", "matrix"):
+        assert_same_bits(restore(tmp_path, 2)["params"][name], later[name])
+    assert 0 < weight_error(restore(tmp_path, 3), STATES[3]) < 0.2
+
+
+@pytest.mark.parametrize("linkable", [True, False])
+def test_a_named_base(tmp_path, request, linkable):
+    save_all(tmp_path / "pretrained", steps(1, 2))
+    if not linkable:
+        request.getfixturevalue("no_links")
+    save_all(tmp_path / "tuned", steps(3), excp.Chain(base=tmp_path / "pretrained/2/default"))
+    assert kinds(tmp_path / "tuned") == {3: "delta"}
+    assert_all_restore(tmp_path / "tuned")
+    shutil.rmtree(tmp_path / "pretrained")
+    if linkable:
+        assert_all_restore(tmp_path / "tuned")
+    else:
+        with pytest.raises(excp.CheckpointError, match=r"pretrained/2/default/manifest is missing"):
+            restore(tmp_path / "tuned", 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "survivors"),
+    [
+        ({"max_to_keep": 3}, [12, 13, 14]),
+        ({"max_to_keep": 1, "enable_background_delete": True}, [14]),
+        ({"max_to_keep": 2, "keep_period": 5}, [5, 10, 13, 14]),
+        ({"max_to_keep": 2, "best_fn": lambda metrics: metrics["score"]}, [6, 13]),
+        (
+            {"max_to_keep": 2, "best_fn": lambda metrics: metrics["score"], "enable_background_delete": True},
+            [6, 13],
+        ),
+        ({"preservation_policy": LatestN(2)}, [13, 14]),
+    ],
+)
+def test_stock_retention_breaks_nothing(tmp_path, options, survivors):
+    chain = excp.Chain(initial=INITIAL)
+    with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**options)) as manager:
+        for step, state in STATES.items():
+            manager.save(step, args=excp.Save(state, chain), metrics={"score": step % 7})
+    assert assert_all_restore(tmp_path) == survivors
+
+
+def test_disk_use_stays_bounded(tmp_path):
+    chain, sizes = excp.Chain(keyframe_every=4), []
+    for step in STATES:
+        save_all(tmp_path, steps(step), chain, max_to_keep=3)
+        sizes.append(take_inventory(str(tmp_path)).total_bytes)
+    assert max(sizes[8:]) < 1.02 * max(sizes[:8])
+
+
+def test_deleting_the_parent_while_its_child_is_being_written(tmp_path):
+    chain = excp.Chain()
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in (1, 2, 3, 4):
+            manager.save(step, args=excp.Save(STATES[step], chain))
+            if step > 1:
+                manager.delete(step - 1)
+    assert kinds(tmp_path) == {4: "delta"}
+    shutil.copytree(tmp_path / "4", tmp_path / "elsewhere/4")
+    shutil.rmtree(tmp_path / "4")
+    assert assert_all_restore(tmp_path / "elsewhere") == [4]
+
+
+def test_the_seed_is_not_used_again_once_every_step_is_deleted(tmp_path):
+    chain = excp.Chain(initial=INITIAL)
+    save_all(tmp_path, steps(1), chain)
+    shutil.rmtree(tmp_path / "1")
+    save_all(tmp_path, steps(9), chain)
+    assert kinds(tmp_path) == {9: "key"}
+
+
+@pytest.mark.usefixtures("no_links")
+def test_without_links_or_the_policy_every_step_is_a_keyframe(tmp_path, caplog):
+    chain = excp.Chain()
+    excp.KeepAncestors(chain)  # made, but never given to the manager
+    save_all(tmp_path, steps(1, 2, 3), chain, max_to_keep=2)
+    assert kinds(tmp_path) == {2: "key", 3: "key"}
+    assert caplog.text.count("no hard links") == 1
+    assert "KeepAncestors" in manifest_of(tmp_path, 3).note
+
+
+@pytest.mark.usefixtures("no_links")
+@pytest.mark.parametrize(
+    ("policy", "survivors"),
+    [
+        (LatestN(1), [11, 12, 13, 14]),
+        (BestN(get_metric_fn=lambda metrics: metrics["score"], n=1), [1, 2, 3]),
+        (None, list(STATES)),
+    ],
+    ids=["latest", "best", "all"],
+)
+def test_without_links_the_policy_keeps_ancestors(tmp_path, policy, survivors):
+    chain = excp.Chain(keyframe_every=5)
+    options = ocp.CheckpointManagerOptions(
+        preservation_policy=excp.KeepAncestors(chain, policy), best_fn=dict.popitem
+    )
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        for step, state in STATES.items():
+            manager.save(step, args=excp.Save(state, chain), metrics={"score": -abs(step - 3)})
+    assert assert_all_restore(tmp_path) == survivors
+    assert kinds(tmp_path)[survivors[-1]] == "delta"
+
+
+def test_saving_again_after_a_rollback(tmp_path):
+    chain, other = excp.Chain(), history(4, seed=1)
+    save_all(tmp_path, steps(1, 2, 3, 4), chain)
+    abandoned = restore(tmp_path, 4)
+    ocp.CheckpointManager(tmp_path).delete(3)  # step 4 of the old history is left behind
+    save_all(tmp_path, {3: other[3]}, chain)
+    assert weight_error(restore(tmp_path, 3), other[3]) < 0.5
+    assert_same_bits(restore(tmp_path, 4), abandoned)
+
+
+@pytest.mark.usefixtures("no_links")
+def test_two_histories_are_never_mixed(tmp_path):
+    chain = excp.Chain()
+    save_all(tmp_path, steps(1, 2, 3), chain, preservation_policy=excp.KeepAncestors(chain))
+    ocp.CheckpointManager(tmp_path).delete(2)
+    save_all(tmp_path, {2: history(2, seed=1)[2]}, chain)
+    with pytest.raises(
+        excp.CheckpointError, match=r"2/default/manifest is not the checkpoint.* restores is 2"
+    ):
+        restore(tmp_path, 3)
+
+
+@pytest.mark.parametrize("failing_file", ["weights.0", "manifest"])
+def test_a_failed_save_is_logged_at_once_and_poisons_nothing(tmp_path, monkeypatch, caplog, failing_file):
+    def write(address, content, real=storage.write):
+        if "/3.orbax" in address and address.endswith(failing_file):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(address, content)
+
+    monkeypatch.setattr(storage, "write", write)
+    chain, manager = excp.Chain(), ocp.CheckpointManager(tmp_path / "failing")
+    for step in (1, 2, 3):
+        manager.save(step, args=excp.Save(STATES[step], chain))
+    with pytest.raises(OSError, match="No space"):
+        manager.wait_until_finished()
+    assert any("Saving step 3 failed" in message and "No space" in message for message in caplog.messages)
+    manager.save(4, args=excp.Save(STATES[4], chain))
+    manager.close()
+    save_all(tmp_path / "sound", steps(1, 2, 4))
+    assert_same_bits(restore(tmp_path / "failing", 4), restore(tmp_path / "sound", 4))
+
+
+@pytest.mark.parametrize("restarted", [True, False])
+def test_a_damaged_parent_is_not_built_upon(tmp_path, caplog, restarted):
+    chain = excp.Chain()
+    save_all(tmp_path, steps(1, 2), chain)
+    flip_byte(tmp_path / "1/default/weights.0", None if restarted else -1)
+    save_all(tmp_path, steps(3), excp.Chain() if restarted else chain)
+    assert manifest_of(tmp_path, 3).kind == "key"
+    assert "the parent is unusable" in caplog.text
+    assert weight_error(restore(tmp_path, 3), STATES[3]) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"codec": "zip"}, "Unknown codec 'zip'"),
+        ({"keyframe_every": 0}, "keyframe_every must be"),
+        ({"initial": STATES[1]}, "must hold an excp.Normal"),
+        ({"initial": INITIAL["params"]}, "names no weight of the state"),
+        ({"initial": INITIAL, "base": "x"}, "one root"),
+    ],
+    ids=range(5),
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(excp.CheckpointError, match=message):
+        save_all(tmp_path, steps(1), excp.Chain(**options))

@@ -1,0 +1,170 @@
+"""Real processes and a real S3 server, all on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from orbax.checkpoint.checkpoint_managers import LatestN
+from orbax.checkpoint.path import atomicity
+
+from tests.excp.helpers import INITIAL, history, kinds, manifest_of, restore, save_all, weight_error
+from tests.helpers import ROOT, assert_same_bits, flip_byte
+from yalm_jax import excp
+from yalm_jax.excp import storage
+
+STATES = history(6)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def run_job(count, devices_each, directory, action):
+    """What each process printed."""
+    (port,) = free_ports(1)
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices_each)}
+    del environment["JAX_COMPILATION_CACHE_DIR"]
+    command = [sys.executable, "-m", "tests.excp.distributed_worker", str(port)]
+    workers = [
+        subprocess.Popen(
+            [*command, str(rank), str(count), directory, action],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(count)
+    ]
+    try:
+        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0] * count
+    return outputs
+
+
+def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path):
+    job, alone = tmp_path / "job", tmp_path / "alone"
+    outputs = run_job(2, 2, job, "save")
+    written = [dict(re.findall(r"wrote 3/default/(weights\S+) (\d+)", output)) for output in outputs]
+    assert not written[0].keys() & written[1].keys()
+    sizes = [sum(map(int, files.values())) for files in written]
+    assert 0.4 < sizes[0] / sum(sizes) < 0.6
+
+    save_all(alone, {step: STATES[step] for step in (1, 2, 3, 4)}, excp.Chain(initial=INITIAL))
+    assert_same_bits(restore(job, 3, STATES[3]), restore(alone, 3, STATES[3]))
+    run_job(4, 1, job, "resume")
+    assert kinds(job) == {2: "delta", 3: "delta", 4: "delta"}
+    assert_same_bits(restore(job, 4, STATES[4]), restore(alone, 4, STATES[4]))
+
+    # A record that only the second of two processes reads fails the restore on both.
+    piece = manifest_of(job, 4).leaves["params", "stack"].pieces[-1]
+    file = job / f"4/default/weights.{piece.file}"
+    flip_byte(file, file.stat().st_size * 3 // 4)
+    first, second = run_job(2, 1, job, "restore")
+    assert "Another process could not restore" in first
+    assert f"{file} fails its checksum. The newest step that still restores is 3" in second
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    weed = shutil.which("weed")
+    if weed is None:
+        pytest.skip("needs SeaweedFS's `weed` on the PATH: conda-forge has it as `seaweedfs`")
+    import s3fs
+
+    home = tmp_path_factory.mktemp("seaweed")
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}],
+        "actions": ["Admin"],
+    }
+    (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    flags = [
+        f"-{server}.port{kind}" for server in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+    ]
+    ports = free_ports(len(flags))
+    command = [
+        weed,
+        "server",
+        "-s3",
+        f"-dir={home}",
+        f"-s3.config={home}/s3.json",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+    ]
+    command += [
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=32",
+    ]
+    command += [f"{flag}={port}" for flag, port in zip(flags, ports, strict=True)]
+
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen(command, cwd=home, stdout=log, stderr=log) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        try:
+            for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
+                patch.delenv(name)
+            patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports[0]}")
+            patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+            patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+            patch.setenv("AWS_REGION", "us-east-1")
+            for _ in range(300):
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports[0])):
+                    break
+                time.sleep(0.2)
+            s3fs.S3FileSystem().mkdir("checkpoints")
+            yield "s3://checkpoints"
+        finally:
+            server.kill()
+
+
+@pytest.mark.xdist_group("s3")
+def test_a_chain_on_s3(bucket, yalm):
+    directory, chain = f"{bucket}/chain", excp.Chain(initial=INITIAL, keyframe_every=3)
+    policy = excp.KeepAncestors(chain, LatestN(1))
+    save_all(
+        directory,
+        STATES,
+        chain,
+        preservation_policy=policy,
+        temporary_path_class=atomicity.CommitFileTemporaryPath,
+    )
+    assert kinds(directory) == {4: "key", 5: "delta", 6: "delta"}
+    assert 0 < weight_error(restore(directory, 6), STATES[6]) < 0.2
+
+    listing = json.loads(yalm("ckpt", "ls", directory, "--json").out)
+    assert listing["checkpoints"][-1]["needs"] == [4, 5]
+    assert listing["total_bytes"] > sum(entry["bytes"] for entry in listing["checkpoints"]) > 100_000
+    assert "decoded from them: 4, 5" in yalm("ckpt", "thin", directory, "--keep-last=1").out
+    yalm("ckpt", "verify", directory)
+
+    file = f"{directory}/5/default/weights.0"
+    storage.write(file, storage.read(file)[:10])
+    with pytest.raises(excp.CheckpointError, match=f"{file} is cut short.* still restores is 4"):
+        restore(directory, 6)
+
+
+@pytest.mark.xdist_group("s3")
+def test_on_s3_stock_retention_gets_keyframes(bucket, yalm):
+    directory, states = f"{bucket}/stock", {step: STATES[step] for step in (1, 2, 3)}
+    save_all(directory, states, max_to_keep=2, temporary_path_class=atomicity.CommitFileTemporaryPath)
+    assert kinds(directory) == {2: "key", 3: "key"}
+    yalm("ckpt", "thin", directory, "--keep-last=1")
+    assert kinds(directory) == {3: "key"}
+    assert_same_bits(restore(directory, 3)["params"], STATES[3]["params"])

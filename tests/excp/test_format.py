@@ -1,0 +1,215 @@
+"""The format as documented, as frozen, and when damaged."""
+
+import contextlib
+import copy
+import json
+import re
+import struct
+import subprocess
+import sys
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.excp import spec_decoder
+from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
+from tests.helpers import ROOT, assert_same_bits, flip_byte
+from yalm_jax import excp
+from yalm_jax.excp import container, draft, entropy, trees
+from yalm_jax.excp.restore import restore as restore_item
+
+FROZEN = ROOT / "tests/data/frozen"
+EXTRAS = {"key": jax.random.key(5), "rate": 0.25, "name": "run", "raw": b"\x00", "none": None}
+
+
+def assert_decodes_as_documented(directory):
+    leaves = trees.flatten(restore_item(str(directory))).leaves
+    leaves = {
+        path: jax.random.key_data(leaf) if trees.is_key(leaf) else leaf for path, leaf in leaves.items()
+    }
+    assert_same_bits(spec_decoder.decode(directory), leaves)
+    return leaves
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gradient", "initial"),
+    [(np.float32, 1e-6, INITIAL), (jnp.bfloat16, 1e-3, None), (np.float16, 1e-2, INITIAL)],
+)
+def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, dtype, gradient, initial):
+    monkeypatch.setattr(draft, "FILE_BYTES", 10_000)
+    states = {
+        step: sharded(state, 2, 2) | EXTRAS
+        for step, state in history(3, dtype=dtype, gradient=gradient).items()
+    }
+    save_all(tmp_path, states, excp.Chain(initial=initial))
+    assert (tmp_path / "3/default/weights.1").exists()
+    for step in (1, 3):
+        assert_decodes_as_documented(tmp_path / f"{step}/default")
+
+
+def test_the_frozen_version_1_chain_restores():
+    assert kinds(FROZEN / "chain_v1") == {1: "delta", 2: "delta", 3: "key", 4: "delta", 5: "exact"}
+    for step, digest in json.loads((FROZEN / "chain_v1.json").read_text()).items():
+        leaves = assert_decodes_as_documented(FROZEN / f"chain_v1/{step}/default")
+        assert spec_decoder.digest(leaves) == digest
+        assert restore(FROZEN / "chain_v1", int(step))["step"] == int(step)
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_made_on_a_gpu_decodes_identically_on_a_cpu(tmp_path):
+    states = history(3)
+    save_all(tmp_path / "gpu", jax.device_put(states, jax.devices("gpu")[0]), excp.Chain(initial=INITIAL))
+    save_all(tmp_path / "host", states, excp.Chain(initial=INITIAL))
+    on_gpu = restore(tmp_path / "gpu", 3)["params"]
+    assert on_gpu["stack"].device.platform == "gpu"
+    assert_same_bits(on_gpu, restore(tmp_path / "host", 3)["params"])
+    drawn = jax.jit(excp.Normal(1, 0.02), static_argnums=0)((3, 50))
+    assert_same_bits(drawn, spec_decoder.noise(1, 0.02, (3, 50)))
+
+    program = "import sys, numpy; from tests.excp.helpers import restore;"
+    program += "numpy.savez(sys.argv[2], **restore(sys.argv[1], 3)['params'])"
+    command = [
+        "env",
+        "JAX_PLATFORMS=cpu",
+        sys.executable,
+        "-c",
+        program,
+        tmp_path / "gpu",
+        tmp_path / "cpu.npz",
+    ]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert_same_bits(dict(np.load(tmp_path / "cpu.npz")), on_gpu)
+
+
+@pytest.mark.parametrize("name", ["manifest", "weights.0", "state.0"])
+@pytest.mark.parametrize("damage", ["missing", "cut", "empty", "flipped", "swapped"])
+def test_damage_is_named_with_the_newest_step_that_restores(tmp_path, name, damage):
+    save_all(tmp_path, history(4))
+    file, other = tmp_path / "3/default" / name, tmp_path / "2/default" / name
+    if damage == "missing":
+        file.unlink()
+    elif damage == "flipped":
+        flip_byte(file)
+    else:
+        file.write_bytes({"cut": file.read_bytes()[:-5], "empty": b"", "swapped": other.read_bytes()}[damage])
+
+    # Step 4 has its own link to the file, which a deletion spares, and it needs nobody's moments.
+    newest = 4 if damage == "missing" or name == "state.0" else 2
+    with pytest.raises(
+        excp.CheckpointError, match=rf"{re.escape(str(file))} .* still restores is {newest}\."
+    ):
+        restore(tmp_path, 3)
+    if newest == 2:
+        with pytest.raises(excp.CheckpointError, match=rf"{name} of step 3.* still restores is 2\."):
+            restore(tmp_path, 4)
+    assert restore(tmp_path, newest)["step"] == newest
+
+
+def test_swapped_steps_are_refused(tmp_path):
+    save_all(tmp_path, history(2))
+    for old, new in (("1", "x"), ("2", "1"), ("x", "2")):
+        (tmp_path / old).rename(tmp_path / new)
+    with pytest.raises(excp.CheckpointError, match=r"was saved as step 1.*No other step"):
+        restore(tmp_path, 2)
+
+
+def test_a_newer_version_asks_for_an_upgrade(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "FORMAT_VERSION", 2)
+        save_all(tmp_path, history(1))
+    with pytest.raises(excp.CheckpointError, match=r"format version 2. Upgrade"):
+        restore(tmp_path, 1)
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    """A delta with its parent, in a folder of its own."""
+    directory = tmp_path_factory.mktemp("fuzz")
+    states = {
+        step: state | EXTRAS
+        for step, state in history(2, shapes={"w": (9, 33), "b": (4,)}, gradient=1e-6).items()
+    }
+    save_all(directory, states, max_to_keep=1)
+    return directory / "2/default"
+
+
+@contextlib.contextmanager
+def replaced(file, content):
+    original = file.read_bytes()
+    file.write_bytes(content)
+    try:
+        yield
+    finally:
+        file.write_bytes(original)
+
+
+def test_no_byte_of_any_file_can_change_unnoticed(sample):
+    files = [file for file in sample.rglob("*") if file.is_file() and file.suffix != ".txt"]
+    assert len(files) == 5
+    for file in files:
+        content = file.read_bytes()
+        for position in {*range(0, len(content), 13), *range(len(content) - 28, len(content))}:
+            flipped = (
+                content[:position] + bytes([content[position] ^ 1 << position % 8]) + content[position + 1 :]
+            )
+            with replaced(file, flipped), pytest.raises(excp.CheckpointError, match=file.name):
+                restore_item(str(sample))
+
+
+def restores_or_refuses_in_little_memory(directory):
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(excp.CheckpointError):
+            restore_item(str(directory))
+        return tracemalloc.get_traced_memory()[1] < 1 << 22
+    finally:
+        tracemalloc.stop()
+
+
+def places(node, path=()):
+    yield path
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield from places(node[key], (*path, key))
+
+
+NUMBERS = [None, True, -1, 0, 1, 3, 2**24, 2**47, 10**400, 0.5, float("nan")]
+WORDS = ["", "../", "a\0b", "\ud800", *"leaf exact residual moment weight key scalar object int4 float9_e".split()]
+JUNK = st.sampled_from([*NUMBERS, *WORDS, [], [[]], [[0, 2**40]], {}, {"seed": "x", "std": 1}])
+
+
+@settings(max_examples=500)
+@given(st.data(), JUNK)
+def test_a_forged_manifest_gives_only_clear_errors(sample, data, junk):
+    """The checksum is made right again, so that the damage reaches the parser."""
+    header = node = spec_decoder.read_file(sample / "manifest")[0]
+    *parents, last = data.draw(st.sampled_from(list(places(header))[1:]))
+    for key in parents:
+        node = node[key]
+    node[last] = copy.deepcopy(junk)
+    with replaced(sample / "manifest", container.pack(header)[0]):
+        assert restores_or_refuses_in_little_memory(sample)
+
+
+BOMB = zstandard.compress(bytes(1 << 26))
+
+
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from(["weights.0", "state.0"]))
+def test_a_forged_record_gives_only_clear_errors(sample, data, name):
+    header, records, _ = spec_decoder.read_file(sample / name)
+    index = data.draw(st.integers(0, len(records) - 1))
+    frame = st.binary(max_size=300).map(entropy.compress) | st.just(BOMB)
+    sparse = st.tuples(frame, frame).map(lambda pair: struct.pack("<BI", 1, len(pair[0])) + b"".join(pair))
+    edited = st.tuples(st.integers(0, len(records[index])), st.binary(max_size=3), st.integers(0, 3)).map(
+        lambda edit: records[index][: edit[0]] + edit[1] + records[index][edit[0] + edit[2] :]
+    )
+    records[index] = data.draw(edited | frame | frame.map(b"\0".__add__) | sparse | st.binary(max_size=9))
+    with replaced(sample / name, container.pack(header, records)[0]):
+        assert restores_or_refuses_in_little_memory(sample)

@@ -1,0 +1,288 @@
+"""Other people's states, under both of Orbax's APIs."""
+
+import re
+import subprocess
+import sys
+import threading
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from orbax.checkpoint.experimental import v1
+
+from tests.excp.helpers import (
+    history,
+    kinds,
+    manifest_of,
+    restore,
+    save_all,
+    sharded,
+    shardings,
+    weight_error,
+)
+from tests.helpers import ROOT, assert_same_bits
+from yalm_jax import excp
+from yalm_jax.excp import storage
+
+PARAMS = {"a": jnp.ones((16, 16)), "b": jnp.ones((16, 16))}
+ODDS_AND_ENDS = {
+    "integers": (jnp.arange(300), np.arange(300) << 40, np.uint8(7), 10**30, True),
+    "floats": [np.array([np.nan, np.inf, -0.0, 1e-320]), jnp.linspace(0, 1, 500), float("nan"), -0.0],
+    "rare": [
+        jnp.ones(3, jnp.float8_e4m3fn),
+        jnp.array([1 + 2j]),
+        np.array([True, False]),
+        np.zeros((0, 3), "f4"),
+    ],
+    "keys": [jax.random.key(1), jax.random.split(jax.random.key(2, impl="rbg"), 3), jax.random.PRNGKey(3)],
+    "empty": [None, {}, (), []],
+    "text": {1: "один", 2: b"\xff\x00"},
+    "a/b": {"": np.arange(6).reshape(2, 3).T},
+}
+
+
+def roles_in(directory, state, chain=None):
+    """The paths of what is stored lossily, by role."""
+    save_all(directory, {1: state, 2: state}, chain)
+    found = {}
+    for path, leaf in manifest_of(directory, 2).arrays().items():
+        if leaf.coding != "exact":
+            found.setdefault(leaf.role, set()).add("/".join(path))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "first", "second"),
+    [
+        (optax.adam(1), "0/mu", "0/nu"),
+        (optax.adamw(optax.linear_schedule(1, 0, 9)), "0/mu", "0/nu"),
+        (optax.lamb(1), "0/mu", "0/nu"),
+        (optax.sgd(1), None, None),
+        (optax.sgd(1, momentum=0.9), "0/trace", None),
+        (optax.rmsprop(1), None, "0/nu"),
+        (
+            optax.chain(optax.clip(1), optax.adam(1, mu_dtype=jnp.bfloat16), optax.ema(0.9)),
+            "1/0/mu",
+            "1/0/nu",
+        ),
+        (optax.MultiSteps(optax.adam(1), 4), "inner_opt_state/0/mu", "inner_opt_state/0/nu"),
+        (optax.inject_hyperparams(optax.adam)(1.0), "inner_state/0/mu", "inner_state/0/nu"),
+    ],
+)
+def test_optax_moments_are_found_by_structure(tmp_path, optimizer, first, second):
+    state = {"params": PARAMS, "average": PARAMS, "opt": optimizer.init(PARAMS)}
+    roots = {"weight": "params", "first": first and f"opt/{first}", "second": second and f"opt/{second}"}
+    assert roles_in(tmp_path, state) == {
+        role: {f"{root}/a", f"{root}/b"} for role, root in roots.items() if root
+    }
+    jax.tree.map(np.testing.assert_array_equal, restore(tmp_path, 2, state), state)
+
+
+def test_a_partitioned_optimizer_in_a_bare_tuple(tmp_path):
+    optimizer = optax.partition({"x": optax.adam(1), "y": optax.sgd(1, 0.9)}, {"a": "x", "b": "y"})
+    found = roles_in(tmp_path, (PARAMS, optimizer.init(PARAMS)))
+    assert (found["weight"], len(found["first"]), len(found["second"])) == ({"0/a", "0/b"}, 2, 1)
+
+
+def test_what_is_ambiguous_or_unknown_is_exact_and_said(tmp_path, caplog):
+    assert roles_in(tmp_path, {"x": PARAMS, "y": PARAMS, "opt": optax.adam(1).init(PARAMS)}) == {}
+    assert kinds(tmp_path) == {1: "exact", 2: "exact"}
+    assert caplog.text.count("Found no weights") == 1
+
+
+def test_roles_override_the_structure(tmp_path):
+    state = {
+        "net": PARAMS,
+        "params": PARAMS,
+        "adam": {"m": PARAMS, "v": PARAMS},
+        "other": {"a": jnp.ones(200)},
+    }
+    found = roles_in(tmp_path, state, excp.Chain(roles=excp.Roles("net", "adam/m", "adam/v")))
+    assert found == {
+        "weight": {"net/a", "net/b"},
+        "first": {"adam/m/a", "adam/m/b"},
+        "second": {"adam/v/a", "adam/v/b"},
+    }
+    for number, (roles, message) in enumerate(
+        [(["nett"], "no floating-point array under 'nett'"), (["net", "other"], "does not mirror")]
+    ):
+        with pytest.raises(excp.CheckpointError, match=message):
+            save_all(tmp_path / f"bad{number}", {1: state}, excp.Chain(roles=excp.Roles(*roles)))
+
+
+def test_a_linen_train_state(tmp_path):
+    def create():
+        model = nn.Dense(16)
+        return TrainState.create(apply_fn=None, params=model.init(jax.random.key(0), jnp.ones(16)), tx=adam)
+
+    adam = optax.adam(1e-3)
+    state = create()
+    assert roles_in(tmp_path, state)["weight"] == {"params/params/kernel"}
+    restored = restore(tmp_path, 2, jax.eval_shape(create))
+    assert isinstance(restored, TrainState)
+    assert restored.step == 0
+    assert_same_bits(restored.params, state.params)
+
+
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_an_nnx_state(tmp_path, with_optimizer):
+    def create(seed):
+        rngs = nnx.Rngs(seed)
+        model = nnx.Sequential(
+            nnx.Linear(8, 128, rngs=rngs), nnx.BatchNorm(128, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+        )
+        return (model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)) if with_optimizer else model
+
+    state, other = nnx.state(create(0)), create(1)
+    found = roles_in(tmp_path, state)
+    assert sorted(path.split("/")[-2] for path in found["weight"]) == ["bias", "bias", "kernel", "scale"]
+    assert len(found.get("second", [])) == 4 * with_optimizer
+    nnx.update(other, restore(tmp_path, 2, nnx.state(other)))
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(other, nnx.Param), nnx.state(create(0), nnx.Param))
+    assert_same_bits(nnx.state(other, nnx.RngKey), nnx.state(create(0), nnx.RngKey))
+
+
+@pytest.mark.parametrize("target", [None, ODDS_AND_ENDS], ids=["no target", "target"])
+def test_everything_else_is_exact(tmp_path, target):
+    save_all(tmp_path, {step: {**state, "rest": ODDS_AND_ENDS} for step, state in history(2).items()})
+    restored = restore(tmp_path, 2, target and {"rest": target})["rest"]
+    assert_same_bits(restored, ODDS_AND_ENDS)
+    assert jax.tree.map(type, restored) == jax.tree.map(type, ODDS_AND_ENDS)
+
+
+@pytest.mark.parametrize("leaf", [object(), np.array(["text"]), np.array([None])])
+def test_what_cannot_be_stored_is_named(tmp_path, leaf):
+    with pytest.raises(excp.CheckpointError, match="Cannot store x/0"):
+        save_all(tmp_path, {1: {"x": [leaf]}})
+
+
+def test_the_lossless_codec(tmp_path):
+    states = {step: sharded(state, 2, 2) for step, state in history(2).items()}
+    save_all(tmp_path, states, excp.Chain("lossless"))
+    assert kinds(tmp_path) == {1: "exact", 2: "exact"}
+    assert_same_bits(restore(tmp_path, 2, states[2]), states[2])
+
+
+def test_restoring_onto_other_meshes_types_and_parts(tmp_path):
+    states = history(2)
+    save_all(tmp_path, {step: sharded(state, 2, 4) for step, state in states.items()})
+    params = restore(tmp_path, 2)["params"]
+    assert params["stack"].sharding.num_devices == 1
+    assert_same_bits(restore(tmp_path, 2, weights_only=True), {"params": params})
+    assert restore(tmp_path, 2, states[2], weights_only=True)["opt_state"][0].mu["stack"] is None
+
+    wanted = shardings(params, 8, 1)
+    target = jax.tree.map(
+        lambda p, s: jax.ShapeDtypeStruct(p.shape, jnp.bfloat16, sharding=s), params, wanted
+    )
+    narrow = restore(tmp_path, 2, {"params": target})["params"]
+    assert jax.tree.map(lambda p: p.sharding, narrow) == wanted
+    assert_same_bits(narrow, jax.tree.map(lambda p: p.astype(jnp.bfloat16), params))
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ({"params": {"matrx": np.zeros((64, 72))}}, "no leaf params/matrx.*nearest is params/matrix"),
+        ({"params": {"matrix": np.zeros((72, 64))}}, r"shape \(64, 72\), but the target has \(72, 64\)"),
+        ({"params": {"matrix": np.zeros((64, 72), "i4")}}, "saved as float32, but the target has int32"),
+    ],
+)
+def test_a_target_that_does_not_match_is_refused(tmp_path, target, message):
+    save_all(tmp_path, history(1))
+    with pytest.raises(excp.CheckpointError, match=message):
+        restore(tmp_path, 1, target)
+
+
+def test_the_two_apis_continue_and_read_each_others_chain(tmp_path):
+    states, chain = history(3), excp.Chain()
+    composite = ocp.args.Composite
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=composite(model=excp.Save(states[1], chain), extra=ocp.args.JsonSave({"n": 1})))
+    with v1.training.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save_checkpointables(2, {"model": excp.Save(states[2], chain), "extra": {"n": 2}})
+        checkpointer.save_checkpointables_async(3, {"model": excp.Save(states[3], chain)}).result()
+    assert [manifest_of(tmp_path, step, "model").kind for step in states] == ["key", "delta", "delta"]
+
+    for step, state in states.items():
+        through_v0 = ocp.CheckpointManager(tmp_path).restore(step, args=composite(model=excp.Restore(state)))[
+            "model"
+        ]
+        assert weight_error(through_v0, state) < 0.2
+        for abstract in (excp.Restore(state), state):
+            assert_same_bits(
+                v1.load_checkpointables(tmp_path / str(step), {"model": abstract})["model"], through_v0
+            )
+    assert v1.checkpointables_metadata(tmp_path / "1").metadata["model"]["params"]["odd"].shape == (13, 37)
+    assert ocp.CheckpointManager(tmp_path).restore(3)["model"]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"step_prefix": "ck", "step_format_fixed_length": 6},
+        {"enable_async_checkpointing": False},
+        {"temporary_path_class": ocp.path.atomicity.CommitFileTemporaryPath, "cleanup_tmp_directories": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_manager_options(tmp_path, options):
+    states = history(3)
+    save_all(tmp_path, states, **options)
+    manager = ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**options))
+    assert 0.05 < weight_error(manager.restore(3, args=excp.Restore()), states[3]) < 0.2
+
+
+@pytest.mark.parametrize("checkpointer", [ocp.Checkpointer, ocp.AsyncCheckpointer])
+def test_a_bare_checkpointer_writes_keyframes(tmp_path, checkpointer):
+    states, chain = history(2), excp.Chain()
+    with checkpointer(excp.Handler()) as saver:
+        for step, state in states.items():
+            saver.save(tmp_path / "run7" / str(step), args=excp.Save(state, chain))
+        assert_same_bits(saver.restore(tmp_path / "run7/2")["params"], states[2]["params"])
+
+
+@pytest.mark.parametrize("codec", ["paper", "lossless"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_save_returns_before_writing_and_allows_donation(tmp_path, monkeypatch, codec, dtype):
+    released, write = threading.Event(), storage.write
+    monkeypatch.setattr(storage, "write", lambda *args: released.wait(60) and write(*args))
+    expected = history(1, dtype=dtype)[1]["params"]
+    params = jax.tree.map(lambda weight: jnp.array(weight) + 0, expected)
+    address = params["stack"].unsafe_buffer_pointer()
+
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=excp.Save({"params": params}, excp.Chain(codec)))
+        assert not list(tmp_path.rglob("weights.0"))
+        params = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(params)
+        assert params["stack"].unsafe_buffer_pointer() == address
+        released.set()
+    assert_same_bits(restore(tmp_path, 1)["params"], expected)
+
+
+def test_a_fresh_process_needs_only_the_import_and_never_loads_flax(tmp_path):
+    save_all(tmp_path, history(2))
+    program = (
+        "import sys, orbax.checkpoint as ocp; from yalm_jax import excp;"
+        "print(ocp.CheckpointManager(sys.argv[1]).restore(2)['step'], 'flax' in sys.modules,"
+        "{name.split('.')[1] for name in sys.modules if name.startswith('yalm_jax.')})"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT, text=True)
+        == "2 False {'excp'}\n"
+    )
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/handler.md").read_text(), re.DOTALL):
+        exec(block, names)
+    assert kinds(tmp_path / "checkpoints") == {150: "delta", 200: "delta", 250: "delta"}
+    assert names["loss"](names["restored"]["params"]) < 1.2 * names["loss"](names["state"]["params"])

@@ -1,0 +1,107 @@
+"""What runs in fp32 and what in bf16, read off the real training step."""
+
+import re
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import pytest
+
+from tests.helpers import programs_of
+from yalm_jax.train.curriculum import Shape
+
+# No two of these are equal, so a shape tells which tensor it is.
+ROWS, LENGTH, HIDDEN, EMBED, FFN, VOCAB, HEADS = 3, 20, 48, 24, 88, 384, 4
+SIZES = (
+    f"model={{hidden: {HIDDEN}, embed: {EMBED}, ffn: {FFN}, heads: {HEADS}}}",
+    "curriculum=[]",
+    f"seq_len={LENGTH}",
+)
+FP32, BF16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.fixture(scope="module", params=["model.scan=true", "model.scan=false"])
+def step(request):
+    programs = programs_of(*SIZES, f"micro_batch={ROWS}", request.param)
+    return list(equations(programs.trace_step(Shape(2 * ROWS, LENGTH)).jaxpr.jaxpr))
+
+
+def result_types(step, primitive, ending):
+    """The types that a primitive gives to results whose shapes end so."""
+    results = [v.aval for equation in step if equation.primitive.name == primitive for v in equation.outvars]
+    return {result.dtype for result in results if result.shape[-len(ending) :] == ending}
+
+
+def test_every_matmul_takes_bf16(step):
+    matmuls = [equation for equation in step if equation.primitive.name == "dot_general"]
+    assert {operand.aval.dtype for matmul in matmuls for operand in matmul.invars} == {BF16}
+
+
+@pytest.mark.parametrize("primitive", ["exp", "sub", "div"])
+def test_attention_softmax_is_fp32(step, primitive):
+    assert result_types(step, primitive, (HEADS, LENGTH, LENGTH)) == {FP32}
+
+
+@pytest.mark.parametrize("primitive", ["dot_general", "add", "exp"])
+def test_final_softmax_is_fp32(step, primitive):
+    assert result_types(step, primitive, (LENGTH, VOCAB)) == {FP32}
+    assert result_types(step, "log", (LENGTH,)) == {FP32}
+
+
+def test_every_layer_norm_is_fp32(step):
+    assert result_types(step, "rsqrt", (LENGTH, 1)) == {FP32}
+    for width in (HIDDEN, EMBED):
+        assert result_types(step, "square", (LENGTH, width)) == {FP32}
+
+
+def test_residual_stream_is_fp32(step):
+    """Each value that a LayerNorm reads from the stream is followed back to its last sum."""
+    makers = {result: equation for equation in step for result in equation.outvars}
+    centred = [
+        e.invars[0]
+        for e in step
+        if e.primitive.name == "square" and e.invars[0].aval.shape[1:] == (LENGTH, HIDDEN)
+    ]
+    assert len(centred) >= 3
+    for value in centred:
+        while value in makers and makers[value].primitive.name not in ("add", "scan", "jit"):
+            assert value.aval.dtype == FP32
+            value = makers[value].invars[0]
+        assert value.aval.dtype == FP32
+
+
+@pytest.mark.parametrize(
+    "shape", [(HIDDEN, 3 * HIDDEN), (HIDDEN, HIDDEN), (HIDDEN, FFN), (HIDDEN, EMBED), (VOCAB, EMBED)]
+)
+def test_weight_gradients_are_made_and_accumulated_in_fp32(step, shape):
+    assert result_types(step, "dot_general", shape) == {FP32}
+    assert result_types(step, "add", shape) == {FP32}
+    assert result_types(step, "scan", shape) == {FP32}
+
+
+def test_bias_and_lookup_gradients_are_fp32(step):
+    assert result_types(step, "scatter-add", (VOCAB, EMBED)) == {FP32}
+    assert result_types(step, "reduce_sum", (FFN,)) == {FP32}
+
+
+def test_gradients_are_reduced_in_fp32_and_weights_gathered_in_bf16(tmp_path):
+    """On the partitioner's output: the final CPU program widens every collective, and would always pass."""
+    programs = programs_of(*SIZES, "mesh={data: 2, fsdp: 4}", devices=8)
+    lowered = programs.trace_step(Shape(8, LENGTH)).lower()
+    lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"})
+    (dump,) = tmp_path.glob("*after_spmd-partitioning*.txt")
+    collectives = re.findall(
+        r"= \(?(\w+)\[([\d,]*)\]\S* (all-reduce|reduce-scatter|all-gather)\(", dump.read_text()
+    )
+
+    reductions = {(dtype, shape) for dtype, shape, kind in collectives if kind != "all-gather"}
+    assert {dtype for dtype, _ in reductions} <= {"f32", "s32"}
+    assert any(shape.endswith(f",{FFN}") for _, shape in reductions)
+    assert {dtype for dtype, shape, kind in collectives if kind == "all-gather" and "," in shape} == {"bf16"}

@@ -1,0 +1,125 @@
+import contextlib
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import ROOT
+from yalm_jax.errors import UserError
+from yalm_jax.train.config import Config
+from yalm_jax.train.config_file import dump_config, flatten_config, load_config, shipped_configs
+
+CLEAN = "run_dir: прогон\nsteps: 7\nprecision: fp32\noptimizer:\n  lr: 1e-4\nguard:\n  enabled: false\n"
+KEYS = sorted(flatten_config(Config()))
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    file = tmp_path_factory.mktemp("config") / "config.yaml"
+
+    def load(content, *overrides):
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(file, overrides)
+
+    return load
+
+
+def test_values_take_the_type_of_their_key(load):
+    config = load(
+        CLEAN, "steps=1e3", "run_dir=007", "data.path=[a]: b #c", "optimizer.clip=2", "stop_at=null"
+    )
+    assert (config.optimizer.lr, config.optimizer.clip, config.steps) == (1e-4, 2.0, 1000)
+    assert (config.run_dir, config.data.path, config.stop_at) == ("007", "[a]: b #c", None)
+    assert type(config.steps) is int
+    assert config.guard.enabled is False
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("steps", "Steps").replace("fp32", "FP32").replace("false", "No"),
+        CLEAN.replace("optimizer:\n  lr", "optimizer.lr"),
+        "---\n" + CLEAN + "model:\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
+    assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.lrr=1", "Unknown key optimizer.lrr. Did you mean optimizer.lr?"),
+        ("optimiser.lr=1", "Did you mean optimizer.lr?"),
+        ("lr=1", "Did you mean optimizer.lr?"),
+        ("stpes=1", "Did you mean steps?"),
+        ("steps=1.5", "steps must be a whole number"),
+        ("steps=0", "steps must be at least 1"),
+        ("optimizer.lr=nan", "optimizer.lr must be a number"),
+        ("optimizer.lr=0,001", "optimizer.lr must be a number"),
+        ("precision=fp8", "precision must be one of bf16, fp32"),
+        ("model=big", "model is a section"),
+        ("steps", "Write overrides as key=value"),
+        ("curriculum=[{until: 3}]", "curriculum[0].batch_size is missing"),
+        ("model.heads=5", "multiple of twice model.heads=5"),
+        ("version=2", "Upgrade yalm-jax"),
+    ],
+)
+def test_a_bad_override_names_its_key(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config("tiny", [override])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("steps: 1\nsteps: 2\n", "line 2 is not valid YAML: steps is given twice"),
+        ("model:\n\tlayers: 1\n", "Indent with spaces"),
+        ("- a\n", "key: value"),
+        ("steps: " + "[" * 5000, "nests deeper than 16"),
+        ("#" * (1 << 20) + "\n", "too large"),
+        ("run_dir: é".encode("latin-1"), "not UTF-8"),
+        ("steps: !!python/object/apply:os.getpid []", "steps takes one value"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_names_the_cause(load, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content)
+
+
+@pytest.mark.parametrize("name", ["tiny", "quickstart", "yalm-125m", "yalm-1.3b", "yalm-13b", "yalm-100b"])
+def test_a_shipped_config_survives_being_written_out(load, name):
+    assert name in shipped_configs()
+    config = load_config(name, ["data.path=none of: these"])
+    assert load(dump_config(config)) == config
+
+
+@given(st.sampled_from(KEYS), st.text("0123456789e.-_ []{}:,&*!abflstnu\n", max_size=12))
+def test_any_override_is_taken_or_refused_in_words(load, key, value):
+    with contextlib.suppress(UserError):
+        config = load_config("tiny", [f"{key}={value}"])
+        assert load(dump_config(config)) == config
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [*KEYS, "model", ":", ": ", "\n", "  ", "- ", "[", "{", "}", "]", "1", "&a ", "*a", "? "]
+        )
+    )
+)
+def test_any_file_is_taken_or_refused_in_words(load, words):
+    with contextlib.suppress(UserError):
+        assert isinstance(load("".join(words)), Config)
+
+
+def test_the_manual_lists_every_key():
+    documented = set(
+        re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    )
+    assert documented == set(KEYS)

@@ -1,0 +1,313 @@
+"""Whole runs through the command line, on 8 devices."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import yalm_jax
+from tests.helpers import assert_same_bits, fingerprint, flip_byte, json_lines, random_rows
+from yalm_jax import excp
+from yalm_jax.errors import UserError
+from yalm_jax.excp import storage
+from yalm_jax.train import loop
+from yalm_jax.train.config_file import load_config
+from yalm_jax.train.run_folder import RunFolder
+from yalm_jax.train.step import Programs
+
+pytestmark = pytest.mark.xdist_group("runs")
+
+SETTINGS = "mesh.tensor=2", "micro_batch=1", "model.dropout=0.05", "data.stdlib_chars=100000"
+TIMINGS = {"tokens_per_second": None, "mfu": None}
+
+
+def values(run):
+    return [row | TIMINGS for row in json_lines(run / "metrics.jsonl")]
+
+
+def events(run, name):
+    return [event for event in json_lines(run / "events.jsonl") if event["event"] == name]
+
+
+@pytest.fixture
+def train(yalm):
+    return lambda run, *overrides, code=0: yalm(
+        "train", "tiny", f"run_dir={run}", *SETTINGS, *overrides, code=code
+    )
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "unbroken"
+    with loop.open_run(load_config("tiny", [f"run_dir={folder}", *SETTINGS])) as run:
+        run.train()
+    return folder
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def test_a_run_learns_and_follows_its_curriculum(unbroken):
+    rows = json_lines(unbroken / "metrics.jsonl")
+    assert [row["step"] for row in rows] == list(range(1, 41))
+    assert [(row["batch_size"], row["seq_len"]) for row in rows] == [(8, 32)] * 15 + [(16, 64)] * 25
+    assert rows[-1]["tokens"] == 15 * 8 * 32 + 25 * 16 * 64
+    assert [row["step"] for row in rows if "val_loss" in row] == [10, 20, 30, 40]
+    assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.5
+    assert all(row["mfu"] is None and row["tokens_per_second"] > 0 for row in rows)
+
+    board = EventAccumulator(str(unbroken / "tensorboard")).Reload()
+    assert [point.value for point in board.Scalars("loss")] == [row["loss"] for row in rows]
+    assert len(board.Scalars("tokens_per_second")) == 40
+
+
+def test_three_resumes_change_no_bit(train, unbroken, tmp_path):
+    for stop in (7, 15, 23):
+        train(tmp_path, f"stop_at={stop}")
+    assert "Resuming from step 23 (exact)" in train(tmp_path).err
+    assert values(tmp_path) == values(unbroken)
+    assert [(event["step"], event["kind"]) for event in events(tmp_path, "resume")] == [
+        (7, "exact"),
+        (15, "exact"),
+        (23, "exact"),
+    ]
+
+
+def test_without_the_exact_tier_a_run_resumes_from_the_chain(train, yalm, unbroken, tmp_path):
+    train(tmp_path, "checkpoint.exact=0", "stop_at=20")
+    assert "Resuming from step 20 (lossy" in train(tmp_path, "checkpoint.exact=0").err
+    ours, expected = values(tmp_path), values(unbroken)
+    assert ours[:20] == expected[:20]
+    assert ours[-1]["loss"] != expected[-1]["loss"]
+    assert ours[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], rel=0.03)
+    assert [(row["tokens"], row["lr"]) for row in ours] == [(row["tokens"], row["lr"]) for row in expected]
+    listing = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)
+    assert [entry["kind"] for entry in listing["checkpoints"]] == ["delta"] * 4
+
+
+def test_a_run_resumes_unrolled_on_another_mesh(train, unbroken, tmp_path):
+    train(tmp_path, "stop_at=35")
+    train(tmp_path, "mesh={data: 2, fsdp: 1, tensor: 1}", "model.scan=false", "micro_batch=null")
+    assert values(tmp_path)[-1]["val_loss"] == pytest.approx(values(unbroken)[-1]["val_loss"], rel=1e-3)
+    assert events(tmp_path, "resume")[0]["changed"]["model.scan"] is False
+
+
+def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp_path, monkeypatch):
+    compiled, compile_step = [], Programs.compile_step
+
+    class Sealed:
+        """A result that only the metrics thread may look into."""
+
+        def __init__(self, programs, shape):
+            compiled.append(shape)
+            self.step = compile_step(programs, shape)
+
+        def __call__(self, state, batch):
+            state, metrics = self.step(state, batch)
+            return state, {name: [value] for name, value in metrics.items()}
+
+    def unseal(writer, row):
+        assert loop.threading.current_thread() is not loop.threading.main_thread()
+        write(writer, {name: value[0] if isinstance(value, list) else value for name, value in row.items()})
+
+    write = loop.MetricsWriter._write
+    monkeypatch.setattr(Programs, "compile_step", lambda programs, shape: Sealed(programs, shape))
+    monkeypatch.setattr(loop.MetricsWriter, "_write", unseal)
+    train(tmp_path, "stop_at=18")
+    assert compiled == [(8, 32), (16, 64)]
+    assert len(values(tmp_path)) == 18
+
+
+def test_ls_and_verify(yalm, unbroken):
+    listing = json.loads(yalm("ckpt", "ls", unbroken, "--json").out)
+    entries = [(entry["step"], entry["kind"], entry["needs"]) for entry in listing["checkpoints"]]
+    assert entries == [
+        (10, "delta", []),
+        (20, "delta", [10]),
+        (30, "delta", [10, 20]),
+        (40, "delta", [10, 20, 30]),
+        (40, "exact", []),
+    ]
+    files = {
+        file.stat().st_ino: file.stat().st_size
+        for file in (unbroken / "checkpoints").rglob("*")
+        if file.is_file()
+    }
+    assert listing["total_bytes"] == sum(files.values())
+    assert 0 < listing["total_bytes"] - sum(entry["bytes"] for entry in listing["checkpoints"]) < 4000
+    assert listing["mean_delta_ratio"] > 10
+    assert yalm("ckpt", "verify", unbroken).out.count("ok") == 4
+
+
+def test_a_stock_manager_opens_the_run(unbroken):
+    manager = ocp.CheckpointManager(unbroken / "checkpoints")
+    assert manager.all_steps() == [10, 20, 30, 40]
+    assert manager.restore(20)["progress"]["step"] == 20
+    assert manager.restore(40, args=excp.Restore())["opt_state"]["adam"]["count"] == 40
+    assert ocp.v1.load_checkpointables(unbroken / "checkpoints/20")["default"]["progress"]["step"] == 20
+
+
+def test_load(unbroken):
+    tokens, _ = random_rows(2, 16)
+    newest, earlier = yalm_jax.load(unbroken, precision="fp32"), yalm_jax.load(unbroken, step=20)
+    assert (newest.step, newest.kind, earlier.step, earlier.kind) == (40, "exact", 20, "delta")
+    assert newest(tokens).shape == earlier(tokens).shape == (2, 16, 384)
+    np.testing.assert_allclose(newest(tokens[0].tolist()), yalm_jax.load(unbroken)(tokens)[0], atol=0.05)
+    with pytest.raises(UserError, match="id 384, outside the vocabulary"):
+        newest([1, 384])
+    with pytest.raises(UserError, match="no step 21"):
+        yalm_jax.load(unbroken, step=21)
+
+
+def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
+    train(tmp_path, "stop_at=10", "eval.tokens=1e6", "precision=fp32")
+    (store,) = tmp_path.glob("stdlib-*")
+    split = loop.TokenStore(store).split("validation")
+    (tokens,) = split.read([(0, split.size)])
+    rows = np.pad(tokens, (0, -len(tokens) % 64)).reshape(-1, 64)
+    logits = jax.nn.log_softmax(yalm_jax.load(tmp_path, precision="fp32")(rows)).reshape(rows.size, -1)
+    expected = -logits[np.arange(len(tokens) - 1), tokens[1:]].mean()
+    assert values(tmp_path)[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.layers=3", "trained with model.layers=2, not 3"),
+        ("model.heads=4", "trained with model.heads=8, not 4"),
+        ("seed=1", "trained with seed=0, not 1"),
+        ("data.stdlib_vocab=300", "its tokenizer is not this data's"),
+        ("mesh.data=3", "does not divide"),
+        ("data.path=/no/such/store", "data.path=/no/such/store does not exist"),
+        ("model.vocab_size=256", "outside the vocabulary"),
+        ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
+    ],
+)
+def test_a_refusal_compiles_nothing_and_leaves_the_folder_alone(
+    train, unbroken, monkeypatch, override, message
+):
+    monkeypatch.delattr(Programs, "trace_step")
+    before = fingerprint(unbroken)
+    assert message in train(unbroken, "steps=50", override, code=1).err
+    assert fingerprint(unbroken) == before
+
+
+def test_a_refused_new_run_makes_no_folder(train, tmp_path):
+    train(tmp_path / "run", "mesh.data=3", code=1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_users_own_config_is_not_overwritten(train, tmp_path):
+    (tmp_path / "config.yaml").write_text("steps: 3\n")
+    assert "is not a run folder" in train(tmp_path, code=1).err
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["steps: 3\n"]
+
+
+def test_a_second_trainer_is_refused(train, yalm, unbroken):
+    before = fingerprint(unbroken)
+    with RunFolder(unbroken).locked():
+        assert "Another process is already using" in train(unbroken, code=1).err
+        assert (
+            "Another process is already using" in yalm("ckpt", "thin", unbroken, "--keep-last=1", code=1).err
+        )
+    assert fingerprint(unbroken) == before
+
+
+def test_after_damage_the_run_resumes_from_the_newest_sound_step(train, yalm, copy, unbroken):
+    flip_byte(copy / "checkpoints/40/exact/weights.0")
+    (copy / "checkpoints/40/default/state.0").unlink()
+    (copy / "checkpoints/30/_CHECKPOINT_METADATA").write_text("{")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 41, "lo')
+    assert "The newest step that restores whole is 30" in yalm("ckpt", "verify", copy, code=1).err
+
+    log = train(copy).err
+    assert "40/exact/weights.0 fails its checksum" in log
+    assert "Resuming from step 30 (lossy" in log
+    assert [row["step"] for row in values(copy)] == list(range(1, 41))
+    assert values(copy)[:30] == values(unbroken)[:30]
+    assert len(events(copy, "damaged_checkpoint")) == 2
+    assert list(copy.glob("damaged/40-*/exact/weights.0"))
+    yalm("ckpt", "verify", copy)
+
+
+def test_a_run_with_no_sound_step_is_not_restarted_silently(train, copy):
+    for manifest in copy.glob("checkpoints/*/*/manifest"):
+        manifest.unlink()
+    before = fingerprint(copy)
+    assert "No checkpoint of" in train(copy, code=1).err
+    assert fingerprint(copy) == before
+
+
+@pytest.mark.parametrize(("failing", "code"), [(20, 0), (30, 1)])
+def test_a_failed_save_is_reported_and_training_goes_on(
+    train, yalm, unbroken, tmp_path, monkeypatch, failing, code
+):
+    def write(address, content, real=storage.write):
+        if f"/{failing}.orbax" in address and "exact" in address:
+            raise OSError("No space left on device")
+        real(address, content)
+
+    monkeypatch.setattr(storage, "write", write)
+    assert f"Step {failing} was not saved: No space left" in train(tmp_path, "stop_at=30", code=code).err
+    assert [event["step"] for event in events(tmp_path, "save_failed")] == [failing]
+    assert ocp.CheckpointManager(tmp_path / "checkpoints").all_steps() == [10, 50 - failing]
+    assert (tmp_path / f"checkpoints/{50 - failing}/exact").exists()
+    assert values(tmp_path) == values(unbroken)[:30]
+    yalm("ckpt", "verify", tmp_path)
+
+
+def test_a_run_that_diverges_stops_without_saving(train, tmp_path):
+    assert "saves nothing more" in train(tmp_path, "optimizer.lr=1e15", "stop_at=10", code=1).err
+    assert not list(tmp_path.glob("checkpoints/*"))
+    assert len(values(tmp_path)) == events(tmp_path, "diverged")[0]["step"] - 1
+
+
+def test_sigterm_saves_and_stops(unbroken, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "yalm_jax",
+        "train",
+        "tiny",
+        f"run_dir={tmp_path}",
+        *SETTINGS,
+        "checkpoint.every=99",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("step 1/40"))
+        process.terminate()
+        log = process.stderr.read()
+    rows = values(tmp_path)
+    assert (process.returncode, f"Saved step {len(rows)} of 40" in log) == (128 + signal.SIGTERM, True)
+    assert rows == values(unbroken)[: len(rows)]
+
+
+def test_export_gives_the_exact_tier_to_stock_orbax(yalm, unbroken, tmp_path):
+    assert "Step 40 (exact)" in yalm("ckpt", "export", unbroken, "--out", tmp_path).out
+    exported = ocp.StandardCheckpointer().restore(tmp_path / "40/default")
+    exact = ocp.Checkpointer(excp.Handler()).restore(unbroken / "checkpoints/40/exact")
+    assert_same_bits(exported["params"], exact["params"])
+
+
+def test_the_showcase_compares_with_stock_orbax(train, copy):
+    out = train(copy, "showcase=true").out
+    rows = [
+        line.split()
+        for line in out.splitlines()
+        if "delta" in line.split()[1:2] and line.split()[0].isdigit()
+    ]
+    assert [int(row[0]) for row in rows] == [10, 20, 30, 40]
+    for *_, ratio, true, restored in rows:
+        assert float(ratio.removesuffix("x")) > 10
+        assert float(restored) == pytest.approx(float(true), rel=0.05)
+    assert len(out.partition("Generated text:")[2]) > 30
