@@ -35,7 +35,11 @@ MAX_ROWS = 1024
 def advance(weight: Any, first: Any, second: Any, noise: Any, shift: Any, gradient: Any) -> tuple[Any, ...]:
     """In place, so that the state is all the memory there is between saves."""
     fresh = jnp.roll(noise[: len(weight)], shift, axis=1)
-    return weight + 1e-3 * fresh, 0 * first + gradient / 3 * fresh[::-1], 0 * second + gradient**2 * (0.3 + fresh**2)
+    return (
+        weight + 1e-3 * fresh,
+        0 * first + gradient / 3 * fresh[::-1],
+        0 * second + gradient**2 * (0.3 + fresh**2),
+    )
 
 
 class Workload:
@@ -109,8 +113,12 @@ def measure(method: str, parameters: float, gradient: float, length: int, direct
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parameters", type=float, nargs="+", default=[30e6, 300e6])
-    parser.add_argument("--length", type=int, default=KEYFRAME_EVERY, help="checkpoints in the chain, at least 3")
-    parser.add_argument("--gradient", type=float, default=1e-4, help="a larger one prunes less, and is slower")
+    parser.add_argument(
+        "--length", type=int, default=KEYFRAME_EVERY, help="checkpoints in the chain, at least 3"
+    )
+    parser.add_argument(
+        "--gradient", type=float, default=1e-4, help="a larger one prunes less, and is slower"
+    )
     parser.add_argument("--method", choices=METHODS, help="measure only this one, and print JSON")
     parser.add_argument("--directory", help="where to make the temporary checkpoints")
     arguments = parser.parse_args()
@@ -123,7 +131,11 @@ def main() -> None:
         for method in METHODS:
             command = [sys.executable, *sys.argv, "--method", method, "--parameters", str(parameters)]
             figures = json.loads(subprocess.check_output(command))
-            print(f"{parameters / 1e6:.0f}M {method}:", ", ".join(f"{k} {v:.2f}" for k, v in figures.items()), flush=True)
+            print(
+                f"{parameters / 1e6:.0f}M {method}:",
+                ", ".join(f"{k} {v:.2f}" for k, v in figures.items()),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

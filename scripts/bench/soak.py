@@ -113,8 +113,12 @@ class Soak:
 
     def decode(self, steps: list[int]) -> dict[int, str]:
         states = replay(f"{self.run.checkpoints}/{step}/default" for step in steps)
-        contents = (b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)) for state, _ in states)
-        return {step: hashlib.sha256(content).hexdigest() for step, content in zip(steps, contents, strict=True)}
+        contents = (
+            b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)) for state, _ in states
+        )
+        return {
+            step: hashlib.sha256(content).hexdigest() for step, content in zip(steps, contents, strict=True)
+        }
 
     def conclude(self) -> dict[str, int]:
         last = f"stop_at={max(self.stored, default=0) + 3}"
@@ -123,13 +127,20 @@ class Soak:
         check(self.decode(list(self.decoded)) == self.decoded, "a step no longer decodes as it did")
         unbroken = RunFolder(self.run.path.with_name("unbroken"))
         self.finish(unbroken.path, last, "checkpoint.every=100000")
-        ours, expected = ([row | {"tokens_per_second": 0} for row in run.read_metrics()] for run in (self.run, unbroken))
+        ours, expected = (
+            [row | {"tokens_per_second": 0} for row in run.read_metrics()] for run in (self.run, unbroken)
+        )
         check(ours == expected, "the metrics differ from the unbroken run's")
 
         events = [json.loads(line) for line in (self.run.path / "events.jsonl").read_text().splitlines()]
         check(all(event.get("kind", "exact") == "exact" for event in events), "a resume was not exact")
         failed = sum(event["event"] == "save_failed" for event in events)
-        return {**self.counts, "failed saves": failed, "committed steps": len(self.stored), "steps": len(ours)}
+        return {
+            **self.counts,
+            "failed saves": failed,
+            "committed steps": len(self.stored),
+            "steps": len(ours),
+        }
 
 
 def digest_files(directory: Path) -> str:

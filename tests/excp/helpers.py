@@ -7,7 +7,10 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from yalm_jax import excp
+from yalm_jax.excp import boxes
+from yalm_jax.excp.folder import list_steps
 from yalm_jax.excp.reader import Checkpoint
+from yalm_jax.excp.seeded import initial_values
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
 INITIAL = {"params": {name: excp.Normal(seed, 0.02) for seed, name in enumerate(SHAPES)}}
@@ -16,7 +19,10 @@ INITIAL = {"params": {name: excp.Normal(seed, 0.02) for seed, name in enumerate(
 def history(steps, seed=0, shapes=SHAPES, dtype=np.float32, gradient=1e-4):
     """States by step. Each step moves the weights by a tenth of their size."""
     rng = np.random.default_rng(seed)
-    params = {name: np.asarray(excp.Normal(n, 0.02)(shape)) for n, (name, shape) in enumerate(shapes.items())}
+    params = {
+        name: initial_values(excp.Normal(n, 0.02), shape, boxes.whole(shape))
+        for n, (name, shape) in enumerate(shapes.items())
+    }
 
     def each(function):
         return {name: np.asarray(function(name, shape)).astype(dtype) for name, shape in shapes.items()}
@@ -27,7 +33,7 @@ def history(steps, seed=0, shapes=SHAPES, dtype=np.float32, gradient=1e-4):
             name: value + rng.normal(0, 0.002, value.shape).astype("f4") for name, value in params.items()
         }
         adam = optax.ScaleByAdamState(
-            count=np.int32(step),
+            count=np.array(step, np.int32),
             mu=each(lambda _, shape: rng.normal(0, gradient / 3, shape)),
             nu=each(lambda _, shape: gradient**2 * rng.lognormal(0, 0.7, shape)),
         )
@@ -52,7 +58,8 @@ def manifest_of(directory, step, item="default"):
 
 
 def kinds(directory):
-    return {step: manifest_of(directory, step).kind for step in ocp.CheckpointManager(directory).all_steps()}
+    steps = [number for number, step in list_steps(str(directory)).items() if step.is_committed()]
+    return {step: manifest_of(directory, step).kind for step in steps}
 
 
 def weight_error(restored, state, name="stack"):
@@ -60,7 +67,7 @@ def weight_error(restored, state, name="stack"):
     difference = np.asarray(restored["params"][name], np.float32) - np.asarray(
         state["params"][name], np.float32
     )
-    return difference.std() / 0.002
+    return np.sqrt(np.mean(difference**2)) / 0.002
 
 
 def shardings(state, rows, columns, devices=None):

@@ -102,7 +102,7 @@ def reconstruction(chain, path):
     leaf = dict(zip(paths(manifest["skeleton"]), manifest["leaves"], strict=True))[path]
     values, initial = stored_values(prefix, manifest, leaf), leaf["initial"]
     if leaf["coding"] != "residual":
-        return values
+        return values if leaf["coding"] == "exact" else np.float32(0) + values
     if initial is None:
         return reconstruction(chain[:-1], path).astype(np.float32) + values
     return (

@@ -23,6 +23,7 @@ from tests.helpers import ROOT, assert_same_bits, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp import container, draft, entropy, trees
 from yalm_jax.excp.restore import restore as restore_item
+from yalm_jax.excp.verify import Verifier
 
 FROZEN = ROOT / "tests/data/frozen"
 EXTRAS = {"key": jax.random.key(5), "rate": 0.25, "name": "run", "raw": b"\x00", "none": None}
@@ -152,14 +153,17 @@ def replaced(file, content):
 def test_no_byte_of_any_file_can_change_unnoticed(sample):
     files = [file for file in sample.rglob("*") if file.is_file() and file.suffix != ".txt"]
     assert len(files) == 5
+    expected = restore_item(str(sample))
     for file in files:
         content = file.read_bytes()
         for position in {*range(0, len(content), 13), *range(len(content) - 28, len(content))}:
             flipped = (
                 content[:position] + bytes([content[position] ^ 1 << position % 8]) + content[position + 1 :]
             )
-            with replaced(file, flipped), pytest.raises(excp.CheckpointError, match=file.name):
-                restore_item(str(sample))
+            with replaced(file, flipped):
+                assert file.name in Verifier().problem(str(sample))
+                with contextlib.suppress(excp.CheckpointError):  # it may not need that record
+                    assert_same_bits(restore_item(str(sample)), expected)
 
 
 def restores_or_refuses_in_little_memory(directory):
@@ -180,7 +184,13 @@ def places(node, path=()):
 
 
 NUMBERS = [None, True, -1, 0, 1, 3, 2**24, 2**47, 10**400, 0.5, float("nan")]
-WORDS = ["", "../", "a\0b", "\ud800", *"leaf exact residual moment weight key scalar object int4 float9_e".split()]
+WORDS = [
+    "",
+    "../",
+    "a\0b",
+    "\ud800",
+    *"leaf exact residual moment weight key scalar object int4 float9_e".split(),
+]
 JUNK = st.sampled_from([*NUMBERS, *WORDS, [], [[]], [[0, 2**40]], {}, {"seed": "x", "std": 1}])
 
 

@@ -215,10 +215,8 @@ def test_the_two_apis_continue_and_read_each_others_chain(tmp_path):
             "model"
         ]
         assert weight_error(through_v0, state) < 0.2
-        for abstract in (excp.Restore(state), state):
-            assert_same_bits(
-                v1.load_checkpointables(tmp_path / str(step), {"model": abstract})["model"], through_v0
-            )
+        through_v1 = v1.load_checkpointables(tmp_path / str(step), {"model": excp.Restore(state)})["model"]
+        assert_same_bits(through_v1, through_v0)
     assert v1.checkpointables_metadata(tmp_path / "1").metadata["model"]["params"]["odd"].shape == (13, 37)
     assert ocp.CheckpointManager(tmp_path).restore(3)["model"]["step"] == 3
 

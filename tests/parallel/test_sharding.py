@@ -57,7 +57,7 @@ def test_no_device_holds_the_whole_model_or_its_gradients():
     programs = programs_of(*SETTINGS, *sizes, devices=8)
     memory = programs.compile_step(SHAPE).memory_analysis()
     weight_bytes = 4 * programs.model.count_parameters()
-    assert memory.argument_size_in_bytes < 1.01 * 3 * weight_bytes / 8
+    assert memory.argument_size_in_bytes < 1.03 * 3 * weight_bytes / 8  # some biases are replicated
     assert memory.alias_size_in_bytes > 0.99 * memory.argument_size_in_bytes  # the state is donated
     assert memory.temp_size_in_bytes < 0.75 * weight_bytes
 

@@ -176,7 +176,7 @@ def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
     rows = np.pad(tokens, (0, -len(tokens) % 64)).reshape(-1, 64)
     logits = jax.nn.log_softmax(yalm_jax.load(tmp_path, precision="fp32")(rows)).reshape(rows.size, -1)
     expected = -logits[np.arange(len(tokens) - 1), tokens[1:]].mean()
-    assert values(tmp_path)[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
+    assert values(tmp_path)[-1]["val_loss"] == pytest.approx(float(expected), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -181,9 +181,12 @@ def _directory(run: str) -> str:
 
 
 def _steps(run: str) -> dict[int, "Step"]:
-    from yalm_jax.excp import folder
+    from yalm_jax.excp import folder, storage
 
-    steps = folder.list_steps(_directory(run))
+    directory = _directory(run)
+    steps = folder.list_steps(directory)
+    if not storage.is_local(directory):  # some object stores go on listing a deleted step's empty directories
+        steps = {number: step for number, step in steps.items() if step.is_committed() or step.items()}
     require(steps, f"{run} has no checkpoint yet.")
     return steps
 

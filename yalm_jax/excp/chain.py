@@ -108,7 +108,7 @@ class Chain:
             if path not in draft.leaves:
                 draft.add_exact(path, leaf, "weight" if path in weights else None)
 
-        identity = f"{processes.from_first(secrets.randbits(48)):012x}"
+        identity = processes.from_first(secrets.token_hex(6))
         manifest = Manifest(
             identity,
             step.name,

@@ -82,10 +82,11 @@ class HandlerV1:
     async def save(self, directory: Any, checkpointable: Save) -> Awaitable[None]:
         return checkpointable._start(await directory.await_creation())
 
-    async def load(self, directory: epath.Path, abstract_checkpointable: Any = None) -> Awaitable[Any]:
-        args = abstract_checkpointable
+    async def load(
+        self, directory: epath.Path, abstract_checkpointable: Restore | None = None
+    ) -> Awaitable[Any]:
         # Read before returning, because agreeing on the outcome takes a collective.
-        return asyncio.sleep(0, (args if isinstance(args, Restore) else Restore(args))._read(directory))
+        return asyncio.sleep(0, (abstract_checkpointable or Restore())._read(directory))
 
     async def metadata(self, directory: epath.Path) -> Any:
         return _metadata(directory)

@@ -60,8 +60,12 @@ def codebook(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     used = _ASCENDING[counts[_ASCENDING] > 0]
     if used.size:
         values, weights = VALUES[used], counts[used].astype(np.float64)
-        # Spacing the first centres by the root of the density starts them near the optimum.
-        spread = np.cumsum(np.sqrt(weights * MAGNITUDES[used]))
+        # The best centres have about the cube root of the values' density. Square roots are exact.
+        gaps = np.minimum(
+            np.diff(values, append=2 * values[-1] - values[max(0, values.size - 2)]), abs(values)
+        )
+        fourth_root = np.sqrt(np.sqrt(weights * gaps * gaps))
+        spread = np.cumsum(fourth_root * np.sqrt(np.sqrt(fourth_root)))
         centres = values[
             np.searchsorted(spread, spread[-1] * (np.arange(CODEBOOK_SIZE) + 0.5) / CODEBOOK_SIZE)
         ]

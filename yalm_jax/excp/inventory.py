@@ -1,5 +1,6 @@
 """What a folder of checkpoints holds and what it costs, each stored byte counted once."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
@@ -103,9 +104,10 @@ def _size_elsewhere(address: str) -> int:
 
 
 def _files(directory: epath.Path) -> Iterator[tuple[str, object, int]]:
-    for parent, _, names in directory.walk():
-        for name in names:
-            try:
-                yield str(parent / name), identify(str(parent / name)), (parent / name).stat().length
-            except FileNotFoundError:  # a live run renames and deletes as we look
-                continue
+    for child in directory.iterdir():  # epath's `walk` fails on S3
+        with contextlib.suppress(FileNotFoundError):  # a live run renames and deletes as we look
+            status = child.stat()
+            if status.is_directory:
+                yield from _files(child)
+            else:
+                yield str(child), identify(str(child)), status.length

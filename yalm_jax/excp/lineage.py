@@ -33,13 +33,12 @@ class NoParent(Exception):
 
 def newest_earlier(step: folder.Step, item: str) -> str | None:
     """The directory of the item in the newest committed step before this one."""
-    steps = {n: other for n, other in folder.siblings(step).items() if n < (step.number or 0)}
-    newest = next((n for n in reversed(steps) if steps[n].is_committed() and steps[n].has(item)), -1)
-    # A deletion in the background can change the listing between one process and the next.
-    newest = processes.from_first(newest + 1) - 1
-    if newest < 0:
-        return None
-    return f"{steps[newest].directory}/{item}" if newest in steps else ""
+    name = ""
+    if jax.process_index() == 0:  # alone, because a deletion or a cache can change what another would list
+        earlier = [other for n, other in folder.siblings(step).items() if n < (step.number or 0)]
+        name = next((other.name for other in earlier[::-1] if other.is_committed() and other.has(item)), "")
+    name = processes.from_first(name)
+    return f"{folder.Step(step.folder, name).directory}/{item}" if name else None
 
 
 def open_parent(directory: str) -> Checkpoint:

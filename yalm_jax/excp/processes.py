@@ -5,6 +5,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+_MAX_NAME = 1024
 _LIMB_BITS = 16
 _LIMB_SHIFTS = np.arange(3) * _LIMB_BITS
 
@@ -26,9 +27,11 @@ def add_up(counts: np.ndarray) -> np.ndarray:
     return (np.asarray(total).astype(np.int64) << _LIMB_SHIFTS).sum(-1)
 
 
-def from_first(value: int) -> int:
-    """Process 0's value, on every process."""
-    return int(add_up(np.array([value if jax.process_index() == 0 else 0], np.int64))[0])
+def from_first(name: str) -> str:
+    """Process 0's name, on every process. It may be as long as a file's."""
+    codes = [ord(char) for char in name] if jax.process_index() == 0 else []
+    shared = add_up(np.pad(np.array(codes, np.int64), (0, _MAX_NAME - len(codes))))
+    return "".join(chr(code) for code in shared if code)
 
 
 def anywhere(flag: bool) -> bool:

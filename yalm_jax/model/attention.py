@@ -12,7 +12,7 @@ import numpy as np
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import Kernel, ModelConfig
 from yalm_jax.model.layers import dropout
-from yalm_jax.model.precision import Compute
+from yalm_jax.model.precision import Compute, attention_scores
 
 ROTARY_BASE = 10_000.0
 FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
@@ -34,7 +34,7 @@ def rotate(x: jax.Array) -> jax.Array:
 def xla_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, rate: float = 0.0, key: jax.Array | None = None
 ) -> jax.Array:
-    scores = jnp.einsum("bqhc,bkhc->bhqk", q, k, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
+    scores = attention_scores(q, k) * q.shape[-1] ** -0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -jnp.inf))
     return jnp.einsum("bhqk,bkhc->bqhc", dropout(weights, rate, key).astype(v.dtype), v)
 

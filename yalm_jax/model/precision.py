@@ -75,7 +75,24 @@ def _lookup_forward(compute: Compute, table: jax.Array, tokens: jax.Array) -> tu
 def _lookup_backward(compute: Compute, saved: Any, d_rows: jax.Array) -> tuple[jax.Array, None]:
     table, tokens = saved
     d_table = jnp.zeros(table.shape, jnp.float32).at[tokens].add(d_rows)
+    # Each device sums its own tokens first. Otherwise the partitioner gathers every token's gradient.
+    d_table = jax.lax.with_sharding_constraint(d_table, compute.layout.gathered(EMBEDDING_AXES))
     return compute.layout.constrain(d_table, EMBEDDING_AXES).astype(table.dtype), None
 
 
 lookup.defvjp(_lookup_forward, _lookup_backward)
+
+
+@jax.custom_vjp
+def attention_scores(q: jax.Array, k: jax.Array) -> jax.Array:
+    """fp32 scores. Their gradient is narrowed again, or the backward matmuls would run in fp32."""
+    return jnp.einsum("bqhc,bkhc->bhqk", q, k, preferred_element_type=jnp.float32)
+
+
+def _scores_backward(saved: tuple[jax.Array, jax.Array], d_scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    q, k = saved
+    d_scores = d_scores.astype(q.dtype)
+    return jnp.einsum("bhqk,bkhc->bqhc", d_scores, k), jnp.einsum("bhqk,bqhc->bkhc", d_scores, q)
+
+
+attention_scores.defvjp(lambda q, k: (attention_scores.fun(q, k), (q, k)), _scores_backward)

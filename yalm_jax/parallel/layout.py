@@ -44,11 +44,15 @@ class Layout:
     def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(axes))
 
+    def gathered(self, axes: Axes) -> NamedSharding:
+        """A weight in use: whole along every mesh axis that also splits the tokens."""
+        return NamedSharding(
+            self.mesh, PartitionSpec(*self._split(axes, self.rules.batch + self.rules.sequence))
+        )
+
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
-        """ZeRO's gather: undoes a weight's split over every mesh axis that also splits the tokens."""
-        spec = PartitionSpec(*self._split(axes, taken=self.rules.batch + self.rules.sequence))
         # Pinning the stored layout first keeps a preceding cast ahead of the collective.
-        return jax.lax.with_sharding_constraint(self.constrain(weight, axes), NamedSharding(self.mesh, spec))
+        return jax.lax.with_sharding_constraint(self.constrain(weight, axes), self.gathered(axes))
 
     def attention_spec(self) -> PartitionSpec:
         """For [batch, length, heads, channels]: whole sequences, traded for a finer split of the heads."""
