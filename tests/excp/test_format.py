@@ -43,7 +43,7 @@ def assert_decodes_as_documented(directory):
     [(np.float32, 1e-6, INITIAL), (jnp.bfloat16, 1e-3, None), (np.float16, 1e-2, INITIAL)],
 )
 def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, dtype, gradient, initial):
-    monkeypatch.setattr(draft, "FILE_BYTES", 10_000)
+    monkeypatch.setattr(draft, "HOST_FILE_BYTES", 10_000)
     states = {
         step: sharded(state, 2, 2) | EXTRAS
         for step, state in history(3, dtype=dtype, gradient=gradient).items()
@@ -203,7 +203,7 @@ def test_a_forged_manifest_gives_only_clear_errors(sample, data, junk):
     for key in parents:
         node = node[key]
     node[last] = copy.deepcopy(junk)
-    with replaced(sample / "manifest", container.pack(header)[0]):
+    with replaced(sample / "manifest", container.pack(header)):
         assert restores_or_refuses_in_little_memory(sample)
 
 
@@ -221,5 +221,5 @@ def test_a_forged_record_gives_only_clear_errors(sample, data, name):
         lambda edit: records[index][: edit[0]] + edit[1] + records[index][edit[0] + edit[2] :]
     )
     records[index] = data.draw(edited | frame | frame.map(b"\0".__add__) | sparse | st.binary(max_size=9))
-    with replaced(sample / name, container.pack(header, records)[0]):
+    with replaced(sample / name, container.pack(header, records)):
         assert restores_or_refuses_in_little_memory(sample)

@@ -1,11 +1,12 @@
 """The one file layout: records, a JSON header, and a trailer that checks the header."""
 
 import hashlib
+import io
 import itertools
 import json
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,16 +19,17 @@ MAX_HEADER_BYTES = 1 << 28
 _TRAILER = struct.Struct("<I16sI4s")
 
 
-def pack(header: dict[str, Any], records: Sequence[bytes] = ()) -> tuple[bytes, str]:
-    """A file's content, and the checksum that vouches for all of it."""
-    index = [[len(record), zlib.crc32(record)] for record in records]
+def pack(header: dict[str, Any], records: Iterable[bytes] = ()) -> bytes:
+    """A file's content."""
+    content, index = io.BytesIO(), []
+    for record in records:
+        index.append([content.write(record), zlib.crc32(record)])
     text = json.dumps({**header, "records": index}, separators=(",", ":")).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise CheckpointError(f"The state's description exceeds {MAX_HEADER_BYTES} bytes. Save it in parts.")
     packed = entropy.compress(text, level=9)
-    digest = _digest(packed, FORMAT_VERSION)
-    trailer = _TRAILER.pack(len(packed), digest, FORMAT_VERSION, MAGIC)
-    return b"".join([*records, packed, trailer]), digest.hex()
+    content.write(packed + _TRAILER.pack(len(packed), _digest(packed, FORMAT_VERSION), FORMAT_VERSION, MAGIC))
+    return content.getvalue()
 
 
 @contextmanager

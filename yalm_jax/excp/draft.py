@@ -14,6 +14,8 @@ from yalm_jax.excp.pieces import Piece
 
 FILE_BYTES = 1 << 26
 """Content before compression at which a blob is closed. It bounds the writer's buffer."""
+HOST_FILE_BYTES = 1 << 23
+"""Where the state shares the host's memory: malloc may keep a blob's worth for each of TensorStore's threads."""
 
 Packer = Callable[[np.ndarray], bytes]
 
@@ -45,7 +47,7 @@ class Draft:
         locations = []
         for piece in plan:
             blob = self._open.get((series, piece.process))
-            if blob is None or blob.size >= FILE_BYTES:
+            if blob is None or blob.size >= (HOST_FILE_BYTES if piece.on_host else FILE_BYTES):
                 blob = self._open[series, piece.process] = _Blob(self.files[series])
                 self.files[series] += 1
                 if piece.is_local:
@@ -82,12 +84,12 @@ class Draft:
         self._open.clear()
         while self._local:
             name, blob = self._local.popitem()  # each blob's memory is freed once it is written
-            records = list(pieces.in_threads(_pack, blob.records))
+            header = {"id": manifest.id, "name": name}
             storage.write(
-                f"{directory}/{name}", container.pack({"id": manifest.id, "name": name}, records)[0]
+                f"{directory}/{name}", container.pack(header, pieces.in_threads(_pack, blob.records))
             )
         if jax.process_index() == 0:
-            storage.write(f"{directory}/{MANIFEST}", container.pack(manifest.to_json())[0])
+            storage.write(f"{directory}/{MANIFEST}", container.pack(manifest.to_json()))
 
 
 def require_storable(leaves: Mapping[trees.Path, Any]) -> None:

@@ -18,7 +18,7 @@ from yalm_jax.excp import entropy, histogram, pieces, processes
 from yalm_jax.excp.draft import Draft, describe
 from yalm_jax.excp.histogram import BINS, MAGNITUDES, bin_of, count
 from yalm_jax.excp.manifest import STATE, WEIGHTS, Array, Location
-from yalm_jax.excp.pieces import Piece, kernel, take
+from yalm_jax.excp.pieces import Piece, kernel, off_heap, take
 from yalm_jax.excp.tensor import Tensor
 
 ALPHA = 5e-5
@@ -101,7 +101,7 @@ def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey) -> dict[Piec
         packed, tensor.reference[piece] = _quantize_residual(
             weight, reference, symbol_of_bin, _table(centres)
         )
-        return packed
+        return off_heap(packed)
 
     symbols = tensor.map(quantize)
     draft.leaves[tensor.path] = dataclasses.replace(
@@ -124,11 +124,12 @@ def _encode_moments(tensor: Tensor, draft: Draft, survey: _Survey, weight_symbol
 
     kept = _count_pieces(tensor, lambda piece: _survey_kept(*operands(piece)), 2)
     books = [[histogram.codebook(counts) for counts in layer] for layer in kept]
-    symbols = tensor.map(
-        lambda piece: _quantize_moments(
-            *operands(piece), *(book[1] for book in books[tensor.layer_of(piece)])
-        )
-    )
+
+    def quantize(piece: Piece) -> Any:
+        symbol_of_bin = [symbols for _, symbols in books[tensor.layer_of(piece)]]
+        return off_heap(_quantize_moments(*operands(piece), *symbol_of_bin))
+
+    symbols = tensor.map(quantize)
     locations = draft.add_records(STATE, tensor.plan, symbols, entropy.pack_bytes, entry_bytes=1)
     for role, (path, moment) in tensor.moments.items():
         codebooks = np.stack([layer[role == "second"][0] for layer in books])
@@ -170,9 +171,11 @@ def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> An
 def _quantize_residual(
     xp: Any, weight: Any, reference: Any, symbol_of_bin: Any, table: Any
 ) -> tuple[Any, Any]:
-    symbols = symbol_of_bin.take(bin_of(_wide(weight) - _wide(reference)), mode="clip")
+    reference = _wide(reference)
+    symbols = symbol_of_bin.take(bin_of(_wide(weight) - reference), mode="clip")
+    reference += table.take(symbols, mode="clip")  # in place on the host, or the heap would fragment
     even = xp.pad(symbols, (0, 1)) if symbols.size % 2 else symbols
-    return even[::2] + even[1::2] * np.uint8(16), _wide(reference) + table.take(symbols, mode="clip")
+    return even[::2] + even[1::2] * np.uint8(16), reference
 
 
 def _kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:

@@ -6,6 +6,7 @@ pieces and their owners, which lets them agree on a manifest without talking.
 
 import dataclasses
 import functools
+import mmap
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +27,7 @@ HOST_PIECE = 1 << 18
 HOST_PLATFORMS = ("cpu",)
 """Arrays here are read in place by NumPy, which needs no compiling."""
 MAX_THREADS = 16
+OWN_PAGES_FROM = 1 << 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -106,12 +108,25 @@ def take(array: Any, piece: Piece) -> Any:
 
 def snapshot(array: Any, piece: Piece) -> Any:
     """A copy of a local piece, where it lives, that outlasts the array's donation."""
-    values = take(array, piece)
-    return values.copy() if piece.on_host else values
+    return off_heap(take(array, piece))
+
+
+def off_heap(values: Any) -> Any:
+    """Copies a host vector into pages of its own, which go back to the system when it is dropped.
+
+    On the heap, among short-lived temporaries, such vectors end up costing twice their size.
+    """
+    if not isinstance(values, np.ndarray):
+        return values
+    if values.nbytes < OWN_PAGES_FROM:
+        return values.copy()
+    copy = np.frombuffer(mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE), values.dtype)
+    copy[:] = values
+    return copy
 
 
 def place(values: np.ndarray, piece: Piece) -> Any:
-    return values.reshape(-1) if piece.on_host else jax.device_put(values.reshape(-1), piece.device)
+    return off_heap(values.reshape(-1)) if piece.on_host else jax.device_put(values.reshape(-1), piece.device)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
