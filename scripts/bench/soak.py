@@ -22,7 +22,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from yalm_jax.excp.convert import replay
+from yalm_jax.excp.export import replay
 from yalm_jax.excp.folder import list_steps
 from yalm_jax.excp.verify import Verifier
 from yalm_jax.train.config_file import load_config

@@ -39,9 +39,7 @@ def main() -> None:
 
     speed = shape.tokens / statistics.median(seconds[WARM_UP:])
     peak, memory = peak_flops(device.device_kind), (device.memory_stats() or {}).get("peak_bytes_in_use")
-    print(
-        f"{arguments.config} on {mesh.size} x {device.device_kind}, {shape.batch_size} x {shape.seq_len} tokens"
-    )
+    print(f"{arguments.config} on {mesh.size} x {device.device_kind}, {shape.tokens:,} tokens a step")
     print(f"attention    {programs.kernels[shape.seq_len]}")
     print(f"compile      {compile_seconds:.0f} s")
     print(f"last loss    {metrics['loss']:.3f}")

@@ -136,6 +136,7 @@ def test_thin_drops_nothing_if_a_survivor_is_damaged(yalm, chain):
     [
         ("ls {0}/nowhere", "is not a folder"),
         ("verify {0}", "holds no ExCP checkpoints"),
+        ("ls {0}/chain/3", "is a single step"),
         ("thin {0}/chain", "Say what to keep"),
         ("export {0}/chain --out {0}/out --steps 9", "There is no step 9"),
         ("export {0}/chain --out {0}/out --steps 1-3", "Write 500, 100:900 or all"),
@@ -146,3 +147,48 @@ def test_thin_drops_nothing_if_a_survivor_is_damaged(yalm, chain):
 def test_mistakes_are_named(yalm, chain, arguments, message):
     assert message in yalm("ckpt", *arguments.format(chain.parent).split(), code=1).err
     assert not (chain.parent / "out").exists()
+
+
+def test_thin_touches_neither_copies_nor_unfinished_steps(yalm, chain):
+    shutil.copytree(chain / "1", chain / "best_2024")
+    (chain / "6/commit_success.txt").unlink()
+    yalm("ckpt", "thin", chain, "--keep-last=1")
+    assert sorted(path.name for path in chain.iterdir()) == ["5", "6", "best_2024"]
+    (chain / "5/commit_success.txt").unlink()
+    assert "none is dropped" in yalm("ckpt", "thin", chain, "--keep-last=1", code=1).err
+
+
+def test_prefixed_steps_are_found_unless_there_are_two_series(yalm, tmp_path):
+    save_all(tmp_path, {1: STATES[1]}, step_prefix="ck")
+    assert yalm("ckpt", "verify", tmp_path).out == "Step 1: ok\n"
+    (tmp_path / "best_2").mkdir()
+    assert "several numbered series" in yalm("ckpt", "thin", tmp_path, "--keep-last=1", code=1).err
+
+
+def test_compress_keeps_the_items_name_and_mixes_no_two_sources(yalm, tmp_path):
+    for name, count in (("a", 1), ("b", 2)):
+        with ocp.CheckpointManager(tmp_path / name) as manager:
+            for step in range(1, count + 1):
+                items = {
+                    "state": ocp.args.StandardSave(STATES[step]),
+                    "data": ocp.args.JsonSave({"at": step}),
+                }
+                manager.save(step, args=ocp.args.Composite(**items))
+    assert (
+        "stay only in the source: data"
+        in yalm("ckpt", "compress", tmp_path / "a", "--out", tmp_path / "out").err
+    )
+    assert ocp.CheckpointManager(tmp_path / "out").restore(1)["state"]["step"] == 1
+    assert "from elsewhere" in yalm("ckpt", "compress", tmp_path / "b", "--out", tmp_path / "out", code=1).err
+
+
+@pytest.mark.parametrize(
+    "state", [{"x": np.zeros(0)}, {"x": b"raw"}, {"x": 10**30}, np.ones(3)], ids=range(4)
+)
+def test_what_stock_orbax_cannot_hold_is_said_in_words(yalm, tmp_path, state):
+    save_all(tmp_path / "chain", {1: state})
+    assert (
+        "Stock Orbax cannot store"
+        in yalm("ckpt", "export", tmp_path / "chain", "--out", tmp_path / "out", code=1).err
+    )
+    yalm("ckpt", "export", tmp_path / "chain", "--out", tmp_path / "out", "--format=safetensors")

@@ -230,3 +230,20 @@ def test_a_damaged_parent_is_not_built_upon(tmp_path, caplog, restarted):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(excp.CheckpointError, match=message):
         save_all(tmp_path, steps(1), excp.Chain(**options))
+
+
+def test_any_folder_name_can_stand_in_a_note(tmp_path):
+    directory = tmp_path / "a\u3000b\nc"
+    save_all(directory, steps(1))
+    (directory / "1/default/weights.0").unlink()
+    save_all(directory, steps(2), max_to_keep=1)
+    assert str(directory) in manifest_of(directory, 2).note
+    assert assert_all_restore(directory) == [2]
+
+
+def test_a_lock_refuses_a_second_holder_until_it_is_freed(tmp_path):
+    with excp.lock(tmp_path), pytest.raises(excp.CheckpointError, match="already using"), excp.lock(tmp_path):
+        pass
+    with excp.lock(tmp_path):
+        save_all(tmp_path, steps(1))
+    assert assert_all_restore(tmp_path) == [1]

@@ -189,7 +189,7 @@ WORDS = [
     "../",
     "a\0b",
     "\ud800",
-    *"leaf exact residual moment weight key scalar object int4 float9_e".split(),
+    *["leaf", "exact", "residual", "moment", "weight", "key", "scalar", "object", "int4", "float9_e"],
 ]
 JUNK = st.sampled_from([*NUMBERS, *WORDS, [], [[]], [[0, 2**40]], {}, {"seed": "x", "std": 1}])
 

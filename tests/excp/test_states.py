@@ -284,3 +284,62 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         exec(block, names)
     assert kinds(tmp_path / "checkpoints") == {150: "delta", 200: "delta", 250: "delta"}
     assert names["loss"](names["restored"]["params"]) < 1.2 * names["loss"](names["state"]["params"])
+
+
+def test_a_field_named_mu_is_a_moment_only_in_an_optimizer(tmp_path):
+    class Encoder(nnx.Module):
+        def __init__(self):
+            self.mu, self.nu = (nnx.Linear(16, 16, use_bias=False, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+
+    model, gaussian = Encoder(), {"mu": jnp.ones(256), "sigma": jnp.ones(256)}
+    optimizer = nnx.Optimizer(model, optax.adam(1), wrt=nnx.Param)
+    found = roles_in(
+        tmp_path / "a", {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "norm": gaussian}
+    )
+    assert found["weight"] == {"model/mu/kernel/value", "model/nu/kernel/value"}
+    assert found["first"] == {f"optimizer/opt_state/0/mu/{name}/kernel/value" for name in ("mu", "nu")}
+    found = roles_in(tmp_path / "b", (gaussian, optax.adam(1).init(gaussian)))
+    assert (found["weight"], found["first"]) == ({"0/mu", "0/sigma"}, {"1/0/mu/mu", "1/0/mu/sigma"})
+    assert roles_in(tmp_path / "c", {"params": PARAMS, "mu": PARAMS, "nu": PARAMS})["second"] == {
+        "nu/a",
+        "nu/b",
+    }
+
+
+def test_moments_that_two_optimizers_claim_are_exact(tmp_path):
+    adam = optax.adam(1).init(PARAMS)
+    state = {"params": PARAMS, "critic": PARAMS, "opt": adam, "critic_opt": adam}
+    assert roles_in(tmp_path, state) == {"weight": {"params/a", "params/b"}}
+
+
+def test_targets_that_stock_orbax_takes(tmp_path):
+    mesh, key = jax.make_mesh((8,), ("x",)), jax.random.key(1)
+    split = jax.NamedSharding(mesh, jax.P("x"))
+    state = {
+        "key": key,
+        "keys": jax.device_put(jax.random.split(key, 8), split),
+        "offloaded": jax.device_put(np.arange(8, dtype="f4"), split.with_memory_kind("pinned_host")),
+    }
+    with jax.set_mesh(mesh):
+        save_all(tmp_path, {1: state})
+        restored = restore(tmp_path, 1, state)
+    assert_same_bits(restored, state)
+    assert all(
+        restored[name].sharding.is_equivalent_to(leaf.sharding, leaf.ndim) for name, leaf in state.items()
+    )
+    assert_same_bits(restore(tmp_path, 1, jax.tree.map(ocp.utils.to_shape_dtype_struct, state)), state)
+
+
+@pytest.mark.parametrize("number", [0.5, 1 << 40, float("nan")])
+def test_a_python_number_is_never_truncated(tmp_path, number):
+    save_all(tmp_path, {1: {"n": number}})
+    with pytest.raises(excp.CheckpointError, match="int32 cannot hold"):
+        restore(tmp_path, 1, {"n": jax.ShapeDtypeStruct((), np.int32)})
+
+
+def test_v1_with_the_item_name_that_orbax_reserves(tmp_path):
+    state = history(1)[1]
+    v1.save_checkpointables(tmp_path / "1", {"state": excp.Save(state)})
+    assert_same_bits(
+        v1.load_checkpointables(tmp_path / "1", {"state": excp.Restore()})["state"]["params"], state["params"]
+    )

@@ -62,7 +62,7 @@ def test_every_layer_norm_is_fp32(step):
 
 
 def test_residual_stream_is_fp32(step):
-    """Each value that a LayerNorm reads from the stream is followed back to its last sum."""
+    """Each value that a LayerNorm reads from the stream is followed back through all its sums."""
     makers = {result: equation for equation in step for result in equation.outvars}
     centred = [
         e.invars[0]
@@ -71,7 +71,7 @@ def test_residual_stream_is_fp32(step):
     ]
     assert len(centred) >= 3
     for value in centred:
-        while value in makers and makers[value].primitive.name not in ("add", "scan", "jit"):
+        while value in makers and makers[value].primitive.name not in ("scan", "jit"):
             assert value.aval.dtype == FP32
             value = makers[value].invars[0]
         assert value.aval.dtype == FP32

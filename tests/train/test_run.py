@@ -19,7 +19,6 @@ from yalm_jax.errors import UserError
 from yalm_jax.excp import storage
 from yalm_jax.train import loop
 from yalm_jax.train.config_file import load_config
-from yalm_jax.train.run_folder import RunFolder
 from yalm_jax.train.step import Programs
 
 pytestmark = pytest.mark.xdist_group("runs")
@@ -214,7 +213,7 @@ def test_a_users_own_config_is_not_overwritten(train, tmp_path):
 
 def test_a_second_trainer_is_refused(train, yalm, unbroken):
     before = fingerprint(unbroken)
-    with RunFolder(unbroken).locked():
+    with excp.lock(unbroken / "checkpoints"):
         assert "Another process is already using" in train(unbroken, code=1).err
         assert (
             "Another process is already using" in yalm("ckpt", "thin", unbroken, "--keep-last=1", code=1).err
@@ -238,6 +237,12 @@ def test_after_damage_the_run_resumes_from_the_newest_sound_step(train, yalm, co
     assert len(events(copy, "damaged_checkpoint")) == 2
     assert list(copy.glob("damaged/40-*/exact/weights.0"))
     yalm("ckpt", "verify", copy)
+
+
+def test_copies_and_stray_files_among_the_checkpoints_are_no_steps(train, copy):
+    shutil.copytree(copy / "checkpoints/10", copy / "checkpoints/backup-20261225")
+    (copy / "checkpoints/.nfs000123").touch()
+    assert "Resuming from step 40 (exact)" in train(copy).err
 
 
 def test_a_run_with_no_sound_step_is_not_restarted_silently(train, copy):
@@ -268,7 +273,7 @@ def test_a_failed_save_is_reported_and_training_goes_on(
 
 def test_a_run_that_diverges_stops_without_saving(train, tmp_path):
     assert "saves nothing more" in train(tmp_path, "optimizer.lr=1e15", "stop_at=10", code=1).err
-    assert not list(tmp_path.glob("checkpoints/*"))
+    assert not list(tmp_path.glob("checkpoints/[0-9]*"))
     assert len(values(tmp_path)) == events(tmp_path, "diverged")[0]["step"] - 1
 
 

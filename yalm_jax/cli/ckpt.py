@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import enum
 import json
+import posixpath
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from yalm_jax.errors import UserError, require
-from yalm_jax.report.console import new_table, results
+from yalm_jax.report.console import messages, new_table, printable, results
 
 if TYPE_CHECKING:
     from yalm_jax.excp.folder import Step
@@ -51,7 +52,8 @@ def ls(
     results.print(table)
     for entry in inventory.checkpoints:
         if entry.problem or (entry.kind == "key" and entry.note):
-            results.print(f"Step {entry.step}: {entry.problem or f'a keyframe, because {entry.note}.'}")
+            remark = entry.problem or f"a keyframe, because {entry.note}."
+            results.print(f"Step {entry.step}: {printable(remark)}")
     ratios = {"whole folder": inventory.folder_ratio, "mean delta": inventory.mean_delta_ratio}
     stated = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items() if ratio)
     results.print(f"{decimal(inventory.total_bytes)} on disk. Against 12 bytes a parameter: {stated or '-'}.")
@@ -88,7 +90,8 @@ def export(
     item: Item = None,
 ) -> None:
     """Write steps as stock Orbax checkpoints or as safetensors, in one pass over the chain."""
-    from yalm_jax.excp import convert, folder, storage
+    from yalm_jax.excp import export as exporting
+    from yalm_jax.excp import folder, storage
 
     chosen, out = _select(_steps(run), steps), storage.absolute(out)
     sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
@@ -98,14 +101,20 @@ def export(
     taken = [n for n in chosen if (n in present if to is Format.ORBAX else files[n].exists())]
     require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
 
+    others = {name for step in chosen.values() for name in step.all_items()} - {
+        *map(posixpath.basename, sources)
+    }
+    if others := others - {"default", "exact"}:
+        messages.print(f"Warning: These items are not exported: {_listed(sorted(others))}.")
+
     with contextlib.ExitStack() as stack:
-        manager = stack.enter_context(convert.open_manager(out)) if to is Format.ORBAX else None
-        for number, (state, kind) in zip(chosen, convert.replay(sources, weights_only), strict=True):
+        manager = stack.enter_context(exporting.open_manager(out)) if to is Format.ORBAX else None
+        for number, (state, kind) in zip(chosen, exporting.replay(sources, weights_only), strict=True):
             if manager:
-                convert.write_stock(manager, number, state)
+                exporting.write_stock(manager, number, state)
             else:
                 files[number].parent.mkdir(parents=True, exist_ok=True)
-                convert.write_safetensors(files[number], state)
+                exporting.write_safetensors(files[number], state)
             results.print(f"Step {number} ({kind}): {f'{out}/{number}' if manager else files[number]}")
 
 
@@ -123,14 +132,15 @@ def compress(
 ) -> None:
     """Turn a series of stock Orbax checkpoints into a chain."""
     from yalm_jax import excp
-    from yalm_jax.excp import convert, storage
+    from yalm_jax.excp import compress as compressing
+    from yalm_jax.excp import storage
 
     require(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
     roles = None if weights is None else excp.Roles(weights, first_moment, second_moment)
     chain = excp.Chain(*([codec.lower()] if codec else []), roles=roles)  # type: ignore[arg-type]
-    for step in convert.compress(storage.absolute(source), storage.absolute(out), chain, item):
+    for step in compressing.compress(storage.absolute(source), storage.absolute(out), chain, item):
         results.print(f"Compressed step {step}.")
     ls(out)
 
@@ -145,22 +155,13 @@ def thin(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Drop steps. Every step that stays restores as before."""
+    from yalm_jax.excp import locking
     from yalm_jax.excp import thin as thinning
-    from yalm_jax.train.run_folder import RunFolder
 
     require(keep_every or keep_last, "Say what to keep, with --keep-every, --keep-last or both.")
-    directory, steps = (
-        _directory(run),
-        [number for number, step in _steps(run).items() if step.is_committed()],
-    )
-    keep = {*steps[-(keep_last or 1) :], *(step for step in steps if keep_every and step % keep_every == 0)}
-    owner = RunFolder(Path(directory).parent)
-    with (
-        owner.locked()
-        if owner.config_file.is_file() and owner.metrics_file.exists()
-        else contextlib.nullcontext()
-    ):
-        outcome = thinning.thin(directory, keep, dry_run)
+    directory = _directory(run)
+    with locking.lock(directory) if Path(directory, locking.LOCK_FILE).exists() else contextlib.nullcontext():
+        outcome = thinning.thin(directory, keep_last or 1, keep_every, dry_run)
     results.print(f"{'Would drop' if dry_run else 'Dropped'} steps: {_listed(outcome.dropped)}.")
     if outcome.needed:
         results.print(f"Kept, because later steps are decoded from them: {_listed(outcome.needed)}.")
@@ -175,16 +176,20 @@ def _directory(run: str) -> str:
     require(epath.Path(address).is_dir(), f"{run} is not a folder. Give a run folder or its checkpoints.")
     if epath.Path(address, "checkpoints").is_dir():
         return f"{address}/checkpoints"
-    found = any(step.items() for step in folder.list_steps(address).values())
-    require(found, f"{run} holds no ExCP checkpoints. `yalm ckpt compress` makes them from stock Orbax ones.")
-    return address
+    if any(step.items() for step in folder.find_steps(address).values()):
+        return address
+    step = folder.Step(*posixpath.split(address))
+    require(not step.items(), f"{run} is a single step. Give the folder that holds it, {step.folder}.")
+    raise UserError(
+        f"{run} holds no ExCP checkpoints. `yalm ckpt compress` makes them from stock Orbax ones."
+    )
 
 
 def _steps(run: str) -> dict[int, "Step"]:
     from yalm_jax.excp import folder, storage
 
     directory = _directory(run)
-    steps = folder.list_steps(directory)
+    steps = folder.find_steps(directory)
     if not storage.is_local(directory):  # some object stores go on listing a deleted step's empty directories
         steps = {number: step for number, step in steps.items() if step.is_committed() or step.items()}
     require(steps, f"{run} has no checkpoint yet.")

@@ -7,8 +7,19 @@ public surface; its modules are internal.
 from yalm_jax.excp.chain import Chain
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.handler import Handler, Restore, Save
+from yalm_jax.excp.locking import lock
 from yalm_jax.excp.retention import KeepAncestors
 from yalm_jax.excp.roles import Roles
 from yalm_jax.excp.seeded import Normal
 
-__all__ = ["Chain", "CheckpointError", "Handler", "KeepAncestors", "Normal", "Restore", "Roles", "Save"]
+__all__ = [
+    "Chain",
+    "CheckpointError",
+    "Handler",
+    "KeepAncestors",
+    "Normal",
+    "Restore",
+    "Roles",
+    "Save",
+    "lock",
+]

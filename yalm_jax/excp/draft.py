@@ -15,7 +15,7 @@ from yalm_jax.excp.pieces import Piece
 FILE_BYTES = 1 << 26
 """Content before compression at which a blob is closed. It bounds the writer's buffer."""
 HOST_FILE_BYTES = 1 << 23
-"""Where the state shares the host's memory: malloc may keep a blob's worth for each of TensorStore's threads."""
+"""For a state in host memory, where malloc may keep a blob's worth for each of TensorStore's threads."""
 
 Packer = Callable[[np.ndarray], bytes]
 
@@ -89,7 +89,10 @@ class Draft:
                 f"{directory}/{name}", container.pack(header, pieces.in_threads(_pack, blob.records))
             )
         if jax.process_index() == 0:
-            storage.write(f"{directory}/{MANIFEST}", container.pack(manifest.to_json()))
+            header = manifest.to_json()
+            with container.parsing(f"The manifest of step {manifest.step}"):
+                Manifest.from_json(header)  # never commit what a reader would refuse
+            storage.write(f"{directory}/{MANIFEST}", container.pack(header))
 
 
 def require_storable(leaves: Mapping[trees.Path, Any]) -> None:

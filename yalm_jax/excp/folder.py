@@ -6,6 +6,7 @@ import re
 
 from etils import epath
 
+from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.manifest import MANIFEST, STATE, WEIGHTS
 
 COMMIT_MARKER = "commit_success.txt"
@@ -33,11 +34,12 @@ class Step:
     def has(self, item: str) -> bool:
         return epath.Path(self.directory, item).exists()
 
+    def all_items(self) -> list[str]:
+        return sorted(child.name for child in epath.Path(self.directory).iterdir() if child.is_dir())
+
     def items(self) -> list[str]:
         """The items that this handler wrote, those that have lost a file too."""
-        directory = epath.Path(self.directory)
-        children = [child for child in directory.iterdir() if child.is_dir()] if directory.is_dir() else []
-        return sorted(child.name for child in children if any((child / name).exists() for name in _OWN_FILES))
+        return [item for item in self.all_items() if any(self.has(f"{item}/{name}") for name in _OWN_FILES)]
 
 
 def locate(item_directory: str) -> tuple[Step, str]:
@@ -47,22 +49,27 @@ def locate(item_directory: str) -> tuple[Step, str]:
     return Step(folder, _TEMPORARY_SUFFIX.sub("", step)), _TEMPORARY_SUFFIX.sub("", item)
 
 
-def list_steps(folder: str) -> dict[int, Step]:
-    """By number, oldest first. Listing does not show whether a step is committed."""
-    names = [child.name for child in epath.Path(folder).iterdir()] if epath.Path(folder).is_dir() else []
-    steps = [Step(folder, name) for name in names if not _TEMPORARY_SUFFIX.search(name)]
-    return dict(sorted({step.number: step for step in steps if step.number is not None}.items()))
+def list_steps(folder: str, prefix: str = "") -> dict[int, Step]:
+    """The directories named PREFIX and a number, oldest first, whether committed or not."""
+    steps = {_parse(step.name): step for step in _numbered_directories(folder)}
+    return dict(sorted((n, step) for (start, n), step in steps.items() if start == prefix and n is not None))
+
+
+def find_steps(folder: str) -> dict[int, Step]:
+    """The steps of a folder whose prefix is not known. Beside plain numbers, `best_2024` is no step."""
+    prefixes = sorted({_parse(step.name)[0] for step in _numbered_directories(folder)}) or [""]
+    if prefixes[0] and len(prefixes) > 1:
+        raise CheckpointError(
+            f"{folder} holds several numbered series ({', '.join(prefixes)}). Move all but one elsewhere."
+        )
+    return list_steps(folder, prefixes[0])
 
 
 def siblings(step: Step) -> dict[int, Step]:
     """The other steps of the same series."""
-    if step.number is None:
-        return {}
-    return {
-        number: other
-        for number, other in list_steps(step.folder).items()
-        if are_siblings(other.name, step.name)
-    }
+    prefix, own = _parse(step.name)
+    steps = {} if own is None else list_steps(step.folder, prefix)
+    return {number: other for number, other in steps.items() if number != own}
 
 
 def are_siblings(first: str, second: str) -> bool:
@@ -70,6 +77,14 @@ def are_siblings(first: str, second: str) -> bool:
     (first_prefix, first_number), (second_prefix, second_number) = _parse(first), _parse(second)
     numbered = first_number is not None and second_number is not None
     return numbered and first_prefix == second_prefix and first_number != second_number
+
+
+def _numbered_directories(folder: str) -> list[Step]:
+    children = epath.Path(folder).iterdir() if epath.Path(folder).is_dir() else []
+    numbered = [
+        child for child in children if _STEP_NAME.fullmatch(_TEMPORARY_SUFFIX.sub("-tmp", child.name))
+    ]
+    return [Step(folder, child.name) for child in numbered if child.is_dir()]
 
 
 def _parse(name: str) -> tuple[str, int | None]:

@@ -12,6 +12,7 @@ from orbax.checkpoint.experimental import v1
 
 from yalm_jax.excp import storage
 from yalm_jax.excp.chain import Chain
+from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.reader import Checkpoint
 from yalm_jax.excp.restore import abstract_tree, restore
 
@@ -53,6 +54,13 @@ class Save(ocp.args.CheckpointArgs):
     state: Any
     chain: Chain = dataclasses.field(default_factory=Chain)
 
+    # Having these two methods keeps v1 from handing an item named "state" to its own pytree handler.
+    async def save(self, directory: Any) -> Awaitable[None]:
+        return self._start(await directory.await_creation())
+
+    async def load(self, directory: epath.Path) -> Awaitable[None]:
+        raise CheckpointError("excp.Save only saves. Load with excp.Restore.")
+
     def _start(self, directory: epath.Path) -> Any:
         return asyncio.to_thread(self.chain._prepare(self.state, storage.absolute(directory)))
 
@@ -80,7 +88,7 @@ class HandlerV1:
     """For `save_checkpointables` and `load_checkpointables`."""
 
     async def save(self, directory: Any, checkpointable: Save) -> Awaitable[None]:
-        return checkpointable._start(await directory.await_creation())
+        return await checkpointable.save(directory)
 
     async def load(
         self, directory: epath.Path, abstract_checkpointable: Restore | None = None

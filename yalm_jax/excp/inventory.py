@@ -71,7 +71,7 @@ def take_inventory(directory: str) -> Inventory:
     sizes = {address: size for address, _, size in found}
     entries = [
         _describe(Entry(number, item), f"{step.directory}/{item}", sizes)
-        for number, step in folder.list_steps(directory).items()
+        for number, step in folder.find_steps(directory).items()
         for item in step.items()
     ]
     return Inventory(entries, sum({identity: size for _, identity, size in found}.values()))

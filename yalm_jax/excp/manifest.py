@@ -211,7 +211,7 @@ def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> Array | Valu
 
 
 def _text(value: Any) -> str:
-    _check(isinstance(value, str) and value.isprintable(), "a name is not text")
+    _check(isinstance(value, str) and b"\0" not in value.encode(), "a name is not text")
     return value
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from yalm_jax.excp import boxes, processes, trees
 from yalm_jax.excp.errors import CheckpointError, DamagedError
@@ -72,7 +73,12 @@ def _require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Non
         nearest = difflib.get_close_matches(name, [trees.show(stored) for stored in leaves], 1, 0)
         hint = f" The nearest is {nearest[0]}." if nearest else ""
         raise CheckpointError(f"{checkpoint.directory} has no leaf {name}, which the target asks for.{hint}")
-    stored: Any = _abstract(leaf) if isinstance(leaf := leaves[path], Array) else leaf
+    stored: Any = leaves[path]
+    if isinstance(stored, Array):
+        # Orbax's own abstract trees describe a random key by its raw data.
+        stored = (
+            _abstract(stored) if trees.is_key(target) else jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+        )
     stored_shape, target_shape = getattr(stored, "shape", ()), tuple(getattr(target, "shape", ()))
     if stored_shape != target_shape:
         raise CheckpointError(
@@ -96,7 +102,13 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
         # A counter is often a Python number when saved and an array in the target, or the reverse.
         if isinstance(leaf, str | bytes) or not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
             return leaf
-        return jax.device_put(np.asarray(leaf, target.dtype), sharding)
+        with np.errstate(invalid="ignore"):
+            number = np.asarray(leaf).astype(target.dtype)
+        if not jnp.issubdtype(target.dtype, jnp.inexact) and number.item() != leaf:
+            raise CheckpointError(
+                f"{trees.show(path)} is {leaf}, which the target's {target.dtype} cannot hold."
+            )
+        return _assemble((), sharding, lambda _: number) if sharding else jax.device_put(number)
 
     dtype = leaf.dtype if leaf.container == "key" else getattr(target, "dtype", leaf.dtype)
 
@@ -104,8 +116,9 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
         return checkpoint.read(path, box).astype(dtype, copy=False)
 
     if leaf.container == "key":
-        wrap = jax.tree_util.Partial(jax.random.wrap_key_data, impl=leaf.key_impl)
-        return wrap(read()) if sharding is None else jax.jit(lambda: wrap(read()), out_shardings=sharding)()
+        with jax.set_mesh(None):  # a key may have been made before the caller's mesh
+            data = read() if sharding is None else _assemble(leaf.shape, sharding, read)
+            return jax.random.wrap_key_data(data, impl=leaf.key_impl)
     # JAX would silently narrow a 64-bit array unless it is told to keep them.
     fits_jax = jax.dtypes.canonicalize_dtype(dtype) == dtype
     if sharding is not None and fits_jax:
@@ -126,7 +139,10 @@ def _assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any
     shards = []
     for box, devices in holders.items():
         values = read(box)
-        shards += [jax.device_put(values, device) for device in devices]
+        shards += [
+            jax.device_put(values, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
+            for device in devices
+        ]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 

@@ -1,8 +1,8 @@
 """Which leaves are weights, and which are their moments. Only these are ever stored lossily."""
 
 import dataclasses
-import logging
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 
 from yalm_jax.excp import trees
 from yalm_jax.excp.errors import CheckpointError
@@ -13,8 +13,7 @@ MIN_LOSSY_SIZE = 128
 """Below this a codebook saves next to nothing."""
 MOMENT_FIELDS = {"mu": "first", "trace": "first", "nu": "second"}
 WEIGHT_FIELDS = ("params", "model")
-
-log = logging.getLogger(__name__)
+OPTIMIZER_KEY = re.compile(r"(^|_)(opt|optim|optimi[sz]er|adamw?|lamb)s?(_|\d|$)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,29 +75,44 @@ def _by_name(roles: Roles, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
 
 def _by_structure(flat: trees.Flat, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
     """Optax keeps each moment in a field `mu`, `nu` or `trace` that mirrors the weights' tree."""
+    nodes = {path[:length] for path in flat.leaves for length in range(len(path) + 1)}
+
+    def is_moment_field(field: Path) -> bool:
+        """The name alone proves nothing: a model or a normaliser may have a `mu` too."""
+        parent = field[:-1]
+        if field[-1] not in MOMENT_FIELDS or "params" in parent:
+            return False
+        siblings = {name for name in ("mu", "nu", "count", "params") if (*parent, name) in nodes}
+        return parent in flat.optax_nodes or any(map(OPTIMIZER_KEY.search, parent)) or siblings > {"mu", "nu"}
+
     candidates: dict[Path, Shapes] = defaultdict(dict)
     for path, shape in shapes.items():
-        field = next((index for index, key in enumerate(path) if key in MOMENT_FIELDS), None)
-        if field is not None and "params" not in path[:field]:
-            candidates[path[: field + 1]][path[field + 1 :]] = shape
+        root = next(filter(is_moment_field, (path[: length + 1] for length in range(len(path)))), None)
+        if root and path[:-1] not in flat.nnx_params:
+            candidates[root][path[len(root) :]] = shape
     in_moments = {root + suffix for root, members in candidates.items() for suffix in members}
     others = {path: shape for path, shape in shapes.items() if path not in in_moments}
 
+    mirrored = {root: _mirrored_root(root, members, others) for root, members in candidates.items()}
+    claims = {
+        root: [found + suffix for suffix in candidates[root]]
+        for root, found in mirrored.items()
+        if found is not None
+    }
+    claimed = Counter((root[-1], path) for root, paths in claims.items() for path in paths)
     moments: Mirrors = {}
     weights: set[Path] = set()
-    for root, members in candidates.items():
-        weight_root = _mirrored_root(root, members, others)
-        if weight_root is not None:
-            moments[MOMENT_FIELDS[root[-1]], root] = weight_root
-            weights.update(weight_root + suffix for suffix in members)
+    for root, paths in claims.items():
+        if all(claimed[root[-1], path] == 1 for path in paths):  # two optimizers cannot both be right
+            moments[MOMENT_FIELDS[root[-1]], root] = mirrored[root] or ()
+            weights.update(paths)
 
     # Frozen weights have no moments, and neither has any weight under plain SGD.
     named = {path[: path.index("params") + 1] for path in others if "params" in path[:3]}
     roots = [root for root in named if len(root) == min(map(len, named))]
     if len(roots) == 1:
         weights.update(roots[0] + suffix for suffix in _under(roots[0], others))
-    nnx_params = set(flat.nnx_params)
-    weights.update(path for path in others if path[:-1] in nnx_params and "opt_state" not in path)
+    weights.update(path for path in others if path[:-1] in flat.nnx_params and "opt_state" not in path)
     return moments, weights
 
 
@@ -106,7 +120,9 @@ def _mirrored_root(moment_root: Path, members: Shapes, others: Shapes) -> Path |
     """Where the weights of a moment tree are. An average or a gradient sum may mirror them too."""
     sample = next(iter(members))
     roots = [path[: len(path) - len(sample)] for path in others if path[len(path) - len(sample) :] == sample]
-    roots = [root for root in roots if _mirrors(members, root, others)]
+    # The optimizer's other fields, such as a running maximum, have the same shapes but are no weights.
+    outside = [root for root in roots if root[:-1] != moment_root[:-1] or root[-1:] in [(), ("params",)]]
+    roots = [root for root in outside if _mirrors(members, root, others)]
 
     def plausibility(root: Path) -> tuple[bool, bool, int]:
         shared = next(

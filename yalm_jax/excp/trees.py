@@ -19,7 +19,8 @@ _LEAF = "leaf"
 class Flat:
     skeleton: Any = None
     leaves: dict[Path, Any] = dataclasses.field(default_factory=dict)
-    nnx_params: list[Path] = dataclasses.field(default_factory=list)
+    nnx_params: set[Path] = dataclasses.field(default_factory=set)
+    optax_nodes: set[Path] = dataclasses.field(default_factory=set)
 
 
 def show(path: Path) -> str:
@@ -48,7 +49,9 @@ def flatten(tree: Any) -> Flat:
         if any(
             kind.__name__ == "Param" and kind.__module__.startswith("flax.") for kind in type(node).__mro__
         ):
-            flat.nnx_params.append(path)
+            flat.nnx_params.add(path)
+        if type(node).__module__.startswith("optax."):
+            flat.optax_nodes.add(path)
         entries = [[_plain_key(key), visit(child, path + path_of((key,)))] for (key,), child in children]
         return [type(node).__name__ if type(node) in _SEQUENCES.values() else "dict", entries]
 

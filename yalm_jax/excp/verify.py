@@ -55,4 +55,6 @@ def explain(error: DamagedError, directory: str) -> DamagedError:
     for number, other in reversed(folder.siblings(step).items()):
         if other.is_committed() and verifier.problem(f"{other.directory}/{item}") is None:
             return DamagedError(error.address, f"{problem}. The newest step that still restores is {number}")
-    return DamagedError(error.address, f"{problem}. No other step in {step.folder} restores")
+    return DamagedError(
+        error.address, f"{problem}. No other step in {step.folder} restores the item `{item}`"
+    )

@@ -27,5 +27,5 @@ def new_table(*columns: str) -> Table:
 
 
 def printable(text: str) -> str:
-    """Generated text can hold control characters, which a terminal would obey."""
+    """Generated or stored text can hold control characters, which a terminal would obey."""
     return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)

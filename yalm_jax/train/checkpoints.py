@@ -117,10 +117,13 @@ class Saver:
             self._report(step, error)
             return
         self._failure = None
-        # Orbax does not sync its commit, and the older exact state must outlive a power cut until then.
-        for directory in (self._folder.checkpoints / str(step), self._folder.checkpoints):
-            sync_directory(directory)
-        self._drop_old_exact()
+        try:
+            # Orbax does not sync its commit, and the older exact state must outlive a power cut until then.
+            for directory in (self._folder.checkpoints / str(step), self._folder.checkpoints):
+                sync_directory(directory)
+            self._drop_old_exact()
+        except OSError as error:
+            log.warning("Step %d is saved, but older exact copies stay for now: %s", step, error)
 
     def _drop_old_exact(self) -> None:
         holders = [step for step in list_steps(str(self._folder.checkpoints)).values() if step.has(EXACT)]

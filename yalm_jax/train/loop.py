@@ -43,7 +43,7 @@ def open_run(config: Config) -> Iterator["Run"]:
     folder = RunFolder(config.run_dir)
     tokenizer = store.tokenizer if store else None
     folder.require_compatible(config, tokenizer)
-    with folder.locked():
+    with excp.lock(folder.checkpoints):
         changed = folder.require_compatible(config, tokenizer)  # another launch may have come between
         yield Run(programs, folder, store or stdlib_store(config.data, folder.path), changed)
 

@@ -2,16 +2,14 @@
 
 import contextlib
 import datetime
-import fcntl
 import json
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from yalm_jax.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, Tokenizer, load_tokenizer
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import require
 from yalm_jax.excp.folder import list_steps
 from yalm_jax.model.config import SHAPE_KEYS
 from yalm_jax.train.config import Config
@@ -19,8 +17,6 @@ from yalm_jax.train.config_file import dump_config, flatten_config, load_config,
 
 FIXED_KEYS = (*(f"model.{key}" for key in SHAPE_KEYS), "optimizer.name", "seed", "seq_len")
 """The stored state depends on the first two kinds, and the order of the data on the last two."""
-
-log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -40,7 +36,8 @@ class RunFolder:
         elsewhere = "Choose another run_dir for a new run."
         require(self.path.is_dir() or not self.path.exists(), f"run_dir={self.path} is a file. {elsewhere}")
         if not (self.config_file.exists() and "version" in read_yaml(self.config_file)):
-            ours = [self.config_file, self.metrics_file, self.checkpoints, *self._tokenizer_files()]
+            ours = [self.config_file, self.metrics_file, *self._tokenizer_files()]
+            ours += [self.checkpoints] if list_steps(str(self.checkpoints)) else []
             taken = [path.name for path in ours if path.exists()]
             require(
                 not taken, f"{self.path} is not a run folder, but holds {' and '.join(taken)}. {elsewhere}"
@@ -61,23 +58,6 @@ class RunFolder:
             same_tokenizer = tokenizer.content == load_tokenizer(self.path).content
         require(same_tokenizer, f"Cannot resume {self.path}: its tokenizer is not this data's. {elsewhere}")
         return changed
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """One writer at a time. The system frees the lock when its holder dies, however that happens."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another process is already using {self.path}. Stop it first, or choose another run_dir."
-                ) from None
-            except OSError as error:
-                log.warning(
-                    "This file system has no locks (%s). Never start two trainers on one folder.", error
-                )
-            yield
 
     def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
         _replace(self.config_file, dump_config(config).encode())
