@@ -183,7 +183,7 @@ def test_compress_keeps_the_items_name_and_mixes_no_two_sources(yalm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "state", [{"x": np.zeros(0)}, {"x": b"raw"}, {"x": 10**30}, np.ones(3)], ids=range(4)
+    "state", [{"x": np.zeros(0)}, {"x": b"raw"}, {"x": 10**30}, jax.numpy.ones(3)], ids=range(4)
 )
 def test_what_stock_orbax_cannot_hold_is_said_in_words(yalm, tmp_path, state):
     save_all(tmp_path / "chain", {1: state})

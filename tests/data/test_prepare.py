@@ -2,6 +2,7 @@ import contextlib
 import gzip
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import fingerprint, flip_byte
 from yalm_jax.data import store as store_module
-from yalm_jax.data.documents import read_documents
+from yalm_jax.data.documents import find_files, read_documents
 from yalm_jax.data.prepare import prepare
 from yalm_jax.data.stdlib import stdlib_documents
 from yalm_jax.data.store import TokenStore
@@ -182,3 +183,19 @@ def test_a_vocabulary_in_yalms_style_matches_yandex():
     for case in json.loads((HERE / "yalm_reference/expected.json").read_bytes())["encode"]:
         assert [tokenizer.bos, *tokenizer.encode([case["text"]])[0]] == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["decoded"]
+
+
+def test_a_short_note_beside_a_book_is_not_the_whole_validation_split(tmp_path):
+    note = next(text for text in map(str, range(9999)) if zlib.crc32(text.encode()) < 0.01 * 2**32)
+    store = prepare(["a" * 9000, note], ByteTokenizer(), tmp_path / "out", 0.01)
+    assert (store.summaries["validation"].documents, store.summaries["validation"].tokens) == (1, 90)
+
+
+def test_a_folders_links_are_followed_and_what_is_left_out_is_said(tmp_path, caplog):
+    for name in ("in/part-00000", "real/a.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("text")
+    (tmp_path / "in/linked").symlink_to(tmp_path / "real")
+    (tmp_path / "real/back").symlink_to(tmp_path / "in")
+    assert find_files([tmp_path / "in"]) == [tmp_path / "in/linked/a.txt"]
+    assert "part-00000" in caplog.text

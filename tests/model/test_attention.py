@@ -43,8 +43,7 @@ def test_splash_matches_xla():
 @pytest.mark.parametrize("head_size", [64, 80, 128])
 def test_cudnn_matches_xla(head_size):
     fused = output_and_gradients(cudnn_attention, (2, 512, 4, head_size), jnp.bfloat16)
-    with jax.default_matmul_precision("highest"):
-        plain = output_and_gradients(xla_attention, (2, 512, 4, head_size), np.float32)
+    plain = output_and_gradients(xla_attention, (2, 512, 4, head_size), np.float32)
     for ours, exact in zip(fused, plain, strict=True):
         assert np.linalg.norm(ours - exact) < 1e-2 * np.linalg.norm(exact)
 

@@ -105,3 +105,11 @@ def test_gradients_are_reduced_in_fp32_and_weights_gathered_in_bf16(tmp_path):
     assert {dtype for dtype, _ in reductions} <= {"f32", "s32"}
     assert any(shape.endswith(f",{FFN}") for _, shape in reductions)
     assert {dtype for dtype, shape, kind in collectives if kind == "all-gather" and "," in shape} == {"bf16"}
+
+
+def test_fp32_is_not_rounded_on_accelerators():
+    step = equations(programs_of(*SIZES, "precision=fp32").trace_step(Shape(ROWS, LENGTH)).jaxpr.jaxpr)
+    precisions = {
+        equation.params["precision"] for equation in step if equation.primitive.name == "dot_general"
+    }
+    assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}

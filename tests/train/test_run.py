@@ -1,16 +1,19 @@
 """Whole runs through the command line, on 8 devices."""
 
+import itertools
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboardX.record_writer import RecordWriter
 
 import yalm_jax
 from tests.helpers import assert_same_bits, fingerprint, flip_byte, json_lines, random_rows
@@ -97,30 +100,35 @@ def test_a_run_resumes_unrolled_on_another_mesh(train, unbroken, tmp_path):
     train(tmp_path, "stop_at=35")
     train(tmp_path, "mesh={data: 2, fsdp: 1, tensor: 1}", "model.scan=false", "micro_batch=null")
     assert values(tmp_path)[-1]["val_loss"] == pytest.approx(values(unbroken)[-1]["val_loss"], rel=1e-3)
-    assert events(tmp_path, "resume")[0]["changed"]["model.scan"] is False
+    assert events(tmp_path, "resume")[0]["changed"]["model.scan"] == [True, False]
 
 
 def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp_path, monkeypatch):
     compiled, compile_step = [], Programs.compile_step
 
     class Sealed:
-        """A result that only the metrics thread may look into."""
+        """A result that only another thread may wait for or look into."""
 
-        def __init__(self, programs, shape):
-            compiled.append(shape)
-            self.step = compile_step(programs, shape)
+        def __init__(self, array):
+            self._array = array
 
-        def __call__(self, state, batch):
-            state, metrics = self.step(state, batch)
-            return state, {name: [value] for name, value in metrics.items()}
+        def __getattr__(self, name):
+            assert threading.current_thread() is not threading.main_thread(), f"the loop used {name}"
+            return getattr(self._array, name)
 
-    def unseal(writer, row):
-        assert loop.threading.current_thread() is not loop.threading.main_thread()
-        write(writer, {name: value[0] if isinstance(value, list) else value for name, value in row.items()})
+    def sealing(programs, shape):
+        compiled.append(shape)
+        step = compile_step(programs, shape)
 
-    write = loop.MetricsWriter._write
-    monkeypatch.setattr(Programs, "compile_step", lambda programs, shape: Sealed(programs, shape))
-    monkeypatch.setattr(loop.MetricsWriter, "_write", unseal)
+        def run(state, batch):
+            state, metrics = step(jax.tree.map(lambda leaf: getattr(leaf, "_array", leaf), state), batch)
+            is_saved = next(steps) in (10, 18)  # a save and an evaluation do need the state
+            return state if is_saved else jax.tree.map(Sealed, state), jax.tree.map(Sealed, metrics)
+
+        return run
+
+    steps = itertools.count(1)
+    monkeypatch.setattr(Programs, "compile_step", sealing)
     train(tmp_path, "stop_at=18")
     assert compiled == [(8, 32), (16, 64)]
     assert len(values(tmp_path)) == 18
@@ -206,9 +214,30 @@ def test_a_refused_new_run_makes_no_folder(train, tmp_path):
 
 
 def test_a_users_own_config_is_not_overwritten(train, tmp_path):
-    (tmp_path / "config.yaml").write_text("steps: 3\n")
+    (tmp_path / "config.yaml").write_text("version: 1\n")
     assert "is not a run folder" in train(tmp_path, code=1).err
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["steps: 3\n"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["version: 1\n"]
+
+
+def test_editing_the_runs_own_config_does_not_get_round_the_checks(yalm, copy):
+    config = copy / "config.yaml"
+    config.write_text(config.read_text().replace("heads: 8", "heads: 4"))
+    assert "trained with model.heads=8, not 4" in yalm("train", config, f"run_dir={copy}", code=1).err
+
+
+def test_a_launch_with_nothing_to_do_changes_nothing(train, unbroken):
+    before = fingerprint(unbroken)
+    assert "Nothing to do" in train(unbroken, "optimizer.lr=0.5").err
+    assert fingerprint(unbroken) == before
+
+
+def test_training_outlives_a_failing_tensorboard_file(train, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("Disk quota exceeded")
+
+    monkeypatch.setattr(RecordWriter, "flush", refuse)
+    assert train(tmp_path, "stop_at=3").err.count("Disk quota exceeded") == 1
+    assert len(values(tmp_path)) == 3
 
 
 def test_a_second_trainer_is_refused(train, yalm, unbroken):
@@ -290,10 +319,11 @@ def test_sigterm_saves_and_stops(unbroken, tmp_path):
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("step 1/40"))
+        process.stderr.close()  # as when the signal also ends `tee`
         process.terminate()
-        log = process.stderr.read()
     rows = values(tmp_path)
-    assert (process.returncode, f"Saved step {len(rows)} of 40" in log) == (128 + signal.SIGTERM, True)
+    assert process.returncode == 128 + signal.SIGTERM
+    assert (tmp_path / f"checkpoints/{len(rows)}/exact").exists()
     assert rows == values(unbroken)[: len(rows)]
 
 

@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -8,6 +9,9 @@ def train(
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings such as optimizer.lr=1e-3.")] = None,
 ) -> None:
     """Train a model. The same command resumes it."""
+    os.environ.setdefault(
+        "XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9"
+    )  # JAX would leave a quarter of a GPU unused
     from yalm_jax.report.progress import training_progress
     from yalm_jax.report.showcase import show_run
     from yalm_jax.train.config_file import load_config

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
+log = logging.getLogger(__name__)
+
 
 def find_files(inputs: Iterable[Path]) -> list[Path]:
     """Files as given, and for each folder its visible text and JSON Lines files in order of name."""
@@ -33,15 +36,14 @@ def find_files(inputs: Iterable[Path]) -> list[Path]:
             require(path.is_file(), f"{path} is not a regular file. Save its content to a file first.")
             files.append(path)
             continue
-        found = [
-            file
-            for file in sorted(path.rglob("*"))
-            if _suffix(file) in JSON_SUFFIXES + TEXT_SUFFIXES
-            and file.is_file()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
+        visible = sorted(_visible_files(path, frozenset()))
+        found = [file for file in visible if _suffix(file) in JSON_SUFFIXES + TEXT_SUFFIXES]
         suffixes = ", ".join(TEXT_SUFFIXES + JSON_SUFFIXES)
         require(found, f"{path} holds no file ending in {suffixes}. Name other text files one by one.")
+        if skipped := sorted(set(visible) - set(found)):
+            log.warning(
+                "Leaving out %d file(s) not ending in %s, such as %s.", len(skipped), suffixes, skipped[0]
+            )
         files += found
     return files
 
@@ -57,6 +59,14 @@ def read_documents(file: Path, field: str = "text") -> Iterator[str]:
             yield from (text for text in documents if text and not text.isspace())
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {file}: {error}. Check that the file is whole.") from None
+
+
+def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Follows links, but not in circles."""
+    if folder.resolve() not in above:
+        for child in folder.iterdir():
+            if not child.name.startswith("."):
+                yield from _visible_files(child, above | {folder.resolve()}) if child.is_dir() else [child]
 
 
 def _json_documents(stream: IO[str], file: Path, field: str) -> Iterator[str]:

@@ -78,8 +78,9 @@ def _fill(
         if (train.summary.documents + held_out.summary.documents) % PROGRESS_EVERY == 1:
             on_progress(train.summary.tokens + held_out.summary.tokens)
     require(train.summary.tokens >= 4, "The input holds no text, or too little to split.")
-    if not held_out.summary.tokens:  # a few long documents, such as one book
-        held_out.append(train.remove_tail(max(2, int(share * train.summary.tokens))), documents=0)
+    wanted = max(2, int(share * (train.summary.tokens + held_out.summary.tokens)))
+    if held_out.summary.tokens < wanted / 4:  # a few long documents, such as books
+        held_out.append(train.remove_tail(wanted - held_out.summary.tokens), documents=0)
     train.flush()
     held_out.flush()
 

@@ -51,7 +51,8 @@ def write_stock(manager: ocp.CheckpointManager, step: int, state: Any) -> None:
         manager.wait_until_finished()
     except (ValueError, TypeError, OverflowError) as error:
         raise CheckpointError(
-            f"Stock Orbax cannot store step {step}: {str(error)[:300]} Try --weights-only or --format safetensors."
+            f"Stock Orbax cannot store step {step}: {str(error)[:300]} "
+            "Try --weights-only or --format safetensors."
         ) from None
 
 

@@ -117,7 +117,7 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
 
     if leaf.container == "key":
         with jax.set_mesh(None):  # a key may have been made before the caller's mesh
-            data = read() if sharding is None else _assemble(leaf.shape, sharding, read)
+            data: Any = read() if sharding is None else _assemble(leaf.shape, sharding, read)
             return jax.random.wrap_key_data(data, impl=leaf.key_impl)
     # JAX would silently narrow a 64-bit array unless it is told to keep them.
     fits_jax = jax.dtypes.canonicalize_dtype(dtype) == dtype

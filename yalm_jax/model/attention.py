@@ -12,7 +12,7 @@ import numpy as np
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import Kernel, ModelConfig
 from yalm_jax.model.layers import dropout
-from yalm_jax.model.precision import Compute, attention_scores
+from yalm_jax.model.precision import Compute, attention_scores, matmul
 
 ROTARY_BASE = 10_000.0
 FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
@@ -36,7 +36,7 @@ def xla_attention(
 ) -> jax.Array:
     scores = attention_scores(q, k) * q.shape[-1] ** -0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -jnp.inf))
-    return jnp.einsum("bhqk,bkhc->bqhc", dropout(weights, rate, key).astype(v.dtype), v)
+    return matmul("bhqk,bkhc->bqhc", dropout(weights, rate, key).astype(v.dtype), v)
 
 
 def cudnn_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -92,13 +92,13 @@ def _obstacles(
 ) -> Iterable[str]:
     if FUSED_KERNELS.get(platform) != kernel:
         yield f"the devices are of type {platform}"
+    if compute.precision != "bf16":
+        yield "it needs precision=bf16"
     if config.dropout:
         yield "the fused kernels have no dropout"
     if kernel == "splash" and length % SPLASH_TILE:
         yield f"the length must be a multiple of {SPLASH_TILE}"
     if kernel == "cudnn":
-        if compute.precision != "bf16":
-            yield "cuDNN needs precision=bf16"
         if float(getattr(compute.layout.mesh.devices.flat[0], "compute_capability", 8)) < 8:
             yield "cuDNN needs an Ampere GPU or newer"
         q = jax.ShapeDtypeStruct((1, length, 1, config.head_size), compute.dtype)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model.precision import EMBEDDING_AXES, Compute, weight_gradient
+from yalm_jax.model.precision import EMBEDDING_AXES, Compute, matmul, weight_gradient
 
 
 def output_logits(features: jax.Array, table: jax.Array, bias: jax.Array, compute: Compute) -> jax.Array:
     """fp32 logits, from the working copies of the embedding and its bias."""
-    logits = jnp.einsum("bte,ve->btv", features, table, preferred_element_type=jnp.float32) + bias
+    logits = matmul("bte,ve->btv", features, table, wide=True) + bias
     return compute.layout.constrain(logits, ("batch", "sequence", "vocab"))
 
 
@@ -87,7 +87,8 @@ def _forward(
         loss, d_logits = _weighted_loss(logits, *chunk[1:])
         narrow = d_logits.astype(compute.dtype)
         d_table = compute.layout.constrain(weight_gradient(narrow, chunk[0]), EMBEDDING_AXES)
-        return jax.tree.map(jnp.add, sums, (loss, d_table, d_logits.sum((0, 1)))), narrow @ working_table
+        d_features = matmul("btv,ve->bte", narrow, working_table)
+        return jax.tree.map(jnp.add, sums, (loss, d_table, d_logits.sum((0, 1)))), d_features
 
     zeros = tuple(jnp.zeros(shape, jnp.float32) for shape in ((), table.shape, bias.shape))
     (loss, d_table, d_bias), d_features = jax.lax.scan(add_chunk, zeros, (features, targets, weights))

@@ -34,14 +34,22 @@ class Compute:
         return self.layout.gather(weight.astype(self.dtype), axes)
 
 
+def matmul(subscripts: str, left: jax.Array, right: jax.Array, wide: bool = False) -> jax.Array:
+    """An einsum, with an fp32 result if `wide`. Left alone, accelerators would round fp32 operands."""
+    precision = "highest" if left.dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32 if wide else None
+    )
+
+
 def weight_gradient(left: jax.Array, right: jax.Array) -> jax.Array:
     """The sum over all tokens of the outer products, in fp32."""
-    return jnp.einsum("bti,bto->io", left, right, preferred_element_type=jnp.float32)
+    return matmul("bti,bto->io", left, right, wide=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def affine(compute: Compute, axes: Axes, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    return x @ compute.fetch(kernel, axes) + compute.fetch(bias, axes[1:])
+    return matmul("bti,io->bto", x, compute.fetch(kernel, axes)) + compute.fetch(bias, axes[1:])
 
 
 def _affine_forward(
@@ -55,7 +63,8 @@ def _affine_backward(compute: Compute, axes: Axes, saved: Any, dy: jax.Array) ->
     x, kernel, bias = saved
     d_kernel = compute.layout.constrain(weight_gradient(x, dy), axes)
     d_bias = compute.layout.constrain(dy.sum((0, 1), dtype=jnp.float32), axes[1:])
-    return dy @ compute.fetch(kernel, axes).T, d_kernel.astype(kernel.dtype), d_bias.astype(bias.dtype)
+    dx = matmul("bto,io->bti", dy, compute.fetch(kernel, axes))
+    return dx, d_kernel.astype(kernel.dtype), d_bias.astype(bias.dtype)
 
 
 affine.defvjp(_affine_forward, _affine_backward)
@@ -86,13 +95,13 @@ lookup.defvjp(_lookup_forward, _lookup_backward)
 @jax.custom_vjp
 def attention_scores(q: jax.Array, k: jax.Array) -> jax.Array:
     """fp32 scores. Their gradient is narrowed again, or the backward matmuls would run in fp32."""
-    return jnp.einsum("bqhc,bkhc->bhqk", q, k, preferred_element_type=jnp.float32)
+    return matmul("bqhc,bkhc->bhqk", q, k, wide=True)
 
 
 def _scores_backward(saved: tuple[jax.Array, jax.Array], d_scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     q, k = saved
     d_scores = d_scores.astype(q.dtype)
-    return jnp.einsum("bhqk,bkhc->bqhc", d_scores, k), jnp.einsum("bhqk,bqhc->bkhc", d_scores, q)
+    return matmul("bhqk,bkhc->bqhc", d_scores, k), matmul("bhqk,bqhc->bkhc", d_scores, q)
 
 
 attention_scores.defvjp(lambda q, k: (attention_scores.fun(q, k), (q, k)), _scores_backward)

@@ -1,14 +1,38 @@
 """The terminal: results on standard output, progress and log lines on standard error."""
 
+import contextlib
 import logging
+import sys
+from typing import IO, Any, cast
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+
+class _Expendable:
+    """Standard error, whose loss must not stop a run: Ctrl-C also ends the `tee` that reads it."""
+
+    @property
+    def _stream(self) -> IO[str]:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a live display redirects it to us
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 # Without markup, brackets in a user's paths and text stay text.
-results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-messages = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+results = Console(**_PLAIN)
+messages = Console(file=cast(IO[str], _Expendable()), **_PLAIN)
 
 
 class LogHandler(logging.Handler):

@@ -136,9 +136,11 @@ class Saver:
     def _report(self, step: int, error: Exception) -> None:
         self._failure = f"Step {step} was not saved: {str(error).rstrip('.')}."
         log.error("%s Earlier checkpoints are unharmed.", self._failure)
-        with contextlib.suppress(OSError):  # a full disk refuses this too
+        for remains in self._folder.checkpoints.glob(f"{step}.orbax-checkpoint-tmp*"):
+            shutil.rmtree(remains, ignore_errors=True)  # on a full disk, the logs need the room
+        with contextlib.suppress(OSError):
             self._folder.record_event("save_failed", step=step, problem=str(error))
-        self._manager = None  # it still lists the failed step; a new one also clears the remains away
+        self._manager = None  # it may still list the failed step
 
 
 def _set_aside(step: Step, folder: RunFolder) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from yalm_jax.data.tokenizer import VOCAB_RANGE
 from yalm_jax.errors import require, require_at_least
 from yalm_jax.excp.chain import KEYFRAME_EVERY, Codec
 from yalm_jax.model.config import ModelConfig
@@ -25,7 +26,11 @@ class DataConfig:
     """SentencePiece pieces to train on that source; 0 uses bytes."""
 
     def __post_init__(self) -> None:
-        require_at_least(0, self, "data.", "stdlib_chars", "stdlib_vocab")
+        require_at_least(0, self, "data.", "stdlib_chars")
+        require(
+            not self.stdlib_vocab or self.stdlib_vocab in VOCAB_RANGE,
+            f"data.stdlib_vocab must be 0, or from {VOCAB_RANGE[0]} to {VOCAB_RANGE[-1]}.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)

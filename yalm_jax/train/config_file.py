@@ -40,13 +40,13 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         name = str(source).lower()
         require(name in shipped, f"{source} is neither a file nor a shipped config ({', '.join(shipped)}).")
         file = shipped[name]
-    values = {"run_dir": f"runs/{file.stem}", **read_yaml(file)}
+    values = {"run_dir": f"runs/{file.stem}", **_read_yaml(file)}
     for override in overrides:
         _apply(override, values)
     return _convert(values, Config, "")
 
 
-def read_yaml(file: Path) -> dict[str, Any]:
+def _read_yaml(file: Path) -> dict[str, Any]:
     require(
         file.stat().st_size <= MAX_BYTES, f"{file} is larger than {MAX_BYTES} bytes, too large for a config."
     )

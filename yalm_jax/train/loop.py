@@ -12,6 +12,7 @@ from typing import Any
 from yalm_jax import excp
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.train.checkpoints import Saver, restore_newest
 from yalm_jax.train.config import Config
@@ -41,7 +42,7 @@ def open_run(config: Config) -> Iterator["Run"]:
     config = with_vocabulary(config, store)
     programs = Programs(config, build_mesh(config.mesh))
     folder = RunFolder(config.run_dir)
-    tokenizer = store.tokenizer if store else None
+    tokenizer = store.tokenizer if store else None if config.data.stdlib_vocab else ByteTokenizer()
     folder.require_compatible(config, tokenizer)
     with excp.lock(folder.checkpoints):
         changed = folder.require_compatible(config, tokenizer)  # another launch may have come between
@@ -59,8 +60,8 @@ class Run:
         rows = validation_rows(store.split("validation"), self.config.seq_len, self.config.eval.tokens)
         self._validation = programs.batcher.place(*rows)
         self._describe()
-        self.state, self.progress = self._resume(changed)
-        folder.record_setup(self.config, store.tokenizer)
+        self._changed = changed
+        self.state, self.progress, self._restored_kind = self._resume()
 
     @functools.cached_property
     def evaluate(self) -> Callable[[Any], Any]:
@@ -78,6 +79,7 @@ class Run:
         if not steps:
             log.info("Nothing to do: the run is at step %d. Raise steps or stop_at to go on.", progress.step)
             return
+        self._record_launch()
         shapes = curriculum.shapes(steps[0], steps[-1])
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
         compiled = {shape: self.programs.compile_step(shape) for shape in shapes}
@@ -112,18 +114,27 @@ class Run:
         self.folder.record_event("finish" if progress.step == config.steps else "stop", step=progress.step)
         log.info("Saved step %d of %d in %s.", progress.step, config.steps, self.folder.path)
 
-    def _resume(self, changed: dict[str, Any]) -> tuple[State, Progress]:
+    def _resume(self) -> tuple[State, Progress, str | None]:
         target = {**self.programs.abstract_state, "progress": dataclasses.asdict(Progress())}
         restored = restore_newest(self.folder, self.config.checkpoint, target)
         if restored is None:
-            self.folder.record_event("start", step=0)
-            return self.programs.initial_state(), Progress()
+            return self.programs.initial_state(), Progress(), None
         state, kind = restored
         progress = Progress(**state.pop("progress"))
         fidelity = "exact" if kind == "exact" else f"lossy, from a {kind} of the compressed chain"
         log.info("Resuming from step %d (%s).", progress.step, fidelity)
-        self.folder.record_event("resume", step=progress.step, kind=kind, changed=changed)
-        return state, progress
+        return state, progress, kind
+
+    def _record_launch(self) -> None:
+        self.folder.record_setup(self.config, self.store.tokenizer)
+        if self._restored_kind is None:
+            self.folder.record_event("start", step=0)
+            return
+        self.folder.record_event(
+            "resume", step=self.progress.step, kind=self._restored_kind, changed=self._changed
+        )
+        for key, (old, new) in self._changed.items():
+            log.info("%s was %s, and is now %s.", key, old, new)
 
     def _new_chain(self) -> excp.Chain:
         options = self.config.checkpoint
@@ -145,21 +156,19 @@ class Run:
 
     @contextlib.contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM saves and stops; a second one has its usual effect."""
+        """The first Ctrl-C or SIGTERM saves and stops; a second one ends the process at once."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
 
-        def put_back() -> None:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
         def stop(number: int, _frame: Any) -> None:
             self.stopped_by = number
-            put_back()
+            for either in before:
+                signal.signal(either, signal.SIG_DFL)
 
         for number in before:
             signal.signal(number, stop)
         try:
             yield
         finally:
-            put_back()
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -9,15 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
-from tensorboardX import SummaryWriter
-
 from yalm_jax.errors import UserError
+from yalm_jax.train.board import Board
 from yalm_jax.train.config import Config
 from yalm_jax.train.run_folder import RunFolder
 
-MAX_STEPS_AHEAD = 8
-"""How far the host may run ahead of the devices."""
+MAX_STEPS_AHEAD = 2
+"""How far the host may run ahead of the devices: enough to keep them busy, and no more."""
 
 Row = dict[str, Any]
 
@@ -34,7 +32,7 @@ class MetricsWriter:
         self._folder, self._config, self._peak_flops, self._on_row = folder, config, peak_flops, on_row
         folder.keep_metrics_until(done)
         self._file = folder.metrics_file.open("a", buffering=1)
-        self._board = SummaryWriter(str(folder.tensorboard), purge_step=done + 1, flush_secs=30)
+        self._board = Board(folder.tensorboard, first_step=done + 1)
         self._thread = ThreadPoolExecutor(1, "metrics")
         self._waiting: collections.deque[Future[None]] = collections.deque()
         self._failed = False
@@ -60,7 +58,7 @@ class MetricsWriter:
     def _write(self, row: Row) -> None:
         if self._failed:
             return
-        row = {key: value.item() if isinstance(value, jax.Array) else value for key, value in row.items()}
+        row = {key: value if isinstance(value, int) else value.item() for key, value in row.items()}
         now = time.perf_counter()
         speed = row["batch_size"] * row["seq_len"] / (now - self._previous_time)
         self._previous_time = now
@@ -72,11 +70,10 @@ class MetricsWriter:
             self._folder.record_event("diverged", step=row["step"])
             raise UserError(
                 f"Step {row['step']} has loss {row['loss']} and gradient norm {row['grad_norm']}, so the run "
-                "stops and saves nothing more. Lower optimizer.lr, and resume from the newest checkpoint."
+                "stops and saves nothing more. Resume with a lower optimizer.lr. To go back further, first "
+                f"move the later steps out of {self._folder.checkpoints}."
             )
         finite = {key: value for key, value in row.items() if value is not None and math.isfinite(value)}
         self._file.write(json.dumps({key: finite.get(key) for key in row}) + "\n")  # JSON has no NaN
-        for key, value in finite.items():
-            if key != "step":
-                self._board.add_scalar(key, value, row["step"])
+        self._board.add(finite.pop("step"), finite)
         self._on_row(row)

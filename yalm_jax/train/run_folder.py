@@ -13,7 +13,7 @@ from yalm_jax.errors import require
 from yalm_jax.excp.folder import list_steps
 from yalm_jax.model.config import SHAPE_KEYS
 from yalm_jax.train.config import Config
-from yalm_jax.train.config_file import dump_config, flatten_config, load_config, read_yaml
+from yalm_jax.train.config_file import dump_config, flatten_config, load_config
 
 FIXED_KEYS = (*(f"model.{key}" for key in SHAPE_KEYS), "optimizer.name", "seed", "seq_len")
 """The stored state depends on the first two kinds, and the order of the data on the last two."""
@@ -23,35 +23,38 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config_file = self.path / "config.yaml"
+        # People edit config.yaml and launch it, so what the checkpoints were trained with is kept apart.
+        self._launch_file = self.path / "last-launch.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
 
     def read_config(self) -> Config:
-        require(self.config_file.is_file(), f"{self.path} is not a run folder: it has no config.yaml.")
-        return load_config(self.config_file)
+        file = self._launch_file if self._launch_file.exists() else self.config_file
+        require(file.is_file(), f"{self.path} is not a run folder: it has no config.yaml.")
+        return load_config(file)
 
-    def require_compatible(self, config: Config, tokenizer: Tokenizer | None) -> dict[str, Any]:
-        """Returns the keys that differ from the last launch. It writes nothing."""
+    def require_compatible(self, config: Config, tokenizer: Tokenizer | None) -> dict[str, tuple[Any, Any]]:
+        """The old and new value of each key that changed. `tokenizer` is None if it is yet to be trained."""
         elsewhere = "Choose another run_dir for a new run."
         require(self.path.is_dir() or not self.path.exists(), f"run_dir={self.path} is a file. {elsewhere}")
-        if not (self.config_file.exists() and "version" in read_yaml(self.config_file)):
-            ours = [self.config_file, self.metrics_file, *self._tokenizer_files()]
-            ours += [self.checkpoints] if list_steps(str(self.checkpoints)) else []
-            taken = [path.name for path in ours if path.exists()]
-            require(
-                not taken, f"{self.path} is not a run folder, but holds {' and '.join(taken)}. {elsewhere}"
-            )
-            return {}
-        if not list_steps(str(self.checkpoints)):
+        has_steps = bool(list_steps(str(self.checkpoints)))
+        if not self._launch_file.exists():
+            ours = [self.config_file, self.metrics_file, *self._tokenizer_files()] + [
+                self.checkpoints
+            ] * has_steps
+            taken = " and ".join(path.name for path in ours if path.exists())
+            require(not taken, f"{self.path} is not a run folder, but holds {taken}. {elsewhere}")
+        if not has_steps:
             return {}
         before = flatten_config(self.read_config())
-        changed = {key: value for key, value in flatten_config(config).items() if value != before[key]}
-        conflicts = [f"{key}={before[key]}, not {changed[key]}" for key in FIXED_KEYS if key in changed]
-        require(
-            not conflicts,
-            f"Cannot resume {self.path}: it was trained with {'; '.join(conflicts)}. {elsewhere}",
+        changed = {
+            key: (before[key], new) for key, new in flatten_config(config).items() if new != before[key]
+        }
+        conflicts = "; ".join(
+            "{}={}, not {}".format(key, *changed[key]) for key in FIXED_KEYS if key in changed
         )
+        require(not conflicts, f"Cannot resume {self.path}: it was trained with {conflicts}. {elsewhere}")
         if tokenizer is None:
             same_tokenizer = not changed.keys() & {"data.path", "data.stdlib_chars", "data.stdlib_vocab"}
         else:
@@ -60,7 +63,8 @@ class RunFolder:
         return changed
 
     def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
-        _replace(self.config_file, dump_config(config).encode())
+        for file in (self._launch_file, self.config_file):
+            _replace(file, dump_config(config).encode())
         _replace(self.path / tokenizer.file_name, tokenizer.content)
         for stale in self._tokenizer_files():
             if stale.name != tokenizer.file_name:
