@@ -28,7 +28,6 @@ from yalm_jax.excp.inventory import take_inventory
 
 METHODS = ("stock", "paper", "lossless")
 COLUMNS = 2048
-MAX_ROWS = 1024
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
@@ -44,11 +43,13 @@ def advance(weight: Any, first: Any, second: Any, noise: Any, shift: Any, gradie
 
 class Workload:
     def __init__(self, parameters: float, gradient: float) -> None:
-        whole, rest = divmod(round(parameters / COLUMNS), MAX_ROWS)
-        self.noise, self.gradient = jax.random.normal(jax.random.key(0), (MAX_ROWS, COLUMNS)), gradient
+        # On a CPU small matrices keep the update's own temporaries out of the memory figure.
+        max_rows = 1024 if jax.default_backend() == "cpu" else 8192
+        whole, rest = divmod(round(parameters / COLUMNS), max_rows)
+        self.noise, self.gradient = jax.random.normal(jax.random.key(0), (max_rows, COLUMNS)), gradient
         self.tensors = [
             (0.02 * self.noise[:rows], jnp.zeros((rows, COLUMNS)), jnp.zeros((rows, COLUMNS)))
-            for rows in [MAX_ROWS] * whole + [rest] * bool(rest)
+            for rows in [max_rows] * whole + [rest] * bool(rest)
         ]
         self.parameters = sum(tensor[0].size for tensor in self.tensors)
 

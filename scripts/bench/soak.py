@@ -77,14 +77,14 @@ class Soak:
     def kill_once(self) -> None:
         during_startup, with_errors = self.rng.random() < 0.15, self.rng.random() < 0.4
         delays = [self.rng.random() for _ in range(3)]
-        process, start = self.launch(self.run.path), time.monotonic()
+        process, start = self.launch(self.run.path), time.time()
         if during_startup:
             time.sleep(delays[0] * self.startup_seconds)
         else:
             while process.is_alive() and not self.log.with_suffix(".training").exists():
-                check(time.monotonic() - start < PATIENCE_SECONDS, "a launch hangs")
+                check(time.time() - start < PATIENCE_SECONDS, "a launch hangs")
                 time.sleep(0.01)
-            self.startup_seconds = time.monotonic() - start
+            self.startup_seconds = time.time() - start
             if with_errors and process.is_alive():
                 limits = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
                 resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (FILE_LIMIT, limits[1]))
@@ -96,7 +96,8 @@ class Soak:
         check(process.exitcode == -signal.SIGKILL, f"a launch ended by itself:\n{self.log.read_text()}")
         self.counts["kills"] += 1
         self.counts["kills during start-up"] += during_startup
-        self.counts["kills that left a save half-written"] += any(self.run.checkpoints.glob("*-tmp"))
+        remains = self.run.checkpoints.glob("*-tmp")
+        self.counts["kills during a save"] += any(path.stat().st_mtime > start for path in remains)
         self.audit()
 
     def audit(self) -> None:

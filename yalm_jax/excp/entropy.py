@@ -11,7 +11,7 @@ SPARSE_BELOW = 0.5
 LONG_RUN = 255
 _SPARSE_HEADER = struct.Struct("<BI")
 
-# Symbols have no repeats worth matching; short chance matches would only spoil the Huffman stage.
+# Records have few repeats. Looking for short ones is slow, and chance matches spoil the Huffman stage.
 _HUFFMAN_ONLY = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
@@ -32,7 +32,7 @@ def decompress(frame: bytes | memoryview, limit: int) -> bytes:
 def pack_exact(values: np.ndarray) -> bytes:
     """Groups the first bytes of all values, then the second, so that exponents compress together."""
     planes = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, values.itemsize).T
-    return compress(np.ascontiguousarray(planes).reshape(-1), level=1)
+    return compress(np.ascontiguousarray(planes).reshape(-1))
 
 
 def unpack_exact(record: bytes, dtype: np.dtype, count: int) -> np.ndarray:
