@@ -20,6 +20,8 @@ from yalm_jax.excp.tensor import Reference, Tensor
 
 Codec = Literal["paper", "lossless"]
 KEYFRAME_EVERY = 32
+MIN_SIZE_TO_WARN = 4096
+"""A norm's few entries often move all alike for a while, and catch up later."""
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +100,7 @@ class Chain:
         draft = Draft()
         for tensor in tensors:
             paper.encode(tensor, draft)
-            if tensor.pruned_away:
+            if tensor.pruned_away and tensor.weight.size >= MIN_SIZE_TO_WARN:
                 self._say_once(
                     f"The paper's pruning dropped nearly all of the change in {trees.show(tensor.path)}, "
                     "so its restored values lag behind. Save less often, or use the lossless codec."

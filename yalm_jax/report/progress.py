@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
+import collections
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -19,12 +20,16 @@ def training_progress(done: int, last: int) -> Iterator[Callable[[dict[str, Any]
     bar = Progress(*columns, console=messages, disable=not messages.is_terminal, transient=True)
     task = bar.add_task("", total=last, completed=done)
     next_line = 0.0
+    recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=9)
 
     def show(row: dict[str, Any]) -> None:
         nonlocal next_line
         text = f"loss {row['loss']:.3f}  {row['batch_size']} x {row['seq_len']}"
-        text += f"  {row['tokens_per_second']:,.0f} tokens/s"
-        text += "" if row["mfu"] is None else f"  MFU {row['mfu']:.1%}"
+        recent.append(row)
+        # The median, because a step that is followed by an evaluation or a save looks slow.
+        typical = sorted(recent, key=lambda row: row["tokens_per_second"])[len(recent) // 2]
+        text += f"  {typical['tokens_per_second']:,.0f} tokens/s"
+        text += "" if typical["mfu"] is None else f"  MFU {typical['mfu']:.1%}"
         bar.update(task, completed=row["step"], description=text)
         due = not messages.is_terminal and time.monotonic() >= next_line
         if due or "val_loss" in row:
