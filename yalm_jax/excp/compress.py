@@ -82,7 +82,7 @@ def _fingerprint(step: folder.Step, item: str) -> str:
 
 def _read_stock(directory: epath.Path) -> Any:
     """Onto one CPU, whatever mesh it was saved from."""
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    cpu = jax.device_put(0, jax.devices("cpu")[0]).sharding
 
     def placement(metadata: Any) -> ocp.RestoreArgs:
         is_jax = getattr(metadata, "sharding", None) is not None

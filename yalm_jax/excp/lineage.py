@@ -123,16 +123,16 @@ def _link(ancestors: list[Files], directory: str) -> bool:
     """Whether every process linked its share."""
     if not all(map(storage.is_local, [directory, *(files.prefix for files in ancestors)])):
         return False
-    failed = False
+    failed, problem = False, ""
     try:
         os.makedirs(f"{directory}/{LINKS}", exist_ok=True)
         for files, name in _share(ancestors):
             assert files.ancestor is not None
             os.link(files.prefix + name, f"{directory}/{LINKS}/{files.ancestor.id}.{name}")
     except FileNotFoundError as error:
-        require_everywhere(f"{error.filename} was deleted during the save")
+        problem = f"{error.filename} was deleted during the save"
     except OSError as error:
         log.debug("Cannot link into %s: %s", directory, error)
         failed = True
-    require_everywhere("")
+    require_everywhere(problem)
     return not processes.anywhere(failed)

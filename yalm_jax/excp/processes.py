@@ -1,5 +1,9 @@
-"""The only collective. Call it from the thread that runs the training step, never in the background:
-one that races the step's own collectives gives wrong sums without any error."""
+"""The only collective.
+
+Call it from the thread that runs the training step: one that races the step's own collectives gives wrong
+sums without any error. Reach it from the same line on every process, whether that process has failed or
+not: under JAX 0.12, programs traced from different places do not meet, and hang.
+"""
 
 import jax
 import numpy as np

@@ -1,14 +1,13 @@
 """Turns a checkpoint back into a pytree, each array decoded straight into its shards."""
 
 import difflib
+import functools
 import logging
-from collections import defaultdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from yalm_jax.excp import boxes, processes, trees
 from yalm_jax.excp.errors import CheckpointError, DamagedError
@@ -21,15 +20,15 @@ log = logging.getLogger(__name__)
 
 def restore(directory: str, target: Any = None, weights_only: bool = False) -> Any:
     """Succeeds on every process or on none, although each reads only the files of its own shards."""
+    failure: Exception | None = None
     try:
         checkpoint = Checkpoint(directory)
         state = restore_checkpoint(checkpoint, target, weights_only)
     except Exception as error:
-        processes.anywhere(True)
-        if isinstance(error, DamagedError):
-            raise explain(error, directory) from None
-        raise
-    if processes.anywhere(False):
+        failure = error
+    if processes.anywhere(failure is not None):
+        if failure is not None:
+            raise explain(failure, directory) if isinstance(failure, DamagedError) else failure
         raise CheckpointError(f"Another process could not restore {directory}. Its log names the cause.")
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
     log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
@@ -132,18 +131,11 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
 
 
 def _assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
-    """Decodes each local shard once, and holds one on the host at a time."""
-    holders = defaultdict(list)
-    for device, index in sharding.addressable_devices_indices_map(shape).items():
-        holders[boxes.from_slices(index or (), shape)].append(device)
-    shards = []
-    for box, devices in holders.items():
-        values = read(box)
-        shards += [
-            jax.device_put(values, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
-            for device in devices
-        ]
-    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+    """Decodes each local shard once, however many devices hold it."""
+    read_once = functools.cache(read)
+    return jax.make_array_from_callback(
+        shape, sharding, lambda index: read_once(boxes.from_slices(index or (), shape))
+    )
 
 
 def _abstract(leaf: Array) -> Any:
