@@ -69,8 +69,9 @@ def test_json_lines_as_people_save_them(tmp_path, name, content):
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")]
 )
 def test_text_as_people_save_it(tmp_path, encoding, newline):
-    (tmp_path / "a.txt").write_text(TEXTS[0], encoding, newline=newline)
-    assert list(read_documents(tmp_path / "a.txt")) == TEXTS[:1]
+    for ending in ("", "\n", "\n \n\n"):
+        (tmp_path / "a.txt").write_text(TEXTS[0] + ending, encoding, newline=newline)
+        assert list(read_documents(tmp_path / "a.txt")) == [TEXTS[0] + "\n"]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_any_bytes_are_read_or_refused_in_words(tmp_path_factory, content):
 
 def test_every_document_lands_whole_in_one_split(yalm, tmp_path, monkeypatch):
     monkeypatch.setattr(store_module, "FILE_TOKENS", store_module.CHUNK_TOKENS)  # several files
-    texts = [f"document {number} " * 3 for number in range(600)]
+    texts = [f"document {number}\n" * 3 for number in range(600)]
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[:-1]))
     (tmp_path / "in/b.TXT").write_text(texts[-1])

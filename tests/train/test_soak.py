@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,10 @@ from tests.helpers import ROOT
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the soak limits another process's file size")
 def test_a_short_soak():
-    output = subprocess.check_output([sys.executable, ROOT / "scripts/bench/soak.py", "--kills=6"], cwd=ROOT)
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/bench/soak.py", "--kills=6"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+    )
     counts = json.loads(output)
     assert counts["kills"] == 6
     assert counts["committed steps"] > 0

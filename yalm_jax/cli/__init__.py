@@ -1,5 +1,6 @@
 """The `yalm` command. Each module imports its heavy dependencies only when it runs."""
 
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ app.add_typer(ckpt.app, name="ckpt")
 def main(arguments: list[str] | None = None) -> None:
     debugging = bool(os.environ.get("YALM_DEBUG"))
     _route_logs(debugging)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # paths and generated text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="yalm")
     except Exception as error:

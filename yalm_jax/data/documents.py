@@ -55,7 +55,8 @@ def read_documents(file: Path, field: str = "text") -> Iterator[str]:
             if _suffix(file) in JSON_SUFFIXES:
                 documents = _json_documents(stream, file, field)
             else:
-                documents = iter([_checked(stream.read(MAX_DOCUMENT_CHARS + 1), file, first_line=1)])
+                whole = _checked(stream.read(MAX_DOCUMENT_CHARS + 1), file, first_line=1)
+                documents = iter([whole.lstrip("\n").rstrip() + "\n"])  # editors differ in how a file ends
             yield from (text for text in documents if text and not text.isspace())
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {file}: {error}. Check that the file is whole.") from None
@@ -105,7 +106,7 @@ def _checked(text: str, file: Path, first_line: int) -> str:
     invalid = text.index("\0") if "\0" in text else _first_invalid(text)
     if invalid is not None:
         line = first_line + text.count("\n", 0, invalid)
-        raise UserError(f"{file}, line {line} is not UTF-8 text. Convert the file, for example with iconv.")
+        raise UserError(f"{file}, line {line} is not UTF-8 text, or holds a NUL. Convert it, as with iconv.")
     return text
 
 

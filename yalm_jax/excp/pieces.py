@@ -99,6 +99,8 @@ def take(array: Any, piece: Piece) -> Any:
         data, held = shard.data, boxes.from_slices(shard.index, array.shape)
     index = boxes.within(piece.box, held)
     if piece.on_host:
+        if piece.device is not None:  # JAX 0.11 keeps a bf16 view on the array, so ask a short-lived alias
+            data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
         return np.asarray(data)[index].reshape(-1)
     with jax.set_mesh(None):
         return _slice_on_device(
