@@ -26,8 +26,9 @@ from yalm_jax import excp
 from yalm_jax.excp.chain import KEYFRAME_EVERY
 from yalm_jax.excp.inventory import take_inventory
 
-METHODS = ("stock", "paper", "lossless")
+METHODS = ("stock", "resume", "archive", "paper", "lossless")
 COLUMNS = 2048
+RANK = 48
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
@@ -46,7 +47,12 @@ class Workload:
         # On a CPU small matrices keep the update's own temporaries out of the memory figure.
         max_rows = 1024 if jax.default_backend() == "cpu" else 8192
         whole, rest = divmod(round(parameters / COLUMNS), max_rows)
-        self.noise, self.gradient = jax.random.normal(jax.random.key(0), (max_rows, COLUMNS)), gradient
+        noise, left, right = (
+            jax.random.normal(jax.random.key(seed), shape)
+            for seed, shape in enumerate([(max_rows, COLUMNS), (max_rows, RANK), (RANK, COLUMNS)])
+        )
+        # As in training, part of each change is of low rank.
+        self.noise, self.gradient = (noise + left @ right / RANK**0.5) / 2**0.5, gradient
         self.tensors = [
             (0.02 * self.noise[:rows], jnp.zeros((rows, COLUMNS)), jnp.zeros((rows, COLUMNS)))
             for rows in [max_rows] * whole + [rest] * bool(rest)
@@ -74,10 +80,11 @@ def seconds(action: Callable[[], Any]) -> float:
 
 def measure(method: str, parameters: float, gradient: float, length: int, directory: str) -> dict[str, float]:
     workload, manager = Workload(parameters, gradient), ocp.CheckpointManager(directory)
-    chain = excp.Chain("lossless" if method == "lossless" else "paper", keyframe_every=length)
+    chain = None if method == "stock" else excp.Chain(method, keyframe_every=length)
     save = ocp.args.StandardSave if method == "stock" else functools.partial(excp.Save, chain=chain)
     restore = ocp.args.StandardRestore if method == "stock" else excp.Restore
-    last = length if method == "paper" else 3
+    chained = method not in ("stock", "lossless")
+    last = length if chained else 3
 
     workload.state_at(0)
     before, blocked, commit = memory_bytes(peak=False), [], []
@@ -103,7 +110,7 @@ def measure(method: str, parameters: float, gradient: float, length: int, direct
         "host B/param": host / workload.parameters,
         "device B/param": device / workload.parameters,
     }
-    if method == "paper":
+    if chained:
         result["restore last s"] = restore_seconds(last)
         link_seconds = (result["restore last s"] - result["restore 1 s"]) / (last - 1)
         result["link M/s"] = workload.parameters / link_seconds / 1e6
@@ -118,8 +125,9 @@ def main() -> None:
         "--length", type=int, default=KEYFRAME_EVERY, help="checkpoints in the chain, at least 3"
     )
     parser.add_argument(
-        "--gradient", type=float, default=1e-4, help="a larger one prunes less, and is slower"
+        "--gradient", type=float, default=1e-4, help="with a larger one, paper prunes less and is slower"
     )
+    parser.add_argument("--methods", choices=METHODS, nargs="+", default=METHODS)
     parser.add_argument("--method", choices=METHODS, help="measure only this one, and print JSON")
     parser.add_argument("--directory", help="where to make the temporary checkpoints")
     arguments = parser.parse_args()
@@ -129,7 +137,7 @@ def main() -> None:
             print(json.dumps(measure(arguments.method, *options)))
         return
     for parameters in arguments.parameters:
-        for method in METHODS:
+        for method in arguments.methods:
             command = [sys.executable, *sys.argv, "--method", method, "--parameters", str(parameters)]
             figures = json.loads(subprocess.check_output(command))
             print(

@@ -10,7 +10,7 @@ import safetensors.numpy
 from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp import paper
+from yalm_jax.excp import codings
 
 STATES = history(6)
 
@@ -54,18 +54,21 @@ def test_verify_names_every_step_that_damage_reaches(yalm, chain):
     assert "2 of 6 steps are damaged. The newest step that restores whole is 6." in outcome.err
 
 
-def test_exporting_a_range_decodes_each_link_once(yalm, chain, tmp_path, monkeypatch):
-    decoded, add_decoded = [], paper.add_decoded
+def test_exporting_a_range_does_not_walk_the_chain_again_for_each_step(yalm, chain, tmp_path, monkeypatch):
+    decoded, add_decoded = [], codings.add_decoded
     with monkeypatch.context() as patch:
         patch.setattr(
-            paper, "add_decoded", lambda *args: (decoded.append((args[0].role, args[2])), add_decoded(*args))
+            codings,
+            "add_decoded",
+            lambda *args: (decoded.append((args[0].role, (args[2], args[4]))), add_decoded(*args)),
         )
-        yalm("ckpt", "export", chain, "--steps", "2:6", "--out", tmp_path / "out")
+        yalm("ckpt", "export", chain, "--steps", "1:6", "--out", tmp_path / "out")
+    # A link is decoded once as a step of its own, and once for the next to build on.
     residuals = [record for role, record in decoded if role == "weight"]
     assert len(residuals) == len(set(residuals)) > 0
 
     manager = ocp.CheckpointManager(tmp_path / "out")
-    assert manager.all_steps() == [2, 3, 4, 5, 6]
+    assert manager.all_steps() == [1, 2, 3, 4, 5, 6]
     for step in manager.all_steps():
         exported = manager.restore(step, args=ocp.args.StandardRestore(STATES[step]))
         assert_same_bits(exported, restore(chain, step, STATES[step]))

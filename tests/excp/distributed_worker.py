@@ -1,4 +1,4 @@
-"""One process of a job on loopback. Its arguments are PORT RANK COUNT FOLDER ACTION."""
+"""One process of a job on loopback. Its arguments are PORT RANK COUNT FOLDER ACTION CODEC."""
 
 import sys
 import threading
@@ -6,8 +6,20 @@ import threading
 import jax
 import numpy as np
 
+FLOOR = 100
+
+
+@jax.jit
+def loss(state, true):
+    return (
+        FLOOR
+        + sum(((state["params"][name] - weight) ** 2).mean() for name, weight in true["params"].items())
+        / 0.002**2
+    )
+
+
 if __name__ == "__main__":
-    port, rank, count, directory, action = sys.argv[1:]
+    port, rank, count, directory, action, codec = sys.argv[1:]
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,
@@ -35,17 +47,20 @@ if __name__ == "__main__":
         step: sharded(state, *mesh) | {"key": jax.random.key(step)} for step, state in history(4).items()
     }
 
+    chain = excp.Chain(
+        codec,
+        initial=INITIAL,
+        probe=lambda state: loss({"params": state["params"]}, {"params": states[state["step"]]["params"]}),
+    )
     if action == "save":
-        save_all(
-            directory, {step: states[step] for step in (1, 2, 3)}, excp.Chain(initial=INITIAL), max_to_keep=2
-        )
+        save_all(directory, {step: states[step] for step in (1, 2, 3)}, chain, max_to_keep=2)
     elif action == "resume":
         restored, whole = (restore(directory, 3, target)["params"] for target in (states[3], None))
         for name, array in restored.items():
             assert array.sharding == states[3]["params"][name].sharding
             for shard in array.addressable_shards:
                 assert np.array_equal(shard.data, np.asarray(whole[name])[shard.index])
-        save_all(directory, {4: states[4]})
+        save_all(directory, {4: states[4]}, chain)
     elif action == "restore":
         try:
             restore(directory, 4, states[4])

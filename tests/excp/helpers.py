@@ -6,14 +6,21 @@ import optax
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tests.helpers import assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp import boxes
 from yalm_jax.excp.folder import list_steps
 from yalm_jax.excp.reader import Checkpoint
 from yalm_jax.excp.seeded import initial_values
+from yalm_jax.excp.tile_code import Code
+from yalm_jax.excp.tiles import matrix_shape
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
 INITIAL = {"params": {name: excp.Normal(seed, 0.02) for seed, name in enumerate(SHAPES)}}
+
+
+NEAR = 0.8
+"""The bound on `weight_error` for the default codec. The weights of the step before or after err by 1."""
 
 
 def history(steps, seed=0, shapes=SHAPES, dtype=np.float32, gradient=1e-4):
@@ -42,6 +49,18 @@ def history(steps, seed=0, shapes=SHAPES, dtype=np.float32, gradient=1e-4):
     return states
 
 
+def structured(steps, shape, seed=0, rank=4):
+    """One matrix whose rows and columns differ in their gradients, and whose changes are partly low-rank."""
+    rng, states = np.random.default_rng(seed), history(steps, seed, {"w": shape})
+    scales = np.outer(*(rng.lognormal(0, 1.5, side) for side in shape)).astype("f4")
+    coherent = np.zeros(shape, "f4")
+    for state in states.values():
+        coherent += rng.normal(0, 0.002, (shape[0], rank)) @ rng.normal(size=(rank, shape[1]))
+        state["params"]["w"] += coherent
+        state["opt_state"][0].nu["w"] *= scales
+    return states
+
+
 def save_all(directory, states, chain=None, **options):
     chain = chain or excp.Chain()
     with ocp.CheckpointManager(directory, options=ocp.CheckpointManagerOptions(**options)) as manager:
@@ -55,6 +74,24 @@ def restore(directory, step, target=None, **options):
 
 def manifest_of(directory, step, item="default"):
     return Checkpoint(f"{directory}/{step}/{item}").manifest
+
+
+def codes_of(directory, step, name="w"):
+    checkpoint = Checkpoint(f"{directory}/{step}/default")
+    return [
+        Code.unpack(
+            checkpoint.own.blob(f"weights.{piece.file}").record(piece.record), matrix_shape(piece.box)
+        )
+        for piece in checkpoint.manifest.leaves["params", name].pieces
+    ]
+
+
+def assert_keeps_the_decoders_reference(chain, directory, step):
+    checkpoint = Checkpoint(f"{directory}/{step}/default")
+    assert chain._cache
+    for path, reference in chain._cache.items():
+        for piece, values in reference.items():
+            assert_same_bits(np.asarray(values), checkpoint.reference(path, piece.box).reshape(-1))
 
 
 def kinds(directory):

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -64,11 +65,96 @@ def noise(seed, std, shape):
     return np.array(totals, np.float32).reshape(shape) * np.float32(std / math.sqrt((2**32 - 1) / 2))
 
 
-def stored_values(prefix, manifest, leaf):
+class Bits:
+    def __init__(self, record):
+        self.bits = (byte >> place & 1 for byte in record for place in range(7, -1, -1))
+
+    def number(self, width):
+        return sum(next(self.bits) << place for place in reversed(range(width)))
+
+    def real(self):
+        return np.float32(struct.unpack("<f", struct.pack("<I", self.number(32)))[0])
+
+    def naturals(self, count):
+        shift, values = self.number(5) if count else 0, [0] * count
+        for place in range(shift):
+            values = [value + (next(self.bits) << place) for value in values]
+        for index in range(count):
+            while not next(self.bits):
+                values[index] += 1 << shift
+        return values
+
+    def chosen(self, items):
+        if not items:
+            return []
+        inverted, gaps = self.number(1), self.naturals(self.number(len(items).bit_length()))
+        marked = {total - 1 for total in itertools.accumulate(gap + 1 for gap in gaps)}
+        return [item for index, item in enumerate(items) if (index in marked) != inverted]
+
+    def integers(self, count):
+        values, still_open = [0] * count, self.chosen(range(count))
+        for index in still_open:
+            values[index] = 1 - 2 * next(self.bits)
+        for _ in range(self.number(2) - 1 if still_open else 0):
+            still_open = self.chosen(still_open)
+            for index in still_open:
+                values[index] += sign(values[index])
+        for index, more in zip(still_open, self.naturals(len(still_open)), strict=True):
+            values[index] += sign(values[index]) * more
+        return values
+
+
+def sign(number):
+    return (number > 0) - (number < 0)
+
+
+def tile_values(record, shape, coding, restoring):
+    size = math.prod(shape)
+    n = min((math.prod(shape[:k]) for k in range(len(shape) + 1)), key=lambda n: max(n, size // n))
+    n = n if min(n, size // n) >= 16 else 1
+    m, bits = size // n, Bits(record)
+    scale, r, c = bits.real(), bits.integers(n), bits.integers(m)
+    if coding == "factored":
+        return np.array([float(scale) * 2.0 ** (row + column) for row in r for column in c], np.float32)
+
+    step, (row_floor, column_floor, length, classes, rank) = bits.real(), bits.integers(5)
+    r, c = [max(level, row_floor) for level in r], [max(level, column_floor) for level in c]
+    exponents, shifts, boosts = bits.integers(rank), bits.integers(classes), bits.integers(classes)
+    low_rank = np.zeros((n, m), np.int64)  # in 1024ths, so that nothing here can round
+    for exponent in sorted(set(exponents)):
+        count = exponents.count(exponent)
+        left, right = (np.reshape(bits.integers(count * side), (count, side)) for side in (n, m))
+        low_rank += left.T @ right << 10 - exponent
+
+    rows = sorted(range(n), key=r.__getitem__)
+    lanes = [(start, j) for start in range(0, n, length) for j in range(m)]
+    lanes.sort(key=lambda lane: c[lane[1]] + r[rows[min(lane[0] + length // 2, n - 1)]])
+    grid, total = np.zeros((n, m), np.float32), len(lanes)
+    for number in range(classes):
+        width = total // classes + (number < total % classes)
+        members, lanes, states = lanes[:width], lanes[width:], [0] * width
+        odd_count = bits.number((length * width).bit_length())
+        pools = iter(bits.integers(length * width - odd_count)), iter(bits.integers(odd_count))
+        gain = np.float32(1 + restoring * boosts[number] / 32)
+        for place, (lane, (start, j)) in itertools.product(range(length), enumerate(members)):
+            k = next(pools[states[lane] % 2])
+            q = 2 * k - states[lane] % 2 * sign(k)
+            states[lane] = 2 * (states[lane] % 2) + ((states[lane] ^ q) >> 1 & 1)
+            if start + place < n:
+                grid[rows[start + place], j] = np.float32(q + sign(q) * shifts[number] / 64) * gain
+
+    def power(x):
+        return (64, 76, 91, 108)[x % 4] / 64 * 2.0 ** (x // 4)
+
+    steps = np.array([[float(step) * power(-row) * power(-column) for column in c] for row in r], np.float32)
+    return (grid + (low_rank / 1024).astype(np.float32)) * steps
+
+
+def stored_values(prefix, manifest, leaf, restoring):
     dtype = np.dtype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))
     array = np.zeros(leaf["shape"], dtype if leaf["coding"] == "exact" else np.float32)
     for box, file, number in leaf["pieces"]:
-        name = f"{'weights' if leaf['role'] == 'weight' else 'state'}.{file}"
+        name = f"{'weights' if leaf['role'] == 'weight' or leaf['coding'] == 'factored' else 'state'}.{file}"
         header, records, _ = read_file(prefix + name)
         assert (header["id"], header["name"]) == (manifest["id"], name)
         shape = [stop - start for start, stop in box]
@@ -76,6 +162,8 @@ def stored_values(prefix, manifest, leaf):
         if leaf["coding"] == "exact":
             planes = zstandard.decompress(records[number])
             values = np.frombuffer(b"".join(planes[index::count] for index in range(count)), dtype)
+        elif leaf["coding"] in ("tiled", "factored"):
+            values = tile_values(records[number], shape, leaf["coding"], restoring)
         else:
             books = np.frombuffer(base64.b64decode(leaf["codebooks"]), ml_dtypes.bfloat16).reshape(-1, 15)
             table = np.array(
@@ -97,11 +185,11 @@ def stored_values(prefix, manifest, leaf):
     return array
 
 
-def reconstruction(chain, path):
+def reconstruction(chain, path, restoring=False):
     prefix, manifest = chain[-1]
     leaf = dict(zip(paths(manifest["skeleton"]), manifest["leaves"], strict=True))[path]
-    values, initial = stored_values(prefix, manifest, leaf), leaf["initial"]
-    if leaf["coding"] != "residual":
+    values, initial = stored_values(prefix, manifest, leaf, restoring), leaf["initial"]
+    if leaf["coding"] not in ("residual", "tiled"):
         return values if leaf["coding"] == "exact" else np.float32(0) + values
     if initial is None:
         return reconstruction(chain[:-1], path).astype(np.float32) + values
@@ -127,7 +215,7 @@ def decode(directory):
         elif "dtype" not in leaf:
             leaves[path] = leaf["value"] if "value" in leaf else base64.b64decode(leaf["bytes"])
         else:
-            values = reconstruction(chain, path)
+            values = reconstruction(chain, path, restoring=True)
             if leaf["dtype"] == "float16" and leaf["coding"] != "exact":
                 values = values.clip(-65504, 65504)
             leaves[path] = values.astype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))

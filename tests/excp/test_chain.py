@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint.checkpoint_managers import BestN, LatestN
 
-from tests.excp.helpers import INITIAL, history, kinds, manifest_of, restore, save_all, weight_error
+from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, restore, save_all, weight_error
 from tests.helpers import assert_same_bits, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp import storage
@@ -24,7 +24,7 @@ def steps(*numbers):
 
 def assert_all_restore(directory):
     survivors = ocp.CheckpointManager(directory).all_steps()
-    assert all(weight_error(restore(directory, step), STATES[step]) < 0.6 for step in survivors)
+    assert all(weight_error(restore(directory, step), STATES[step]) < NEAR for step in survivors)
     return survivors
 
 
@@ -46,7 +46,7 @@ def test_a_new_chain_continues_a_folder_as_the_old_one_would(tmp_path, monkeypat
     for step in (1, 2, 3):
         save_all(tmp_path / "restarted", steps(step), excp.Chain(initial=INITIAL))
     with monkeypatch.context() as patch:
-        patch.delattr(Checkpoint, "read")  # a living chain decodes nothing
+        patch.delattr(Checkpoint, "reference")  # a living chain decodes nothing
         save_all(tmp_path / "living", steps(1, 2, 3), excp.Chain(initial=INITIAL))
     assert_same_bits(restore(tmp_path / "restarted", 3), restore(tmp_path / "living", 3))
 
@@ -61,7 +61,7 @@ def test_weights_may_come_go_and_change_shape(tmp_path):
     save_all(tmp_path, {1: STATES[1], 2: {"params": later}, 3: STATES[3]})
     for name in ("new", "matrix"):
         assert_same_bits(restore(tmp_path, 2)["params"][name], later[name])
-    assert 0 < weight_error(restore(tmp_path, 3), STATES[3]) < 0.2
+    assert 0 < weight_error(restore(tmp_path, 3), STATES[3]) < NEAR
 
 
 @pytest.mark.parametrize("linkable", [True, False])
@@ -169,7 +169,7 @@ def test_saving_again_after_a_rollback(tmp_path):
     abandoned = restore(tmp_path, 4)
     ocp.CheckpointManager(tmp_path).delete(3)  # step 4 of the old history is left behind
     save_all(tmp_path, {3: other[3]}, chain)
-    assert weight_error(restore(tmp_path, 3), other[3]) < 0.5
+    assert weight_error(restore(tmp_path, 3), other[3]) < NEAR
     assert_same_bits(restore(tmp_path, 4), abandoned)
 
 
@@ -220,12 +220,19 @@ def test_a_damaged_parent_is_not_built_upon(tmp_path, caplog, restarted):
     ("options", "message"),
     [
         ({"codec": "zip"}, "Unknown codec 'zip'"),
+        ({"bits": 0}, "bits must be from"),
+        ({"bits": "2"}, "bits must be from"),
+        ({"codec": "paper", "bits": 2}, "takes neither bits nor"),
+        ({"probe": 0.5}, "must be a function"),
+        ({"probe": lambda state: state, "initial": INITIAL}, "must return one number"),
+        ({"max_loss_rise": 0.01}, "needs a probe"),
+        ({"max_loss_rise": 1, "probe": len}, "must be a share"),
         ({"keyframe_every": 0}, "keyframe_every must be"),
         ({"initial": STATES[1]}, "must hold an excp.Normal"),
         ({"initial": INITIAL["params"]}, "names no weight of the state"),
         ({"initial": INITIAL, "base": "x"}, "one root"),
     ],
-    ids=range(5),
+    ids=range(12),
 )
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(excp.CheckpointError, match=message):

@@ -14,7 +14,9 @@ import pytest
 from orbax.checkpoint.checkpoint_managers import LatestN
 from orbax.checkpoint.path import atomicity
 
-from tests.excp.helpers import INITIAL, history, kinds, manifest_of, restore, save_all, weight_error
+from tests.excp.distributed_worker import FLOOR, loss
+from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, restore, save_all, weight_error
+from tests.excp.spec_decoder import read_file
 from tests.helpers import ROOT, assert_same_bits, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp import storage
@@ -29,7 +31,7 @@ def free_ports(count):
         ]
 
 
-def run_job(count, devices_each, directory, action):
+def run_job(count, devices_each, directory, action, codec):
     """What each process printed."""
     (port,) = free_ports(1)
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices_each)}
@@ -37,7 +39,7 @@ def run_job(count, devices_each, directory, action):
     command = [sys.executable, "-m", "tests.excp.distributed_worker", str(port)]
     workers = [
         subprocess.Popen(
-            [*command, str(rank), str(count), directory, action],
+            [*command, str(rank), str(count), directory, action, codec],
             cwd=ROOT,
             env=environment,
             stdout=subprocess.PIPE,
@@ -54,25 +56,35 @@ def run_job(count, devices_each, directory, action):
     return outputs
 
 
-def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path):
-    job, alone = tmp_path / "job", tmp_path / "alone"
-    outputs = run_job(2, 2, job, "save")
+@pytest.mark.parametrize("codec", ["resume", "paper"])
+def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
+    job = tmp_path / "job"
+    outputs = run_job(2, 2, job, "save", codec)
     written = [dict(re.findall(r"wrote 3/default/(weights\S+) (\d+)", output)) for output in outputs]
     assert not written[0].keys() & written[1].keys()
     sizes = [sum(map(int, files.values())) for files in written]
     assert 0.4 < sizes[0] / sum(sizes) < 0.6
 
-    save_all(alone, {step: STATES[step] for step in (1, 2, 3, 4)}, excp.Chain(initial=INITIAL))
-    assert_same_bits(restore(job, 3, STATES[3]), restore(alone, 3, STATES[3]))
-    run_job(4, 1, job, "resume")
+    run_job(4, 1, job, "resume", codec)
     assert kinds(job) == {2: "delta", 3: "delta", 4: "delta"}
-    assert_same_bits(restore(job, 4, STATES[4]), restore(alone, 4, STATES[4]))
+    if codec == "paper":
+        save_all(tmp_path / "alone", {n: STATES[n] for n in (1, 2, 3, 4)}, excp.Chain(codec, initial=INITIAL))
+    for step in (3, 4):
+        restored = restore(job, step, STATES[step])
+        if codec == "paper":
+            assert_same_bits(restored, restore(tmp_path / "alone", step, STATES[step]))
+        else:
+            # Every process saw the whole reconstruction, also of weights that they all hold.
+            assert manifest_of(job, step).measured["restored_loss"] == pytest.approx(
+                loss(restored, STATES[step])
+            )
+            assert loss(restored, STATES[step]) < 1.007 * FLOOR
 
     # A record that only the second of two processes reads fails the restore on both.
     piece = manifest_of(job, 4).leaves["params", "stack"].pieces[-1]
     file = job / f"4/default/weights.{piece.file}"
-    flip_byte(file, file.stat().st_size * 3 // 4)
-    first, second = run_job(2, 1, job, "restore")
+    flip_byte(file, sum(size for size, _ in read_file(file)[0]["records"][: piece.record]))
+    first, second = run_job(2, 1, job, "restore", codec)
     assert "Another process could not restore" in first
     assert f"{file} fails its checksum. The newest step that still restores is 3" in second
 
@@ -146,7 +158,7 @@ def test_a_chain_on_s3(bucket, yalm):
         temporary_path_class=atomicity.CommitFileTemporaryPath,
     )
     assert kinds(directory) == {4: "key", 5: "delta", 6: "delta"}
-    assert 0 < weight_error(restore(directory, 6), STATES[6]) < 0.2
+    assert 0 < weight_error(restore(directory, 6), STATES[6]) < NEAR
 
     listing = json.loads(yalm("ckpt", "ls", directory, "--json").out)
     assert listing["checkpoints"][-1]["needs"] == [4, 5]

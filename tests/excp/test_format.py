@@ -18,7 +18,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.excp import spec_decoder
-from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
+from tests.excp.helpers import (
+    INITIAL,
+    assert_keeps_the_decoders_reference,
+    codes_of,
+    history,
+    kinds,
+    restore,
+    save_all,
+    sharded,
+    structured,
+)
 from tests.helpers import ROOT, assert_same_bits, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp import container, draft, entropy, trees
@@ -42,34 +52,47 @@ def assert_decodes_as_documented(directory):
     ("dtype", "gradient", "initial"),
     [(np.float32, 1e-6, INITIAL), (jnp.bfloat16, 1e-3, None), (np.float16, 1e-2, INITIAL)],
 )
-def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, dtype, gradient, initial):
-    monkeypatch.setattr(draft, "HOST_FILE_BYTES", 10_000)
+@pytest.mark.parametrize("codec", ["resume", "paper"])
+def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, codec, dtype, gradient, initial):
+    monkeypatch.setattr(draft, "HOST_FILE_BYTES", 4_000)
     states = {
         step: sharded(state, 2, 2) | EXTRAS
         for step, state in history(3, dtype=dtype, gradient=gradient).items()
     }
-    save_all(tmp_path, states, excp.Chain(initial=initial))
+    save_all(tmp_path, states, excp.Chain(codec, initial=initial))
     assert (tmp_path / "3/default/weights.1").exists()
     for step in (1, 3):
         assert_decodes_as_documented(tmp_path / f"{step}/default")
 
 
-def test_the_frozen_version_1_chain_restores():
-    assert kinds(FROZEN / "chain_v1") == {1: "delta", 2: "delta", 3: "key", 4: "delta", 5: "exact"}
-    for step, digest in json.loads((FROZEN / "chain_v1.json").read_text()).items():
-        leaves = assert_decodes_as_documented(FROZEN / f"chain_v1/{step}/default")
+@pytest.mark.parametrize(("shape", "bits"), [((67, 520), 1), ((300, 20), 0.5), ((40, 40), 9)])
+def test_the_manual_covers_low_rank_parts_classes_and_padded_lanes(tmp_path, shape, bits):
+    save_all(tmp_path, structured(3, shape), excp.Chain(bits=bits))
+    (code,) = codes_of(tmp_path, 3)
+    assert code.exponents.size
+    assert_decodes_as_documented(tmp_path / "3/default")
+
+
+@pytest.mark.parametrize("name", ["chain_v1", "tiled_v1"])
+def test_the_frozen_version_1_chains_restore(name):
+    assert kinds(FROZEN / name) == {1: "delta", 2: "delta", 3: "key", 4: "delta", 5: "exact"}
+    for step, digest in json.loads((FROZEN / f"{name}.json").read_text()).items():
+        leaves = assert_decodes_as_documented(FROZEN / f"{name}/{step}/default")
         assert spec_decoder.digest(leaves) == digest
-        assert restore(FROZEN / "chain_v1", int(step))["step"] == int(step)
+        assert restore(FROZEN / name, int(step))["step"] == int(step)
 
 
 @pytest.mark.gpu
-def test_a_checkpoint_made_on_a_gpu_decodes_identically_on_a_cpu(tmp_path):
-    states = history(3)
-    save_all(tmp_path / "gpu", jax.device_put(states, jax.devices("gpu")[0]), excp.Chain(initial=INITIAL))
-    save_all(tmp_path / "host", states, excp.Chain(initial=INITIAL))
+@pytest.mark.parametrize("codec", ["resume", "paper"])
+def test_a_checkpoint_made_on_a_gpu_decodes_identically_on_a_cpu(tmp_path, codec):
+    states, chain = history(3), excp.Chain(codec, initial=INITIAL)
+    save_all(tmp_path / "gpu", jax.device_put(states, jax.devices("gpu")[0]), chain)
+    assert_keeps_the_decoders_reference(chain, tmp_path / "gpu", 3)
     on_gpu = restore(tmp_path / "gpu", 3)["params"]
     assert on_gpu["stack"].device.platform == "gpu"
-    assert_same_bits(on_gpu, restore(tmp_path / "host", 3)["params"])
+    if codec == "paper":
+        save_all(tmp_path / "host", states, excp.Chain(codec, initial=INITIAL))
+        assert_same_bits(on_gpu, restore(tmp_path / "host", 3)["params"])
     drawn = jax.jit(excp.Normal(1, 0.02), static_argnums=0)((3, 50))
     assert_same_bits(drawn, spec_decoder.noise(1, 0.02, (3, 50)))
 
@@ -128,15 +151,12 @@ def test_a_newer_version_asks_for_an_upgrade(tmp_path, monkeypatch):
         restore(tmp_path, 1)
 
 
-@pytest.fixture(scope="module")
-def sample(tmp_path_factory):
+@pytest.fixture(scope="module", params=["resume", "paper"])
+def sample(tmp_path_factory, request):
     """A delta with its parent, in a folder of its own."""
     directory = tmp_path_factory.mktemp("fuzz")
-    states = {
-        step: state | EXTRAS
-        for step, state in history(2, shapes={"w": (9, 33), "b": (4,)}, gradient=1e-6).items()
-    }
-    save_all(directory, states, max_to_keep=1)
+    states = {step: state | EXTRAS for step, state in structured(2, (17, 33), rank=1).items()}
+    save_all(directory, states, excp.Chain(request.param), max_to_keep=1)
     return directory / "2/default"
 
 
@@ -189,6 +209,7 @@ WORDS = [
     "../",
     "a\0b",
     "\ud800",
+    *["tiled", "factored", "dropped"],
     *["leaf", "exact", "residual", "moment", "weight", "key", "scalar", "object", "int4", "float9_e"],
 ]
 JUNK = st.sampled_from([*NUMBERS, *WORDS, [], [[]], [[0, 2**40]], {}, {"seed": "x", "std": 1}])
@@ -220,6 +241,11 @@ def test_a_forged_record_gives_only_clear_errors(sample, data, name):
     edited = st.tuples(st.integers(0, len(records[index])), st.binary(max_size=3), st.integers(0, 3)).map(
         lambda edit: records[index][: edit[0]] + edit[1] + records[index][edit[0] + edit[2] :]
     )
-    records[index] = data.draw(edited | frame | frame.map(b"\0".__add__) | sparse | st.binary(max_size=9))
+    flipped = st.tuples(st.integers(0, len(records[index]) - 1), st.integers(0, 7)).map(
+        lambda flip: bytes(byte ^ (n == flip[0]) << flip[1] for n, byte in enumerate(records[index]))
+    )
+    records[index] = data.draw(
+        flipped | edited | frame | frame.map(b"\0".__add__) | sparse | st.binary(max_size=9)
+    )
     with replaced(sample / name, container.pack(header, records)):
         assert restores_or_refuses_in_little_memory(sample)

@@ -17,6 +17,7 @@ from flax.training.train_state import TrainState
 from orbax.checkpoint.experimental import v1
 
 from tests.excp.helpers import (
+    NEAR,
     history,
     kinds,
     manifest_of,
@@ -214,7 +215,7 @@ def test_the_two_apis_continue_and_read_each_others_chain(tmp_path):
         through_v0 = ocp.CheckpointManager(tmp_path).restore(step, args=composite(model=excp.Restore(state)))[
             "model"
         ]
-        assert weight_error(through_v0, state) < 0.2
+        assert weight_error(through_v0, state) < NEAR
         through_v1 = v1.load_checkpointables(tmp_path / str(step), {"model": excp.Restore(state)})["model"]
         assert_same_bits(through_v1, through_v0)
     assert v1.checkpointables_metadata(tmp_path / "1").metadata["model"]["params"]["odd"].shape == (13, 37)
@@ -234,7 +235,7 @@ def test_manager_options(tmp_path, options):
     states = history(3)
     save_all(tmp_path, states, **options)
     manager = ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**options))
-    assert 0.05 < weight_error(manager.restore(3, args=excp.Restore()), states[3]) < 0.2
+    assert 0.05 < weight_error(manager.restore(3, args=excp.Restore()), states[3]) < NEAR
 
 
 @pytest.mark.parametrize("checkpointer", [ocp.Checkpointer, ocp.AsyncCheckpointer])
@@ -246,7 +247,7 @@ def test_a_bare_checkpointer_writes_keyframes(tmp_path, checkpointer):
         assert_same_bits(saver.restore(tmp_path / "run7/2")["params"], states[2]["params"])
 
 
-@pytest.mark.parametrize("codec", ["paper", "lossless"])
+@pytest.mark.parametrize("codec", ["resume", "paper", "lossless"])
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_a_save_returns_before_writing_and_allows_donation(tmp_path, monkeypatch, codec, dtype):
     released, write = threading.Event(), storage.write

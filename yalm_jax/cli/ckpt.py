@@ -32,7 +32,7 @@ class Format(enum.StrEnum):
 def ls(
     run: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 ) -> None:
-    """List checkpoints, with their sizes and what each needs."""
+    """List checkpoints, with their sizes, their fidelity and what each needs."""
     from yalm_jax.excp.inventory import take_inventory
 
     inventory = take_inventory(_directory(run))
@@ -40,15 +40,28 @@ def ls(
         totals = ("uncompressed_bytes", "folder_ratio", "mean_delta_ratio")
         print(json.dumps(dataclasses.asdict(inventory) | {name: getattr(inventory, name) for name in totals}))
         return
-    table = new_table("Step", "Item", "Kind", "Size", "Ratio", "Needs steps", "To restore")
+    table = new_table(
+        "Step", "Item", "Kind", "Size", "Ratio", "Error", "Probe loss", "Needs steps", "To restore"
+    )
     for entry in inventory.checkpoints:
         needs = (
             ", ".join(map(str, entry.needs))
             if len(entry.needs) < 3
             else f"{entry.needs[0]} to {entry.needs[-1]}"
         )
-        sizes = decimal(entry.bytes), f"{entry.ratio:.1f}x", needs or "-", decimal(entry.restore_bytes)
-        table.add_row(str(entry.step), entry.item, entry.kind, *sizes)
+        sizes = decimal(entry.bytes), f"{entry.ratio:.1f}x"
+        error = "-" if entry.error is None else f"{entry.error:.1%}"
+        rise = "-" if entry.loss_rise is None else f"{entry.loss_rise:+.2%}"
+        table.add_row(
+            str(entry.step),
+            entry.item,
+            entry.kind,
+            *sizes,
+            error,
+            rise,
+            needs or "-",
+            decimal(entry.restore_bytes),
+        )
     results.print(table)
     for entry in inventory.checkpoints:
         if entry.problem or (entry.kind == "key" and entry.note):
@@ -122,7 +135,10 @@ def export(
 def compress(
     source: Annotated[str, typer.Argument(help="A series of stock Orbax checkpoints. It is only read.")],
     out: Out,
-    codec: Annotated[str | None, typer.Option(help="As checkpoint.codec.")] = None,
+    codec: Annotated[str | None, typer.Option(help="resume, archive, paper or lossless.")] = None,
+    bits: Annotated[
+        float | None, typer.Option(help="Bits for each parameter, instead of the codec's.")
+    ] = None,
     item: Item = None,
     weights: Annotated[str | None, typer.Option(help="The weights' path, if it is not found.")] = None,
     first_moment: Annotated[str | None, typer.Option(help="With --weights: the first moments' path.")] = None,
@@ -139,7 +155,7 @@ def compress(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
     roles = None if weights is None else excp.Roles(weights, first_moment, second_moment)
-    chain = excp.Chain(*([codec.lower()] if codec else []), roles=roles)  # type: ignore[arg-type]
+    chain = excp.Chain(*([codec.lower()] if codec else []), bits=bits, roles=roles)  # type: ignore[arg-type]
     for step in compressing.compress(storage.absolute(source), storage.absolute(out), chain, item):
         results.print(f"Compressed step {step}.")
     ls(out)

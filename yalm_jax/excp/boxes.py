@@ -1,7 +1,7 @@
 """Rectangular index ranges of an array."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
@@ -34,6 +34,17 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
     )
 
 
+def merge(disjoint: Collection[Box]) -> list[Box]:
+    """The one box that these fill together, or else themselves."""
+    spans = zip(*disjoint, strict=True)
+    around = tuple((min(start for start, _ in span), max(stop for _, stop in span)) for span in spans)
+    return [around] if size(around) == sum(map(size, disjoint)) else list(disjoint)
+
+
+def meet(first: Box, second: Box) -> bool:
+    return all(start < stop for start, stop in overlap(first, second))
+
+
 def split(box: Box, limit: int) -> Iterator[Box]:
     """Cuts a box, along its leading dimensions, into contiguous parts of at most `limit` entries."""
     if size(box) <= limit:
@@ -41,7 +52,8 @@ def split(box: Box, limit: int) -> Iterator[Box]:
             yield box
         return
     (start, stop), rest = box[0], box[1:]
-    rows = max(1, limit // size(rest))
+    parts = math.ceil((stop - start) / max(1, limit // size(rest)))
+    rows = math.ceil((stop - start) / parts)  # evenly, so that the last part is no sliver
     for first in range(start, stop, rows):
         for tail in split(rest, limit):
             yield ((first, min(first + rows, stop)), *tail)

@@ -17,7 +17,8 @@ FILE_BYTES = 1 << 26
 HOST_FILE_BYTES = 1 << 23
 """For a state in host memory, where malloc may keep a blob's worth for each of TensorStore's threads."""
 
-Packer = Callable[[np.ndarray], bytes]
+Packer = Callable[[np.ndarray], bytes] | None
+"""None for content that is already a record."""
 
 
 @dataclasses.dataclass
@@ -119,5 +120,7 @@ def describe(leaf: Any, role: str | None = None) -> Array:
 
 def _pack(record: tuple[Packer, Any]) -> bytes:
     pack, content = record
+    if pack is None:
+        return content
     # A device array would keep its host copy alive, and a keyframe's pieces live on as the reference.
     return pack(np.asarray(content.copy() if isinstance(content, jax.Array) else content))

@@ -1,7 +1,7 @@
 """From a chain to stock Orbax or safetensors."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +17,20 @@ from yalm_jax.excp.restore import restore_checkpoint
 from yalm_jax.excp.verify import explain
 
 
-def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
-    """Each checkpoint's state and kind. Given in order, each link of a chain is decoded only once."""
+def replay(directories: Sequence[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
+    """Each checkpoint's state and kind. Given in order, each is decoded from the one before."""
     shortcut: tuple[str, dict[trees.Path, np.ndarray]] = ("", {})
     for directory in directories:
         try:
             checkpoint = Checkpoint(directory)
             checkpoint.shortcut = shortcut
-            weights = [path for path, leaf in checkpoint.manifest.arrays().items() if leaf.role == "weight"]
-            shortcut = (
-                checkpoint.manifest.id,
-                {p: checkpoint.read(p, dtype=np.dtype(np.float32)) for p in weights},
-            )
-            checkpoint.shortcut = shortcut
             with jax.default_device(jax.devices("cpu")[0]):
                 state = restore_checkpoint(checkpoint, None, weights_only)
+            if directory != directories[-1]:
+                weights = [
+                    path for path, leaf in checkpoint.manifest.arrays().items() if leaf.role == "weight"
+                ]
+                shortcut = checkpoint.manifest.id, {path: checkpoint.reference(path) for path in weights}
         except DamagedError as error:
             raise explain(error, directory) from None
         yield state, checkpoint.manifest.kind

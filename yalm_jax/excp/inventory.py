@@ -32,10 +32,20 @@ class Entry:
     """Of its own files and those."""
     note: str = ""
     problem: str | None = None
+    error: float | None = None
+    """Of the restored weights, against their size, both weighted by the second moment."""
+    probe_loss: float | None = None
+    restored_probe_loss: float | None = None
 
     @property
     def ratio(self) -> float:
         return UNCOMPRESSED_BYTES * self.parameters / self.bytes if self.bytes else 0.0
+
+    @property
+    def loss_rise(self) -> float | None:
+        if not self.probe_loss or self.restored_probe_loss is None:
+            return None
+        return (self.restored_probe_loss - self.probe_loss) / abs(self.probe_loss)
 
 
 @dataclasses.dataclass
@@ -86,6 +96,9 @@ def _describe(entry: Entry, directory: str, sizes: dict[str, int]) -> Entry:
         checkpoint = Checkpoint(directory)
         manifest = checkpoint.manifest
         entry.kind, entry.codec, entry.note = manifest.kind, manifest.codec, manifest.note
+        entry.error, entry.probe_loss, entry.restored_probe_loss = map(
+            manifest.measured.get, ("error", "loss", "restored_loss")
+        )
         entry.parameters = sum(
             math.prod(leaf.shape) for leaf in manifest.arrays().values() if leaf.role == "weight"
         )

@@ -32,10 +32,11 @@ KINDS = ("exact", "key", "delta")
 CONTAINERS = ("jax", "numpy", "scalar", "key")
 CODINGS = {
     None: ("exact",),
-    "weight": ("exact", "residual"),
-    "first": ("exact", "moment"),
-    "second": ("exact", "moment"),
+    "weight": ("exact", "residual", "tiled"),
+    "first": ("exact", "moment", "dropped"),
+    "second": ("exact", "moment", "factored"),
 }
+MEASURES = ("coarseness", "error", "loss", "restored_loss")
 _DTYPE_NAME = re.compile(r"bool|bfloat16|(u?int|float|complex)\d+(_e\w+)?")
 
 
@@ -63,11 +64,15 @@ class Array:
 
     @property
     def series(self) -> str:
-        return WEIGHTS if self.role == "weight" else STATE
+        return WEIGHTS if self.role == "weight" or self.coding == "factored" else STATE
+
+    @property
+    def is_residual(self) -> bool:
+        return self.role == "weight" and self.coding != "exact"
 
     @property
     def needs_parent(self) -> bool:
-        return self.coding == "residual" and self.initial is None
+        return self.is_residual and self.initial is None
 
     def touching(self, box: Box) -> Iterator[Location]:
         wanted = np.array(box, np.int64).reshape(-1, 2)
@@ -109,6 +114,8 @@ class Manifest:
     files: dict[str, int]
     skeleton: Any
     leaves: dict[trees.Path, Array | Value]
+    measured: dict[str, float]
+    """What the encoder found. No decoder needs it."""
 
     def arrays(self) -> dict[trees.Path, Array]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Array)}
@@ -137,7 +144,18 @@ class Manifest:
             len(ancestors) <= MAX_ANCESTORS and data["kind"] in KINDS, "its kind or its ancestry is invalid"
         )
         texts = {name: _text(data[name]) for name in ("id", "step", "item", "codec", "kind", "note")}
-        return cls(**texts, ancestors=ancestors, files=files, skeleton=data["skeleton"], leaves=leaves)
+        measured = {
+            name: float(value) for name, value in data.get("measured", {}).items() if name in MEASURES
+        }
+        _check(all(map(math.isfinite, measured.values())), "a measurement is not finite")
+        return cls(
+            **texts,
+            ancestors=ancestors,
+            files=files,
+            skeleton=data["skeleton"],
+            leaves=leaves,
+            measured=measured,
+        )
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -195,11 +213,11 @@ def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> Array | Valu
         _check(boxes.size(box) <= MAX_PIECE, "a piece is too large")
         leaf.pieces.append(Location(box, natural(file, files[leaf.series] - 1), natural(record)))
     _check(
-        sum(boxes.size(piece.box) for piece in leaf.pieces) == math.prod(shape),
+        sum(boxes.size(piece.box) for piece in leaf.pieces) == math.prod(shape) * (leaf.coding != "dropped"),
         "pieces do not cover an array",
     )
 
-    if leaf.coding != "exact":
+    if leaf.coding in ("residual", "moment"):
         content = base64.b64decode(data["codebooks"], validate=True)
         leaf.codebooks = np.frombuffer(content, ml_dtypes.bfloat16).reshape(-1, CODEBOOK_SIZE)
         if len(leaf.codebooks) != 1:

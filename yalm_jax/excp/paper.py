@@ -18,9 +18,11 @@ from yalm_jax.excp import entropy, histogram, pieces, processes
 from yalm_jax.excp.draft import Draft, describe
 from yalm_jax.excp.histogram import BINS, MAGNITUDES, bin_of, count
 from yalm_jax.excp.manifest import STATE, WEIGHTS, Array, Location
-from yalm_jax.excp.pieces import Piece, kernel, off_heap, take
+from yalm_jax.excp.pieces import Piece, kernel, off_heap, take, wide
 from yalm_jax.excp.tensor import Tensor
 
+MIN_SIZE = 128
+"""Below this a codebook saves next to nothing."""
 ALPHA = 5e-5
 BETA = 2.0
 MAX_FACTOR = 2.5
@@ -28,6 +30,8 @@ FACTOR_WITHOUT_V = 0.5
 """The paper has no rule for an optimizer without a second moment, so prune cautiously."""
 MIN_KEPT_ENERGY = 0.05
 """A residual whose entries are all of one size falls under the threshold whole. That earns a warning."""
+MIN_SIZE_TO_WARN = 4096
+"""A norm's few entries often move all alike for a while, and catch up later."""
 
 
 @dataclasses.dataclass
@@ -91,9 +95,10 @@ def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey) -> dict[Piec
         )
 
     energy = survey.residual * MAGNITUDES**2
+    kept_energy = (energy * [symbols != 0 for _, symbols in books]).sum()
     tensor.pruned_away = (
-        energy * [symbols != 0 for _, symbols in books]
-    ).sum() < MIN_KEPT_ENERGY * energy.sum()
+        tensor.weight.size >= MIN_SIZE_TO_WARN and kept_energy < MIN_KEPT_ENERGY * energy.sum()
+    )
 
     def quantize(piece: Piece) -> Any:
         centres, symbol_of_bin = books[tensor.layer_of(piece)]
@@ -152,18 +157,14 @@ def _table(centres: np.ndarray) -> np.ndarray:
     return np.concatenate([np.array([-0.0], np.float32), centres.astype(np.float32)])
 
 
-def _wide(values: Any) -> Any:
-    return values.astype(np.float32, copy=False)
-
-
 @kernel
 def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> Any:
     nothing = xp.zeros(BINS, np.int32)
     moments = [nothing if moment is None else count(xp, moment) for moment in (first, second)]
     if reference is None:
         return xp.stack([nothing, *moments, nothing])
-    residual = _wide(weight) - _wide(reference)
-    outgrown = xp.count_nonzero(abs(residual) > abs(_wide(weight)))
+    residual = wide(weight) - wide(reference)
+    outgrown = xp.count_nonzero(abs(residual) > abs(wide(weight)))
     return xp.stack([count(xp, residual), *moments, (xp.arange(BINS) == 0) * outgrown])
 
 
@@ -171,15 +172,15 @@ def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> An
 def _quantize_residual(
     xp: Any, weight: Any, reference: Any, symbol_of_bin: Any, table: Any
 ) -> tuple[Any, Any]:
-    reference = _wide(reference)
-    symbols = symbol_of_bin.take(bin_of(_wide(weight) - reference), mode="clip")
+    reference = wide(reference)
+    symbols = symbol_of_bin.take(bin_of(wide(weight) - reference), mode="clip")
     reference += table.take(symbols, mode="clip")  # in place on the host, or the heap would fragment
     even = xp.pad(symbols, (0, 1)) if symbols.size % 2 else symbols
     return even[::2] + even[1::2] * np.uint8(16), reference
 
 
 def _kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:
-    kept = xp.ones(second.size, bool) if first is None else abs(_wide(first)) > limit
+    kept = xp.ones(second.size, bool) if first is None else abs(wide(first)) > limit
     if weight_symbols is None:  # an exact weight has lost nothing
         return kept
     halves = xp.stack([(weight_symbols & 15) != 0, weight_symbols > 15], axis=1)

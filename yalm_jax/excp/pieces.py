@@ -1,7 +1,7 @@
 """Cuts arrays into bounded pieces, and runs arithmetic on each piece where it lives.
 
-Nothing here sees more than one shard, so no tensor is ever gathered. Every process can list all
-pieces and their owners, which lets them agree on a manifest without talking.
+No piece leaves its process, so no tensor is ever gathered. Every process can list all pieces and
+their owners, which lets them agree on a manifest without talking.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ import functools
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -45,23 +45,31 @@ class Piece:
         return self.process == jax.process_index()
 
     @property
+    def is_held(self) -> bool:
+        """Whether this process has its values, though another may be the one to write them."""
+        return self.device is None or self.device.process_index == jax.process_index()
+
+    @property
     def on_host(self) -> bool:
         return self.device is None or self.device.platform in HOST_PLATFORMS
 
 
+def holders(array: Any) -> dict[Box, list[Any]]:
+    """The devices that hold each shard, in the same order on every process."""
+    if not isinstance(array, jax.Array):
+        return {boxes.whole(array.shape): [None]}
+    found = defaultdict(list)
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        found[boxes.from_slices(index, array.shape)].append(device)
+    return {shard: sorted(found[shard], key=lambda device: device.id) for shard in sorted(found)}
+
+
 def plan(array: Any, by_layer: bool = False) -> list[Piece]:
     """Covers an array once. With `by_layer`, no piece spans two indices of the first dimension."""
-    holders: dict[Box, list[Any]] = defaultdict(list)
-    if not isinstance(array, jax.Array):
-        holders[boxes.whole(array.shape)].append(None)
-    else:
-        for device, index in array.sharding.devices_indices_map(array.shape).items():
-            holders[boxes.from_slices(index, array.shape)].append(device)
     # An array that each process holds whole is taken to be the same on all, as Orbax takes it.
     is_global = isinstance(array, jax.Array) and not array.is_fully_addressable
     pieces = []
-    for shard, devices in sorted(holders.items()):
-        devices.sort(key=lambda device: device and device.id)
+    for shard, devices in holders(array).items():
         limit = HOST_PIECE if Piece(shard, 0, devices[0]).on_host else MAX_PIECE
         if by_layer:
             limit = min(limit, boxes.size(shard[1:]))
@@ -90,22 +98,43 @@ def align(arrays: Sequence[Any]) -> list[Any]:
 
 
 def take(array: Any, piece: Piece) -> Any:
-    """A local piece as a vector. On the host it may be a view, which blocks donation while it lives."""
+    """A held piece as a vector. On the host it may be a view, which blocks donation while it lives."""
     if array is None:
         return None
-    data, held = array, boxes.whole(array.shape)
-    if piece.device is not None:
-        shard = next(shard for shard in array.addressable_shards if shard.device == piece.device)
-        data, held = shard.data, boxes.from_slices(shard.index, array.shape)
-    index = boxes.within(piece.box, held)
-    if piece.on_host:
-        if piece.device is not None:  # JAX 0.11 keeps a bf16 view on the array, so ask a short-lived alias
-            data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
-        return np.asarray(data)[index].reshape(-1)
-    with jax.set_mesh(None):
-        return _slice_on_device(
-            data, np.array([part.start for part in index], np.int32), boxes.shape(piece.box)
-        )
+    if piece.device is None:
+        return join({boxes.whole(array.shape): array}, piece).reshape(-1)
+    nearest_last = sorted(array.addressable_shards, key=lambda shard: shard.device == piece.device)
+    shards = {boxes.from_slices(shard.index, array.shape): shard.data for shard in nearest_last}
+    return join(shards, piece).reshape(-1)
+
+
+def join(parts: Mapping[Box, Any], piece: Piece) -> Any:
+    """The piece's box, on its device, from disjoint parts that cover it."""
+    shared = {box: boxes.overlap(box, piece.box) for box in parts if boxes.meet(box, piece.box)}
+    cuts = [_cut(parts[box], boxes.within(part, box), piece) for box, part in shared.items()]
+    if len(cuts) == 1:
+        return cuts[0]
+    shape, dtype = boxes.shape(piece.box), cuts[0].dtype
+    joined: Any = np.empty(shape, dtype) if piece.on_host else jnp.zeros(shape, dtype, device=piece.device)
+    for part, cut in zip(shared.values(), cuts, strict=True):
+        if piece.on_host:
+            joined[boxes.within(part, piece.box)] = cut
+        else:
+            joined = _paste_on_device(joined, cut, _starts(boxes.within(part, piece.box)))
+    return joined
+
+
+def assemble(like: Any, parts: Mapping[Box, Any]) -> Any:
+    """An array placed as `like` is, from parts that cover this process's shards of it."""
+    if not isinstance(like, jax.Array):
+        return join(parts, Piece(boxes.whole(like.shape), 0, None))
+
+    def fill(shard: Any) -> jax.Array:
+        piece = Piece(boxes.from_slices(shard.index, like.shape), 0, shard.device)
+        return jax.device_put(join(parts, piece), shard.data.sharding)
+
+    shards = list(in_threads(fill, like.addressable_shards))
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
 def snapshot(array: Any, piece: Piece) -> Any:
@@ -114,15 +143,15 @@ def snapshot(array: Any, piece: Piece) -> Any:
 
 
 def off_heap(values: Any) -> Any:
-    """Copies a host vector into pages of its own, which go back to the system when it is dropped.
+    """Copies a host array into pages of its own, which go back to the system when it is dropped.
 
-    On the heap, among short-lived temporaries, such vectors end up costing twice their size.
+    On the heap, among short-lived temporaries, such arrays end up costing twice their size.
     """
     if not isinstance(values, np.ndarray):
         return values
     if values.nbytes < OWN_PAGES_FROM:
         return values.copy()
-    copy = np.frombuffer(mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE), values.dtype)
+    copy = np.frombuffer(mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE), values.dtype).reshape(values.shape)
     copy[:] = values
     return copy
 
@@ -131,14 +160,24 @@ def place(values: np.ndarray, piece: Piece) -> Any:
     return off_heap(values.reshape(-1)) if piece.on_host else jax.device_put(values.reshape(-1), piece.device)
 
 
+def wide(values: Any) -> Any:
+    return values.astype(np.float32, copy=False)
+
+
+def narrow(values: Any, dtype: np.dtype) -> Any:
+    """Rounds a reconstruction to its type. It came from finite values, so it must stay finite."""
+    if dtype == np.float16:
+        values = values.clip(np.finfo(dtype).min, np.finfo(dtype).max)
+    return values.astype(dtype, copy=False)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs `function(xp, *arrays)` in NumPy for pieces on the host, and compiled for those on a device."""
     compiled = jax.jit(functools.partial(function, jnp))
 
     def run(*arrays: Any) -> Any:
         if any(isinstance(array, jax.Array) for array in arrays):
-            with jax.set_mesh(None):  # the caller's mesh does not apply to one device's shard
-                return compiled(*arrays)
+            return compiled(*arrays)
         with np.errstate(all="ignore"):  # callers look for non-finite results themselves
             return function(np, *arrays)
 
@@ -147,20 +186,43 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on all cores. It runs only a few items ahead, so results do not pile up."""
+
+    def run(item: Item) -> Result:
+        with jax.set_mesh(None):  # the caller's mesh does not apply to one device's piece
+            return function(item)
+
     items = list(items)
     threads = min(MAX_THREADS, _cores(), len(items))
     if threads <= 1:
-        yield from map(function, items)
+        yield from map(run, items)
         return
     with ThreadPoolExecutor(threads, "excp") as pool:
         for start in range(0, len(items), 16 * threads):
-            yield from pool.map(function, items[start : start + 16 * threads])
+            yield from pool.map(run, items[start : start + 16 * threads])
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _cut(data: Any, index: tuple[slice, ...], destination: Piece) -> Any:
+    if not destination.on_host:
+        shape = tuple(part.stop - part.start for part in index)
+        return jax.device_put(_slice_on_device(data, _starts(index), shape), destination.device)
+    if isinstance(data, jax.Array):  # JAX 0.11 keeps a bf16 view on the array, so ask a short-lived alias
+        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+    return np.asarray(data)[index]
+
+
+def _starts(index: tuple[slice, ...]) -> np.ndarray:
+    return np.array([part.start for part in index], np.int32)
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _slice_on_device(data: jax.Array, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.copy(jax.lax.dynamic_slice(data, list(start), shape).reshape(-1))
+    return jnp.copy(jax.lax.dynamic_slice(data, list(start), shape))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _paste_on_device(canvas: jax.Array, part: jax.Array, start: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice(canvas, part, list(start))

@@ -38,6 +38,13 @@ def from_first(name: str) -> str:
     return "".join(chr(code) for code in shared if code)
 
 
+def collect(own: np.ndarray) -> np.ndarray:
+    """Merges floats of which each is given by one process, and is zero on the others. They travel as fp32."""
+    with np.errstate(over="ignore"):
+        bits = own.astype(np.float32).view(np.uint32)
+    return add_up(bits.astype(np.int64)).astype(np.uint32).view(np.float32).astype(np.float64)
+
+
 def anywhere(flag: bool) -> bool:
     return bool(add_up(np.array([flag], np.int64))[0])
 

@@ -1,7 +1,7 @@
 """Decodes any part of any array of a checkpoint.
 
-Decoding runs on the host, in NumPy, and only looks values up and adds them in fp32. That is why it
-gives the same bits for every backend and mesh.
+Decoding runs on the host, in NumPy, and each step of it is exact or is one fp32 operation. That is why
+it gives the same bits for every backend and mesh.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from yalm_jax.excp import boxes, entropy, folder, paper, pieces, storage, trees
+from yalm_jax.excp import boxes, codings, folder, pieces, storage, trees
 from yalm_jax.excp.boxes import Box
 from yalm_jax.excp.container import Container, parsing
 from yalm_jax.excp.errors import DamagedError
@@ -53,16 +53,16 @@ class Files:
             self._blobs[name] = blob
         return self._blobs[name]
 
-    def fill(self, leaf: Array, box: Box, values: np.ndarray) -> None:
+    def fill(self, leaf: Array, box: Box, values: np.ndarray, restoring: bool) -> None:
         """Overwrites `values` with an exact leaf's box, or adds a coded leaf's box to it."""
         for piece in leaf.touching(box):
             blob = self.blob(f"{leaf.series}.{piece.file}")
             record = blob.record(piece.record)
             with parsing(blob.address):
                 if leaf.coding != "exact" and piece.box == box:
-                    paper.add_decoded(leaf, piece, record, values.reshape(-1))
+                    codings.add_decoded(leaf, piece, record, values.reshape(-1), restoring)
                     continue
-                decoded = _decode(leaf, piece, record).reshape(boxes.shape(piece.box))
+                decoded = codings.decode(leaf, piece, record, restoring).reshape(boxes.shape(piece.box))
             shared = boxes.overlap(piece.box, box)
             if leaf.coding == "exact":
                 values[boxes.within(shared, box)] = decoded[boxes.within(shared, piece.box)]
@@ -89,24 +89,31 @@ class Checkpoint:
             for ancestor in self.manifest.ancestors
         ]
         self.shortcut: tuple[str, Mapping[trees.Path, np.ndarray]] = ("", {})
-        """A link's id and its whole fp32 weights, if they are at hand: decoding then starts there."""
+        """An ancestor's id and its whole references, if they are at hand: decoding then starts there."""
 
-    def read(self, path: trees.Path, box: Box | None = None, dtype: np.dtype | None = None) -> np.ndarray:
-        """A box of an array, by default the whole of it in its own type."""
+    def read(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
+        """A box of an array as it is restored, by default the whole of it."""
+        return self._decode(path, box, restoring=True)
+
+    def reference(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
+        """A box of a weight as a child builds on it, in fp32."""
+        return self._decode(path, box, restoring=False)
+
+    def _decode(self, path: trees.Path, box: Box | None, restoring: bool) -> np.ndarray:
         leaf = self.manifest.leaves[path]
         assert isinstance(leaf, Array)
         box = boxes.whole(leaf.shape) if box is None else box
         links = list(self._links(path))[::-1]
-        result = np.zeros(boxes.shape(box), dtype or leaf.dtype)
+        result = np.zeros(boxes.shape(box), leaf.dtype if restoring else np.float32)
 
         def decode(piece: Location) -> None:
             part = boxes.overlap(piece.box, box)
             values = self._start(path, links[0][1], part)
             for files, link in links:
                 if files and link:
-                    files.fill(link, part, values)
+                    files.fill(link, part, values, restoring and files is self.own)
             result[boxes.within(part, box)] = (
-                values if leaf.coding == "exact" else narrow(values, result.dtype)
+                values if leaf.coding == "exact" else pieces.narrow(values, result.dtype)
             )
 
         # One piece goes through the whole chain at a time, so it stays in the cache.
@@ -118,7 +125,7 @@ class Checkpoint:
         """An array's stored forms, from this checkpoint back to the one that stands alone."""
         shape = None
         for files in [self.own, *reversed(self.ancestors)]:
-            if (files.ancestor or self.manifest).id == self.shortcut[0] and path in self.shortcut[1]:
+            if files.ancestor and files.ancestor.id == self.shortcut[0] and path in self.shortcut[1]:
                 yield None, None
                 return
             leaf = files.manifest.leaves.get(path)
@@ -140,19 +147,3 @@ class Checkpoint:
             return initial_values(root.initial, root.shape, box)
         stands_alone = root is self.manifest.leaves[path] and root.coding == "exact"
         return np.zeros(boxes.shape(box), root.dtype if stands_alone else np.float32)
-
-
-def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounds a reconstruction to its type. It came from finite values, so it must stay finite."""
-    if dtype == np.float16:
-        values = np.clip(values, np.finfo(dtype).min, np.finfo(dtype).max)
-    return values.astype(dtype, copy=False)
-
-
-def _decode(leaf: Array, piece: Location, record: bytes) -> np.ndarray:
-    size = boxes.size(piece.box)
-    if leaf.coding == "exact":
-        return entropy.unpack_exact(record, leaf.dtype, size)
-    values = np.full(size, -0.0, np.float32)
-    paper.add_decoded(leaf, piece, record, values)
-    return values

@@ -1,7 +1,6 @@
 """Turns a checkpoint back into a pytree, each array decoded straight into its shards."""
 
 import difflib
-import functools
 import logging
 from typing import Any
 
@@ -131,11 +130,17 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
 
 
 def _assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
-    """Decodes each local shard once, however many devices hold it."""
-    read_once = functools.cache(read)
-    return jax.make_array_from_callback(
-        shape, sharding, lambda index: read_once(boxes.from_slices(index or (), shape))
-    )
+    """Decodes this process's shards together, since one stored piece may reach into all of them."""
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    shards = {boxes.from_slices(index or (), shape) for index in indices}
+    regions = {region: read(region) for region in boxes.merge(shards)}
+
+    def cut(index: tuple[slice, ...] | None) -> np.ndarray:
+        box = boxes.from_slices(index or (), shape)
+        region = box if box in regions else next(iter(regions))
+        return regions[region][boxes.within(box, region)]
+
+    return jax.make_array_from_callback(shape, sharding, cut)
 
 
 def _abstract(leaf: Array) -> Any:

@@ -9,8 +9,6 @@ from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.trees import Path
 
 LOSSY_DTYPES = ("float32", "bfloat16", "float16")
-MIN_LOSSY_SIZE = 128
-"""Below this a codebook saves next to nothing."""
 MOMENT_FIELDS = {"mu": "first", "trace": "first", "nu": "second"}
 WEIGHT_FIELDS = ("params", "model")
 OPTIMIZER_KEY = re.compile(r"(^|_)(opt|optim|optimi[sz]er|adamw?|lamb)s?(_|\d|$)")

@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from yalm_jax.excp import pieces
+import jax
+
+from yalm_jax.excp import pieces, tiles
+from yalm_jax.excp.boxes import Box
 from yalm_jax.excp.draft import Draft, describe
 from yalm_jax.excp.pieces import Piece
 from yalm_jax.excp.roles import Group
@@ -19,8 +22,8 @@ Reference = dict[Piece, Any]
 
 
 class Tensor:
-    def __init__(self, group: Group, leaves: Mapping[Path, Any]) -> None:
-        self.path = group.weight
+    def __init__(self, group: Group, leaves: Mapping[Path, Any], tiled: bool) -> None:
+        self.path, self._original = group.weight, leaves[group.weight]
         paths = (group.weight, group.first, group.second)
         self._arrays = pieces.align([None if path is None else leaves[path] for path in paths])
         self.weight = self._arrays[0]
@@ -33,8 +36,8 @@ class Tensor:
         shape = self.weight.shape
         stacked = len(shape) >= 3 and shape[0] <= MAX_LAYERS and math.prod(shape[1:]) >= MIN_LAYER_SIZE
         self.layers = shape[0] if stacked else 1
-        self.plan = pieces.plan(self.weight, by_layer=stacked)
-        self.local = [piece for piece in self.plan if piece.is_local]
+        self.plan = (tiles.plan if tiled else pieces.plan)(self.weight, by_layer=stacked)
+        self.local = [piece for piece in self.plan if (piece.is_held if tiled else piece.is_local)]
 
         self.has_reference = False
         self.reference: Reference = {}
@@ -52,6 +55,13 @@ class Tensor:
 
     def map(self, function: Callable[[Piece], Any]) -> dict[Piece, Any]:
         return dict(zip(self.local, pieces.in_threads(function, self.local), strict=True))
+
+    def like_original(self, parts: Mapping[Box, Any]) -> Any:
+        """An array that can stand in for the weight in the caller's state."""
+        array = pieces.assemble(self.weight, parts)
+        return (
+            jax.device_put(array, self._original.sharding) if isinstance(self._original, jax.Array) else array
+        )
 
     def keep_exactly(self, draft: Draft) -> None:
         """Stores the weight without loss. One copy serves both the writer and the next save."""

@@ -20,7 +20,7 @@ SAMPLE_TOKENS = 100
 
 def show_run(run: Run) -> None:
     inventory, steps = take_inventory(str(run.folder.checkpoints)), list_steps(str(run.folder.checkpoints))
-    stock = _stock_bytes(run)
+    stock = stock_bytes(run)
     all_stock = stock * len(steps)
     true_losses = {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
     target = {"params": run.programs.abstract_state["params"]}
@@ -48,7 +48,7 @@ def show_run(run: Run) -> None:
     results.print(f"\nGenerated text:\n\n{printable(text)}")
 
 
-def _stock_bytes(run: Run) -> int:
+def stock_bytes(run: Run) -> int:
     with tempfile.TemporaryDirectory() as folder:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(Path(folder, "stock"), run.snapshot())

@@ -3,8 +3,9 @@
 import dataclasses
 
 from yalm_jax.data.tokenizer import VOCAB_RANGE
-from yalm_jax.errors import require, require_at_least
-from yalm_jax.excp.chain import KEYFRAME_EVERY, Codec
+from yalm_jax.errors import UserError, require, require_at_least
+from yalm_jax.excp import CheckpointError
+from yalm_jax.excp.chain import KEYFRAME_EVERY, Codec, choose_goal
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import Precision
 from yalm_jax.parallel.layout import ShardingRules
@@ -46,12 +47,23 @@ class EvalConfig:
 class CheckpointConfig:
     every: int = 1000
     exact: int = 1
-    codec: Codec = "paper"
+    codec: Codec = "resume"
+    bits: float | None = None
+    probe_tokens: int = 16_384
+    max_loss_rise: float | None = None
     keyframe_every: int = KEYFRAME_EVERY
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "checkpoint.", "every", "keyframe_every")
-        require_at_least(0, self, "checkpoint.", "exact")
+        require_at_least(0, self, "checkpoint.", "exact", "probe_tokens")
+        require(
+            self.probe_tokens or self.max_loss_rise is None,
+            "checkpoint.max_loss_rise needs checkpoint.probe_tokens above 0.",
+        )
+        try:
+            choose_goal(self.codec, self.bits, self.max_loss_rise)
+        except CheckpointError as error:
+            raise UserError(f"In `checkpoint`: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)

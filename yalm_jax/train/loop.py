@@ -14,6 +14,7 @@ from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.parallel.mesh import build_mesh
+from yalm_jax.train.batches import Batch
 from yalm_jax.train.checkpoints import Saver, restore_newest
 from yalm_jax.train.config import Config
 from yalm_jax.train.metrics import MetricsWriter, Row
@@ -63,11 +64,13 @@ class Run:
         self._changed = changed
         self.state, self.progress, self._restored_kind = self._resume()
 
-    @functools.cached_property
-    def evaluate(self) -> Callable[[Any], Any]:
-        """Maps weights to their validation loss, always at the full length. It compiles on first use."""
-        compiled, batch = self.programs.compile_evaluation(self._validation), self._validation
-        return lambda params: compiled(params, batch)
+    def evaluate(self, params: Any) -> Any:
+        """The validation loss of these weights, always at the full length."""
+        return self.programs.evaluate(params, self._validation)
+
+    def probe(self, state: State) -> Any:
+        """The loss by which a save judges its own reconstruction."""
+        return self.programs.evaluate(state["params"], self._probe_batch)
 
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint holds."""
@@ -83,7 +86,7 @@ class Run:
         shapes = curriculum.shapes(steps[0], steps[-1])
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
         compiled = {shape: self.programs.compile_step(shape) for shape in shapes}
-        evaluate = self.evaluate
+        self.programs.compile_evaluation(self._validation)
         batches = self.programs.batcher.prefetch(
             self._stream, progress.position, map(curriculum.shape_at, steps)
         )
@@ -102,7 +105,7 @@ class Run:
                 progress.tokens += shape.tokens
                 progress.position += shape.tokens
                 if step % config.eval.every == 0 or step == config.steps:
-                    measured["val_loss"] = evaluate(self.state["params"])
+                    measured["val_loss"] = self.evaluate(self.state["params"])
                 metrics.add({"step": step, "tokens": progress.tokens, **measured, **shape._asdict()})
 
                 stopping = step == steps[-1] or self.stopped_by is not None
@@ -139,7 +142,22 @@ class Run:
     def _new_chain(self) -> excp.Chain:
         options = self.config.checkpoint
         initial = {"params": self.programs.initial_params} if self.progress.step == 0 else None
-        return excp.Chain(options.codec, keyframe_every=options.keyframe_every, initial=initial)
+        return excp.Chain(
+            options.codec,
+            bits=options.bits,
+            probe=self.probe if options.probe_tokens else None,
+            max_loss_rise=options.max_loss_rise,
+            keyframe_every=options.keyframe_every,
+            initial=initial,
+        )
+
+    @functools.cached_property
+    def _probe_batch(self) -> Batch:
+        """Training text, so that the validation loss stays an independent check of the checkpoints."""
+        rows = validation_rows(
+            self.store.split("train"), self.config.seq_len, self.config.checkpoint.probe_tokens
+        )
+        return self.programs.batcher.place(*rows)
 
     def _peak(self) -> float | None:
         mesh = self.programs.layout.mesh

@@ -47,6 +47,7 @@ class Programs:
         self.optimizer = build_optimizer(config.optimizer, config.steps, self._specs)
         self.initial_params = jax.tree.map_with_path(self._initial_value, self._specs)
 
+        self._evaluations: dict[tuple[int, ...], jax.stages.Compiled] = {}
         self._replicated = self.layout.sharding(())
         params = jax.tree.map(lambda spec: self.layout.sharding(spec.axes), self._specs)
         abstract = jax.eval_shape(self._initialize)
@@ -78,7 +79,15 @@ class Programs:
 
     def compile_evaluation(self, batch: Batch) -> jax.stages.Compiled:
         """(params, batch) -> the mean loss of the live tokens."""
-        return jax.jit(self._evaluate).lower(self.abstract_state["params"], batch).compile()
+        shape = batch.inputs.shape
+        if shape not in self._evaluations:
+            self._evaluations[shape] = (
+                jax.jit(self._evaluate).lower(self.abstract_state["params"], batch).compile()
+            )
+        return self._evaluations[shape]
+
+    def evaluate(self, params: Params, batch: Batch) -> jax.Array:
+        return self.compile_evaluation(batch)(params, batch)
 
     def _step(self, state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
         params, count = state["params"], state["opt_state"]["rate"].count

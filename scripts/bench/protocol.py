@@ -1,0 +1,144 @@
+"""What the compression benchmarks share: runs of the real trainer, kept so that none is repeated."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from yalm_jax import excp
+from yalm_jax.cli.prepare import prepare
+from yalm_jax.data.stream import validation_rows
+from yalm_jax.excp.folder import list_steps
+from yalm_jax.excp.inventory import take_inventory
+from yalm_jax.report.showcase import stock_bytes
+from yalm_jax.train.checkpoints import CHAIN, restore_item
+from yalm_jax.train.config import Config
+from yalm_jax.train.config_file import load_config
+from yalm_jax.train.loop import Run, open_run
+
+CHECKPOINTS, RESUMES = 25, 4
+VOCABULARY = 2048
+FINAL_TOKENS = 1 << 18
+UNBROKEN = "unbroken"
+
+Result = dict[str, Any]
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus", type=Path, help="a folder of JSON Lines files")
+    parser.add_argument("--work", type=Path, default=Path("runs/compression"), help="keeps runs and results")
+    parser.add_argument("--size", choices=("small", "medium"), default="small")
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes the training config"
+    )
+    return parser
+
+
+class Protocol:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        logging.getLogger("yalm_jax").setLevel(logging.ERROR)
+        self._file, self._overrides = Path(__file__).with_name(f"{arguments.size}.yaml"), arguments.set
+        self.work = arguments.work.absolute() / "_".join([arguments.size, *arguments.set])
+        self._tokens = arguments.work.absolute() / "tokens"
+        if not self._tokens.exists():
+            prepare(sorted(arguments.corpus.glob("*.jsonl*")), self._tokens, vocab_size=VOCABULARY)
+
+    def config(self, name: str, seed: int) -> Config:
+        """`name` is "unbroken", a codec, or a codec with its bits, such as "resume@0.6"."""
+        codec, _, bits = name.replace(UNBROKEN, "lossless").partition("@")
+        config = load_config(self._file, self._overrides)
+        every = config.steps // CHECKPOINTS
+        settings = [f"checkpoint.codec={codec}", f"checkpoint.bits={bits or 'null'}", "checkpoint.exact=0"]
+        settings += [f"checkpoint.every={every}", f"eval.every={every}", f"seed={seed}"]
+        config = load_config(self._file, [*self._overrides, *settings])
+        data = dataclasses.replace(config.data, path=str(self._tokens))
+        return dataclasses.replace(config, run_dir=str(self.work / f"{name}-{seed}"), data=data)
+
+    def cached(self, name: str, measure: Callable[[], Any]) -> Any:
+        file = self.work / f"{name}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure()))
+        return json.loads(file.read_text())
+
+    def result(self, name: str, seed: int) -> Result:
+        return self.cached(
+            f"{name}-{seed}", lambda: _train(self.config(name, seed), 0 if name == UNBROKEN else RESUMES)
+        )
+
+    def open_unbroken(self) -> Any:
+        """The finished run of seed 0, whose exact checkpoints are the cached trajectory."""
+        self.result(UNBROKEN, 0)
+        return open_run(self.config(UNBROKEN, 0))
+
+
+def states(run: Run, stride: int = 1) -> Iterator[tuple[int, Any]]:
+    for number, step in list(list_steps(str(run.folder.checkpoints)).items())[stride - 1 :: stride]:
+        yield number, restore_item(step, CHAIN, run.programs.abstract_state)[0]
+
+
+def recompress(run: Run, stride: int, codec: str, bits: float | None = None, probe: bool = True) -> Result:
+    """Saves every `stride`-th state of an exact run through a new chain."""
+    initial = {"params": run.programs.initial_params}
+    chain = excp.Chain(codec, bits=bits, probe=run.probe if probe else None, initial=initial)
+    with tempfile.TemporaryDirectory() as directory:
+        with ocp.CheckpointManager(directory) as manager:
+            for step, state in states(run, stride):
+                manager.save(step, args=excp.Save(state, chain))
+        return _measure_chain(run, directory)
+
+
+def true_losses(run: Run) -> dict[int, float]:
+    return {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
+
+
+def held_out_loss(run: Run, params: Any) -> float:
+    """On far more text than the run's own evaluations, since final losses differ by little."""
+    rows = validation_rows(run.store.split("validation"), run.config.seq_len, FINAL_TOKENS)
+    return float(run.programs.evaluate(params, run.programs.batcher.place(*rows)))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|")
+
+
+def _train(config: Config, resumes: int) -> Result:
+    for part in range(1, resumes + 1):
+        with open_run(dataclasses.replace(config, stop_at=config.steps * part // (resumes + 1))) as run:
+            run.train()
+    # Only the last launch keeps an exact tier, so the final loss is the trained model's and not a copy's.
+    with open_run(
+        dataclasses.replace(config, checkpoint=dataclasses.replace(config.checkpoint, exact=1))
+    ) as run:
+        run.train()
+        events = map(json.loads, (run.folder.path / "events.jsonl").read_text().splitlines())
+        if sum(event["event"] == "resume" and event["kind"] != "exact" for event in events) > resumes:
+            raise SystemExit(f"{config.run_dir} was interrupted, and so has resumed too often. Delete it.")
+        final = {"final_loss": held_out_loss(run, run.state["params"]), "stock_bytes": stock_bytes(run)}
+        return final | _measure_chain(run, str(run.folder.checkpoints))
+
+
+def _measure_chain(run: Run, directory: str) -> Result:
+    inventory, losses, steps = take_inventory(directory), true_losses(run), list_steps(directory)
+    target = {"params": run.programs.abstract_state["params"]}
+    rises = [
+        float(run.evaluate(restore_item(step, CHAIN, target)[0]["params"])) / losses[number] - 1
+        for number, step in steps.items()
+    ]
+    sizes = [entry.bytes for entry in inventory.checkpoints if entry.item == CHAIN]
+    exact_tier = sum(entry.bytes for entry in inventory.checkpoints) - sum(sizes)
+    return {
+        "ratio": inventory.mean_delta_ratio or inventory.uncompressed_bytes / sum(sizes),
+        "folder_ratio": inventory.folder_ratio,
+        "chain_ratio": inventory.uncompressed_bytes / (inventory.total_bytes - exact_tier),
+        "uncompressed_bytes": inventory.uncompressed_bytes // len(sizes),
+        "bytes": sizes,
+        "restored_rises": rises,
+    }
