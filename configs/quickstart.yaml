@@ -12,4 +12,4 @@ model: {layers: 4, hidden: 128, embed: 96, heads: 4, ffn: 344}
 optimizer: {lr: 2e-2, warmup: 30}
 data: {stdlib_chars: 4_000_000, stdlib_vocab: 2048}
 eval: {every: 50, tokens: 8192}
-checkpoint: {every: 50}
+checkpoint: {every: 50, probe_tokens: 8192}

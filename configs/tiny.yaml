@@ -8,4 +8,4 @@ model: {layers: 2, hidden: 64, embed: 32, heads: 8, ffn: 176}
 optimizer: {lr: 2e-2, warmup: 5}
 data: {stdlib_chars: 400_000}
 eval: {every: 10, tokens: 2048}
-checkpoint: {every: 10}
+checkpoint: {every: 10, probe_tokens: 2048}

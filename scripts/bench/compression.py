@@ -6,13 +6,12 @@ last call prints the table. Losses are the mean over seeds, then the range.
 
 import json
 import statistics
+from typing import Any
 
-from protocol import UNBROKEN, Protocol, Result, new_parser, print_table
+from tables import print_table, spread
 
 
-def spread(values: list[float]) -> str:
-    mean = f"{statistics.mean(values):+.2%}"
-    return f"{mean} ({min(values):+.2%} to {max(values):+.2%})" if len(values) > 1 else mean
+Result = dict[str, Any]
 
 
 def summarise(name: str, results: list[Result], unbroken: list[Result]) -> list[str]:
@@ -31,6 +30,9 @@ def summarise(name: str, results: list[Result], unbroken: list[Result]) -> list[
 
 
 def main() -> None:
+    # JAX looks for Python 3.14's `compression` package, and finds this file from any script beside it.
+    from protocol import UNBROKEN, Protocol, new_parser
+
     parser = new_parser(__doc__)
     parser.add_argument(
         "--codecs", nargs="*", default=["resume", "archive", "paper"], help="also resume@BITS"

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,15 +61,15 @@ class Protocol:
         data = dataclasses.replace(config.data, path=str(self._tokens))
         return dataclasses.replace(config, run_dir=str(self.work / f"{name}-{seed}"), data=data)
 
-    def cached(self, name: str, measure: Callable[[], Any]) -> Any:
+    def cached(self, name: str, measure: Callable[..., Result], *arguments: Any) -> Result:
         file = self.work / f"{name}.json"
         if not file.exists():
-            file.write_text(json.dumps(measure()))
+            file.write_text(json.dumps(measure(*arguments)))
         return json.loads(file.read_text())
 
     def result(self, name: str, seed: int) -> Result:
         return self.cached(
-            f"{name}-{seed}", lambda: _train(self.config(name, seed), 0 if name == UNBROKEN else RESUMES)
+            f"{name}-{seed}", _train, self.config(name, seed), 0 if name == UNBROKEN else RESUMES
         )
 
     def open_unbroken(self) -> Any:
@@ -83,10 +83,10 @@ def states(run: Run, stride: int = 1) -> Iterator[tuple[int, Any]]:
         yield number, restore_item(step, CHAIN, run.programs.abstract_state)[0]
 
 
-def recompress(run: Run, stride: int, codec: str, bits: float | None = None, probe: bool = True) -> Result:
+def recompress(run: Run, stride: int, codec: str, probe: bool) -> Result:
     """Saves every `stride`-th state of an exact run through a new chain."""
     initial = {"params": run.programs.initial_params}
-    chain = excp.Chain(codec, bits=bits, probe=run.probe if probe else None, initial=initial)
+    chain = excp.Chain(codec, probe=run.probe if probe else None, initial=initial)
     with tempfile.TemporaryDirectory() as directory:
         with ocp.CheckpointManager(directory) as manager:
             for step, state in states(run, stride):
@@ -102,11 +102,6 @@ def held_out_loss(run: Run, params: Any) -> float:
     """On far more text than the run's own evaluations, since final losses differ by little."""
     rows = validation_rows(run.store.split("validation"), run.config.seq_len, FINAL_TOKENS)
     return float(run.programs.evaluate(params, run.programs.batcher.place(*rows)))
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(row), "|")
 
 
 def _train(config: Config, resumes: int) -> Result:

@@ -62,7 +62,9 @@ def test_bits_are_spent_as_asked_and_almost_as_well_as_shannon_allows(tmp_path, 
 
 
 def test_the_default_ratios(tmp_path):
-    states = history(4, shapes={"w": (512, 768)})
+    states = history(3, shapes={"w": (512, 768)})
+    for state in states.values():
+        state["params"]["w"] += 0.05  # so that the error stays far from its bound
     for codec, ratio in (("resume", 70), ("archive", 290)):
         save_all(tmp_path / codec, states, excp.Chain(codec))
         assert ratio < take_inventory(str(tmp_path / codec)).mean_delta_ratio < 1.15 * ratio

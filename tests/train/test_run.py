@@ -96,6 +96,19 @@ def test_without_the_exact_tier_a_run_resumes_from_the_chain(train, yalm, unbrok
     assert [entry["kind"] for entry in listing["checkpoints"]] == ["delta"] * 4
 
 
+def test_the_checkpoint_keys_reach_the_codec(train, yalm, tmp_path):
+    def newest(*settings):
+        train(tmp_path, "checkpoint.exact=0", *settings)
+        entry = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)["checkpoints"][-1]
+        return entry | {"bits": 8 * entry["bytes"] / entry["parameters"]}
+
+    unprobed = newest("stop_at=10", "checkpoint.bits=3", "checkpoint.probe_tokens=0")
+    assert (unprobed["bits"], unprobed["probe_loss"]) == (pytest.approx(3, rel=0.06), None)
+    strict = newest("stop_at=15", "checkpoint.codec=archive", "checkpoint.max_loss_rise=0.001")
+    assert strict["restored_probe_loss"] <= 1.001 * strict["probe_loss"]
+    assert strict["bits"] > 0.6
+
+
 def test_a_run_resumes_unrolled_on_another_mesh(train, unbroken, tmp_path):
     train(tmp_path, "stop_at=35")
     train(tmp_path, "mesh={data: 2, fsdp: 1, tensor: 1}", "model.scan=false", "micro_batch=null")
@@ -151,7 +164,9 @@ def test_ls_and_verify(yalm, unbroken):
     }
     assert listing["total_bytes"] == sum(files.values())
     assert 0 < listing["total_bytes"] - sum(entry["bytes"] for entry in listing["checkpoints"]) < 4000
-    assert listing["mean_delta_ratio"] > 10
+    assert listing["mean_delta_ratio"] > 50
+    for entry in listing["checkpoints"][:4]:
+        assert entry["probe_loss"] != entry["restored_probe_loss"] <= 1.007 * entry["probe_loss"]
     assert yalm("ckpt", "verify", unbroken).out.count("ok") == 4
 
 

@@ -26,7 +26,7 @@ BUDGET_BAND = (0.96, 1.02)
 MIN_BUDGET = 8192
 """Bits. A manifest takes about as many, so a tiny state gains nothing from being coarse."""
 MAX_TRIES = 8
-MAX_COARSENESS = 8.0
+COARSENESS_RANGE = (2.0**-12, 8.0)
 ROW_STEP = 0.7
 """Norms and biases are few and matter much, so their steps are finer."""
 MAX_GROWTH = 16
@@ -151,18 +151,18 @@ class _Search:
         """A secant search. It starts from the parent's coarseness, which usually still fits."""
         count = sum(tile.size for tile, counts in zip(self._tiles, changed, strict=True) if counts) or 1
         wanted, slope, before = budget / count, 1.0, None
-        octaves = math.log2(coarseness or 1.6 * 2**-wanted)
+        octaves = math.log2(np.clip(coarseness or 1.6 * 2**-wanted, *COARSENESS_RANGE))
         for tries_left in reversed(range(MAX_TRIES)):
             bits, errors = self._quantize(2**octaves)
             spent = (bits - level_bits)[changed].sum() / count
-            if not tries_left or BUDGET_BAND[0] * wanted <= spent <= BUDGET_BAND[1] * wanted:
+            fits = BUDGET_BAND[0] * wanted <= spent <= BUDGET_BAND[1] * wanted
+            if fits or not tries_left or (before and before[1] == spent):
                 break
             if before and octaves != before[0]:
                 slope = min(2, max(0.1, (before[1] - spent) / (octaves - before[0])))
             before = octaves, spent
-            octaves = min(
-                octaves + (spent - wanted * sum(BUDGET_BAND) / 2) / slope, math.log2(MAX_COARSENESS)
-            )
+            octaves += (spent - wanted * sum(BUDGET_BAND) / 2) / slope
+            octaves = float(np.clip(octaves, *np.log2(COARSENESS_RANGE)))
         return 2**octaves, errors.sum()
 
     def _quantize(self, coarseness: float) -> np.ndarray:

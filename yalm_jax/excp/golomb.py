@@ -24,8 +24,8 @@ class Writer:
     def number(self, value: int, width: int) -> None:
         self._parts.append(np.array([value >> place & 1 for place in reversed(range(width))], bool))
 
-    def real(self, value: float) -> None:
-        self.number(int(np.float32(value).view(np.uint32)), 32)
+    def real(self, value: np.float32) -> None:
+        self.number(int(value.view(np.uint32)), 32)
 
     def integers(self, values: np.ndarray) -> None:
         """Which are not zero, their signs, which of those exceed one, and so on."""
@@ -48,7 +48,7 @@ class Writer:
         if flags.size:
             inverted = 2 * np.count_nonzero(flags) > flags.size
             positions = np.flatnonzero(~flags if inverted else flags).astype(np.int32)
-            self.number(inverted, 1)
+            self.number(int(inverted), 1)
             self.number(positions.size, flags.size.bit_length())
             positions[1:] -= positions[:-1] + 1
             self._naturals(positions)

@@ -50,13 +50,13 @@ def median_magnitude(counts: np.ndarray) -> float:
     return MAGNITUDES[np.searchsorted(running, running[-1] / 2)]
 
 
-def codebook(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """k-means: the bf16 centres, and for each counted bin its symbol from 1 to 15. Other bins get 0.
+def codebook(counts: np.ndarray, size: int = CODEBOOK_SIZE) -> tuple[np.ndarray, np.ndarray]:
+    """k-means: the bf16 centres, and for each counted bin its symbol from 1 up. Other bins get 0.
 
     Every process repeats this, so it uses only arithmetic that all processors round alike.
     """
     symbols = np.zeros(BINS, np.uint8)
-    centres = np.zeros(CODEBOOK_SIZE)
+    centres = np.zeros(size)
     used = _ASCENDING[counts[_ASCENDING] > 0]
     if used.size:
         values, weights = VALUES[used], counts[used].astype(np.float64)
@@ -66,13 +66,11 @@ def codebook(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         )
         fourth_root = np.sqrt(np.sqrt(weights * gaps * gaps))
         spread = np.cumsum(fourth_root * np.sqrt(np.sqrt(fourth_root)))
-        centres = values[
-            np.searchsorted(spread, spread[-1] * (np.arange(CODEBOOK_SIZE) + 0.5) / CODEBOOK_SIZE)
-        ]
+        centres = values[np.searchsorted(spread, spread[-1] * (np.arange(size) + 0.5) / size)]
         for _ in range(LLOYD_ROUNDS):
             labels = np.searchsorted((centres[1:] + centres[:-1]) / 2, values)
-            members = np.bincount(labels, weights, CODEBOOK_SIZE)
-            sums = np.bincount(labels, weights * values, CODEBOOK_SIZE)
+            members = np.bincount(labels, weights, size)
+            sums = np.bincount(labels, weights * values, size)
             centres, before = np.sort(np.where(members > 0, sums / np.maximum(members, 1), centres)), centres
             if np.array_equal(centres, before):
                 break

@@ -108,7 +108,7 @@ def quantize(found: Survey, weight: Any, reference: Any, step: float, unbiased: 
     pull, odd_cost = _price_of_bits(energy / [grid.length * part.size for part in members])
     lanes, sums = _search(lanes, grid.per_lane(pull), grid.per_lane(odd_cost))
     largest = np.asarray(sums)[0].max()
-    shifts, boosts, error = _fit_values(energy, *by_class(sums)[1:], unbiased)
+    shifts, boosts, error = _fit_values(energy, by_class(sums)[1:], unbiased)
 
     left, right = (np.asarray(factor, np.int16)[: gains.size] for factor in (left, right))
     used = left.any(1) & right.any(1)
@@ -164,10 +164,9 @@ def _price_of_bits(variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pull, 2 * NOISE * (1 - pull) * np.log(odds[::2].sum(0) / odds[1::2].sum(0))
 
 
-def _fit_values(
-    energy: np.ndarray, count: Any, signed: Any, absolute: Any, product: Any, square: Any, unbiased: bool
-) -> tuple[np.ndarray, np.ndarray, float]:
+def _fit_values(energy: np.ndarray, sums: np.ndarray, unbiased: bool) -> tuple[np.ndarray, np.ndarray, float]:
     """Each class's shift and boost, and the squared error of all."""
+    count, signed, absolute, product, square = sums
     shifts = np.rint(np.clip((signed - absolute) / np.maximum(count, 1), -1, 1) / tile_code.SHIFT_UNIT)
     shift = shifts * tile_code.SHIFT_UNIT
     product, square = product + shift * signed, square + shift * (2 * absolute + shift * count)
