@@ -257,6 +257,16 @@ def test_the_scale_of_weights_and_gradients_is_of_no_account(tmp_path, scale):
     )
 
 
+def test_a_tensor_that_seems_not_to_matter_still_follows_its_weights(tmp_path):
+    states = history(2, shapes={"w": (64, 64), "loud": (256, 256)})
+    states[2]["params"]["w"] *= -1
+    states[2]["opt_state"][0].nu["w"] *= 1e-16
+    save_all(tmp_path, states)
+    assert np.std(weights(restore(tmp_path, 2)) - weights(states[2])) < 0.5 * np.std(
+        weights(states[2]) - weights(states[1])
+    )
+
+
 def test_an_outlier_and_empty_rows_do_no_harm(tmp_path):
     states = history(2, shapes={"w": (200, 64)})
     states[2]["params"]["w"][150, 7] += 0.5

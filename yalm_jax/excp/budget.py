@@ -29,6 +29,8 @@ MAX_TRIES = 8
 COARSENESS_RANGE = (2.0**-12, 8.0)
 ROW_STEP = 0.7
 """Norms and biases are few and matter much, so their steps are finer."""
+MAX_STEP = 0.8
+"""Against a tile's own weights, so that one whose gradients are tiny for now is not left behind."""
 MAX_GROWTH = 16
 """A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
 
@@ -104,7 +106,7 @@ class _Search:
         """Leaves its code in each tile. The result is empty if no coarseness keeps to the bound."""
         residual, weight, sensitivity, _, level_bits = figures.T
         sizes = np.array([tile.size for tile in self._tiles])
-        sensitivity = self._share_out(sizes, residual, sensitivity)
+        sensitivity = self._share_out(sizes, residual, weight, sensitivity)
         weight_energy = math.fsum(weight * sensitivity**2) or 1.0
 
         changed = residual > 0
@@ -127,7 +129,9 @@ class _Search:
             error = self._quantize(coarseness)[1].sum()
         return {}
 
-    def _share_out(self, sizes: np.ndarray, residual: np.ndarray, sensitivity: np.ndarray) -> np.ndarray:
+    def _share_out(
+        self, sizes: np.ndarray, residual: np.ndarray, weight: np.ndarray, sensitivity: np.ndarray
+    ) -> np.ndarray:
         """Sets each tile's step halfway, by ratio, between one weighted step for all and equal bits for all.
 
         One step gives the least error now, but spends most bits on layers such as the output's, which a
@@ -137,12 +141,11 @@ class _Search:
         sensitivity = np.where(known, sensitivity, np.median(sensitivity[known]) if known.any() else 1.0)
         rms = sensitivity * np.sqrt(residual / sizes)
         typical = np.average(rms, weights=sizes * (rms > 0)) if rms.any() else 0.0
-        for tile, own_rms, own_sensitivity in zip(self._tiles, rms, sensitivity, strict=True):
-            finer = ROW_STEP if tiles.matrix_shape(tile.piece.box)[0] == 1 else 1
-            tile.step, tile.sensitivity = (
-                finer * math.sqrt(own_rms * typical) / own_sensitivity,
-                own_sensitivity,
-            )
+        steps = np.sqrt(rms * typical) / sensitivity
+        steps *= [ROW_STEP if tiles.matrix_shape(tile.piece.box)[0] == 1 else 1 for tile in self._tiles]
+        steps = np.minimum(steps, MAX_STEP * np.sqrt(np.maximum(weight, residual) / sizes))
+        for tile, step, own_sensitivity in zip(self._tiles, steps, sensitivity, strict=True):
+            tile.step, tile.sensitivity = step, own_sensitivity
         return sensitivity
 
     def _fit_budget(
