@@ -10,7 +10,6 @@ from typing import Any
 
 from tables import print_table, spread
 
-
 Result = dict[str, Any]
 
 

@@ -60,7 +60,7 @@ def test_lanes_round_trip(length, width, spread, seed):
     targets = np.random.default_rng(seed).normal(0, spread, (length, width)).astype("f4")
     lanes = trellis.search(np, targets, np.float32(0)).astype(np.int16)
     np.testing.assert_array_equal(
-        trellis.read(golomb.Reader(packed(trellis.write, lanes)), length, width), lanes
+        trellis.read(golomb.Reader(packed(trellis.write, lanes)), length, [width]), lanes
     )
 
 

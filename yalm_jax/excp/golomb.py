@@ -4,6 +4,8 @@ A record is a few hundred to a few hundred thousand entries at about one bit eac
 its one-bit minimum for a symbol would cost a tenth of the file; a Rice code needs only its parameter.
 """
 
+from typing import Any
+
 import numpy as np
 
 MAX_MAGNITUDE = (1 << 15) - 1
@@ -31,7 +33,7 @@ class Writer:
         """Which are not zero, their signs, which of those exceed one, and so on."""
         if not values.size:
             return
-        values = values.compress(self._flags(values != 0))
+        values = self._keep_live(values)
         if not values.size:
             return
         self._parts.append(values < 0)
@@ -40,26 +42,34 @@ class Writer:
         layers = MAX_LAYERS if rest.mean() < 1.5 else 1
         self.number(layers, 2)
         for _ in range(1, layers):
-            rest = rest.compress(self._flags(rest != 0)) - 1
+            rest = self._keep_live(rest) - 1
         self._naturals(rest)
 
-    def _flags(self, flags: np.ndarray) -> np.ndarray:
-        """Writes the gaps between the rarer of the two values."""
-        if flags.size:
-            inverted = 2 * np.count_nonzero(flags) > flags.size
-            positions = np.flatnonzero(~flags if inverted else flags).astype(np.int32)
-            self.number(int(inverted), 1)
-            self.number(positions.size, flags.size.bit_length())
-            positions[1:] -= positions[:-1] + 1
-            self._naturals(positions)
-        return flags
+    def _keep_live(self, values: np.ndarray) -> np.ndarray:
+        """Writes which are not zero, as the gaps between those of the rarer kind, and returns them."""
+        if not values.size:
+            return values
+        flags = values != 0
+        live = np.flatnonzero(flags)
+        inverted = 2 * live.size > values.size
+        marks = np.flatnonzero(~flags) if inverted else live
+        self.number(inverted, 1)
+        self.number(marks.size, values.size.bit_length())
+        if (
+            marks.size and marks[-1] + 1 < 3 * marks.size
+        ):  # such short gaps, in unary, are the flags themselves
+            self.number(0, 5)
+            self._parts.append((flags != inverted)[: marks[-1] + 1])
+        else:
+            self._naturals(np.diff(marks, prepend=-1) - 1)
+        return values.take(live)
 
     def _naturals(self, values: np.ndarray) -> None:
         if not values.size:
             return
         guess = max(0, int(values.mean()).bit_length() - 1)
-        shifts = range(max(0, guess - 1), guess + 1)
-        shift = min(shifts, key=lambda shift: int((values >> shift).sum()) + shift * values.size)
+        shifts = guess - 1, guess
+        shift = guess and min(shifts, key=lambda shift: int((values >> shift).sum()) + shift * values.size)
         self.number(shift, 5)
         self._parts += [values & (1 << place) != 0 for place in range(shift)]
         ends = np.cumsum((values >> shift) + 1, dtype=np.intp)
@@ -81,49 +91,55 @@ class Reader:
         return np.uint32(self.number(32)).view(np.float32)
 
     def integers(self, size: int) -> np.ndarray:
-        values = np.zeros(size, np.int16)
         live = self._flags(size)
-        if not live.size:
-            return values
-        negative, magnitudes = self._take(live.size), np.ones(live.size, np.int16)
-        larger, layers = np.arange(live.size), self.number(2)
-        for _ in range(1, layers):
-            larger = larger.take(self._flags(larger.size))
-            magnitudes[larger] += 1
-        magnitudes[larger] += self._naturals(larger.size, MAX_MAGNITUDE - MAX_LAYERS).astype(np.int16)
-        values[live] = magnitudes * (1 - 2 * negative.view(np.int8))
-        return values
+        count = size if live is None else live.size
+        if not count:
+            return np.zeros(size, np.int16)
+        signs = 1 - 2 * self._take(count).view(np.int8)
+        values = self._excess(count, self.number(2)) + np.int16(1)
+        values *= signs
+        return _spread(values, live, size)
 
-    def _flags(self, size: int) -> np.ndarray:
-        """The positions of those that are set."""
+    def _excess(self, count: int, layers: int) -> np.ndarray:
+        if layers > 1 and count:
+            larger = self._flags(count)
+            excess = self._excess(count if larger is None else larger.size, layers - 1)
+            return _spread(excess + np.int16(1), larger, count)
+        values = np.diff(self._totals(count), prepend=-1) - 1
+        if values.max(initial=0) > MAX_MAGNITUDE - MAX_LAYERS:
+            raise ValueError("a Rice code holds a number that is too large")
+        return values.astype(np.int16)
+
+    def _flags(self, size: int) -> np.ndarray | None:
+        """The positions of those that are set, or None if all are."""
         if not size:
-            return np.zeros(0, np.intp)
+            return None
         inverted, count = self.number(1), self.number(size.bit_length())
-        positions = np.cumsum(self._naturals(count, size) + 1) - 1
+        positions = self._totals(count)
         if count and positions[-1] >= size:
             raise ValueError("a run of zeros passes the end of its piece")
         if not inverted:
             return positions
-        flags = np.ones(size, bool)
-        flags[positions] = False
-        return np.flatnonzero(flags)
+        return np.flatnonzero(_spread(np.True_, positions, size) == 0) if count else None
 
-    def _naturals(self, count: int, limit: int) -> np.ndarray:
+    def _totals(self, count: int) -> np.ndarray:
+        """Where each of the next naturals would end, if they were gaps between marks."""
         if not count:
             return np.zeros(0, np.intp)
         shift = self.number(5)
-        planes = self._take(count * shift).reshape(shift, count)
+        planes = self._take(count * shift).reshape(shift, count).view(np.uint8)
         # The best shift keeps the unary parts short, so there is no need to search the whole record.
         ends = np.flatnonzero(self._bits[self._position : self._position + 3 * count])[:count]
         if ends.size < count or shift > MAX_SHIFT:
             raise ValueError("a Rice code is cut short or too long")
         self._position += int(ends[-1]) + 1
-        values = (np.diff(ends, prepend=-1) - 1) << shift
-        for place, plane in enumerate(planes):
-            values += plane * (1 << place)
-        if values.max() > limit:
-            raise ValueError("a Rice code holds a number that is too large")
-        return values
+        if shift:
+            low_bits = np.einsum("p,pc->c", 1 << np.arange(shift), planes)
+            # Each `end` has counted the marks before it, which must not be shifted.
+            low_bits[1:] -= (1 << shift) - 1
+            ends <<= shift
+            ends += low_bits.cumsum()
+        return ends
 
     def _take(self, count: int) -> np.ndarray:
         bits = self._bits[self._position : self._position + count]
@@ -131,3 +147,11 @@ class Reader:
             raise ValueError("a record ends early")
         self._position += count
         return bits
+
+
+def _spread(values: Any, positions: np.ndarray | None, size: int) -> np.ndarray:
+    if positions is None:
+        return values
+    spread = np.zeros(size, values.dtype)
+    spread[positions] = values
+    return spread

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 
 from yalm_jax.excp import boxes
 from yalm_jax.excp.boxes import Box
@@ -196,9 +197,13 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
     if threads <= 1:
         yield from map(run, items)
         return
-    with ThreadPoolExecutor(threads, "excp") as pool:
+    # Each thread does its own linear algebra. With BLAS's threads as well, it all takes twice as long.
+    with _blas().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads, "excp") as pool:
         for start in range(0, len(items), 16 * threads):
             yield from pool.map(run, items[start : start + 16 * threads])
+
+
+_blas = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def _cores() -> int:

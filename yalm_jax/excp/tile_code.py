@@ -139,7 +139,7 @@ class Code:
             for factor, side in zip(factors, shape, strict=True):
                 factor[chosen] = reader.integers(int(chosen.sum()) * side).reshape(-1, side)
         members = grid.lanes_by_class()
-        lanes = np.concatenate([trellis.read(reader, length, part.size) for part in members], axis=1)
+        lanes = trellis.read(reader, length, [part.size for part in members])
         lanes = lanes.take(np.argsort(np.concatenate(members)), axis=1)
         return cls(grid, step, exponents, factors[0], factors[1], shifts, boosts, lanes)
 

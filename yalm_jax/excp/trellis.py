@@ -13,34 +13,32 @@ import numpy as np
 
 from yalm_jax.excp.golomb import Reader, Writer
 
-_UNREACHABLE = 1e9
+_START = np.array([[0], [1e9], [1e9], [1e9]], np.float32)
+_STATE_BITS = np.array([[1], [2], [4], [8]], np.uint8)
 
 
 def search(xp: Any, targets: Any, odd_cost: Any) -> Any:
     """The allowed integers nearest to [length, lanes] targets. An odd one costs `odd_cost` more."""
 
+    parities = np.array([[0], [1]], np.float32)
+    surcharge = parities * odd_cost
+
     def forward(totals: Any, row: Any) -> tuple[Any, Any]:
-        even, odd = abs(row - _nearest(xp, row, 0)), abs(row - _nearest(xp, row, 1))
-        # The cost of the best integer with each remainder modulo 4.
-        cost = even * even, odd * odd + odd_cost, xp.square(2 - even), xp.square(2 - odd) + odd_cost
-        best, came_from_upper = [], np.uint8(0)
-        for state in range(4):
-            remainder = (state >> 1) + 2 * (state & 1)
-            lower, upper = (
-                totals[state >> 1] + cost[remainder],
-                totals[2 + (state >> 1)] + cost[remainder ^ 2],
-            )
-            best.append(xp.minimum(lower, upper))
-            came_from_upper = came_from_upper + (upper < lower).astype(np.uint8) * np.uint8(1 << state)
-        return best, came_from_upper
+        """State s is reached from s >> 1 or from 2 + (s >> 1), by integers whose parity is s >> 1."""
+        distance = abs(row - _nearest(xp, row, parities))
+        cost = xp.stack([distance, 2 - distance], axis=1)  # to the remainders [[0, 2], [1, 3]] modulo 4
+        cost *= cost
+        cost += surcharge[:, None]
+        lower, upper = totals[:2, None] + cost, totals[2:, None] + cost[:, ::-1]
+        came_from_upper = (upper < lower).reshape(4, -1) * _STATE_BITS
+        return xp.minimum(lower, upper).reshape(4, -1), came_from_upper.sum(0, dtype=np.uint8)
 
     def backward(state: Any, came_from_upper: Any) -> tuple[Any, Any]:
         upper, parity = (came_from_upper >> state) & 1, state >> 1
         return parity + upper * 2, parity + ((state & 1) ^ upper) * 2
 
-    start = [xp.full(targets.shape[1], cost, np.float32) for cost in (0, *[_UNREACHABLE] * 3)]
-    totals, choices = _scan(xp, forward, start, targets)
-    _, remainders = _scan(xp, backward, xp.stack(totals).argmin(0).astype(np.uint8), choices, reverse=True)
+    totals, choices = _scan(xp, forward, xp.tile(_START, targets.shape[1]), targets)
+    _, remainders = _scan(xp, backward, totals.argmin(0).astype(np.uint8), choices, reverse=True)
     return _nearest(xp, targets, remainders.astype(np.float32))
 
 
@@ -54,27 +52,44 @@ def write(writer: Writer, lanes: np.ndarray) -> None:
     writer.integers((odd + (odd > 0)) >> 1)
 
 
-def read(reader: Reader, length: int, width: int) -> np.ndarray:
-    size = length * width
-    odd_count = min(size, reader.number(size.bit_length()))
-    even, odd = reader.integers(size - odd_count), reader.integers(odd_count)
-    pool = np.concatenate([2 * even, 2 * odd - np.sign(odd)])
-    lanes, state = np.empty((length, width), np.int16), np.zeros(width, np.int16)
-    place, odd_before = np.arange(width, dtype=np.int32), 0
-    for number, row in enumerate(lanes):
+def read(reader: Reader, length: int, widths: list[int]) -> np.ndarray:
+    """Several groups of lanes, side by side. They advance together, as small steps fight for the GIL."""
+    evens, odds = [], []
+    for size in (length * width for width in widths):
+        odd_count = min(size, reader.number(size.bit_length()))
+        evens.append(reader.integers(size - odd_count))
+        odds.append(reader.integers(odd_count))
+    streams = [np.concatenate(evens), np.concatenate(odds)]
+    pool = 2 * np.concatenate(streams)
+    pool[streams[0].size :] -= np.sign(streams[1])
+    starts = np.cumsum([0, *(stream.size for stream in evens + odds)])
+    cursors, bounds = starts[:-1].reshape(2, -1).copy(), np.cumsum([0, *widths])
+
+    lanes, state = np.empty((length, bounds[-1]), np.int16), np.zeros(bounds[-1], np.int16)
+    rank = np.arange(bounds[-1])
+    for row in lanes:
         is_odd = state & 1
-        odd_so_far = np.cumsum(is_odd, dtype=np.int32) + odd_before
-        next_even = place + number * width - odd_so_far
-        pool.take(next_even + is_odd * (odd_so_far + (even.size - 1) - next_even), out=row, mode="clip")
+        mask = is_odd.astype(bool)
+        for places, cursor in zip((np.flatnonzero(~mask), np.flatnonzero(mask)), cursors, strict=True):
+            firsts = places.searchsorted(bounds)
+            counts = firsts[1:] - firsts[:-1]
+            row[places] = pool.take(
+                np.repeat(cursor - firsts[:-1], counts) + rank[: places.size], mode="clip"
+            )
+            cursor += counts
         state = 2 * is_odd + ((state ^ row) >> 1 & 1)
-        odd_before = int(odd_so_far[-1])
-    if odd_before != odd_count or not odd.all():
+    if not (np.array_equal(cursors.reshape(-1), starts[1:]) and streams[1].all()):
         raise ValueError("a lane leaves its trellis")
     return lanes
 
 
 def _nearest(xp: Any, targets: Any, remainder: Any) -> Any:
-    return xp.rint((targets - remainder) * 0.25) * 4 + remainder
+    quarters = targets - remainder
+    quarters *= 0.25
+    nearest = xp.rint(quarters)
+    nearest *= 4
+    nearest += remainder
+    return nearest
 
 
 def _scan(xp: Any, step: Callable[..., Any], carry: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
