@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import threadpoolctl
 
 from tests.excp.helpers import (
     INITIAL,
@@ -103,6 +104,8 @@ def test_a_restore_to_resume_from_loses_no_progress(tmp_path):
 def test_without_a_probe_the_weighted_error_is_bounded_and_recorded(tmp_path):
     states = structured(2, (200, 200))
     states[2]["params"]["w"] = np.random.default_rng(7).normal(0, 0.02, (200, 200)).astype("f4")
+    for state in states.values():
+        state["params"]["frozen"] = np.ones((200, 200), "f4")
     save_all(tmp_path, states)
     entry = take_inventory(str(tmp_path)).checkpoints[-1]
     assert (entry.kind, entry.probe_loss) == ("delta", None)
@@ -134,6 +137,26 @@ def test_the_probe_sees_exactly_what_a_restore_gives(tmp_path):
     restored = restore(tmp_path, 2, states[2])["params"]
     assert_same_bits(seen[-1], restored)
     assert all(seen[-1][name].sharding == array.sharding for name, array in restored.items())
+
+
+def test_a_compiled_probe_takes_weights_that_are_on_no_mesh(tmp_path):
+    states, seen = {n: sharded(state, 2, 4) for n, state in history(2).items()}, []
+    for n, state in history(2).items():
+        states[n]["params"] |= {
+            "odd": state["params"]["odd"],
+            "vector": jnp.asarray(state["params"]["vector"]),
+        }
+    total = jax.jit(lambda params: 1000 + sum(weight.mean() for weight in params.values()))
+    save_all(tmp_path, states, excp.Chain(probe=lambda s: seen.append(s["params"]) or total(s["params"])))
+    assert jax.tree.map(type, seen[-1]) == jax.tree.map(type, states[2]["params"])
+    assert kinds(tmp_path)[2] == "delta"
+
+
+def test_blas_gets_its_threads_back_after_work_that_overlaps():
+    before = threadpoolctl.threadpool_info()
+    first, second = (pieces.in_threads(abs, range(4)) for _ in range(2))
+    assert [next(first), next(second), *first, *second] == [0, 0, 1, 2, 3, 1, 2, 3]
+    assert threadpoolctl.threadpool_info() == before
 
 
 @pytest.mark.parametrize("failure", [2.0, np.nan, np.inf])
@@ -262,9 +285,7 @@ def test_a_tensor_that_seems_not_to_matter_still_follows_its_weights(tmp_path):
     states[2]["params"]["w"] *= -1
     states[2]["opt_state"][0].nu["w"] *= 1e-16
     save_all(tmp_path, states)
-    assert np.std(weights(restore(tmp_path, 2)) - weights(states[2])) < 0.5 * np.std(
-        weights(states[2]) - weights(states[1])
-    )
+    assert np.std(weights(restore(tmp_path, 2)) - weights(states[2])) < 0.45 * np.std(weights(states[2]))
 
 
 def test_an_outlier_and_empty_rows_do_no_harm(tmp_path):

@@ -30,7 +30,7 @@ COARSENESS_RANGE = (2.0**-12, 8.0)
 ROW_STEP = 0.7
 """Norms and biases are few and matter much, so their steps are finer."""
 MAX_STEP = 0.8
-"""Against a tile's own weights, so that one whose gradients are tiny for now is not left behind."""
+"""Against a tile's own weights, so that one whose gradients are tiny for now still follows them roughly."""
 MAX_GROWTH = 16
 """A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
 
@@ -107,9 +107,9 @@ class _Search:
         residual, weight, sensitivity, _, level_bits = figures.T
         sizes = np.array([tile.size for tile in self._tiles])
         sensitivity = self._share_out(sizes, residual, weight, sensitivity)
-        weight_energy = math.fsum(weight * sensitivity**2) or 1.0
+        changed = residual > 0  # frozen weights must neither add to the budget nor hide the others' error
+        weight_energy = math.fsum(changed * weight * sensitivity**2) or 1.0
 
-        changed = residual > 0
         budget = max(self._goal.bits * sizes[changed].sum(), min(MIN_BUDGET, 8 * sizes[changed].sum()))
         # A vector has a level for each entry, which can take more than the whole budget.
         budget = max(budget - level_bits[changed].sum(), budget * 2 / 3)
@@ -143,7 +143,7 @@ class _Search:
         typical = np.average(rms, weights=sizes * (rms > 0)) if rms.any() else 0.0
         steps = np.sqrt(rms * typical) / sensitivity
         steps *= [ROW_STEP if tiles.matrix_shape(tile.piece.box)[0] == 1 else 1 for tile in self._tiles]
-        steps = np.minimum(steps, MAX_STEP * np.sqrt(np.maximum(weight, residual) / sizes))
+        steps = np.minimum(steps, MAX_STEP * np.sqrt(np.maximum(weight, residual / MAX_GROWTH) / sizes))
         for tile, step, own_sensitivity in zip(self._tiles, steps, sensitivity, strict=True):
             tile.step, tile.sensitivity = step, own_sensitivity
         return sensitivity

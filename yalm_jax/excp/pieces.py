@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import mmap
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -197,13 +198,36 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
     if threads <= 1:
         yield from map(run, items)
         return
-    # Each thread does its own linear algebra. With BLAS's threads as well, it all takes twice as long.
-    with _blas().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads, "excp") as pool:
+    with _ONE_BLAS_THREAD, ThreadPoolExecutor(threads, "excp") as pool:
         for start in range(0, len(items), 16 * threads):
             yield from pool.map(run, items[start : start + 16 * threads])
 
 
-_blas = functools.cache(threadpoolctl.ThreadpoolController)
+class _OneBlasThread:
+    """Our threads do their own linear algebra; with BLAS's threads as well, it all takes twice as long.
+
+    The limit is the whole process's, so it lasts from the first user's entry to the last one's exit.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.RLock(), 0
+        self._controller = functools.cache(threadpoolctl.ThreadpoolController)
+        self._limit: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._controller().limit(limits=1, user_api="blas")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+_ONE_BLAS_THREAD = _OneBlasThread()
 
 
 def _cores() -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from yalm_jax.excp import pieces, tiles
 from yalm_jax.excp.boxes import Box
@@ -58,10 +59,12 @@ class Tensor:
 
     def like_original(self, parts: Mapping[Box, Any]) -> Any:
         """An array that can stand in for the weight in the caller's state."""
-        array = pieces.assemble(self.weight, parts)
-        return (
-            jax.device_put(array, self._original.sharding) if isinstance(self._original, jax.Array) else array
-        )
+        array, original = pieces.assemble(self.weight, parts), self._original
+        if not isinstance(original, jax.Array):
+            return np.asarray(array) if getattr(array, "is_fully_addressable", False) else array
+        if not original.committed and array.is_fully_addressable:  # it must stay free to join any mesh
+            return jax.device_put(np.asarray(array))
+        return jax.device_put(array, original.sharding)
 
     def keep_exactly(self, draft: Draft) -> None:
         """Stores the weight without loss. One copy serves both the writer and the next save."""

@@ -133,6 +133,9 @@ class Code:
             raise ValueError("a tile's layout does not fit its shape")
         grid = Grid(levels, header[:2], length, classes)
         exponents, shifts, boosts = (reader.integers(size) for size in (rank, classes, classes))
+        ranges = (exponents, 0, FRACTION_BITS), (shifts * SHIFT_UNIT, -1, 1), (boosts * BOOST_UNIT, 0, 1)
+        if not 0 < step < np.inf or any(((x < low) | (x > high)).any() for x, low, high in ranges):
+            raise ValueError("a tile's step or one of its scales is out of range")
         factors = [np.empty((rank, side), np.int16) for side in shape]
         for exponent in np.unique(exponents):
             chosen = exponents == exponent

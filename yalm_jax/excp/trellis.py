@@ -60,7 +60,10 @@ def read(reader: Reader, length: int, widths: list[int]) -> np.ndarray:
         evens.append(reader.integers(size - odd_count))
         odds.append(reader.integers(odd_count))
     streams = [np.concatenate(evens), np.concatenate(odds)]
-    pool = 2 * np.concatenate(streams)
+    pool = np.concatenate(streams)
+    if max(pool.max(), -pool.min()) >= 1 << 14:
+        raise ValueError("an entry of the grid is too large")
+    pool *= 2
     pool[streams[0].size :] -= np.sign(streams[1])
     starts = np.cumsum([0, *(stream.size for stream in evens + odds)])
     cursors, bounds = starts[:-1].reshape(2, -1).copy(), np.cumsum([0, *widths])
