@@ -104,9 +104,11 @@ def test_the_checkpoint_keys_reach_the_codec(train, yalm, tmp_path):
 
     unprobed = newest("stop_at=10", "checkpoint.bits=3", "checkpoint.probe_tokens=0")
     assert (unprobed["bits"], unprobed["probe_loss"]) == (pytest.approx(3, rel=0.06), None)
-    strict = newest("stop_at=15", "checkpoint.codec=archive", "checkpoint.max_loss_rise=0.001")
+    strict = newest(
+        "stop_at=15", "checkpoint.codec=archive", "checkpoint.bits=0.05", "checkpoint.max_loss_rise=0.001"
+    )
     assert strict["restored_probe_loss"] <= 1.001 * strict["probe_loss"]
-    assert strict["bits"] > 0.6
+    assert strict["bits"] > 0.3
 
 
 def test_a_run_resumes_unrolled_on_another_mesh(train, unbroken, tmp_path):
