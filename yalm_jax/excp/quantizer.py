@@ -77,7 +77,8 @@ def survey(shape: tuple[int, int], weight: Any, first: Any, second: Any, referen
     if 0 < energy < math.inf and shape[0] > 1:
         rank = min(min(shape) // 2, max(64, min(shape) // 16))
         sketch = None if min(shape) <= 2 * rank else _random_signs(max(shape), rank)
-        found.basis, shares = _directions(residual, np.float32(energy**-0.5), sketch)
+        basis, shares = _directions(residual, np.float32(energy**-0.5), sketch)
+        found.basis = off_heap(basis)
         found.shares = np.maximum(np.asarray(shares, np.float64), 1e-30)
     return found
 
@@ -113,7 +114,8 @@ def quantize(found: Survey, weight: Any, reference: Any, step: float, unbiased: 
     left, right = (np.asarray(factor, np.int16)[: gains.size] for factor in (left, right))
     used = left.any(1) & right.any(1)
     lanes = off_heap(lanes.astype(np.int8 if largest < 128 else np.int16))
-    code = Code(grid, np.float32(step), exponents[used], left[used], right[used], shifts, boosts, lanes)
+    left, right = off_heap(left[used]), off_heap(right[used])
+    code = Code(grid, np.float32(step), exponents[used], left, right, shifts, boosts, lanes)
     return code, error * step**2
 
 
