@@ -45,7 +45,7 @@ def plot(runs: dict[str, list[Result]], file: Path) -> None:
             )
         axes.set(
             xscale="log",
-            xlim=(0.4, 400),
+            xlim=(0.3, 400),
             xlabel="Mean ratio of a delta",
             ylabel="Rise in loss, %",
             title=title,

@@ -2,7 +2,7 @@
 
 A *lane* is a column of integers. Each one's parity is fixed by those before it, so it costs the bits of a
 grid of spacing 2; but the search chooses the whole lane at once, and gets close to the error of a finer
-grid. Near one bit an entry, that is worth a fifth of the squared error.
+grid. Near one bit an entry, that is worth a sixth of the squared error.
 """
 
 from collections.abc import Callable
