@@ -38,7 +38,7 @@ SETTINGS = [
     "micro_batch=2",
     "optimizer.lr=1e-3",
     "data.stdlib_chars=50000",
-    "checkpoint={every: 2, keyframe_every: 8}",
+    "checkpoint={every: 2, keyframe_every: 8, probe_tokens: 128}",
 ]
 FILE_LIMIT = 400_000
 """A launch under this limit can write its logs and its deltas, but not its exact tier."""
@@ -95,6 +95,7 @@ class Soak:
         process.join()
         check(process.exitcode == -signal.SIGKILL, f"a launch ended by itself:\n{self.log.read_text()}")
         self.counts["kills"] += 1
+        self.counts["kills after a commit"] += bool(list_steps(str(self.run.checkpoints)))
         self.counts["kills during start-up"] += during_startup
         remains = self.run.checkpoints.glob("*-tmp")
         self.counts["kills during a save"] += any(path.stat().st_mtime > start for path in remains)

@@ -1,7 +1,7 @@
 """From a chain to stock Orbax or safetensors."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from yalm_jax.excp.restore import restore_checkpoint
 from yalm_jax.excp.verify import explain
 
 
-def replay(directories: Sequence[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
+def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
     """Each checkpoint's state and kind. Given in order, each is decoded from the one before."""
     shortcut: tuple[str, dict[trees.Path, np.ndarray]] = ("", {})
+    directories = list(directories)
     for directory in directories:
         try:
             checkpoint = Checkpoint(directory)

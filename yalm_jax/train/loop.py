@@ -87,6 +87,8 @@ class Run:
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
         compiled = {shape: self.programs.compile_step(shape) for shape in shapes}
         self.programs.compile_evaluation(self._validation)
+        if config.checkpoint.probe_tokens:  # now, so that a save on SIGTERM does not wait for the compiler
+            self.programs.compile_evaluation(self._probe_batch)
         batches = self.programs.batcher.prefetch(
             self._stream, progress.position, map(curriculum.shape_at, steps)
         )
