@@ -5,6 +5,7 @@ import dataclasses
 from yalm_jax.data.tokenizer import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import CheckpointError
+from yalm_jax.excp.budget import GOALS
 from yalm_jax.excp.chain import KEYFRAME_EVERY, Codec, choose_goal
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import Precision
@@ -64,6 +65,10 @@ class CheckpointConfig:
             choose_goal(self.codec, self.bits, self.max_loss_rise)
         except CheckpointError as error:
             raise UserError(f"In `checkpoint`: {error}") from None
+
+    @property
+    def uses_probe(self) -> bool:
+        return self.probe_tokens > 0 and self.codec in GOALS
 
 
 @dataclasses.dataclass(frozen=True)

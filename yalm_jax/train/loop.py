@@ -87,7 +87,7 @@ class Run:
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
         compiled = {shape: self.programs.compile_step(shape) for shape in shapes}
         self.programs.compile_evaluation(self._validation)
-        if config.checkpoint.probe_tokens:  # now, so that a save on SIGTERM does not wait for the compiler
+        if config.checkpoint.uses_probe:  # now, so that a save on SIGTERM does not wait for the compiler
             self.programs.compile_evaluation(self._probe_batch)
         batches = self.programs.batcher.prefetch(
             self._stream, progress.position, map(curriculum.shape_at, steps)
@@ -147,7 +147,7 @@ class Run:
         return excp.Chain(
             options.codec,
             bits=options.bits,
-            probe=self.probe if options.probe_tokens else None,
+            probe=self.probe if options.uses_probe else None,
             max_loss_rise=options.max_loss_rise,
             keyframe_every=options.keyframe_every,
             initial=initial,
