@@ -8,7 +8,9 @@ curriculum:
   - {until: 100, batch_size: 8, seq_len: 32}
   - {until: 300, batch_size: 16, seq_len: 64}
 showcase: true
-model: {layers: 4, hidden: 128, embed: 96, heads: 4, ffn: 344}
+model: {layers: 4, hidden: 128, embed: 96, heads: 4, ffn: 344, scan: false}
+cpu_devices: 2  # XLA spreads such small operations poorly over cores
+mesh: {data: -1, fsdp: 1}
 optimizer: {lr: 2e-2, warmup: 30}
 data: {stdlib_chars: 4_000_000, stdlib_vocab: 2048}
 eval: {every: 50, tokens: 8192}

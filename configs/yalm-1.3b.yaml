@@ -1,4 +1,5 @@
 # One 80 GB GPU or more. 29B tokens.
+extends: zero1
 steps: 30_000
 batch_size: 512
 seq_len: 2048

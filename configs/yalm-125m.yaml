@@ -1,4 +1,5 @@
 # One GPU or more. 5B tokens.
+extends: zero1
 steps: 20_000
 batch_size: 256
 seq_len: 1024

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
+from tests.bucket import bucket  # noqa: F401
+
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

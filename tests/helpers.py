@@ -1,5 +1,7 @@
+import contextlib
 import hashlib
 import json
+import socket
 from pathlib import Path
 
 import jax
@@ -25,6 +27,22 @@ def random_rows(rows, length, seed=0):
 
 def json_lines(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def values(run):
+    """A run's metrics, without the timings."""
+    return [row | {"tokens_per_second": None, "mfu": None} for row in json_lines(run / "metrics.jsonl")]
+
+
+def events(run, name):
+    return [event for event in json_lines(run / "events.jsonl") if event["event"] == name]
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
 
 
 def fingerprint(folder):

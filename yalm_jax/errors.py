@@ -4,6 +4,8 @@
 class UserError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
+    exit_status = 1
+
 
 def require(condition: object, message: str) -> None:
     if not condition:

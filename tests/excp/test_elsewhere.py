@@ -1,14 +1,10 @@
 """Real processes and a real S3 server, all on loopback."""
 
-import contextlib
 import json
 import os
 import re
-import shutil
-import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from orbax.checkpoint.checkpoint_managers import LatestN
@@ -17,18 +13,11 @@ from orbax.checkpoint.path import atomicity
 from tests.excp.distributed_worker import FLOOR, loss
 from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, restore, save_all, weight_error
 from tests.excp.spec_decoder import read_file
-from tests.helpers import ROOT, assert_same_bits, flip_byte
+from tests.helpers import ROOT, assert_same_bits, flip_byte, free_ports
 from yalm_jax import excp
 from yalm_jax.excp import storage
 
 STATES = history(6)
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
 
 
 def run_job(count, devices_each, directory, action, codec):
@@ -87,63 +76,6 @@ def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
     first, second = run_job(2, 1, job, "restore", codec)
     assert "Another process could not restore" in first
     assert f"{file} fails its checksum. The newest step that still restores is 3" in second
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    weed = shutil.which("weed")
-    if weed is None:
-        pytest.skip("needs SeaweedFS's `weed` on the PATH: conda-forge has it as `seaweedfs`")
-    import s3fs
-
-    home = tmp_path_factory.mktemp("seaweed")
-    identity = {
-        "name": "test",
-        "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}],
-        "actions": ["Admin"],
-    }
-    (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    flags = [
-        f"-{server}.port{kind}" for server in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
-    ]
-    ports = free_ports(len(flags))
-    command = [
-        weed,
-        "server",
-        "-s3",
-        f"-dir={home}",
-        f"-s3.config={home}/s3.json",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-    ]
-    command += [
-        "-master.telemetry=false",
-        "-s3.port.iceberg=0",
-        "-master.volumeSizeLimitMB=64",
-        "-volume.max=32",
-    ]
-    command += [f"{flag}={port}" for flag, port in zip(flags, ports, strict=True)]
-
-    with (
-        (home / "log").open("w") as log,
-        subprocess.Popen(command, cwd=home, stdout=log, stderr=log) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        try:
-            for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
-                patch.delenv(name)
-            patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports[0]}")
-            patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
-            patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
-            patch.setenv("AWS_REGION", "us-east-1")
-            for _ in range(300):
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports[0])):
-                    break
-                time.sleep(0.2)
-            s3fs.S3FileSystem().mkdir("checkpoints")
-            yield "s3://checkpoints"
-        finally:
-            server.kill()
 
 
 @pytest.mark.xdist_group("s3")

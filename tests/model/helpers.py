@@ -38,7 +38,7 @@ def random_tokens(shape, seed=0):
 def next_token_loss(model, params, tokens, key=None):
     targets = tokens[:, 1:]
     weights = np.full(targets.shape, 1 / targets.size, np.float32)
-    return model.bind(params).loss(tokens[:, :-1], targets, weights, key)
+    return model.bind(params).loss(tokens[:, :-1], targets, weights, key=key)[0]
 
 
 def load_case(name):

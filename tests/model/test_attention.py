@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +8,13 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 from tests.helpers import programs_of
+from tests.model.helpers import random_params
 from yalm_jax.errors import UserError
 from yalm_jax.model.attention import cudnn_attention, splash_attention, xla_attention
 from yalm_jax.train.curriculum import Shape
 
 FULL_LENGTH = "seq_len=128", "curriculum=[]"
-MESHES = ["mesh={fsdp: 8}", "mesh={data: 2, fsdp: 1, tensor: 2, context: 2}"]
+LAYOUTS = "data-parallel", "zero1", "zero3", "hybrid mesh.fsdp=4", "tensor-sequence", "context-parallel"
 
 
 @pytest.fixture
@@ -31,21 +33,47 @@ def output_and_gradients(attention, shape, dtype):
     return [np.asarray(result, np.float32) for result in jax.jit(run)(q, k, v, cotangent)]
 
 
-def test_splash_matches_xla():
-    interpreted = functools.partial(splash_attention, interpret=True)
+def packed(length):
+    """Document numbers for two rows, with boundaries inside the kernels' tiles and on their edges."""
+    return np.array(
+        [np.searchsorted(ends, np.arange(length), "right") for ends in ([1, 77, 256], [300])], np.int32
+    )
+
+
+@pytest.mark.parametrize("documents", [None, packed(384)], ids=["whole", "packed"])
+def test_splash_matches_xla(documents):
+    kernels = functools.partial(splash_attention, interpret=True), xla_attention
     fused, plain = (
-        output_and_gradients(f, (2, 384, 2, 80), np.float32) for f in (interpreted, xla_attention)
+        output_and_gradients(functools.partial(f, documents=documents), (2, 384, 2, 80), np.float32)
+        for f in kernels
     )
     np.testing.assert_allclose(fused, plain, atol=2e-5)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("documents", [None, packed(512)], ids=["whole", "packed"])
 @pytest.mark.parametrize("head_size", [64, 80, 128])
-def test_cudnn_matches_xla(head_size):
-    fused = output_and_gradients(cudnn_attention, (2, 512, 4, head_size), jnp.bfloat16)
-    plain = output_and_gradients(xla_attention, (2, 512, 4, head_size), np.float32)
+def test_cudnn_matches_xla(head_size, documents):
+    fused, plain = (
+        output_and_gradients(functools.partial(kernel, documents=documents), (2, 512, 4, head_size), dtype)
+        for kernel, dtype in ((cudnn_attention, jnp.bfloat16), (xla_attention, np.float32))
+    )
     for ours, exact in zip(fused, plain, strict=True):
         assert np.linalg.norm(ours - exact) < 1e-2 * np.linalg.norm(exact)
+
+
+def test_packed_documents_have_the_loss_that_each_has_alone():
+    settings = "precision=fp32", "curriculum=[]", "seq_len=16"
+    masked, plain = programs_of(*settings, "data.mask_documents=true"), programs_of(*settings)
+    params, row = random_params(plain.model), np.arange(1, 18, dtype=np.int32)[None]
+    row[0, [4, 11]] = 0  # the end of a document
+    alone, live = np.zeros((3, 17), np.int32), np.zeros((3, 16), bool)
+    for index, document in enumerate(np.split(row[0], [5, 12])):
+        alone[index, : len(document)], live[index, : len(document) - 1] = document, True
+    expected = plain.evaluate(params, plain.batcher.place(alone[:, :-1], alone[:, 1:], live))
+    assert masked.evaluate(params, masked.batcher.place(row[:, :-1], row[:, 1:])) == pytest.approx(
+        expected, rel=1e-6
+    )
 
 
 @pytest.mark.gpu
@@ -54,19 +82,19 @@ def test_a_gpu_gets_cudnn():
 
 
 @pytest.mark.usefixtures("cudnn_installed")
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "hybrid mesh.fsdp=2 data.mask_documents=true"])
 @pytest.mark.parametrize(
     ("platform", "target", "forward", "backward"),
     [
-        ("gpu", "cuda", "__cudnn$fmhaSoftmax(", "__cudnn$fmhaSoftmaxBackward"),
+        ("gpu", "cuda", r"cudnn\$fmha\w*Softmax\(", r"cudnn\$fmha\w*SoftmaxBackward"),
         ("tpu", "tpu", "splash_mha_fwd", "splash_mha_dkv"),
     ],
 )
-def test_the_lowered_step_holds_the_fused_kernel(mesh, platform, target, forward, backward):
-    programs = programs_of(*FULL_LENGTH, mesh, devices=8, platform=platform)
+def test_the_lowered_step_holds_the_fused_kernel(layout, platform, target, forward, backward):
+    programs = programs_of(*FULL_LENGTH, *layout.split(), "micro_batch=1", devices=8, platform=platform)
     text = programs.trace_step(Shape(16, 128)).lower(lowering_platforms=(target,)).as_text()
-    assert forward in text
-    assert backward in text
+    assert re.search(forward, text)
+    assert re.search(backward, text)
 
 
 @pytest.mark.usefixtures("cudnn_installed")

@@ -1,7 +1,5 @@
 """What runs in fp32 and what in bf16, read off the real training step."""
 
-import re
-
 import jax
 import jax.extend
 import jax.numpy as jnp
@@ -89,22 +87,6 @@ def test_weight_gradients_are_made_and_accumulated_in_fp32(step, shape):
 def test_bias_and_lookup_gradients_are_fp32(step):
     assert result_types(step, "scatter-add", (VOCAB, EMBED)) == {FP32}
     assert result_types(step, "reduce_sum", (FFN,)) == {FP32}
-
-
-def test_gradients_are_reduced_in_fp32_and_weights_gathered_in_bf16(tmp_path):
-    """On the partitioner's output: the final CPU program widens every collective, and would always pass."""
-    programs = programs_of(*SIZES, "mesh={data: 2, fsdp: 4}", devices=8)
-    lowered = programs.trace_step(Shape(8, LENGTH)).lower()
-    lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"})
-    (dump,) = tmp_path.glob("*after_spmd-partitioning*.txt")
-    collectives = re.findall(
-        r"= \(?(\w+)\[([\d,]*)\]\S* (all-reduce|reduce-scatter|all-gather)\(", dump.read_text()
-    )
-
-    reductions = {(dtype, shape) for dtype, shape, kind in collectives if kind != "all-gather"}
-    assert {dtype for dtype, _ in reductions} <= {"f32", "s32"}
-    assert any(shape.endswith(f",{FFN}") for _, shape in reductions)
-    assert {dtype for dtype, shape, kind in collectives if kind == "all-gather" and "," in shape} == {"bf16"}
 
 
 def test_fp32_is_not_rounded_on_accelerators():

@@ -59,7 +59,7 @@ def test_chunked_loss_honours_weights():
     model, tokens, targets = build(loss_chunk=8), random_tokens((3, 13)), random_tokens((3, 13), seed=1)
     params, weights = random_params(model), np.random.default_rng(0).random((3, 13), np.float32).round()
     plain = optax.softmax_cross_entropy_with_integer_labels(logits_of(model, params, tokens), targets)
-    chunked = jax.jit(lambda: model.bind(params).loss(tokens, targets, weights))()
+    chunked = jax.jit(lambda: model.bind(params).loss(tokens, targets, weights)[0])()
     np.testing.assert_allclose(chunked, (plain * weights).sum(), rtol=1e-5)
 
 

@@ -61,7 +61,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("steps=0", "steps must be at least 1"),
         ("optimizer.lr=nan", "optimizer.lr must be a number"),
         ("optimizer.lr=0,001", "optimizer.lr must be a number"),
-        ("precision=fp8", "precision must be one of bf16, fp32"),
+        ("precision=fp8", "precision must be one of bf16, fp16, fp32"),
         ("model=big", "model is a section"),
         ("steps", "Write overrides as key=value"),
         ("curriculum=[{until: 3}]", "curriculum[0].batch_size is missing"),
@@ -69,6 +69,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("checkpoint.bits=0", "bits must be from 0.05 to 10"),
         ("checkpoint={codec: paper, bits: 2}", "takes neither bits nor"),
         ("checkpoint={probe_tokens: 0, max_loss_rise: 0.01}", "needs checkpoint.probe_tokens above 0"),
+        ("micro_batch=most", "micro_batch must be a number"),
+        ("profile.steps=15:10", "a first and a last such as 10:15"),
+        ("run_dir=ftp://host/run", "must be a local folder, gs://"),
         ("version=2", "Upgrade yalm-jax"),
     ],
 )
@@ -119,6 +122,19 @@ def test_any_override_is_taken_or_refused_in_words(load, key, value):
 def test_any_file_is_taken_or_refused_in_words(load, words):
     with contextlib.suppress(UserError):
         assert isinstance(load("".join(words)), Config)
+
+
+def test_configs_compose_in_order(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: tiny\nmodel.layers: 3\nmesh: {tensor: 2}\n")
+    (tmp_path / "mine.yaml").write_text("extends: [base.yaml, ZeRO1]\nmodel: {heads: 4}\n")
+    config = load_config(tmp_path / "mine.yaml")
+    assert (config.model.layers, config.model.heads, config.model.hidden) == (3, 4, 64)
+    assert (config.run_dir, config.mesh.tensor, config.sharding.state) == ("runs/mine", 1, ("data",))
+    config = load_config(tmp_path / "mine.yaml", ["mesh.context=2", "tensor-sequence", "mesh.tensor=8"])
+    assert (config.mesh.context, config.mesh.tensor, config.sharding.state) == (1, 8, ())
+    (tmp_path / "base.yaml").write_text("extends: mine.yaml\n")
+    with pytest.raises(UserError, match="extends itself"):
+        load_config(tmp_path / "mine.yaml")
 
 
 def test_the_manual_lists_every_key():

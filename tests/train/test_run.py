@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,26 +18,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboardX.record_writer import RecordWriter
 
 import yalm_jax
-from tests.helpers import assert_same_bits, fingerprint, flip_byte, json_lines, random_rows
+from tests.helpers import assert_same_bits, events, fingerprint, flip_byte, json_lines, random_rows, values
 from yalm_jax import excp
+from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
 from yalm_jax.excp import storage
-from yalm_jax.train import loop
 from yalm_jax.train.config_file import load_config
+from yalm_jax.train.launch import open_run
 from yalm_jax.train.step import Programs
 
 pytestmark = pytest.mark.xdist_group("runs")
 
 SETTINGS = "mesh.tensor=2", "micro_batch=1", "model.dropout=0.05", "data.stdlib_chars=100000"
-TIMINGS = {"tokens_per_second": None, "mfu": None}
-
-
-def values(run):
-    return [row | TIMINGS for row in json_lines(run / "metrics.jsonl")]
-
-
-def events(run, name):
-    return [event for event in json_lines(run / "events.jsonl") if event["event"] == name]
 
 
 @pytest.fixture
@@ -48,7 +42,7 @@ def train(yalm):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "unbroken"
-    with loop.open_run(load_config("tiny", [f"run_dir={folder}", *SETTINGS])) as run:
+    with open_run(load_config("tiny", [f"run_dir={folder}", *SETTINGS])) as run:
         run.train()
     return folder
 
@@ -119,7 +113,7 @@ def test_a_run_resumes_unrolled_on_another_mesh(train, unbroken, tmp_path):
 
 
 def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp_path, monkeypatch):
-    compiled, compile_step = [], Programs.compile_step
+    traced, trace_step, compile_step = [], Programs.trace_step, Programs.compile_step
 
     class Sealed:
         """A result that only another thread may wait for or look into."""
@@ -132,11 +126,10 @@ def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp
             return getattr(self._array, name)
 
     def sealing(programs, shape):
-        compiled.append(shape)
         step = compile_step(programs, shape)
 
-        def run(state, batch):
-            state, metrics = step(jax.tree.map(lambda leaf: getattr(leaf, "_array", leaf), state), batch)
+        def run(state, *inputs):
+            state, metrics = step(jax.tree.map(lambda leaf: getattr(leaf, "_array", leaf), state), *inputs)
             is_saved = next(steps) in (10, 18)  # a save and an evaluation do need the state
             return state if is_saved else jax.tree.map(Sealed, state), jax.tree.map(Sealed, metrics)
 
@@ -144,8 +137,11 @@ def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp
 
     steps = itertools.count(1)
     monkeypatch.setattr(Programs, "compile_step", sealing)
+    monkeypatch.setattr(
+        Programs, "trace_step", lambda self, shape: traced.append(shape) or trace_step(self, shape)
+    )
     train(tmp_path, "stop_at=18")
-    assert compiled == [(8, 32), (16, 64)]
+    assert traced == [(8, 32), (16, 64)]
     assert len(values(tmp_path)) == 18
 
 
@@ -195,7 +191,7 @@ def test_load(unbroken):
 def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
     train(tmp_path, "stop_at=10", "eval.tokens=1e6", "precision=fp32")
     (store,) = tmp_path.glob("stdlib-*")
-    split = loop.TokenStore(store).split("validation")
+    split = TokenStore(store).split("validation")
     (tokens,) = split.read([(0, split.size)])
     rows = np.pad(tokens, (0, -len(tokens) % 64)).reshape(-1, 64)
     logits = jax.nn.log_softmax(yalm_jax.load(tmp_path, precision="fp32")(rows)).reshape(rows.size, -1)
@@ -318,9 +314,62 @@ def test_a_failed_save_is_reported_and_training_goes_on(
 
 
 def test_a_run_that_diverges_stops_without_saving(train, tmp_path):
-    assert "saves nothing more" in train(tmp_path, "optimizer.lr=1e15", "stop_at=10", code=1).err
+    train(tmp_path, "optimizer.lr=1e15", "stop_at=10", "guard.tries=0", code=3)
     assert not list(tmp_path.glob("checkpoints/[0-9]*"))
-    assert len(values(tmp_path)) == events(tmp_path, "diverged")[0]["step"] - 1
+    assert len(values(tmp_path)) == events(tmp_path, "diverged")[0]["step"]
+
+
+def test_a_save_from_a_copy_gives_the_same_checkpoints(train, unbroken, tmp_path, monkeypatch):
+    threads, prepare = set(), excp.Chain._prepare
+    monkeypatch.setattr("yalm_jax.train.checkpoints._can_encode_apart", lambda state: True)
+    monkeypatch.setattr(
+        excp.Chain, "_prepare", lambda *given: threads.add(threading.current_thread()) or prepare(*given)
+    )
+    train(tmp_path)
+    assert threads
+    assert threading.main_thread() not in threads
+    assert values(tmp_path) == values(unbroken)
+    for item in ("30/default", "40/exact"):
+        assert_same_bits(
+            *(
+                ocp.Checkpointer(excp.Handler()).restore(run / "checkpoints" / item)
+                for run in (tmp_path, unbroken)
+            )
+        )
+
+
+def test_a_profile_shows_an_oversized_embedding(train, tmp_path):
+    settings = (
+        "mesh={fsdp: 1, tensor: 1}",
+        "curriculum=[]",
+        "model={layers: 1, vocab_size: 16384}",
+        "micro_batch=auto",
+    )
+    log = train(tmp_path, *settings, "profile.steps=2:3", "stop_at=4", "checkpoint.codec=lossless").err
+    parts = re.findall(r"^  (\w+) +[\d.]+ ms", log.partition("over steps 2 to 3:")[2], re.MULTILINE)
+    assert parts[0] == "loss"
+    assert {"attention", "ffn", "norm", "optimizer", "embedding"} < set(parts)
+    assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+    assert "micro_batch=auto takes 16 row(s)" in log
+    assert "micro_batch: auto" in (tmp_path / "config.yaml").read_text()
+
+
+def test_thermometers_go_to_a_file_tensorboard_and_wandb(train, unbroken, tmp_path, monkeypatch):
+    wandb = mock.MagicMock(Error=OSError, __spec__=mock.Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    train(tmp_path, "stop_at=5", "thermometers.every=2", "wandb.project=trial")
+    readings = json_lines(tmp_path / "thermometers.jsonl")
+    assert readings == [json_lines(unbroken / "thermometers.jsonl")[step - 1] for step in (1, 2, 4)]
+    expected = [reading["stream_rms"][1] for reading in readings]
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [point.value for point in board.Scalars("stream_rms/layer_01")] == pytest.approx(expected)
+    logged = [call.args[0] for call in wandb.init().log.call_args_list]
+    assert [row["stream_rms/layer_01"] for row in logged if "stream_rms/layer_01" in row] == expected
+
+
+def test_a_report_of_a_real_run(yalm, unbroken, tmp_path):
+    yalm("report", unbroken, "--out", tmp_path)
+    assert f"<td>{values(unbroken)[-1]['val_loss']:.4f}</td>" in (tmp_path / "report.html").read_text()
 
 
 def test_sigterm_saves_and_stops(unbroken, tmp_path):

@@ -7,9 +7,9 @@ from tests.model.helpers import layout_of
 from yalm_jax.errors import UserError
 from yalm_jax.model.precision import Compute
 from yalm_jax.model.transformer import YaLM
+from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.train.config_file import load_config
 from yalm_jax.train.curriculum import Curriculum, Shape, Stage
-from yalm_jax.train.throughput import peak_flops
 
 
 def test_accumulation_weighs_every_live_token_the_same():
@@ -19,7 +19,7 @@ def test_accumulation_weighs_every_live_token_the_same():
     def first_step(*overrides):
         programs = programs_of("precision=fp32", "model.layers=1", *overrides)
         state, metrics = programs.compile_step(Shape(8, 32))(
-            programs.initial_state(), programs.batcher.place(inputs, targets, live)
+            programs.initial_state(), programs.batcher.place(inputs, targets, live), programs.place_controls()
         )
         return metrics, state["opt_state"]["adam"].mu  # a tenth of the gradient
 

@@ -7,8 +7,8 @@ import sys
 
 import typer
 
-from yalm_jax.cli import ckpt, data, prepare, train
-from yalm_jax.errors import UserError
+from yalm_jax.cli import ckpt, data, plan, prepare, report, rollback, train
+from yalm_jax.cli.advice import advice_for
 from yalm_jax.report.console import LogHandler, messages
 
 app = typer.Typer(
@@ -19,7 +19,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(prepare.prepare)
+app.command()(plan.plan)
 app.command()(train.train)
+app.command()(report.report)
+app.command()(rollback.rollback)
 app.add_typer(data.app, name="data")
 app.add_typer(ckpt.app, name="ckpt")
 
@@ -32,24 +35,11 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="yalm")
     except Exception as error:
-        advice = _advice(error)
+        advice = advice_for(error)
         if advice is None or debugging:
             raise
         messages.print(f"Error: {advice}")
-        sys.exit(1)
-
-
-def _advice(error: Exception) -> str | None:
-    """What to tell the user, or None for a fault of ours, which keeps its traceback."""
-    if isinstance(error, UserError | OSError):
-        return str(error)
-    from yalm_jax.excp import CheckpointError  # slow to import
-
-    if isinstance(error, CheckpointError):
-        return str(error)
-    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-        return "Out of memory. Lower micro_batch, set model.remat=full, or use more devices."
-    return None
+        sys.exit(getattr(error, "exit_status", 1))
 
 
 def _route_logs(debugging: bool) -> None:

@@ -12,7 +12,7 @@ DEFAULT_VOCAB_SIZE = 32_000
 
 def prepare(
     inputs: Annotated[list[Path], typer.Argument(help="Text files, JSON Lines files, or folders of them.")],
-    out: Annotated[Path, typer.Option(help="The folder of the new token store.")],
+    out: Annotated[str, typer.Option(help="The folder of the new token store, which may be in a bucket.")],
     tokenizer: Annotated[str | None, typer.Option(help="`bytes`, or a SentencePiece model.")] = None,
     vocab_size: Annotated[
         int | None,
@@ -22,6 +22,7 @@ def prepare(
     validation: Annotated[float, typer.Option(help="The share of documents to hold out.")] = 0.01,
 ) -> None:
     """Turn text into a token store."""
+    from yalm_jax.addresses import folder_at
     from yalm_jax.data import prepare as preparing
     from yalm_jax.data.documents import find_files, read_documents
     from yalm_jax.data.tokenizer import open_tokenizer, train_tokenizer
@@ -31,7 +32,7 @@ def prepare(
         "A given tokenizer has its own size. Use --tokenizer, or --vocab-size to train one, but not both.",
     )
     files = find_files(inputs)
-    preparing.require_options(out, validation)
+    preparing.require_options(folder := folder_at(out), validation)
     with messages.status("Reading the tokenizer" if tokenizer else "Training the vocabulary") as status:
         size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
         chosen = (
@@ -41,6 +42,6 @@ def prepare(
         )
         documents = (text for file in files for text in read_documents(file, field))
         store = preparing.prepare(
-            documents, chosen, out, validation, lambda n: status.update(f"{n:,} tokens")
+            documents, chosen, folder, validation, lambda n: status.update(f"{n:,} tokens")
         )
     print_store(store)

@@ -3,14 +3,16 @@
 import math
 import secrets
 import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from yalm_jax.addresses import copy_tree, is_remote, is_vacant
 from yalm_jax.data.documents import read_documents
-from yalm_jax.data.store import SPLITS, SplitWriter, TokenStore, write_description
+from yalm_jax.data.store import DESCRIPTION, SPLITS, SplitWriter, TokenStore, write_description
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 
@@ -22,8 +24,10 @@ MIN_SAMPLE_OF_FILE = 1 << 14
 
 def require_options(out: Path, validation: float) -> None:
     require(0 < validation <= 0.5, f"--validation must be above 0 and at most 0.5, not {validation}.")
-    vacant = not out.exists() or (out.is_dir() and not any(out.iterdir()))
-    require(vacant, f"{out} already exists and is not an empty folder. Choose another --out, or remove it.")
+    require(
+        is_vacant(out),
+        f"{out} already exists and is not an empty folder. Choose another --out, or remove it.",
+    )
 
 
 def sample_text(files: Sequence[Path], field: str) -> Iterator[str]:
@@ -47,6 +51,14 @@ def prepare(
 ) -> TokenStore:
     """Builds the store beside `out` and renames it, so that a half-written one never has its name."""
     require_options(out, validation)
+    if is_remote(out):
+        with tempfile.TemporaryDirectory(prefix="yalm-store-") as scratch:
+            local = prepare(documents, tokenizer, Path(scratch, "store"), validation, on_progress).folder
+            for part in sorted(
+                local.iterdir(), key=lambda part: part.name == DESCRIPTION
+            ):  # that marks it whole
+                copy_tree(part, out / part.name)
+        return TokenStore(out)
     target = out.resolve()
     partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
     partial.mkdir(parents=True)

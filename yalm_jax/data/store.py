@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
+from yalm_jax.addresses import is_remote
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 
@@ -56,9 +57,7 @@ class TokenStore:
         self.folder = folder
         require(folder.exists(), f"The token store {folder} does not exist. Make one with `yalm prepare`.")
         description = folder / DESCRIPTION
-        require(
-            description.is_file(), f"{folder} is not a token store. Make one from it with `yalm prepare`."
-        )
+        require(description.exists(), f"{folder} is not a token store. Make one from it with `yalm prepare`.")
         try:
             data = json.loads(description.read_bytes())
             version = int(data["version"])
@@ -137,13 +136,21 @@ def require_in_vocabulary(tokens: np.ndarray, vocab_size: int, source: str) -> N
 
 
 def _spec(folder: Path) -> dict[str, Any]:
+    kvstore = {"driver": "file", "path": f"{folder.resolve()}/"} if not is_remote(folder) else _bucket(folder)
     return {
         "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": f"{folder.resolve()}/"},
+        "kvstore": kvstore,
         # Zarr would otherwise read a lost file as a run of zeros.
         "fill_missing_data_reads": False,
         "store_data_equal_to_fill_value": True,
     }
+
+
+def _bucket(folder: Path) -> dict[str, Any]:
+    from yalm_jax.excp.storage import kvstore  # it brings Orbax, which is slow to import
+
+    spec, key = kvstore(str(folder))
+    return spec | {"path": f"{key}/"}
 
 
 def _new_spec(folder: Path, dtype: str) -> dict[str, Any]:

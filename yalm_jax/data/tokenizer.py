@@ -14,6 +14,7 @@ from yalm_jax.errors import UserError, require
 MAX_MODEL_BYTES = 1 << 28
 MAX_TRAINING_LINE = 1024
 VOCAB_RANGE = range(300, 1_000_001)
+TRAINED_EOS = 2
 
 
 class ByteTokenizer:
@@ -64,8 +65,14 @@ def open_tokenizer(name: str) -> Tokenizer:
         return ByteTokenizer()
     file = Path(name).expanduser()
     require(file.is_file(), f"The tokenizer {name} is not a file. Give `bytes` or a SentencePiece model.")
-    require(file.stat().st_size <= MAX_MODEL_BYTES, f"{name} is too large to be a SentencePiece model.")
-    return SentencePieceTokenizer(file.read_bytes(), name)
+    return _read_model(file)
+
+
+def _read_model(file: Path) -> SentencePieceTokenizer:
+    with file.open("rb") as stream:
+        content = stream.read(MAX_MODEL_BYTES + 1)
+    require(len(content) <= MAX_MODEL_BYTES, f"{file} is too large to be a SentencePiece model.")
+    return SentencePieceTokenizer(content, str(file))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -76,7 +83,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     require(
         model.exists(), f"{folder} has lost its tokenizer. Copy {model.name} or tokenizer.bytes back into it."
     )
-    return open_tokenizer(str(model))
+    return _read_model(model)
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
@@ -95,6 +102,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceToken
             vocab_size=vocab_size,
             hard_vocab_limit=False,
             byte_fallback=True,
+            eos_id=TRAINED_EOS,
             normalization_rule_name="identity",
             add_dummy_prefix=False,
             remove_extra_whitespaces=False,

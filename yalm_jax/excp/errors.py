@@ -2,6 +2,10 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be saved or restored as asked. The message names the cause."""
 
 
+class PeerError(CheckpointError):
+    """This process did its part, but another did not."""
+
+
 class DamagedError(CheckpointError):
     """A stored file is missing, or does not hold what was written."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.excp import boxes, processes, trees
-from yalm_jax.excp.errors import CheckpointError, DamagedError
+from yalm_jax.excp.errors import CheckpointError, DamagedError, PeerError
 from yalm_jax.excp.manifest import Array, Manifest
 from yalm_jax.excp.reader import Checkpoint
 from yalm_jax.excp.verify import explain
@@ -28,7 +28,7 @@ def restore(directory: str, target: Any = None, weights_only: bool = False) -> A
     if processes.anywhere(failure is not None):
         if failure is not None:
             raise explain(failure, directory) if isinstance(failure, DamagedError) else failure
-        raise CheckpointError(f"Another process could not restore {directory}. Its log names the cause.")
+        raise PeerError(f"Another process could not restore {directory}. Its log names the cause.")
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
     log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
     return state

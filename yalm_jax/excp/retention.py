@@ -27,7 +27,7 @@ class KeepAncestors:
         everything, newest = [True] * len(checkpoints), self._chain._newest_step
         if newest is None:
             return everything
-        self._chain._protected_folder = newest.folder
+        self._protect(newest.folder)
         wanted = (
             everything if self._policy is None else self._policy.should_preserve(checkpoints, context=context)
         )
@@ -49,6 +49,9 @@ class KeepAncestors:
             log.warning("Deleting nothing, because a kept step's needs are unknown: %s", error)
             return everything
         return [info.step in needed for info in checkpoints]
+
+    def _protect(self, directory: str) -> None:
+        self._chain._protected_folder = directory
 
 
 def needs_of(step: folder.Step) -> set[int]:

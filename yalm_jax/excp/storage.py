@@ -66,10 +66,10 @@ def _cause(error: ValueError) -> str:
     return str(error).split(" [source locations")[0]
 
 
-def _open(address: str) -> tuple[ts.KvStore, str]:
-    spec: dict[str, Any]
+def kvstore(address: str) -> tuple[dict[str, Any], str]:
+    """The TensorStore spec of the disk or the bucket, and the address's key in it."""
     if is_local(address):
-        return _store(json.dumps({"driver": "file", "path": "/"})), address.lstrip("/")
+        return {"driver": "file", "path": "/"}, address.lstrip("/")
     scheme, _, path = address.partition("://")
     if scheme not in DRIVERS:
         raise CheckpointError(f"Cannot open {address}. Use a local path, or a gs:// or s3:// address.")
@@ -82,6 +82,11 @@ def _open(address: str) -> tuple[ts.KvStore, str]:
             "aws_region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
         }
         spec |= {name: value.rstrip("/") for name, value in settings.items() if value}
+    return spec, key
+
+
+def _open(address: str) -> tuple[ts.KvStore, str]:
+    spec, key = kvstore(address)
     return _store(json.dumps(spec)), key
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
-from yalm_jax.excp.folder import list_steps
 from yalm_jax.model.precision import DTYPES, Compute, Precision
 from yalm_jax.model.transformer import Params, YaLM
 from yalm_jax.parallel.layout import Layout
@@ -46,10 +45,10 @@ def load(path: str | os.PathLike[str], step: int | None = None, precision: Preci
     require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
     folder = RunFolder(path)
     config = dataclasses.replace(folder.read_config().model, attention="xla", scan=True, remat="none")
-    steps = list_steps(str(folder.checkpoints))
-    require(steps, f"{folder.path} has no checkpoint yet.")
+    steps = folder.steps()
+    require(steps, f"{folder.address} has no checkpoint yet.")
     step = max(steps) if step is None else step
-    require(step in steps, f"{folder.path} has no step {step}. `yalm ckpt ls` lists those that it has.")
+    require(step in steps, f"{folder.address} has no step {step}. `yalm ckpt ls` lists those that it has.")
 
     compute = Compute(Layout(build_mesh(MeshConfig(), jax.local_devices()[:1])), precision)
     architecture = YaLM(config, compute)
@@ -60,5 +59,5 @@ def load(path: str | os.PathLike[str], step: int | None = None, precision: Preci
         architecture.specs(),
     )
     state, kind = restore_item(steps[step], EXACT if steps[step].has(EXACT) else CHAIN, {"params": target})
-    log.info("Loaded step %d of %s (%s).", step, folder.path, kind)
+    log.info("Loaded step %d of %s (%s).", step, folder.address, kind)
     return Model(architecture, state["params"], step, kind)

@@ -18,6 +18,8 @@ ROTARY_BASE = 10_000.0
 FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
+LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
+"""Fused kernels hide their logits, so those among the first sixteenth of each row are computed again."""
 
 log = logging.getLogger(__name__)
 
@@ -25,25 +27,44 @@ log = logging.getLogger(__name__)
 def rotate(x: jax.Array) -> jax.Array:
     """Turns channel i with channel i + d/2 by an angle that grows with the position."""
     length, half = x.shape[1], x.shape[-1] // 2
-    angles = np.arange(length)[:, None, None] * ROTARY_BASE ** (-np.arange(half) / half)
-    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1).astype(x.dtype)
+    angles = np.arange(length)[:, None, None, None] * ROTARY_BASE ** (-np.arange(half) / half)
+    cos, signed_sin = np.cos(angles).astype(np.float32), (np.sin(angles) * [[-1], [1]]).astype(np.float32)
+    halves = x.reshape(*x.shape[:-1], 2, half).astype(jnp.float32)
+    return (halves * cos + jnp.flip(halves, -2) * signed_sin).astype(x.dtype).reshape(x.shape)
+
+
+def same_document(documents: jax.Array) -> jax.Array:
+    """[batch, 1, query, key], from each token's document number."""
+    return documents[:, None, :, None] == documents[:, None, None, :]
+
+
+def causal_scores(q: jax.Array, k: jax.Array, documents: jax.Array | None) -> jax.Array:
+    visible = jnp.tri(q.shape[1], dtype=bool) & (True if documents is None else same_document(documents))
+    return jnp.where(visible, attention_scores(q, k) * q.shape[-1] ** -0.5, -jnp.inf)
 
 
 def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, rate: float = 0.0, key: jax.Array | None = None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    documents: jax.Array | None = None,
+    rate: float = 0.0,
+    key: jax.Array | None = None,
 ) -> jax.Array:
-    scores = attention_scores(q, k) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -jnp.inf))
+    weights = jax.nn.softmax(causal_scores(q, k, documents))
     return matmul("bhqk,bkhc->bqhc", dropout(weights, rate, key).astype(v.dtype), v)
 
 
-def cudnn_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+def cudnn_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None
+) -> jax.Array:
+    mask = None if documents is None else same_document(documents)
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
 
 
-def splash_attention(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool = False) -> jax.Array:
+def splash_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None, interpret: bool = False
+) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
     _, length, heads, channels = q.shape
@@ -54,23 +75,42 @@ def splash_attention(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool =
     mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * heads)
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
     scaled = (q.astype(jnp.float32) * channels**-0.5).astype(q.dtype)
-    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (scaled, k, v))).swapaxes(1, 2)
+    segments = None if documents is None else splash.SegmentIds(documents, documents)
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (scaled, k, v)), segments).swapaxes(1, 2)
 
 
 _FUSED: dict[str, Callable[..., jax.Array]] = {"cudnn": cudnn_attention, "splash": splash_attention}
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, config: ModelConfig, compute: Compute, key: jax.Array | None
-) -> jax.Array:
-    """Causal attention by the kernel that `choose_kernel` settled on."""
+    qkv: jax.Array, documents: jax.Array | None, config: ModelConfig, compute: Compute, key: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Causal attention by the kernel that `choose_kernel` settled on, and a sample of its largest logits.
+
+    `qkv` is [batch, length, heads, 3 x channels], and the sample [batch, heads].
+    """
     mesh, spec = compute.layout.mesh, compute.layout.attention_spec()
-    if config.attention in _FUSED:
-        return jax.shard_map(
-            _FUSED[config.attention], mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
-        )(q, k, v)
     pin = functools.partial(jax.lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, spec))
-    return pin(xla_attention(pin(q), pin(k), pin(v), config.dropout, key))
+    with jax.named_scope("rotary"):
+        q, k, v = jnp.split(pin(qkv), 3, axis=-1)
+        q, k = rotate(q), rotate(k)
+    with jax.named_scope("thermometers"):
+        window = max(MIN_LOGIT_WINDOW, q.shape[1] // LOGIT_WINDOW_SHARE)
+        openings = jax.tree.map(lambda x: jax.lax.stop_gradient(x[:, :window]), (q, k, documents))
+        largest = causal_scores(*openings).max((2, 3))
+    with jax.named_scope("attention"):
+        if config.attention not in _FUSED:
+            return pin(xla_attention(q, k, v, documents, config.dropout, key)), largest
+        specs = spec, spec, spec, jax.P(spec[0])
+        fused = jax.shard_map(
+            _FUSED[config.attention],
+            mesh=mesh,
+            in_specs=specs,
+            out_specs=spec,
+            axis_names=set(mesh.auto_axes),
+            check_vma=False,
+        )
+        return fused(q, k, v, documents), largest
 
 
 def choose_kernel(config: ModelConfig, compute: Compute, platform: str, length: int) -> Kernel:
@@ -92,7 +132,7 @@ def _obstacles(
 ) -> Iterable[str]:
     if FUSED_KERNELS.get(platform) != kernel:
         yield f"the devices are of type {platform}"
-    if compute.precision != "bf16":
+    if compute.precision != "bf16" and (kernel, compute.precision) != ("cudnn", "fp16"):
         yield "it needs precision=bf16"
     if config.dropout:
         yield "the fused kernels have no dropout"

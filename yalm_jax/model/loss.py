@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model.precision import EMBEDDING_AXES, Compute, matmul, weight_gradient
+from yalm_jax.model.precision import EMBEDDING_AXES, Compute, Matrix, cotangent, matmul, weight_gradient
 
 
 def output_logits(features: jax.Array, table: jax.Array, bias: jax.Array, compute: Compute) -> jax.Array:
@@ -16,20 +16,20 @@ def output_logits(features: jax.Array, table: jax.Array, bias: jax.Array, comput
     return compute.layout.constrain(logits, ("batch", "sequence", "vocab"))
 
 
-def fetch_output_layer(table: jax.Array, bias: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
+def fetch_output_layer(table: Matrix, bias: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
     return compute.fetch(table, EMBEDDING_AXES), compute.layout.gather(bias, ("vocab",))
 
 
 def cross_entropy(
     features: jax.Array,
-    table: jax.Array,
+    table: Matrix,
     bias: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
     compute: Compute,
     chunk_tokens: int,
-) -> jax.Array:
-    """The sum over tokens of weight times cross-entropy."""
+) -> tuple[jax.Array, jax.Array]:
+    """The sum over tokens of weight times cross-entropy, and the largest logit of a token that has weight."""
     rows, length = targets.shape
     sequence_ways = compute.layout.ways("sequence")
     local_rows = math.ceil(rows / compute.layout.ways("batch"))
@@ -43,60 +43,65 @@ def cross_entropy(
     return _chunked_loss(compute, chunked(features), table, bias, chunked(targets), chunked(weights))
 
 
-def _weighted_loss(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The loss of one chunk, and its gradient with respect to the logits."""
-    shifted = logits - logits.max(-1, keepdims=True)
+def _weighted_loss(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
+    """The loss of one chunk, its largest logit, and the gradient with respect to the logits."""
+    largest = logits.max(-1)
+    shifted = logits - largest[..., None]
     odds = jnp.exp(shifted)
     total = odds.sum(-1)
     is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
     losses = jnp.log(total) - jnp.where(is_target, shifted, 0).sum(-1)
     gradient = odds * (weights / total)[..., None] - jnp.where(is_target, weights[..., None], 0)
-    return (losses * weights).sum(), gradient
+    return (losses * weights).sum(), largest.max(where=weights > 0, initial=-jnp.inf), gradient
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked_loss(
     compute: Compute,
     features: jax.Array,
-    table: jax.Array,
+    table: Matrix,
     bias: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
-) -> jax.Array:
-    table, bias = fetch_output_layer(table, bias, compute)
+) -> tuple[jax.Array, jax.Array]:
+    working_table, working_bias = fetch_output_layer(table, bias, compute)
 
-    def chunk_loss(chunk: tuple[jax.Array, ...]) -> jax.Array:
-        return _weighted_loss(output_logits(chunk[0], table, bias, compute), *chunk[1:])[0]
+    def chunk_loss(chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return _weighted_loss(output_logits(chunk[0], working_table, working_bias, compute), *chunk[1:])[:2]
 
-    return jax.lax.map(chunk_loss, (features, targets, weights)).sum()
+    losses, largest = jax.lax.map(chunk_loss, (features, targets, weights))
+    return losses.sum(), largest.max()
 
 
 def _forward(
     compute: Compute,
     features: jax.Array,
-    table: jax.Array,
+    table: Matrix,
     bias: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
-) -> tuple[jax.Array, Any]:
+) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """Takes the gradients while each chunk's logits exist, so they are neither kept nor computed twice."""
     working_table, working_bias = fetch_output_layer(table, bias, compute)
 
-    def add_chunk(sums: tuple[jax.Array, ...], chunk: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
+    def add_chunk(sums: tuple[jax.Array, ...], chunk: tuple[jax.Array, ...]) -> tuple[Any, Any]:
         logits = output_logits(chunk[0], working_table, working_bias, compute)
-        loss, d_logits = _weighted_loss(logits, *chunk[1:])
+        losses, largest, d_logits = _weighted_loss(logits, *chunk[1:])
         narrow = d_logits.astype(compute.dtype)
         d_table = compute.layout.constrain(weight_gradient(narrow, chunk[0]), EMBEDDING_AXES)
         d_features = matmul("btv,ve->bte", narrow, working_table)
-        return jax.tree.map(jnp.add, sums, (loss, d_table, d_logits.sum((0, 1)))), d_features
+        return jax.tree.map(jnp.add, sums, (d_table, d_logits.sum((0, 1)))), (losses, largest, d_features)
 
-    zeros = tuple(jnp.zeros(shape, jnp.float32) for shape in ((), table.shape, bias.shape))
-    (loss, d_table, d_bias), d_features = jax.lax.scan(add_chunk, zeros, (features, targets, weights))
-    return loss, (d_features, d_table.astype(table.dtype), d_bias.astype(bias.dtype))
+    zeros = tuple(jnp.zeros(weight.shape, jnp.float32) for weight in (working_table, bias))
+    (d_table, d_bias), (losses, largest, d_features) = jax.lax.scan(
+        add_chunk, zeros, (features, targets, weights)
+    )
+    return (losses.sum(), largest.max()), (d_features, cotangent(table, d_table), d_bias.astype(bias.dtype))
 
 
-def _backward(compute: Compute, gradients: Any, d_loss: jax.Array) -> tuple[jax.Array | None, ...]:
-    return *((gradient * d_loss).astype(gradient.dtype) for gradient in gradients), None, None
+def _backward(compute: Compute, gradients: Any, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
+    d_loss, _ = cotangents  # the largest logit is only looked at
+    return *jax.tree.map(lambda gradient: (gradient * d_loss).astype(gradient.dtype), gradients), None, None
 
 
 _chunked_loss.defvjp(_forward, _backward)

@@ -1,5 +1,6 @@
 """The YaLM transformer. Shapes in names: B rows, T positions, H hidden, E embedding, V vocabulary."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -8,17 +9,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from yalm_jax.model.attention import attend, rotate
+from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.layers import LayerNorm, Linear, ParamSpec, declare, dropout, gelu
+from yalm_jax.model.layers import LayerNorm, Linear, ParamSpec, declare, dropout, geglu, gelu
 from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits
 from yalm_jax.model.precision import EMBEDDING_AXES, Compute, lookup
+from yalm_jax.model.thermometers import OUTPUT_LOGIT, Readings, over_tokens, read_block
 
 Params = dict[str, Any]
 """The weights as nested dictionaries, which is also their layout in a checkpoint."""
 
 INIT_STD = 0.02
-STREAM_AXES = ("batch", "sequence", None)
+STREAM_AXES = ("batch", "stream", None)
 REMAT_POLICIES = {
     "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
@@ -40,24 +42,33 @@ class Block(nnx.Module):
         self.ffn_out = Linear((ffn, hidden), ("ffn", "hidden"), residual_std, layers)
 
     def __call__(
-        self, stream_BTH: jax.Array, normed_BTH: jax.Array, compute: Compute, key: jax.Array | None
-    ) -> jax.Array:
+        self,
+        stream_BTH: jax.Array,
+        normed_BTH: jax.Array,
+        documents_BT: jax.Array | None,
+        compute: Compute,
+        key: jax.Array | None,
+    ) -> tuple[jax.Array, Readings]:
         config, constrain = self.config, compute.layout.constrain
         weights_key, attention_key, ffn_key = _split_key(key, 3)
 
-        def add(stream: jax.Array, branch: jax.Array, branch_key: jax.Array | None) -> jax.Array:
-            return stream + dropout(constrain(branch, STREAM_AXES), config.dropout, branch_key)
+        with jax.named_scope("qkv"):
+            qkv = constrain(self.qkv(normed_BTH, compute), ("batch", "sequence", "heads"))
+        by_head = qkv.reshape(*qkv.shape[:2], config.heads, -1)
+        mixed, logits = attend(by_head, documents_BT, config, compute, weights_key)
+        with jax.named_scope("attention_out"):
+            mixed = constrain(mixed.reshape(stream_BTH.shape), ("batch", "sequence", "heads"))
+            attended_BTH = constrain(self.attention_out(mixed, compute), STREAM_AXES)
+            stream_BTH += dropout(attended_BTH, config.dropout, attention_key)
 
-        qkv = constrain(self.qkv(normed_BTH, compute), ("batch", "sequence", "heads"))
-        q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], config.heads, -1), 3, axis=-1)
-        mixed = attend(rotate(q), rotate(k), v, config, compute, weights_key).reshape(stream_BTH.shape)
-        mixed = constrain(mixed, ("batch", "sequence", "heads"))
-        stream_BTH = add(stream_BTH, self.attention_out(mixed, compute), attention_key)
-
-        normed_BTH = self.ffn_norm(stream_BTH, compute)
-        gated = gelu(self.ffn_hidden(normed_BTH, compute)) * self.ffn_gate(normed_BTH, compute)
-        gated = constrain(gated, ("batch", "sequence", "ffn"))
-        return add(stream_BTH, self.ffn_out(gated, compute), ffn_key)
+        normed_BTH = _for_matmul(self.ffn_norm(stream_BTH, compute), compute)
+        with jax.named_scope("ffn"):
+            gated = geglu(self.ffn_hidden(normed_BTH, compute), self.ffn_gate(normed_BTH, compute))
+            gated = constrain(gated, ("batch", "sequence", "ffn"))
+            fed_BTH = constrain(self.ffn_out(gated, compute), STREAM_AXES)
+            stream_BTH += dropout(fed_BTH, config.dropout, ffn_key)
+        activations = {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
+        return stream_BTH, read_block(compute.thermometer_stride, logits, **activations)
 
 
 class YaLM(nnx.Module):
@@ -87,58 +98,91 @@ class YaLM(nnx.Module):
         nnx.replace_by_pure_dict(state := jax.tree.map(lambda leaf: leaf, state), params)  # on a copy
         return nnx.merge(graph, state)
 
-    def __call__(self, tokens_BT: jax.Array) -> jax.Array:
-        table, bias = fetch_output_layer(self.embedding[...], self.vocab_bias[...], self.compute)
-        return output_logits(self.features(tokens_BT), table, bias, self.compute)
+    def __call__(self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None) -> jax.Array:
+        table, bias = fetch_output_layer(self.embedding.get_value(), self.vocab_bias[...], self.compute)
+        return output_logits(self.features(tokens_BT, documents_BT)[0], table, bias, self.compute)
 
     def loss(
-        self, tokens_BT: jax.Array, targets_BT: jax.Array, weights_BT: jax.Array, key: jax.Array | None = None
-    ) -> jax.Array:
-        """The weighted sum of the tokens' cross-entropies. Dropout acts only when a key is given."""
-        features_BTE = self.features(tokens_BT, key if self.config.dropout else None)
-        table, bias = self.embedding[...], self.vocab_bias[...]
-        return cross_entropy(
-            features_BTE, table, bias, targets_BT, weights_BT, self.compute, self.config.loss_chunk
-        )
+        self,
+        tokens_BT: jax.Array,
+        targets_BT: jax.Array,
+        weights_BT: jax.Array,
+        documents_BT: jax.Array | None = None,
+        key: jax.Array | None = None,
+    ) -> tuple[jax.Array, Readings]:
+        """The weighted sum of the tokens' cross-entropies, and the thermometers of those that have weight.
 
-    def features(self, tokens_BT: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        Dropout acts only when a key is given. With document numbers, a token sees only its own document.
+        """
+        features_BTE, by_token = self.features(tokens_BT, documents_BT, key if self.config.dropout else None)
+        table, bias = self.embedding.get_value(), self.vocab_bias[...]
+        with jax.named_scope("loss"):
+            loss, largest_logit = cross_entropy(
+                features_BTE, table, bias, targets_BT, weights_BT, self.compute, self.config.loss_chunk
+            )
+        readings = over_tokens(self.compute.thermometer_stride, by_token, weights_BT > 0)
+        return loss, readings | {OUTPUT_LOGIT: largest_logit}
+
+    def features(
+        self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None, key: jax.Array | None = None
+    ) -> tuple[jax.Array, Readings]:
         """Everything up to the tied output layer."""
         config, compute = self.config, self.compute
         embedding_key, blocks_key = _split_key(key, 2)
-        embedded_BTE = dropout(lookup(compute, self.embedding[...], tokens_BT), config.dropout, embedding_key)
-        embedded_BTE = self.embedding_norm(embedded_BTE, compute)
-        stream_BTH = jnp.pad(embedded_BTE, ((0, 0), (0, 0), (0, config.hidden - config.embed)))
-        stream_BTH = self._run_blocks(stream_BTH, blocks_key)
-        last_norm = jax.tree.map(lambda stack: stack[-1], self.stream_norms)
-        projected_BTE = compute.layout.constrain(
-            self.head(last_norm(stream_BTH, compute), compute), STREAM_AXES
-        )
-        return self.head_norm(gelu(projected_BTE), compute).astype(compute.dtype)
+        with jax.named_scope("embedding"):
+            embedded_BTE = lookup(compute, self.embedding.get_value(), tokens_BT)
+            embedded_BTE = dropout(embedded_BTE, config.dropout, embedding_key)
+            embedded_BTE = self.embedding_norm(embedded_BTE, compute, jnp.float32)
+            stream_BTH = jnp.pad(embedded_BTE, ((0, 0), (0, 0), (0, config.hidden - config.embed)))
+        stream_BTH, readings = self._run_blocks(stream_BTH, documents_BT, blocks_key)
+        with jax.named_scope("head"):
+            normed_BTH = _layer_of(self.stream_norms, -1)(stream_BTH, compute)
+            projected_BTE = compute.layout.constrain(self.head(normed_BTH, compute), STREAM_AXES)
+            return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute), readings
 
-    def _run_blocks(self, stream_BTH: jax.Array, key: jax.Array | None) -> jax.Array:
-        config, compute = self.config, self.compute
+    def _run_blocks(
+        self, stream_BTH: jax.Array, documents_BT: jax.Array | None, key: jax.Array | None
+    ) -> tuple[jax.Array, Readings]:
+        config = self.config
+        compute = dataclasses.replace(self.compute, recomputing=config.remat != "none")
 
-        def run_layer(stream: jax.Array, layer: tuple[Block, LayerNorm], index: jax.Array | int) -> jax.Array:
-            block, norm = layer
+        def run_layer(stream: jax.Array, layer: tuple[Block, LayerNorm, Any]) -> tuple[jax.Array, Readings]:
+            block, norm, index = layer
             stream = compute.layout.constrain(stream, STREAM_AXES)
-            normed = jnp.where(index == 0, stream, norm(stream, compute))  # block 0 has no norm of its own
-            return block(stream, normed, compute, None if key is None else jax.random.fold_in(key, index))
+            normed = jnp.where(index == 0, _first_input(stream, compute), norm(stream, compute))
+            layer_key = None if key is None else jax.random.fold_in(key, index)
+            return block(stream, _for_matmul(normed, compute), documents_BT, compute, layer_key)
 
         if config.remat != "none":
             run_layer = jax.checkpoint(
                 run_layer, policy=REMAT_POLICIES[config.remat], prevent_cse=not config.scan
             )
-        layers = self.blocks, jax.tree.map(functools.partial(jnp.roll, shift=1, axis=0), self.stream_norms)
         if config.scan:
-            inputs = layers, jnp.arange(config.layers)
-            return jax.lax.scan(lambda stream, layer: (run_layer(stream, *layer), None), stream_BTH, inputs)[
-                0
-            ]
-        # The gradient of `unstack` is one concatenation; indexing would pad each layer's to the whole stack.
-        stacks, structure = jax.tree.flatten(layers)
-        for index, weights in enumerate(zip(*map(jnp.unstack, stacks), strict=True)):
-            stream_BTH = run_layer(stream_BTH, jax.tree.unflatten(structure, weights), index)
-        return stream_BTH
+            norms = jax.tree.map(functools.partial(jnp.roll, shift=1, axis=0), self.stream_norms)
+            return jax.lax.scan(run_layer, stream_BTH, (self.blocks, norms, jnp.arange(config.layers)))
+        run_layer, readings = jax.jit(run_layer), []  # so that it is traced once, not once a layer
+        for index in range(config.layers):
+            layer = _layer_of(self.blocks, index), _layer_of(self.stream_norms, index - 1), index
+            stream_BTH, reading = run_layer(stream_BTH, layer)
+            readings.append(reading)
+        return stream_BTH, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
+
+
+def _first_input(stream: jax.Array, compute: Compute) -> jax.Array:
+    """Block 0 has no norm of its own: the embedding's serves."""
+    return stream.astype(compute.dtype)
+
+
+def _for_matmul(normed: jax.Array, compute: Compute) -> jax.Array:
+    """Under sequence parallelism, gathers the positions once they are narrow."""
+    return compute.layout.constrain(
+        compute.layout.constrain(normed, STREAM_AXES), ("batch", "sequence", None)
+    )
+
+
+def _layer_of(module: Any, index: int) -> Any:
+    """A stack is an array, or in an unrolled working copy a list."""
+    return jax.tree.map(lambda stack: stack[index], module, is_leaf=lambda node: isinstance(node, list))
 
 
 def _split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:

@@ -1,10 +1,12 @@
 """The table from logical axes to mesh axes, and the shardings that follow from it."""
 
 import dataclasses
+import itertools
 import math
+from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from yalm_jax.errors import require
 from yalm_jax.parallel.mesh import MeshAxis
@@ -13,33 +15,82 @@ Axes = tuple[str | None, ...]
 """The logical name of each dimension of a tensor; None is never split."""
 
 
+WEIGHT_AXES = ("hidden", "heads", "ffn", "vocab", "embed", "layers")
+PADDED_AXIS = "ffn"
+"""Zero channels here change nothing, so its width need neither divide over the mesh nor suit the chip."""
+TILES, MAX_PADDING = (64, 8), 0.02
+
+
 @dataclasses.dataclass(frozen=True)
 class ShardingRules:
     """The mesh axes that split each logical axis. The defaults are ZeRO-3 with Megatron's tensor split."""
 
     batch: tuple[MeshAxis, ...] = ("data", "fsdp")
     sequence: tuple[MeshAxis, ...] = ("context",)
+    stream: tuple[MeshAxis, ...] = ()
+    """Also splits the positions of the residual stream and its norms: sequence parallelism."""
     hidden: tuple[MeshAxis, ...] = ("fsdp", "context")
     heads: tuple[MeshAxis, ...] = ("tensor",)
     ffn: tuple[MeshAxis, ...] = ("tensor",)
     vocab: tuple[MeshAxis, ...] = ("tensor", "fsdp", "context")
     embed: tuple[MeshAxis, ...] = ()
     layers: tuple[MeshAxis, ...] = ()
+    state: tuple[MeshAxis, ...] = ()
+    """Also splits the master weights and the moments, but not the working copy: ZeRO-1."""
 
     def __post_init__(self) -> None:
         for name, mesh_axes in dataclasses.asdict(self).items():
             require(len(set(mesh_axes)) == len(mesh_axes), f"sharding.{name} names a mesh axis twice.")
+
+    def mesh_axes(self, axis: str | None) -> tuple[str, ...]:
+        names = self.sequence + self.stream if axis == "stream" else getattr(self, axis) if axis else ()
+        return tuple(dict.fromkeys(names))
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A mesh together with its rules."""
 
-    mesh: Mesh
+    mesh: Any
+    """A `Mesh`, or inside a replica its abstract form."""
     rules: ShardingRules = ShardingRules()
 
     def sharding(self, axes: Axes) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*self._split(axes)))
+
+    def stored(self, shape: tuple[int, ...], axes: Axes) -> NamedSharding:
+        """A master weight or a moment. A mesh axis without a dimension joins the first that divides."""
+        split, spare = self._split(axes), self.rules.mesh_axes("state")
+        if PADDED_AXIS in axes and shape[index := axes.index(PADDED_AXIS)] % self.count(split[index]):
+            spare, split[index] = split[index] + spare, ()
+        dimensions = [index for index, axis in enumerate(axes) if axis not in ("layers", PADDED_AXIS)]
+        for mesh_axis in spare:
+            fitting = (i for i in dimensions if shape[i] % self.count((*split[i], mesh_axis)) == 0)
+            if mesh_axis not in itertools.chain(*split) and (home := next(fitting, None)) is not None:
+                split[home] += (mesh_axis,)
+        return NamedSharding(self.mesh, PartitionSpec(*split))
+
+    def padded(self, shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
+        """The shape of a working copy: equal shards, each of whole tiles if that costs little."""
+
+        def widen(size: int) -> int:
+            ways = self.ways(PADDED_AXIS)
+            *tiled, least = (size + -size % (ways * tile) for tile in (*TILES, 1))
+            return next((width for width in tiled if width <= size * (1 + MAX_PADDING)), least)
+
+        return tuple(
+            widen(size) if axis == PADDED_AXIS else size for size, axis in zip(shape, axes, strict=True)
+        )
+
+    def replica_axes(self) -> tuple[str, ...]:
+        """The mesh axes that split the batch and leave the working copy whole."""
+        others = {name for axis in (*WEIGHT_AXES, "stream") for name in self.rules.mesh_axes(axis)}
+        return tuple(name for name in self.rules.batch if name not in others and self.mesh.shape[name] > 1)
+
+    def inside_replica(self) -> "Layout":
+        """For use under a `shard_map` over the replica axes."""
+        batch = tuple(name for name in self.rules.batch if name not in self.replica_axes())
+        return Layout(jax.sharding.get_abstract_mesh(), dataclasses.replace(self.rules, batch=batch))
 
     def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(axes))
@@ -48,6 +99,12 @@ class Layout:
         """A weight in use: whole along every mesh axis that also splits the tokens."""
         return NamedSharding(
             self.mesh, PartitionSpec(*self._split(axes, self.rules.batch + self.rules.sequence))
+        )
+
+    def is_gathered(self, axes: Axes) -> bool:
+        tokens = self.rules.batch + self.rules.sequence
+        return any(
+            name in tokens and self.mesh.shape[name] > 1 for name in itertools.chain(*self._split(axes))
         )
 
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
@@ -61,10 +118,10 @@ class Layout:
 
     def ways(self, axis: str) -> int:
         """The number of parts into which a logical axis is split."""
-        return self._count(getattr(self.rules, axis))
+        return self.count(self.rules.mesh_axes(axis))
 
     def require_divisible(self, what: str, shape: tuple[int, ...], axes: Axes) -> None:
-        for size, axis, mesh_axes in zip(shape, axes, self._split(axes), strict=True):
+        for size, axis, mesh_axes in zip(self.padded(shape, axes), axes, self._split(axes), strict=True):
             self._require_size(f"{what} ({axis} size {size})", size, mesh_axes)
 
     def require_divisible_heads(self, heads: int) -> None:
@@ -75,19 +132,19 @@ class Layout:
         sizes = {axis: self.mesh.shape[axis] for axis in mesh_axes}
         split = " x ".join(f"mesh.{axis}={ways}" for axis, ways in sizes.items() if ways > 1)
         require(
-            size % self._count(mesh_axes) == 0,
+            size % self.count(mesh_axes) == 0,
             f"{what} does not divide over {split}. "
-            f"Make it a multiple of {self._count(mesh_axes)}, or change the mesh.",
+            f"Make it a multiple of {self.count(mesh_axes)}, or change the mesh.",
         )
 
-    def _count(self, mesh_axes: tuple[str, ...]) -> int:
+    def count(self, mesh_axes: tuple[str, ...]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
     def _split(self, axes: Axes, taken: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
         """A mesh axis splits only the first dimension that asks for it."""
         split = []
         for axis in axes:
-            free = tuple(name for name in (getattr(self.rules, axis) if axis else ()) if name not in taken)
+            free = tuple(name for name in self.rules.mesh_axes(axis) if name not in taken)
             split.append(free)
             taken += free
         return split

@@ -1,18 +1,25 @@
-"""The one mesh that every run uses."""
+"""The one mesh that every run uses, laid over the physical topology."""
 
+import collections
+import contextlib
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from yalm_jax.errors import require
 
 MeshAxis = Literal["data", "fsdp", "tensor", "context"]
-MESH_AXES: tuple[MeshAxis, ...] = get_args(MeshAxis)
+MESH_AXES: tuple[MeshAxis, ...] = ("data", "fsdp", "context", "tensor")
+"""From the slowest links to the fastest."""
+AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
 REMAINING = -1
 
 log = logging.getLogger(__name__)
@@ -23,30 +30,77 @@ class MeshConfig:
     """Devices along each axis. One axis may be -1, which takes the devices that remain."""
 
     data: int = 1
-    fsdp: int = REMAINING
+    fsdp: int | Literal["node"] = REMAINING
+    """`node` takes what `tensor` and `context` leave of a node or a slice."""
     tensor: int = 1
     context: int = 1
 
     def __post_init__(self) -> None:
         sizes = dataclasses.asdict(self)
         for axis, size in sizes.items():
-            require(size >= 1 or size == REMAINING, f"mesh.{axis} must be positive or -1, not {size}.")
+            require(
+                size in (REMAINING, "node") or size >= 1, f"mesh.{axis} must be positive or -1, not {size}."
+            )
         open_axes = [f"mesh.{axis}" for axis, size in sizes.items() if size == REMAINING]
         require(len(open_axes) <= 1, f"{' and '.join(open_axes)} are -1. Give a size to all but one.")
 
+    def shape(self, devices: int, island_size: int) -> tuple[int, ...]:
+        """The size of each of MESH_AXES."""
+        sizes = {axis: getattr(self, axis) for axis in MESH_AXES}
+        if self.fsdp == "node":
+            sizes["fsdp"] = max(1, island_size // abs(self.tensor * self.context))
+        fixed = math.prod(size for size in sizes.values() if size != REMAINING)
+        asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1)
+        require(
+            devices % fixed == 0,
+            f"The mesh ({asked}) does not divide the {devices} available device(s). "
+            f"Choose sizes whose product is {devices}.",
+        )
+        return tuple(devices // fixed if size == REMAINING else size for size in sizes.values())
+
+
+def split_cpu(devices: int | None) -> None:
+    """Makes that many devices of the CPU, unless the user has chosen a number or JAX has started."""
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if devices and not chosen:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", devices)
+
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = jax.devices() if devices is None else devices
-    sizes = dataclasses.asdict(config)
-    fixed = math.prod(size for size in sizes.values() if size != REMAINING)
-    asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1)
-    require(
-        len(devices) % fixed == 0,
-        f"The mesh ({asked}) does not divide the {len(devices)} available device(s). "
-        f"Choose sizes whose product is {len(devices)}.",
-    )
-    shape = tuple(len(devices) // fixed if size == REMAINING else size for size in sizes.values())
+    devices = sorted(devices or jax.devices(), key=lambda d: (_island(d), d.process_index, d.id))
+    islands = collections.Counter(map(_island, devices))
+    shape = config.shape(len(devices), min(islands.values()))
     used = math.prod(shape)
     if used < len(devices):
+        require(
+            devices[0].process_index == devices[-1].process_index,
+            f"The mesh uses {used} of the job's {len(devices)} devices. Set mesh.data or mesh.fsdp to -1.",
+        )
         log.warning("The mesh uses %d of %d devices; mesh.fsdp=-1 would use them all.", used, len(devices))
-    return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * len(MESH_AXES), devices=devices[:used])
+    if devices[0].platform != "tpu" or used < len(devices):
+        grid = np.reshape(devices[:used], shape)
+    elif len(islands) == 1:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:
+        between = across_islands(shape, len(islands))
+        inside = [size // ways for size, ways in zip(shape, between, strict=True)]
+        grid = mesh_utils.create_hybrid_device_mesh(inside, between, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=AXIS_TYPES)
+
+
+def across_islands(shape: Sequence[int], islands: int) -> list[int]:
+    """How many nodes or slices each axis spans. The outer axes take them first."""
+    between = []
+    for size in shape:
+        between.append(math.gcd(size, islands))
+        islands //= between[-1]
+    return between
+
+
+def _island(device: Any) -> int:
+    """The node or slice. A CPU has neither, so each process stands for one."""
+    index = None if device.platform == "cpu" else getattr(device, "slice_index", None)
+    return index if index is not None else 0 if device.platform == "tpu" else device.process_index

@@ -14,7 +14,9 @@ SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def training_progress(done: int, last: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def training_progress(
+    done: int, last: int, hidden: bool = False
+) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Gives the function to call with each row of metrics."""
     columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, console=messages, disable=not messages.is_terminal, transient=True)
@@ -37,5 +39,5 @@ def training_progress(done: int, last: int) -> Iterator[Callable[[dict[str, Any]
             messages.print(f"step {row['step']}/{last}  {text}{validation}")
             next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
-    with bar if messages.is_terminal else contextlib.nullcontext():
+    with bar if messages.is_terminal and not hidden else contextlib.nullcontext():
         yield show

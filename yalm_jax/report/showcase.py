@@ -6,7 +6,6 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from rich.filesize import decimal
 
-from yalm_jax.excp.folder import list_steps
 from yalm_jax.excp.inventory import take_inventory
 from yalm_jax.infer.load import load
 from yalm_jax.infer.sample import sample_text
@@ -19,7 +18,7 @@ SAMPLE_TOKENS = 100
 
 
 def show_run(run: Run) -> None:
-    inventory, steps = take_inventory(str(run.folder.checkpoints)), list_steps(str(run.folder.checkpoints))
+    inventory, steps = take_inventory(str(run.folder.checkpoints)), run.folder.steps()
     stock = stock_bytes(run)
     all_stock = stock * len(steps)
     true_losses = {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
@@ -43,7 +42,7 @@ def show_run(run: Run) -> None:
         f"Stock Orbax would take {decimal(all_stock)}, {all_stock / inventory.total_bytes:.1f}x as much."
     )
 
-    model = load(run.folder.path, precision=run.config.precision)
+    model = load(run.folder.address, precision=run.config.precision)
     text = sample_text(model, run.store.tokenizer, PROMPT, run.config.seq_len, SAMPLE_TOKENS)
     results.print(f"\nGenerated text:\n\n{printable(text)}")
 

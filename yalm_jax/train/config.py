@@ -1,7 +1,10 @@
 """A run's configuration. docs/configuration.md describes each key."""
 
 import dataclasses
+import re
+from typing import Literal
 
+from yalm_jax.addresses import require_known
 from yalm_jax.data.tokenizer import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import CheckpointError
@@ -12,9 +15,11 @@ from yalm_jax.model.precision import Precision
 from yalm_jax.parallel.layout import ShardingRules
 from yalm_jax.parallel.mesh import MeshConfig
 from yalm_jax.train.curriculum import Curriculum, Shape, Stage
+from yalm_jax.train.guard import GuardConfig
 from yalm_jax.train.optimizer import OptimizerConfig
 
 FORMAT_VERSION = 1
+MAX_CPU_DEVICES = 1024
 MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
 
@@ -26,6 +31,7 @@ class DataConfig:
     """Without a path, train on this much of the Python standard library's source."""
     stdlib_vocab: int = 0
     """SentencePiece pieces to train on that source; 0 uses bytes."""
+    mask_documents: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "data.", "stdlib_chars")
@@ -72,8 +78,37 @@ class CheckpointConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class GuardConfig:
+class WandbConfig:
+    project: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ThermometerConfig:
     enabled: bool = True
+    stride: int = 16
+    """Activations are read at every so-manyth position of each row."""
+    every: int = 20
+    """Steps between the readings that are written down."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "thermometers.", "stride", "every")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProfileConfig:
+    steps: str | None = None
+    """FIRST:LAST, both included."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.steps is None or self.range,
+            f"profile.steps must be one step, or a first and a last such as 10:15, not {self.steps!r}.",
+        )
+
+    @property
+    def range(self) -> range:
+        match = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*(?::\s*([0-9]{1,9})\s*)?", self.steps or "")
+        return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +121,11 @@ class Config:
     precision: Precision = "bf16"
     batch_size: int = 256
     seq_len: int = 1024
-    micro_batch: int | None = None
-    """Rows that one device takes at a time. Unset, it takes its whole share of the batch."""
+    micro_batch: int | Literal["auto"] | None = None
+    """Full-length rows that one device takes at a time. Unset, it takes its whole share of the batch."""
     curriculum: tuple[Stage, ...] = ()
     showcase: bool = False
+    cpu_devices: int | None = None
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     data: DataConfig = DataConfig()
@@ -98,14 +134,30 @@ class Config:
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
+    thermometers: ThermometerConfig = ThermometerConfig()
+    profile: ProfileConfig = ProfileConfig()
+    wandb: WandbConfig = WandbConfig()
 
     def __post_init__(self) -> None:
         require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")
-        require_at_least(1, self, "", "steps", "stop_at", "batch_size", "seq_len", "micro_batch")
+        require_at_least(
+            1,
+            self,
+            "",
+            "steps",
+            "stop_at",
+            "batch_size",
+            "seq_len",
+            *["micro_batch"] * (self.micro_batch != "auto"),
+        )
+        require(
+            self.cpu_devices is None or 1 <= self.cpu_devices <= MAX_CPU_DEVICES,
+            f"cpu_devices must be from 1 to {MAX_CPU_DEVICES}, not {self.cpu_devices}.",
+        )
         require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
         require(self.steps <= MAX_STEPS, f"steps must be at most {MAX_STEPS}, not {self.steps}.")
         for key, path in (("run_dir", self.run_dir), ("data.path", self.data.path)):
-            require("://" not in (path or ""), f"{key} must be a local folder, not {path}. Mount the bucket.")
+            require_known(key, path or "")
         self.stages()
 
     @property

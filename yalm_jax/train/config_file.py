@@ -8,6 +8,7 @@ import dataclasses
 import decimal
 import difflib
 import math
+import os
 import types
 import typing
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from yalm_jax.train.config import Config
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+MAX_FILES = 16
 MAX_INTEGER = 1 << 53
 _NULLS = ("", "~", "null", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -33,17 +35,49 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a file or the name of a shipped config."""
-    file = Path(source).expanduser()
-    if not file.is_file():
-        shipped = shipped_configs()
-        name = str(source).lower()
-        require(name in shipped, f"{source} is neither a file nor a shipped config ({', '.join(shipped)}).")
-        file = shipped[name]
-    values = {"run_dir": f"runs/{file.stem}", **_read_yaml(file)}
+    """`source` is a file or the name of a shipped config. An override is another of those, or key=value."""
+    file = _find(str(source), Path())
+    values = _merge({"run_dir": f"runs/{file.stem}"}, _read_extended(file))
     for override in overrides:
-        _apply(override, values)
+        if "=" not in override and (override.lower() in shipped_configs() or os.path.isfile(override)):
+            values = _merge(values, _read_extended(_find(override, Path())))
+        else:
+            _apply(override, values)
     return _convert(values, Config, "")
+
+
+def _find(source: str, beside: Path) -> Path:
+    file, shipped = beside / os.path.expanduser(source), shipped_configs()
+    if os.path.isfile(file):
+        return file
+    require(
+        source.lower() in shipped, f"{source} is neither a file nor a shipped config ({', '.join(shipped)})."
+    )
+    return shipped[source.lower()]
+
+
+def _read_extended(file: Path, read: list[Path] | None = None) -> dict[str, Any]:
+    """A file's values, over those of the configs that it `extends`."""
+    read = [] if read is None else read
+    read.append(file)
+    require(len(read) <= MAX_FILES, f"{read[0]} extends itself, or more than {MAX_FILES} configs in all.")
+    values, merged = _read_yaml(file), dict[str, Any]()
+    for base in _convert(values.pop("extends", []), tuple[str, ...], "extends"):
+        merged = _merge(merged, _read_extended(_find(base, file.parent), read))
+    return _merge(merged, values)
+
+
+def _merge(base: Any, over: Any) -> Any:
+    """Sections are merged key by key. Anything else is replaced."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    # Configs have one level of sections, and going deeper would let YAML's aliases multiply the work.
+    both = {
+        key
+        for key in base.keys() & over.keys()
+        if isinstance(base[key], dict) and isinstance(over[key], dict)
+    }
+    return base | over | {key: base[key] | over[key] for key in both}
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
@@ -122,14 +156,14 @@ def _descend(values: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
 def _apply(override: str, values: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
     require(
-        equals and key.strip(), f"Cannot read {override!r}. Write overrides as key=value, as in steps=100."
+        equals and key.strip(),
+        f"Cannot read {override!r}. Write overrides as key=value, as in steps=100, or name a config.",
     )
     key = key.strip().lower()
     is_text = key in ("run_dir", "data.path")  # a path may hold YAML's punctuation
     value: Any = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
     section, name = _descend(values, key)
-    both_sections = isinstance(value, dict) and isinstance(section.get(name), dict)
-    section[name] = {**section[name], **value} if both_sections else value
+    section[name] = _merge(section.get(name), value)
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
@@ -138,7 +172,10 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
     if dataclasses.is_dataclass(kind):
         return _convert_section({} if is_null else value, kind, key)
     if origin in (types.UnionType, typing.Union):
-        return None if is_null else _convert(value, arguments[0], key)
+        words = [word for choice in arguments[1:] for word in typing.get_args(choice)]  # such as auto
+        if isinstance(value, str) and value.strip().lower() in words:
+            return value.strip().lower()
+        return None if is_null and type(None) in arguments else _convert(value, arguments[0], key)
     if origin is tuple:
         items = [] if is_null else value if isinstance(value, list) else [value]
         return tuple(_convert(item, arguments[0], f"{key}[{index}]") for index, item in enumerate(items))

@@ -1,34 +1,40 @@
-"""Sets a run up, resumes it if it has begun, and trains."""
+"""Resumes a run if it has begun, trains, and goes back when the guard raises an alarm."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from yalm_jax import excp
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
-from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.parallel.mesh import build_mesh
+from yalm_jax.excp import processes
+from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.checkpoints import Saver, restore_newest
 from yalm_jax.train.config import Config
+from yalm_jax.train.curriculum import Shape
+from yalm_jax.train.guard import Alarm, Guard, Limits, Memory
 from yalm_jax.train.metrics import MetricsWriter, Row
+from yalm_jax.train.profile import Profiler
+from yalm_jax.train.rollback import choose_target, finish_rewind, rewind
 from yalm_jax.train.run_folder import RunFolder
-from yalm_jax.train.sources import find_store, stdlib_store, with_vocabulary
-from yalm_jax.train.step import Programs, State
-from yalm_jax.train.throughput import peak_flops
+from yalm_jax.train.signals import StopRequest
+from yalm_jax.train.step import Controls, Programs, State
+from yalm_jax.train.weights_and_biases import WeightsAndBiases
+
+MAX_DOUBLINGS = 20
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Progress:
-    """The counters that, with the state, determine everything a run does next."""
+    """The counters that, with the state and the ledger, determine everything a run does next."""
 
     step: int = 0
     tokens: int = 0
@@ -36,110 +42,222 @@ class Progress:
     """In the token stream."""
 
 
-@contextlib.contextmanager
-def open_run(config: Config) -> Iterator["Run"]:
-    """Every refusal comes before anything is compiled or written."""
-    store = find_store(config.data)
-    config = with_vocabulary(config, store)
-    programs = Programs(config, build_mesh(config.mesh))
-    folder = RunFolder(config.run_dir)
-    tokenizer = store.tokenizer if store else None if config.data.stdlib_vocab else ByteTokenizer()
-    folder.require_compatible(config, tokenizer)
-    with excp.lock(folder.checkpoints):
-        changed = folder.require_compatible(config, tokenizer)  # another launch may have come between
-        yield Run(programs, folder, store or stdlib_store(config.data, folder.path), changed)
-
-
 class Run:
+    state: State
+    progress: Progress
+    _guard: Guard
+    _restored_kind: str | None
+
     def __init__(
-        self, programs: Programs, folder: RunFolder, store: TokenStore, changed: dict[str, Any]
+        self,
+        config: Config,
+        programs: Programs,
+        folder: RunFolder,
+        store: TokenStore,
+        changed: dict[str, Any],
     ) -> None:
-        self.config, self.programs, self.folder, self.store = programs.config, programs, folder, store
-        self.stopped_by: int | None = None
-        """The signal that ended training early."""
+        self.config, self.programs, self.folder, self.store = config, programs, folder, store
+        self.stop = StopRequest()
+        self.profiler = Profiler(self.config.profile.range, folder.tensorboard if folder.is_writer else None)
         self._stream = TokenStream(store.split("train"), self.config.seq_len, self.config.seed)
         rows = validation_rows(store.split("validation"), self.config.seq_len, self.config.eval.tokens)
         self._validation = programs.batcher.place(*rows)
-        self._describe()
-        self._changed = changed
-        self.state, self.progress, self._restored_kind = self._resume()
+        # A background save runs the probe, and all devices must get the two programs in the same order.
+        self._launching = threading.Lock()
+        self._changed, self._ledger = changed, folder.read_ledger()
+        self._resume()
 
     def evaluate(self, params: Any) -> Any:
         """The validation loss of these weights, always at the full length."""
-        return self.programs.evaluate(params, self._validation)
+        with self._launching:
+            return self.programs.evaluate(params, self._validation)
 
     def probe(self, state: State) -> Any:
         """The loss by which a save judges its own reconstruction."""
-        return self.programs.evaluate(state["params"], self._probe_batch)
+        with self._launching:
+            return self.programs.evaluate(state["params"], self._probe_batch)
 
     def snapshot(self) -> dict[str, Any]:
         """What a checkpoint holds."""
-        return {**self.state, "progress": dataclasses.asdict(self.progress)}
+        return self.state | _counters(self.progress, self._guard.memory)
 
     def train(self, on_row: Callable[[Row], None] = lambda row: None) -> None:
-        config, progress, curriculum = self.config, self.progress, self.config.stages()
-        steps = range(progress.step + 1, config.last_step + 1)
-        if not steps:
-            log.info("Nothing to do: the run is at step %d. Raise steps or stop_at to go on.", progress.step)
+        config, folder = self.config, self.folder
+        if self.progress.step >= config.last_step:
+            log.info(
+                "Nothing to do: the run is at step %d. Raise steps or stop_at to go on.", self.progress.step
+            )
             return
         self._record_launch()
-        shapes = curriculum.shapes(steps[0], steps[-1])
-        log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
-        compiled = {shape: self.programs.compile_step(shape) for shape in shapes}
-        self.programs.compile_evaluation(self._validation)
-        if config.checkpoint.uses_probe:  # now, so that a save on SIGTERM does not wait for the compiler
-            self.programs.compile_evaluation(self._probe_batch)
-        batches = self.programs.batcher.prefetch(
-            self._stream, progress.position, map(curriculum.shape_at, steps)
-        )
+        self._compile()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.stop.listening())
+            stack.callback(folder.publish)
+            wandb = WeightsAndBiases(config, folder) if config.wandb.project and folder.is_writer else None
+            stack.enter_context(contextlib.closing(wandb) if wandb else contextlib.nullcontext())
+            while alarm := self._train_until_alarm(on_row, wandb):
+                self._roll_back(alarm)
+            step = self.progress.step
+            folder.record_event("finish" if step == config.steps else "stop", step=step)
+        log.info("Saved step %d of %d in %s.", step, config.steps, folder.address)
 
+    def _train_until_alarm(
+        self, on_row: Callable[[Row], None], wandb: WeightsAndBiases | None
+    ) -> Alarm | None:
+        config, progress = self.config, self.progress
+        steps = range(progress.step + 1, config.last_step + 1)
+        plan = self._ledger.place(progress.position, map(config.stages().shape_at, steps), config.seq_len)
         with (
-            self._stopping_on_signals(),
             contextlib.closing(Saver(self.folder, config.checkpoint, self._new_chain())) as saver,
             contextlib.closing(
-                MetricsWriter(self.folder, config, progress.step, self._peak(), on_row)
+                MetricsWriter(self.folder, config, progress.step, self._peak(), on_row, wandb)
             ) as metrics,
+            contextlib.closing(self.profiler),
         ):
-            for step, batch in zip(steps, batches, strict=True):
-                shape = curriculum.shape_at(step)
-                self.state, measured = compiled[shape](self.state, batch)
-                progress.step = step
-                progress.tokens += shape.tokens
-                progress.position += shape.tokens
-                if step % config.eval.every == 0 or step == config.steps:
-                    measured["val_loss"] = self.evaluate(self.state["params"])
-                metrics.add({"step": step, "tokens": progress.tokens, **measured, **shape._asdict()})
-
-                stopping = step == steps[-1] or self.stopped_by is not None
-                if stopping or step % config.checkpoint.every == 0:
+            # The host judges each step while the devices run the next, so that they never wait for it.
+            running: list[Future[Row]] = []
+            for position, shape, batch in self.programs.batcher.prefetch(self._stream, plan):
+                running.append(metrics.fetch(self._launch(position, shape, batch)))
+                alarm = self._judge(running, metrics, leave=1)
+                stopping = progress.step == config.last_step or self.stop.agreed is not None
+                saving = stopping or progress.step % config.checkpoint.every == 0
+                if alarm := alarm or (self._judge(running, metrics, leave=0) if saving else None):
+                    return alarm
+                is_final = progress.step == config.steps or not config.guard.enabled
+                saver.vouch(progress.step if is_final else self._guard.healthy_until)
+                if saving:
                     metrics.sync()
-                    saver.save(step, self.snapshot())
+                    saver.save(progress.step, self.snapshot())
                 if stopping:
                     break
-        self.folder.record_event("finish" if progress.step == config.steps else "stop", step=progress.step)
-        log.info("Saved step %d of %d in %s.", progress.step, config.steps, self.folder.path)
+        saver.require_saved()
+        return None
 
-    def _resume(self) -> tuple[State, Progress, str | None]:
-        target = {**self.programs.abstract_state, "progress": dataclasses.asdict(Progress())}
-        restored = restore_newest(self.folder, self.config.checkpoint, target)
-        if restored is None:
-            return self.programs.initial_state(), Progress(), None
-        state, kind = restored
-        progress = Progress(**state.pop("progress"))
-        fidelity = "exact" if kind == "exact" else f"lossy, from a {kind} of the compressed chain"
-        log.info("Resuming from step %d (%s).", progress.step, fidelity)
-        return state, progress, kind
+    def _launch(self, position: int, shape: Shape, batch: Batch) -> Row:
+        config, progress = self.config, self.progress
+        progress.step += 1
+        progress.tokens += shape.tokens
+        progress.position = position + shape.tokens
+        limits, step = self._guard.limits(progress.step, shape), self.programs.compile_step(shape)
+        with self.profiler.step(progress.step, step, lambda: self.state), self._launching:
+            self.state, measured = step(self.state, batch, self._controls(limits))
+        if progress.step % config.eval.every == 0 or progress.step == config.steps:
+            measured["val_loss"] = self.evaluate(self.state["params"])
+        counters = {"step": progress.step, "tokens": progress.tokens, "position": position}
+        return counters | measured | shape._asdict()
+
+    def _judge(self, running: list[Future[Row]], metrics: MetricsWriter, leave: int) -> Alarm | None:
+        """Waits for all but the newest `leave` steps. Every process sees the same rows at the same point."""
+        while len(running) > leave:
+            row = running.pop(0).result()
+            metrics.write(row)
+            self.stop.hear(row["stop"])
+            if row["skipped"]:
+                evidence = {
+                    key: row[key]
+                    for key in ("step", "position", "loss", "grad_norm", "loss_scale")
+                    if key in row
+                }
+                self.folder.record_event("skip", level=self._guard.memory.level, **evidence)
+                log.info(
+                    "Skipped step %d: loss %.4g, gradient norm %.4g.",
+                    row["step"],
+                    row["loss"],
+                    row["grad_norm"],
+                )
+            if alarm := self._guard.observe(row):
+                return alarm
+        return None
+
+    def _roll_back(self, alarm: Alarm) -> None:
+        config, ledger = self.config, self._ledger
+        shape = config.stages().shape_at(alarm.step)
+        blame_data = alarm.cause == "spikes" and self._weights_are_sound(shape)
+        target = choose_target(self.folder, ledger, alarm, config, blame_data)
+        if ledger.tries > 1 and not blame_data:
+            ledger.lr_factor *= config.guard.lr_factor
+        del self.state  # there may be no room for two
+        processes.anywhere(False)  # every process has listed the steps
+        rewind(self.folder, ledger, target, keep_exact=False)
+        self._resume()
+
+        # Bad data may go on, so each further try looks twice as far for its end.
+        ahead = blame_data * config.guard.patience << min(ledger.tries - 1, MAX_DOUBLINGS)
+        ledger.skip(self.progress.position, alarm.position + (1 + ahead) * shape.tokens)
+        self.folder.record_event(
+            "rollback",
+            **dataclasses.asdict(alarm),
+            to_step=self.progress.step,
+            kind=self._restored_kind or "seed",
+            rollback=ledger.rollbacks,
+            tries=ledger.tries,
+            blame="data" if blame_data else "weights",
+            skips=ledger.skips,
+            lr_factor=ledger.lr_factor,
+        )
+        self.folder.record_ledger(ledger)
+        log.warning(
+            "At step %d, %s. Went back to %s, and on past that data at %.3g times the learning rate.",
+            *(
+                alarm.step,
+                alarm,
+                f"step {self.progress.step}" if self.progress.step else "the seed",
+                ledger.lr_factor,
+            ),
+        )
+
+    def _weights_are_sound(self, shape: Shape) -> bool:
+        """Whether the last batch that passed still does. The state is about to be dropped in any case."""
+        memory = self._guard.memory
+        ((_, _, batch),) = self.programs.batcher.prefetch(self._stream, [(memory.sound_position, shape)])
+        limits = self._guard.limits(memory.step + 2, shape)
+        self.state, measured = self.programs.compile_step(shape)(self.state, batch, self._controls(limits))
+        return not measured["skipped"]
+
+    def _controls(self, limits: Limits) -> Any:
+        return self.programs.place_controls(Controls(*limits, self._ledger.lr_factor, self.stop.asked))
+
+    def _resume(self) -> None:
+        config = self.config
+        processes.anywhere(False)  # every process has read the folder, so the first may now write to it
+        finish_rewind(self.folder, self._ledger)
+        processes.anywhere(False)
+        blank = _counters(Progress(), Memory.new(config.model.layers))
+        restored = restore_newest(self.folder, config.checkpoint, self.programs.abstract_state | blank)
+        self.state, self._restored_kind = restored or (self.programs.initial_state() | blank, None)
+        self.progress, memory = Progress(**self.state.pop("progress")), Memory(**self.state.pop("guard"))
+        self._guard = Guard(config.guard, memory, config.model.vocab_size)
+        is_lossy = self._restored_kind in ("key", "delta")
+        if is_lossy or any(key.startswith(("data.", "guard.", "model.dropout")) for key in self._changed):
+            self._guard.settle()
+        if restored:
+            fidelity = f"lossy, from a {self._restored_kind} of the compressed chain" if is_lossy else "exact"
+            log.info("Resuming from step %d (%s).", self.progress.step, fidelity)
+
+    def _compile(self) -> None:
+        """Everything now, so that neither a new stage, a rollback nor a save on SIGTERM waits for it."""
+        earliest = max((step for step in self.folder.steps() if step <= self._guard.healthy_until), default=0)
+        first = earliest if self.config.guard.enabled else self.progress.step
+        shapes = self.config.stages().shapes(first + 1, self.config.last_step)
+        log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
+        probes = [self._probe_batch] if self.config.checkpoint.uses_probe else []
+        self.programs.compile_all(shapes, [self._validation, *probes])
 
     def _record_launch(self) -> None:
         self.folder.record_setup(self.config, self.store.tokenizer)
         if self._restored_kind is None:
             self.folder.record_event("start", step=0)
-            return
-        self.folder.record_event(
-            "resume", step=self.progress.step, kind=self._restored_kind, changed=self._changed
-        )
+        else:
+            kind, changed = self._restored_kind, self._changed
+            self.folder.record_event("resume", step=self.progress.step, kind=kind, changed=changed)
         for key, (old, new) in self._changed.items():
             log.info("%s was %s, and is now %s.", key, old, new)
+        self._changed = {}
+        if self._ledger.lr_factor != 1:
+            log.info(
+                "After rollbacks, the learning rate is %.3g times the configured one.", self._ledger.lr_factor
+            )
+        self.folder.publish()
 
     def _new_chain(self) -> excp.Chain:
         options = self.config.checkpoint
@@ -166,29 +284,6 @@ class Run:
         peak = peak_flops(mesh.devices.flat[0].device_kind)
         return peak and peak * mesh.size
 
-    def _describe(self) -> None:
-        mesh, count = self.programs.layout.mesh, self.programs.model.count_parameters()
-        axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-        log.info("Model: %s parameters in %s.", f"{count:,}", self.config.precision)
-        log.info("Devices: %d x %s (%s).", mesh.size, mesh.devices.flat[0].device_kind, axes)
-        log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(self.programs.kernels.values())))
-        log.info("Data: %s training tokens.", f"{self.store.summaries['train'].tokens:,}")
 
-    @contextlib.contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM saves and stops; a second one ends the process at once."""
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-
-        def stop(number: int, _frame: Any) -> None:
-            self.stopped_by = number
-            for either in before:
-                signal.signal(either, signal.SIG_DFL)
-
-        for number in before:
-            signal.signal(number, stop)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+def _counters(progress: Progress, memory: Memory) -> dict[str, Any]:
+    return {"progress": dataclasses.asdict(progress), "guard": dataclasses.asdict(memory)}

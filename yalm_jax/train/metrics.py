@@ -1,7 +1,6 @@
-"""Writes each step's metrics from a thread of its own, so that the loop never waits for the newest step."""
+"""Fetches each step's results on a thread of its own, and writes them down."""
 
-import collections
-import json
+import contextlib
 import math
 import os
 import time
@@ -9,15 +8,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from yalm_jax.errors import UserError
+import jax
+import numpy as np
+
 from yalm_jax.train.board import Board
 from yalm_jax.train.config import Config
-from yalm_jax.train.run_folder import RunFolder
-
-MAX_STEPS_AHEAD = 2
-"""How far the host may run ahead of the devices: enough to keep them busy, and no more."""
+from yalm_jax.train.run_folder import RunFolder, json_line
+from yalm_jax.train.weights_and_biases import WeightsAndBiases
 
 Row = dict[str, Any]
+_PRIVATE = ("stop", "thermometers")
 
 
 class MetricsWriter:
@@ -28,52 +28,66 @@ class MetricsWriter:
         done: int,
         peak_flops: float | None,
         on_row: Callable[[Row], None],
+        wandb: WeightsAndBiases | None = None,
     ) -> None:
-        self._folder, self._config, self._peak_flops, self._on_row = folder, config, peak_flops, on_row
-        folder.keep_metrics_until(done)
-        self._file = folder.metrics_file.open("a", buffering=1)
-        self._board = Board(folder.tensorboard, first_step=done + 1)
-        self._thread = ThreadPoolExecutor(1, "metrics")
-        self._waiting: collections.deque[Future[None]] = collections.deque()
-        self._failed = False
+        self._config, self._peak_flops, self._on_row = config, peak_flops, on_row
+        self._open = contextlib.ExitStack()
+        self._files = []
+        if folder.is_writer:
+            folder.keep_logs_until(done)
+            self._files = [self._open.enter_context(log.open("ab", buffering=0)) for log in folder.step_logs]
+            board = self._open.enter_context(
+                contextlib.closing(Board(folder.tensorboard, first_step=done + 1))
+            )
+            self._charts: list[Any] = [board, *filter(None, [wandb])]
+        self._thread = self._open.enter_context(ThreadPoolExecutor(1, "metrics"))
         self._previous_time = time.perf_counter()
 
-    def add(self, row: Row) -> None:
+    def fetch(self, row: Row) -> Future[Row]:
         """The row's values may still be being computed."""
-        self._waiting.append(self._thread.submit(self._write, row))
-        while self._waiting and (len(self._waiting) > MAX_STEPS_AHEAD or self._waiting[0].done()):
-            self._waiting.popleft().result()
+        return self._thread.submit(self._fetch, row)
+
+    def write(self, row: Row) -> None:
+        if not self._files:
+            return
+        step, public = row["step"], {key: value for key, value in row.items() if key not in _PRIVATE}
+        self._files[0].write(json_line(public))
+        scalars = {key: value for key, value in public.items() if key != "step"}
+        if "thermometers" in row and (
+            step % self._config.thermometers.every == 0 or step == 1 or row["skipped"]
+        ):
+            readings = {name: _shorten(values) for name, values in row["thermometers"].items()}
+            self._files[1].write(json_line({"step": step, **readings}))
+            for name, values in readings.items():
+                by_layer = enumerate(values) if isinstance(values, list) else [(None, values)]
+                scalars |= {name if n is None else f"{name}/layer_{n:02d}": value for n, value in by_layer}
+        finite = {key: value for key, value in scalars.items() if value is not None and math.isfinite(value)}
+        for chart in self._charts:
+            chart.add(step, finite)
+        self._on_row(row)
 
     def sync(self) -> None:
-        """Before a checkpoint: its steps must be on disk, and must have passed the guard."""
-        while self._waiting:
-            self._waiting.popleft().result()
-        os.fsync(self._file.fileno())
+        """Before a checkpoint, whose steps must be on disk."""
+        for file in self._files:
+            os.fsync(file.fileno())
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._file.close()
-        self._board.close()
+        self._open.close()
 
-    def _write(self, row: Row) -> None:
-        if self._failed:
-            return
-        row = {key: value if isinstance(value, int) else value.item() for key, value in row.items()}
+    def _fetch(self, row: Row) -> Row:
+        fetched = jax.device_get(row)
+        row = {
+            key: fetched[key].item() if isinstance(fetched[key], np.ndarray) else fetched[key] for key in row
+        }
         now = time.perf_counter()
         speed = row["batch_size"] * row["seq_len"] / (now - self._previous_time)
         self._previous_time = now
         flops = speed * self._config.model.flops_per_token(row["seq_len"])
-        row |= {"tokens_per_second": speed, "mfu": flops / self._peak_flops if self._peak_flops else None}
+        return row | {
+            "tokens_per_second": speed,
+            "mfu": flops / self._peak_flops if self._peak_flops else None,
+        }
 
-        if self._config.guard.enabled and not math.isfinite(row["loss"] + row["grad_norm"]):
-            self._failed = True
-            self._folder.record_event("diverged", step=row["step"])
-            raise UserError(
-                f"Step {row['step']} has loss {row['loss']} and gradient norm {row['grad_norm']}, so the run "
-                "stops and saves nothing more. Resume with a lower optimizer.lr. To go back further, first "
-                f"move the later steps out of {self._folder.checkpoints}."
-            )
-        finite = {key: value for key, value in row.items() if value is not None and math.isfinite(value)}
-        self._file.write(json.dumps({key: finite.get(key) for key in row}) + "\n")  # JSON has no NaN
-        self._board.add(finite.pop("step"), finite)
-        self._on_row(row)
+
+def _shorten(values: np.ndarray) -> list[float] | float:
+    return [float(f"{value:.4g}") for value in values] if values.ndim else float(f"{values:.4g}")

@@ -1,6 +1,7 @@
 """LAMB (You et al., arXiv 1904.00962) for stacked layers, and the learning-rate schedule."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -56,18 +57,65 @@ def scale_by_layer_trust(stacked: Any, min_rms: Any) -> optax.GradientTransforma
     Args:
       stacked: for each leaf, whether its first dimension counts layers. Each then has its own ratio.
       min_rms: the floor for each leaf.
+
+    Its `update` passes the ratios to `on_trust`, if that is given.
     """
 
-    def scale(update: jax.Array, weight: jax.Array, is_stacked: bool, floor: float) -> jax.Array:
+    def ratio(update: jax.Array, weight: jax.Array, is_stacked: bool, floor: float) -> jax.Array:
         axes = tuple(range(is_stacked, weight.ndim))
         weight_rms, update_rms = (jnp.sqrt(jnp.square(x).mean(axes, keepdims=True)) for x in (weight, update))
         trust = jnp.maximum(weight_rms, floor)
-        return update * jnp.where((trust > 0) & (update_rms > 0), trust / update_rms, 1)
+        return jnp.where((trust > 0) & (update_rms > 0), trust / update_rms, 1)
 
-    return optax.stateless(lambda updates, params: jax.tree.map(scale, updates, params, stacked, min_rms))
+    def update(
+        updates: Any, state: Any, params: Any = None, on_trust: Callable[[Any], None] | None = None, **_: Any
+    ) -> tuple[Any, Any]:
+        ratios = jax.tree.map(ratio, updates, params, stacked, min_rms)
+        if on_trust:
+            on_trust(ratios)
+        return jax.tree.map(jnp.multiply, updates, ratios), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
-def build_optimizer(config: OptimizerConfig, steps: int, specs: Any) -> optax.GradientTransformation:
+def scale_by_guarded_adam(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Adam, whose moments stay as they are unless its `update` is told that the step is `accepted`.
+
+    The update is taken from the moments that are kept, so that the choice costs no pass over memory.
+    """
+
+    def update(
+        gradients: Any, state: Any, params: Any = None, accepted: Any = True, **_: Any
+    ) -> tuple[Any, Any]:
+        state = optax.tree.where(accepted, adam.update(gradients, state)[1], state)
+        count = jnp.maximum(state.count, 1)
+        first = optax.tree.bias_correction(state.mu, config.beta1, count)
+        second = optax.tree.bias_correction(state.nu, config.beta2, count)
+        return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + config.eps), first, second), state
+
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    return optax.GradientTransformationExtraArgs(adam.init, update)
+
+
+def squares_by_layer(gradients: Any, specs: Any) -> Any:
+    """Each tensor's sum of squares; for a stack, one for each layer."""
+    return jax.tree.map(lambda x, spec: jnp.square(x).sum(range(spec.stacked, x.ndim)), gradients, specs)
+
+
+def global_norm(gradients: Any, specs: Any) -> jax.Array:
+    """From the sums that the thermometers take too, so that one pass over the gradient serves both."""
+    return jnp.sqrt(optax.tree.sum(squares_by_layer(gradients, specs)))
+
+
+def clip_to_norm(limit: float, specs: Any) -> optax.GradientTransformation:
+    def clip(gradients: Any, _params: Any) -> Any:
+        norm = global_norm(gradients, specs)
+        return jax.tree.map(lambda x: jnp.where(norm < limit, x, x / norm * limit), gradients)
+
+    return optax.stateless(clip)
+
+
+def build_optimizer(config: OptimizerConfig, steps: int, specs: Any) -> optax.GradientTransformationExtraArgs:
     """`specs` has a `ParamSpec` for each parameter. AdamW is the same chain without the trust ratio."""
     trust = scale_by_layer_trust(
         stacked=jax.tree.map(lambda spec: spec.stacked, specs),
@@ -75,8 +123,8 @@ def build_optimizer(config: OptimizerConfig, steps: int, specs: Any) -> optax.Gr
     )
     # The names are paths in every checkpoint.
     return optax.named_chain(
-        ("clip", optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()),
-        ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.eps)),
+        ("clip", clip_to_norm(config.clip, specs) if config.clip else optax.identity()),
+        ("adam", scale_by_guarded_adam(config)),
         (
             "decay",
             optax.add_decayed_weights(config.weight_decay, jax.tree.map(lambda spec: spec.is_matrix, specs)),

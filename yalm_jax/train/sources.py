@@ -5,6 +5,7 @@ import logging
 import math
 from pathlib import Path
 
+from yalm_jax.addresses import folder_at
 from yalm_jax.data.prepare import prepare
 from yalm_jax.data.stdlib import stdlib_documents
 from yalm_jax.data.store import TokenStore
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 def find_store(data: DataConfig) -> TokenStore | None:
     """None if the run is to make its own from the standard library."""
     if data.path is not None:
-        folder = Path(data.path).expanduser()
+        folder = folder_at(data.path)
         require(
             folder.exists(), f"data.path={data.path} does not exist. Make a token store with `yalm prepare`."
         )
@@ -42,6 +43,17 @@ def with_vocabulary(config: Config, store: TokenStore | None) -> Config:
         f"model.vocab_size={size}. Raise it, or set it to 0 to follow the tokenizer.",
     )
     return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+
+
+def with_known_vocabulary(config: Config) -> Config:
+    """For a plan, which opens the data only if nothing else gives the size."""
+    if config.model.vocab_size:
+        return config
+    require(
+        config.data.path or config.data.stdlib_chars,
+        "The vocabulary's size is unknown. Set model.vocab_size, or data.path.",
+    )
+    return with_vocabulary(config, find_store(config.data))
 
 
 def stdlib_store(data: DataConfig, run_dir: Path) -> TokenStore:

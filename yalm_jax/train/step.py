@@ -1,55 +1,67 @@
 """The programs that run on the devices: initialisation, the training step and evaluation."""
 
 import dataclasses
-import functools
+import math
 import zlib
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
 from yalm_jax import excp
 from yalm_jax.model.attention import choose_kernel
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import Compute
+from yalm_jax.model.thermometers import read_gradients, read_trust
 from yalm_jax.model.transformer import Params, YaLM
-from yalm_jax.parallel.layout import Layout
-from yalm_jax.train.batches import Batch, Batcher
+from yalm_jax.parallel.compiler import compiler_options
+from yalm_jax.train.batches import Batch
+from yalm_jax.train.blueprint import Blueprint, tensor_name
 from yalm_jax.train.config import Config
 from yalm_jax.train.curriculum import Shape
-from yalm_jax.train.optimizer import build_optimizer, learning_rate
+from yalm_jax.train.gradients import accumulate, mean_loss
+from yalm_jax.train.optimizer import build_optimizer, global_norm, learning_rate, squares_by_layer
 
 State = dict[str, Any]
 """`params`, the fp32 master weights, and `opt_state`."""
+COMPILER_THREADS = 4
 
 
-class Programs:
-    """Building it checks that the model and its batches fit the mesh. Nothing compiles until asked."""
+class Controls(NamedTuple):
+    """What the host tells a step. They are inputs, so changing them compiles nothing."""
 
-    def __init__(self, config: Config, mesh: Mesh, platform: str | None = None) -> None:
-        self.config, self.layout = config, Layout(mesh, config.sharding)
-        self._compute = Compute(self.layout, config.precision)
-        self.model = YaLM(config.model, self._compute)
-        self._specs = self.model.specs()
-        shapes = [*config.stages().shapes(1, config.steps), config.stages().final]
-        self._require_fit(shapes)
+    min_loss: Any = -math.inf
+    max_loss: Any = math.inf
+    loss_scale: Any = 1.0
+    lr_factor: Any = 1.0
+    stop: Any = 0
+    """The signal that this process has got. The step returns the highest of any."""
 
+
+class Programs(Blueprint):
+    """Nothing compiles until asked, and nothing twice."""
+
+    def __init__(
+        self, config: Config, mesh: Mesh, platform: str | None = None, end_of_document: int = 0
+    ) -> None:
+        super().__init__(config, mesh, end_of_document)
         platform = platform or mesh.devices.flat[0].platform
-        lengths = sorted({shape.seq_len for shape in shapes})
         self.kernels = {
-            length: choose_kernel(config.model, self._compute, platform, length) for length in lengths
+            length: choose_kernel(config.model, self.model.compute, platform, length)
+            for length in sorted({shape.seq_len for shape in self.shapes})
         }
-        self.batcher = Batcher(
-            self.layout, config.micro_batch or config.batch_size // self.layout.ways("batch")
-        )
-        self.optimizer = build_optimizer(config.optimizer, config.steps, self._specs)
-        self.initial_params = jax.tree.map_with_path(self._initial_value, self._specs)
+        self.optimizer = build_optimizer(config.optimizer, config.steps, self.specs)
+        self.initial_params = jax.tree.map_with_path(self._initial_value, self.specs)
 
-        self._evaluations: dict[tuple[int, ...], jax.stages.Compiled] = {}
+        self._compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}
         self._replicated = self.layout.sharding(())
-        params = jax.tree.map(lambda spec: self.layout.sharding(spec.axes), self._specs)
+        by_device = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+        self._controls = jax.ShapeDtypeStruct((mesh.size, len(Controls())), "float32", sharding=by_device)
+        params = jax.tree.map(lambda spec: self.layout.stored(spec.shape, spec.axes), self.specs)
         abstract = jax.eval_shape(self._initialize)
         moments = optax.tree.map_params(
             self.optimizer,
@@ -64,93 +76,96 @@ class Programs:
             abstract,
             self._shardings,
         )
-
-    def initial_state(self) -> State:
+        self.initial_state: Callable[[], State] = jax.jit(self._initialize, out_shardings=self._shardings)
         """Each device draws only its own shards."""
-        return jax.jit(self._initialize, out_shardings=self._shardings)()
+
+    def place_controls(self, controls: Controls = Controls()) -> jax.Array:  # noqa: B008
+        row = np.array([controls], np.float32)
+        return jax.make_array_from_callback(self._controls.shape, self._controls.sharding, lambda _: row)
 
     def trace_step(self, shape: Shape) -> jax.stages.Traced:
-        """(state, batch) -> (state, metrics). The state is donated."""
+        """(state, batch, controls) -> (state, metrics). The state is donated."""
         step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings, self._replicated))
-        return step.trace(self.abstract_state, self.batcher.abstract(shape))
+        return step.trace(self.abstract_state, self.batcher.abstract(shape), self._controls)
 
     def compile_step(self, shape: Shape) -> jax.stages.Compiled:
-        return self.trace_step(shape).lower().compile()
-
-    def compile_evaluation(self, batch: Batch) -> jax.stages.Compiled:
-        """(params, batch) -> the mean loss of the live tokens."""
-        shape = batch.inputs.shape
-        if shape not in self._evaluations:
-            self._evaluations[shape] = (
-                jax.jit(self._evaluate).lower(self.abstract_state["params"], batch).compile()
-            )
-        return self._evaluations[shape]
+        if shape not in self._compiled:
+            self.compile_all([shape], [])
+        return self._compiled[shape]
 
     def evaluate(self, params: Params, batch: Batch) -> jax.Array:
-        return self.compile_evaluation(batch)(params, batch)
+        """The mean loss of the live tokens."""
+        if batch.inputs.shape not in self._compiled:
+            self.compile_all([], [batch])
+        return self._compiled[batch.inputs.shape](params, batch)
 
-    def _step(self, state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
+    def compile_all(self, shapes: Iterable[Shape], evaluated: Iterable[Batch]) -> None:
+        """Each program compiles, or loads from the cache, while the next is traced."""
+        options = compiler_options(self.layout.mesh, profiling=bool(self.config.profile.range))
+        wanted: dict[Any, Any] = dict.fromkeys(shapes) | {b.inputs.shape: b for b in evaluated}
+        # The processes of a GPU job share the tuning of each program, so they must keep one order.
+        with ThreadPoolExecutor(COMPILER_THREADS if jax.process_count() == 1 else 1, "compiler") as pool:
+            compiling = {
+                key: pool.submit(self._trace(key, batch).lower().compile, options)
+                for key, batch in wanted.items()
+                if key not in self._compiled
+            }
+        self._compiled |= {key: future.result() for key, future in compiling.items()}
+
+    def _trace(self, shape: Shape, evaluated: Batch | None) -> jax.stages.Traced:
+        if evaluated is None:
+            return self.trace_step(shape)
+        return jax.jit(self._evaluate).trace(self.abstract_state["params"], evaluated)
+
+    def _step(self, state: State, batch: Batch, by_device: jax.Array) -> tuple[State, dict[str, Any]]:
+        config, controls = self.config, Controls(*by_device.max(0))
         params, count = state["params"], state["opt_state"]["rate"].count
-        loss, gradients = self._accumulate(
-            params, batch, jax.random.fold_in(jax.random.key(self.config.seed), count)
-        )
+        key = jax.random.fold_in(jax.random.key(config.seed), count)
+        scale = controls.loss_scale if config.precision == "fp16" else None
+        loss, readings, gradients = accumulate(self._model_for(batch), params, batch, key, scale)
         with jax.named_scope("optimizer"):
-            updates, opt_state = self.optimizer.update(gradients, state["opt_state"], params)
-            params = optax.apply_updates(params, updates)
-        rate = learning_rate(self.config.optimizer, self.config.steps)(count)
-        metrics = {"loss": loss, "lr": rate, "grad_norm": optax.tree.norm(gradients)}
+            norm = global_norm(gradients, self.specs)
+            sound = jnp.isfinite(loss + norm) & (controls.min_loss <= loss) & (loss <= controls.max_loss)
+            accepted = sound if config.guard.enabled else True if scale is None else jnp.isfinite(norm)
+            updates, opt_state = self.optimizer.update(
+                gradients,
+                state["opt_state"],
+                params,
+                accepted=accepted,
+                on_trust=lambda ratios: readings.update(read_trust(ratios)),
+            )
+            params = jax.tree.map(
+                lambda weight, update: jnp.where(accepted, weight + controls.lr_factor * update, weight),
+                params,
+                updates,
+            )
+        metrics = {
+            "loss": loss,
+            "lr": controls.lr_factor * learning_rate(config.optimizer, config.steps)(count),
+            "grad_norm": norm,
+            "skipped": jnp.logical_not(accepted),
+            "stop": controls.stop.astype(jnp.int32),
+        }
+        if scale is not None:
+            metrics["loss_scale"] = scale
+        if config.thermometers.enabled:
+            metrics["thermometers"] = readings | read_gradients(squares_by_layer(gradients, self.specs))
         return {"params": params, "opt_state": opt_state}, metrics
 
-    def _accumulate(self, params: Params, batch: Batch, key: jax.Array) -> tuple[jax.Array, Params]:
-        """Every live token of the whole batch weighs the same, however the batch is cut."""
-        micro_batches = (
-            batch.inputs,
-            batch.targets,
-            _token_weights(batch),
-            jax.random.split(key, len(batch.inputs)),
-        )
-
-        def differentiate(micro_batch: Any) -> tuple[jax.Array, Params]:
-            loss, gradients = jax.value_and_grad(self._loss)(params, *micro_batch)
-            return loss, jax.lax.with_sharding_constraint(gradients, self._shardings["params"])
-
-        if len(batch.inputs) == 1:  # a loop would hold a second copy of the gradients
-            return differentiate([array[0] for array in micro_batches])
-        zeros = jnp.zeros(()), optax.tree.zeros_like(params)
-        return jax.lax.scan(
-            lambda sums, one: (optax.tree.add(sums, differentiate(one)), None), zeros, micro_batches
-        )[0]
-
     def _evaluate(self, params: Params, batch: Batch) -> jax.Array:
-        micro_batches = batch.inputs, batch.targets, _token_weights(batch)
-        return jax.lax.map(lambda micro_batch: self._loss(params, *micro_batch), micro_batches).sum()
+        return mean_loss(self._model_for(batch), params, batch)
 
-    def _loss(self, params: Params, inputs: jax.Array, *rest: jax.Array) -> jax.Array:
-        config = dataclasses.replace(self.config.model, attention=self.kernels[inputs.shape[1]])
-        return YaLM(config, self._compute).bind(params).loss(inputs, *rest)
+    def _model_for(self, batch: Batch) -> YaLM:
+        kernel = self.kernels[batch.inputs.shape[-1]]
+        return YaLM(dataclasses.replace(self.config.model, attention=kernel), self.model.compute)
 
     def _initialize(self) -> State:
         def draw(initial: excp.Normal | float, spec: ParamSpec) -> jax.Array:
             return initial(spec.shape) if callable(initial) else jnp.full(spec.shape, initial, jnp.float32)
 
-        params = jax.tree.map(draw, self.initial_params, self._specs)
+        params = jax.tree.map(draw, self.initial_params, self.specs)
         return {"params": params, "opt_state": self.optimizer.init(params)}
 
     def _initial_value(self, path: Any, spec: ParamSpec) -> excp.Normal | float:
-        seed = self.config.seed << 32 | zlib.crc32(_name(path).encode())
+        seed = self.config.seed << 32 | zlib.crc32(tensor_name(path).encode())
         return excp.Normal(seed, spec.std) if spec.std else spec.fill
-
-    def _require_fit(self, shapes: list[Shape]) -> None:
-        self.layout.require_divisible_heads(self.config.model.heads)
-        for path, spec in jax.tree.leaves_with_path(self._specs):
-            self.layout.require_divisible(f"The model's {_name(path)}", spec.shape, spec.axes)
-        for shape in shapes:
-            what = f"A batch with batch_size={shape.batch_size} and seq_len={shape.seq_len}"
-            self.layout.require_divisible(what, shape, ("batch", "sequence"))
-
-
-def _token_weights(batch: Batch) -> jax.Array:
-    return batch.live.astype(jnp.float32) / batch.live.sum().astype(jnp.float32)
-
-
-_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")

@@ -1,0 +1,9 @@
+# For 512 chips: v4-1024. The batches are powers of two, and the run is still 300B tokens.
+extends: yalm-100b
+steps: 150_000
+batch_size: 2048
+micro_batch: 4
+curriculum:
+  - {until: 2400, batch_size: 512, seq_len: 256}
+  - {until: 8000, batch_size: 1024, seq_len: 512}
+mesh: {data: 1, fsdp: 128, tensor: 4}

@@ -1,0 +1,3 @@
+# For eight nodes: a100-80gb:64.
+extends: [yalm-13b, zero3]
+micro_batch: 8

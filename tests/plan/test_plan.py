@@ -1,0 +1,127 @@
+import dataclasses
+import json
+
+import jax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import programs_of
+from yalm_jax.errors import UserError
+from yalm_jax.parallel.hardware import CHIPS, parse_target
+from yalm_jax.train import memory
+from yalm_jax.train.step import Programs
+
+CLUSTERS = {
+    "yalm-1.3b-a100-8": "a100-80gb:8",
+    "yalm-13b-a100-64": "a100-80gb:64",
+    "yalm-100b-a100-800": "a100-80gb:800",
+    "yalm-100b-v4-1024": "v4-1024",
+    "yalm-100b-v5p-512": "v5p-512",
+}
+LAYOUTS = "data-parallel", "zero1", "zero3", "hybrid", "tensor-sequence", "context-parallel"
+
+
+@pytest.fixture
+def plan(yalm):
+    def run(config, target, *more, code=0):
+        return json.loads(yalm("plan", config, *more, "--target", target, "--json", code=code).out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A100-80GB:800", ("a100-80gb", 100, 8)),
+        ("h100", ("h100", 1, 1)),
+        ("h200:3x4", ("h200", 3, 4)),
+        ("v4-1024", ("v4", 1, 512)),
+        ("tpu-v5p:256", ("v5p", 1, 256)),
+        ("v5litepod-16", ("v5e", 1, 16)),
+        ("v6e:1024", ("v6e", 4, 256)),
+    ],
+)
+def test_targets(text, expected):
+    assert dataclasses.astuple(parse_target(text)) == expected
+
+
+@given(st.lists(st.sampled_from([*CHIPS, "tpu-", ":", "-", "x", "0", "8", "12", "99999", " "])))
+def test_any_target_is_read_or_refused_in_words(words):
+    try:
+        target = parse_target("".join(words))
+    except UserError:
+        return
+    assert target.size >= 1
+    assert parse_target(str(target)).size == target.size
+
+
+@pytest.mark.parametrize(("config", "target"), CLUSTERS.items())
+def test_each_shipped_config_fits_its_cluster(plan, config, target):
+    result = plan(config, target)
+    assert (result["fits"], result["warnings"]) == (True, [])
+    assert 0.2 < result["estimate"]["mfu"] < 0.7
+
+
+def test_the_states_bytes_are_those_of_the_real_state(plan):
+    overrides = "tensor-sequence", "model.ffn=170"
+    state = programs_of(*overrides, devices=8).initial_state()
+    result = plan("tiny", "h100:8", *overrides)
+    held = [leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(state["params"])]
+    assert [tensor["bytes_per_device"] for tensor in result["tensors"]] == held
+    assert result["memory"]["optimizer"] == 2 * sum(held)
+
+
+def test_what_does_not_fit_exits_with_1(plan, yalm):
+    result = plan("yalm-100b", "a100-80gb:8", "zero3", code=1)
+    assert (result["parameters"], result["fits"]) == (100_961_568_640, False)
+    assert result["memory"]["optimizer"] == pytest.approx(8 * result["parameters"] / 8, rel=1e-3)
+    assert "does not divide the 8" in plan("yalm-100b", "a100-80gb:8", code=1)["problem"]
+    assert "It does not fit" in yalm("plan", "yalm-13b", "--target=v5e:4", code=1).out
+
+
+def test_a_large_replicated_tensor_is_warned_of(plan):
+    assert any(
+        "embedding is replicated" in line for line in plan("yalm-1.3b", "h100:8", "data-parallel")["warnings"]
+    )
+
+
+def test_traffic_follows_zeros_arithmetic(plan):
+    """ZeRO-3 gathers bf16 twice and scatters fp32 for each micro-batch; ZeRO-1 does each once a step."""
+    settings = "batch_size=128", "curriculum=[]"
+    sent = {name: plan("yalm-1.3b", "h100:16", name, *settings) for name in LAYOUTS[:4]}
+    share = sent["zero3"]["parameters"] * 15 / 16
+    assert sent["data-parallel"]["traffic"]["data"] == pytest.approx(8 * share, rel=0.01)
+    assert sent["zero1"]["traffic"]["data"] == pytest.approx(6 * share, rel=0.01)
+    assert sent["zero3"]["traffic"]["fsdp"] == pytest.approx(2 * 8 * share, rel=0.01)
+    assert sent["hybrid"]["mesh"] == {"data": 2, "fsdp": 8, "context": 1, "tensor": 1}
+    assert sent["hybrid"]["traffic"]["data"] == pytest.approx(
+        8 * sent["zero3"]["parameters"] / 8 / 2, rel=0.01
+    )
+
+
+def test_the_search_gives_overrides_that_plan_as_its_best(plan, yalm):
+    found = plan("yalm-13b", "a100-40gb:32", "--search")
+    ranked = [entry for entry in found["search"] if entry["fits"]]
+    assert 3 < len(ranked) < len(found["search"])
+    assert [entry["step_seconds"] for entry in ranked] == sorted(entry["step_seconds"] for entry in ranked)
+    again = plan("yalm-13b", "a100-40gb:32", *found["overrides"])
+    assert again["estimate"]["step_seconds"] == ranked[0]["step_seconds"]
+    assert "The best: mesh.data=" in yalm("plan", "tiny", "--target=h100:2", "--search").out
+
+
+@pytest.mark.parametrize("misjudged", [0.3, 1, 3])
+def test_auto_takes_the_largest_micro_batch_that_fits(monkeypatch, misjudged):
+    """The compiler's count decides, however far the estimate is from it."""
+    whole = programs_of("micro_batch=auto", "batch_size=64", "checkpoint.codec=lossless")
+
+    def needs(programs):
+        return misjudged * memory.estimate_bytes(programs, "cpu").step
+
+    room = needs(programs_of("micro_batch=16", "batch_size=64")) * 1.01
+    monkeypatch.setattr(memory, "compiled_bytes", needs)
+    monkeypatch.setattr(memory, "device_memory", lambda _: room / memory.HEADROOM)
+    assert memory.fit_micro_batch(whole, lambda config: Programs(config, whole.layout.mesh)).micro_batch == 16
+    monkeypatch.setattr(memory, "device_memory", lambda _: 1000)
+    with pytest.raises(UserError, match="Even micro_batch=1 does not fit"):
+        memory.fit_micro_batch(whole, lambda config: Programs(config, whole.layout.mesh))

@@ -1,0 +1,161 @@
+"""Jobs of several real processes on loopback, and runs in a bucket."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from tests.helpers import events, free_ports, json_lines, programs_of
+from yalm_jax.addresses import copy_tree, folder_at
+from yalm_jax.train.config_file import load_config
+from yalm_jax.train.launch import open_run
+
+SETTINGS = (
+    *("precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=32", "micro_batch=1", "model.layers=1"),
+    *("steps=3000", "data.stdlib_chars=100000", "eval.every=3000", "checkpoint={every: 10, probe_tokens: 0}"),
+)
+DEADLINE = 240
+
+
+class Job:
+    def __init__(self, count, run, *overrides, logs, peer_timeout=60):
+        (port,) = free_ports(1)
+        command = [sys.executable, "-m", "yalm_jax", "train", "tiny", f"run_dir={run}", *SETTINGS, *overrides]
+        command += [
+            f"--coordinator=127.0.0.1:{port}",
+            f"--processes={count}",
+            f"--peer-timeout={peer_timeout}",
+        ]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(4 // count)}
+        self._logs, self.processes = [logs / f"{port}-{rank}.log" for rank in range(count)], []
+        for rank, log in enumerate(self._logs):
+            with log.open("w") as file:
+                self.processes.append(
+                    subprocess.Popen([*command, f"--process-id={rank}"], env=environment, stderr=file)
+                )
+
+    def log(self, rank):
+        return self._logs[rank].read_text()
+
+    def until(self, path):
+        deadline = time.monotonic() + DEADLINE
+        while not path.exists():
+            assert time.monotonic() < deadline
+            assert all(process.poll() is None for process in self.processes), self.log(0) + self.log(1)
+            time.sleep(0.02)
+
+    def statuses(self):
+        return [process.wait(DEADLINE) for process in self.processes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture
+def job(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        logs = tmp_path_factory.mktemp("logs")
+        yield lambda *arguments, **options: stack.enter_context(
+            contextlib.closing(Job(*arguments, logs=logs, **options))
+        )
+
+
+def assert_trained_as_one_process(run, tmp_path):
+    rows = json_lines(run / "metrics.jsonl")
+    alone = [f"run_dir={tmp_path / 'alone'}", *SETTINGS, "mesh.fsdp=1", f"stop_at={rows[-1]['step']}"]
+    with open_run(load_config("tiny", alone)) as reference:
+        reference.train()
+    expected = json_lines(tmp_path / "alone/metrics.jsonl")
+    assert [(row["step"], row["position"]) for row in rows] == [
+        (row["step"], row["position"]) for row in expected
+    ]
+    np.testing.assert_allclose(*([row["loss"] for row in one] for one in (rows, expected)), rtol=1e-4)
+
+
+def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, tmp_path):
+    run = tmp_path / "run"
+    two = job(2, run, "hybrid")
+    two.until(run / "checkpoints/10")
+    two.processes[1].terminate()
+    assert two.statuses() == [128 + signal.SIGTERM] * 2
+    (stop,) = events(run, "stop")
+    assert (run / f"checkpoints/{stop['step']}/exact").exists()
+    assert "data=2, fsdp=2" in two.log(0)
+    assert "step" not in two.log(1)
+
+    four = job(4, run, "mesh={fsdp: 2, tensor: 2}")
+    four.until(run / f"checkpoints/{stop['step'] // 10 * 10 + 10}")
+    four.processes[2].kill()
+    assert 0 not in four.statuses()
+    assert f"Resuming from step {stop['step']} (exact)" in four.log(0)
+    assert "Another process has died" in four.log(0) + four.log(1) + four.log(3)
+
+    last = len(json_lines(run / "metrics.jsonl")) + 12
+    assert job(2, run, "zero1", f"stop_at={last}").statuses() == [0, 0]
+    assert [event["kind"] for event in events(run, "resume")] == ["exact", "exact"]
+    assert_trained_as_one_process(run, tmp_path)
+    yalm("ckpt", "verify", run)
+
+
+def test_a_frozen_peer_ends_the_job(job, tmp_path):
+    two = job(2, tmp_path, "hybrid", peer_timeout=10)
+    two.until(tmp_path / "checkpoints/10")
+    two.processes[1].send_signal(signal.SIGSTOP)
+    assert two.processes[0].wait(DEADLINE) != 0
+    assert "heartbeat" in two.log(0)
+
+
+@pytest.mark.xdist_group("s3")
+def test_a_run_and_its_tokens_in_a_bucket(job, yalm, bucket, tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(3000)))
+    yalm("prepare", tmp_path / "text.txt", "--tokenizer=bytes", f"--out={bucket}/tokens")
+    run, data = f"{bucket}/run", f"data.path={bucket}/tokens"
+    assert job(2, run, "hybrid", data, "stop_at=20").statuses() == [0, 0]
+
+    (unfinished := folder_at(f"{run}/checkpoints/30/default")).mkdir(parents=True)
+    (unfinished / "weights.0").write_bytes(b"cut short")
+    train = "train", "tiny", *SETTINGS, data, "mesh.fsdp=1"
+    assert "Resuming from step 20 (exact)" in yalm(*train, f"run_dir={run}", "stop_at=40").err
+    assert "times" in yalm("data", "batch", run, 3).out
+    yalm("rollback", run, "--to=30")
+    yalm("report", run, "--out", tmp_path)
+    yalm("ckpt", "verify", run)
+    assert yalm("ckpt", "ls", run).out.count("delta") == 4  # three steps, and the line of totals
+
+    copy_tree(folder_at(run), tmp_path / "run")
+    yalm(*train, f"run_dir={tmp_path / 'alone'}", "stop_at=40")
+    rows = json_lines(tmp_path / "run/metrics.jsonl") + json_lines(tmp_path / "run/abandoned/1/metrics.jsonl")
+    expected = json_lines(tmp_path / "alone/metrics.jsonl")
+    np.testing.assert_allclose(*([row["loss"] for row in one] for one in (rows, expected)), rtol=1e-4)
+    assert [event["event"] for event in json_lines(tmp_path / "run/events.jsonl")] == [
+        "start",
+        "stop",
+        "resume",
+        "stop",
+        "rollback",
+    ]
+
+
+def test_a_process_reads_only_the_rows_of_its_devices(monkeypatch):
+    programs, reads = programs_of(*SETTINGS, "batch_size=16", devices=8), []
+
+    class Stream:
+        def read(self, position, rows, length):
+            reads.append((position // length, rows))
+            return np.zeros((2, rows, length), np.int32)
+
+    class SecondOfFour:
+        def addressable_devices_indices_map(self, shape, whole=programs.batcher._sharding):
+            return dict(list(whole.devices_indices_map(shape).items())[2:4])
+
+    monkeypatch.setattr(programs.batcher, "_sharding", SecondOfFour())
+    monkeypatch.setattr("jax.make_array_from_callback", lambda *_: None)
+    list(programs.batcher.prefetch(Stream(), [(0, programs.config.stages().final)]))
+    assert reads == [(2, 2), (10, 2)]

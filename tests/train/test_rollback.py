@@ -1,0 +1,249 @@
+"""Faults in real runs, and going back by hand."""
+
+import json
+import math
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import assert_same_bits, events, fingerprint, json_lines, programs_of, random_rows, values
+from yalm_jax.data.stream import TokenStream
+from yalm_jax.train import rollback
+from yalm_jax.train.curriculum import Shape
+from yalm_jax.train.loop import Run
+from yalm_jax.train.step import Controls, Programs
+
+pytestmark = pytest.mark.xdist_group("rollbacks")
+
+SETTINGS = (
+    *("steps=90", "precision=fp32", "curriculum=[]", "batch_size=16", "seq_len=16", "mesh.fsdp=1"),
+    *(
+        "optimizer.lr=0.05",
+        "data.stdlib_chars=100000",
+        "eval.every=90",
+        "checkpoint={every: 20, probe_tokens: 0}",
+    ),
+)
+SHAPE = Shape(16, 16)
+TOKENS = SHAPE.tokens
+
+
+@pytest.fixture
+def train(yalm):
+    return lambda run, *more, code=0: yalm("train", "tiny", f"run_dir={run}", *SETTINGS, *more, code=code)
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    from yalm_jax.train.config_file import load_config
+    from yalm_jax.train.launch import open_run
+
+    folder = tmp_path_factory.mktemp("runs") / "healthy"
+    with open_run(load_config("tiny", [f"run_dir={folder}", *SETTINGS])) as run:
+        run.train()
+    assert [event["event"] for event in json_lines(folder / "events.jsonl")] == ["start", "finish"]
+    return folder
+
+
+@pytest.fixture
+def copy(healthy, tmp_path):
+    return shutil.copytree(healthy, tmp_path / "copy")
+
+
+@pytest.fixture
+def garbage(monkeypatch):
+    """Puts bytes that Python's source never has in place of the data of some steps of a healthy run."""
+
+    def spoil(first, last):
+        def read(stream, position, rows, length, real=TokenStream.read):
+            if (first - 1) * TOKENS <= position < last * TOKENS:
+                return tuple(128 + tokens // 2 for tokens in random_rows(rows, length, position))
+            return real(stream, position, rows, length)
+
+        monkeypatch.setattr(TokenStream, "read", read)
+
+    return spoil
+
+
+@pytest.fixture
+def poison(monkeypatch):
+    """Writes a NaN into layer 1 after each of these steps in turn."""
+
+    def arrange(*steps):
+        due = list(steps)
+
+        def launch(run, *arguments, real=Run._launch):
+            if due[:1] == [run.progress.step]:
+                ffn_out = run.state["params"]["blocks"]["ffn_out"]
+                ffn_out["kernel"] = ffn_out["kernel"].at[1, 0, 0].set(math.nan)
+                due.pop(0)
+            return real(run, *arguments)
+
+        monkeypatch.setattr(Run, "_launch", launch)
+
+    return arrange
+
+
+def exact_steps(run):
+    return sorted(int(path.parent.name) for path in run.glob("checkpoints/*/exact"))
+
+
+@pytest.mark.parametrize("fault", ["gradient", "limit"])
+def test_a_skipped_step_changes_nothing_but_the_schedule(fault):
+    programs = programs_of(*SETTINGS, "precision=fp16")
+    step, batch = programs.compile_step(SHAPE), programs.batcher.place(*random_rows(*SHAPE))
+    state, _ = step(programs.initial_state(), batch, programs.place_controls())
+    before = jax.tree.map(np.array, state)
+    controls = Controls(loss_scale=2.0**40) if fault == "gradient" else Controls(max_loss=1)
+    state, metrics = step(state, batch, programs.place_controls(controls))
+    assert (metrics["skipped"], np.isfinite(metrics["grad_norm"])) == (True, fault == "limit")
+    assert state["opt_state"]["rate"].count == 2
+    assert_same_bits(*((one["params"], one["opt_state"]["adam"]) for one in (state, before)))
+
+
+def test_fp16_finds_its_loss_scale_and_trains_as_fp32_does(train, healthy, tmp_path, monkeypatch):
+    monkeypatch.setattr("yalm_jax.train.guard.STEPS_TO_DOUBLE", 3)
+    train(tmp_path, "precision=fp16")
+    rows = values(tmp_path)
+    assert len(events(tmp_path, "skip")) == sum(row["skipped"] for row in rows) > 0
+    assert not events(tmp_path, "rollback")
+    assert max(row["loss_scale"] for row in rows) > rows[0]["loss_scale"]
+    assert rows[0]["grad_norm"] == pytest.approx(values(healthy)[0]["grad_norm"], rel=0.01)
+    assert rows[-1]["val_loss"] == pytest.approx(values(healthy)[-1]["val_loss"], rel=0.1)
+
+
+def test_a_lone_spike_is_skipped(train, garbage, tmp_path):
+    garbage(70, 70)
+    train(tmp_path)
+    assert [event["step"] for event in events(tmp_path, "skip")] == [70]
+    assert not events(tmp_path, "rollback")
+
+
+def test_a_stretch_of_garbage_is_left_out_at_the_full_rate(
+    train, yalm, garbage, healthy, tmp_path, monkeypatch
+):
+    traced, trace = [], Programs.trace_step
+    monkeypatch.setattr(Programs, "trace_step", lambda *arguments: traced.append(1) or trace(*arguments))
+    garbage(70, 90)
+    train(tmp_path)
+    first, second = events(tmp_path, "rollback")
+    assert (first["step"], first["onset"], first["to_step"], first["kind"]) == (74, 70, 60, "exact")
+    assert (second["to_step"], second["blame"], second["lr_factor"]) == (60, "data", 1)
+    assert len(traced) == 1
+
+    rows = values(tmp_path)
+    assert rows[:60] == values(healthy)[:60]
+    assert [row["step"] for row in rows] == list(range(1, 91))
+    assert rows[60]["position"] == second["skips"][0][1] >= 90 * TOKENS
+    assert rows[-1]["val_loss"] == pytest.approx(values(healthy)[-1]["val_loss"], rel=0.02)
+    assert [row["step"] for row in json_lines(tmp_path / "abandoned/1/metrics.jsonl")] == list(range(61, 75))
+    assert "\ufffd" in yalm("data", "batch", tmp_path, 70, "--abandoned=1").out
+    assert "\ufffd" not in yalm("data", "batch", tmp_path, 70).out
+    yalm("ckpt", "verify", tmp_path)
+
+
+def test_a_checkpoint_too_near_the_trouble_is_passed_over(train, poison, tmp_path):
+    poison(61)
+    train(tmp_path)
+    (event,) = events(tmp_path, "rollback")
+    assert (event["cause"], event["to_step"], event["kind"]) == ("not_finite", 40, "exact")
+    assert (event["thermometer"], event["layer"], event["lr_factor"]) == ("ffn_rms", 1, 1)
+    assert (tmp_path / "abandoned/1/checkpoints/60/default").exists()
+    assert exact_steps(tmp_path) == [90]
+
+
+def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poison, healthy, tmp_path):
+    poison(8, 12)
+    train(tmp_path / "unbroken", "stop_at=50")
+    poison(8, 12)
+    for stop in (23, 42, 50):
+        train(tmp_path / "broken", f"stop_at={stop}")
+        assert exact_steps(tmp_path / "broken") == {23: [23], 42: [23, 42], 50: [42, 50]}[stop]
+    rows = values(tmp_path / "broken")
+    assert rows == values(tmp_path / "unbroken")
+    assert [(event["kind"], event["lr_factor"]) for event in events(tmp_path / "broken", "rollback")] == [
+        ("seed", 1),
+        ("seed", 0.3),
+    ]
+    assert rows[0]["position"] == (13 + 17) * TOKENS
+    assert rows[-1]["lr"] == pytest.approx(0.3 * values(healthy)[49]["lr"])
+
+
+def test_after_its_tries_it_stops_with_status_3(train, poison, tmp_path):
+    poison(30, 30, 30)
+    message = train(tmp_path, "guard.tries=2", code=3).err
+    assert "after 2 rollback(s)" in message
+    assert "ffn_rms of layer 1 moved first" in message
+    assert [(event["thermometer"], event["layer"]) for event in events(tmp_path, "diverged")] == [
+        ("ffn_rms", 1)
+    ]
+    train(tmp_path)
+    assert math.isfinite(values(tmp_path)[-1]["val_loss"])
+
+
+def test_without_the_guard_a_nan_stays(train, poison, tmp_path):
+    poison(3)
+    train(tmp_path, "guard.enabled=false", "stop_at=12")
+    assert [row["loss"] is None for row in values(tmp_path)] == [False] * 3 + [True] * 9
+
+
+def test_by_hand(train, yalm, copy, healthy):
+    text = {step: yalm("data", "batch", copy, step).out.partition("\n")[2] for step in (44, 45, 51)}
+    yalm("rollback", copy, "--to=40", "--skip=45:50", "--lr-factor=0.5")
+    assert len(values(copy)) == 40
+    assert (copy / "abandoned/1/checkpoints/90/exact").exists()
+    planned = yalm("data", "batch", copy, 45).out
+    assert planned.partition("\n")[2] == text[51] != text[45]
+
+    assert "Resuming from step 40" in train(copy, "stop_at=46").err
+    rows, before = values(copy), values(healthy)
+    assert [row["position"] // TOKENS for row in rows[42:]] == [42, 43, 50, 51]
+    assert rows[45]["lr"] == pytest.approx(before[45]["lr"] / 2)
+    assert yalm("data", "batch", copy, 45).out == planned
+    yalm("ckpt", "verify", copy)
+
+
+def test_a_fork_leaves_its_source_alone_and_outlives_it(yalm, copy, healthy, tmp_path):
+    before = fingerprint(copy)
+    yalm("rollback", copy, "--to=40", "--fork", tmp_path / "fork")
+    assert fingerprint(copy) == before
+    shutil.rmtree(copy)
+    yalm("train", tmp_path / "fork/config.yaml")
+    rows = values(tmp_path / "fork")
+    assert rows[:40] == values(healthy)[:40]
+    assert rows[-1]["val_loss"] == pytest.approx(values(healthy)[-1]["val_loss"], rel=0.02)
+    yalm("ckpt", "verify", tmp_path / "fork")
+
+
+def test_a_rollback_that_was_cut_short_is_finished_by_the_next_launch(train, yalm, copy, monkeypatch):
+    def fail_at_60(step, *rest, real=rollback.set_aside):
+        if step.number == 60:
+            raise OSError("The disk went away")
+        real(step, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rollback, "set_aside", fail_at_60)
+        yalm("rollback", copy, "--to=20", code=1)
+    assert "Resuming from step 20" in train(copy, "stop_at=21").err
+    assert len(json_lines(copy / "abandoned/1/metrics.jsonl")) == 70
+    assert not json.loads((copy / "rollbacks.json").read_text())["pending"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--to=41"], "has no step 41"),
+        (["--to=40", "--skip=30:45"], "must be a rising range after step 40"),
+        (["--to=40", "--skip=50:999"], "has steps 1 to 90"),
+        (["--skip=a-b"], "--skip takes a step"),
+        (["--lr-factor=0"], "must be positive"),
+        (["--lr-factor=nan"], "must be positive"),
+        (["--fork=."], "is not an empty folder"),
+    ],
+)
+def test_a_refusal_leaves_the_run_alone(yalm, healthy, arguments, message):
+    before = fingerprint(healthy)
+    assert message in yalm("rollback", healthy, *arguments, code=1).err
+    assert fingerprint(healthy) == before

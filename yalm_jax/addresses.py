@@ -1,0 +1,66 @@
+"""Folders that are either local or in a bucket, at gs:// or s3://."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from etils import epath
+
+from yalm_jax.errors import require
+
+EXTRAS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
+
+
+def is_remote(address: object) -> bool:
+    return "://" in str(address)
+
+
+def require_known(key: str, address: str) -> None:
+    scheme, separator, rest = address.partition("://")
+    require(
+        not separator or (scheme in EXTRAS and rest.strip("/")),
+        f"{key} must be a local folder, gs://BUCKET/PATH or s3://BUCKET/PATH, not {address}.",
+    )
+
+
+def folder_at(address: str | os.PathLike[str]) -> Path:
+    """In a bucket it has the methods of a `Path` that make sense there."""
+    if not is_remote(address):
+        return Path(address).expanduser()
+    require_known("A folder", text := str(address).rstrip("/"))
+    package, extra = EXTRAS[text.partition("://")[0]]
+    require(importlib.util.find_spec(package), f"{text} needs the extra `{extra}`: pip install '.[{extra}]'.")
+    import fsspec
+
+    # TensorStore and other processes write behind its back, so a cached listing would be wrong.
+    for protocol in ("s3", "gs", "gcs"):
+        fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
+    return epath.Path(text)  # type: ignore[return-value]
+
+
+def is_vacant(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Between any two kinds of folder, one file at a time."""
+    if not source.is_dir():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        epath.Path(source).copy(target, overwrite=True)
+        return
+    for child in source.iterdir():
+        copy_tree(child, target / child.name)
+
+
+def remove_tree(folder: Path) -> None:
+    epath.Path(folder).rmtree(missing_ok=True)
+
+
+def move_tree(source: Path, target: Path) -> None:
+    """At once on a disk. A bucket has no renaming."""
+    if is_remote(source):
+        copy_tree(source, target)
+        remove_tree(source)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)

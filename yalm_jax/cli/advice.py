@@ -1,0 +1,14 @@
+from yalm_jax.errors import UserError
+
+
+def advice_for(error: BaseException) -> str | None:
+    """What to tell the user, or None for a fault of ours, which keeps its traceback."""
+    if isinstance(error, UserError | OSError):
+        return str(error)
+    from yalm_jax.excp import CheckpointError  # slow to import
+
+    if isinstance(error, CheckpointError):
+        return str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return "Out of memory. Lower micro_batch, set model.remat=full, or use more devices."
+    return None

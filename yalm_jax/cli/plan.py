@@ -1,0 +1,47 @@
+import json
+import os
+from typing import Annotated
+
+import typer
+
+from yalm_jax.cli.train import ConfigSource, Overrides
+from yalm_jax.parallel.hardware import CHIPS, parse_target
+
+
+def plan(
+    config: ConfigSource,
+    target: Annotated[
+        str, typer.Option(help=f"CHIP:COUNT, or a TPU slice such as v4-1024. The chips: {', '.join(CHIPS)}.")
+    ],
+    overrides: Overrides = None,
+    search: Annotated[bool, typer.Option("--search", help="Rank all meshes, and plan the best.")] = False,
+    compiling: Annotated[
+        bool, typer.Option("--compile", help="Also compile the real step for the target.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Tell whether a run fits on a cluster, and what it would cost. It exits with 1 if it does not fit."""
+    cluster, settings = parse_target(target), list(overrides or [])
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
+    from yalm_jax.plan.compiled import compile_plan
+    from yalm_jax.plan.estimate import make_plan
+    from yalm_jax.plan.search import rank_meshes
+    from yalm_jax.report.plan import show_plan
+    from yalm_jax.train.config_file import load_config
+    from yalm_jax.train.sources import with_known_vocabulary
+
+    loaded, found = with_known_vocabulary(load_config(config, settings)), {}
+    if search:
+        ranked = rank_meshes(loaded, cluster)
+        found = {"search": ranked, "overrides": ranked[0]["overrides"] if ranked else []}
+        loaded = with_known_vocabulary(load_config(config, settings + found["overrides"]))
+    result = make_plan(loaded, cluster) | found
+    if compiling and "problem" not in result:
+        result["compiled"] = compile_plan(loaded, cluster)
+        result["fits"] = result["compiled"]["fits"]
+    if as_json:
+        print(json.dumps(result))
+    else:
+        show_plan(result)
+    if not result["fits"]:
+        raise typer.Exit(1)

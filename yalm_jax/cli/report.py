@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yalm_jax.errors import require
+from yalm_jax.report.console import results
+
+MAX_RUNS = 10
+PAGE = "report.html"
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(help="Run folders. They may still be training.")],
+    out: Annotated[Path | None, typer.Option(help=f"The page.  [default: {PAGE} in the first run]")] = None,
+) -> None:
+    """Draw runs on one self-contained HTML page."""
+    require(len(runs) <= MAX_RUNS, f"A page has colours for {MAX_RUNS} runs, not {len(runs)}. Give fewer.")
+    from yalm_jax.addresses import folder_at, is_remote
+    from yalm_jax.report.history import read_history
+    from yalm_jax.report.page import render
+    from yalm_jax.train.run_folder import replace_file
+
+    page = out or (Path() if is_remote(runs[0]) else folder_at(runs[0]))
+    page = page / PAGE if out is None or page.is_dir() else page
+    require(page.suffix.lower() in (".html", ".htm"), f"--out must be a folder or end in .html, not {page}.")
+    text = render([read_history(run) for run in runs])
+    page.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(page, text.encode(errors="replace"))
+    results.print(f"Wrote {page}")

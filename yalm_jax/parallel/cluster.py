@@ -1,0 +1,97 @@
+"""Joins this process to its job, if it is one of several."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from yalm_jax.errors import require
+
+START_TIMEOUT = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+    tpu_pod: bool = False
+    peer_timeout: int = 100
+
+
+def join(flags: Flags) -> int | None:
+    """This process's number in its job, or None if it is alone."""
+    arguments = initialization(flags, os.environ)
+    if arguments is None:
+        return None
+    # JAX's own handler would swallow a SIGTERM that comes before training begins.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(**arguments)
+    return jax.process_index()
+
+
+def initialization(flags: Flags, environment: Mapping[str, str]) -> dict[str, Any] | None:
+    """The arguments of `jax.distributed.initialize`, or None for a lone process.
+
+    Only the environment is read. JAX, left to detect the cluster, would ask a cloud's metadata server.
+    """
+    require(flags.peer_timeout >= 1, f"--peer-timeout must be at least 1, not {flags.peer_timeout}.")
+    cluster = _cluster(flags, environment)
+    if cluster is None:
+        return None
+    coordinator = flags.coordinator or environment.get("JAX_COORDINATOR_ADDRESS")
+    require(
+        coordinator or cluster.get("cluster_detection_method") != "deactivate",
+        "Several processes need --coordinator HOST:PORT: the host of process 0, and a free port on it.",
+    )
+    if coordinator:
+        port = re.fullmatch(r"\S+:([0-9]{1,5})", coordinator)
+        require(port and 0 < int(port[1]) < 1 << 16, f"--coordinator must be HOST:PORT, not {coordinator!r}.")
+        cluster["coordinator_address"] = coordinator
+        if coordinator.startswith(("127.", "localhost:", "[::1]:")):  # JAX would listen on every interface
+            cluster["coordinator_bind_address"] = coordinator
+    timeouts = {"heartbeat_timeout_seconds": flags.peer_timeout, "initialization_timeout": START_TIMEOUT}
+    return cluster | timeouts
+
+
+def _cluster(flags: Flags, environment: Mapping[str, str]) -> dict[str, Any] | None:
+    def number(name: str) -> int:
+        return int(value) if (value := environment.get(name, "")).isdecimal() else 0
+
+    if flags.processes is not None or flags.process_id is not None:
+        require(
+            flags.process_id is not None and 0 <= flags.process_id < (flags.processes or 0),
+            "Give both --processes N and --process-id, from 0 to N - 1.",
+        )
+        return _numbered(flags.processes, flags.process_id) if flags.processes != 1 else None
+    if (
+        flags.tpu_pod
+        or "," in environment.get("TPU_WORKER_HOSTNAMES", "")
+        or number("MEGASCALE_NUM_SLICES") > 1
+    ):
+        return {}
+    if (count := number("OMPI_COMM_WORLD_SIZE")) > 1:  # first, because mpirun may run inside a SLURM step
+        cluster = _numbered(count, number("OMPI_COMM_WORLD_RANK"))
+        shares_a_node = number("OMPI_COMM_WORLD_LOCAL_SIZE") > 1
+        if shares_a_node:
+            cluster["local_device_ids"] = [number("OMPI_COMM_WORLD_LOCAL_RANK")]
+        if shares_a_node and "OMPI_MCA_orte_hnp_uri" in environment:  # Open MPI 5 no longer names its host
+            cluster["cluster_detection_method"] = "ompi"
+        return cluster
+    if (count := number("SLURM_STEP_NUM_TASKS")) > 1:  # set by srun, and not in the batch script around it
+        cluster = _numbered(count, number("SLURM_PROCID")) | {"cluster_detection_method": "slurm"}
+        visible = environment.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
+        if count == number("SLURM_STEP_NUM_NODES") or visible == 1:  # JAX would take GPU number SLURM_LOCALID
+            cluster["local_device_ids"] = list(range(visible))
+        if "CUDA_VISIBLE_DEVICES" not in environment:
+            cluster.pop("local_device_ids")
+        return cluster
+    require(not flags.coordinator, "--coordinator needs --processes and --process-id, or srun or mpirun.")
+    return None
+
+
+def _numbered(count: int | None, index: int | None) -> dict[str, Any]:
+    return {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}

@@ -1,0 +1,1 @@
+"""What a configuration would need on a cluster that is not there."""

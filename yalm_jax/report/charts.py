@@ -1,0 +1,162 @@
+"""The report's figures. Each draws a bounded number of points, however long the run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
+
+from yalm_jax.report.history import Columns, History, as_number
+
+WIDTH = 12
+BUCKETS = 600
+MAX_MARKS = 200
+TROUBLE = "#c0392b"
+HEAT_COLUMNS = 3
+
+
+def loss_chart(runs: Sequence[History]) -> Figure:
+    figure = Figure((WIDTH, 4.2), layout="constrained")
+    axes = _prepare(figure.subplots(), "Loss", logarithmic=True)
+    for number, run in enumerate(runs):
+        colour, steps = f"C{number}", run.steps
+        for left in run.abandoned[-MAX_MARKS:]:
+            _curve(axes, left, "loss", color=TROUBLE, alpha=0.45, label="abandoned steps")
+        _curve(axes, steps, "loss", color=colour, label=_label(runs, number, "training"))
+        _dots(axes, steps["step"], steps["val_loss"], "o", color=colour, mfc="white", label="validation")
+        skipped = steps["skipped"] == 1
+        _dots(axes, steps["step"][skipped], steps["loss"][skipped], "x", color=TROUBLE, label="skipped")
+        changes = np.flatnonzero(np.diff(steps["batch_size"]) + 1j * np.diff(steps["seq_len"])) + 1
+        for index in changes[:MAX_MARKS]:
+            axes.axvline(steps["step"][index], color=colour, linestyle=":", linewidth=1, label="new stage")
+        for event in [event for event in run.events if event.get("event") == "rollback"][-MAX_MARKS:]:
+            back_to = as_number(event.get("to_step"))
+            axes.axvline(back_to, color=TROUBLE, linestyle="--", linewidth=1, label="rolled back to")
+    _legend(axes)
+    return figure
+
+
+def pace_charts(runs: Sequence[History]) -> Figure:
+    figure = Figure((WIDTH, 2.6), layout="constrained")
+    titles = {"lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens/s"}
+    for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        _prepare(axes, title, logarithmic=name == "grad_norm")
+        for number, run in enumerate(runs):
+            _curve(axes, run.steps, name, color=f"C{number}")
+        if name != "grad_norm":
+            axes.set_ylim(bottom=0)
+    return figure
+
+
+def checkpoint_charts(runs: Sequence[History]) -> Figure:
+    figure = Figure((WIDTH, 2.6), layout="constrained")
+    panels = {
+        "Size, MB": lambda entry: entry.bytes / 1e6,
+        "Error of the weights, %": lambda entry: 100 * as_number(entry.error),
+        "Rise in the probe's loss, %": lambda entry: 100 * as_number(entry.loss_rise),
+    }
+    for axes, (title, value) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        _prepare(axes, title)
+        for number, run in enumerate(runs):
+            steps, values = [entry.step for entry in run.checkpoints], list(map(value, run.checkpoints))
+            axes.plot(steps, values, ".-", color=f"C{number}", linewidth=0.8)
+        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+    return figure
+
+
+def heat_maps(run: History) -> Figure:
+    """A map of layers by steps for each thermometer, or a curve for one that the model has once."""
+    names = sorted({name for row in run.readings for name in row} - {"step"})[:MAX_MARKS]
+    rows = math.ceil(len(names) / HEAT_COLUMNS)
+    figure = Figure((WIDTH, 1.8 * rows))
+    figure.subplots_adjust(0.05, 0.2 / rows, 0.97, 1 - 0.16 / rows, wspace=0.22, hspace=0.55)
+    steps, layers = np.array([row["step"] for row in run.readings]), run.config.model.layers
+    # Skipped steps are read too, so the readings are not evenly spaced.
+    nearest = np.searchsorted(steps, np.linspace(steps[0], steps[-1], BUCKETS)).clip(max=len(steps) - 1)
+    for index, name in enumerate(names):
+        axes, values = (
+            figure.add_subplot(rows, HEAT_COLUMNS, index + 1),
+            [row.get(name) for row in run.readings],
+        )
+        if not any(isinstance(value, list) for value in values):
+            _prepare(axes, name).plot(steps, list(map(as_number, values)), linewidth=1)
+            continue
+        by_layer = [
+            value if isinstance(value, list) and len(value) == layers else [None] * layers for value in values
+        ]
+        sizes = np.ma.masked_invalid(np.abs([list(map(as_number, row)) for row in by_layer]))[nearest].T
+        positive = sizes[sizes > 0].compressed()
+        low, high = (positive.min(), positive.max()) if positive.size else (1, 1)
+        extent = steps[0] - 0.5, steps[-1] + 0.5, -0.5, layers - 0.5
+        image = axes.imshow(
+            sizes.clip(low),
+            norm=LogNorm(low, high * 1.001),
+            aspect="auto",
+            origin="lower",
+            extent=extent,
+            interpolation="none",
+        )
+        image.set_cmap(image.get_cmap().with_extremes(bad=TROUBLE))
+        _prepare(axes, f"−{name}" if name.endswith("_min") else name).grid(False)
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        bar = figure.colorbar(image, ax=axes, pad=0.02, ticks=np.geomspace(low, high, 3), format="%.2g")
+        bar.minorticks_off()
+        bar.ax.tick_params(labelsize=8)
+    return figure
+
+
+def _prepare(axes: Any, title: str, logarithmic: bool = False) -> Any:
+    axes.set_title(title, loc="left", fontsize=10, parse_math=False)
+    axes.tick_params(which="both", labelsize=8)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5]))
+    axes.xaxis.set_major_formatter(
+        FuncFormatter(lambda step, _: f"{step / 1000:g}k" if step >= 1e4 else f"{step:g}")
+    )
+    if logarithmic:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 1)))
+    return axes
+
+
+def _curve(axes: Any, columns: Columns, name: str, color: str, **style: Any) -> None:
+    """Each bucket's mean, over a band from its least to its greatest, so that no spike is lost."""
+    known = np.isfinite(columns[name])
+    steps, values = columns["step"][known], columns[name][known]
+    if not len(steps):
+        return
+    starts = np.arange(0, len(steps), math.ceil(len(steps) / BUCKETS))
+    counts = np.diff(starts, append=len(steps))
+    middles = np.add.reduceat(steps, starts) / counts
+    axes.plot(middles, np.add.reduceat(values, starts) / counts, color=color, linewidth=1, **style)
+    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    axes.fill_between(middles, low, high, color=color, alpha=0.2, linewidth=0)
+
+
+def _dots(axes: Any, steps: np.ndarray, values: np.ndarray, marker: str, **style: Any) -> None:
+    if (known := np.flatnonzero(np.isfinite(values))).size:
+        shown = known[:: math.ceil(known.size / MAX_MARKS)]
+        axes.plot(steps[shown], values[shown], marker, markersize=4, **style)
+
+
+def _label(runs: Sequence[History], number: int, alone: str) -> str:
+    return alone if len(runs) == 1 else f"run {number + 1}"
+
+
+def _legend(axes: Any) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    if once := dict(zip(labels, handles, strict=True)):
+        axes.legend(
+            once.values(),
+            once.keys(),
+            fontsize=8,
+            ncols=min(len(once), 7),
+            frameon=False,
+            loc="lower right",
+            bbox_to_anchor=(1, 0.99),
+        )

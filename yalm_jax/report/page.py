@@ -1,0 +1,99 @@
+"""The report: one HTML page that loads nothing and runs nothing."""
+
+import base64
+import html
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from yalm_jax.report import charts
+from yalm_jax.report.history import History
+from yalm_jax.train.config_file import dump_config
+
+MAX_EVENTS = 200
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1180px; margin: auto; padding: 1em }
+h1 { font-size: 1.4em } h2 { font-size: 1.1em; margin: 1.6em 0 .3em } p { color: #666; margin: .2em 0 }
+h1, h2, td { overflow-wrap: anywhere } img { width: 100% } pre { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-size: .9em; margin-bottom: 1em }
+th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0; border-bottom: 1px solid #ddd }
+td:not(:last-child):not(:first-child), th { white-space: nowrap }
+</style>"""
+
+
+def render(runs: Sequence[History]) -> str:
+    title = html.escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    header = "Run", "Step", "Loss", "Validation", "Tokens/s", "Rollbacks", "Skipped", "Last event"
+    parts = [
+        f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
+        _table(header, (_summary(number, run) for number, run in enumerate(runs, 1))),
+        _picture(charts.loss_chart(runs), "Loss by step"),
+        _picture(charts.pace_charts(runs), "Learning rate, gradient norm and throughput by step"),
+        "<h2>Checkpoints</h2>",
+        _picture(charts.checkpoint_charts(runs), "Size and fidelity of each checkpoint"),
+    ]
+    for run in runs:
+        of_run = html.escape(f" of {run.name}") * (len(runs) > 1)
+        if any(len(row) > 1 for row in run.readings):
+            parts.append(
+                f"<h2>Thermometers{of_run}</h2><p>Layers upward, steps across. Red is not finite.</p>"
+            )
+            parts.append(_picture(charts.heat_maps(run), "Each thermometer by layer and step"))
+        parts.append(f"<h2>Events{of_run}</h2>")
+        events = run.events
+        if len(events) > MAX_EVENTS:
+            events = [event for event in events if event.get("event") != "skip"][-MAX_EVENTS:]
+            parts.append(f"<p>{len(events)} of {len(run.events):,}, without the skips.</p>")
+        parts.append(_table(("Step", "Event", "Time", "Details"), map(_event, events)))
+        config = html.escape(dump_config(run.config))
+        parts.append(f"<details><summary>Configuration</summary><pre>{config}</pre></details>")
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _summary(number: int, run: History) -> list[str]:
+    def newest(name: str, style: str, count: int = 1) -> str:
+        values = run.steps[name][np.isfinite(run.steps[name])][-count:]
+        return format(np.median(values), style) if len(values) else "-"
+
+    return [
+        f"{number}. {run.name}",
+        f"{newest('step', ',.0f')} of {run.config.steps:,}",
+        newest("loss", ".4f"),
+        newest("val_loss", ".4f"),
+        newest("tokens_per_second", ",.0f", count=100),
+        str(len(run.abandoned)),
+        f"{np.sum(run.steps['skipped'] == 1):,}",
+        str(run.events[-1].get("event")) if run.events else "-",
+    ]
+
+
+def _event(event: dict[str, Any]) -> list[str]:
+    def brief(value: Any) -> str:
+        if isinstance(value, dict):
+            return "(" + ", ".join(f"{key} {brief(inner)}" for key, inner in value.items()) + ")"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    rest = {key: value for key, value in event.items() if key not in ("step", "event", "time")}
+    return [str(event["step"]), str(event.get("event")), str(event.get("time", "")), brief(rest)[1:-1]]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return "<table>" + line(header, "th") + "".join(line(row, "td") for row in rows) + "</table>"
+
+
+def _picture(figure: Figure, description: str) -> str:
+    svg = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg, format="svg")
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'

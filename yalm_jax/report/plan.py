@@ -1,0 +1,96 @@
+"""A plan, on the terminal."""
+
+from typing import Any
+
+from rich.filesize import decimal
+
+from yalm_jax.report.console import new_table, results
+
+SHOWN_MESHES = 10
+
+
+def show_plan(plan: dict[str, Any]) -> None:
+    results.print(f"{plan['parameters']:,} parameters on {plan['target']}")
+    if "search" in plan:
+        _show_search(plan)
+    if "problem" in plan:
+        results.print(f"It does not fit. {plan['problem']}")
+        return
+    results.print(
+        f"Mesh: {_mesh(plan['mesh'])}. "
+        f"A step is {plan['micro_batches']} x {plan['micro_batch']} row(s) a device."
+    )
+    table = new_table("Tensor", "Shape", "Master split over", "On a device")
+    for tensor in plan["tensors"]:
+        splits = ", ".join("*".join(names) or "-" for names in tensor["sharding"])
+        table.add_row(
+            tensor["name"], "x".join(map(str, tensor["shape"])), splits, decimal(tensor["bytes_per_device"])
+        )
+    results.print(table)
+
+    memory, estimate, storage = plan["memory"], plan["estimate"], plan["checkpoints"]
+    results.print("Memory of one device, estimated:")
+    for part in ("weights", "gradients", "optimizer", "activations", "checkpoint", "total", "limit"):
+        results.print(f"  {part:<12}{_gib(memory[part]):>14}")
+    sent = ", ".join(f"{axis} {decimal(size)}" for axis, size in plan["traffic"].items() if size)
+    results.print(f"Sent by one device in a step: {sent or 'nothing'}.")
+    results.print(
+        f"Roofline estimate, not a measurement: {estimate['step_seconds']:.3g} s a step, "
+        f"{estimate['tokens_per_second']:,.0f} tokens/s, MFU {estimate['mfu']:.0%}, "
+        f"{estimate['days']:.3g} days."
+    )
+    results.print(
+        f"{storage['count']} checkpoints: about {decimal(storage['excp_bytes'])} with ExCP, "
+        f"exact tier included, and {decimal(storage['stock_bytes'])} without."
+    )
+    if "compiled" in plan:
+        _show_compiled(plan["compiled"])
+    for warning in plan["warnings"]:
+        results.print(f"Warning: {warning}")
+    results.print(
+        "It fits."
+        if plan["fits"]
+        else "It does not fit. Try --search, a lower micro_batch, model.remat=full or more devices."
+    )
+
+
+def _show_search(plan: dict[str, Any]) -> None:
+    ranked = plan["search"]
+    table = new_table("Mesh", "Remat", "Micro-batch", "Memory", "Step (estimate)")
+    for entry in ranked[:SHOWN_MESHES]:
+        seconds = f"{entry['step_seconds']:.3g} s" if entry["fits"] else "does not fit"
+        table.add_row(
+            _mesh(entry["mesh"]), entry["remat"], str(entry["micro_batch"]), _gib(entry["bytes"]), seconds
+        )
+    if ranked:
+        results.print(table)
+        results.print(
+            f"{len(ranked)} meshes are valid, and {sum(entry['fits'] for entry in ranked)} fit. "
+            "--json lists all."
+        )
+        results.print(f"The best: {' '.join(plan['overrides'])}\n")
+    else:
+        results.print("No mesh is valid. Make each stage's batch_size a multiple of the number of devices.")
+
+
+def _show_compiled(compiled: dict[str, Any]) -> None:
+    if "problem" in compiled:
+        results.print(f"\nThe compiler refuses the step: {compiled['problem']}")
+        return
+    results.print(
+        f"\nCompiled in {compiled['seconds']:.0f} s, with {compiled['attention']} attention. The step takes "
+        f"{_gib(compiled['step_bytes'])}; the estimate was off by {compiled['estimate_error']:+.1%}."
+    )
+    table = new_table("Collective", "Type", "Arrays a step", "Results on a device")
+    for entry in compiled["collectives"]:
+        table.add_row(entry["kind"], entry["type"], f"{entry['count']:,}", decimal(entry["result_bytes"]))
+    if compiled["collectives"]:
+        results.print(table)
+
+
+def _mesh(sizes: dict[str, int]) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"

@@ -1,0 +1,56 @@
+"""Checks a configuration against its devices, its data and its folder, and opens the run."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+
+import jax
+
+from yalm_jax import excp
+from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
+from yalm_jax.excp import processes
+from yalm_jax.parallel.mesh import build_mesh, split_cpu
+from yalm_jax.train.config import Config
+from yalm_jax.train.loop import Run
+from yalm_jax.train.memory import fit_micro_batch
+from yalm_jax.train.run_folder import RunFolder
+from yalm_jax.train.sources import find_store, stdlib_store, with_vocabulary
+from yalm_jax.train.step import Programs
+from yalm_jax.train.weights_and_biases import require_wandb
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    """Every refusal of the configuration comes before anything is compiled or written."""
+    require_wandb(config)
+    store = find_store(config.data)
+    config = with_vocabulary(config, store)
+    split_cpu(config.cpu_devices)
+    mesh = build_mesh(config.mesh)
+    folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
+    tokenizer = store.tokenizer if store else None if config.data.stdlib_vocab else ByteTokenizer()
+    build = functools.partial(
+        Programs, mesh=mesh, end_of_document=tokenizer.eos if tokenizer else TRAINED_EOS
+    )
+    programs = build(config)
+    folder.require_compatible(config, tokenizer)
+    with excp.lock(folder.checkpoints):
+        changed = folder.require_compatible(config, tokenizer)  # another launch may have come between
+        if folder.is_writer:
+            folder.fetch_logs()
+            store = store or stdlib_store(config.data, folder.path)
+        processes.anywhere(False)  # the others find it made
+        store = store or stdlib_store(config.data, folder.path)
+        if config.micro_batch == "auto":
+            programs = fit_micro_batch(programs, build)
+        axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+        log.info("Model: %s parameters in %s.", f"{programs.model.count_parameters():,}", config.precision)
+        log.info("Devices: %d x %s (%s).", mesh.size, mesh.devices.flat[0].device_kind, axes)
+        if programs.config.model.scan and not config.model.scan:
+            log.info("Layers are scanned despite model.scan=false, so that only one is gathered at a time.")
+        log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(programs.kernels.values())))
+        log.info("Data: %s training tokens.", f"{store.summaries['train'].tokens:,}")
+        yield Run(config, programs, folder, store, changed)
