@@ -23,5 +23,5 @@ fi
 
 status=0
 "$python" -m pytest -q -m gpu tests/model/test_attention.py tests/excp/test_format.py || status=1
-XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 "$python" scripts/bench/step_speed.py yalm-1.3b batch_size=32 "$@" || status=1
+"$python" scripts/bench/throughput.py --config yalm-1.3b --no-peer profile.steps=2:3 "$@" || status=1
 exit "$status"

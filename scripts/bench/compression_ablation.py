@@ -96,8 +96,9 @@ def finish(run: Run, step: int, state: Any) -> Any:
         TokenStream(run.store.split("train"), config.seq_len, config.seed),
         run.programs.compile_step(shape),
     )
-    for batch in run.programs.batcher.prefetch(stream, step * shape.tokens, [shape] * (config.steps - step)):
-        state, _ = train_step(state, batch)
+    plan = [(done * shape.tokens, shape) for done in range(step, config.steps)]
+    for _, _, batch in run.programs.batcher.prefetch(stream, plan):
+        state, _ = train_step(state, batch, run.programs.place_controls())
     return state["params"]
 
 

@@ -20,7 +20,8 @@ from yalm_jax.report.showcase import stock_bytes
 from yalm_jax.train.checkpoints import CHAIN, restore_item
 from yalm_jax.train.config import Config
 from yalm_jax.train.config_file import load_config
-from yalm_jax.train.loop import Run, open_run
+from yalm_jax.train.launch import open_run
+from yalm_jax.train.loop import Run
 
 CHECKPOINTS, RESUMES = 25, 4
 VOCABULARY = 2048

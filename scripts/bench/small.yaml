@@ -7,3 +7,4 @@ micro_batch: 2
 model: {layers: 4, hidden: 128, embed: 96, heads: 4, ffn: 344, scan: false}
 optimizer: {lr: 1e-2, warmup: 100}
 eval: {tokens: 16384}
+guard: {enabled: false}  # a rollback would hide what a lossy resume costs

@@ -26,7 +26,7 @@ from yalm_jax.excp.export import replay
 from yalm_jax.excp.folder import list_steps
 from yalm_jax.excp.verify import Verifier
 from yalm_jax.train.config_file import load_config
-from yalm_jax.train.loop import open_run
+from yalm_jax.train.launch import open_run
 from yalm_jax.train.run_folder import RunFolder
 
 SETTINGS = [
@@ -61,7 +61,7 @@ class Soak:
         self.startup_seconds = 5.0
         # The launches fork from a process that has only imported the trainer, which saves most of their time.
         self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["yalm_jax.train.loop", "yalm_jax.train.config_file"])
+        self.processes.set_forkserver_preload(["yalm_jax.train.launch", "yalm_jax.train.config_file"])
 
     def launch(self, run: Path, *overrides: str) -> multiprocessing.process.BaseProcess:
         self.log.with_suffix(".training").unlink(missing_ok=True)

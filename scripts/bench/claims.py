@@ -1,0 +1,89 @@
+"""The recipe's claims about stability: each part switched off in turn, over a sweep of learning rates.
+
+Nothing is guarded. A run has diverged if it ends no better than knowing each token's frequency, less a tenth.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import statistics
+from pathlib import Path
+
+import numpy as np
+import recipe
+from rescue import CONFIG, corpus_store
+from tables import print_table
+
+from yalm_jax.data.store import TokenStore
+from yalm_jax.data.stream import TokenStream, validation_rows
+from yalm_jax.parallel.mesh import build_mesh
+from yalm_jax.train.config_file import load_config
+from yalm_jax.train.ledger import Ledger
+from yalm_jax.train.sources import with_vocabulary
+from yalm_jax.train.step import Controls, Programs
+
+SETTINGS = "steps=300", "guard.enabled=false", "thermometers.enabled=false", "optimizer.lr=1"
+RATES = 0.003, 0.01, 0.03, 0.1, 0.3
+VARIANTS = {
+    "The recipe, in fp32": ([], None),
+    "AdamW for LAMB": (["optimizer.name=adamw"], None),
+    "Post-LayerNorm": ([], "pre-norm"),
+    "No norm after the embedding": ([], "embedding-norm"),
+    "No curriculum": (["curriculum=[]"], None),
+    "The recipe, in bf16": (["precision=bf16"], None),
+    "bf16 with no fp32 operations": (["precision=bf16"], "fp32"),
+}
+USELESS = 0.9
+
+
+def final_loss(programs: Programs, store: TokenStore, seed: int, rate: float) -> float:
+    config = dataclasses.replace(programs.config, seed=seed)
+    state = Programs(config, programs.layout.mesh).initial_state()
+    plan = Ledger().place(0, map(config.stages().shape_at, range(1, config.steps + 1)), config.seq_len)
+    controls = programs.place_controls(Controls(lr_factor=rate))
+    for _, shape, batch in programs.batcher.prefetch(
+        TokenStream(store.split("train"), config.seq_len, seed), plan
+    ):
+        state, metrics = programs.compile_step(shape)(state, batch, controls)
+        if not math.isfinite(metrics["loss"]):
+            return math.inf
+    rows = validation_rows(store.split("validation"), config.seq_len, config.eval.tokens)
+    return float(programs.evaluate(state["params"], programs.batcher.place(*rows)))
+
+
+def unigram_loss(store: TokenStore) -> float:
+    split = store.split("train")
+    counts = np.bincount(split.read([(0, split.size)])[0])
+    shares = counts[counts > 0] / counts.sum()
+    return float(-(shares * np.log(shares)).sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder of text")
+    parser.add_argument("--work", type=Path, default=Path("runs/stability"))
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    store = TokenStore(corpus_store(arguments.corpus, arguments.work))
+    kept, unigram = arguments.work / "claims.json", unigram_loss(store)
+    losses, rows = json.loads(kept.read_text()) if kept.exists() else {}, []
+    for name, (overrides, part) in VARIANTS.items():
+        config = with_vocabulary(load_config(CONFIG, [*SETTINGS, *overrides]), store)
+        programs, cells = Programs(config, build_mesh(config.mesh)), []
+        for rate in RATES:
+            runs = losses.setdefault(f"{name} {rate}", [])
+            with recipe.without(part):
+                runs += [
+                    final_loss(programs, store, seed, rate) for seed in range(len(runs), arguments.seeds)
+                ]
+            kept.write_text(json.dumps(losses))
+            diverged = sum(not loss < USELESS * unigram for loss in runs)
+            cells.append(f"{statistics.mean(runs):.2f}" + f" ({diverged} diverged)" * bool(diverged))
+        rows.append([name, *cells])
+    print(f"Mean validation loss. Token frequencies alone give {unigram:.2f}.\n")
+    print_table(["Learning rate", *map(str, RATES)], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Switches parts of the recipe off, for the benchmarks that ask what each is worth.
+
+They are patches and not config keys, because nobody should train without them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+from yalm_jax.model import attention, layers, loss, transformer
+from yalm_jax.model.thermometers import read_block
+
+
+def _normalise(x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + layers.NORM_EPSILON)
+
+
+def _without_fp32() -> list:
+    """The norms, the residual stream and both softmaxes take the matmuls' type."""
+    scores, logits = attention.causal_scores, loss.output_logits
+
+    def norm(self, x, compute, dtype=None):
+        x, scale, bias = (value.astype(compute.dtype) for value in (x, self.scale[...], self.bias[...]))
+        return _normalise(x) * scale + bias
+
+    return [
+        mock.patch.object(layers.LayerNorm, "__call__", norm),
+        mock.patch.object(attention, "causal_scores", lambda q, *rest: scores(q, *rest).astype(q.dtype)),
+        mock.patch.object(loss, "output_logits", lambda x, *rest: logits(x, *rest).astype(x.dtype)),
+    ]
+
+
+def _without_embedding_norm() -> list:
+    """The raw embedding enters the stream, and block 0 normalises its input as the others do."""
+    norm = layers.LayerNorm.__call__
+
+    def all_but_the_embedding(self, x, compute, dtype=None):
+        return x if dtype else norm(self, x, compute)
+
+    return [
+        mock.patch.object(layers.LayerNorm, "__call__", all_but_the_embedding),
+        mock.patch.object(
+            transformer, "_first_input", lambda x, compute: _normalise(x).astype(compute.dtype)
+        ),
+    ]
+
+
+def _without_pre_norm() -> list:
+    """Post-LayerNorm: what a norm gives is also the stream that the next branch adds to."""
+
+    def block(self, _stream, normed, documents, compute, key):
+        qkv = self.qkv(normed, compute).reshape(*normed.shape[:2], self.config.heads, -1)
+        mixed, logits = attention.attend(qkv, documents, self.config, compute, None)
+        attended = self.attention_out(mixed.reshape(normed.shape), compute)
+        normed = self.ffn_norm(normed + attended, compute, jnp.float32)
+        fed = self.ffn_out(
+            layers.geglu(self.ffn_hidden(normed, compute), self.ffn_gate(normed, compute)), compute
+        )
+        stream = normed + fed
+        return stream, read_block(
+            compute.thermometer_stride, logits, attention=attended, ffn=fed, stream=stream
+        )
+
+    return [mock.patch.object(transformer.Block, "__call__", block)]
+
+
+PARTS = {"fp32": _without_fp32, "embedding-norm": _without_embedding_norm, "pre-norm": _without_pre_norm}
+
+
+@contextlib.contextmanager
+def without(part: str | None) -> Iterator[None]:
+    """It acts on the programs that are traced inside it."""
+    with contextlib.ExitStack() as stack:
+        for patch in PARTS[part]() if part else []:
+            stack.enter_context(patch)
+        yield

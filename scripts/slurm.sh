@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Trains under SLURM, and requeues itself until the run is finished.
+#
+#   sbatch --nodes=100 --gpus-per-node=8 --ntasks-per-node=8 scripts/slurm.sh CONFIG [key=value ...]
+#   scripts/slurm.sh --dry-run CONFIG [key=value ...]
+#
+# `yalm` must be on the PATH, and run_dir on storage that all nodes share. MAX_FAILURES (5) is how often
+# a job that has lost a process is tried again. Pass --signal=B:USR1@SECONDS if a save needs over five minutes.
+#
+#SBATCH --job-name=yalm
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+set -uo pipefail
+
+dry_run=false
+if [ "${1:-}" = --dry-run ]; then
+  dry_run=true
+  shift
+fi
+if [ $# -eq 0 ]; then
+  echo "Usage: sbatch [OPTIONS] $0 [--dry-run] CONFIG [key=value ...]" >&2
+  exit 2
+fi
+command=(srun --kill-on-bad-exit=0 yalm train "$@")
+if $dry_run; then
+  printf '%q ' "${command[@]}"
+  echo
+  exit 0
+fi
+if [ -z "${SLURM_JOB_ID:-}" ]; then
+  echo "Submit this script with sbatch, or pass --dry-run." >&2
+  exit 2
+fi
+
+# The time limit is near. Without --batch, scancel signals the tasks and not this script.
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# On preemption or scancel the tasks get their own SIGTERM, and SLURM decides about requeueing.
+ended_by_slurm=false
+trap 'ended_by_slurm=true' TERM
+
+"${command[@]}" &
+step=$!
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap ends the wait early
+wait "$step"
+status=$?
+
+if [ "$status" -eq 0 ] || $ended_by_slurm; then exit "$status"; fi
+failures_file=.yalm-$SLURM_JOB_ID.failures
+if ! $out_of_time && [ "$status" -ne 143 ]; then
+  # 1 and 2 are mistakes in the command and 3 is a run that the guard gave up: another try would not help.
+  if [ "$status" -le 3 ]; then exit "$status"; fi
+  echo "$status" >>"$failures_file"
+  if [ "$(wc -l <"$failures_file")" -gt "${MAX_FAILURES:-5}" ]; then
+    echo "Giving up after $(wc -l <"$failures_file") failures." >&2
+    exit "$status"
+  fi
+fi
+echo "The run ended with status $status before it was finished. Requeueing." >&2
+scontrol requeue "$SLURM_JOB_ID"
