@@ -22,9 +22,23 @@ def main() -> None:
     if unknown := set(sys.argv[1:]) - TARGETS.keys():
         sys.exit(f"Unknown: {', '.join(sorted(unknown))}. The configs are {', '.join(TARGETS)}.")
     failed = []
-    print("| Config | Mesh | Compiled, GiB | Estimated, GiB | Step, s | MFU | Days |", "|---" * 7 + "|", sep="\n")
+    print(
+        "| Config | Mesh | Compiled, GiB | Estimated, GiB | Step, s | MFU | Days |",
+        "|---" * 7 + "|",
+        sep="\n",
+    )
     for name in sys.argv[1:] or TARGETS:
-        command = [sys.executable, "-m", "yalm_jax", "plan", name, "--target", TARGETS[name], "--compile", "--json"]
+        command = [
+            sys.executable,
+            "-m",
+            "yalm_jax",
+            "plan",
+            name,
+            "--target",
+            TARGETS[name],
+            "--compile",
+            "--json",
+        ]
         outcome = subprocess.run(command, capture_output=True, text=True)
         if outcome.returncode:
             print(outcome.stderr.strip() or outcome.stdout, file=sys.stderr)

@@ -46,15 +46,20 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap ends the wait 
 wait "$step"
 status=$?
 
-if [ "$status" -eq 0 ] || $ended_by_slurm; then exit "$status"; fi
+if $ended_by_slurm; then exit "$status"; fi
 failures_file=.yalm-$SLURM_JOB_ID.failures
+finish() {
+  rm -f "$failures_file"
+  exit "$status"
+}
+if [ "$status" -eq 0 ]; then finish; fi
 if ! $out_of_time && [ "$status" -ne 143 ]; then
   # 1 and 2 are mistakes in the command and 3 is a run that the guard gave up: another try would not help.
-  if [ "$status" -le 3 ]; then exit "$status"; fi
+  if [ "$status" -le 3 ]; then finish; fi
   echo "$status" >>"$failures_file"
   if [ "$(wc -l <"$failures_file")" -gt "${MAX_FAILURES:-5}" ]; then
     echo "Giving up after $(wc -l <"$failures_file") failures." >&2
-    exit "$status"
+    finish
   fi
 fi
 echo "The run ended with status $status before it was finished. Requeueing." >&2

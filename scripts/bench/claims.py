@@ -1,6 +1,6 @@
 """The recipe's claims about stability: each part switched off in turn, over a sweep of learning rates.
 
-Nothing is guarded. A run has diverged if it ends no better than knowing each token's frequency, less a tenth.
+Nothing is guarded. A run has diverged if its rate is above the variant's best, and it ends 20% worse.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import dataclasses
 import json
 import math
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from yalm_jax.train.sources import with_vocabulary
 from yalm_jax.train.step import Controls, Programs
 
 SETTINGS = "steps=300", "guard.enabled=false", "thermometers.enabled=false", "optimizer.lr=1"
-RATES = 0.003, 0.01, 0.03, 0.1, 0.3
+RATES = 0.003, 0.01, 0.03, 0.05, 0.1
 VARIANTS = {
     "The recipe, in fp32": ([], None),
     "AdamW for LAMB": (["optimizer.name=adamw"], None),
@@ -34,7 +35,7 @@ VARIANTS = {
     "The recipe, in bf16": (["precision=bf16"], None),
     "bf16 with no fp32 operations": (["precision=bf16"], "fp32"),
 }
-USELESS = 0.9
+DIVERGED = 1.2
 
 
 def final_loss(programs: Programs, store: TokenStore, seed: int, rate: float) -> float:
@@ -49,7 +50,8 @@ def final_loss(programs: Programs, store: TokenStore, seed: int, rate: float) ->
         if not math.isfinite(metrics["loss"]):
             return math.inf
     rows = validation_rows(store.split("validation"), config.seq_len, config.eval.tokens)
-    return float(programs.evaluate(state["params"], programs.batcher.place(*rows)))
+    loss = float(programs.evaluate(state["params"], programs.batcher.place(*rows)))
+    return loss if math.isfinite(loss) else math.inf
 
 
 def unigram_loss(store: TokenStore) -> float:
@@ -57,6 +59,13 @@ def unigram_loss(store: TokenStore) -> float:
     counts = np.bincount(split.read([(0, split.size)])[0])
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
+
+
+def cells(by_rate: dict[float, list[float]]) -> Iterator[str]:
+    best_loss, best_rate = min((statistics.mean(runs), rate) for rate, runs in by_rate.items())
+    for rate, runs in by_rate.items():
+        diverged = sum(rate > best_rate and not loss < DIVERGED * best_loss for loss in runs)
+        yield f"{statistics.mean(runs):.2f}" + f" ({diverged} diverged)" * bool(diverged)
 
 
 def main() -> None:
@@ -70,17 +79,15 @@ def main() -> None:
     losses, rows = json.loads(kept.read_text()) if kept.exists() else {}, []
     for name, (overrides, part) in VARIANTS.items():
         config = with_vocabulary(load_config(CONFIG, [*SETTINGS, *overrides]), store)
-        programs, cells = Programs(config, build_mesh(config.mesh)), []
+        programs, by_rate = Programs(config, build_mesh(config.mesh)), {}
         for rate in RATES:
-            runs = losses.setdefault(f"{name} {rate}", [])
+            runs = by_rate[rate] = losses.setdefault(f"{name} {rate}", [])
             with recipe.without(part):
                 runs += [
                     final_loss(programs, store, seed, rate) for seed in range(len(runs), arguments.seeds)
                 ]
             kept.write_text(json.dumps(losses))
-            diverged = sum(not loss < USELESS * unigram for loss in runs)
-            cells.append(f"{statistics.mean(runs):.2f}" + f" ({diverged} diverged)" * bool(diverged))
-        rows.append([name, *cells])
+        rows.append([name, *cells(by_rate)])
     print(f"Mean validation loss. Token frequencies alone give {unigram:.2f}.\n")
     print_table(["Learning rate", *map(str, RATES)], rows)
 

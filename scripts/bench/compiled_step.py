@@ -29,7 +29,9 @@ IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}
 def moved_bytes(instruction: Instruction, program: Program) -> int:
     inside = program.inside(instruction)
     if not inside:
-        read = sum(program.instructions[name].bytes for name in instruction.operands if name in program.instructions)
+        read = sum(
+            program.instructions[name].bytes for name in instruction.operands if name in program.instructions
+        )
         return instruction.bytes + (instruction.bytes if instruction.opcode in PICKING else read)
 
     @functools.cache
@@ -43,7 +45,9 @@ def moved_bytes(instruction: Instruction, program: Program) -> int:
         return min(1, sum(map(by, users))) if users else 1
 
     untouched = sum(
-        one.bytes - program.instructions[one.operands[IN_PLACE[one.opcode]]].bytes for one in inside if one.opcode in IN_PLACE
+        one.bytes - program.instructions[one.operands[IN_PLACE[one.opcode]]].bytes
+        for one in inside
+        if one.opcode in IN_PLACE
     )
     read = sum(one.bytes * share_needed(one) for one in inside if one.opcode == "parameter")
     return int(instruction.bytes - untouched + read)

@@ -70,7 +70,9 @@ def measure_loop(config: Config) -> None:
         with mock.patch.object(Saver, "save", timed_save):
             run.train(note)
     step = statistics.mean(bare_times)
-    ratios = [2 * loop / (a + b) for loop, a, b in zip(loop_seconds, bare_times, bare_times[1:], strict=False)]
+    ratios = [
+        2 * loop / (a + b) for loop, a, b in zip(loop_seconds, bare_times, bare_times[1:], strict=False)
+    ]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"bare step        {1e3 * step:.1f} ms")
     print(f"whole loop       {statistics.mean(loop_seconds) / step - 1:+.1%} (standard error {error:.1%})")
@@ -100,7 +102,9 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory(prefix="yalm-loop-") as scratch:
         folder = Path(arguments.run_dir or scratch)
-        config = benchmark_config(arguments.config, [*arguments.overrides, "steps=1e6"], arguments.tokens, folder)
+        config = benchmark_config(
+            arguments.config, [*arguments.overrides, "steps=1e6"], arguments.tokens, folder
+        )
         if not arguments.run_dir:  # this process stays off the GPU, which the restart needs
             subprocess.run([sys.executable, *sys.argv, "--run-dir", scratch], check=True)
             times = ", ".join(f"{seconds_to_restart(config):.1f}" for _ in range(3))

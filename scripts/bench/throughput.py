@@ -166,9 +166,8 @@ def compare(arguments: argparse.Namespace) -> dict:
 
 
 def show(report: dict) -> None:
-    print(
-        f"{report['config']} on {report['ours']['device']}, {report['ours']['tokens_per_step']:,} tokens a step\n"
-    )
+    ours = report["ours"]
+    print(f"{report['config']} on {ours['device']}, {ours['tokens_per_step']:,} tokens a step\n")
     rows = [
         [
             side["version"],

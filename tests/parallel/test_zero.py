@@ -60,7 +60,16 @@ def test_on_a_tpu_gathers_are_bf16_and_overlapped_and_gradients_are_scattered_in
     layers, hidden = 16, 1024
     model = f"model={{layers: {layers}, hidden: {hidden}, embed: 128, ffn: 2048, vocab_size: 1024}}"
     config = load_config(
-        "tiny", [model, "model.remat=full", "zero3", "curriculum=[]", "seq_len=256", "batch_size=16", "data.mask_documents=true"]
+        "tiny",
+        [
+            model,
+            "model.remat=full",
+            "zero3",
+            "curriculum=[]",
+            "seq_len=256",
+            "batch_size=16",
+            "data.mask_documents=true",
+        ],
     )
     programs = programs_for(config, parse_target("v5e:8"))
     compiled = programs.compile_step(config.stages().final)

@@ -96,4 +96,5 @@ def _picture(figure: Figure, description: str) -> str:
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(svg, format="svg")
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'
