@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from etils import epath
+from etils.epath import backend
 
 from yalm_jax.errors import require
 
@@ -30,11 +31,10 @@ def folder_at(address: str | os.PathLike[str]) -> Path:
     require_known("A folder", text := str(address).rstrip("/"))
     package, extra = EXTRAS[text.partition("://")[0]]
     require(importlib.util.find_spec(package), f"{text} needs the extra `{extra}`: pip install '.[{extra}]'.")
-    import fsspec
-
-    # TensorStore and other processes write behind its back, so a cached listing would be wrong.
-    for protocol in ("s3", "gs", "gcs"):
-        fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
+    # TensorStore and other processes write behind this client's back, so a cached listing would be wrong.
+    client = backend.fsspec_backend.fs(text)
+    client.dircache.use_listings_cache = False
+    client.invalidate_cache()
     return epath.Path(text)  # type: ignore[return-value]
 
 
@@ -49,7 +49,8 @@ def copy_tree(source: Path, target: Path) -> None:
         epath.Path(source).copy(target, overwrite=True)
         return
     for child in source.iterdir():
-        copy_tree(child, target / child.name)
+        if not is_remote(child) or child.exists():  # some S3 servers list a folder for a while after its end
+            copy_tree(child, target / child.name)
 
 
 def remove_tree(folder: Path) -> None:

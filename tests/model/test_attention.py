@@ -71,9 +71,8 @@ def test_packed_documents_have_the_loss_that_each_has_alone():
     for index, document in enumerate(np.split(row[0], [5, 12])):
         alone[index, : len(document)], live[index, : len(document) - 1] = document, True
     expected = plain.evaluate(params, plain.batcher.place(alone[:, :-1], alone[:, 1:], live))
-    assert masked.evaluate(params, masked.batcher.place(row[:, :-1], row[:, 1:])) == pytest.approx(
-        expected, rel=1e-6
-    )
+    packed = masked.evaluate(params, masked.batcher.place(row[:, :-1], row[:, 1:]))
+    np.testing.assert_allclose(packed, expected, rtol=1e-6)
 
 
 @pytest.mark.gpu

@@ -34,7 +34,8 @@ def of_matrices(found, *kinds):
 def test_hybrid_gathers_a_layer_in_bf16_reduces_it_in_fp32_and_crosses_replicas_once(tmp_path):
     found = partitioned(tmp_path, "hybrid", "mesh.fsdp=4")
     assert {one.array.dtype for one in found if one.kind in REDUCTIONS} <= {"f32", "s32"}
-    gathers = of_matrices(found, "all-gather")
+    # The embedding's gradient is summed from its tokens' ones, which rightly travel in fp32.
+    gathers = [one for one in of_matrices(found, "all-gather") if not one.scope.endswith("scatter-add")]
     assert {one.array.dtype for one in gathers} == {"bf16"}
     turns = LAYERS * MICRO_BATCHES
     # Two such matrices, each for the forward and for the backward pass.

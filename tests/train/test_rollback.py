@@ -155,9 +155,9 @@ def test_a_checkpoint_too_near_the_trouble_is_passed_over(train, poison, tmp_pat
 
 
 def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poison, healthy, tmp_path):
-    poison(8, 12)
+    poison(8, 6)
     train(tmp_path / "unbroken", "stop_at=50")
-    poison(8, 12)
+    poison(8, 6)
     for stop in (23, 42, 50):
         train(tmp_path / "broken", f"stop_at={stop}")
         assert exact_steps(tmp_path / "broken") == {23: [23], 42: [23, 42], 50: [42, 50]}[stop]
@@ -167,7 +167,7 @@ def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poi
         ("seed", 1),
         ("seed", 0.3),
     ]
-    assert rows[0]["position"] == (13 + 17) * TOKENS
+    assert rows[0]["position"] == (13 + 11) * TOKENS
     assert rows[-1]["lr"] == pytest.approx(0.3 * values(healthy)[49]["lr"])
 
 

@@ -77,7 +77,7 @@ class Inventory:
 
 
 def take_inventory(directory: str) -> Inventory:
-    found = list(_files(epath.Path(directory)))
+    found = list(_files(root)) if (root := epath.Path(directory)).exists() else []
     sizes = {address: size for address, _, size in found}
     entries = [
         _describe(Entry(number, item), f"{step.directory}/{item}", sizes)

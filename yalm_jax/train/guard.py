@@ -93,6 +93,7 @@ class Memory:
     runaway_steps: int = 0
     loss_scale: float = FIRST_LOSS_SCALE
     scaled_since: int = 0
+    earlier_level: float = 0.0
     earlier_limits: np.ndarray = dataclasses.field(default_factory=lambda: np.array([0, 0, FIRST_LOSS_SCALE]))
 
     @classmethod
@@ -112,15 +113,21 @@ class Guard:
     def limits(self, step: int, shape: Shape) -> Limits:
         """From the steps up to two before, since the last one is usually still running."""
         memory = self.memory
-        limits = Limits(*memory.earlier_limits) if memory.step == step - 1 else self._limits()
+        limits, level = self._limits(), memory.level
+        if memory.step == step - 1:
+            limits, level = Limits(*memory.earlier_limits), memory.earlier_level
         if memory.settling or shape != (memory.batch_size, memory.seq_len):
-            return self._wide(limits.loss_scale)
+            return self._wide(level, limits.loss_scale)
         return limits
 
     def observe(self, row: dict[str, Any]) -> Alarm | None:
         """Takes each step's results in turn."""
         memory, step = self.memory, row["step"]
-        memory.earlier_limits, memory.step = np.array(self._limits()), step
+        memory.earlier_limits, memory.earlier_level, memory.step = (
+            np.array(self._limits()),
+            memory.level,
+            step,
+        )
         if (row["batch_size"], row["seq_len"]) != (memory.batch_size, memory.seq_len):
             memory.batch_size, memory.seq_len = row["batch_size"], row["seq_len"]
             self.settle()
@@ -143,9 +150,8 @@ class Guard:
         """The last step that was followed by enough calm ones."""
         return (self._onset() or self.memory.step + 1) - 1 - self._config.patience
 
-    def _wide(self, loss_scale: float) -> Limits:
+    def _wide(self, level: float, loss_scale: float) -> Limits:
         # Wide layers start with logits that are far from uniform, so the first losses pass in any case.
-        level = self.memory.level
         return Limits(
             -math.inf, max(self._worse_than_guessing, 1.1 * level) if level else math.inf, loss_scale
         )
@@ -153,7 +159,7 @@ class Guard:
     def _limits(self) -> Limits:
         memory = self.memory
         if memory.settling:
-            return self._wide(memory.loss_scale)
+            return self._wide(memory.level, memory.loss_scale)
         spike = max(SPIKE_NOISES * memory.noise, self._margin())
         # Text that repeats itself shows as a collapse, and would spoil the weights as noise does.
         collapse = max(spike, memory.last_loss / 2, 1)
