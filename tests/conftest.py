@@ -12,6 +12,7 @@ from tests.bucket import bucket  # noqa: F401
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # tests spend their time compiling, not computing
@@ -28,6 +29,9 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    hugging_face = tempfile.TemporaryDirectory(prefix="yalm-test-hf-")
+    config.add_cleanup(hugging_face.cleanup)
+    os.environ["HF_HOME"] = hugging_face.name
 
 
 def pytest_runtest_setup(item):

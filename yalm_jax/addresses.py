@@ -1,7 +1,11 @@
 """Folders that are either local or in a bucket, at gs:// or s3://."""
 
+import contextlib
 import importlib.util
 import os
+import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from etils import epath
@@ -40,6 +44,19 @@ def folder_at(address: str | os.PathLike[str]) -> Path:
 
 def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+@contextlib.contextmanager
+def building(target: Path) -> Iterator[Path]:
+    """A hidden local folder that takes the target's name only when it is whole."""
+    target = target.resolve()
+    partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def copy_tree(source: Path, target: Path) -> None:

@@ -7,7 +7,19 @@ import sys
 
 import typer
 
-from yalm_jax.cli import ckpt, data, plan, prepare, report, rollback, train
+from yalm_jax.cli import (
+    ckpt,
+    data,
+    evaluate,
+    export,
+    generate,
+    import_yalm,
+    plan,
+    prepare,
+    report,
+    rollback,
+    train,
+)
 from yalm_jax.cli.advice import advice_for
 from yalm_jax.report.console import LogHandler, messages
 
@@ -23,6 +35,10 @@ app.command()(plan.plan)
 app.command()(train.train)
 app.command()(report.report)
 app.command()(rollback.rollback)
+app.command("eval")(evaluate.evaluate)
+app.command()(generate.generate)
+app.command()(export.export)
+app.command()(import_yalm.import_yalm)
 app.add_typer(data.app, name="data")
 app.add_typer(ckpt.app, name="ckpt")
 

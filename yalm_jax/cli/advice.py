@@ -10,5 +10,8 @@ def advice_for(error: BaseException) -> str | None:
     if isinstance(error, CheckpointError):
         return str(error)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-        return "Out of memory. Lower micro_batch, set model.remat=full, or use more devices."
+        return (
+            "Out of memory. Use more devices. In training, lower micro_batch or set model.remat=full; "
+            "elsewhere, lower --batch-size."
+        )
     return None

@@ -13,7 +13,9 @@ DEFAULT_VOCAB_SIZE = 32_000
 def prepare(
     inputs: Annotated[list[Path], typer.Argument(help="Text files, JSON Lines files, or folders of them.")],
     out: Annotated[str, typer.Option(help="The folder of the new token store, which may be in a bucket.")],
-    tokenizer: Annotated[str | None, typer.Option(help="`bytes`, or a SentencePiece model.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="`bytes`, a SentencePiece model, or a run or model to take it from.")
+    ] = None,
     vocab_size: Annotated[
         int | None,
         typer.Option(help=f"Without --tokenizer: pieces to train.  [default: {DEFAULT_VOCAB_SIZE}]"),

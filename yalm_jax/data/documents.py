@@ -1,6 +1,7 @@
 """Reads documents from text and JSON Lines files, as people really save them."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import json
@@ -8,7 +9,7 @@ import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from yalm_jax.errors import UserError, require
 
@@ -50,14 +51,29 @@ def find_files(inputs: Iterable[Path]) -> list[Path]:
 
 def read_documents(file: Path, field: str = "text") -> Iterator[str]:
     """A text file is one document; a JSON Lines file has one on each line. Blank ones are left out."""
+    if _suffix(file) in JSON_SUFFIXES:
+        documents: Iterable[str] = (text for _, text in read_records(file, field, "--field"))
+    else:
+        with _reading(file) as stream:
+            whole = _checked(stream.read(MAX_DOCUMENT_CHARS + 1), file, first_line=1)
+        documents = [whole.lstrip("\n").rstrip() + "\n"]  # editors differ in how a file ends
+    yield from (text for text in documents if text and not text.isspace())
+
+
+def read_records(file: Path, field: str, flag: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each JSON line, with the text in its `field`. `flag` is how a user chooses another."""
+    with _reading(file) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
+            line = _checked(line, file, number).lstrip("\ufeff").strip()  # joined files keep each part's mark
+            if line:
+                yield _record_of(line, f"{file}, line {number}", field, flag)
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[IO[str]]:
     try:
         with _open_text(file) as stream:
-            if _suffix(file) in JSON_SUFFIXES:
-                documents = _json_documents(stream, file, field)
-            else:
-                whole = _checked(stream.read(MAX_DOCUMENT_CHARS + 1), file, first_line=1)
-                documents = iter([whole.lstrip("\n").rstrip() + "\n"])  # editors differ in how a file ends
-            yield from (text for text in documents if text and not text.isspace())
+            yield stream
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {file}: {error}. Check that the file is whole.") from None
 
@@ -70,14 +86,7 @@ def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
                 yield from _visible_files(child, above | {folder.resolve()}) if child.is_dir() else [child]
 
 
-def _json_documents(stream: IO[str], file: Path, field: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
-        line = _checked(line, file, number).lstrip("\ufeff").strip()  # joined files keep each part's mark
-        if line:
-            yield _text_of(line, f"{file}, line {number}", field)
-
-
-def _text_of(line: str, place: str, field: str) -> str:
+def _record_of(line: str, place: str, field: str, flag: str) -> tuple[dict[str, Any], str]:
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
@@ -89,13 +98,11 @@ def _text_of(line: str, place: str, field: str) -> str:
     names = [field] if field in record else [name for name in record if name.strip().lower() == field.lower()]
     if len(names) != 1:
         present = ", ".join(list(record)[:10]) or "none"
-        raise UserError(
-            f"{place} has no field {field!r}; its fields are: {present}. Choose one with --field."
-        )
+        raise UserError(f"{place} has no field {field!r}; its fields are: {present}. Choose one with {flag}.")
     text = record[names[0]]
     require(isinstance(text, str), f"{place}: the field {field!r} is not a string. Mend or remove the line.")
     require(_first_invalid(text) is None, f"{place} has half of a surrogate pair. Mend or remove the line.")
-    return text
+    return record, text
 
 
 def _checked(text: str, file: Path, first_line: int) -> str:

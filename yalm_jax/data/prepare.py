@@ -1,8 +1,6 @@
 """Turns documents into a token store."""
 
 import math
-import secrets
-import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from yalm_jax.addresses import copy_tree, is_remote, is_vacant
+from yalm_jax.addresses import building, copy_tree, is_remote, is_vacant
 from yalm_jax.data.documents import read_documents
 from yalm_jax.data.store import DESCRIPTION, SPLITS, SplitWriter, TokenStore, write_description
 from yalm_jax.data.tokenizer import Tokenizer
@@ -59,19 +57,13 @@ def prepare(
             ):  # that marks it whole
                 copy_tree(part, out / part.name)
         return TokenStore(out)
-    target = out.resolve()
-    partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
-    partial.mkdir(parents=True)
-    try:
+    with building(target := out.resolve()) as partial:
         writers = {name: SplitWriter(partial / name, tokenizer.vocab_size) for name in SPLITS}
         _fill(
-            writers["train"], writers["validation"], _tokenize(documents, tokenizer), validation, on_progress
+            writers["train"], writers["validation"], tokenize(documents, tokenizer), validation, on_progress
         )
         (partial / tokenizer.file_name).write_bytes(tokenizer.content)
         write_description(partial, writers)
-        partial.replace(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return TokenStore(target)
 
 
@@ -97,7 +89,9 @@ def _fill(
     held_out.flush()
 
 
-def _tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, np.ndarray]]:
+def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, np.ndarray]]:
+    """Each text with its ids, between a begin id and an end id."""
+
     def encode(batch: list[str]) -> Iterator[tuple[str, np.ndarray]]:
         for text, ids in zip(batch, tokenizer.encode(batch), strict=True):
             yield text, np.concatenate([[tokenizer.bos], ids, [tokenizer.eos]], dtype=np.int64)

@@ -3,14 +3,13 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorstore as ts
 
-from yalm_jax.addresses import is_remote
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
+from yalm_jax.zarr import array_spec, new_array_spec
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"
@@ -32,7 +31,7 @@ class Split:
     def __init__(self, folder: Path, size: int, vocab_size: int) -> None:
         self.folder, self.size, self._vocab_size = folder, size, vocab_size
         try:
-            self._array = ts.open(_spec(folder), read=True).result()
+            self._array = ts.open(array_spec(folder), read=True).result()
         except ValueError:
             raise self._damaged("its array cannot be opened") from None
         if self._array.shape != (size,):
@@ -86,9 +85,9 @@ class SplitWriter:
         self.summary = SplitSummary()
         self.max_id = 0
         self._vocab_size = vocab_size
-        self._array = ts.open(
-            _new_spec(folder, "uint16" if vocab_size <= 1 << 16 else "uint32"), create=True
-        ).result()
+        dtype = "uint16" if vocab_size <= 1 << 16 else "uint32"
+        spec = new_array_spec(folder, dtype, [0], [FILE_TOKENS], [CHUNK_TOKENS], compress=True)
+        self._array = ts.open(spec, create=True).result()
         self._buffer = np.empty(FILE_TOKENS, self._array.dtype.numpy_dtype)
         self._written = 0
 
@@ -133,34 +132,3 @@ def require_in_vocabulary(tokens: np.ndarray, vocab_size: int, source: str) -> N
             f"{source} holds the id {outside[0]}, outside the vocabulary of {vocab_size}. "
             "Tokenize the text again with the right tokenizer."
         )
-
-
-def _spec(folder: Path) -> dict[str, Any]:
-    kvstore = {"driver": "file", "path": f"{folder.resolve()}/"} if not is_remote(folder) else _bucket(folder)
-    return {
-        "driver": "zarr3",
-        "kvstore": kvstore,
-        # Zarr would otherwise read a lost file as a run of zeros.
-        "fill_missing_data_reads": False,
-        "store_data_equal_to_fill_value": True,
-    }
-
-
-def _bucket(folder: Path) -> dict[str, Any]:
-    from yalm_jax.excp.storage import kvstore  # it brings Orbax, which is slow to import
-
-    spec, key = kvstore(str(folder))
-    return spec | {"path": f"{key}/"}
-
-
-def _new_spec(folder: Path, dtype: str) -> dict[str, Any]:
-    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}, {"name": "crc32c"}]
-    metadata = {
-        "shape": [0],
-        "data_type": dtype,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [FILE_TOKENS]}},
-        "codecs": [
-            {"name": "sharding_indexed", "configuration": {"chunk_shape": [CHUNK_TOKENS], "codecs": codecs}}
-        ],
-    }
-    return {**_spec(folder), "metadata": metadata}

@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import functools
 import io
 import os
 import re
@@ -9,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 
+from yalm_jax.addresses import folder_at
 from yalm_jax.errors import UserError, require
 
 MAX_MODEL_BYTES = 1 << 28
 MAX_TRAINING_LINE = 1024
 VOCAB_RANGE = range(300, 1_000_001)
-TRAINED_EOS = 2
+TRAINED_BOS, TRAINED_EOS = 1, 2
+"""YaLM's vocabulary has them too."""
 
 
 class ByteTokenizer:
@@ -29,6 +32,9 @@ class ByteTokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
+
+    def count_bytes(self, before: np.ndarray, ids: np.ndarray) -> int:
+        return int((ids < 256).sum())
 
 
 class SentencePieceTokenizer:
@@ -55,15 +61,35 @@ class SentencePieceTokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode([int(token) for token in ids]).replace(self._newline, "\n")
 
+    def count_bytes(self, before: np.ndarray, ids: np.ndarray) -> int:
+        """Of the text that these ids stand for, given the id before each."""
+        inside, first = self._piece_bytes
+        return int(np.where(before == self.bos, first[ids], inside[ids]).sum())
+
+    @functools.cached_property
+    def _piece_bytes(self) -> np.ndarray:
+        """Inside a document, and at its start, where a dummy space is dropped."""
+
+        def sizes(token: int) -> tuple[int, int]:
+            if self._model.is_byte(token) or self._model.is_unknown(token):
+                return 1, 1
+            piece = "" if self._model.is_control(token) else self._model.id_to_piece(token)
+            inside = piece.replace("▁", " ").replace(self._newline, "\n")
+            return len(inside.encode()), len(self.decode([token]).encode())
+
+        return np.array([sizes(token) for token in range(self.vocab_size)]).T
+
 
 Tokenizer = ByteTokenizer | SentencePieceTokenizer
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, or the path of a SentencePiece model."""
+    """`bytes`, the path of a SentencePiece model, or a folder that keeps a tokenizer."""
     if name.lower() == "bytes":
         return ByteTokenizer()
-    file = Path(name).expanduser()
+    file = folder_at(name)
+    if file.is_dir():
+        return load_tokenizer(file)
     require(file.is_file(), f"The tokenizer {name} is not a file. Give `bytes` or a SentencePiece model.")
     return _read_model(file)
 
@@ -75,15 +101,25 @@ def _read_model(file: Path) -> SentencePieceTokenizer:
     return SentencePieceTokenizer(content, str(file))
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """The tokenizer that a token store or a run keeps."""
+def find_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer that a token store, a run or a model keeps."""
     if (folder / ByteTokenizer.file_name).exists():
         return ByteTokenizer()
     model = folder / SentencePieceTokenizer.file_name
+    return _read_model(model) if model.exists() else None
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if tokenizer := find_tokenizer(folder):
+        return tokenizer
+    raise UserError(f"{folder} has lost its tokenizer. Copy tokenizer.model or tokenizer.bytes back into it.")
+
+
+def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
     require(
-        model.exists(), f"{folder} has lost its tokenizer. Copy {model.name} or tokenizer.bytes back into it."
+        tokenizer.vocab_size <= vocab_size,
+        f"{source} has {tokenizer.vocab_size} ids, but the model only {vocab_size}. It is another model's.",
     )
-    return _read_model(model)
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:

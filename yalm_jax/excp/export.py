@@ -1,7 +1,7 @@
 """From a chain to stock Orbax or safetensors."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +11,32 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 
 from yalm_jax.excp import storage, trees
-from yalm_jax.excp.errors import CheckpointError, DamagedError
+from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.reader import Checkpoint
 from yalm_jax.excp.restore import restore_checkpoint
-from yalm_jax.excp.verify import explain
+from yalm_jax.excp.verify import explained
 
 
-def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
-    """Each checkpoint's state and kind. Given in order, each is decoded from the one before."""
+def follow(directories: Sequence[str]) -> Iterator[Checkpoint]:
+    """Given in order, each checkpoint is decoded from the one before."""
     shortcut: tuple[str, dict[trees.Path, np.ndarray]] = ("", {})
-    directories = list(directories)
     for directory in directories:
-        try:
+        with explained(directory):
             checkpoint = Checkpoint(directory)
             checkpoint.shortcut = shortcut
-            with jax.default_device(jax.devices("cpu")[0]):
-                state = restore_checkpoint(checkpoint, None, weights_only)
+            yield checkpoint
             if directory != directories[-1]:
                 weights = [
                     path for path, leaf in checkpoint.manifest.arrays().items() if leaf.role == "weight"
                 ]
                 shortcut = checkpoint.manifest.id, {path: checkpoint.reference(path) for path in weights}
-        except DamagedError as error:
-            raise explain(error, directory) from None
+
+
+def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
+    """Each checkpoint's state and kind."""
+    for checkpoint in follow(list(directories)):
+        with explained(checkpoint.directory), jax.default_device(jax.devices("cpu")[0]):
+            state = restore_checkpoint(checkpoint, None, weights_only)
         yield state, checkpoint.manifest.kind
 
 

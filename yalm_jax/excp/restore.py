@@ -60,12 +60,12 @@ def restore_checkpoint(checkpoint: Checkpoint, target: Any, weights_only: bool) 
     keyed, structure = jax.tree.flatten_with_path(target)
     wanted = [(trees.path_of(keys), leaf) for keys, leaf in keyed]
     for path, leaf in wanted:  # all of them before any slow decoding
-        _require_match(checkpoint, path, leaf)
+        require_match(checkpoint, path, leaf)
     restored = [_restore_leaf(checkpoint, path, leaf) if path in weights else None for path, leaf in wanted]
     return jax.tree.unflatten(structure, restored)
 
 
-def _require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None:
+def require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None:
     name, leaves = trees.show(path), checkpoint.manifest.leaves
     if path not in leaves:
         nearest = difflib.get_close_matches(name, [trees.show(stored) for stored in leaves], 1, 0)
@@ -106,7 +106,7 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
             raise CheckpointError(
                 f"{trees.show(path)} is {leaf}, which the target's {target.dtype} cannot hold."
             )
-        return _assemble((), sharding, lambda _: number) if sharding else jax.device_put(number)
+        return assemble((), sharding, lambda _: number) if sharding else jax.device_put(number)
 
     dtype = leaf.dtype if leaf.container == "key" else getattr(target, "dtype", leaf.dtype)
 
@@ -115,12 +115,12 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
 
     if leaf.container == "key":
         with jax.set_mesh(None):  # a key may have been made before the caller's mesh
-            data: Any = read() if sharding is None else _assemble(leaf.shape, sharding, read)
+            data: Any = read() if sharding is None else assemble(leaf.shape, sharding, read)
             return jax.random.wrap_key_data(data, impl=leaf.key_impl)
     # JAX would silently narrow a 64-bit array unless it is told to keep them.
     fits_jax = jax.dtypes.canonicalize_dtype(dtype) == dtype
     if sharding is not None and fits_jax:
-        return _assemble(leaf.shape, sharding, read)
+        return assemble(leaf.shape, sharding, read)
     wants_jax = isinstance(target, jax.ShapeDtypeStruct) or (
         leaf.container == "jax" and not trees.is_array(target)
     )
@@ -129,7 +129,7 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
     return read()[()] if leaf.container == "scalar" else read()
 
 
-def _assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
+def assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
     """Decodes this process's shards together, since one stored piece may reach into all of them."""
     indices = sharding.addressable_devices_indices_map(shape).values()
     shards = {boxes.from_slices(index or (), shape) for index in indices}

@@ -1,6 +1,8 @@
 """Checks stored bytes against their checksums, without decoding them."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from yalm_jax.excp import folder, pieces, storage
 from yalm_jax.excp.errors import CheckpointError, DamagedError
@@ -38,6 +40,14 @@ def identify(address: str) -> object:
         return address
     status = os.stat(address)
     return status.st_dev, status.st_ino
+
+
+@contextlib.contextmanager
+def explained(directory: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise explain(error, directory) from None
 
 
 def explain(error: DamagedError, directory: str) -> DamagedError:

@@ -1,8 +1,7 @@
-"""A trained model from a run folder."""
+"""A trained or imported model, ready to run."""
 
-import dataclasses
-import logging
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,54 +9,68 @@ import numpy as np
 
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
-from yalm_jax.model.precision import DTYPES, Compute, Precision
-from yalm_jax.model.transformer import Params, YaLM
-from yalm_jax.parallel.layout import Layout
-from yalm_jax.parallel.mesh import MeshConfig, build_mesh
-from yalm_jax.train.checkpoints import CHAIN, EXACT, restore_item
-from yalm_jax.train.run_folder import RunFolder
-
-log = logging.getLogger(__name__)
+from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
+from yalm_jax.infer.placed import Placed
+from yalm_jax.train.saved import Saved
 
 
 class Model:
     """Maps token ids [rows, length] or [length] to fp32 logits with one more dimension."""
 
-    def __init__(self, architecture: YaLM, params: Params, step: int, kind: str) -> None:
-        self.step = step
-        self.kind = kind
+    def __init__(self, placed: Placed) -> None:
+        self._placed, self._generator = placed, Generator(placed)
+        self._forward = jax.jit(lambda params, tokens: placed.model.bind(params)(tokens))
+
+    @property
+    def step(self) -> int:
+        return self._placed.step
+
+    @property
+    def kind(self) -> str:
         """What the weights came from: exact, key or delta."""
-        self._params, self._vocab_size = params, architecture.config.vocab_size
-        self._forward = jax.jit(lambda params, tokens: architecture.bind(params)(tokens))
+        return self._placed.kind
 
     def __call__(self, tokens: Any) -> jax.Array:
         if not isinstance(tokens, jax.core.Tracer):
             tokens = np.asarray(tokens)
             well_formed = tokens.ndim in (1, 2) and tokens.size and np.issubdtype(tokens.dtype, np.integer)
             require(well_formed, "Give the model integer token ids of shape [rows, length] or [length].")
-            require_in_vocabulary(tokens, self._vocab_size, "The input")
-        logits = self._forward(self._params, tokens.reshape(-1, tokens.shape[-1]).astype(np.int32))
+            require_in_vocabulary(tokens, self._placed.model.config.vocab_size, "The input")
+        logits = self._forward(self._placed.params, tokens.reshape(-1, tokens.shape[-1]).astype(np.int32))
         return logits.reshape(*tokens.shape, -1)
 
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt, from the one that begins a document on."""
+        return self._placed.encode(text)
 
-def load(path: str | os.PathLike[str], step: int | None = None, precision: Precision = "bf16") -> Model:
-    """Loads a step of a run, by default the newest, onto one device. It prefers the exact tier."""
-    require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
-    folder = RunFolder(path)
-    config = dataclasses.replace(folder.read_config().model, attention="xla", scan=True, remat="none")
-    steps = folder.steps()
-    require(steps, f"{folder.address} has no checkpoint yet.")
-    step = max(steps) if step is None else step
-    require(step in steps, f"{folder.address} has no step {step}. `yalm ckpt ls` lists those that it has.")
+    def decode(self, ids: Sequence[int]) -> str:
+        tokenizer = self._placed.require_tokenizer()
+        require_in_vocabulary(np.asarray(ids), tokenizer.vocab_size, "The input")
+        return tokenizer.decode(np.asarray(ids).tolist())
 
-    compute = Compute(Layout(build_mesh(MeshConfig(), jax.local_devices()[:1])), precision)
-    architecture = YaLM(config, compute)
-    target = jax.tree.map(
-        lambda spec: jax.ShapeDtypeStruct(
-            spec.shape, compute.dtype if spec.is_matrix else np.float32, sharding=compute.layout.sharding(())
-        ),
-        architecture.specs(),
-    )
-    state, kind = restore_item(steps[step], EXACT if steps[step].has(EXACT) else CHAIN, {"params": target})
-    log.info("Loaded step %d of %s (%s).", step, folder.address, kind)
-    return Model(architecture, state["params"], step, kind)
+    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
+        """A prompt is text or token ids. The options are the flags of `yalm generate`, such as top_p=0.9."""
+        require(not isinstance(prompts, str), "Give a list of prompts, even if there is only one.")
+        return list(self._generator.complete(prompts, Settings(**options)))
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The continuation of one prompt, in pieces as they come."""
+        return self._generator.stream(prompt, Settings(**options))
+
+
+def load(
+    path: str | os.PathLike[str],
+    step: int | None = None,
+    precision: str = "bf16",
+    *,
+    mesh: Mapping[str, int] | None = None,
+    vocab_file: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Loads a model folder or a step of a run, by default the newest. It prefers the exact tier.
+
+    Without a `mesh`, such as {"tensor": 8}, it takes one device.
+    """
+    saved = Saved(path)
+    placed = Placed(saved, precision, mesh, vocab_file)
+    placed.fill(saved.weights(step))
+    return Model(placed)

@@ -24,11 +24,15 @@ LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
 log = logging.getLogger(__name__)
 
 
-def rotate(x: jax.Array) -> jax.Array:
-    """Turns channel i with channel i + d/2 by an angle that grows with the position."""
-    length, half = x.shape[1], x.shape[-1] // 2
+def rotate(x: jax.Array, positions: jax.Array | None = None, length: int | None = None) -> jax.Array:
+    """Turns channel i with channel i + d/2 by an angle that grows with the position.
+
+    Positions count from 0, unless each token is given its own, below `length`.
+    """
+    length, half = length or x.shape[1], x.shape[-1] // 2
     angles = np.arange(length)[:, None, None, None] * ROTARY_BASE ** (-np.arange(half) / half)
-    cos, signed_sin = np.cos(angles).astype(np.float32), (np.sin(angles) * [[-1], [1]]).astype(np.float32)
+    tables = np.cos(angles).astype(np.float32), (np.sin(angles) * [[-1], [1]]).astype(np.float32)
+    cos, signed_sin = (table if positions is None else jnp.asarray(table)[positions] for table in tables)
     halves = x.reshape(*x.shape[:-1], 2, half).astype(jnp.float32)
     return (halves * cos + jnp.flip(halves, -2) * signed_sin).astype(x.dtype).reshape(x.shape)
 

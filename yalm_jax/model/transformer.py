@@ -49,13 +49,28 @@ class Block(nnx.Module):
         compute: Compute,
         key: jax.Array | None,
     ) -> tuple[jax.Array, Readings]:
-        config, constrain = self.config, compute.layout.constrain
-        weights_key, attention_key, ffn_key = _split_key(key, 3)
+        weights_key, *branch_keys = _split_key(key, 3)
+        qkv = self.project(normed_BTH, compute)
+        mixed, logits = attend(qkv, documents_BT, self.config, compute, weights_key)
+        activations = self.finish(stream_BTH, mixed, compute, *branch_keys)
+        return activations["stream"], read_block(compute.thermometer_stride, logits, **activations)
 
+    def project(self, normed_BTH: jax.Array, compute: Compute) -> jax.Array:
+        """Queries, keys and values, as [B, T, heads, 3 x channels]."""
         with jax.named_scope("qkv"):
-            qkv = constrain(self.qkv(normed_BTH, compute), ("batch", "sequence", "heads"))
-        by_head = qkv.reshape(*qkv.shape[:2], config.heads, -1)
-        mixed, logits = attend(by_head, documents_BT, config, compute, weights_key)
+            qkv = compute.layout.constrain(self.qkv(normed_BTH, compute), ("batch", "sequence", "heads"))
+        return qkv.reshape(*qkv.shape[:2], self.config.heads, -1)
+
+    def finish(
+        self,
+        stream_BTH: jax.Array,
+        mixed: jax.Array,
+        compute: Compute,
+        attention_key: jax.Array | None = None,
+        ffn_key: jax.Array | None = None,
+    ) -> dict[str, jax.Array]:
+        """From the attention's result on: both branches' outputs, and the stream with them added."""
+        config, constrain = self.config, compute.layout.constrain
         with jax.named_scope("attention_out"):
             mixed = constrain(mixed.reshape(stream_BTH.shape), ("batch", "sequence", "heads"))
             attended_BTH = constrain(self.attention_out(mixed, compute), STREAM_AXES)
@@ -67,8 +82,7 @@ class Block(nnx.Module):
             gated = constrain(gated, ("batch", "sequence", "ffn"))
             fed_BTH = constrain(self.ffn_out(gated, compute), STREAM_AXES)
             stream_BTH += dropout(fed_BTH, config.dropout, ffn_key)
-        activations = {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
-        return stream_BTH, read_block(compute.thermometer_stride, logits, **activations)
+        return {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
 
 
 class YaLM(nnx.Module):
@@ -99,8 +113,11 @@ class YaLM(nnx.Module):
         return nnx.merge(graph, state)
 
     def __call__(self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None) -> jax.Array:
+        return self.logits(self.features(tokens_BT, documents_BT)[0])
+
+    def logits(self, features_BTE: jax.Array) -> jax.Array:
         table, bias = fetch_output_layer(self.embedding.get_value(), self.vocab_bias[...], self.compute)
-        return output_logits(self.features(tokens_BT, documents_BT)[0], table, bias, self.compute)
+        return output_logits(features_BTE, table, bias, self.compute)
 
     def loss(
         self,
@@ -127,18 +144,25 @@ class YaLM(nnx.Module):
         self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None, key: jax.Array | None = None
     ) -> tuple[jax.Array, Readings]:
         """Everything up to the tied output layer."""
-        config, compute = self.config, self.compute
         embedding_key, blocks_key = _split_key(key, 2)
-        with jax.named_scope("embedding"):
-            embedded_BTE = lookup(compute, self.embedding.get_value(), tokens_BT)
-            embedded_BTE = dropout(embedded_BTE, config.dropout, embedding_key)
-            embedded_BTE = self.embedding_norm(embedded_BTE, compute, jnp.float32)
-            stream_BTH = jnp.pad(embedded_BTE, ((0, 0), (0, 0), (0, config.hidden - config.embed)))
-        stream_BTH, readings = self._run_blocks(stream_BTH, documents_BT, blocks_key)
-        with jax.named_scope("head"):
-            normed_BTH = _layer_of(self.stream_norms, -1)(stream_BTH, compute)
-            projected_BTE = compute.layout.constrain(self.head(normed_BTH, compute), STREAM_AXES)
-            return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute), readings
+        stream_BTH, readings = self._run_blocks(
+            self.embed(tokens_BT, embedding_key), documents_BT, blocks_key
+        )
+        return self.read_out(stream_BTH), readings
+
+    @jax.named_scope("embedding")
+    def embed(self, tokens_BT: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        config, compute = self.config, self.compute
+        embedded_BTE = dropout(lookup(compute, self.embedding.get_value(), tokens_BT), config.dropout, key)
+        embedded_BTE = self.embedding_norm(embedded_BTE, compute, jnp.float32)
+        return jnp.pad(embedded_BTE, ((0, 0), (0, 0), (0, config.hidden - config.embed)))
+
+    @jax.named_scope("head")
+    def read_out(self, stream_BTH: jax.Array) -> jax.Array:
+        compute = self.compute
+        normed_BTH = layer_of(self.stream_norms, -1)(stream_BTH, compute)
+        projected_BTE = compute.layout.constrain(self.head(normed_BTH, compute), STREAM_AXES)
+        return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute)
 
     def _run_blocks(
         self, stream_BTH: jax.Array, documents_BT: jax.Array | None, key: jax.Array | None
@@ -162,7 +186,7 @@ class YaLM(nnx.Module):
             return jax.lax.scan(run_layer, stream_BTH, (self.blocks, norms, jnp.arange(config.layers)))
         run_layer, readings = jax.jit(run_layer), []  # so that it is traced once, not once a layer
         for index in range(config.layers):
-            layer = _layer_of(self.blocks, index), _layer_of(self.stream_norms, index - 1), index
+            layer = layer_of(self.blocks, index), layer_of(self.stream_norms, index - 1), index
             stream_BTH, reading = run_layer(stream_BTH, layer)
             readings.append(reading)
         return stream_BTH, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
@@ -180,7 +204,7 @@ def _for_matmul(normed: jax.Array, compute: Compute) -> jax.Array:
     )
 
 
-def _layer_of(module: Any, index: int) -> Any:
+def layer_of(module: Any, index: int) -> Any:
     """A stack is an array, or in an unrolled working copy a list."""
     return jax.tree.map(lambda stack: stack[index], module, is_leaf=lambda node: isinstance(node, list))
 

@@ -8,13 +8,12 @@ from rich.filesize import decimal
 
 from yalm_jax.excp.inventory import take_inventory
 from yalm_jax.infer.load import load
-from yalm_jax.infer.sample import sample_text
 from yalm_jax.report.console import new_table, printable, results
 from yalm_jax.train.checkpoints import CHAIN, restore_item
 from yalm_jax.train.loop import Run
 
 PROMPT = "def read_config(path):\n"
-SAMPLE_TOKENS = 100
+SAMPLE_TOKENS, TEMPERATURE = 100, 0.7
 
 
 def show_run(run: Run) -> None:
@@ -43,8 +42,8 @@ def show_run(run: Run) -> None:
     )
 
     model = load(run.folder.address, precision=run.config.precision)
-    text = sample_text(model, run.store.tokenizer, PROMPT, run.config.seq_len, SAMPLE_TOKENS)
-    results.print(f"\nGenerated text:\n\n{printable(text)}")
+    (sample,) = model.generate([PROMPT], temperature=TEMPERATURE, out_seq_length=SAMPLE_TOKENS)
+    results.print(f"\nGenerated text:\n\n{printable(sample.error or PROMPT + str(sample.text))}")
 
 
 def stock_bytes(run: Run) -> int:

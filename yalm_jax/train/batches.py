@@ -28,6 +28,12 @@ class Batch(NamedTuple):
     """Each token's document, counted within its row, if documents are masked."""
 
 
+def number_documents(inputs: np.ndarray, live: np.ndarray, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's `live` and `documents`. Nothing is predicted from a document's end."""
+    ends = inputs == end
+    return live & ~ends, ends.cumsum(-1, np.int32) - ends
+
+
 class Batcher:
     """A device takes `micro_tokens` at a time. With `end_of_document`, documents are kept apart."""
 
@@ -82,8 +88,7 @@ class Batcher:
         numbers = np.flatnonzero(wanted.reshape(-1)[: shape.batch_size])
         own = Batch(*read(numbers))
         if self._end is not None:
-            ends = own.inputs == self._end
-            own = own._replace(live=own.live & ~ends, documents=ends.cumsum(-1, np.int32) - ends)
+            own = Batch(own.inputs, own.targets, *number_documents(own.inputs, own.live, self._end))
 
         def distribute(values: np.ndarray) -> jax.Array:
             whole = np.zeros((count * rows, shape.seq_len), values.dtype)

@@ -40,9 +40,7 @@ class Blueprint:
         model = dataclasses.replace(config.model, scan=config.model.scan or self.gathers_layers)
         self.config = dataclasses.replace(config, model=model)
         self.shapes = [*config.stages().shapes(1, config.steps), config.stages().final]
-        self.layout.require_divisible_heads(config.model.heads)
-        for path, spec in jax.tree.leaves_with_path(self.specs):
-            self.layout.require_divisible(f"The model's {tensor_name(path)}", spec.shape, spec.axes)
+        require_divisible_model(self.layout, config.model)
         for shape in self.shapes:
             what = f"A batch with batch_size={shape.batch_size} and seq_len={shape.seq_len}"
             self.layout.require_divisible(what, shape, ("batch", "stream"))
@@ -62,6 +60,16 @@ class Blueprint:
 
     def sizes(self, spec: ParamSpec) -> Sizes:
         return _sizes(self.layout, spec)
+
+
+def require_divisible_model(layout: Layout, config: ModelConfig) -> None:
+    layout.require_divisible_heads(config.heads)
+    for name, spec in named_specs(config).items():
+        layout.require_divisible(f"The model's {name}", spec.shape, spec.axes)
+
+
+def named_specs(config: ModelConfig) -> dict[str, ParamSpec]:
+    return {tensor_name(path): spec for path, spec in jax.tree.leaves_with_path(model_specs(config))}
 
 
 @functools.lru_cache(1024)

@@ -40,6 +40,19 @@ class DataConfig:
             f"data.stdlib_vocab must be 0, or from {VOCAB_RANGE[0]} to {VOCAB_RANGE[-1]}.",
         )
 
+    @property
+    def stdlib_folder(self) -> str:
+        return f"stdlib-{self.stdlib_chars}-{self.stdlib_vocab}"
+
+
+@dataclasses.dataclass(frozen=True)
+class InitConfig:
+    path: str | None = None
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")
+
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig:
@@ -127,6 +140,7 @@ class Config:
     showcase: bool = False
     cpu_devices: int | None = None
     model: ModelConfig = ModelConfig()
+    init: InitConfig = InitConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     data: DataConfig = DataConfig()
     mesh: MeshConfig = MeshConfig()
@@ -156,7 +170,11 @@ class Config:
         )
         require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
         require(self.steps <= MAX_STEPS, f"steps must be at most {MAX_STEPS}, not {self.steps}.")
-        for key, path in (("run_dir", self.run_dir), ("data.path", self.data.path)):
+        for key, path in (
+            ("run_dir", self.run_dir),
+            ("data.path", self.data.path),
+            ("init.path", self.init.path),
+        ):
             require_known(key, path or "")
         self.stages()
 

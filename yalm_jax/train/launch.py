@@ -12,6 +12,7 @@ from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
 from yalm_jax.excp import processes
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
 from yalm_jax.train.config import Config
+from yalm_jax.train.fine_tuning import with_checked_start
 from yalm_jax.train.loop import Run
 from yalm_jax.train.memory import fit_micro_batch
 from yalm_jax.train.run_folder import RunFolder
@@ -32,6 +33,7 @@ def open_run(config: Config) -> Iterator[Run]:
     mesh = build_mesh(config.mesh)
     folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
     tokenizer = store.tokenizer if store else None if config.data.stdlib_vocab else ByteTokenizer()
+    config = with_checked_start(config, folder, tokenizer)
     build = functools.partial(
         Programs, mesh=mesh, end_of_document=tokenizer.eos if tokenizer else TRAINED_EOS
     )

@@ -18,6 +18,7 @@ from yalm_jax.train.batches import Batch
 from yalm_jax.train.checkpoints import Saver, restore_newest
 from yalm_jax.train.config import Config
 from yalm_jax.train.curriculum import Shape
+from yalm_jax.train.fine_tuning import first_state
 from yalm_jax.train.guard import Alarm, Guard, Limits, Memory
 from yalm_jax.train.metrics import MetricsWriter, Row
 from yalm_jax.train.profile import Profiler
@@ -224,7 +225,7 @@ class Run:
         processes.anywhere(False)
         blank = _counters(Progress(), Memory.new(config.model.layers))
         restored = restore_newest(self.folder, config.checkpoint, self.programs.abstract_state | blank)
-        self.state, self._restored_kind = restored or (self.programs.initial_state() | blank, None)
+        self.state, self._restored_kind = restored or (first_state(self.programs) | blank, None)
         self.progress, memory = Progress(**self.state.pop("progress")), Memory(**self.state.pop("guard"))
         self._guard = Guard(config.guard, memory, config.model.vocab_size)
         is_lossy = self._restored_kind in ("key", "delta")
@@ -261,7 +262,8 @@ class Run:
 
     def _new_chain(self) -> excp.Chain:
         options = self.config.checkpoint
-        initial = {"params": self.programs.initial_params} if self.progress.step == 0 else None
+        is_seeded = self.progress.step == 0 and self.config.init.path is None
+        initial = {"params": self.programs.initial_params} if is_seeded else None
         return excp.Chain(
             options.codec,
             bits=options.bits,

@@ -122,11 +122,11 @@ def fit_micro_batch(whole: Programs, build: Callable[[Config], Programs]) -> Pro
     return fitting
 
 
-def device_memory(mesh: jax.sharding.Mesh) -> int:
+def device_memory(mesh: jax.sharding.Mesh, host_share: float = HOST_SHARE) -> int:
     if stats := mesh.local_devices[0].memory_stats():
         return stats["bytes_limit"]
     return int(
-        HOST_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(mesh.local_devices)
+        host_share * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(mesh.local_devices)
     )
 
 

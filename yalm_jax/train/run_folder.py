@@ -20,8 +20,15 @@ from yalm_jax.train.config import Config
 from yalm_jax.train.config_file import dump_config, flatten_config, load_config
 from yalm_jax.train.ledger import Ledger, read_ledger
 
-FIXED_KEYS = (*(f"model.{key}" for key in SHAPE_KEYS), "optimizer.name", "seed", "seq_len")
-"""The stored state depends on the first two kinds, and the order of the data on the last two."""
+FIXED_KEYS = (
+    *(f"model.{key}" for key in SHAPE_KEYS),
+    "optimizer.name",
+    "seed",
+    "seq_len",
+    "init.path",
+    "init.step",
+)
+"""The stored state, the order of the data, and what a rollback to step 0 finds depend on these."""
 ABANDONED = "abandoned"
 
 

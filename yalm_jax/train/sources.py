@@ -57,7 +57,7 @@ def with_known_vocabulary(config: Config) -> Config:
 
 
 def stdlib_store(data: DataConfig, run_dir: Path) -> TokenStore:
-    folder = run_dir / f"stdlib-{data.stdlib_chars}-{data.stdlib_vocab}"
+    folder = run_dir / data.stdlib_folder
     if folder.exists():
         return TokenStore(folder)
     log.info("Tokenizing the source of the Python standard library.")

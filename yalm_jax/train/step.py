@@ -78,6 +78,8 @@ class Programs(Blueprint):
         )
         self.initial_state: Callable[[], State] = jax.jit(self._initialize, out_shardings=self._shardings)
         """Each device draws only its own shards."""
+        self.state_around = jax.jit(self._around, donate_argnums=0, out_shardings=self._shardings)
+        """The state of a run that starts from these weights."""
 
     def place_controls(self, controls: Controls = Controls()) -> jax.Array:  # noqa: B008
         row = np.array([controls], np.float32)
@@ -163,7 +165,9 @@ class Programs(Blueprint):
         def draw(initial: excp.Normal | float, spec: ParamSpec) -> jax.Array:
             return initial(spec.shape) if callable(initial) else jnp.full(spec.shape, initial, jnp.float32)
 
-        params = jax.tree.map(draw, self.initial_params, self.specs)
+        return self._around(jax.tree.map(draw, self.initial_params, self.specs))
+
+    def _around(self, params: Params) -> State:
         return {"params": params, "opt_state": self.optimizer.init(params)}
 
     def _initial_value(self, path: Any, spec: ParamSpec) -> excp.Normal | float:

@@ -1,0 +1,99 @@
+import json
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import log_softmax
+
+import yalm_jax
+from tests.helpers import json_lines
+from yalm_jax.excp import codings
+from yalm_jax.infer.evaluate import _batches
+
+pytestmark = pytest.mark.xdist_group("infer")
+
+TEXTS = ["Привет, мир!\nОдин, два", " Return the number of lines.\n\n", "x = 1 ✓"] * 2
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (file := tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    return file
+
+
+@pytest.mark.parametrize("options", ["--batch-size=5", "--batch-size=3 --mesh=fsdp=2,context=2"])
+def test_every_token_of_a_text_counts_once(yalm, case_b, model_b, text_file, options):
+    ids, length = np.concatenate([[*model_b.encode(text), 2] for text in TEXTS]), 11
+    count = len(ids) - 1
+    rows = np.pad(ids[:-1], (0, -count % length)).reshape(-1, length)
+    logits = np.asarray(model_b(rows), np.float64).reshape(rows.size, -1)
+    nats = -log_softmax(logits, -1)[np.arange(count), ids[1:]].sum()
+    size = len("".join(TEXTS).encode())
+    result = json.loads(
+        yalm("eval", case_b, text_file, f"--seq-length={length}", *options.split(), "--json").out
+    )
+    assert (result["tokens"], result["bytes"]) == (count, size)
+    assert [result[name] for name in ("loss", "perplexity", "bits_per_byte")] == pytest.approx(
+        [nats / count, math.exp(nats / count), nats / math.log(2) / size], rel=1e-5
+    )
+
+
+def test_a_store_has_the_bytes_of_its_text_and_another_tokenizers_is_refused(
+    yalm, case_b, text_file, tmp_path
+):
+    yalm("prepare", text_file, "--tokenizer", case_b, "--out", tmp_path / "same")
+    splits = [
+        next(yalm_jax.evaluate(case_b, tmp_path / "same", split=s, seq_length=11, batch_size=5))
+        for s in ("train", "validation")
+    ]
+    # The held-out tokens are the last text's final character and its end, and the first of them is no target.
+    assert sum(one.bytes for one in splits) == len("".join(TEXTS).encode()) - 1
+    yalm("prepare", text_file, "--tokenizer=bytes", "--out", tmp_path / "other")
+    assert "another tokenizer" in yalm("eval", case_b, tmp_path / "other", code=1).err
+
+
+def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm, run):
+    def decodes(*options):
+        with mock.patch.object(codings, "add_decoded", wraps=codings.add_decoded) as decode:
+            rows = list(map(json.loads, yalm("eval", run, "--json", *options).out.splitlines()))
+        return rows, decode.call_count
+
+    walked, in_a_walk = decodes("--steps=all")
+    (alone,), for_two_links = decodes("--step=8")
+    assert [(row["step"], row["kind"]) for row in walked] == [(4, "delta"), (8, "delta"), (12, "exact")]
+    assert alone == walked[1]
+    assert 0 < in_a_walk <= 2 * for_two_links  # each link once for itself, and once for its child
+    true = [row["val_loss"] for row in json_lines(run / "metrics.jsonl") if "val_loss" in row]
+    assert walked[-1]["loss"] == pytest.approx(true[-1], rel=1e-5)
+    assert [row["loss"] for row in walked] == pytest.approx(true, rel=0.02)
+
+
+@given(
+    st.lists(st.integers(0, 20), max_size=8),
+    st.integers(1, 3),
+    st.integers(1, 5),
+    st.none() | st.integers(1, 60),
+)
+def test_batches_hold_each_pair_of_neighbours_once(sizes, rows, length, most):
+    pieces = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1].astype(int))
+    batches = _batches(iter(pieces), (rows, length), most)
+    pairs = [
+        pair for inputs, targets, live in batches for pair in zip(inputs[live], targets[live], strict=True)
+    ]
+    assert pairs == [(n, n + 1) for n in range(sum(sizes) - 1)][:most]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "no data of its own"),
+        ("missing.txt", "does not exist"),
+        ("--steps=1:5", "--steps takes"),
+        ("--limit=2", "need --tasks"),
+    ],
+)
+def test_refusals(yalm, case_b, arguments, message):
+    assert message in yalm("eval", case_b, *arguments.split(), code=1).err

@@ -1,0 +1,81 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from yalm_jax.cli.model_options import BatchSize, Mesh, Precision, Step, VocabFile, parse_mesh
+from yalm_jax.errors import require
+
+MAX_SAMPLES = 10_000_000
+
+
+def generate(
+    model: Annotated[
+        str | None, typer.Argument(help="A run folder, or a model from `yalm import-yalm`.")
+    ] = None,
+    load: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
+    step: Step = None,
+    prompt: Annotated[str | None, typer.Option(help="Continue this text, and print it.")] = None,
+    sample_input_file: Annotated[Path | None, typer.Option(help="Continue each of these JSON lines.")] = None,
+    sample_output_file: Annotated[
+        Path | None, typer.Option(help="For their rows.  [default: INPUT.out]")
+    ] = None,
+    sample_context_field: Annotated[str, typer.Option(help="The field that holds the prompt.")] = "prefix",
+    sample_generated_field: Annotated[str, typer.Option(help="The field for the continuation.")] = "suffix",
+    num_samples: Annotated[int, typer.Option(help="Write this many texts, with no prompt.")] = 0,
+    genfile: Annotated[Path | None, typer.Option(help="For their rows.  [default: standard output]")] = None,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Always take the most likely token.")] = False,
+    temperature: Annotated[float, typer.Option(help="Divides the logits.")] = 1.0,
+    top_k: Annotated[int, typer.Option("--top-k", "--top_k", help="Keep this many tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[
+        float, typer.Option("--top-p", "--top_p", help="Keep this much probability; 0 keeps all.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(help="Of the random draws.")] = 1234,
+    seq_length: Annotated[
+        int | None, typer.Option(help="The most tokens, with the prompt's.  [default: the model's]")
+    ] = None,
+    out_seq_length: Annotated[int, typer.Option(help="The most new tokens.")] = 1024,
+    recompute: Annotated[bool, typer.Option("--recompute", help="Do not cache keys and values.")] = False,
+    batch_size: BatchSize = 8,
+    precision: Precision = "auto",
+    mesh: Mesh = None,
+    vocab_file: VocabFile = None,
+) -> None:
+    """Generate text. Without a prompt, a file or a number of samples, it asks for prompts."""
+    require((model is None) != (load is None), "Name one model, either first or with --load.")
+    require(
+        0 <= num_samples <= MAX_SAMPLES, f"--num-samples must be from 0 to {MAX_SAMPLES}, not {num_samples}."
+    )
+    require(
+        (prompt is not None) + (sample_input_file is not None) + (num_samples > 0) <= 1,
+        "Give only one of --prompt, --sample-input-file and --num-samples.",
+    )
+    require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
+    require(num_samples or not genfile, "--genfile needs --num-samples.")
+    from yalm_jax.infer import modes
+    from yalm_jax.infer.generate import Generator, Settings
+    from yalm_jax.infer.placed import Placed
+    from yalm_jax.parallel.compiler import use_compilation_cache
+    from yalm_jax.train.saved import Saved
+
+    settings = Settings(
+        greedy, temperature, top_k, top_p, seed, seq_length, out_seq_length, batch_size, recompute
+    )
+    use_compilation_cache()
+    saved = Saved(str(model or load))
+    weights, placed = saved.weights(step), Placed(saved, precision, parse_mesh(mesh), vocab_file)
+    placed.require_tokenizer()
+
+    def ready() -> Generator:  # as late as may be, since a large model takes minutes to load
+        placed.fill(weights)
+        return Generator(placed)
+
+    if sample_input_file:
+        fields = sample_context_field, sample_generated_field
+        modes.continue_file(ready, settings, sample_input_file, sample_output_file, *fields)
+    elif num_samples:
+        modes.write_samples(ready, settings, num_samples, genfile)
+    elif prompt is not None:
+        modes.show_continuation(ready(), settings, prompt)
+    else:
+        modes.converse(ready(), settings)

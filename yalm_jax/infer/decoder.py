@@ -1,0 +1,109 @@
+"""The decode loop, which runs on the devices from the first new token to the last."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yalm_jax.data.tokenizer import TRAINED_EOS
+from yalm_jax.infer.placed import Placed
+from yalm_jax.infer.sampling import Sampling
+from yalm_jax.model.decoding import Cache, extend, prefill
+from yalm_jax.model.transformer import Params
+
+MIN_BUCKET = 16
+
+
+class Request(NamedTuple):
+    number: int
+    """It decides the random draws, so that the batch does not."""
+    prompt: Sequence[int]
+    limit: int
+    """On the prompt and the new tokens together."""
+
+
+class Rows(NamedTuple):
+    tokens: Any
+    """[rows, slots]. Each row is filled from the left."""
+    lengths: Any
+    limits: Any
+    numbers: Any
+    broken: Any
+    """Whether a row has met logits that are not finite."""
+
+
+def bucket(length: int, most: int) -> int:
+    """Few lengths, so few compilations."""
+    return min(most, max(MIN_BUCKET, 1 << (length - 1).bit_length()))
+
+
+class Decoder:
+    def __init__(self, placed: Placed) -> None:
+        self._placed, tokenizer = placed, placed.tokenizer
+        self.end = tokenizer.eos if tokenizer else TRAINED_EOS
+        self._known_ids = (tokenizer or placed.model.config).vocab_size
+        self._prefill = jax.jit(
+            lambda params, tokens, slots: prefill(placed.model.bind(params), tokens, slots), static_argnums=2
+        )
+        self._loop = jax.jit(self._advance, static_argnums=0, donate_argnums=2)
+
+    def run(
+        self,
+        requests: Sequence[Request],
+        shape: tuple[int, int],
+        sampling: Sampling,
+        seed: int,
+        recompute: bool = False,
+        streaming: bool = False,
+    ) -> Iterator[Rows]:
+        """The rows once they are finished, or if `streaming` after every token. `shape` is [rows, slots]."""
+        count, slots = shape
+        padded = [*requests, *[Request(0, [0], 1)] * (count - len(requests))]
+        tokens = np.array([np.pad(one.prompt, (0, slots - len(one.prompt))) for one in padded], np.int32)
+        lengths, limits, numbers = np.array(
+            [(len(one.prompt), one.limit, one.number) for one in padded], np.int32
+        ).T
+        rows, params = Rows(tokens, lengths, limits, numbers, np.zeros(count, bool)), self._placed.params
+        cache = (
+            None
+            if recompute
+            else self._prefill(params, tokens[:, : bucket(int(rows.lengths.max()), slots)], slots)
+        )
+        while (rows.lengths < rows.limits).any():
+            cache, rows = self._loop(
+                sampling, params, cache, rows, np.uint32(seed), 1 if streaming else slots
+            )
+            yield (rows := jax.device_get(rows))
+
+    def _advance(
+        self, sampling: Sampling, params: Params, cache: Cache | None, rows: Rows, seed: Any, steps: Any
+    ) -> tuple[Cache | None, Rows]:
+        model, key = self._placed.model.bind(params), jax.random.key(seed)
+
+        def draw(logits: jax.Array, number: jax.Array, length: jax.Array) -> jax.Array:
+            return sampling.choose(logits, jax.random.fold_in(jax.random.fold_in(key, number), length))
+
+        def add_token(carry: tuple[Any, Cache | None, Rows]) -> tuple[Any, Cache | None, Rows]:
+            done, cache, rows = carry
+            last = rows.lengths[:, None] - 1
+            if cache is None:
+                features = jnp.take_along_axis(model.features(rows.tokens)[0], last[..., None], 1)
+                logits = model.logits(features)[:, 0]
+            else:
+                logits, cache = extend(
+                    model, cache, jnp.take_along_axis(rows.tokens, last, 1)[:, 0], last[:, 0]
+                )
+            logits = model.compute.layout.constrain(logits, ("batch", None))[:, : self._known_ids]
+            chosen, active = jax.vmap(draw)(logits, rows.numbers, rows.lengths), rows.lengths < rows.limits
+            is_next = active[:, None] & (jnp.arange(rows.tokens.shape[1]) == last + 1)
+            broken, lengths = rows.broken | active & ~jnp.isfinite(logits).all(-1), rows.lengths + active
+            limits = jnp.where(active & ((chosen == self.end) | broken), lengths, rows.limits)
+            tokens = jnp.where(is_next, chosen[:, None], rows.tokens)
+            return done + 1, cache, Rows(tokens, lengths, limits, rows.numbers, broken)
+
+        def is_unfinished(carry: tuple[Any, Cache | None, Rows]) -> jax.Array:
+            return (carry[0] < steps) & (carry[2].lengths < carry[2].limits).any()
+
+        return jax.lax.while_loop(is_unfinished, add_token, (0, cache, rows))[1:]

@@ -1,0 +1,126 @@
+"""From prompts to their continuations."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from yalm_jax.data.store import require_in_vocabulary
+from yalm_jax.errors import require, require_at_least
+from yalm_jax.infer.decoder import Decoder, Request, Rows, bucket
+from yalm_jax.infer.placed import Placed
+from yalm_jax.infer.sampling import Sampling
+
+Prompt = str | Sequence[int] | np.ndarray
+MAX_LENGTH, MAX_BATCH_SIZE = 1 << 20, 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(Sampling):
+    """The flags of `yalm generate`."""
+
+    seed: int = 1234
+    seq_length: int | None = None
+    out_seq_length: int = 1024
+    batch_size: int = 8
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, self, "", "out_seq_length", "batch_size")
+        require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
+        require(self.batch_size <= MAX_BATCH_SIZE, f"batch_size must be at most {MAX_BATCH_SIZE}.")
+        require(
+            self.seq_length is None or 2 <= self.seq_length <= MAX_LENGTH,
+            f"seq_length must be from 2 to {MAX_LENGTH}, not {self.seq_length}.",
+        )
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.greedy, self.temperature, self.top_k, self.top_p)
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    text: str | None = None
+    """What follows the prompt. None after an error, or if the model has no tokenizer."""
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    """The new ids, with the one that ends a document if it came."""
+    finished: bool = False
+    """Whether that id came before a limit did."""
+    error: str | None = None
+
+
+class Generator:
+    def __init__(self, placed: Placed) -> None:
+        self._placed, self._decoder = placed, Decoder(placed)
+
+    def complete(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[Completion]:
+        """In the prompts' order, a batch at a time. All batches share one compiled loop."""
+        requests = [self._request(number, prompt, settings) for number, prompt in enumerate(prompts)]
+        fitting = [request for request in requests if _fits(request)]
+        rows = self._placed.batch_rows(min(settings.batch_size, len(fitting)))
+        shape = rows, bucket(max((request.limit for request in fitting), default=1), self._length(settings))
+        ready: list[Completion] = []
+        done = 0
+        for request in requests:
+            if not _fits(request):
+                yield self._too_long(request)
+                continue
+            if not ready:
+                batch, done = fitting[done : done + rows], done + rows
+                (ended,) = self._decoder.run(
+                    batch, shape, settings.sampling, settings.seed, settings.recompute
+                )
+                ready = [self._completion(one, ended, row) for row, one in enumerate(batch)][::-1]
+            yield ready.pop()
+
+    def stream(self, prompt: Prompt, settings: Settings, number: int = 0) -> Iterator[str]:
+        """Pieces of text, which together are what `complete` gives for the prompt of that number."""
+        self._placed.require_tokenizer()
+        request = self._request(number, prompt, settings)
+        require(_fits(request), str(self._too_long(request).error))
+        shape, shown = (self._placed.batch_rows(1), bucket(request.limit, self._length(settings))), 0
+        for rows in self._decoder.run(
+            [request], shape, settings.sampling, settings.seed, settings.recompute, True
+        ):
+            completion = self._completion(request, rows, 0)
+            require(completion.error is None, str(completion.error))
+            text = completion.text or ""
+            if rows.lengths[0] < rows.limits[0]:  # the next token may complete a character
+                text = text.rstrip("\ufffd")
+            if len(text) > shown:
+                yield text[shown:]
+                shown = len(text)
+
+    def _length(self, settings: Settings) -> int:
+        return settings.seq_length or self._placed.saved.seq_len
+
+    def _request(self, number: int, prompt: Prompt, settings: Settings) -> Request:
+        ids = np.asarray(self._placed.encode(prompt) if isinstance(prompt, str) else prompt)
+        require(
+            ids.ndim == 1 and ids.size and np.issubdtype(ids.dtype, np.integer),
+            "Each prompt must be a string, or a list of one or more token ids.",
+        )
+        require_in_vocabulary(
+            ids, (self._placed.tokenizer or self._placed.model.config).vocab_size, "A prompt"
+        )
+        return Request(number, ids.tolist(), min(self._length(settings), ids.size + settings.out_seq_length))
+
+    def _too_long(self, request: Request) -> Completion:
+        return Completion(
+            error=f"The prompt has {len(request.prompt)} tokens, and leaves no room within {request.limit}. "
+            "Shorten it, or raise --seq-length."
+        )
+
+    def _completion(self, request: Request, rows: Rows, row: int) -> Completion:
+        if rows.broken[row]:
+            return Completion(error="The logits are not finite. Try --precision fp32, or an earlier step.")
+        ids, tokenizer = rows.tokens[row, : rows.lengths[row]].tolist(), self._placed.tokenizer
+        # Alone, a continuation would lose its first space. The prompt as typed may differ from its decoding.
+        text = tokenizer.decode(ids)[len(tokenizer.decode(request.prompt)) :] if tokenizer else None
+        return Completion(text, ids[len(request.prompt) :], ids[-1] == self._decoder.end)
+
+
+def _fits(request: Request) -> bool:
+    return len(request.prompt) < request.limit

@@ -1,0 +1,91 @@
+"""An adapter for EleutherAI's lm-evaluation-harness, which is the extra `harness`."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from lm_eval.api.model import TemplateLM
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from yalm_jax.errors import require
+from yalm_jax.infer.decoder import bucket
+from yalm_jax.infer.generate import Settings
+from yalm_jax.infer.load import Model
+from yalm_jax.infer.score import Scorer
+
+NEW_TOKENS = 256
+"""The harness's default."""
+
+
+class HarnessModel(TemplateLM):
+    """For `lm_eval.simple_evaluate`. A context that is too long loses its beginning."""
+
+    def __init__(self, model: Model, batch_size: int = 8, seq_length: int | None = None) -> None:
+        super().__init__()
+        Settings(batch_size=batch_size, seq_length=seq_length)
+        self._model, self._scorer, self._rows = model, Scorer(model._placed), batch_size
+        self._tokenizer = model._placed.require_tokenizer()
+        self.max_length = seq_length or model._placed.saved.seq_len
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._tokenizer.bos
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._model.encode(string)[add_special_tokens is False :]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        by_text = [
+            list(
+                get_rolling_token_windows(
+                    self.tok_encode(text, False), self.prefix_token_id, self.max_length, 1
+                )
+            )
+            for (text,) in (request.args for request in requests)
+        ]
+        windows = [(None, *make_disjoint_window(window)) for window in itertools.chain(*by_text)]
+        scores = iter(self._loglikelihood_tokens(windows))
+        return [sum(next(scores)[0] for _ in own) for own in by_text]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        texts: list[str] = []
+        for options, group in itertools.groupby(requests, lambda request: request.args[1]):
+            count = min(options.get("max_gen_toks", NEW_TOKENS), self.max_length // 2)
+            prompts = [self.tok_encode(request.args[0])[count - self.max_length :] for request in group]
+            completions = self._model.generate(
+                prompts,
+                greedy=not options.get("do_sample", options.get("temperature", 0) > 0),
+                **{name: options[name] for name in ("temperature", "top_k", "top_p") if name in options},
+                out_seq_length=count,
+                seq_length=self.max_length,
+                batch_size=self._rows,
+            )
+            stops = options.get("until", [])
+            for completion in completions:
+                require(completion.error is None, str(completion.error))
+                text = completion.text or ""
+                cuts = (text.find(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop)
+                texts.append(text[: min((cut for cut in cuts if cut >= 0), default=None)])
+        return texts
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        require(
+            all(len(continuation) <= self.max_length for *_, continuation in requests),
+            f"An answer is longer than {self.max_length} tokens. Raise --seq-length.",
+        )
+        rows = [(context + continuation)[-self.max_length - 1 :] for _, context, continuation in requests]
+        by_length, results = sorted(range(len(rows)), key=lambda index: -len(rows[index])), {}
+        for first in range(0, len(rows), self._rows):
+            batch = by_length[first : first + self._rows]
+            tokens = np.zeros((self._rows, bucket(len(rows[batch[0]]) - 1, self.max_length) + 1), np.int32)
+            for row, index in enumerate(batch):
+                tokens[row, : len(rows[index])] = rows[index]
+            losses, is_best = self._scorer(tokens[:, :-1], tokens[:, 1:])
+            for row, index in enumerate(batch):
+                answer = slice(len(rows[index]) - 1 - len(requests[index][2]), len(rows[index]) - 1)
+                results[index] = -float(losses[row, answer].sum()), bool(is_best[row, answer].all())
+        return [results[index] for index in range(len(rows))]

@@ -1,0 +1,106 @@
+"""The ways in which `yalm generate` takes prompts and gives text, with the fields of Yandex's scripts."""
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from yalm_jax.data.documents import read_records
+from yalm_jax.errors import UserError, require
+from yalm_jax.infer.generate import Generator, Settings
+from yalm_jax.report.console import messages, printable
+
+MAX_PROMPT_FILE_CHARS = 1 << 30
+STOP = "stop"
+
+log = logging.getLogger(__name__)
+
+
+def continue_file(
+    ready: Callable[[], Generator],
+    settings: Settings,
+    source: Path,
+    out: Path | None,
+    prefix: str,
+    suffix: str,
+) -> None:
+    """Every input row gets an output row, in order."""
+    out = out or source.with_name(f"{source.name}.out")
+    require(source.is_file(), f'{source} is not a file. Give JSON lines such as {{"{prefix}": "..."}}.')
+    require(not (out.exists() and out.samefile(source)), f"{out} is the input. Choose another output file.")
+    require(prefix != suffix, "The prompt and the continuation need different fields.")
+    records, chars, failed = [], 0, 0
+    for record, text in read_records(source, prefix, "--sample-context-field"):
+        records.append((record, text))
+        chars += len(text)
+        require(
+            chars <= MAX_PROMPT_FILE_CHARS, f"{source} has over {MAX_PROMPT_FILE_CHARS} characters. Split it."
+        )
+    require(records, f"{source} holds no prompts.")
+    with _rows_to(out) as write:
+        completions = ready().complete([text for _, text in records], settings)
+        for (record, _), completion in zip(records, completions, strict=True):
+            write(
+                record | {suffix: completion.text} | ({"error": completion.error} if completion.error else {})
+            )
+            failed += completion.error is not None
+    if failed:
+        log.warning("%d row(s) have an `error` in the place of a continuation.", failed)
+    log.info("Wrote %d row(s) to %s.", len(records), out)
+
+
+def write_samples(ready: Callable[[], Generator], settings: Settings, count: int, out: Path | None) -> None:
+    with _rows_to(out) as write:
+        for completion in ready().complete([""] * count, settings):
+            require(completion.error is None, str(completion.error))
+            write(
+                {"text": completion.text, "length": len(completion.tokens), "finished": completion.finished}
+            )
+
+
+def show_continuation(generator: Generator, settings: Settings, prompt: str, number: int = 0) -> None:
+    # Yandex's tokenizer drops bytes that are not UTF-8 too.
+    prompt = prompt.encode(errors="ignore").decode()
+    for index, piece in enumerate(generator.stream(prompt, settings, number)):
+        print(printable(piece if index else prompt + piece), end="", flush=True)
+    print(flush=True)
+
+
+def converse(generator: Generator, settings: Settings) -> None:
+    if is_typed := sys.stdin.isatty():
+        messages.print(f"Each line is a prompt. `{STOP}` alone, or Ctrl-D, ends the program.")
+    number = 0
+    while True:
+        if is_typed:
+            messages.print(">>> ", end="")
+        line = sys.stdin.buffer.readline()
+        prompt = line.decode("utf-8-sig", errors="ignore").rstrip("\r\n")
+        if not line or prompt.strip() == STOP:
+            return
+        if prompt.strip():
+            try:
+                show_continuation(generator, settings, prompt, number)
+            except UserError as error:
+                log.error("%s", error)
+            number += 1
+
+
+@contextlib.contextmanager
+def _rows_to(out: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """The path is tried at once, but what it holds stays until there is a row to write."""
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("ab") if out else contextlib.nullcontext(sys.stdout.buffer) as file:
+        is_stale = bool(out and out.is_file())
+
+        def write(row: dict[str, Any]) -> None:
+            nonlocal is_stale
+            if is_stale:
+                is_stale = bool(file.truncate(0))
+            file.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            file.flush()
+
+        yield write

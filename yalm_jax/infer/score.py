@@ -1,0 +1,47 @@
+"""How likely a model finds each of some given tokens."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yalm_jax.infer.placed import Placed
+from yalm_jax.model.attention import choose_kernel
+from yalm_jax.model.transformer import Params, YaLM
+
+
+class Scorer:
+    def __init__(self, placed: Placed) -> None:
+        self._placed, self._program = placed, jax.jit(self._score)
+
+    def __call__(
+        self, inputs: np.ndarray, targets: np.ndarray, documents: Any = None
+    ) -> tuple[np.ndarray, ...]:
+        """Each target's loss in float64, and whether it is the most likely token. All are [rows, length]."""
+        rows, length = inputs.shape
+        padding = (
+            (0, self._placed.batch_rows(rows) - rows),
+            (0, -length % self._placed.layout.ways("sequence")),
+        )
+        arrays = jax.tree.map(lambda x: np.pad(x, padding).astype(np.int32), (inputs, targets, documents))
+        losses, is_best = (
+            x[:rows, :length] for x in jax.device_get(self._program(self._placed.params, *arrays))
+        )
+        return losses.astype(np.float64), is_best
+
+    def _score(self, params: Params, inputs: jax.Array, targets: jax.Array, documents: Any) -> Any:
+        config, compute = self._placed.model.config, self._placed.model.compute
+        platform, (rows, length) = compute.layout.mesh.devices.flat[0].platform, inputs.shape
+        kernel = choose_kernel(dataclasses.replace(config, attention="auto"), compute, platform, length)
+        model = YaLM(dataclasses.replace(config, attention=kernel), compute).bind(params)
+
+        def at_position(column: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            logits, wanted = model.logits(column[0][:, None])[:, 0], column[1]
+            own = logits.sum(-1, where=jnp.arange(config.vocab_size) == wanted[:, None])
+            return jax.nn.logsumexp(logits, -1) - own, logits.argmax(-1) == wanted
+
+        columns = model.features(inputs, documents)[0].swapaxes(0, 1), targets.T
+        at_once = max(1, config.loss_chunk * compute.layout.ways("batch") // rows)
+        return jax.tree.map(jnp.transpose, jax.lax.map(at_position, columns, batch_size=min(at_once, length)))

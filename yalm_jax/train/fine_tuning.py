@@ -1,0 +1,47 @@
+"""Starts a run from weights that were saved or imported earlier."""
+
+import dataclasses
+import logging
+
+from yalm_jax.data.tokenizer import Tokenizer
+from yalm_jax.errors import require
+from yalm_jax.model.config import SHAPE_KEYS
+from yalm_jax.train.config import Config
+from yalm_jax.train.run_folder import RunFolder
+from yalm_jax.train.saved import Saved
+from yalm_jax.train.step import Programs, State
+
+log = logging.getLogger(__name__)
+
+
+def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer | None) -> Config:
+    """Settles `init.step`, since its run may go on. A run with a checkpoint does not open its source."""
+    init = config.init
+    if init.path is None:
+        return config
+    if init.step is None and folder.config_file.exists() and folder.read_config().init.path == init.path:
+        config = dataclasses.replace(config, init=(init := folder.read_config().init))
+    if folder.steps():
+        return config
+    source = Saved(str(init.path))
+    sizes = {key: getattr(source.config, key) for key in SHAPE_KEYS}
+    others = " ".join(
+        f"model.{key}={size}" for key, size in sizes.items() if size != getattr(config.model, key)
+    )
+    require(not others, f"The model at init.path={init.path} has other sizes. Add: {others}")
+    require(
+        source.tokenizer is None or (tokenizer and tokenizer.content == source.tokenizer.content),
+        f"The data's tokenizer is not that of init.path={init.path}. "
+        f"Make the token store with `yalm prepare --tokenizer {init.path}`, and pass it as data.path.",
+    )
+    return dataclasses.replace(config, init=dataclasses.replace(init, step=source.choose(init.step)))
+
+
+def first_state(programs: Programs) -> State:
+    """The moments and the schedule always start anew."""
+    init = programs.config.init
+    if init.path is None:
+        return programs.initial_state()
+    weights = Saved(init.path).weights(init.step)
+    log.info("Starting from step %d of %s (%s).", weights.step, init.path, weights.kind)
+    return programs.state_around(weights.restore(programs.abstract_state["params"]))
