@@ -13,6 +13,7 @@ from etils.epath import backend
 
 from yalm_jax.errors import require
 
+PARTIAL = ".partial"
 EXTRAS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
 
 
@@ -43,20 +44,44 @@ def folder_at(address: str | os.PathLike[str]) -> Path:
 
 
 def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    return not folder.exists() or (
+        folder.is_dir() and all(child.name.startswith(PARTIAL) for child in folder.iterdir())
+    )
+
+
+def partial_of(target: Path) -> Path:
+    """A hidden place to build a local folder. One that exists may be a mount point, so it is inside that."""
+    target = target.resolve()
+    return target / PARTIAL if target.is_dir() else target.with_name(f".{target.name}{PARTIAL}")
+
+
+def put_in_place(built: Path, target: Path, marker: str) -> None:
+    """The file `marker`, which makes the folder look whole, comes last."""
+    if not target.is_dir():
+        built.rename(target.resolve())
+        return
+    for child in sorted(built.iterdir(), key=lambda child: child.name == marker):
+        child.rename(target / child.name)
 
 
 @contextlib.contextmanager
-def building(target: Path) -> Iterator[Path]:
-    """A hidden local folder that takes the target's name only when it is whole."""
-    target = target.resolve()
-    partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
-    partial.mkdir(parents=True)
+def building(target: Path, marker: str) -> Iterator[Path]:
+    (partial := Path(f"{partial_of(target)}-{secrets.token_hex(4)}")).mkdir(parents=True)
     try:
         yield partial
-        partial.replace(target)
+        put_in_place(partial, target, marker)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_file(file: Path, content: bytes | memoryview, shared: bool = False) -> None:
+    """At once, and durably. `shared` is for a file that several processes may write together."""
+    partial = file.with_name(f".{file.name}.partial{secrets.token_hex(4) * shared}")
+    with partial.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
 
 
 def copy_tree(source: Path, target: Path) -> None:

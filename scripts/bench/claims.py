@@ -16,8 +16,7 @@ import recipe
 from rescue import CONFIG, corpus_store
 from tables import print_table
 
-from yalm_jax.data.store import TokenStore
-from yalm_jax.data.stream import TokenStream, validation_rows
+from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.train.config_file import load_config
 from yalm_jax.train.ledger import Ledger
@@ -38,24 +37,22 @@ VARIANTS = {
 DIVERGED = 1.2
 
 
-def final_loss(programs: Programs, store: TokenStore, seed: int, rate: float) -> float:
+def final_loss(programs: Programs, corpus: Corpus, seed: int, rate: float) -> float:
     config = dataclasses.replace(programs.config, seed=seed)
     state = Programs(config, programs.layout.mesh).initial_state()
     plan = Ledger().place(0, map(config.stages().shape_at, range(1, config.steps + 1)), config.seq_len)
     controls = programs.place_controls(Controls(lr_factor=rate))
-    for _, shape, batch in programs.batcher.prefetch(
-        TokenStream(store.split("train"), config.seq_len, seed), plan
-    ):
+    for _, shape, batch in programs.batcher.prefetch(corpus.stream(config.seq_len, seed), plan):
         state, metrics = programs.compile_step(shape)(state, batch, controls)
         if not math.isfinite(metrics["loss"]):
             return math.inf
-    rows = validation_rows(store.split("validation"), config.seq_len, config.eval.tokens)
+    rows = corpus.rows("validation", config.seq_len, config.eval.tokens)
     loss = float(programs.evaluate(state["params"], programs.batcher.place(*rows)))
     return loss if math.isfinite(loss) else math.inf
 
 
-def unigram_loss(store: TokenStore) -> float:
-    split = store.split("train")
+def unigram_loss(corpus: Corpus) -> float:
+    split = corpus.sources[0].store.split("train")
     counts = np.bincount(split.read([(0, split.size)])[0])
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
@@ -74,17 +71,17 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/stability"))
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    store = TokenStore(corpus_store(arguments.corpus, arguments.work))
-    kept, unigram = arguments.work / "claims.json", unigram_loss(store)
+    corpus = Corpus([Source("text", 1, open_store(str(corpus_store(arguments.corpus, arguments.work))))])
+    kept, unigram = arguments.work / "claims.json", unigram_loss(corpus)
     losses, rows = json.loads(kept.read_text()) if kept.exists() else {}, []
     for name, (overrides, part) in VARIANTS.items():
-        config = with_vocabulary(load_config(CONFIG, [*SETTINGS, *overrides]), store)
+        config = with_vocabulary(load_config(CONFIG, [*SETTINGS, *overrides]), corpus)
         programs, by_rate = Programs(config, build_mesh(config.mesh)), {}
         for rate in RATES:
             runs = by_rate[rate] = losses.setdefault(f"{name} {rate}", [])
             with recipe.without(part):
                 runs += [
-                    final_loss(programs, store, seed, rate) for seed in range(len(runs), arguments.seeds)
+                    final_loss(programs, corpus, seed, rate) for seed in range(len(runs), arguments.seeds)
                 ]
             kept.write_text(json.dumps(losses))
         rows.append([name, *cells(by_rate)])

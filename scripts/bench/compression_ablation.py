@@ -13,7 +13,6 @@ import optax
 from protocol import CHECKPOINTS, Protocol, held_out_loss, new_parser, states, true_losses
 from tables import print_table
 
-from yalm_jax.data.stream import TokenStream
 from yalm_jax.excp import entropy, histogram, paper
 from yalm_jax.train.loop import Run
 
@@ -82,7 +81,7 @@ def replay(run: Run, variant: Variant) -> dict[str, float]:
         weights, first, second = jax.tree.transpose(jax.tree.structure(weights), None, coded)
         opt_state = optax.tree.set(state["opt_state"], mu=first, nu=second)
         restored = jax.device_put({"params": weights, "opt_state": opt_state}, shardings)
-        rises.append(float(run.evaluate(restored["params"])) / losses[step] - 1)
+        rises.append(float(run.validate(restored["params"])["val_loss"]) / losses[step] - 1)
         if number == RESUME_AT:
             final_loss = held_out_loss(run, finish(run, step, jax.tree.map(lambda x: x.copy(), restored)))
     ratio = 12 * run.programs.model.count_parameters() * len(rises) / variant.stored_bytes
@@ -93,7 +92,7 @@ def finish(run: Run, step: int, state: Any) -> Any:
     """The weights at the end of the run's schedule, on the data that it read."""
     config, shape = run.config, run.config.stages().final
     stream, train_step = (
-        TokenStream(run.store.split("train"), config.seq_len, config.seed),
+        run.corpus.stream(config.seq_len, config.seed),
         run.programs.compile_step(shape),
     )
     plan = [(done * shape.tokens, shape) for done in range(step, config.steps)]

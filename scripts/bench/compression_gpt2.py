@@ -19,10 +19,10 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
 from tables import print_table
-from tokenizers import CompiledTokenizer, Tokenizer
 
 from yalm_jax import excp
-from yalm_jax.data.documents import read_documents
+from yalm_jax.data.documents import Reader
+from yalm_jax.data.tokenizer import Tokenizer, open_tokenizer
 from yalm_jax.excp.inventory import take_inventory
 
 CODECS = ("resume", "archive", "paper")
@@ -70,7 +70,7 @@ def mean_loss(params: Any, batches: np.ndarray) -> float:
     return float(np.mean([loss(params, rows) for rows in batches]))
 
 
-def greedy_answers(params: Any, tokenizer: CompiledTokenizer) -> list[str]:
+def greedy_answers(params: Any, tokenizer: Tokenizer) -> list[str]:
     prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
     starts = np.array([len(prompt) for prompt in prompts])
     tokens = np.array([np.pad(prompt, (0, starts.max() + NEW_TOKENS - len(prompt))) for prompt in prompts])
@@ -80,7 +80,7 @@ def greedy_answers(params: Any, tokenizer: CompiledTokenizer) -> list[str]:
     return [json.dumps(tokenizer.decode(answer), ensure_ascii=False) for answer in answers]
 
 
-def load_pretrained(name: str) -> tuple[Any, CompiledTokenizer]:
+def load_pretrained(name: str) -> tuple[Any, Tokenizer]:
     stored = safetensors.numpy.load_file(hf_hub_download(name, "model.safetensors"))
     masks = (".attn.bias", ".attn.masked_bias")
     params = {
@@ -88,11 +88,11 @@ def load_pretrained(name: str) -> tuple[Any, CompiledTokenizer]:
         for key, value in stored.items()
         if not key.endswith(masks)
     }
-    return params, Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
+    return params, open_tokenizer(name)
 
 
-def to_batches(documents: list[str], tokenizer: CompiledTokenizer) -> np.ndarray:
-    tokens = np.concatenate([encoding.ids for encoding in tokenizer.encode_batch(documents)])
+def to_batches(documents: list[str], tokenizer: Tokenizer) -> np.ndarray:
+    tokens = np.concatenate(tokenizer.encode(documents)).astype(np.int32)
     rows = tokens[: tokens.size // (ROWS * (LENGTH + 1)) * ROWS * (LENGTH + 1)].reshape(-1, LENGTH + 1)
     return np.random.default_rng(0).permutation(rows).reshape(-1, ROWS, LENGTH + 1)
 
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=15)
     arguments = parser.parse_args()
     params, tokenizer = load_pretrained(arguments.model)
-    documents = list(itertools.islice(read_documents(arguments.text, "text"), DOCUMENTS))
+    documents = list(itertools.islice(Reader().texts([arguments.text]), DOCUMENTS))
     test, training = (
         to_batches(documents[::4], tokenizer),
         to_batches(documents[1::4] + documents[2::4], tokenizer),

@@ -13,7 +13,6 @@ import orbax.checkpoint as ocp
 
 from yalm_jax import excp
 from yalm_jax.cli.prepare import prepare
-from yalm_jax.data.stream import validation_rows
 from yalm_jax.excp.folder import list_steps
 from yalm_jax.excp.inventory import take_inventory
 from yalm_jax.report.showcase import stock_bytes
@@ -49,7 +48,7 @@ class Protocol:
         self.work = arguments.work.absolute() / "_".join([arguments.size, *arguments.set])
         self._tokens = arguments.work.absolute() / "tokens"
         if not self._tokens.exists():
-            prepare(sorted(arguments.corpus.glob("*.jsonl*")), self._tokens, vocab_size=VOCABULARY)
+            prepare([str(arguments.corpus / "*.jsonl*")], str(self._tokens), vocab_size=VOCABULARY)
 
     def config(self, name: str, seed: int) -> Config:
         """`name` is "unbroken", a codec, or a codec with its bits, such as "resume@0.6"."""
@@ -101,7 +100,7 @@ def true_losses(run: Run) -> dict[int, float]:
 
 def held_out_loss(run: Run, params: Any) -> float:
     """On far more text than the run's own evaluations, since final losses differ by little."""
-    rows = validation_rows(run.store.split("validation"), run.config.seq_len, FINAL_TOKENS)
+    rows = run.corpus.rows("validation", run.config.seq_len, FINAL_TOKENS)
     return float(run.programs.evaluate(params, run.programs.batcher.place(*rows)))
 
 
@@ -125,7 +124,7 @@ def _measure_chain(run: Run, directory: str) -> Result:
     inventory, losses, steps = take_inventory(directory), true_losses(run), list_steps(directory)
     target = {"params": run.programs.abstract_state["params"]}
     rises = [
-        float(run.evaluate(restore_item(step, CHAIN, target)[0]["params"])) / losses[number] - 1
+        float(run.validate(restore_item(step, CHAIN, target)[0]["params"])["val_loss"]) / losses[number] - 1
         for number, step in steps.items()
     ]
     sizes = [entry.bytes for entry in inventory.checkpoints if entry.item == CHAIN]

@@ -18,11 +18,12 @@ import jax
 import numpy as np
 from tables import print_table, spread
 
-from yalm_jax.data.documents import find_files, read_documents
-from yalm_jax.data.prepare import prepare
-from yalm_jax.data.store import SplitWriter, TokenStore
+from yalm_jax.data.documents import Reader
+from yalm_jax.data.files import find_files
+from yalm_jax.data.store import TokenStore
+from yalm_jax.data.store_writer import SplitWriter, store_texts
 from yalm_jax.data.stream import TokenStream
-from yalm_jax.data.tokenizer import train_tokenizer
+from yalm_jax.data.vocabulary import train_tokenizer
 from yalm_jax.parallel import cluster
 from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.train.config import Config
@@ -51,11 +52,11 @@ def corpus_store(corpus: Path, work: Path) -> Path:
         documents = []
         for file in files:
             left = STORE_CHARS // len(files)
-            for text in read_documents(file, "text"):
+            for text in Reader().texts([file]):
                 documents.append(text[:left])
                 if (left := left - len(text)) <= 0:
                     break
-        prepare(documents, train_tokenizer(documents, VOCAB_SIZE), folder, 0.03)
+        store_texts(documents, train_tokenizer(documents, VOCAB_SIZE), folder, 0.03)
     return folder
 
 
@@ -67,11 +68,11 @@ def with_garbage(config: Config, out: Path) -> Path:
         config.seq_len,
     )
     split, stages = store.split("train"), config.stages()
-    (tokens,), stream = split.read([(0, split.size)]), TokenStream(split, window, config.seed)
+    (tokens,), stream = split.read([(0, split.size)]), TokenStream([split], window, config.seed)
     first = sum(stages.shape_at(step).tokens for step in range(1, FAULT_STEP)) // window
     for number in range(first, first + GARBAGE_STEPS * config.batch_size):
         (noise,) = store.tokenizer.encode(["".join(map(chr, rng.integers(33, 0x250, 2 * window)))])
-        place = tokens[stream._start_of(number) :][1:window]
+        place = tokens[stream.locate(number)[1] :][1:window]
         place[:] = noise[: len(place)]
     shutil.copytree(store.folder, out, ignore=shutil.ignore_patterns("train"))
     writer = SplitWriter(out / "train", store.tokenizer.vocab_size)

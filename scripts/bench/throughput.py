@@ -48,7 +48,6 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
     import recipe
     from safetensors.numpy import save_file
 
-    from yalm_jax.data.stream import TokenStream
     from yalm_jax.parallel.compiler import use_compilation_cache
     from yalm_jax.parallel.hardware import peak_flops
     from yalm_jax.train.blueprint import tensor_name
@@ -91,7 +90,7 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
             "heads": config.model.heads,
         }
         if not arguments.no_peer:
-            stream = TokenStream(run.store.split("train"), config.seq_len, config.seed)
+            stream = run.corpus.stream(config.seq_len, config.seed)
             batches = np.array([stream.read(n * shape.tokens, *shape) for n in range(KEPT_BATCHES)])
             result["loss"] = float(programs.evaluate(params, programs.batcher.place(*batches[0, :, :1])))
             weights = {tensor_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(params)}

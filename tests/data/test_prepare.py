@@ -1,27 +1,24 @@
-import contextlib
-import gzip
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.helpers import fingerprint, flip_byte
+from yalm_jax.data import blocks, prepare, store_writer
 from yalm_jax.data import store as store_module
-from yalm_jax.data.documents import find_files, read_documents
-from yalm_jax.data.prepare import prepare
-from yalm_jax.data.stdlib import stdlib_documents
 from yalm_jax.data.store import TokenStore
-from yalm_jax.data.tokenizer import ByteTokenizer, open_tokenizer, train_tokenizer
+from yalm_jax.data.store_writer import store_texts
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 
 HERE = Path(__file__).parent
-TEXTS = ["Война и мир\nтом первый", "two\u2028lines\x85here", "  spaced\ttext  "]
-LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 
 
 class WideTokenizer(ByteTokenizer):
@@ -45,69 +42,8 @@ def documents_of(tokens):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", LINES.encode()),
-        ("a.JSONL", LINES.encode("utf-8-sig")),
-        ("a.json", LINES.encode("utf-16")),
-        ("a.jsonl", LINES.replace("}\n", "}\r\n \r\n").rstrip().encode()),
-        ("a.jsonl", LINES.replace('"text"', '"Text"').encode()),
-        (
-            "a b [1].jsonl.GZ",
-            b"".join(gzip.compress(line.encode("utf-8-sig") + b"\n") for line in LINES.split("\n")),
-        ),
-    ],
-    ids=range(6),
-)
-def test_json_lines_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert list(read_documents(tmp_path / name)) == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")]
-)
-def test_text_as_people_save_it(tmp_path, encoding, newline):
-    for ending in ("", "\n", "\n \n\n"):
-        (tmp_path / "a.txt").write_text(TEXTS[0] + ending, encoding, newline=newline)
-        assert list(read_documents(tmp_path / "a.txt")) == [TEXTS[0] + "\n"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", "fine\nмир".encode("cp1251"), "a.txt, line 2 is not UTF-8"),
-        ("a.txt", "no mark".encode("utf-16-le"), "a.txt, line 1 is not UTF-8"),
-        ("a.txt", b" \n", "holds no text"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not JSON"),
-        ("a.jsonl", b'{"body": "a"}', "its fields are: body. Choose one with --field"),
-        ("a.jsonl", b'{"text": null}', "is not a string"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.jsonl", b"[" * 100_000, "nests too deep"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Check that the file is whole"),
-    ],
-    ids=range(9),
-)
-def test_bad_input_is_named_and_leaves_no_store(yalm, tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    assert (
-        message
-        in yalm("prepare", tmp_path / name, "--out", tmp_path / "out", "--tokenizer=bytes", code=1).err
-    )
-    assert [file.name for file in tmp_path.iterdir()] == [name]
-
-
-@given(st.binary(max_size=40) | st.text('{}[]":,textn\\u0\n', max_size=30).map(str.encode))
-def test_any_bytes_are_read_or_refused_in_words(tmp_path_factory, content):
-    file = tmp_path_factory.getbasetemp() / "fuzz.jsonl"
-    file.write_bytes(content)
-    with contextlib.suppress(UserError):
-        assert all(text.encode() for text in read_documents(file))
-
-
 def test_every_document_lands_whole_in_one_split(yalm, tmp_path, monkeypatch):
-    monkeypatch.setattr(store_module, "FILE_TOKENS", store_module.CHUNK_TOKENS)  # several files
+    monkeypatch.setattr(store_writer, "FILE_TOKENS", store_writer.CHUNK_TOKENS)  # several files
     texts = [f"document {number}\n" * 3 for number in range(600)]
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[:-1]))
@@ -133,14 +69,14 @@ def test_every_document_lands_whole_in_one_split(yalm, tmp_path, monkeypatch):
 
 
 def test_one_long_document_gives_its_end_to_validation(tmp_path):
-    store = prepare(["abcdefghij" * 100], ByteTokenizer(), tmp_path / "out", 0.1)
+    store = store_texts(["abcdefghij" * 100], ByteTokenizer(), tmp_path / "out", 0.1)
     assert len(tokens_of(store, "validation")) == 100
     assert documents_of(tokens_of(store, "train") + tokens_of(store, "validation")) == ["abcdefghij" * 100]
 
 
 def test_ids_above_65535_survive(tmp_path, monkeypatch):
     monkeypatch.setattr(store_module, "load_tokenizer", lambda folder: WideTokenizer())
-    store = prepare(["65535 65536 127999 0 0 0"], WideTokenizer(), tmp_path / "out", 0.01)
+    store = store_texts(["65535 65536 127999 0 0 0"], WideTokenizer(), tmp_path / "out", 0.01)
     assert tokens_of(store, "train") == [256, 65535, 65536, 127999, 0, 0]
     assert store.max_id == 127_999
 
@@ -148,14 +84,14 @@ def test_ids_above_65535_survive(tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", ["1 2 128000", "1 2 -1"])
 def test_an_id_outside_the_vocabulary_is_an_error(tmp_path, text):
     with pytest.raises(UserError, match="outside the vocabulary of 128000"):
-        prepare([text], WideTokenizer(), tmp_path / "out", 0.01)
+        store_texts([text], WideTokenizer(), tmp_path / "out", 0.01)
 
 
 @pytest.mark.parametrize(
     "damage", [Path.unlink, lambda file: flip_byte(file, 20)], ids=["missing", "flipped"]
 )
 def test_a_damaged_store_is_not_read_as_zeros(tmp_path, damage):
-    store = prepare(TEXTS * 20, ByteTokenizer(), tmp_path / "out", 0.1)
+    store = store_texts(["Война и мир"] * 60, ByteTokenizer(), tmp_path / "out", 0.1)
     damage(tmp_path / "out/train/c/0")
     with pytest.raises(UserError, match="train is damaged"):
         tokens_of(store, "train")
@@ -170,33 +106,99 @@ def test_the_frozen_version_1_store_opens(tmp_path):
         TokenStore(newer)
 
 
-def test_a_trained_vocabulary_loses_nothing():
-    documents = stdlib_documents(100_000)
-    tokenizer = train_tokenizer(documents, 512)
-    assert tokenizer.vocab_size == 512
-    assert sum(map(len, tokenizer.encode(documents))) < 0.6 * sum(map(len, documents))
-    for text in [*TEXTS, documents[0], "a\r\n\n  b…№"]:
-        assert tokenizer.decode(tokenizer.encode([text])[0]) == text
-
-
-def test_a_vocabulary_in_yalms_style_matches_yandex():
-    tokenizer = open_tokenizer(str(HERE / "yalm_reference/tiny.sp"))
-    for case in json.loads((HERE / "yalm_reference/expected.json").read_bytes())["encode"]:
-        assert [tokenizer.bos, *tokenizer.encode([case["text"]])[0]] == case["ids"]
-        assert tokenizer.decode(case["ids"]) == case["decoded"]
-
-
 def test_a_short_note_beside_a_book_is_not_the_whole_validation_split(tmp_path):
     note = next(text for text in map(str, range(9999)) if zlib.crc32(text.encode()) < 0.01 * 2**32)
-    store = prepare(["a" * 9000, note], ByteTokenizer(), tmp_path / "out", 0.01)
+    store = store_texts(["a" * 9000, note], ByteTokenizer(), tmp_path / "out", 0.01)
     assert (store.summaries["validation"].documents, store.summaries["validation"].tokens) == (1, 90)
 
 
-def test_a_folders_links_are_followed_and_what_is_left_out_is_said(tmp_path, caplog):
-    for name in ("in/part-00000", "real/a.txt"):
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text("text")
-    (tmp_path / "in/linked").symlink_to(tmp_path / "real")
-    (tmp_path / "real/back").symlink_to(tmp_path / "in")
-    assert find_files([tmp_path / "in"]) == [tmp_path / "in/linked/a.txt"]
-    assert "part-00000" in caplog.text
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    """Several groups of files, of several blocks each, with a book that spans some."""
+    monkeypatch.setattr(prepare, "GROUP_BYTES", 30_000)
+    monkeypatch.setattr(blocks, "BLOCK_CHARS", 5000)
+    (tmp_path / "in").mkdir()
+    for name, count in {"a": 2000, "b": 30, "d": 900}.items():
+        lines = [json.dumps({"text": f"{name} squared {n} is {n * n}"}) + "\n" for n in range(count)]
+        (tmp_path / f"in/{name}.jsonl").write_text("".join(lines))
+    (tmp_path / "in/c.txt").write_text(" ".join(map(str, range(20_000))))
+    return tmp_path / "in"
+
+
+def content_of(folder):
+    return {path.relative_to(folder): digest for path, digest in fingerprint(folder).items()}
+
+
+def count_blocks(monkeypatch):
+    encoded = []
+    monkeypatch.setattr(prepare, "encode", lambda *given: encoded.append(1) or blocks.encode(*given))
+    return encoded
+
+
+@pytest.mark.parametrize("shards", [["2/3", "0/3", "1/3"], [f"{n}/50" for n in range(1, 51)]])
+def test_shards_share_the_work_and_give_the_one_process_store(yalm, corpus, tmp_path, monkeypatch, shards):
+    encoded, shares = count_blocks(monkeypatch), []
+    yalm("prepare", corpus, "--vocab-size=300", "--out", tmp_path / "whole")
+    total = len(encoded)
+    for shard in shards:
+        assert not (tmp_path / "shared").exists()
+        encoded.clear()
+        yalm("prepare", corpus, "--vocab-size=300", "--out", tmp_path / "shared", "--shard", shard)
+        shares.append(len(encoded))
+    assert sum(shares) == total > 12
+    assert max(shares) <= 0.6 * total
+    assert content_of(tmp_path / "shared") == content_of(tmp_path / "whole")
+    assert sorted(os.listdir(tmp_path)) == ["in", "shared", "whole"]
+
+
+def test_a_mended_file_is_read_again_and_the_others_are_not(yalm, corpus, tmp_path, monkeypatch):
+    command, encoded = ("prepare", corpus, "--tokenizer=bytes", "--out"), count_blocks(monkeypatch)
+    (corpus / "e.jsonl").write_text('{"text": "first"}\n{"text": 1}\n[')
+    assert "e.jsonl, line 2" in yalm(*command, tmp_path / "out", code=1).err
+    assert "Skipped 2 bad record(s)" in yalm(*command, tmp_path / "skipping", "--skip-bad").err
+    (corpus / "e.jsonl").write_text('{"text": "first"}')
+    encoded.clear()
+    yalm(*command, tmp_path / "out")
+    assert len(encoded) == 1
+    assert content_of(tmp_path / "out") == content_of(tmp_path / "skipping")
+
+
+KILLED = """
+import os, sys
+from yalm_jax.cli import main
+from yalm_jax.data import blocks, prepare
+prepare.GROUP_BYTES, blocks.BLOCK_CHARS, left, real = 30_000, 5000, [int(sys.argv[1])], os.fsync
+def fsync(descriptor):
+    left[0] -= 1
+    real(descriptor) if left[0] else os.kill(os.getpid(), 9)
+os.fsync = fsync
+main(sys.argv[2:])
+"""
+
+
+def test_kills_leave_no_store_and_lose_little(yalm, corpus, tmp_path, monkeypatch):
+    command, encoded = ["prepare", corpus, "--tokenizer=bytes", "--out"], count_blocks(monkeypatch)
+    (tmp_path / "out").mkdir()
+    for writes in ("4", "9"):
+        killed = subprocess.run([sys.executable, "-c", KILLED, writes, *command, tmp_path / "out"])
+        assert killed.returncode == -signal.SIGKILL
+        assert "not a token store" in yalm("data", "show", tmp_path / "out", code=1).err
+    flip_byte(next((tmp_path / "out").glob(".partial/*/0.npz")))
+    assert "lost or damaged" in yalm(*command, tmp_path / "out", code=1).err
+    yalm(*command, tmp_path / "out")
+    resumed = len(encoded)
+    yalm(*command, tmp_path / "whole")
+    assert resumed < len(encoded) - resumed - 4
+    assert content_of(tmp_path / "out") == content_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--shard=3/2", "--shard takes"),
+        ("--encoding=rot13", "no encoding"),
+        ("--tokenizer=a.model", "does not exist"),
+    ],
+)
+def test_refusals(yalm, corpus, tmp_path, option, message):
+    assert message in yalm("prepare", corpus, "--out", tmp_path / "out", option, code=1).err

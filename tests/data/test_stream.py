@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yalm_jax.data.store import Split, SplitWriter
+from yalm_jax.data.store import Split
+from yalm_jax.data.store_writer import SplitWriter
 from yalm_jax.data.stream import TokenStream, shuffle, validation_rows
 
 SIZE, WINDOW, EPOCH = 1000, 16, 1008
@@ -29,11 +30,11 @@ def test_the_order_never_changes_between_releases():
 
 
 def test_each_epoch_reads_every_token_in_a_new_order(split):
-    inputs, targets = TokenStream(split, WINDOW, seed=0).read(0, 3 * EPOCH // WINDOW, WINDOW)
+    inputs, targets = TokenStream([split], WINDOW, seed=0).read(0, 3 * EPOCH // WINDOW, WINDOW)
     np.testing.assert_array_equal(targets, (inputs + 1) % SIZE)
     epochs = inputs.reshape(3, -1, WINDOW)
     assert all(set(epoch.ravel()) == set(range(SIZE)) for epoch in epochs)
-    orders = [epoch[:, 0] for epoch in (*epochs, TokenStream(split, WINDOW, seed=1).read(0, 63, WINDOW)[0])]
+    orders = [epoch[:, 0] for epoch in (*epochs, TokenStream([split], WINDOW, seed=1).read(0, 63, WINDOW)[0])]
     assert np.abs(np.corrcoef([*orders, np.arange(63)]) - np.eye(5)).max() < 0.4
 
 
@@ -41,14 +42,14 @@ def test_each_epoch_reads_every_token_in_a_new_order(split):
 def test_any_cutting_gives_the_same_stream(split, shapes):
     position, parts = 0, []
     for rows, length in shapes:
-        parts.append(np.reshape(TokenStream(split, WINDOW, 7).read(position, rows, length), (2, -1)))
+        parts.append(np.reshape(TokenStream([split], WINDOW, 7).read(position, rows, length), (2, -1)))
         position += rows * length
-    whole = TokenStream(split, WINDOW, 7).read(0, 1, position)
+    whole = TokenStream([split], WINDOW, 7).read(0, 1, position)
     np.testing.assert_array_equal(np.concatenate(parts, axis=1), np.reshape(whole, (2, -1)))
 
 
 def test_a_far_position_is_reached_at_once(split):
-    inputs, targets = TokenStream(split, WINDOW, 0).read(16 * 10**12, 2, WINDOW)
+    inputs, targets = TokenStream([split], WINDOW, 0).read(16 * 10**12, 2, WINDOW)
     np.testing.assert_array_equal(targets, (inputs + 1) % SIZE)
 
 

@@ -10,12 +10,13 @@ from scipy.special import log_softmax
 
 import yalm_jax
 from tests.helpers import json_lines
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp import codings
-from yalm_jax.infer.evaluate import _batches
+from yalm_jax.infer.evaluate import _batches, _measured
 
 pytestmark = pytest.mark.xdist_group("infer")
 
-TEXTS = ["Привет, мир!\nОдин, два", " Return the number of lines.\n\n", "x = 1 ✓"] * 2
+TEXTS = ["Привет, мир!\nОдин, два", " Return the number of lines.\n\n", "✓ x = 1"] * 2
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm,
 )
 def test_batches_hold_each_pair_of_neighbours_once(sizes, rows, length, most):
     pieces = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1].astype(int))
-    batches = _batches(iter(pieces), (rows, length), most)
+    batches = _batches(_measured(((ids, 0) for ids in pieces), ByteTokenizer(), most, []), (rows, length))
     pairs = [
         pair for inputs, targets, live in batches for pair in zip(inputs[live], targets[live], strict=True)
     ]

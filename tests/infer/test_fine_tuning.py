@@ -42,7 +42,9 @@ def test_a_run_starts_from_a_compressed_step_and_goes_back_to_it(yalm, run, tmp_
     train = "train", "tiny", *RUN_SETTINGS, f"run_dir={tmp_path}", f"init.path={run}", "stop_at=2"
     assert "Starting from step 8" in yalm(*train, "init.step=8").err
     losses = [row["loss"] for row in json_lines(tmp_path / "metrics.jsonl")]
-    inputs, targets = TokenStream(TokenStore(next(run.glob("stdlib-*"))).split("train"), 32, 0).read(0, 4, 32)
+    inputs, targets = TokenStream([TokenStore(next(run.glob("stdlib-*"))).split("train")], 32, 0).read(
+        0, 4, 32
+    )
     logits = yalm_jax.load(run, 8, "fp32")(inputs)
     assert losses[0] == pytest.approx(
         float(softmax_cross_entropy_with_integer_labels(logits, targets).mean())
@@ -51,3 +53,8 @@ def test_a_run_starts_from_a_compressed_step_and_goes_back_to_it(yalm, run, tmp_
     yalm("rollback", tmp_path, "--to=0")
     yalm(*train)
     assert [row["loss"] for row in json_lines(tmp_path / "metrics.jsonl")] == losses
+
+
+def test_a_run_cannot_hide_in_a_models_folder(yalm, tmp_path):
+    (tmp_path / "model.json").touch()
+    assert "holds model.json" in yalm("train", "tiny", f"run_dir={tmp_path}", code=1).err

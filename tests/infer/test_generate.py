@@ -178,3 +178,14 @@ def test_the_release_itself_and_a_missing_folder_are_explained(yalm, tmp_path):
         in yalm("generate", shutil.copytree(REFERENCE / "case_a/weights", tmp_path / "w"), code=1).err
     )
     assert "is not a folder" in yalm("generate", tmp_path / "nothing", code=1).err
+
+
+def test_a_row_that_is_tried_again_loses_its_error(yalm, case_b, tmp_path):
+    (tmp_path / "in").write_text('{"prefix": "Return the number of", "suffix": null, "error": "too long"}')
+    yalm("generate", case_b, *GREEDY, "--sample-input-file", tmp_path / "in")
+    assert [set(row) for row in json_lines(tmp_path / "in.out")] == [{"prefix", "suffix"}]
+
+
+def test_only_control_characters_are_kept_from_the_terminal(yalm, case_b):
+    printed = yalm("generate", case_b, *GREEDY, "--prompt=10\u00a0000 \u200d\x1b[2J").out
+    assert printed.startswith("10\u00a0000 \u200d\ufffd[2J")

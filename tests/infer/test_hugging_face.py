@@ -2,14 +2,18 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 import yalm_jax
+from tests.data.helpers import BYTE_LEVEL
 from tests.helpers import ROOT, json_lines
 from tests.model.helpers import REFERENCE, load_case
+from yalm_jax.data.tokenizer import open_tokenizer
+from yalm_jax.data.vocabulary import train_tokenizer
 from yalm_jax.infer import export
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -56,7 +60,10 @@ def test_an_export_has_yandexs_logits_tokens_and_greedy_text(
 
 
 def test_a_compressed_step_exports_and_survives_being_saved_again(run, load_export, tmp_path):
-    yalm_jax.export(run, tmp_path / "hf", step=8)
+    (tmp_path / "hf").mkdir()
+    inode = (tmp_path / "hf").stat().st_ino
+    yalm_jax.export(run / ".." / run.name, tmp_path / "hf", step=8)
+    assert (tmp_path / "hf").stat().st_ino == inode  # it may be a mount point
     for part in load_export(tmp_path / "hf"):
         part.save_pretrained(tmp_path / "again")
     (model, tokenizer), ours = load_export(tmp_path / "again"), yalm_jax.load(run, 8, "fp32")
@@ -68,6 +75,18 @@ def test_a_compressed_step_exports_and_survives_being_saved_again(run, load_expo
     np.testing.assert_allclose(
         logits_of(load_export(tmp_path / "narrow")[0], [tokens])[0], ours(tokens), atol=0.05
     )
+
+
+def test_an_export_keeps_a_trained_or_a_hugging_face_tokenizers_ids(case_b, load_export, tmp_path):
+    model = shutil.copytree(case_b, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.*"))
+    (tmp_path / "ours.model").write_bytes(train_tokenizer(["a b ab ba"] * 9, 300).content)
+    (tmp_path / "theirs.json").write_text(json.dumps(BYTE_LEVEL))
+    for name in ("ours.model", "theirs.json"):
+        yalm_jax.export(model, tmp_path / name[:3], vocab_file=tmp_path / name)
+        ours, text = open_tokenizer(str(tmp_path / name)), " ab▁ba\n<|endoftext|>"
+        _, theirs = load_export(tmp_path / name[:3])
+        assert theirs(text)["input_ids"] == [ours.bos, *ours.encode([text])[0]]
+        assert theirs.eos_token_id == ours.eos
 
 
 @pytest.fixture

@@ -160,3 +160,15 @@ def test_a_damaged_ledger_is_refused(tmp_path, change):
     (tmp_path / "ledger").write_text(json.dumps(json.loads(FROZEN) | change))
     with pytest.raises(UserError, match="is damaged"):
         read_ledger(tmp_path / "ledger")
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 300), st.integers(1, 60)), max_size=5),
+    st.lists(st.tuples(st.integers(1, 4), st.integers(1, 12)), min_size=1, max_size=3),
+)
+def test_jumping_ahead_ends_where_going_through_every_batch_does(skips, stages):
+    ledger, stretches = Ledger(), [(Shape(rows, 4), count) for rows, count in stages]
+    for start, size in skips:
+        ledger.skip(start, start + size)
+    *_, (position, shape) = ledger.place(0, [shape for shape, count in stretches for _ in range(count)], 4)
+    assert ledger.after(0, stretches, 4) == position + shape.tokens

@@ -21,7 +21,7 @@ from yalm_jax.cli import (
     train,
 )
 from yalm_jax.cli.advice import advice_for
-from yalm_jax.report.console import LogHandler, messages
+from yalm_jax.console import LogHandler, messages
 
 app = typer.Typer(
     help="Pre-train YaLM language models, and keep their whole history as ExCP checkpoints.",

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from yalm_jax.console import messages, new_table, printable, results
 from yalm_jax.errors import UserError, require
-from yalm_jax.report.console import messages, new_table, printable, results
 
 if TYPE_CHECKING:
     from yalm_jax.excp.folder import Step

@@ -4,24 +4,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from yalm_jax.report.console import printable, results
+from yalm_jax.console import printable, results
 
 if TYPE_CHECKING:
-    from yalm_jax.data.store import TokenStore
+    from yalm_jax.data.corpus import Store
 
+Field = Annotated[str, typer.Option(help="The field or column that holds the text.")]
+Encoding = Annotated[str | None, typer.Option(help="Of the files that are not UTF-8, such as cp1251.")]
 app = typer.Typer(help="Look at token stores.", no_args_is_help=True)
 
 
 @app.command()
 def show(
-    path: Annotated[str, typer.Argument(help="A token store.")],
+    path: Annotated[str, typer.Argument(help="A token store, or the prefix of Megatron's .bin and .idx.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Count a store's documents and tokens."""
-    from yalm_jax.addresses import folder_at
-    from yalm_jax.data.store import TokenStore
+    from yalm_jax.data.corpus import open_store
 
-    print_store(TokenStore(folder_at(path)), as_json)
+    print_store(open_store(path), as_json)
 
 
 @app.command()
@@ -41,16 +42,20 @@ def batch(
         results.print(f"--- row {number}\n{printable(text)}")
 
 
-def print_store(store: "TokenStore", as_json: bool = False) -> None:
+def print_store(store: "Store", as_json: bool = False) -> None:
+    from yalm_jax.data.tokenizer import UnknownTokenizer
+
+    size = None if isinstance(store.tokenizer, UnknownTokenizer) else store.tokenizer.vocab_size
     totals = {
         "documents": sum(split.documents for split in store.summaries.values()),
         "tokens": sum(split.tokens for split in store.summaries.values()),
         "max_id": store.max_id,
-        "vocab_size": store.tokenizer.vocab_size,
+        "vocab_size": size,
     }
     if as_json:
         print(json.dumps({**totals, "splits": store.summaries}, default=dataclasses.asdict))
         return
-    results.print(f"{store.folder}: vocabulary of {totals['vocab_size']:,}, largest id {store.max_id:,}")
+    vocabulary = "an unknown vocabulary" if size is None else f"vocabulary of {size:,}"
+    results.print(f"{store.folder}: {vocabulary}, largest id {store.max_id:,}")
     for name, split in store.summaries.items():
         results.print(f"  {name}: {split.documents:,} documents, {split.tokens:,} tokens")

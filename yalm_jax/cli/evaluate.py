@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from yalm_jax.cli.data import Encoding, Field
 from yalm_jax.cli.model_options import BatchSize, Mesh, ModelPath, Precision, VocabFile, parse_mesh
+from yalm_jax.console import printable, results
 from yalm_jax.errors import require
-from yalm_jax.report.console import printable, results
 
 
 def evaluate(
@@ -19,7 +20,8 @@ def evaluate(
         str | None, typer.Option("--steps", "--step", help="Such as 100,200, or all.  [default: the newest]")
     ] = None,
     split: Annotated[str, typer.Option(help="Of a token store: validation or train.")] = "validation",
-    field: Annotated[str, typer.Option(help="The field of a JSON line that holds the text.")] = "text",
+    field: Field = "text",
+    encoding: Encoding = None,
     max_tokens: Annotated[int | None, typer.Option(help="Take only the first so many tokens.")] = None,
     tasks: Annotated[
         str | None,
@@ -58,7 +60,7 @@ def evaluate(
             print(json_line(row).decode() if as_json else _task_lines(row), end="", flush=True)
         return
     for one in evaluating.evaluate(
-        model, data or (), split=split, field=field, max_tokens=max_tokens, **options
+        model, data or (), split=split, field=field, encoding=encoding, max_tokens=max_tokens, **options
     ):
         if as_json:
             print(json_line(dataclasses.asdict(one)).decode(), end="", flush=True)

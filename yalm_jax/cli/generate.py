@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from yalm_jax.cli.data import Encoding
 from yalm_jax.cli.model_options import BatchSize, Mesh, Precision, Step, VocabFile, parse_mesh
 from yalm_jax.errors import require
 
@@ -22,6 +23,7 @@ def generate(
     ] = None,
     sample_context_field: Annotated[str, typer.Option(help="The field that holds the prompt.")] = "prefix",
     sample_generated_field: Annotated[str, typer.Option(help="The field for the continuation.")] = "suffix",
+    encoding: Encoding = None,
     num_samples: Annotated[int, typer.Option(help="Write this many texts, with no prompt.")] = 0,
     genfile: Annotated[Path | None, typer.Option(help="For their rows.  [default: standard output]")] = None,
     greedy: Annotated[bool, typer.Option("--greedy", help="Always take the most likely token.")] = False,
@@ -52,6 +54,7 @@ def generate(
     )
     require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
     require(num_samples or not genfile, "--genfile needs --num-samples.")
+    from yalm_jax.data.documents import Reader
     from yalm_jax.infer import modes
     from yalm_jax.infer.generate import Generator, Settings
     from yalm_jax.infer.placed import Placed
@@ -71,8 +74,10 @@ def generate(
         return Generator(placed)
 
     if sample_input_file:
-        fields = sample_context_field, sample_generated_field
-        modes.continue_file(ready, settings, sample_input_file, sample_output_file, *fields)
+        reader = Reader(sample_context_field, encoding, field_flag="--sample-context-field")
+        modes.continue_file(
+            ready, settings, sample_input_file, sample_output_file, reader, sample_generated_field
+        )
     elif num_samples:
         modes.write_samples(ready, settings, num_samples, genfile)
     elif prompt is not None:

@@ -16,7 +16,7 @@ Mesh = Annotated[
 BatchSize = Annotated[int, typer.Option(help="Rows at a time.")]
 VocabFile = Annotated[
     str | None,
-    typer.Option("--vocab-file", "--tokenizer", help="A SentencePiece model, if the model has none."),
+    typer.Option("--vocab-file", "--tokenizer", help="A tokenizer's file, if the model has none."),
 ]
 
 

@@ -1,49 +1,65 @@
-from pathlib import Path
+import re
 from typing import Annotated
 
 import typer
 
-from yalm_jax.cli.data import print_store
-from yalm_jax.errors import require
-from yalm_jax.report.console import messages
+from yalm_jax.cli.data import Encoding, Field, print_store
+from yalm_jax.errors import UserError, require
 
 DEFAULT_VOCAB_SIZE = 32_000
 
 
 def prepare(
-    inputs: Annotated[list[Path], typer.Argument(help="Text files, JSON Lines files, or folders of them.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Text, JSON Lines or Parquet: files, folders or patterns.")
+    ],
     out: Annotated[str, typer.Option(help="The folder of the new token store, which may be in a bucket.")],
     tokenizer: Annotated[
-        str | None, typer.Option(help="`bytes`, a SentencePiece model, or a run or model to take it from.")
+        str | None,
+        typer.Option(
+            help="`bytes`, a SentencePiece model, a tokenizer.json, a hub name, or a folder that has one."
+        ),
     ] = None,
     vocab_size: Annotated[
         int | None,
         typer.Option(help=f"Without --tokenizer: pieces to train.  [default: {DEFAULT_VOCAB_SIZE}]"),
     ] = None,
-    field: Annotated[str, typer.Option(help="The field of a JSON line that holds the text.")] = "text",
+    field: Field = "text",
+    encoding: Encoding = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Count bad records, and go on.")] = False,
     validation: Annotated[float, typer.Option(help="The share of documents to hold out.")] = 0.01,
+    shard: Annotated[
+        str, typer.Option(help="I/N: do one of N parts. The last to finish makes the store.")
+    ] = "0/1",
 ) -> None:
-    """Turn text into a token store."""
-    from yalm_jax.addresses import folder_at
-    from yalm_jax.data import prepare as preparing
-    from yalm_jax.data.documents import find_files, read_documents
-    from yalm_jax.data.tokenizer import open_tokenizer, train_tokenizer
-
+    """Turn text into a token store. The same command resumes."""
     require(
         tokenizer is None or vocab_size is None,
         "A given tokenizer has its own size. Use --tokenizer, or --vocab-size to train one, but not both.",
     )
-    files = find_files(inputs)
-    preparing.require_options(folder := folder_at(out), validation)
-    with messages.status("Reading the tokenizer" if tokenizer else "Training the vocabulary") as status:
-        size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
-        chosen = (
-            open_tokenizer(tokenizer)
-            if tokenizer
-            else train_tokenizer(preparing.sample_text(files, field), size)
+    numbers = _shard(shard)
+    from yalm_jax.addresses import folder_at
+    from yalm_jax.data import prepare as preparing
+    from yalm_jax.data.documents import Reader
+    from yalm_jax.data.files import find_files
+    from yalm_jax.data.store import TokenStore
+    from yalm_jax.data.tokenizer import open_tokenizer
+    from yalm_jax.report.progress import preparing_progress
+
+    files, reader, folder = find_files(inputs), Reader(field, encoding, skip_bad), folder_at(out)
+    size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
+    chosen = open_tokenizer(tokenizer) if tokenizer else size
+    with preparing_progress() as show:
+        is_whole = preparing.prepare(
+            files, folder, chosen, reader, validation, preparing.Shard(*numbers), show
         )
-        documents = (text for file in files for text in read_documents(file, field))
-        store = preparing.prepare(
-            documents, chosen, folder, validation, lambda n: status.update(f"{n:,} tokens")
-        )
-    print_store(store)
+    if is_whole:
+        print_store(TokenStore(folder))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    """Job arrays count from 0 or from 1, so N/N is 0/N."""
+    match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([1-9][0-9]{0,5})\s*", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise UserError(f"--shard takes I/N, with I from 0 to N - 1 or from 1 to N, not {text!r}.")
+    return int(match[1]) % int(match[2]), int(match[2])

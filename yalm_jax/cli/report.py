@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
+from yalm_jax.console import results
 from yalm_jax.errors import require
-from yalm_jax.report.console import results
 
 MAX_RUNS = 10
 PAGE = "report.html"
@@ -16,10 +16,9 @@ def report(
 ) -> None:
     """Draw runs on one self-contained HTML page."""
     require(len(runs) <= MAX_RUNS, f"A page has colours for {MAX_RUNS} runs, not {len(runs)}. Give fewer.")
-    from yalm_jax.addresses import folder_at, is_remote
+    from yalm_jax.addresses import folder_at, is_remote, replace_file
     from yalm_jax.report.history import read_history
     from yalm_jax.report.page import render
-    from yalm_jax.train.run_folder import replace_file
 
     page = out or (Path() if is_remote(runs[0]) else folder_at(runs[0]))
     page = page / PAGE if out is None or page.is_dir() else page

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
+from yalm_jax.console import results
 from yalm_jax.errors import UserError
-from yalm_jax.report.console import results
 
 
 def rollback(

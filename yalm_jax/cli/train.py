@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from yalm_jax.cli.advice import advice_for
+from yalm_jax.console import messages
 from yalm_jax.parallel.hardware import GPU_MEMORY_SHARE
-from yalm_jax.report.console import messages
 
 ConfigSource = Annotated[str, typer.Argument(help="A YAML file, or a shipped name such as quickstart.")]
 Overrides = Annotated[

@@ -1,139 +1,163 @@
-"""Reads documents from text and JSON Lines files, as people really save them."""
+"""Reads documents from text, JSON and Parquet files, without ever holding a whole file."""
 
-import codecs
-import contextlib
-import gzip
+import dataclasses
 import io
-import json
-import logging
-import zlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from yalm_jax.data.files import JSON_SUFFIXES, UNDECODABLE, decoded, require_encoding, suffix
+from yalm_jax.data.json_values import CHUNK_CHARS, MAX_RECORD_CHARS, json_values
 from yalm_jax.errors import UserError, require
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TEXT_SUFFIXES = (".txt", ".text", ".md")
-MAX_DOCUMENT_CHARS = 1 << 28
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-log = logging.getLogger(__name__)
+Document = str | Iterator[str]
+"""A text file comes in chunks, which must be read before the next document is."""
+PARQUET_ROWS = 64
 
 
-def find_files(inputs: Iterable[Path]) -> list[Path]:
-    """Files as given, and for each folder its visible text and JSON Lines files in order of name."""
-    files = []
-    for path in inputs:
-        require(
-            path.exists(), f"{path} does not exist. Give text files, JSON Lines files or folders of them."
+@dataclasses.dataclass
+class Reader:
+    field: str = "text"
+    encoding: str | None = None
+    skip_bad: bool | None = None
+    """None where the command has no such option."""
+    field_flag: str = "--field"
+
+    def __post_init__(self) -> None:
+        require_encoding(self.encoding)
+        self.skipped, self.first_skipped = 0, ""
+        self._earlier_bytes = 0
+        self._raw: io.BufferedReader | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """As they lie on the disk."""
+        return self._earlier_bytes + (self._raw.tell() if self._raw and not self._raw.closed else 0)
+
+    def documents(self, files: Iterable[Path]) -> Iterator[Document]:
+        """A text file is one document, as is each record or row of the others. Blank ones are left out."""
+        for file in files:
+            with file.open("rb", 1 << 16) as raw:
+                self._raw = raw  # type: ignore[assignment]
+                if suffix(file) in JSON_SUFFIXES:
+                    yield from (text for _, text in self._records(raw) if text and not text.isspace())
+                elif suffix(file) == ".parquet":
+                    yield from (text for text in self._rows(raw) if text and not text.isspace())
+                elif first := next(chunks := self._chunks(raw), ""):
+                    yield itertools.chain([first], chunks)
+            self._earlier_bytes += file.stat().st_size
+
+    def texts(self, files: Iterable[Path]) -> Iterator[str]:
+        return (one if isinstance(one, str) else "".join(one) for one in self.documents(files))
+
+    def records(self, file: Path) -> Iterator[tuple[dict[str, Any], str]]:
+        """Each JSON object, with the text in its field."""
+        with file.open("rb", 1 << 16) as raw:
+            yield from self._records(raw)
+
+    def _records(self, raw: Any) -> Iterator[tuple[dict[str, Any], str]]:
+        is_encoding_proven = False
+        with decoded(raw, self.encoding) as stream:
+            for line, source, record, problem in json_values(stream, raw.name):
+                place = f"{raw.name}, line {line}"
+                if (fault := self._encoding_fault(source, place)) and not is_encoding_proven:
+                    raise fault  # skipping would drop every line that is not English
+                is_encoding_proven = is_encoding_proven or not source.isascii()
+                try:
+                    if fault:
+                        raise fault
+                    text = self._text_of(record, problem, place)
+                except UserError as error:
+                    self._reject(error)
+                else:
+                    yield record, text
+
+    def _text_of(self, record: Any, problem: str | None, place: str) -> str:
+        if problem:
+            raise UserError(f"{place} is not JSON ({problem}). Each line must be one whole object.")
+        if not isinstance(record, dict):
+            raise UserError(f'{place} is not an object. Write each one as {{"{self.field}": "..."}}.')
+        return self._checked(
+            record[self.field if self.field in record else self._column(record, place)], place
         )
-        if not path.is_dir():
-            require(path.is_file(), f"{path} is not a regular file. Save its content to a file first.")
-            files.append(path)
-            continue
-        visible = sorted(_visible_files(path, frozenset()))
-        found = [file for file in visible if _suffix(file) in JSON_SUFFIXES + TEXT_SUFFIXES]
-        suffixes = ", ".join(TEXT_SUFFIXES + JSON_SUFFIXES)
-        require(found, f"{path} holds no file ending in {suffixes}. Name other text files one by one.")
-        if skipped := sorted(set(visible) - set(found)):
-            log.warning(
-                "Leaving out %d file(s) not ending in %s, such as %s.", len(skipped), suffixes, skipped[0]
+
+    def _rows(self, raw: IO[bytes]) -> Iterator[str]:
+        import pyarrow  # slow to import
+        import pyarrow.parquet
+
+        try:
+            table = pyarrow.parquet.ParquetFile(
+                raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-        files += found
-    return files
+            column = self._column(table.schema_arrow.names, raw.name)
+            batches = table.iter_batches(PARQUET_ROWS, columns=[column], use_threads=False)
+            for number, cell in enumerate(itertools.chain.from_iterable(batch[0] for batch in batches), 1):
+                value = cell.as_py()
+                try:  # some writers store text as bare bytes
+                    text = (
+                        value.decode(self.encoding or "utf-8", "yalm-mark")
+                        if isinstance(value, bytes)
+                        else value
+                    )
+                    text = self._checked(text, f"{raw.name}, row {number}")
+                except UserError as error:
+                    self._reject(error)
+                else:
+                    yield text
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(f"Cannot read {raw.name} as Parquet: {error} Check that it is whole.") from None
 
+    def _chunks(self, raw: Any) -> Iterator[str]:
+        """Editors differ in how a file begins and ends, so blank lines there give way to one line feed."""
+        line, blank, has_begun = 1, "", False
+        with decoded(raw, self.encoding) as stream:
+            while chunk := stream.read(CHUNK_CHARS):
+                if places := [chunk.index(mark) for mark in (UNDECODABLE, "\0") if mark in chunk]:
+                    line += chunk.count("\n", 0, min(places))
+                    raise self._encoding_fault(chunk, f"{raw.name}, line {line}")  # type: ignore[misc]
+                line += chunk.count("\n")
+                text = blank + chunk.replace("\n\ufeff", "\n")
+                text = text if has_begun else text.lstrip("\n")
+                blank = text[len(body := text.rstrip()) :]
+                require(len(blank) <= MAX_RECORD_CHARS, f"{raw.name} has too long a run of blanks.")
+                if body:
+                    has_begun = True
+                    yield body
+        if has_begun:
+            yield "\n"
 
-def read_documents(file: Path, field: str = "text") -> Iterator[str]:
-    """A text file is one document; a JSON Lines file has one on each line. Blank ones are left out."""
-    if _suffix(file) in JSON_SUFFIXES:
-        documents: Iterable[str] = (text for _, text in read_records(file, field, "--field"))
-    else:
-        with _reading(file) as stream:
-            whole = _checked(stream.read(MAX_DOCUMENT_CHARS + 1), file, first_line=1)
-        documents = [whole.lstrip("\n").rstrip() + "\n"]  # editors differ in how a file ends
-    yield from (text for text in documents if text and not text.isspace())
-
-
-def read_records(file: Path, field: str, flag: str) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each JSON line, with the text in its `field`. `flag` is how a user chooses another."""
-    with _reading(file) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
-            line = _checked(line, file, number).lstrip("\ufeff").strip()  # joined files keep each part's mark
-            if line:
-                yield _record_of(line, f"{file}, line {number}", field, flag)
-
-
-@contextlib.contextmanager
-def _reading(file: Path) -> Iterator[IO[str]]:
-    try:
-        with _open_text(file) as stream:
-            yield stream
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise UserError(f"Cannot read {file}: {error}. Check that the file is whole.") from None
-
-
-def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, but not in circles."""
-    if folder.resolve() not in above:
-        for child in folder.iterdir():
-            if not child.name.startswith("."):
-                yield from _visible_files(child, above | {folder.resolve()}) if child.is_dir() else [child]
-
-
-def _record_of(line: str, place: str, field: str, flag: str) -> tuple[dict[str, Any], str]:
-    try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it nests too deep or holds a huge number")
-        raise UserError(f"{place} is not JSON ({cause}). Each line must be one whole object.") from None
-    require(
-        isinstance(record, dict), f'{place} is not an object. Write each document as {{"{field}": "..."}}.'
-    )
-    names = [field] if field in record else [name for name in record if name.strip().lower() == field.lower()]
-    if len(names) != 1:
-        present = ", ".join(list(record)[:10]) or "none"
-        raise UserError(f"{place} has no field {field!r}; its fields are: {present}. Choose one with {flag}.")
-    text = record[names[0]]
-    require(isinstance(text, str), f"{place}: the field {field!r} is not a string. Mend or remove the line.")
-    require(_first_invalid(text) is None, f"{place} has half of a surrogate pair. Mend or remove the line.")
-    return record, text
-
-
-def _checked(text: str, file: Path, first_line: int) -> str:
-    if len(text) > MAX_DOCUMENT_CHARS:
+    def _column(self, names: Iterable[str], place: str) -> str:
+        similar = [name for name in names if name.strip().lower() == self.field.lower()]
+        if self.field in names or len(similar) == 1:
+            return self.field if self.field in names else similar[0]
+        present = ", ".join(map(repr, itertools.islice(names, 10))).replace("'", "") or "none"
         raise UserError(
-            f"{file}, line {first_line}: a document exceeds {MAX_DOCUMENT_CHARS} characters. Split it."
+            f"{place} has no field {self.field!r}; its fields are: {present}. "
+            f"Choose one with {self.field_flag}."
         )
-    invalid = text.index("\0") if "\0" in text else _first_invalid(text)
-    if invalid is not None:
-        line = first_line + text.count("\n", 0, invalid)
-        raise UserError(f"{file}, line {line} is not UTF-8 text, or holds a NUL. Convert it, as with iconv.")
-    return text
 
+    def _checked(self, text: Any, place: str) -> str:
+        if not isinstance(text, str):
+            raise UserError(f"{place}: the field {self.field!r} is not a string. Mend or remove it.")
+        try:
+            text.isascii() or text.encode()
+        except UnicodeEncodeError:
+            raise UserError(
+                f"{place} has half of a surrogate pair, or bytes that are not text. Mend it."
+            ) from None
+        return text
 
-def _first_invalid(text: str) -> int | None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
+    def _encoding_fault(self, text: str, place: str) -> UserError | None:
+        if UNDECODABLE not in text and "\0" not in text:
+            return None
+        guesses = "--encoding utf-16-le" if "\0" in text else "--encoding cp1251, koi8-r or cp1252"
+        return UserError(
+            f"{place} is not {self.encoding or 'UTF-8'} text. Name the file's encoding, such as {guesses}."
+        )
 
-
-def _open_text(file: Path) -> IO[str]:
-    with file.open("rb") as raw:
-        is_gzip = raw.read(2) == b"\x1f\x8b"
-    binary = gzip.open(file) if is_gzip else file.open("rb")  # noqa: SIM115 (the wrapper closes it)
-    start = binary.peek(4)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    # Bad bytes become surrogates here, so that the error can name their line.
-    return io.TextIOWrapper(binary, encoding, errors="surrogateescape")
-
-
-def _suffix(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+    def _reject(self, error: UserError) -> None:
+        if not self.skip_bad:
+            hint = "" if self.skip_bad is None else " --skip-bad would count such records and go on."
+            raise UserError(f"{error}{hint}") from None
+        self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or str(error)

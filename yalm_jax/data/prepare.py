@@ -1,107 +1,237 @@
-"""Turns documents into a token store."""
+"""Turns files into a token store, in two stages: parts that any job can write, then one job that joins them.
 
-import math
+Each part is kept as soon as it is whole, and is named by all that it depends on. So the same command resumes,
+with any number of shards, and reuses what a mended file has left unchanged.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import io
+import json
+import logging
+import os
+import shutil
 import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from yalm_jax.addresses import building, copy_tree, is_remote, is_vacant
-from yalm_jax.data.documents import read_documents
-from yalm_jax.data.store import DESCRIPTION, SPLITS, SplitWriter, TokenStore, write_description
-from yalm_jax.data.tokenizer import Tokenizer
-from yalm_jax.errors import require
+from yalm_jax.addresses import copy_tree, is_remote, is_vacant, partial_of, put_in_place, replace_file
+from yalm_jax.data.blocks import Piece, Tokens, blocks, encode
+from yalm_jax.data.documents import Reader
+from yalm_jax.data.store import DESCRIPTION
+from yalm_jax.data.store_writer import write_store
+from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from yalm_jax.data.vocabulary import sample_text, train_tokenizer
+from yalm_jax.errors import UserError, require
 
-PROGRESS_EVERY = 100
-BATCH_CHARS = 1 << 22
-SAMPLE_CHARS = 1 << 25
-MIN_SAMPLE_OF_FILE = 1 << 14
+PARTS_VERSION = 1
+GROUP_BYTES = 1 << 24
+ENCODERS = 2
+"""Each uses all cores. The second fills the gaps in which the first is in Python."""
+GOLDEN_RATIO = 0x9E3779B9
+
+Progress = Callable[[str, float, int], None]
+"""Takes the stage, the share of it that is done, and its tokens so far."""
+
+log = logging.getLogger(__name__)
 
 
-def require_options(out: Path, validation: float) -> None:
+class Shard(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+
+class Group(NamedTuple):
+    """Files that are read in turn, and where they lie among the bytes of all."""
+
+    files: list[Path]
+    start: int
+    size: int
+
+
+def prepare(
+    files: Sequence[Path],
+    out: Path,
+    tokenizer: Tokenizer | int,
+    reader: Reader,
+    validation: float,
+    shard: Shard = Shard(),  # noqa: B008
+    on_progress: Progress = lambda *_: None,
+) -> bool:
+    """`tokenizer` may be the size of one to train. It is False if the store is left for another shard."""
     require(0 < validation <= 0.5, f"--validation must be above 0 and at most 0.5, not {validation}.")
     require(
         is_vacant(out),
         f"{out} already exists and is not an empty folder. Choose another --out, or remove it.",
     )
-
-
-def sample_text(files: Sequence[Path], field: str) -> Iterator[str]:
-    """An equal share from the start of each file, or of evenly spaced files if there are very many."""
-    files = files[:: math.ceil(len(files) * MIN_SAMPLE_OF_FILE / SAMPLE_CHARS)]
-    for file in files:
-        left = SAMPLE_CHARS // len(files)
-        for text in read_documents(file, field):
-            yield text[:left]
-            left -= len(text)
-            if left <= 0:
-                break
-
-
-def prepare(
-    documents: Iterable[str],
-    tokenizer: Tokenizer,
-    out: Path,
-    validation: float,
-    on_progress: Callable[[int], None] = lambda tokens: None,
-) -> TokenStore:
-    """Builds the store beside `out` and renames it, so that a half-written one never has its name."""
-    require_options(out, validation)
     if is_remote(out):
-        with tempfile.TemporaryDirectory(prefix="yalm-store-") as scratch:
-            local = prepare(documents, tokenizer, Path(scratch, "store"), validation, on_progress).folder
-            for part in sorted(
-                local.iterdir(), key=lambda part: part.name == DESCRIPTION
-            ):  # that marks it whole
-                copy_tree(part, out / part.name)
-        return TokenStore(out)
-    with building(target := out.resolve()) as partial:
-        writers = {name: SplitWriter(partial / name, tokenizer.vocab_size) for name in SPLITS}
-        _fill(
-            writers["train"], writers["validation"], tokenize(documents, tokenizer), validation, on_progress
+        require(
+            shard.of == 1,
+            "Shards need a folder that all jobs share. Copy the store to the bucket afterwards.",
         )
-        (partial / tokenizer.file_name).write_bytes(tokenizer.content)
-        write_description(partial, writers)
-    return TokenStore(target)
+        with tempfile.TemporaryDirectory(prefix="yalm-store-") as scratch:
+            prepare(files, local := Path(scratch, "store"), tokenizer, reader, validation, shard, on_progress)
+            for child in sorted(
+                local.iterdir(), key=lambda child: child.name == DESCRIPTION
+            ):  # marks it whole
+                copy_tree(child, out / child.name)
+        return True
+    (work := partial_of(out)).mkdir(parents=True, exist_ok=True)
+    with _locked(work / f"{shard.number}-of-{shard.of}.lock") as is_free:
+        require(is_free, f"Another process is already preparing this part of {out}.")
+        try:
+            if isinstance(tokenizer, int):
+                on_progress("Training the vocabulary", 0, 0)
+                tokenizer = _trained(work, files, reader, tokenizer)
+            job = _Job(work, files, tokenizer, reader, on_progress)
+            return job.tokenize(shard) and job.join(out, validation)
+        except UserError:
+            if shard.of == 1 and not any(work.glob("*/*.npz")):
+                shutil.rmtree(work, ignore_errors=True)
+            raise
 
 
-def _fill(
-    train: SplitWriter,
-    held_out: SplitWriter,
-    documents: Iterable[tuple[str, np.ndarray]],
-    share: float,
-    on_progress: Callable[[int], None],
-) -> None:
-    for text, tokens in documents:
-        # By content, so that copies of a document fall on one side.
-        chosen = zlib.crc32(text.encode()) < share * 2**32
-        fits = held_out.summary.tokens + tokens.size <= train.summary.tokens
-        (held_out if chosen and fits else train).append(tokens)
-        if (train.summary.documents + held_out.summary.documents) % PROGRESS_EVERY == 1:
-            on_progress(train.summary.tokens + held_out.summary.tokens)
-    require(train.summary.tokens >= 4, "The input holds no text, or too little to split.")
-    wanted = max(2, int(share * (train.summary.tokens + held_out.summary.tokens)))
-    if held_out.summary.tokens < wanted / 4:  # a few long documents, such as books
-        held_out.append(train.remove_tail(wanted - held_out.summary.tokens), documents=0)
-    train.flush()
-    held_out.flush()
+class _Job:
+    def __init__(
+        self, work: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Reader, on_progress: Progress
+    ) -> None:
+        self._work, self._tokenizer, self._reader, self._on_progress = work, tokenizer, reader, on_progress
+        groups, vocabulary = list(_groups(files)), hashlib.sha256(tokenizer.content).hexdigest()
+        self._groups = [(work / _name(group.files, reader, vocabulary), group) for group in groups]
+        self._name, self._size = _name(files, reader, vocabulary), groups[-1].start + groups[-1].size
+
+    def tokenize(self, shard: Shard) -> bool:
+        """Whether all shards are now done."""
+        first, last = (self._size * number / shard.of for number in (shard.number, shard.number + 1))
+        own = [(folder, g) for folder, g in self._groups if g.start < last and first < g.start + g.size]
+        total, done, tokens = sum(group.size for _, group in own), 0, 0
+        with ThreadPoolExecutor(ENCODERS, "encoder") as pool:
+            running: collections.deque[Future[int]] = collections.deque()
+            for folder, group in own:
+                reader = dataclasses.replace(self._reader)
+                for file, block in self._missing(folder, group, reader, shard):
+                    running.append(pool.submit(self._write_part, file, block))
+                    tokens += running.popleft().result() if len(running) > ENCODERS else 0
+                    self._on_progress("Tokenizing", (done + reader.bytes_read) / total, tokens)
+                done += group.size
+            for future in running:
+                future.result()
+        (self._work / f"{self._name}-{shard.number}-of-{shard.of}.done").touch()
+        waiting = shard.of - len(list(self._work.glob(f"{self._name}-*-of-{shard.of}.done")))
+        if waiting:
+            log.info("This shard is done, and %d are not. The last to finish makes the store.", waiting)
+        return not waiting
+
+    def join(self, target: Path, validation: float) -> bool:
+        with _locked(self._work / "join.lock") as is_free:
+            if not is_free:
+                log.info("This shard is done, and another is making the store.")
+                return False
+            summaries = [_summary(folder) for folder, _ in self._groups]
+            if skipped := [summary for summary in summaries if summary["skipped"]]:
+                count = sum(summary["skipped"] for summary in skipped)
+                log.warning(
+                    "Skipped %s bad record(s). The first: %s", f"{count:,}", skipped[0]["first_skipped"]
+                )
+            shutil.rmtree(store := self._work / "store", ignore_errors=True)
+            write_store(
+                store, self._parts([summary["blocks"] for summary in summaries]), self._tokenizer, validation
+            )
+            put_in_place(store, target, DESCRIPTION)
+        shutil.rmtree(self._work, ignore_errors=True)
+        return True
+
+    def _missing(
+        self, folder: Path, group: Group, reader: Reader, shard: Shard
+    ) -> Iterator[tuple[Path, list[Piece]]]:
+        def is_due(number: int) -> bool:
+            # A group's blocks are spread evenly over its bytes, so shards that share it get their due of it.
+            place = group.start + (group.size * (number * GOLDEN_RATIO % 2**32) >> 32)
+            return place * shard.of // self._size == shard.number and not (folder / f"{number}.npz").exists()
+
+        if (folder / "summary.json").exists() and not any(map(is_due, range(_summary(folder)["blocks"]))):
+            return
+        folder.mkdir(exist_ok=True)
+        count = 0
+        for count, block in enumerate(blocks(reader.documents(group.files), self._tokenizer), 1):
+            if is_due(count - 1):
+                yield folder / f"{count - 1}.npz", block
+        summary = {"blocks": count, "skipped": reader.skipped, "first_skipped": reader.first_skipped}
+        replace_file(folder / "summary.json", json.dumps(summary).encode(), shared=True)
+
+    def _write_part(self, file: Path, block: list[Piece]) -> int:
+        tokens, content = encode(block, self._tokenizer), io.BytesIO()
+        np.savez(content, **tokens._asdict())
+        replace_file(file, content.getbuffer(), shared=True)
+        return len(tokens.ids)
+
+    def _parts(self, counts: list[int]) -> Iterator[Tokens]:
+        done, tokens = 0, 0
+        for (folder, _), count in zip(self._groups, counts, strict=True):
+            for file in (folder / f"{number}.npz" for number in range(count)):
+                try:
+                    with np.load(file) as stored:
+                        part = Tokens(
+                            stored["ids"], stored["whole"], int(stored["documents"]), int(stored["bytes"])
+                        )
+                except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
+                    file.unlink(missing_ok=True)
+                    raise UserError(
+                        f"{file} was lost or damaged. Run the command again, without --shard."
+                    ) from None
+                yield part
+                done, tokens = done + 1, tokens + len(part.ids)
+                self._on_progress("Joining", done / sum(counts), tokens)
 
 
-def tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, np.ndarray]]:
-    """Each text with its ids, between a begin id and an end id."""
+def _groups(files: Sequence[Path]) -> Iterator[Group]:
+    group = Group([], 0, 0)
+    for file in files:
+        if group.size >= GROUP_BYTES:
+            yield group
+            group = Group([], group.start + group.size, 0)
+        group.files.append(file)
+        group = group._replace(size=group.size + max(1, file.stat().st_size))
+    yield group
 
-    def encode(batch: list[str]) -> Iterator[tuple[str, np.ndarray]]:
-        for text, ids in zip(batch, tokenizer.encode(batch), strict=True):
-            yield text, np.concatenate([[tokenizer.bos], ids, [tokenizer.eos]], dtype=np.int64)
 
-    batch: list[str] = []
-    chars = 0
-    for text in documents:
-        batch.append(text)
-        chars += len(text)
-        if chars >= BATCH_CHARS:
-            yield from encode(batch)
-            batch, chars = [], 0
-    yield from encode(batch)
+def _name(files: Sequence[Path], reader: Reader, tokenizer: object) -> str:
+    digest = hashlib.sha256(repr((PARTS_VERSION, reader, tokenizer)).encode())
+    for file in files:
+        status = file.stat()
+        digest.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:24]
+
+
+def _summary(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "summary.json").read_bytes())
+
+
+def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> Tokenizer:
+    """The first shard to come trains it for all."""
+    file = work / f"{_name(files, reader, size)}.model"
+    with _locked(work / "vocabulary.lock", wait=True):
+        if not file.exists():
+            trained = train_tokenizer(sample_text(files, dataclasses.replace(reader)), size)
+            replace_file(file, trained.content, shared=True)
+    return SentencePieceTokenizer(file.read_bytes(), str(file))
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait: bool = False) -> Iterator[bool]:
+    """Whether it was free. On a file system without locks it always is."""
+    with path.open("a") as file:
+        is_free = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free

@@ -9,14 +9,12 @@ import tensorstore as ts
 
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.zarr import array_spec, new_array_spec
+from yalm_jax.zarr import array_spec
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"
 SPLITS = ("train", "validation")
-FILE_TOKENS = 1 << 24
-CHUNK_TOKENS = 1 << 13
-"""What one random read decompresses."""
+CACHE_BYTES = 1 << 26
 
 
 @dataclasses.dataclass
@@ -31,7 +29,12 @@ class Split:
     def __init__(self, folder: Path, size: int, vocab_size: int) -> None:
         self.folder, self.size, self._vocab_size = folder, size, vocab_size
         try:
-            self._array = ts.open(array_spec(folder), read=True).result()
+            # A store never changes, so the files' indices need not be read again for each window.
+            options = {
+                "recheck_cached_data": False,
+                "context": {"cache_pool": {"total_bytes_limit": CACHE_BYTES}},
+            }
+            self._array = ts.open(array_spec(folder) | options, read=True).result()
         except ValueError:
             raise self._damaged("its array cannot be opened") from None
         if self._array.shape != (size,):
@@ -78,56 +81,14 @@ class TokenStore:
         return Split(self.folder / name, self.summaries[name].tokens, self.tokenizer.vocab_size)
 
 
-class SplitWriter:
-    """Appends to a split a whole file at a time, so that no file is written twice."""
-
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self.summary = SplitSummary()
-        self.max_id = 0
-        self._vocab_size = vocab_size
-        dtype = "uint16" if vocab_size <= 1 << 16 else "uint32"
-        spec = new_array_spec(folder, dtype, [0], [FILE_TOKENS], [CHUNK_TOKENS], compress=True)
-        self._array = ts.open(spec, create=True).result()
-        self._buffer = np.empty(FILE_TOKENS, self._array.dtype.numpy_dtype)
-        self._written = 0
-
-    def append(self, tokens: np.ndarray, documents: int = 1) -> None:
-        require_in_vocabulary(tokens, self._vocab_size, "The tokenizer's output")
-        self.max_id = max(self.max_id, int(tokens.max(initial=0)))
-        self.summary.documents += documents
-        while tokens.size:
-            held = self.summary.tokens - self._written
-            part, tokens = np.split(tokens, [FILE_TOKENS - held])
-            self._buffer[held : held + part.size] = part
-            self.summary.tokens += part.size
-            if held + part.size == FILE_TOKENS:
-                self.flush()
-
-    def flush(self) -> None:
-        self._array = self._array.resize(exclusive_max=[self.summary.tokens]).result()
-        self._array[self._written :] = self._buffer[: self.summary.tokens - self._written]
-        self._written = self.summary.tokens
-
-    def remove_tail(self, count: int) -> np.ndarray:
-        """Takes the last tokens out again."""
-        self.flush()
-        self._written = self.summary.tokens = self.summary.tokens - count
-        tail = self._array[self._written :].read().result()
-        self.flush()
-        return tail
-
-
-def write_description(folder: Path, writers: dict[str, SplitWriter]) -> None:
-    splits = {name: dataclasses.asdict(writer.summary) for name, writer in writers.items()}
-    max_id = max(writer.max_id for writer in writers.values())
-    text = json.dumps({"version": FORMAT_VERSION, "max_id": max_id, **splits}, indent=1)
-    (folder / DESCRIPTION).write_text(text + "\n")
+def id_type(vocab_size: int) -> str:
+    return "uint16" if vocab_size <= 1 << 16 else "uint32"
 
 
 def require_in_vocabulary(tokens: np.ndarray, vocab_size: int, source: str) -> None:
     # A device would clamp such an id and train on the wrong token without a word.
-    outside = tokens[(tokens < 0) | (tokens >= vocab_size)]
-    if outside.size:
+    if tokens.size and not (tokens.min() >= 0 and tokens.max() < vocab_size):
+        outside = tokens[~((tokens >= 0) & (tokens < vocab_size))]
         raise UserError(
             f"{source} holds the id {outside[0]}, outside the vocabulary of {vocab_size}. "
             "Tokenize the text again with the right tokenizer."

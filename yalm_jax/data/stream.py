@@ -1,16 +1,19 @@
 """The order in which a run reads its tokens: a pure function of the seed and the position.
 
 A split is cut into windows of the full sequence length, and each epoch visits them in a fresh random
-order. The stream is those windows end to end. A batch is any stretch of it, cut into rows, so short
+order. The stream is those windows end to end, the sources taking turns.
+A batch is any stretch of it, cut into rows, so short
 rows drop no token and nothing depends on the batch size, the mesh or the number of processes.
 """
 
 import hashlib
 import math
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from yalm_jax.data.store import Split
+from yalm_jax.data.mixture import Mixture
 
 _FEISTEL_ROUNDS = 4
 
@@ -29,29 +32,49 @@ def shuffle(index: int, size: int, key: str) -> int:
             return index
 
 
+class Readable(Protocol):
+    size: int
+
+    def read(self, ranges: list[tuple[int, int]]) -> list[np.ndarray]: ...
+
+
 class TokenStream:
-    def __init__(self, split: Split, window: int, seed: int) -> None:
-        self._split, self._window, self._seed = split, window, seed
-        self._windows = math.ceil(split.size / window)
+    def __init__(
+        self, splits: Sequence[Readable], window: int, seed: int, mixture: Mixture | None = None
+    ) -> None:
+        self._splits, self._window, self._seed, self._mixture = splits, window, seed, mixture or Mixture([1])
+        self._windows = [-(-split.size // window) for split in splits]
 
     def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and their next tokens, each [rows, length], from `position` tokens into the stream."""
         first, skip = divmod(position, self._window)
         count = math.ceil((skip + rows * length) / self._window)
-        starts = [self._start_of(number) for number in range(first, first + count)]
-        windows = _read_windows(self._split, starts, self._window)
+        sources, starts = np.array([self.locate(number) for number in range(first, first + count)]).T
+        windows = np.empty((count, self._window + 1), np.int32)
+        for source in set(sources.tolist()):
+            own = sources == source
+            windows[own] = _read_windows(self._splits[source], starts[own].tolist(), self._window)
 
         def cut(tokens: np.ndarray) -> np.ndarray:
             return tokens.reshape(-1)[skip : skip + rows * length].reshape(rows, length)
 
         return cut(windows[:, :-1]), cut(windows[:, 1:])
 
-    def _start_of(self, number: int) -> int:
-        epoch, index = divmod(number, self._windows)
-        return shuffle(index, self._windows, f"{self._seed}/{epoch}") * self._window
+    def locate(self, window: int) -> tuple[int, int]:
+        """Its source, and its start there."""
+        source, number = self._mixture.locate(window)
+        epoch, index = divmod(number, self._windows[source])
+        return source, shuffle(index, self._windows[source], f"{self._seed}/{epoch}") * self._window
+
+    def epochs(self, position: int) -> list[float]:
+        """How often the stream has been through each source by this position."""
+        counts = self._mixture.counts(position // self._window)
+        return [count / windows for count, windows in zip(counts, self._windows, strict=True)]
 
 
-def validation_rows(split: Split, length: int, max_tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def validation_rows(
+    split: Readable, length: int, max_tokens: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Inputs, targets and which targets count: the same evenly spaced rows every time."""
     windows = math.ceil((split.size - 1) / length)
     rows = min(windows, math.ceil(max_tokens / length))
@@ -61,7 +84,7 @@ def validation_rows(split: Split, length: int, max_tokens: int) -> tuple[np.ndar
     return tokens[:, :-1], tokens[:, 1:], live
 
 
-def _read_windows(split: Split, starts: list[int], length: int) -> np.ndarray:
+def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray:
     """[windows, length + 1]. The split's last window runs on into its beginning."""
     ranges = []
     for start in starts:

@@ -1,11 +1,10 @@
 """Text to token ids and back."""
 
-import functools
-import io
 import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -14,10 +13,12 @@ from yalm_jax.addresses import folder_at
 from yalm_jax.errors import UserError, require
 
 MAX_MODEL_BYTES = 1 << 28
-MAX_TRAINING_LINE = 1024
-VOCAB_RANGE = range(300, 1_000_001)
 TRAINED_BOS, TRAINED_EOS = 1, 2
 """YaLM's vocabulary has them too."""
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+SPACE_MARK = "▁"
+END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
+BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
 
 
 class ByteTokenizer:
@@ -33,86 +34,163 @@ class ByteTokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
-    def count_bytes(self, before: np.ndarray, ids: np.ndarray) -> int:
-        return int((ids < 256).sum())
-
 
 class SentencePieceTokenizer:
     file_name = "tokenizer.model"
 
     def __init__(self, content: bytes, source: str) -> None:
         self.content = content
-        self._model = sentencepiece.SentencePieceProcessor()
+        self._model = model = sentencepiece.SentencePieceProcessor(num_threads=CORES)
         try:
-            self._model.load_from_serialized_proto(content)
+            model.load_from_serialized_proto(content)
         except (RuntimeError, ValueError):
-            raise UserError(f"{source} is not a SentencePiece model. Give a .model or .sp file.") from None
-        self.vocab_size: int = self._model.vocab_size()
-        self.bos: int = self._model.bos_id() if self._model.bos_id() >= 0 else self._model.eos_id()
-        self.eos: int = self._model.eos_id()
+            raise UserError(f"{source} is neither a SentencePiece model nor a tokenizer.json.") from None
+        self.vocab_size: int = model.vocab_size()
+        self.bos: int = model.bos_id() if model.bos_id() >= 0 else model.eos_id()
+        self.eos: int = model.eos_id()
         require(self.eos >= 0, f"{source} has no end-of-text piece. Train it with an eos_id.")
         # YaLM's vocabulary folds line feeds into spaces, and has this piece to stand for them.
-        self._newline = "\n" if self._model.is_unknown(self._model.piece_to_id("[NL]")) else "[NL]"
+        self._newline = "\n" if model.is_unknown(model.piece_to_id("[NL]")) else "[NL]"
+        # SentencePiece reads its own mark for a space as one. A vocabulary that loses nothing else spells it.
+        mark, probe = [model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()], " \t№"
+        is_lossless = model.decode(model.encode(probe) * 2) == probe * 2 and all(map(model.is_byte, mark))
+        self.spelled_mark = mark if is_lossless else []
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        marked = [text.replace("\n", self._newline) for text in texts]
-        return [np.array(ids, np.int64) for ids in self._model.encode(marked)]
+        marked = (
+            list(texts) if self._newline == "\n" else [text.replace("\n", self._newline) for text in texts]
+        )
+        encoded = self._model.encode_as_numpy(marked)
+        for index, text in enumerate(marked if self.spelled_mark else ()):
+            if SPACE_MARK in text:
+                parts = [
+                    part
+                    for ids in self._model.encode(text.split(SPACE_MARK))
+                    for part in (self.spelled_mark, ids)
+                ]
+                encoded[index] = np.array([token for part in parts[1:] for token in part], np.int32)
+        return encoded
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode([int(token) for token in ids]).replace(self._newline, "\n")
 
-    def count_bytes(self, before: np.ndarray, ids: np.ndarray) -> int:
-        """Of the text that these ids stand for, given the id before each."""
-        inside, first = self._piece_bytes
-        return int(np.where(before == self.bos, first[ids], inside[ids]).sum())
 
-    @functools.cached_property
-    def _piece_bytes(self) -> np.ndarray:
-        """Inside a document, and at its start, where a dummy space is dropped."""
+class HuggingFaceTokenizer:
+    """A tokenizer.json. It does not say which token ends a document, so that is found by its name."""
 
-        def sizes(token: int) -> tuple[int, int]:
-            if self._model.is_byte(token) or self._model.is_unknown(token):
-                return 1, 1
-            piece = "" if self._model.is_control(token) else self._model.id_to_piece(token)
-            inside = piece.replace("▁", " ").replace(self._newline, "\n")
-            return len(inside.encode()), len(self.decode([token]).encode())
+    file_name = "tokenizer.json"
 
-        return np.array([sizes(token) for token in range(self.vocab_size)]).T
+    def __init__(self, content: bytes, source: str) -> None:
+        import tokenizers
+
+        self.content = content
+        try:
+            model: Any = tokenizers.Tokenizer.from_str(content.decode())
+            self._model, self._options = _for_plain_text(model)
+            if all(self._model.token_to_id(name) is None for name in END_NAMES):
+                model.add_special_tokens([END_NAMES[0]])
+                self._model, self._options = _for_plain_text(model)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{source} is not a Hugging Face tokenizer.json: {error}.") from None
+        vocabulary = self._model.get_vocab()
+        self.end_name = next(name for name in END_NAMES if name in vocabulary)
+        is_paired = self.end_name != END_NAMES[0]  # beside GPT-2's end, <s> would be a piece of HTML
+        self.begin_name = next(
+            (name for name in BEGIN_NAMES if is_paired and name in vocabulary), self.end_name
+        )
+        self.bos, self.eos = vocabulary[self.begin_name], vocabulary[self.end_name]
+        self.vocab_size: int = max(vocabulary.values()) + 1
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._options:
+            return [
+                np.from_dlpack(one.ids_dlpack) for one in self._model.encode_batch(texts, **self._options)
+            ]
+        encoded = self._model.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(one.ids, np.int32) for one in encoded]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._model.decode([int(token) for token in ids if token not in (self.bos, self.eos)])
 
 
-Tokenizer = ByteTokenizer | SentencePieceTokenizer
+def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
+    """Without padding or truncation, and with a special token's name in a text as ordinary text."""
+    if hasattr(model, "compile"):  # from version 1.0 on
+        model.padding = model.truncation = None
+        return model.compile(), {"add_special_tokens": False, "encode_special_tokens": True}
+    model.no_padding()
+    model.no_truncation()
+    model.encode_special_tokens = True
+    return model, {}
+
+
+class UnknownTokenizer:
+    """Stands in for that of Megatron's files, which do not record one. It shows ids as numbers."""
+
+    file_name = "tokenizer.unknown"
+    content = b"The data came as token ids, without its tokenizer.\n"
+    bos, eos = TRAINED_BOS, TRAINED_EOS
+
+    def __init__(self, vocab_size: int = 1 << 31) -> None:
+        self.vocab_size = vocab_size
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        raise UserError(
+            "That run was trained on token ids, and does not know their tokenizer. Name its file."
+        )
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+Tokenizer = ByteTokenizer | SentencePieceTokenizer | HuggingFaceTokenizer | UnknownTokenizer
+FILE_NAMES = [
+    kind.file_name for kind in (ByteTokenizer, SentencePieceTokenizer, HuggingFaceTokenizer, UnknownTokenizer)
+]
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, the path of a SentencePiece model, or a folder that keeps a tokenizer."""
+    """`bytes`, a tokenizer's file, a folder that keeps one, or a model's name on the Hugging Face hub."""
     if name.lower() == "bytes":
         return ByteTokenizer()
-    file = folder_at(name)
-    if file.is_dir():
-        return load_tokenizer(file)
-    require(file.is_file(), f"The tokenizer {name} is not a file. Give `bytes` or a SentencePiece model.")
-    return _read_model(file)
+    path = folder_at(name)
+    if path.is_dir():
+        return load_tokenizer(path)
+    if path.is_file():
+        return _read_model(path)
+    require(
+        re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+        and path.suffix.lower() not in (".model", ".sp", ".json"),
+        f"The tokenizer {name} does not exist. Give `bytes`, a file, or a name on the Hugging Face hub.",
+    )
+    import huggingface_hub
 
-
-def _read_model(file: Path) -> SentencePieceTokenizer:
-    with file.open("rb") as stream:
-        content = stream.read(MAX_MODEL_BYTES + 1)
-    require(len(content) <= MAX_MODEL_BYTES, f"{file} is too large to be a SentencePiece model.")
-    return SentencePieceTokenizer(content, str(file))
+    try:
+        return _read_model(Path(huggingface_hub.hf_hub_download(name, HuggingFaceTokenizer.file_name)))
+    except UserError:
+        raise
+    except Exception as error:  # its errors come from whichever HTTP library it uses
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} is not a file, and the hub gave no tokenizer.json for it: {cause}") from None
 
 
 def find_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer that a token store, a run or a model keeps."""
-    if (folder / ByteTokenizer.file_name).exists():
-        return ByteTokenizer()
-    model = folder / SentencePieceTokenizer.file_name
-    return _read_model(model) if model.exists() else None
+    match next((name for name in FILE_NAMES if (folder / name).exists()), None):
+        case None:
+            return None
+        case ByteTokenizer.file_name:
+            return ByteTokenizer()
+        case UnknownTokenizer.file_name:
+            return UnknownTokenizer()
+        case name:
+            return _read_model(folder / name)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     if tokenizer := find_tokenizer(folder):
         return tokenizer
-    raise UserError(f"{folder} has lost its tokenizer. Copy tokenizer.model or tokenizer.bytes back into it.")
+    raise UserError(f"{folder} has lost its tokenizer. Copy its {' or '.join(FILE_NAMES[:-1])} back into it.")
 
 
 def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
@@ -122,32 +200,10 @@ def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
     )
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
-    """BPE that keeps whitespace and falls back to bytes. Too little text gives fewer pieces."""
-    require(
-        vocab_size in VOCAB_RANGE, f"The vocabulary size must be from 300 to 1,000,000, not {vocab_size}."
-    )
-    lines = [line for text in texts for line in re.findall(f".{{1,{MAX_TRAINING_LINE}}}", text)]
-    require(lines, "The input holds no text.")
-    model = io.BytesIO()
-    try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=vocab_size,
-            hard_vocab_limit=False,
-            byte_fallback=True,
-            eos_id=TRAINED_EOS,
-            normalization_rule_name="identity",
-            add_dummy_prefix=False,
-            remove_extra_whitespaces=False,
-            allow_whitespace_only_pieces=True,
-            num_threads=os.cpu_count() or 1,
-            minloglevel=2,
-        )
-    except (RuntimeError, ValueError) as error:
-        needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
-        cause = f"its characters alone need {needed[1]}" if needed else str(error)
-        raise UserError(f"Cannot train {vocab_size} pieces on this text: {cause}. Raise the size.") from None
-    return SentencePieceTokenizer(model.getvalue(), "The trained vocabulary")
+def _read_model(file: Path) -> Tokenizer:
+    with file.open("rb") as stream:
+        content = stream.read(MAX_MODEL_BYTES + 1)
+    require(len(content) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
+    if file.suffix.lower() == ".json" or content.startswith(b"{"):
+        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), str(file))
+    return SentencePieceTokenizer(content, str(file))

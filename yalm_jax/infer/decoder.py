@@ -44,10 +44,10 @@ class Decoder:
         self._placed, tokenizer = placed, placed.tokenizer
         self.end = tokenizer.eos if tokenizer else TRAINED_EOS
         self._known_ids = (tokenizer or placed.model.config).vocab_size
-        self._prefill = jax.jit(
+        self._prefill = placed.jit(
             lambda params, tokens, slots: prefill(placed.model.bind(params), tokens, slots), static_argnums=2
         )
-        self._loop = jax.jit(self._advance, static_argnums=0, donate_argnums=2)
+        self._loop = placed.jit(self._advance, static_argnums=0, donate_argnums=2)
 
     def run(
         self,

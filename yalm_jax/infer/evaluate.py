@@ -1,19 +1,23 @@
 """Loss, perplexity and bits per byte, on a token store or on text."""
 
 import dataclasses
+import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
 from yalm_jax.addresses import folder_at, is_remote
-from yalm_jax.data.documents import find_files, read_documents
-from yalm_jax.data.prepare import tokenize
-from yalm_jax.data.store import DESCRIPTION, SPLITS, TokenStore
-from yalm_jax.data.tokenizer import Tokenizer, require_fits
+from yalm_jax.data.blocks import blocks, encode
+from yalm_jax.data.corpus import open_store
+from yalm_jax.data.documents import Reader
+from yalm_jax.data.files import find_files
+from yalm_jax.data.megatron import find_pair
+from yalm_jax.data.store import DESCRIPTION, SPLITS
+from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
 from yalm_jax.infer.placed import Placed
@@ -22,7 +26,11 @@ from yalm_jax.train.batches import number_documents
 from yalm_jax.train.saved import Saved
 
 Address = str | os.PathLike[str]
+Pieces = Iterator[tuple[np.ndarray, int | None]]
+"""Ids, with the bytes of their text if that is at hand."""
 READ_TOKENS = 1 << 20
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +52,7 @@ def evaluate(
     steps: Sequence[int] | Literal["all"] | None = None,
     split: str = "validation",
     field: str = "text",
+    encoding: str | None = None,
     seq_length: int | None = None,
     max_tokens: int | None = None,
     batch_size: int = 8,
@@ -60,89 +69,94 @@ def evaluate(
     saved = Saved(path)
     chosen = saved.choose_several(steps)
     placed = Placed(saved, precision, mesh, vocab_file)
-    text = _open_data(placed, [data] if isinstance(data, str | os.PathLike) else data, split, field)
+    addresses = [data] if isinstance(data, str | os.PathLike) else data
+    read, tokenizer = _open_data(placed, addresses, split, Reader(field, encoding))
+    require(next(read(), None), "The data holds no text.")  # before a large model takes minutes to load
     scorer, shape = Scorer(placed), (placed.batch_rows(batch_size), seq_length or saved.seq_len)
 
     def walk() -> Iterator[Evaluation]:
         for weights in saved.walk(chosen):
             placed.fill(weights)
-            nats, tokens, size = 0.0, 0, 0
-            for inputs, targets, live in _batches(text.pieces(), shape, max_tokens):
+            nats, tokens, sizes = 0.0, 0, list[int]()
+            for inputs, targets, live in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
                 documents = None
                 if saved.masks_documents:
-                    live, documents = number_documents(inputs, live, text.tokenizer.eos)
+                    live, documents = number_documents(inputs, live, tokenizer.eos)
                 nats += float(scorer(inputs, targets, documents)[0].sum(where=live))
                 tokens += int(live.sum())
-                size += int(text.tokenizer.count_bytes(inputs[live], targets[live]))
-            require(tokens, "The data holds no text.")
-            size = size if text.bytes is None else text.bytes
+            require(tokens, "The data has no token to predict.")
+            size = sum(sizes)
             loss, bits = nats / tokens, nats / math.log(2) / size if size else math.nan
             yield Evaluation(weights.step, weights.kind, loss, math.exp(min(loss, 700)), bits, tokens, size)
 
     return walk()
 
 
-class _Stored:
-    bytes = None
-
-    def __init__(self, store: TokenStore, split: str) -> None:
-        require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
-        self.tokenizer, self._split = store.tokenizer, store.split(split)
-
-    def pieces(self) -> Iterator[np.ndarray]:
-        for start in range(0, self._split.size, READ_TOKENS):
-            yield from self._split.read([(start, min(start + READ_TOKENS, self._split.size))])
-
-
-class _Files:
-    def __init__(self, files: list[Path], field: str, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._files, self._field = tokenizer, files, field
-        self.bytes: int | None = None
-        """Of the text before any normalisation, once all of it has been read."""
-
-    def pieces(self) -> Iterator[np.ndarray]:
-        size, texts = 0, (text for file in self._files for text in read_documents(file, self._field))
-        for text, ids in tokenize(texts, self.tokenizer):
-            size += len(text.encode())
-            yield ids
-        self.bytes = size
-
-
-def _open_data(placed: Placed, data: Sequence[Address], split: str, field: str) -> _Stored | _Files:
+def _open_data(
+    placed: Placed, data: Sequence[Address], split: str, reader: Reader
+) -> tuple[Callable[[], Pieces], Tokenizer]:
     saved = placed.saved
-    require(data or saved.data_path, f"{saved.address} has no data of its own. Give a token store or text.")
+    require(
+        data or saved.data_path, f"{saved.address} has no one store of its own. Give a token store or text."
+    )
     first = folder_at(data[0] if data else str(saved.data_path))
-    if data and not is_remote(first) and not (first / DESCRIPTION).exists():
-        return _Files(find_files(map(folder_at, data)), field, placed.require_tokenizer())
+    if data and not (is_remote(first) or (first / DESCRIPTION).exists() or find_pair(first)):
+        files, tokenizer = find_files(map(str, data)), placed.require_tokenizer()
+
+        def read_text() -> Pieces:
+            for block in blocks(reader.documents(files), tokenizer):
+                yield (tokens := encode(block, tokenizer)).ids, tokens.bytes
+
+        return read_text, tokenizer
     require(len(data) <= 1, f"{first} is a token store. Evaluate it by itself.")
-    store = TokenStore(first)
+    require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
+    store = open_store(str(first), placed.tokenizer or UnknownTokenizer(saved.config.vocab_size))
     require_fits(store.tokenizer, saved.config.vocab_size, f"The tokenizer of {first}")
     require(
         placed.tokenizer is None or placed.tokenizer.content == store.tokenizer.content,
         f"{first} was made with another tokenizer than {saved.address}'s. Give the text itself.",
     )
-    return _Stored(store, split)
+    stored = store.split(split)
+    log.info("Data: the split `%s` of %s.", split, first)
+
+    def read_store() -> Pieces:
+        for start in range(0, stored.size, READ_TOKENS):
+            yield stored.read([(start, min(start + READ_TOKENS, stored.size))])[0], None
+
+    return read_store, store.tokenizer
 
 
-def _batches(
-    pieces: Iterator[np.ndarray], shape: tuple[int, int], most: int | None
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _measured(
+    pieces: Pieces, tokenizer: Tokenizer, most: int | None, sizes: list[int]
+) -> Iterator[np.ndarray]:
+    """The ids up to the last target. The bytes of each piece's text go to `sizes`."""
+    left = sys.maxsize if most is None else most + 1
+    for ids, size in pieces:
+        if size is None or len(ids) > left:
+            ids = ids[:left]
+            targets = ids if sizes else ids[1:]
+            documents = np.split(targets, np.flatnonzero(targets == tokenizer.eos))
+            is_known = not isinstance(tokenizer, UnknownTokenizer)
+            size = sum(len(tokenizer.decode(one.tolist()).encode()) for one in documents) if is_known else 0
+        sizes.append(size)
+        yield ids
+        if not (left := left - len(ids)):
+            return
+
+
+def _batches(pieces: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[tuple[np.ndarray, ...]]:
     """Inputs, targets and which of them count. Every token but the very first is a target once."""
-    size, left = math.prod(shape), math.inf if most is None else most
+    size = math.prod(shape)
 
-    def batch(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def batch(ids: np.ndarray) -> tuple[np.ndarray, ...]:
         padded, live = np.pad(ids, (0, size + 1 - len(ids))), np.arange(size) < len(ids) - 1
         return padded[:-1].reshape(shape), padded[1:].reshape(shape), live.reshape(shape)
 
     held = np.empty(0, np.int64)
     for piece in pieces:
         held = np.concatenate([held, piece])
-        is_cut = len(held) - 1 > left
-        held = held[: int(left) + 1] if is_cut else held
         while len(held) > size:
             yield batch(held[: size + 1])
-            held, left = held[size:], left - size
-        if is_cut:
-            break
+            held = held[size:]
     if len(held) > 1:
         yield batch(held)

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from yalm_jax.addresses import building, is_remote, is_vacant
-from yalm_jax.data.tokenizer import TRAINED_BOS, TRAINED_EOS, Tokenizer
+from yalm_jax.data.tokenizer import TRAINED_BOS, TRAINED_EOS, HuggingFaceTokenizer, Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.infer.placed import choose_tokenizer
 from yalm_jax.model.attention import ROTARY_BASE
@@ -41,14 +41,12 @@ def export(
     require(is_vacant(target), f"{target} already exists and is not an empty folder. Choose another --out.")
     weights, tokenizer = saved.weights(step), choose_tokenizer(saved, vocab_file)
     dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
-    with building(target) as folder:
+    with building(target, "config.json") as folder:
         _write_shards(folder, _tensors(saved, weights, dtype))
         _write_json(folder / "config.json", _model_config(saved, tokenizer, dtype))
         (folder / "modeling_yalm.py").write_bytes((CODE / "modeling_yalm.py").read_bytes())
         if tokenizer:
-            _write_json(folder / "tokenizer_config.json", _tokenizer_config(saved))
-            (folder / "tokenization_yalm.py").write_bytes((CODE / "tokenization_yalm.py").read_bytes())
-            (folder / tokenizer.file_name).write_bytes(tokenizer.content)
+            _write_tokenizer(folder, tokenizer, saved.seq_len)
         else:
             log.warning("The export has no tokenizer. --vocab-file would add one.")
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
@@ -123,13 +121,30 @@ def _model_config(saved: Saved, tokenizer: Tokenizer | None, dtype: np.dtype) ->
     }
 
 
-def _tokenizer_config(saved: Saved) -> dict[str, Any]:
-    return {
-        "tokenizer_class": "YalmTokenizer",
-        "auto_map": {"AutoTokenizer": ["tokenization_yalm.YalmTokenizer", None]},
-        "model_max_length": saved.seq_len,
-        "padding_side": "left",
-    }
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int) -> None:
+    options: dict[str, Any] = {"model_max_length": length, "padding_side": "left"}
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        begin, end = tokenizer.begin_name, tokenizer.end_name
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        single = [{"SpecialToken": {"id": begin, "type_id": 0}}, first]
+        special = {begin: {"id": begin, "ids": [tokenizer.bos], "tokens": [begin]}}
+        template = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, second],
+            "special_tokens": special,
+        }
+        ours = {"post_processor": template, "padding": None, "truncation": None}
+        _write_json(folder / tokenizer.file_name, json.loads(tokenizer.content) | ours)
+        options |= {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": True}
+        options |= {"bos_token": begin, "eos_token": end, "pad_token": end}
+    else:
+        (folder / tokenizer.file_name).write_bytes(tokenizer.content)
+        (folder / "tokenization_yalm.py").write_bytes((CODE / "tokenization_yalm.py").read_bytes())
+        options["tokenizer_class"] = "YalmTokenizer"
+        options["auto_map"] = {"AutoTokenizer": ["tokenization_yalm.YalmTokenizer", None]}
+        options["spelled_mark"] = getattr(tokenizer, "spelled_mark", None)
+    _write_json(folder / "tokenizer_config.json", options)
 
 
 def _write_json(file: Path, values: dict[str, Any]) -> None:

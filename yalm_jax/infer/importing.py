@@ -10,15 +10,14 @@ from typing import Any
 from rich.filesize import decimal
 
 from yalm_jax import excp
-from yalm_jax.addresses import is_remote
-from yalm_jax.data.tokenizer import Tokenizer, open_tokenizer, require_fits
+from yalm_jax.addresses import is_remote, replace_file
+from yalm_jax.data.tokenizer import Tokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.locking import LOCK_FILE
 from yalm_jax.infer.release import SEQ_LEN, Release
 from yalm_jax.train import model_folder
 from yalm_jax.train.blueprint import named_specs
 from yalm_jax.train.model_folder import DESCRIPTION, IMPORT_RECORD
-from yalm_jax.train.run_folder import replace_file
 
 MAX_SHOWN = 20
 
@@ -39,7 +38,13 @@ def import_yalm(
     )
     require(heads is None or heads >= 1, f"--heads must be at least 1, not {heads}.")
     release, folder = Release(Path(source).expanduser(), heads), Path(out).expanduser()
-    tokenizer = _find_vocabulary(release, vocab_file)
+    kept = find_tokenizer(folder) if (folder / IMPORT_RECORD).exists() else None
+    tokenizer = kept if kept and vocab_file is None else _find_vocabulary(release, vocab_file)
+    if kept and tokenizer:
+        require(
+            kept.content == tokenizer.content,
+            f"{folder} already has another vocabulary. Remove its {kept.file_name}.",
+        )
     for extra in release.ignored[:MAX_SHOWN]:
         log.warning("Ignoring the extra key in %s", extra)
     if len(release.ignored) > MAX_SHOWN:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.data.documents import read_records
+from yalm_jax.console import messages, printable
+from yalm_jax.data.documents import Reader
 from yalm_jax.errors import UserError, require
 from yalm_jax.infer.generate import Generator, Settings
-from yalm_jax.report.console import messages, printable
 
 MAX_PROMPT_FILE_CHARS = 1 << 30
 STOP = "stop"
@@ -24,16 +24,16 @@ def continue_file(
     settings: Settings,
     source: Path,
     out: Path | None,
-    prefix: str,
+    reader: Reader,
     suffix: str,
 ) -> None:
     """Every input row gets an output row, in order."""
     out = out or source.with_name(f"{source.name}.out")
-    require(source.is_file(), f'{source} is not a file. Give JSON lines such as {{"{prefix}": "..."}}.')
+    require(source.is_file(), f'{source} is not a file. Give JSON lines such as {{"{reader.field}": "..."}}.')
     require(not (out.exists() and out.samefile(source)), f"{out} is the input. Choose another output file.")
-    require(prefix != suffix, "The prompt and the continuation need different fields.")
+    require(reader.field != suffix, "The prompt and the continuation need different fields.")
     records, chars, failed = [], 0, 0
-    for record, text in read_records(source, prefix, "--sample-context-field"):
+    for record, text in reader.records(source):
         records.append((record, text))
         chars += len(text)
         require(
@@ -43,6 +43,8 @@ def continue_file(
     with _rows_to(out) as write:
         completions = ready().complete([text for _, text in records], settings)
         for (record, _), completion in zip(records, completions, strict=True):
+            if record.get(suffix, "") is None:  # a row of ours that is being tried again
+                record.pop("error", None)
             write(
                 record | {suffix: completion.text} | ({"error": completion.error} if completion.error else {})
             )

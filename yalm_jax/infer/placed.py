@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.precision import DTYPES, Compute
 from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh
 from yalm_jax.train.blueprint import model_specs, require_divisible_model, tensor_name
@@ -70,6 +71,9 @@ class Placed:
         self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
         self.step, self.kind = weights.step, weights.kind
         log.info("Loaded step %d of %s (%s).", weights.step, self.saved.address, weights.kind)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

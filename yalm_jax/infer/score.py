@@ -14,7 +14,7 @@ from yalm_jax.model.transformer import Params, YaLM
 
 class Scorer:
     def __init__(self, placed: Placed) -> None:
-        self._placed, self._program = placed, jax.jit(self._score)
+        self._placed, self._program = placed, placed.jit(self._score)
 
     def __call__(
         self, inputs: np.ndarray, targets: np.ndarray, documents: Any = None

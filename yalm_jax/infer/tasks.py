@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
 from yalm_jax.infer.load import Model
 from yalm_jax.infer.placed import Placed
 from yalm_jax.train.saved import Saved
@@ -41,6 +41,12 @@ def run_tasks(
         manager = TaskManager(include_path=include_path)
     unknown = ", ".join(sorted(set(tasks) - set(manager.all_tasks)))
     require(tasks and not unknown, f"The harness has no task {unknown}. `lm-eval ls tasks` lists them.")
+    try:  # before a large model takes minutes to load
+        manager.load(tasks)
+    except Exception as error:  # a task runs templates and loaders of its own
+        raise UserError(
+            f"The harness cannot load {', '.join(tasks)}: {type(error).__name__}: {error}"
+        ) from None
     adapter = HarnessModel(Model(placed), batch_size, seq_length)
     for weights in saved.walk(chosen):
         placed.fill(weights)

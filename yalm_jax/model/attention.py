@@ -24,6 +24,7 @@ LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
 log = logging.getLogger(__name__)
 
 
+@functools.partial(jax.jit, static_argnums=2)  # or the program would hold the tables once for each layer
 def rotate(x: jax.Array, positions: jax.Array | None = None, length: int | None = None) -> jax.Array:
     """Turns channel i with channel i + d/2 by an angle that grows with the position.
 

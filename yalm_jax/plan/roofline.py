@@ -54,11 +54,8 @@ def is_ragged(blueprint: Blueprint, target: Target) -> bool:
 
 def training_days(blueprint: Blueprint, target: Target) -> float:
     """With the curriculum, and with no failure, evaluation or save."""
-    config, seconds, done = blueprint.config, 0.0, 0
-    for end in (*(stage.until for stage in config.curriculum if stage.until < config.steps), config.steps):
-        seconds += (end - done) * step_seconds(blueprint, target, config.stages().shape_at(end))
-        done = end
-    return seconds / 86_400
+    stretches = blueprint.config.stages().stretches(1, blueprint.config.steps)
+    return sum(count * step_seconds(blueprint, target, shape) for shape, count in stretches) / 86_400
 
 
 def axis_speeds(blueprint: Blueprint, target: Target) -> dict[str, float]:

@@ -58,12 +58,15 @@ def checkpoint_charts(runs: Sequence[History]) -> Figure:
         "Error of the weights, %": lambda entry: 100 * as_number(entry.error),
         "Rise in the probe's loss, %": lambda entry: 100 * as_number(entry.loss_rise),
     }
-    for axes, (title, value) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    entries = [entry for run in runs for entry in run.checkpoints]
+    known = {title: value for title, value in panels.items() if np.isfinite(list(map(value, entries))).any()}
+    for index, (title, value) in enumerate(known.items(), 1):
+        axes = figure.add_subplot(1, len(known), index)
         _prepare(axes, title)
         for number, run in enumerate(runs):
             steps, values = [entry.step for entry in run.checkpoints], list(map(value, run.checkpoints))
             axes.plot(steps, values, ".-", color=f"C{number}", linewidth=0.8)
-        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+        axes.set_ylim(min(0, axes.get_ylim()[0]), max(1e-9, 1.1 * axes.get_ylim()[1]))
     return figure
 
 
@@ -108,6 +111,13 @@ def heat_maps(run: History) -> Figure:
     return figure
 
 
+class _MinorLabels(LogFormatter):
+    """Its own form is 8e-01."""
+
+    def __call__(self, value: float, position: int | None = None) -> str:
+        return super().__call__(value, position) and f"{value:g}"
+
+
 def _prepare(axes: Any, title: str, logarithmic: bool = False) -> Any:
     axes.set_title(title, loc="left", fontsize=10, parse_math=False)
     axes.tick_params(which="both", labelsize=8)
@@ -120,7 +130,7 @@ def _prepare(axes: Any, title: str, logarithmic: bool = False) -> Any:
     if logarithmic:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 1)))
+        axes.yaxis.set_minor_formatter(_MinorLabels(minor_thresholds=(2, 1)))
     return axes
 
 

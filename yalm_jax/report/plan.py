@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from yalm_jax.report.console import new_table, results
+from yalm_jax.console import new_table, results
 
 SHOWN_MESHES = 10
 

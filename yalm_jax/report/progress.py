@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from yalm_jax.report.console import messages
+from yalm_jax.console import messages
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -40,4 +40,23 @@ def training_progress(
             next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
     with bar if messages.is_terminal and not hidden else contextlib.nullcontext():
+        yield show
+
+
+@contextlib.contextmanager
+def preparing_progress() -> Iterator[Callable[[str, float, int], None]]:
+    """Gives the function to call with the stage, the share of it that is done, and its tokens."""
+    columns = BarColumn(20), TimeRemainingColumn(), TextColumn("{task.description}")
+    bar = Progress(*columns, console=messages, disable=not messages.is_terminal, transient=True)
+    task, next_line = bar.add_task("", total=1), 0.0
+
+    def show(stage: str, share: float, tokens: int) -> None:
+        nonlocal next_line
+        text = f"{stage}: {share:.0%}, {tokens:,} tokens" if share else stage
+        bar.update(task, completed=min(share, 0.999), description=text)  # a finished bar would stay so
+        if not messages.is_terminal and time.monotonic() >= next_line:
+            messages.print(text)
+            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    with bar if messages.is_terminal else contextlib.nullcontext():
         yield show

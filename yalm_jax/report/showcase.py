@@ -6,9 +6,9 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from rich.filesize import decimal
 
+from yalm_jax.console import new_table, printable, results
 from yalm_jax.excp.inventory import take_inventory
 from yalm_jax.infer.load import load
-from yalm_jax.report.console import new_table, printable, results
 from yalm_jax.train.checkpoints import CHAIN, restore_item
 from yalm_jax.train.loop import Run
 
@@ -26,7 +26,7 @@ def show_run(run: Run) -> None:
     table = new_table("Step", "Kind", "ExCP", "Stock Orbax", "Smaller", "True loss", "Restored loss")
     for entry in inventory.checkpoints:
         if entry.item == CHAIN and not entry.problem:
-            restored = run.evaluate(restore_item(steps[entry.step], CHAIN, target)[0]["params"])
+            restored = run.validate(restore_item(steps[entry.step], CHAIN, target)[0]["params"])["val_loss"]
             true = f"{true_losses[entry.step]:.4f}" if entry.step in true_losses else "-"
             sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"
             table.add_row(str(entry.step), entry.kind, *sizes, true, f"{restored:.4f}")

@@ -1,11 +1,12 @@
 """A run's configuration. docs/configuration.md describes each key."""
 
 import dataclasses
+import posixpath
 import re
 from typing import Literal
 
 from yalm_jax.addresses import require_known
-from yalm_jax.data.tokenizer import VOCAB_RANGE
+from yalm_jax.data.vocabulary import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import CheckpointError
 from yalm_jax.excp.budget import GOALS
@@ -19,14 +20,31 @@ from yalm_jax.train.guard import GuardConfig
 from yalm_jax.train.optimizer import OptimizerConfig
 
 FORMAT_VERSION = 1
-MAX_CPU_DEVICES = 1024
+MAX_CPU_DEVICES = MAX_SOURCES = 1024
 MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
 
 
 @dataclasses.dataclass(frozen=True)
+class SourceConfig:
+    path: str
+    weight: float = 1.0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        require_known("A source's path", self.path)
+        require(self.weight > 0, f"The weight of {self.path} must be positive, not {self.weight}.")
+
+    @property
+    def label(self) -> str:
+        return self.name or posixpath.basename(self.path.rstrip("/"))
+
+
+@dataclasses.dataclass(frozen=True)
 class DataConfig:
     path: str | None = None
+    sources: tuple[SourceConfig, ...] = ()
+    tokenizer: str | None = None
     stdlib_chars: int = 0
     """Without a path, train on this much of the Python standard library's source."""
     stdlib_vocab: int = 0
@@ -35,10 +53,20 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "data.", "stdlib_chars")
+        require(not (self.path and self.sources), "Set data.path or data.sources, but not both.")
+        require(self.all_sources or not self.tokenizer, "data.tokenizer needs data.path or data.sources.")
+        require(len(self.sources) <= MAX_SOURCES, f"data.sources may have {MAX_SOURCES} entries at most.")
+        labels = [source.label for source in self.sources]
+        twice = next((label for label in labels if labels.count(label) > 1), None)
+        require(twice is None, f"Two of data.sources are called {twice}. Give each its own `name`.")
         require(
             not self.stdlib_vocab or self.stdlib_vocab in VOCAB_RANGE,
             f"data.stdlib_vocab must be 0, or from {VOCAB_RANGE[0]} to {VOCAB_RANGE[-1]}.",
         )
+
+    @property
+    def all_sources(self) -> tuple[SourceConfig, ...]:
+        return (SourceConfig(self.path),) if self.path else self.sources
 
     @property
     def stdlib_folder(self) -> str:

@@ -1,7 +1,7 @@
 """The batch size and sequence length of each step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from yalm_jax.errors import require, require_at_least
@@ -52,7 +52,13 @@ class Curriculum:
         """Steps count from 1."""
         return next((shape for until, shape in self._stages.items() if step <= until), self.final)
 
+    def stretches(self, first: int, last: int) -> Iterator[tuple[Shape, int]]:
+        """A range of steps, as each stage's shape and its number of them."""
+        for end in (*(until for until in self._stages if first <= until < last), last):
+            if end >= first:
+                yield self.shape_at(end), end + 1 - first
+                first = end + 1
+
     def shapes(self, first: int, last: int) -> list[Shape]:
         """The distinct shapes of a range of steps, in order."""
-        starts = [first, *(until + 1 for until in self._stages if until >= first)]
-        return list(dict.fromkeys(self.shape_at(step) for step in starts if step <= last))
+        return list(dict.fromkeys(shape for shape, _ in self.stretches(first, last)))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from yalm_jax import excp
+from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
 from yalm_jax.excp import processes
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
@@ -16,7 +17,7 @@ from yalm_jax.train.fine_tuning import with_checked_start
 from yalm_jax.train.loop import Run
 from yalm_jax.train.memory import fit_micro_batch
 from yalm_jax.train.run_folder import RunFolder
-from yalm_jax.train.sources import find_store, stdlib_store, with_vocabulary
+from yalm_jax.train.sources import find_corpus, stdlib_corpus, with_absolute_paths, with_vocabulary
 from yalm_jax.train.step import Programs
 from yalm_jax.train.weights_and_biases import require_wandb
 
@@ -27,12 +28,12 @@ log = logging.getLogger(__name__)
 def open_run(config: Config) -> Iterator[Run]:
     """Every refusal of the configuration comes before anything is compiled or written."""
     require_wandb(config)
-    store = find_store(config.data)
-    config = with_vocabulary(config, store)
+    corpus = find_corpus(config.data)
+    config = with_vocabulary(with_absolute_paths(config), corpus)
     split_cpu(config.cpu_devices)
     mesh = build_mesh(config.mesh)
     folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
-    tokenizer = store.tokenizer if store else None if config.data.stdlib_vocab else ByteTokenizer()
+    tokenizer = corpus.tokenizer if corpus else None if config.data.stdlib_vocab else ByteTokenizer()
     config = with_checked_start(config, folder, tokenizer)
     build = functools.partial(
         Programs, mesh=mesh, end_of_document=tokenizer.eos if tokenizer else TRAINED_EOS
@@ -43,9 +44,9 @@ def open_run(config: Config) -> Iterator[Run]:
         changed = folder.require_compatible(config, tokenizer)  # another launch may have come between
         if folder.is_writer:
             folder.fetch_logs()
-            store = store or stdlib_store(config.data, folder.path)
+            corpus = corpus or stdlib_corpus(config.data, folder.path)
         processes.anywhere(False)  # the others find it made
-        store = store or stdlib_store(config.data, folder.path)
+        corpus = corpus or stdlib_corpus(config.data, folder.path)
         if config.micro_batch == "auto":
             programs = fit_micro_batch(programs, build)
         axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
@@ -54,5 +55,15 @@ def open_run(config: Config) -> Iterator[Run]:
         if programs.config.model.scan and not config.model.scan:
             log.info("Layers are scanned despite model.scan=false, so that only one is gathered at a time.")
         log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(programs.kernels.values())))
-        log.info("Data: %s training tokens.", f"{store.summaries['train'].tokens:,}")
-        yield Run(config, programs, folder, store, changed)
+        _describe_data(corpus, config)
+        yield Run(config, programs, folder, corpus, changed)
+
+
+def _describe_data(corpus: Corpus, config: Config) -> None:
+    planned = sum(shape.tokens * count for shape, count in config.stages().stretches(1, config.steps))
+    for source, share in zip(corpus.sources, corpus.mixture.shares, strict=True):
+        tokens = source.store.summaries["train"].tokens
+        log.info(
+            "Data: %s has %s training tokens, and gives %.4g%% of the run in %.3g epochs.",
+            *(source.name, f"{tokens:,}", 100 * share, share * planned / tokens),
+        )

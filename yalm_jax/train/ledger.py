@@ -43,6 +43,18 @@ class Ledger:
             yield position, shape
             position += shape.tokens
 
+    def after(self, position: int, stretches: Iterable[tuple[Shape, int]], window: int) -> int:
+        """Where `place` has come to after so many batches of each shape, without going through them."""
+        for shape, count in stretches:
+            while count:
+                ((position, _),) = self.place(position, [shape], window)
+                clear = min(
+                    ((start - position) // shape.tokens for start, _ in self.skips if start > position),
+                    default=count,
+                )
+                position, count = position + min(clear, count) * shape.tokens, count - min(clear, count)
+        return position
+
     def dump(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
 

@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import operator
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from yalm_jax import excp
-from yalm_jax.data.store import TokenStore
-from yalm_jax.data.stream import TokenStream, validation_rows
+from yalm_jax.data.corpus import Corpus
+from yalm_jax.data.stream import validation_rows
 from yalm_jax.excp import processes
 from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.train.batches import Batch
@@ -54,24 +55,29 @@ class Run:
         config: Config,
         programs: Programs,
         folder: RunFolder,
-        store: TokenStore,
+        corpus: Corpus,
         changed: dict[str, Any],
     ) -> None:
-        self.config, self.programs, self.folder, self.store = config, programs, folder, store
+        self.config, self.programs, self.folder, self.corpus = config, programs, folder, corpus
         self.stop = StopRequest()
         self.profiler = Profiler(self.config.profile.range, folder.tensorboard if folder.is_writer else None)
-        self._stream = TokenStream(store.split("train"), self.config.seq_len, self.config.seed)
-        rows = validation_rows(store.split("validation"), self.config.seq_len, self.config.eval.tokens)
-        self._validation = programs.batcher.place(*rows)
+        self._stream = corpus.stream(config.seq_len, config.seed)
+        held_out = (source.store.split("validation") for source in corpus.sources)
+        self._validation = [
+            programs.batcher.place(*validation_rows(split, config.seq_len, config.eval.tokens))
+            for split in held_out
+        ]
         # A background save runs the probe, and all devices must get the two programs in the same order.
         self._launching = threading.Lock()
         self._changed, self._ledger = changed, folder.read_ledger()
         self._resume()
 
-    def evaluate(self, params: Any) -> Any:
-        """The validation loss of these weights, always at the full length."""
+    def validate(self, params: Any) -> Row:
+        """These weights' `val_loss`, always at the full length. Several sources count by their weights."""
         with self._launching:
-            return self.programs.evaluate(params, self._validation)
+            losses = [self.programs.evaluate(params, batch) for batch in self._validation]
+            mean = sum(map(operator.mul, self.corpus.mixture.shares, losses)) if losses[1:] else losses[0]
+        return {"val_loss": mean} | self.corpus.by_source("val_loss", losses)
 
     def probe(self, state: State) -> Any:
         """The loss by which a save judges its own reconstruction."""
@@ -143,7 +149,8 @@ class Run:
         with self.profiler.step(progress.step, step, lambda: self.state), self._launching:
             self.state, measured = step(self.state, batch, self._controls(limits))
         if progress.step % config.eval.every == 0 or progress.step == config.steps:
-            measured["val_loss"] = self.evaluate(self.state["params"])
+            measured |= self.validate(self.state["params"])
+            measured |= self.corpus.by_source("epochs", self._stream.epochs(progress.position))
         counters = {"step": progress.step, "tokens": progress.tokens, "position": position}
         return counters | measured | shape._asdict()
 
@@ -242,10 +249,10 @@ class Run:
         shapes = self.config.stages().shapes(first + 1, self.config.last_step)
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
         probes = [self._probe_batch] if self.config.checkpoint.uses_probe else []
-        self.programs.compile_all(shapes, [self._validation, *probes])
+        self.programs.compile_all(shapes, [*self._validation, *probes])
 
     def _record_launch(self) -> None:
-        self.folder.record_setup(self.config, self.store.tokenizer)
+        self.folder.record_setup(self.config, self.corpus.tokenizer)
         if self._restored_kind is None:
             self.folder.record_event("start", step=0)
         else:
@@ -253,6 +260,10 @@ class Run:
             self.folder.record_event("resume", step=self.progress.step, kind=kind, changed=changed)
         for key, (old, new) in self._changed.items():
             log.info("%s was %s, and is now %s.", key, old, new)
+        if "data.sources" in self._changed:
+            log.warning(
+                "Each source goes on as if it had always had this weight, so some text may come again."
+            )
         self._changed = {}
         if self._ledger.lr_factor != 1:
             log.info(
@@ -276,9 +287,7 @@ class Run:
     @functools.cached_property
     def _probe_batch(self) -> Batch:
         """Training text, so that the validation loss stays an independent check of the checkpoints."""
-        rows = validation_rows(
-            self.store.split("train"), self.config.seq_len, self.config.checkpoint.probe_tokens
-        )
+        rows = self.corpus.rows("train", self.config.seq_len, self.config.checkpoint.probe_tokens)
         return self.programs.batcher.place(*rows)
 
     def _peak(self) -> float | None:

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import tensorstore as ts
 
+from yalm_jax.addresses import replace_file
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.boxes import Box
 from yalm_jax.model.config import SHAPE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.train.blueprint import named_specs
-from yalm_jax.train.run_folder import replace_file
 from yalm_jax.zarr import array_spec, new_array_spec
 
 FORMAT_VERSION = 1

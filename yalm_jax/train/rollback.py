@@ -5,7 +5,6 @@ import math
 
 from yalm_jax import excp
 from yalm_jax.addresses import copy_tree, folder_at, is_vacant
-from yalm_jax.data.stream import TokenStream
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.retention import needs_of
@@ -14,8 +13,8 @@ from yalm_jax.train.config import Config
 from yalm_jax.train.curriculum import Shape
 from yalm_jax.train.guard import Alarm
 from yalm_jax.train.ledger import MAX_POSITION, Ledger
-from yalm_jax.train.run_folder import ABANDONED, RunFolder, read_rows
-from yalm_jax.train.sources import find_store, stdlib_store
+from yalm_jax.train.run_folder import ABANDONED, RunFolder, last_row_until, read_rows
+from yalm_jax.train.sources import find_corpus, stdlib_corpus
 
 MIN_TROUBLE_STEPS = 100
 """An alarm this soon after the last one, or within one checkpoint's interval, is the same trouble."""
@@ -69,15 +68,16 @@ def locate_batch(folder: RunFolder, step: int) -> tuple[int, Shape]:
     config = folder.read_config()
     require(1 <= step <= config.steps, f"The run has steps 1 to {config.steps}, not {step}.")
     done, position = 0, 0
-    for row in folder.read_metrics():
+    if row := last_row_until(folder.metrics_file, step)[0]:
         shape = Shape(row["batch_size"], row["seq_len"])
         if row["step"] == step:
-            return row.get("position", position), shape
-        done, position = row["step"], row.get("position", position) + shape.tokens
-    require(done < step, f"{folder.metrics_file.name} has lost step {step}, so its batch is unknown.")
-    shapes = map(config.stages().shape_at, range(done + 1, step + 1))
-    *_, last = folder.read_ledger().place(position, shapes, config.seq_len)
-    return last
+            return row["position"], shape
+        done, position = row["step"], row["position"] + shape.tokens
+    newest, _ = last_row_until(folder.metrics_file, config.steps)
+    require(newest == row, f"{folder.metrics_file.name} has lost step {step}, so its batch is unknown.")
+    stages = config.stages()
+    end = folder.read_ledger().after(position, stages.stretches(done + 1, step), config.seq_len)
+    return end - stages.shape_at(step).tokens, stages.shape_at(step)
 
 
 def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, list[str]]:
@@ -92,9 +92,9 @@ def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, lis
         rows = [row for row, _ in read_rows(log_file) if row["step"] == step]
         require(rows, f"Rollback {abandoned} of {folder.address} did not abandon step {step}.")
         position, shape = rows[0]["position"], Shape(rows[0]["batch_size"], rows[0]["seq_len"])
-    store = find_store(config.data) or stdlib_store(config.data, folder.path)
-    inputs, _ = TokenStream(store.split("train"), config.seq_len, config.seed).read(position, *shape)
-    return position, [store.tokenizer.decode(row) for row in inputs.tolist()]
+    corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder.path)
+    inputs, _ = corpus.stream(config.seq_len, config.seed).read(position, *shape)
+    return position, [corpus.tokenizer.decode(row) for row in inputs.tolist()]
 
 
 def roll_back_by_hand(
@@ -163,8 +163,7 @@ def _fork(source: RunFolder, address: str, target: int) -> RunFolder:
             copy_tree(folder_at(steps[number].directory), fork.checkpoints / steps[number].name)
     fork.path.mkdir(parents=True, exist_ok=True)
     for log_file in source.step_logs:
-        end = max((end for row, end in read_rows(log_file) if row["step"] <= target), default=0)
-        if end:
+        if end := last_row_until(log_file, target)[1]:
             with log_file.open("rb") as original:
                 (fork.path / log_file.name).write_bytes(original.read(end))
     # Last, so that a fork that was cut short is refused as no run folder.

@@ -1,5 +1,6 @@
 """The files of a run, other than its checkpoints."""
 
+import bisect
 import contextlib
 import datetime
 import json
@@ -11,11 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.addresses import copy_tree, folder_at, is_remote
-from yalm_jax.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, Tokenizer, load_tokenizer
+from yalm_jax.addresses import copy_tree, folder_at, is_remote, replace_file
+from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from yalm_jax.errors import require
 from yalm_jax.excp.folder import Step, list_steps
+from yalm_jax.excp.storage import absolute
 from yalm_jax.model.config import SHAPE_KEYS
+from yalm_jax.train import model_folder
 from yalm_jax.train.config import Config
 from yalm_jax.train.config_file import dump_config, flatten_config, load_config
 from yalm_jax.train.ledger import Ledger, read_ledger
@@ -40,7 +43,7 @@ class RunFolder:
 
     def __init__(self, address: str | os.PathLike[str], is_writer: bool = True) -> None:
         self.is_writer, self.is_remote = is_writer, is_remote(address)
-        self.root = folder_at(address) if self.is_remote else folder_at(address).absolute()
+        self.root = folder_at(address) if self.is_remote else Path(absolute(folder_at(address)))
         self.address = str(self.root)
         self._copy = tempfile.TemporaryDirectory(prefix="yalm-run-") if self.is_remote else None
         self.path = Path(self._copy.name) if self._copy else self.root
@@ -96,6 +99,7 @@ class RunFolder:
         has_steps = bool(self.steps())
         if not self._launch_file.exists():
             ours = [self.config_file, self.root / self.metrics_file.name, *self._tokenizer_files()]
+            ours += [self.root / model_folder.DESCRIPTION, self.root / model_folder.IMPORT_RECORD]
             taken = " and ".join(path.name for path in ours + [self.checkpoints] * has_steps if path.exists())
             require(not taken, f"{self.address} is not a run folder, but holds {taken}. {elsewhere}")
         if not has_steps:
@@ -152,14 +156,14 @@ class RunFolder:
         """Drops the steps that are about to be done again, or moves them to `shelter`."""
         for log in self.step_logs:
             with log.open("a+b") as file:
-                file.seek(end := _end_of_step(log, step))
+                file.seek(end := last_row_until(log, step)[1])
                 if shelter and (later := file.read()):
                     shelter.mkdir(parents=True, exist_ok=True)
                     replace_file(shelter / log.name, later)
                 file.truncate(end)
 
     def _tokenizer_files(self) -> list[Path]:
-        return [self.path / kind.file_name for kind in (ByteTokenizer, SentencePieceTokenizer)]
+        return [self.path / name for name in FILE_NAMES]
 
 
 def json_line(values: dict[str, Any]) -> bytes:
@@ -195,24 +199,14 @@ def read_rows(log: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]
                 yield row, file.tell()
 
 
-def replace_file(file: Path, content: bytes) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    with partial.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
+def last_row_until(log: Path, step: int) -> tuple[dict[str, Any] | None, int]:
+    """With the offset of its end. It is found by halving, since logs grow large."""
 
+    def is_later(offset: int) -> bool:
+        return next((row["step"] for row, _ in read_rows(log, offset)), math.inf) > step
 
-def _end_of_step(log: Path, step: int) -> int:
-    """The offset after the last row up to this step. It is sought from the end, since logs grow large."""
-    size, tail = log.stat().st_size, 1 << 20
-    while True:
-        start = max(0, size - tail)
-        ends = [end for row, end in read_rows(log, start) if row["step"] <= step]
-        if ends or not start:
-            return max(ends, default=0)
-        tail *= 8
+    after = bisect.bisect(range(log.stat().st_size if log.exists() else 0), False, key=is_later)
+    return next(read_rows(log, after - 1)) if after else (None, 0)
 
 
 def _version(file: Path) -> tuple[int, int]:

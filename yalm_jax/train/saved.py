@@ -1,5 +1,6 @@
 """The weights that a run folder or a model folder holds, read a part at a time."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -10,9 +11,10 @@ import jax
 import numpy as np
 
 from yalm_jax.addresses import folder_at
-from yalm_jax.data.tokenizer import Tokenizer, find_tokenizer
-from yalm_jax.errors import require
+from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer
+from yalm_jax.errors import UserError, require
 from yalm_jax.excp import boxes
+from yalm_jax.excp.errors import DamagedError
 from yalm_jax.excp.export import follow
 from yalm_jax.excp.reader import Checkpoint
 from yalm_jax.excp.restore import assemble, require_match
@@ -78,8 +80,11 @@ class Saved:
         folder = RunFolder(address)
         run = folder.read_config()
         self.config, self.seq_len, self.masks_documents = run.model, run.seq_len, run.data.mask_documents
-        self.data_path = run.data.path or str(folder.path / run.data.stdlib_folder)
-        self.tokenizer, ledger = find_tokenizer(folder.path), folder.read_ledger()
+        self.data_path = (
+            None if run.data.sources else run.data.path or str(folder.path / run.data.stdlib_folder)
+        )
+        tokenizer, ledger = find_tokenizer(folder.path), folder.read_ledger()
+        self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
         self._steps = {
             n: step for n, step in folder.steps().items() if not ledger.pending or n <= ledger.target
         }
@@ -107,20 +112,21 @@ class Saved:
 
     def weights(self, step: int | None) -> Weights:
         """From the exact tier, where the step has one."""
-        return next(self.walk([self.choose(step)]))
+        number = self.choose(step)
+        if self._imported:
+            return Weights(0, "exact", self._imported.read)
+        directory = f"{self._steps[number].directory}/{EXACT if self._steps[number].has(EXACT) else CHAIN}"
+        with _explained(directory):
+            return self._of_checkpoint(number, Checkpoint(directory))
 
     def walk(self, steps: Sequence[int]) -> Iterator[Weights]:
         """Steps in rising order. Each is decoded from the one before, so the chain is read once."""
-        if self._imported:
-            yield Weights(0, "exact", self._imported.read)
+        if len(steps) == 1:
+            yield self.weights(steps[0])
             return
-        stored = [self._steps[step] for step in steps]
-        items = [CHAIN] * (len(stored) - 1) + [EXACT if stored[-1].has(EXACT) else CHAIN]
-        chain = follow([f"{step.directory}/{item}" for step, item in zip(stored, items, strict=True)])
-        for number, step, link in zip(steps, stored, chain, strict=True):
-            yield self._of_checkpoint(
-                number, Checkpoint(f"{step.directory}/{EXACT}") if step.has(EXACT) else link
-            )
+        chain = follow([f"{self._steps[step].directory}/{CHAIN}" for step in steps])
+        for step, link in zip(steps, chain, strict=True):
+            yield self.weights(step) if self._steps[step].has(EXACT) else self._of_checkpoint(step, link)
 
     def _of_checkpoint(self, step: int, checkpoint: Checkpoint) -> Weights:
         for name, spec in named_specs(self.config).items():
@@ -129,7 +135,18 @@ class Saved:
             )
 
         def read(name: str, box: boxes.Box) -> np.ndarray:
-            with explained(checkpoint.directory):
+            with _explained(checkpoint.directory):
                 return checkpoint.read(("params", *name.split("/")), box)
 
         return Weights(step, checkpoint.manifest.kind, read)
+
+
+@contextlib.contextmanager
+def _explained(directory: str) -> Iterator[None]:
+    try:
+        with explained(directory):
+            yield
+    except DamagedError as error:
+        if not directory.endswith(EXACT):
+            raise
+        raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None

@@ -63,6 +63,7 @@ class YalmBlock(nn.Module):
 
 class YalmForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = YalmConfig
+    accepts_loss_kwargs = False
     _no_split_modules = ["YalmBlock"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:

@@ -22,6 +22,7 @@ class YalmTokenizer(PreTrainedTokenizer):
             self._pieces, end = model.id_to_piece(list(range(model.vocab_size()))), model.eos_id()
             begin = model.bos_id() if model.bos_id() >= 0 else end
         self._ids = {piece: number for number, piece in enumerate(self._pieces)}
+        self._mark = options.get("spelled_mark") or []  # the ids for a literal ▁, which would read as a space
         self._newline = "[NL]" if "[NL]" in self._ids else "\n"
         special = {
             "bos_token": self._pieces[begin],
@@ -41,7 +42,11 @@ class YalmTokenizer(PreTrainedTokenizer):
         return dict(self._ids)
 
     def _tokenize(self, text: str, **_: Any) -> list[str]:
-        ids = self._model.encode(text.replace("\n", self._newline)) if self._model else text.encode()
+        if not self._model:
+            return [self._pieces[byte] for byte in text.encode()]
+        text = text.replace("\n", self._newline)
+        first, *others = self._model.encode(text.split("▁") if self._mark else [text])
+        ids = first + [number for part in others for number in self._mark + part]
         return [self._pieces[number] for number in ids]
 
     def _convert_token_to_id(self, token: str) -> int:

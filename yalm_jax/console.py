@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from typing import IO, Any, cast
 
@@ -31,6 +32,7 @@ class _Expendable:
 
 # Without markup, brackets in a user's paths and text stay text.
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 results = Console(**_PLAIN)
 messages = Console(file=cast(IO[str], _Expendable()), **_PLAIN)
 
@@ -52,4 +54,4 @@ def new_table(*columns: str) -> Table:
 
 def printable(text: str) -> str:
     """Generated or stored text can hold control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+    return _CONTROLS.sub("\ufffd", text)

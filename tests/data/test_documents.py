@@ -1,0 +1,166 @@
+"""Files as people save them."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import json
+import lzma
+from unittest import mock
+
+import pyarrow.parquet
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from yalm_jax.data import documents, json_values
+from yalm_jax.data.documents import Reader
+from yalm_jax.data.files import find_files
+from yalm_jax.errors import UserError
+
+TEXTS = ["Война и мир\nтом первый", "two\u2028lines\x85here", "  spaced\ttext  "]
+RECORDS = [{"id": 1, "text": text} for text in TEXTS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def read(file, **options):
+    return list(Reader(**options).texts([file]))
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), content := io.BytesIO(), row_group_size=2)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a.JSONL", LINES.encode("utf-8-sig")),
+        ("a.json", LINES.encode("utf-16")),
+        ("a.json", json.dumps(RECORDS).encode()),
+        ("a.JSON", json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16")),
+        ("a.json", "".join(json.dumps(record, indent=1) for record in RECORDS).encode()),
+        ("a.jsonl.xz", lzma.compress(LINES.encode()[:30]) + lzma.compress(LINES.encode()[30:])),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode()[:30]) + zstandard.compress(LINES.encode()[30:])),
+        ("a.jsonl.bz2", bz2.compress(LINES.encode())),
+        ("a.PARQUET", parquet(Text=TEXTS, id=[1, 2, 3])),
+        ("a.jsonl", LINES.replace("}\n", "}\r\n \r\n").rstrip().encode()),
+        ("a.jsonl", LINES.replace('"text"', '"Text"').encode()),
+        (
+            "a b [1].jsonl.GZ",
+            b"".join(gzip.compress(line.encode("utf-8-sig") + b"\n") for line in LINES.split("\n")),
+        ),
+    ],
+    ids=range(13),
+)
+def test_json_lines_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")]
+)
+def test_text_as_people_save_it(tmp_path, encoding, newline):
+    for ending in ("", "\n", "\n \n\n"):
+        (tmp_path / "a.txt").write_text(TEXTS[0] + ending, encoding, newline=newline)
+        assert read(tmp_path / "a.txt") == [TEXTS[0] + "\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "fine\nмир".encode("cp1251"), "a.txt, line 2 is not UTF-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "a.txt, line 1 is not UTF-8"),
+        ("a.txt", b" \n", "holds no text"),
+        (
+            "a.jsonl",
+            '{"text": "a"}\n{"text": "мир"}'.encode("koi8-r"),
+            "line 2 is not UTF-8 text. Name the file's encoding, such as --encoding",
+        ),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-3], "Check that the file is whole"),
+        ("a.jsonl.xz", lzma.compress(LINES.encode())[:-3], "Check that the file is whole"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "a.json, line 2 is not JSON (it ends too early)"),
+        ("a.json", b'[\n{"text": "a"},\n3\n]', "a.json, line 3 is not an object"),
+        ("a.parquet", parquet(text=TEXTS)[:-5], "as Parquet"),
+        ("a.parquet", parquet(text=["a", None]), "a.parquet, row 2"),
+        ("a.parquet", parquet(body=["a"]), "its fields are: body"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not JSON"),
+        ("a.jsonl", b'{"body": "a"}', "its fields are: body. Choose one with --field"),
+        ("a.jsonl", b'{"text": null}', "is not a string"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
+        ("a.jsonl", b"[" * 100_000, "nests too deep"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Check that the file is whole"),
+    ],
+    ids=range(17),
+)
+def test_bad_input_is_named_and_leaves_no_store(yalm, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    assert (
+        message
+        in yalm("prepare", tmp_path / name, "--out", tmp_path / "out", "--tokenizer=bytes", code=1).err
+    )
+    assert [file.name for file in tmp_path.iterdir()] == [name]
+
+
+@given(st.binary(max_size=40) | st.text('{}[]":,textn\\u0\n', max_size=30).map(str.encode))
+def test_any_bytes_are_read_or_refused_in_words(tmp_path_factory, content):
+    file = tmp_path_factory.getbasetemp() / "fuzz.jsonl"
+    file.write_bytes(content)
+    with contextlib.suppress(UserError):
+        assert all(text.encode() for text in read(file))
+
+
+@given(st.lists(st.text(), max_size=5), st.sampled_from([None, 1]), st.integers(3, 9))
+def test_an_array_reads_the_same_however_it_is_chunked(tmp_path_factory, texts, indent, chunk):
+    file = tmp_path_factory.getbasetemp() / "array.json"
+    file.write_text(
+        json.dumps([{"n": [-1.5e-7, None, False], "text": text} for text in texts], indent=indent)
+    )
+    with mock.patch.object(json_values, "CHUNK_CHARS", chunk):
+        assert read(file) == [text for text in texts if text.strip()]
+
+
+@given(st.text("ab \n\tя", max_size=30), st.integers(1, 5))
+def test_a_text_reads_the_same_however_it_is_chunked(tmp_path_factory, text, chunk):
+    (file := tmp_path_factory.getbasetemp() / "chunked.txt").write_text(text)
+    with mock.patch.object(documents, "CHUNK_CHARS", chunk):
+        assert read(file) == [text.lstrip("\n").rstrip() + "\n"] * bool(text.strip())
+
+
+def test_a_given_encoding_leaves_the_utf_8_files_alone(tmp_path):
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        (tmp_path / "a.txt").write_text(TEXTS[0], encoding)
+        assert read(tmp_path / "a.txt", encoding="cp1251") == [TEXTS[0] + "\n"]
+
+
+def test_skipping_takes_a_broken_line_but_not_a_whole_other_encoding(tmp_path):
+    (file := tmp_path / "a.jsonl").write_bytes(
+        LINES.encode() + (other := '{"text": "мир"}\n'.encode("cp1251"))
+    )
+    reader = Reader(skip_bad=True)
+    assert (list(reader.texts([file])), reader.skipped) == (TEXTS, 1)
+    file.write_bytes(other * 2)
+    with pytest.raises(UserError, match="--encoding"):
+        read(file, skip_bad=True)
+
+
+def test_a_name_with_brackets_is_a_name_and_anything_else_a_pattern(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in (names := ["1.txt", "[1].txt", "deep/2.txt"]):
+        (tmp_path / name).write_text("text")
+    assert find_files([tmp_path / "[1].txt"]) == [tmp_path / "[1].txt"]
+    for pattern in ("**/*.txt", "**"):
+        assert find_files([f"{tmp_path}/{pattern}"]) == [tmp_path / name for name in names]
+
+
+def test_a_folders_links_are_followed_and_what_is_left_out_is_said(tmp_path, caplog):
+    for name in ("in/part-00000", "real/a.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("text")
+    (tmp_path / "in/linked").symlink_to(tmp_path / "real")
+    (tmp_path / "real/back").symlink_to(tmp_path / "in")
+    assert find_files([tmp_path / "in"]) == [tmp_path / "in/linked/a.txt"]
+    assert "part-00000" in caplog.text

@@ -1,0 +1,100 @@
+import functools
+import json
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tests.data.helpers import BYTE_LEVEL
+from tests.model.helpers import REFERENCE
+from yalm_jax.data import blocks
+from yalm_jax.data.stdlib import stdlib_documents
+from yalm_jax.data.store import TokenStore
+from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer
+from yalm_jax.data.vocabulary import train_tokenizer
+from yalm_jax.errors import UserError
+
+
+@functools.cache
+def trained():
+    return train_tokenizer(stdlib_documents(100_000), 512)
+
+
+def test_a_trained_vocabulary_has_its_size_and_shortens_text():
+    documents = stdlib_documents(100_000)
+    assert trained().vocab_size == 512
+    assert sum(map(len, trained().encode(documents))) < 0.6 * sum(map(len, documents))
+
+
+@given(st.text() | st.text(" \n\t\r\0▁a<s>/\ufffd\ufeff"))
+@example("a\r\n\n  b…№ ▁▁ [NL] <0x41> <unk>")
+def test_a_trained_vocabulary_loses_nothing(text):
+    assert trained().decode(trained().encode([text])[0]) == text
+
+
+def test_a_vocabulary_in_yalms_style_matches_yandex():
+    tokenizer = open_tokenizer(str(REFERENCE / "tiny.sp"))
+    for case in json.loads((REFERENCE / "expected.json").read_bytes())["encode"]:
+        assert [tokenizer.bos, *tokenizer.encode([case["text"]])[0]] == case["ids"]
+        assert tokenizer.decode(case["ids"]) == case["decoded"]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_tokenizer_json_by_path_or_by_name(yalm, tmp_path, by_name):
+    (file := tmp_path / "Tokenizer.JSON").write_text(json.dumps(BYTE_LEVEL), "utf-8-sig")
+    (tmp_path / "a.jsonl").write_text('{"text": "ab ab<|endoftext|>"}\n{"text": "я"}')
+    with mock.patch(
+        "huggingface_hub.hf_hub_download", lambda *key: {("org/model", "tokenizer.json"): file}[key]
+    ):
+        name = "org/model" if by_name else file
+        yalm("prepare", tmp_path / "a.jsonl", "--tokenizer", name, "--out", tmp_path / "out")
+    store = TokenStore(tmp_path / "out")
+    ids = [
+        token
+        for name, split in store.summaries.items()
+        for token in store.split(name).read([(0, split.tokens)])[0]
+    ]
+    assert ids == [256, 257, *b"<|endoftext|>", 258, *"я".encode(), 258]
+    assert store.tokenizer.decode(ids) == "ab ab<|endoftext|>я"
+
+
+def test_what_is_no_tokenizer_is_refused(tmp_path):
+    for name, content in {"a.json": b'{"a": 1}', "a.model": b"text", "b.json": b"\xff"}.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(UserError, match=f"{name} is n"):
+            open_tokenizer(str(tmp_path / name))
+    with pytest.raises(UserError, match="the hub gave no tokenizer"):
+        open_tokenizer("org/model")  # the tests are offline
+
+
+@pytest.mark.parametrize("kind", ["bytes", "trained", "yalm", "json"])
+@pytest.mark.parametrize("gap", [" ", ""])
+def test_a_book_on_one_line_is_cut_without_changing_a_token(kind, gap, monkeypatch):
+    tokenizer = {
+        "bytes": ByteTokenizer,
+        "trained": trained,
+        "yalm": lambda: open_tokenizer(str(REFERENCE / "tiny.sp")),
+        "json": lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "a test's"),
+    }[kind]()
+    for name, size in {"PIECE_CHARS": 500, "SEARCH_CHARS": 300, "BLOCK_CHARS": 2000}.items():
+        monkeypatch.setattr(blocks, name, size)
+    words = ["return", "the", "number", "ab", "self.", "мир", "…", "世界", "  ", "▁"]
+    book = gap.join(random.Random(0).choices(words, k=6000))
+    chunks = (book[start : start + 77] for start in range(0, len(book), 77))
+    cut = list(blocks.blocks([chunks], tokenizer))
+    assert cut == list(blocks.blocks([book], tokenizer))
+    assert max(len(piece.text) for block in cut for piece in block) <= 800
+    parts = [blocks.encode(block, tokenizer) for block in cut]
+    begin = [tokenizer.bos] * (kind != "json")
+    assert np.concatenate([part.ids for part in parts]).tolist() == [
+        *begin,
+        *tokenizer.encode([book])[0],
+        tokenizer.eos,
+    ]
+    assert [sum(part.documents for part in parts), sum(part.bytes for part in parts)] == [
+        1,
+        len(book.encode()),
+    ]

@@ -1,0 +1,64 @@
+"""What holds for the package as a whole."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+
+import yalm_jax
+from tests.helpers import ROOT, events, json_lines
+
+BASICS = {"addresses", "errors", "zarr", "console"}
+MAY_IMPORT = {
+    "excp": set(),
+    "parallel": BASICS,
+    "data": BASICS,
+    "model": BASICS | {"parallel"},
+    "train": BASICS | {"excp", "parallel", "data", "model"},
+    "plan": BASICS | {"excp", "parallel", "model", "train"},
+    "infer": BASICS | {"excp", "parallel", "data", "model", "train"},
+    "report": BASICS | {"excp", "train", "infer"},
+}
+
+
+def test_imports_run_one_way():
+    for package, allowed in MAY_IMPORT.items():
+        for file in (ROOT / "yalm_jax" / package).rglob("*.py"):
+            imports = [
+                node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.ImportFrom)
+            ]
+            names = [f"{node.module}.{alias.name}".split(".") for node in imports for alias in node.names]
+            assert {name[1] for name in names if name[0] == "yalm_jax"} <= allowed | {package}, file
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, yalm_jax.cli; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
+    assert "typer" in modules.split()
+    assert not {"jax", "numpy", "tensorstore", "etils"} & set(modules.split())
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page}: {target}"
+
+
+def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch):
+    """It stopped at step 6, after a rollback. `expected.jsonl` is how it went on when it was made."""
+    shutil.unpack_archive(ROOT / "tests/data/frozen/run_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert [yalm_jax.load("run", step).kind for step in (2, 6)] == ["delta", "exact"]
+    yalm("report", "run")
+    yalm("train", "run/config.yaml", "stop_at=null", "data.path=tokens")
+    assert events(tmp_path / "run", "resume")[-1]["kind"] == "exact"
+    rows, expected = (
+        [[row[key] for key in ("step", "position", "lr", "loss")] for row in json_lines(file)]
+        for file in ("run/metrics.jsonl", "expected.jsonl")
+    )
+    np.testing.assert_allclose(rows, expected, rtol=1e-4)

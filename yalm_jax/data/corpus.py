@@ -1,0 +1,67 @@
+"""All that a run reads: one or more weighted sources of tokens, which share a tokenizer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from yalm_jax.addresses import folder_at, is_remote
+from yalm_jax.data.megatron import MegatronStore, find_pair
+from yalm_jax.data.mixture import Mixture
+from yalm_jax.data.store import DESCRIPTION, TokenStore
+from yalm_jax.data.stream import TokenStream, validation_rows
+from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
+from yalm_jax.errors import require
+
+Store = TokenStore | MegatronStore
+
+
+def open_store(address: str, tokenizer: Tokenizer | None = None) -> Store:
+    """A token store, or Megatron's files, which are taken to have `tokenizer`."""
+    path = folder_at(address)
+    pair = None if is_remote(path) or (path / DESCRIPTION).exists() else find_pair(path)
+    return MegatronStore(*pair, tokenizer) if pair else TokenStore(path)
+
+
+class Source(NamedTuple):
+    name: str
+    weight: float
+    store: Store
+
+
+class Corpus:
+    def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer | None = None) -> None:
+        """Megatron's files take the given tokenizer, or else that of the token stores."""
+        self.sources, self.mixture = sources, Mixture([source.weight for source in sources])
+        stores = [source.store for source in sources if isinstance(source.store, TokenStore)]
+        self.tokenizer = tokenizer or (stores[0].tokenizer if stores else UnknownTokenizer())
+        for store in stores:
+            rival = "data.tokenizer" if tokenizer else stores[0].folder
+            require(
+                store.tokenizer.content == self.tokenizer.content,
+                f"{store.folder} has another tokenizer than {rival}. "
+                "Prepare every source with one --tokenizer.",
+            )
+        for source in sources:
+            source.store.tokenizer = self.tokenizer
+
+    def stream(self, window: int, seed: int) -> TokenStream:
+        return TokenStream(
+            [source.store.split("train") for source in self.sources], window, seed, self.mixture
+        )
+
+    def rows(self, split: str, length: int, max_tokens: int) -> tuple[np.ndarray, ...]:
+        """As `validation_rows`, from each source by its weight."""
+        counts = self.mixture.counts(-(-max_tokens // length))
+        parts = [
+            validation_rows(source.store.split(split), length, count * length)
+            for source, count in zip(self.sources, counts, strict=True)
+            if count
+        ]
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+    def by_source(self, figure: str, values: Sequence[object]) -> dict[str, object]:
+        """Keys for a row of metrics."""
+        if len(self.sources) == 1:
+            return {figure: values[0]}
+        return {f"{figure}/{source.name}": value for source, value in zip(self.sources, values, strict=True)}

@@ -1,0 +1,134 @@
+"""Finds a corpus's files, and opens them as people really save them."""
+
+import bz2
+import codecs
+import contextlib
+import glob
+import gzip
+import io
+import logging
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import zstandard
+
+from yalm_jax.errors import UserError, require
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+KNOWN_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, ".parquet")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+BUFFER_BYTES = 1 << 16
+UNDECODABLE = "\udcff"
+"""Stands for bytes that are not of the encoding, so that a later error can name their line."""
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+codecs.register_error("yalm-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
+log = logging.getLogger(__name__)
+
+
+def find_files(inputs: Iterable[str | Path]) -> list[Path]:
+    """Files as given, a pattern's matches, and a folder's visible files of known kinds, in order of name."""
+    files: list[Path] = []
+    for given in inputs:
+        require("://" not in str(given), f"{given} is not local. Copy or mount the text first.")
+        path = Path(given).expanduser()
+        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        require(
+            matches, f"{path} does not exist. Give text, JSON Lines or Parquet files, or folders of them."
+        )
+        # `corpus/**` matches a folder and also its files.
+        files += dict.fromkeys(file for match in matches for file in _files_at(match))
+    return files
+
+
+def suffix(file: Path) -> str:
+    name = Path(file.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix
+
+
+def require_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"There is no encoding {encoding!r}. Give one such as cp1251 or koi8-r.") from None
+
+
+@contextlib.contextmanager
+def decoded(raw: io.BufferedReader, encoding: str | None) -> Iterator[IO[str]]:
+    """Its text, with every kind of line ending as a line feed. The content tells the compression."""
+    try:
+        opener = next((one for magic, one in _OPENERS.items() if raw.peek(6).startswith(magic)), None)
+        binary = io.BufferedReader(opener(raw), BUFFER_BYTES) if opener else raw
+        start = binary.peek(BUFFER_BYTES)[:BUFFER_BYTES]
+        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+        # Nearly any bytes decode as cp1251, so the corpus's UTF-8 files would be misread without a word.
+        is_utf8 = not start.isascii() and UNDECODABLE not in codecs.utf_8_decode(start, "yalm-mark", False)[0]
+        yield io.TextIOWrapper(binary, marked or (not is_utf8 and encoding) or "utf-8", "yalm-mark")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, UnicodeError) as error:
+        raise UserError(f"Cannot read {raw.name}: {error}. Check that the file is whole.") from None
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        require(path.is_file(), f"{path} is not a regular file. Save its content to a file first.")
+        return [path]
+    visible = sorted(_visible_files(path, frozenset()))
+    found, suffixes = [file for file in visible if suffix(file) in KNOWN_SUFFIXES], ", ".join(KNOWN_SUFFIXES)
+    require(found, f"{path} holds no file ending in {suffixes}. Name other text files one by one.")
+    if skipped := sorted(set(visible) - set(found)):
+        log.warning(
+            "Leaving out %d file(s) not ending in %s, such as %s.", len(skipped), suffixes, skipped[0]
+        )
+    return found
+
+
+def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Follows links, but not in circles."""
+    if folder.resolve() not in above:
+        for child in folder.iterdir():
+            if not child.name.startswith("."):
+                yield from _visible_files(child, above | {folder.resolve()}) if child.is_dir() else [child]
+
+
+class _Zstandard(io.RawIOBase):
+    """The library's own reader takes a file that is cut short for a whole one."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        self._raw, self._ready = raw, memoryview(b"")
+        self._frame: Any = None
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` needs
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            is_between = self._frame is None or self._frame.eof
+            if not (data := (self._frame and self._frame.unused_data) or self._raw.read(1 << 13)):
+                if is_between:
+                    return 0
+                raise EOFError("it ends inside a compressed frame")
+            self._frame = self._decompressor.decompressobj() if is_between else self._frame
+            self._ready = memoryview(self._frame.decompress(data))
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": _Zstandard,
+    b"\x50\x2a\x4d\x18": _Zstandard,  # pzstd begins with a frame that is skipped
+    **{b"BZh%d1A" % level: bz2.open for level in range(1, 10)},
+}
