@@ -60,17 +60,19 @@ def test_a_cut_or_lost_file_is_named(yalm, tmp_path):
     assert "a.idx is missing" in yalm("data", "show", prefix, code=1).err
 
 
-def test_a_sparse_trillion_tokens_open_and_read(tmp_path):
+def test_a_sparse_file_is_read_past_32_bits(tmp_path, request):
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 1, 2)
-    (tmp_path / "a.idx").write_bytes(header + struct.pack("<iqqq", 1000, 2 * 10**12 - 2000, 0, 1))
+    (tmp_path / "a.idx").write_bytes(header + struct.pack("<iqqq", 1000, 10**10 - 2000, 0, 1))
     with (tmp_path / "a.bin").open("wb") as file:
-        file.truncate(2 * 10**12)
+        request.addfinalizer((tmp_path / "a.bin").unlink)
+        file.truncate(10**10)
     stream = Corpus([Source("a", 1, open_store(str(tmp_path / "a")))]).stream(1024, 0)
-    _, start = stream.locate(9 * 10**8)
+    window = next(number for number in range(9 * 10**8, 10**9) if stream.locate(number)[1] > 2**32)
+    _, start = stream.locate(window)
     with (tmp_path / "a.bin").open("r+b") as file:
         file.seek(2 * start)
         file.write(np.arange(1025, dtype="<u2"))
-    assert stream.read(1024 * 9 * 10**8, 1, 1024)[1].tolist() == [list(range(1, 1025))]
+    assert stream.read(1024 * window, 1, 1024)[1].tolist() == [list(range(1, 1025))]
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=7), st.sampled_from([0, 3, 10**15]))

@@ -52,7 +52,7 @@ def preparing_progress() -> Iterator[Callable[[str, float, int], None]]:
 
     def show(stage: str, share: float, tokens: int) -> None:
         nonlocal next_line
-        text = f"{stage}: {share:.0%}, {tokens:,} tokens" if share else stage
+        text = f"{stage}: {share:.0%}, {tokens:,} tokens" if tokens else stage
         bar.update(task, completed=min(share, 0.999), description=text)  # a finished bar would stay so
         if not messages.is_terminal and time.monotonic() >= next_line:
             messages.print(text)
