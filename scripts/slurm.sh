@@ -52,10 +52,10 @@ finish() {
   rm -f "$failures_file"
   exit "$status"
 }
-if [ "$status" -eq 0 ]; then finish; fi
+# 3 is a run that the guard gave up, and 1 and 2 are mistakes in the command: another try would not help.
+if [ "$status" -eq 0 ] || [ "$status" -eq 3 ]; then finish; fi
 if ! $out_of_time && [ "$status" -ne 143 ]; then
-  # 1 and 2 are mistakes in the command and 3 is a run that the guard gave up: another try would not help.
-  if [ "$status" -le 3 ]; then finish; fi
+  if [ "$status" -le 2 ]; then finish; fi
   echo "$status" >>"$failures_file"
   if [ "$(wc -l <"$failures_file")" -gt "${MAX_FAILURES:-5}" ]; then
     echo "Giving up after $(wc -l <"$failures_file") failures." >&2

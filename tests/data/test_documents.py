@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import lzma
 from unittest import mock
@@ -44,6 +45,9 @@ def parquet(**columns):
         ("a.json", "".join(json.dumps(record, indent=1) for record in RECORDS).encode()),
         ("a.jsonl.xz", lzma.compress(LINES.encode()[:30]) + lzma.compress(LINES.encode()[30:])),
         ("a.jsonl.zst", zstandard.compress(LINES.encode()[:30]) + zstandard.compress(LINES.encode()[30:])),
+        ("part-00000.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.1", LINES.encode()),
+        ("a.parquet", parquet(text=[text.encode() for text in TEXTS])),
         ("a.jsonl.bz2", bz2.compress(LINES.encode())),
         ("a.PARQUET", parquet(Text=TEXTS, id=[1, 2, 3])),
         ("a.jsonl", LINES.replace("}\n", "}\r\n \r\n").rstrip().encode()),
@@ -53,11 +57,11 @@ def parquet(**columns):
             b"".join(gzip.compress(line.encode("utf-8-sig") + b"\n") for line in LINES.split("\n")),
         ),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_json_lines_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read(tmp_path / name) == TEXTS
+    assert read(tmp_path / name) == read(tmp_path / name, encoding="cp1251") == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -86,6 +90,7 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
         ("a.json", b'[\n{"text": "a"},\n3\n]', "a.json, line 3 is not an object"),
         ("a.parquet", parquet(text=TEXTS)[:-5], "as Parquet"),
         ("a.parquet", parquet(text=["a", None]), "a.parquet, row 2"),
+        ("a.parquet", parquet(text=[b"a", "мир".encode("cp1251")]), "row 2 is not UTF-8 text. Name the"),
         ("a.parquet", parquet(body=["a"]), "its fields are: body"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not JSON"),
         ("a.jsonl", b'{"body": "a"}', "its fields are: body. Choose one with --field"),
@@ -94,7 +99,7 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
         ("a.jsonl", b"[" * 100_000, "nests too deep"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Check that the file is whole"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_bad_input_is_named_and_leaves_no_store(yalm, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -127,7 +132,8 @@ def test_an_array_reads_the_same_however_it_is_chunked(tmp_path_factory, texts, 
 def test_a_text_reads_the_same_however_it_is_chunked(tmp_path_factory, text, chunk):
     (file := tmp_path_factory.getbasetemp() / "chunked.txt").write_text(text)
     with mock.patch.object(documents, "CHUNK_CHARS", chunk):
-        assert read(file) == [text.lstrip("\n").rstrip() + "\n"] * bool(text.strip())
+        lines = itertools.dropwhile(str.isspace, text.splitlines(keepends=True))
+        assert read(file) == ["".join(lines).rstrip() + "\n"] * bool(text.strip())
 
 
 def test_a_given_encoding_leaves_the_utf_8_files_alone(tmp_path):
@@ -136,19 +142,35 @@ def test_a_given_encoding_leaves_the_utf_8_files_alone(tmp_path):
         assert read(tmp_path / "a.txt", encoding="cp1251") == [TEXTS[0] + "\n"]
 
 
+def test_utf_8_is_known_after_any_amount_of_ascii_and_despite_a_damaged_byte(tmp_path):
+    (file := tmp_path / "a.txt.zst").write_bytes(
+        zstandard.compress(b"a" * 200_000) + zstandard.compress(TEXTS[0].encode())
+    )
+    assert read(file, encoding="cp1251") == ["a" * 200_000 + TEXTS[0] + "\n"]
+    file.write_bytes(TEXTS[0].encode() + b"\xff")
+    with pytest.raises(UserError, match="line 2 is not UTF-8"):
+        read(file, encoding="cp1251")
+
+
+def test_a_log_line_at_the_top_is_a_bad_record_and_not_an_array(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text("[INFO] start\n" + LINES)
+    assert read(file, skip_bad=True) == TEXTS
+
+
 def test_skipping_takes_a_broken_line_but_not_a_whole_other_encoding(tmp_path):
     (file := tmp_path / "a.jsonl").write_bytes(
         LINES.encode() + (other := '{"text": "мир"}\n'.encode("cp1251"))
     )
     reader = Reader(skip_bad=True)
     assert (list(reader.texts([file])), reader.skipped) == (TEXTS, 1)
-    file.write_bytes(other * 2)
+    file.write_bytes(LINES.encode() + other * 50)
     with pytest.raises(UserError, match="--encoding"):
         read(file, skip_bad=True)
 
 
 def test_a_name_with_brackets_is_a_name_and_anything_else_a_pattern(tmp_path):
-    (tmp_path / "deep").mkdir()
+    (tmp_path := tmp_path / "a [1]").joinpath("deep").mkdir(parents=True)
+    (tmp_path / "SHA256SUMS").write_text("text")
     for name in (names := ["1.txt", "[1].txt", "deep/2.txt"]):
         (tmp_path / name).write_text("text")
     assert find_files([tmp_path / "[1].txt"]) == [tmp_path / "[1].txt"]
@@ -164,3 +186,5 @@ def test_a_folders_links_are_followed_and_what_is_left_out_is_said(tmp_path, cap
     (tmp_path / "real/back").symlink_to(tmp_path / "in")
     assert find_files([tmp_path / "in"]) == [tmp_path / "in/linked/a.txt"]
     assert "part-00000" in caplog.text
+    assert len(find_files([tmp_path / "in", tmp_path / "real/a.txt"])) == 2
+    assert "1 file(s) are given more than once" in caplog.text

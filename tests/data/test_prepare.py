@@ -196,6 +196,7 @@ def test_kills_leave_no_store_and_lose_little(yalm, corpus, tmp_path, monkeypatc
     ("option", "message"),
     [
         ("--shard=3/2", "--shard takes"),
+        ("--tokenizer=", "name is empty"),
         ("--encoding=rot13", "no encoding"),
         ("--tokenizer=a.model", "does not exist"),
     ],

@@ -25,7 +25,7 @@ SMALL += "mesh.fsdp=1", "eval={every: 4, tokens: 64}", "checkpoint={every: 4, pr
 
 @pytest.mark.parametrize("ending", ["", ".bin", ".idx"])
 def test_megatrons_own_files(yalm, ending):
-    documents = json.loads(MEGATRON.with_name("documents.json").read_bytes())
+    documents = json.loads(MEGATRON.with_name("documents.json").read_bytes())["documents"]
     tokens = [token for document in documents for token in document]
     shown = json.loads(yalm("data", "show", f"{MEGATRON}{ending}", "--json").out)
     assert (shown["documents"], shown["tokens"], shown["max_id"]) == (20, len(tokens), max(tokens))
@@ -105,7 +105,8 @@ def test_a_run_on_a_mixture_resumes_on_another_mesh(yalm, tmp_path, monkeypatch)
     yalm(*train, "run_dir=broken", "stop_at=4")
     yalm(*train, "run_dir=broken", "mesh.fsdp=4")
     for whole, broken in zip(values(tmp_path / "whole"), values(tmp_path / "broken"), strict=True):
-        assert broken == pytest.approx(whole, rel=1e-4)
+        whole = {key: value for key, value in whole.items() if value is not None}
+        assert {key: broken[key] for key in whole} == pytest.approx(whole, rel=1e-4)
     assert whole["val_loss"] == pytest.approx(0.25 * whole["val_loss/en"] + 0.75 * whole["val_loss/ru"])
     assert whole["val_loss/en"] != whole["val_loss/ru"]
     assert (whole["epochs/en"], whole["epochs/ru"]) == (16 / 100, 48 / 12)

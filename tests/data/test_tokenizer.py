@@ -61,6 +61,16 @@ def test_a_tokenizer_json_by_path_or_by_name(yalm, tmp_path, by_name):
     assert store.tokenizer.decode(ids) == "ab ab<|endoftext|>я"
 
 
+def test_special_tokens_go_before_ordinary_ones_with_a_likely_name():
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": number, "content": name, "special": "os" in name, **flags}
+        for number, name in enumerate(("<s>", "</s>", "<bos>", "<eos>"), 258)
+    ]
+    tokenizer = HuggingFaceTokenizer(json.dumps(BYTE_LEVEL | {"added_tokens": added}).encode(), "a test's")
+    assert (tokenizer.bos, tokenizer.eos) == (260, 261)
+
+
 def test_what_is_no_tokenizer_is_refused(tmp_path):
     for name, content in {"a.json": b'{"a": 1}', "a.model": b"text", "b.json": b"\xff"}.items():
         (tmp_path / name).write_bytes(content)

@@ -42,13 +42,17 @@ def test_a_lone_process_joins_nothing(environment):
             SRUN | {"SLURM_STEP_NUM_NODES": "16", "CUDA_VISIBLE_DEVICES": "0,1"},
             (16, 9, "slurm", [0, 1]),
         ),
+        (Flags(), SRUN | {"SLURM_STEP_NUM_NODES": "16"}, (16, 9, "slurm", [0, 1, 2])),
         (Flags("127.0.0.1:99"), SRUN | MPIRUN, (4, 3, "deactivate", None)),
         (Flags(), MPIRUN | MPI_SHARING | {"OMPI_MCA_orte_hnp_uri": "x"}, (4, 3, "ompi", [1])),
         (Flags(), {"TPU_WORKER_HOSTNAMES": "a,b"}, (None,) * 4),
         (Flags(tpu_pod=True), {}, (None,) * 4),
     ],
 )
-def test_each_launcher_is_recognised(flags, environment, expected):
+def test_each_launcher_is_recognised(flags, environment, expected, monkeypatch, tmp_path):
+    monkeypatch.setattr("yalm_jax.parallel.cluster.GPU_FILES", f"{tmp_path}/nvidia*")
+    for number in range(3):
+        (tmp_path / f"nvidia{number}").touch()
     keys = "num_processes", "process_id", "cluster_detection_method", "local_device_ids"
     assert tuple(map(initialization(flags, environment).get, keys)) == expected
 

@@ -56,6 +56,7 @@ def test_zero1_sends_each_weight_and_gradient_once_a_step(tmp_path):
 
 
 @pytest.mark.tpu_compiler
+@pytest.mark.xdist_group("libtpu")
 def test_on_a_tpu_gathers_are_bf16_and_overlapped_and_gradients_are_scattered_in_fp32():
     pytest.importorskip("libtpu", reason="needs the extra `tpu`")
     layers, hidden = 16, 1024

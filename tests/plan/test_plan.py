@@ -125,3 +125,25 @@ def test_auto_takes_the_largest_micro_batch_that_fits(monkeypatch, misjudged):
     monkeypatch.setattr(memory, "device_memory", lambda _: 1000)
     with pytest.raises(UserError, match="Even micro_batch=1 does not fit"):
         memory.fit_micro_batch(whole, lambda config: Programs(config, whole.layout.mesh))
+
+
+@pytest.mark.parametrize(("target", "setting"), [("v5p-512", "precision=fp16"), ("h100", "model.heads=512")])
+def test_attention_that_cannot_be_fused_is_counted(plan, target, setting):
+    def activations(*more):
+        config = "yalm-1.3b", target, "curriculum=[]", "seq_len=256", "micro_batch=1", setting
+        return plan(*config, *more)["memory"]["activations"]
+
+    assert (
+        activations() == activations("model.attention=xla") > activations("precision=bf16", "model.heads=16")
+    )
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.xdist_group("libtpu")
+def test_a_plan_compiles_for_two_slices(plan):
+    pytest.importorskip("libtpu", reason="needs the extra `tpu`")
+    sizes = "model.layers=2", "model.vocab_size=4096", "curriculum=[]", "seq_len=256", "batch_size=16"
+    result = plan("yalm-125m", "v5e:2x4", "hybrid", *sizes, "--compile")
+    assert (result["mesh"]["data"], result["mesh"]["fsdp"]) == (2, 4)
+    assert (result["compiled"]["attention"], result["fits"]) == ("splash", True)
+    assert ("all-gather", "bf16") in {(one["kind"], one["type"]) for one in result["compiled"]["collectives"]}

@@ -142,3 +142,14 @@ def test_the_manual_lists_every_key():
         re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     )
     assert documented == set(KEYS)
+
+
+def test_the_manuals_defaults_are_the_codes(tmp_path):
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| `?(.*?)`? \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE
+    )
+    in_words = dict.fromkeys(("unset", "the codec's", "the newest"), "null") | {"runs/NAME": "runs/a"}
+    (file := tmp_path / "a.yaml").write_text("seed: 0")
+    assert load_config(file, [f"{key}={in_words.get(value, value)}" for key, value in rows]) == load_config(
+        file
+    )

@@ -94,6 +94,34 @@ def test_a_new_stage_may_raise_the_loss(lasting):
     assert watch(loss)[0].cause == "spikes"
 
 
+def test_a_collapse_at_a_new_stage_does_not_become_the_level():
+    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    alarm, _ = watch(
+        lambda step: healthy(step) if step < 400 else 7.0,
+        shape=lambda step: Shape(8, 64 << (step >= 400)),
+        guard=guard,
+    )
+    assert alarm.cause == "rise"
+    assert guard.healthy_until < 400 <= alarm.onset < alarm.step < 425
+
+
+@pytest.mark.parametrize(("setting", "cause"), [("harder text", None), ("easy text", "spikes")])
+def test_other_data_may_have_any_level(setting, cause):
+    (guard := Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)).expect("easy text")
+    watch(guard=guard, steps=400)
+    guard.expect(setting)
+    alarm, _ = watch(lambda step: healthy(step) + 4, guard=guard)
+    assert (alarm and alarm.cause) == cause
+
+
+def test_thermometers_that_are_switched_on_late_learn_their_baselines():
+    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    for step in range(1, 50):
+        row = {"step": step, "position": 0, "loss": healthy(step), "grad_norm": 1.0, "skipped": False}
+        guard.observe(row | SHAPE._asdict())
+    assert watch(heat=lambda step, readings: readings["stream_rms"].fill(50), guard=guard) == (None, [])
+
+
 def test_limits_do_not_depend_on_whether_the_last_step_is_known_yet():
     """A checkpoint makes the loop wait for its step, and that must change nothing."""
     guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)

@@ -104,6 +104,11 @@ def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, 
     yalm("ckpt", "verify", run)
 
 
+def test_processes_roll_back_and_give_up_together(job, tmp_path):
+    assert job(2, tmp_path, "hybrid", "optimizer.lr=1000", "guard.tries=1").statuses() == [3, 3]
+    assert len(events(tmp_path, "rollback")) == len(events(tmp_path, "diverged")) == 1
+
+
 def test_a_frozen_peer_ends_the_job(job, tmp_path):
     two = job(2, tmp_path, "hybrid", peer_timeout=10)
     two.until(tmp_path / "checkpoints/10")

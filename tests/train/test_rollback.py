@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -169,6 +170,19 @@ def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poi
     ]
     assert rows[0]["position"] == (13 + 11) * TOKENS
     assert rows[-1]["lr"] == pytest.approx(0.3 * values(healthy)[49]["lr"])
+
+
+def test_a_rollback_that_is_killed_while_restoring_keeps_its_skip_and_its_evidence(
+    train, poison, tmp_path, monkeypatch
+):
+    poison(30)
+    with monkeypatch.context() as patch:
+        patch.setattr("yalm_jax.train.loop.restore_newest", mock.Mock(side_effect=[None, OSError("killed")]))
+        train(tmp_path, "stop_at=40", code=1)
+    train(tmp_path, "stop_at=40")
+    (event,) = events(tmp_path, "rollback")
+    assert (event["cause"], event["to_step"], event["layer"]) == ("not_finite", 20, 1)
+    assert values(tmp_path)[20]["position"] == 35 * TOKENS
 
 
 def test_after_its_tries_it_stops_with_status_3(train, poison, tmp_path):

@@ -207,7 +207,7 @@ def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
         ("seed=1", "trained with seed=0, not 1"),
         ("data.stdlib_vocab=300", "its tokenizer is not this data's"),
         ("mesh.data=3", "does not divide"),
-        ("data.path=/no/such/store", "data.path=/no/such/store does not exist"),
+        ("data.path=/no/such/store", "/no/such/store does not exist"),
         ("model.vocab_size=256", "outside the vocabulary"),
         ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
     ],

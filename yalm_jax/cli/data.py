@@ -56,6 +56,7 @@ def print_store(store: "Store", as_json: bool = False) -> None:
         print(json.dumps({**totals, "splits": store.summaries}, default=dataclasses.asdict))
         return
     vocabulary = "an unknown vocabulary" if size is None else f"vocabulary of {size:,}"
+    vocabulary += f", end id {store.tokenizer.eos}" if size else ""
     results.print(f"{store.folder}: {vocabulary}, largest id {store.max_id:,}")
     for name, split in store.summaries.items():
         results.print(f"  {name}: {split.documents:,} documents, {split.tokens:,} tokens")

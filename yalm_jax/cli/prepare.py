@@ -48,7 +48,7 @@ def prepare(
 
     files, reader, folder = find_files(inputs), Reader(field, encoding, skip_bad), folder_at(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
-    chosen = open_tokenizer(tokenizer) if tokenizer else size
+    chosen = size if tokenizer is None else open_tokenizer(tokenizer)
     with preparing_progress() as show:
         is_whole = preparing.prepare(
             files, folder, chosen, reader, validation, preparing.Shard(*numbers), show

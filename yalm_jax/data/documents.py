@@ -3,17 +3,20 @@
 import dataclasses
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from yalm_jax.data.files import JSON_SUFFIXES, UNDECODABLE, decoded, require_encoding, suffix
+from yalm_jax.data.files import JSON_SUFFIXES, KNOWN_SUFFIXES, UNDECODABLE, decoded, require_encoding, suffix
 from yalm_jax.data.json_values import CHUNK_CHARS, MAX_RECORD_CHARS, json_values
 from yalm_jax.errors import UserError, require
 
 Document = str | Iterator[str]
 """A text file comes in chunks, which must be read before the next document is."""
 PARQUET_ROWS = 64
+_RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
 @dataclasses.dataclass
@@ -28,6 +31,8 @@ class Reader:
         require_encoding(self.encoding)
         self.skipped, self.first_skipped = 0, ""
         self._earlier_bytes = 0
+        self._sound_lines = 0
+        """This file's records that go beyond ASCII, less those that its encoding cannot read."""
         self._raw: io.BufferedReader | None = None
 
     @property
@@ -40,7 +45,10 @@ class Reader:
         for file in files:
             with file.open("rb", 1 << 16) as raw:
                 self._raw = raw  # type: ignore[assignment]
-                if suffix(file) in JSON_SUFFIXES:
+                self._sound_lines = 0
+                if suffix(file) in JSON_SUFFIXES or (
+                    suffix(file) not in KNOWN_SUFFIXES and self._is_json(raw)
+                ):
                     yield from (text for _, text in self._records(raw) if text and not text.isspace())
                 elif suffix(file) == ".parquet":
                     yield from (text for text in self._rows(raw) if text and not text.isspace())
@@ -56,22 +64,32 @@ class Reader:
         with file.open("rb", 1 << 16) as raw:
             yield from self._records(raw)
 
+    def _is_json(self, raw: Any) -> bool:
+        """For a name that does not say, such as part-00000.gz."""
+        with decoded(raw, self.encoding) as stream:
+            return bool(_RECORD_START.match(stream.read(CHUNK_CHARS)))
+
     def _records(self, raw: Any) -> Iterator[tuple[dict[str, Any], str]]:
-        is_encoding_proven = False
         with decoded(raw, self.encoding) as stream:
             for line, source, record, problem in json_values(stream, raw.name):
-                place = f"{raw.name}, line {line}"
-                if (fault := self._encoding_fault(source, place)) and not is_encoding_proven:
-                    raise fault  # skipping would drop every line that is not English
-                is_encoding_proven = is_encoding_proven or not source.isascii()
+                if not self._is_decoded(source, stream.encoding, place := f"{raw.name}, line {line}"):
+                    continue
                 try:
-                    if fault:
-                        raise fault
                     text = self._text_of(record, problem, place)
                 except UserError as error:
                     self._reject(error)
                 else:
                     yield record, text
+
+    def _is_decoded(self, text: str, encoding: str, place: str) -> bool:
+        if UNDECODABLE not in text and "\0" not in text:
+            self._sound_lines += not text.isascii()
+            return True
+        if not self._sound_lines:  # skipping would drop every line that is not English
+            raise _encoding_fault(text, encoding, place)
+        self._sound_lines -= 1
+        self._reject(_encoding_fault(text, encoding, place))
+        return False
 
     def _text_of(self, record: Any, problem: str | None, place: str) -> str:
         if problem:
@@ -93,14 +111,19 @@ class Reader:
             column = self._column(table.schema_arrow.names, raw.name)
             batches = table.iter_batches(PARQUET_ROWS, columns=[column], use_threads=False)
             for number, cell in enumerate(itertools.chain.from_iterable(batch[0] for batch in batches), 1):
-                value = cell.as_py()
-                try:  # some writers store text as bare bytes
-                    text = (
-                        value.decode(self.encoding or "utf-8", "yalm-mark")
-                        if isinstance(value, bytes)
-                        else value
-                    )
-                    text = self._checked(text, f"{raw.name}, row {number}")
+                place = f"{raw.name}, row {number}"
+                try:
+                    value = cell.as_py()
+                    value = (
+                        value.decode() if isinstance(value, bytes) else value
+                    )  # as some writers store text
+                    self._sound_lines += isinstance(value, str) and not value.isascii()
+                except UnicodeDecodeError as error:
+                    value = error.object.decode(encoding := self.encoding or "UTF-8", "yalm-mark")
+                    if not self._is_decoded(value, encoding, place):
+                        continue
+                try:
+                    text = self._checked(value, place)
                 except UserError as error:
                     self._reject(error)
                 else:
@@ -115,10 +138,10 @@ class Reader:
             while chunk := stream.read(CHUNK_CHARS):
                 if places := [chunk.index(mark) for mark in (UNDECODABLE, "\0") if mark in chunk]:
                     line += chunk.count("\n", 0, min(places))
-                    raise self._encoding_fault(chunk, f"{raw.name}, line {line}")  # type: ignore[misc]
+                    raise _encoding_fault(chunk, stream.encoding, f"{raw.name}, line {line}")
                 line += chunk.count("\n")
                 text = blank + chunk.replace("\n\ufeff", "\n")
-                text = text if has_begun else text.lstrip("\n")
+                text = text if has_begun else _BLANK_LINES.sub("", text)
                 blank = text[len(body := text.rstrip()) :]
                 require(len(blank) <= MAX_RECORD_CHARS, f"{raw.name} has too long a run of blanks.")
                 if body:
@@ -143,21 +166,19 @@ class Reader:
         try:
             text.isascii() or text.encode()
         except UnicodeEncodeError:
-            raise UserError(
-                f"{place} has half of a surrogate pair, or bytes that are not text. Mend it."
-            ) from None
+            raise UserError(f"{place} has half of a surrogate pair. Mend it.") from None
         return text
-
-    def _encoding_fault(self, text: str, place: str) -> UserError | None:
-        if UNDECODABLE not in text and "\0" not in text:
-            return None
-        guesses = "--encoding utf-16-le" if "\0" in text else "--encoding cp1251, koi8-r or cp1252"
-        return UserError(
-            f"{place} is not {self.encoding or 'UTF-8'} text. Name the file's encoding, such as {guesses}."
-        )
 
     def _reject(self, error: UserError) -> None:
         if not self.skip_bad:
             hint = "" if self.skip_bad is None else " --skip-bad would count such records and go on."
             raise UserError(f"{error}{hint}") from None
         self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or str(error)
+
+
+def _encoding_fault(text: str, encoding: str, place: str) -> UserError:
+    guesses = "utf-16-le" if text.count("\0") > 1 else "cp1251, koi8-r or cp1252"
+    return UserError(
+        f"{place} is not {encoding} text. Name the file's encoding, such as --encoding {guesses}, "
+        "or mend that place if the rest is sound."
+    )

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import collections
 import contextlib
 import glob
 import gzip
@@ -22,6 +23,8 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 KNOWN_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, ".parquet")
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 BUFFER_BYTES = 1 << 16
+MAX_DAMAGED_SHARE = 0.2
+"""Of a UTF-8 file's characters beyond ASCII. In other encodings, most are not valid UTF-8."""
 UNDECODABLE = "\udcff"
 """Stands for bytes that are not of the encoding, so that a later error can name their line."""
 _BYTE_ORDER_MARKS = {
@@ -42,12 +45,16 @@ def find_files(inputs: Iterable[str | Path]) -> list[Path]:
     for given in inputs:
         require("://" not in str(given), f"{given} is not local. Copy or mount the text first.")
         path = Path(given).expanduser()
-        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        matches = [path] if os.path.exists(path) else _matches(path)
         require(
             matches, f"{path} does not exist. Give text, JSON Lines or Parquet files, or folders of them."
         )
-        # `corpus/**` matches a folder and also its files.
-        files += dict.fromkeys(file for match in matches for file in _files_at(match))
+        files += [file for match in matches for file in _files_at(match)]
+    counts = collections.Counter(map(os.path.realpath, files))
+    if repeated := [file for file, count in counts.items() if count > 1]:
+        log.warning(
+            "%d file(s) are given more than once, and will be read so: %s.", len(repeated), repeated[0]
+        )
     return files
 
 
@@ -64,18 +71,43 @@ def require_encoding(encoding: str | None) -> None:
 
 
 @contextlib.contextmanager
-def decoded(raw: io.BufferedReader, encoding: str | None) -> Iterator[IO[str]]:
+def decoded(raw: io.BufferedReader, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     """Its text, with every kind of line ending as a line feed. The content tells the compression."""
     try:
-        opener = next((one for magic, one in _OPENERS.items() if raw.peek(6).startswith(magic)), None)
-        binary = io.BufferedReader(opener(raw), BUFFER_BYTES) if opener else raw
-        start = binary.peek(BUFFER_BYTES)[:BUFFER_BYTES]
-        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-        # Nearly any bytes decode as cp1251, so the corpus's UTF-8 files would be misread without a word.
-        is_utf8 = not start.isascii() and UNDECODABLE not in codecs.utf_8_decode(start, "yalm-mark", False)[0]
-        yield io.TextIOWrapper(binary, marked or (not is_utf8 and encoding) or "utf-8", "yalm-mark")
+        chosen = _choose_encoding(_decompressed(raw), encoding)
+        text = io.TextIOWrapper(_decompressed(raw), chosen, "yalm-mark")
+        yield text
+        text.detach()
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, UnicodeError) as error:
         raise UserError(f"Cannot read {raw.name}: {error}. Check that the file is whole.") from None
+
+
+def _decompressed(raw: io.BufferedReader) -> io.BufferedReader:
+    raw.seek(0)
+    magic = raw.read(6)
+    raw.seek(0)
+    opener = next((one for start, one in _OPENERS.items() if magic.startswith(start)), None)
+    return io.BufferedReader(opener(raw), BUFFER_BYTES) if opener else raw
+
+
+def _choose_encoding(binary: io.BufferedReader, given: str | None) -> str:
+    """Nearly any bytes decode as cp1251, so a corpus's UTF-8 files would be misread without a word."""
+    sample = binary.read(BUFFER_BYTES)
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if sample.startswith(mark)), None)
+    if marked or not given:
+        return marked or "UTF-8"
+    while sample and sample.isascii():
+        sample = binary.read(BUFFER_BYTES)
+    text = codecs.utf_8_decode(sample + binary.read(BUFFER_BYTES), "yalm-mark", False)[0]
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return "UTF-8" if text.count(UNDECODABLE) < MAX_DAMAGED_SHARE * beyond_ascii else given
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """Folders that exist are names, even with brackets. A matched folder stands for what is inside it."""
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    found = set(map(Path, glob.glob(str(glob.escape(str(root)) / pattern.relative_to(root)), recursive=True)))
+    return sorted(match for match in found if found.isdisjoint(match.parents))
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -13,7 +13,7 @@ MAX_RECORD_CHARS = 1 << 28
 CHUNK_CHARS = 1 << 16
 _DECODER = json.JSONDecoder(strict=False)  # raw tabs in strings are common
 _BLANKS = "\ufeff \t\n"  # joined files keep each part's byte-order mark
-_SPREAD = re.compile(rf"[{_BLANKS}]*(\[|\{{[ \t]*\n)")
+_SPREAD = re.compile(rf"[{_BLANKS}]*(\[\s*([{{\]\"]|\Z)|\{{[ \t]*\n)")
 _GAP = re.compile(rf"[{_BLANKS},]*")
 _LONGEST_LITERAL = len("-Infinity")
 

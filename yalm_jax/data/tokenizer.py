@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -93,11 +94,16 @@ class HuggingFaceTokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{source} is not a Hugging Face tokenizer.json: {error}.") from None
         vocabulary = self._model.get_vocab()
-        self.end_name = next(name for name in END_NAMES if name in vocabulary)
+        # Some have an ordinary </s>, for HTML, beside a special <eos>.
+        special = {
+            token["content"]
+            for token in json.loads(content).get("added_tokens") or ()
+            if token.get("special")
+        }
+        names = vocabulary if special.isdisjoint(END_NAMES) else special
+        self.end_name = next(name for name in END_NAMES if name in names)
         is_paired = self.end_name != END_NAMES[0]  # beside GPT-2's end, <s> would be a piece of HTML
-        self.begin_name = next(
-            (name for name in BEGIN_NAMES if is_paired and name in vocabulary), self.end_name
-        )
+        self.begin_name = next((name for name in BEGIN_NAMES if is_paired and name in names), self.end_name)
         self.bos, self.eos = vocabulary[self.begin_name], vocabulary[self.end_name]
         self.vocab_size: int = max(vocabulary.values()) + 1
 
@@ -151,6 +157,7 @@ FILE_NAMES = [
 
 def open_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a tokenizer's file, a folder that keeps one, or a model's name on the Hugging Face hub."""
+    require(name.strip(), "The tokenizer's name is empty. Give `bytes`, a file, or a name on the hub.")
     if name.lower() == "bytes":
         return ByteTokenizer()
     path = folder_at(name)

@@ -97,7 +97,8 @@ def _open_data(
 ) -> tuple[Callable[[], Pieces], Tokenizer]:
     saved = placed.saved
     require(
-        data or saved.data_path, f"{saved.address} has no one store of its own. Give a token store or text."
+        data or saved.data_path,
+        f"{saved.address} has no data of its own, or a mixture. Give a token store or text.",
     )
     first = folder_at(data[0] if data else str(saved.data_path))
     if data and not (is_remote(first) or (first / DESCRIPTION).exists() or find_pair(first)):

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ ROTARY_BASE = 10_000.0
 FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
+CUDNN_HEAD_SIZES = range(8, 257, 8)
 LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
 """Fused kernels hide their logits, so those among the first sixteenth of each row are computed again."""
 
@@ -120,10 +121,11 @@ def attend(
 
 def choose_kernel(config: ModelConfig, compute: Compute, platform: str, length: int) -> Kernel:
     """The platform's fused kernel if it can run this model at this length, and otherwise XLA's."""
-    wanted = FUSED_KERNELS.get(platform, "xla") if config.attention == "auto" else config.attention
-    obstacle = (
-        None if wanted == "xla" else next(iter(_obstacles(wanted, config, compute, platform, length)), None)
-    )
+    if (wanted := _wanted(config, platform)) == "xla":
+        return wanted
+    obstacle = next(_obstacles(wanted, config, compute.precision, platform, length), None)
+    if wanted == "cudnn":
+        obstacle = obstacle or _cudnn_obstacle(config, compute, length)
     if obstacle is None:
         return wanted
     if config.attention != "auto":
@@ -132,22 +134,35 @@ def choose_kernel(config: ModelConfig, compute: Compute, platform: str, length: 
     return "xla"
 
 
-def _obstacles(
-    kernel: str, config: ModelConfig, compute: Compute, platform: str, length: int
-) -> Iterable[str]:
+def expected_kernel(config: ModelConfig, precision: str, platform: str, length: int) -> Kernel:
+    """What `choose_kernel` will give, as far as that is known without the devices."""
+    wanted = _wanted(config, platform)
+    return "xla" if any(_obstacles(wanted, config, precision, platform, length)) else wanted
+
+
+def _wanted(config: ModelConfig, platform: str) -> Kernel:
+    return FUSED_KERNELS.get(platform, "xla") if config.attention == "auto" else config.attention
+
+
+def _obstacles(kernel: str, config: ModelConfig, precision: str, platform: str, length: int) -> Iterator[str]:
     if FUSED_KERNELS.get(platform) != kernel:
         yield f"the devices are of type {platform}"
-    if compute.precision != "bf16" and (kernel, compute.precision) != ("cudnn", "fp16"):
+    if precision != "bf16" and (kernel, precision) != ("cudnn", "fp16"):
         yield "it needs precision=bf16"
     if config.dropout:
         yield "the fused kernels have no dropout"
     if kernel == "splash" and length % SPLASH_TILE:
         yield f"the length must be a multiple of {SPLASH_TILE}"
-    if kernel == "cudnn":
-        if float(getattr(compute.layout.mesh.devices.flat[0], "compute_capability", 8)) < 8:
-            yield "cuDNN needs an Ampere GPU or newer"
-        q = jax.ShapeDtypeStruct((1, length, 1, config.head_size), compute.dtype)
-        try:  # JAX knows the installed cuDNN's limits, and checks them while tracing
-            jax.eval_shape(jax.grad(lambda x: cudnn_attention(x, x, x).sum()), q)
-        except (RuntimeError, ValueError) as error:
-            yield str(error).rstrip(".")
+    if kernel == "cudnn" and config.head_size not in CUDNN_HEAD_SIZES:
+        yield f"the head size must be a multiple of 8, and at most {CUDNN_HEAD_SIZES[-1]}"
+
+
+def _cudnn_obstacle(config: ModelConfig, compute: Compute, length: int) -> str | None:
+    if float(getattr(compute.layout.mesh.devices.flat[0], "compute_capability", 8)) < 8:
+        return "cuDNN needs an Ampere GPU or newer"
+    q = jax.ShapeDtypeStruct((1, length, 1, config.head_size), compute.dtype)
+    try:  # JAX knows the installed cuDNN's limits, and checks them while tracing
+        jax.eval_shape(jax.grad(lambda x: cudnn_attention(x, x, x).sum()), q)
+    except (RuntimeError, ValueError) as error:
+        return str(error).rstrip(".")
+    return None

@@ -1,6 +1,7 @@
 """Joins this process to its job, if it is one of several."""
 
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import jax
 from yalm_jax.errors import require
 
 START_TIMEOUT = 300
+GPU_FILES = "/dev/nvidia[0-9]*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +85,10 @@ def _cluster(flags: Flags, environment: Mapping[str, str]) -> dict[str, Any] | N
         return cluster
     if (count := number("SLURM_STEP_NUM_TASKS")) > 1:  # set by srun, and not in the batch script around it
         cluster = _numbered(count, number("SLURM_PROCID")) | {"cluster_detection_method": "slurm"}
-        visible = environment.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
-        if count == number("SLURM_STEP_NUM_NODES") or visible == 1:  # JAX would take GPU number SLURM_LOCALID
-            cluster["local_device_ids"] = list(range(visible))
-        if "CUDA_VISIBLE_DEVICES" not in environment:
-            cluster.pop("local_device_ids")
+        listed = environment.get("CUDA_VISIBLE_DEVICES")
+        gpus = len(listed.split(",") if listed else glob.glob(GPU_FILES))
+        if gpus == 1 or (gpus and count == number("SLURM_STEP_NUM_NODES")):
+            cluster["local_device_ids"] = list(range(gpus))  # JAX would take only GPU number SLURM_LOCALID
         return cluster
     require(not flags.coordinator, "--coordinator needs --processes and --process-id, or srun or mpirun.")
     return None

@@ -13,7 +13,7 @@ from yalm_jax.excp.budget import GOALS
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
 from yalm_jax.plan.roofline import TPU_ROWS, is_ragged, step_seconds, training_days
-from yalm_jax.plan.traffic import by_axis, traffic
+from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
 from yalm_jax.train.blueprint import Blueprint, model_specs, tensor_name
 from yalm_jax.train.config import Config
 from yalm_jax.train.memory import HEADROOM, estimate_bytes, largest_estimated
@@ -77,8 +77,7 @@ def _tensors(blueprint: Blueprint) -> list[dict[str, Any]]:
     layout = blueprint.layout
 
     def splits(sharding: jax.NamedSharding) -> list[list[str]]:
-        by_dimension = ((names,) if isinstance(names, str) else names or () for names in sharding.spec)
-        return [[name for name in names if layout.mesh.shape[name] > 1] for names in by_dimension]
+        return [[name for name in names if layout.mesh.shape[name] > 1] for names in mesh_axes(sharding)]
 
     return [
         {

@@ -1,7 +1,8 @@
 """The bytes that one device sends along each mesh axis in a step, if collectives run as rings."""
 
 import collections
-from collections.abc import Container, Iterator
+import itertools
+from collections.abc import Container
 
 import jax
 
@@ -19,17 +20,17 @@ def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
     micro_batches, rows, length = blueprint.batcher.dimensions(shape)
     sent: Traffic = {purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS)}
 
-    def add(purpose: str, mesh_axes: Container[str], whole: float) -> None:
+    def add(purpose: str, axes: Container[str], whole: float) -> None:
         """One gather or reduce-scatter of `whole` bytes, an axis at a time. An all-reduce is two."""
         for axis in reversed(MESH_AXES):
-            if axis in mesh_axes and (ways := layout.mesh.shape[axis]) > 1:
+            if axis in axes and (ways := layout.mesh.shape[axis]) > 1:
                 sent[purpose][axis] += int(whole * (ways - 1) / ways)
                 whole /= ways
 
     token_axes = {*layout.rules.batch, *layout.rules.sequence}
     for spec in jax.tree.leaves(blueprint.specs):
-        sizes, working = blueprint.sizes(spec), set(_mesh_axes(layout.sharding(spec.axes)))
-        stored = set(_mesh_axes(layout.stored(spec.shape, spec.axes)))
+        sizes, working = blueprint.sizes(spec), set(itertools.chain(*mesh_axes(layout.sharding(spec.axes))))
+        stored = set(itertools.chain(*mesh_axes(layout.stored(spec.shape, spec.axes))))
         # Gathered for the forward and for the backward pass; the gradient goes back in fp32.
         add(LAYER_WEIGHTS, working & token_axes, micro_batches * sizes.gathered * (2 * narrow + 4))
         deferred = set(layout.replica_axes())
@@ -54,6 +55,6 @@ def by_axis(sent: Traffic) -> dict[str, int]:
     return {axis: sum(part[axis] for part in sent.values()) for axis in MESH_AXES}
 
 
-def _mesh_axes(sharding: jax.NamedSharding) -> Iterator[str]:
-    for names in sharding.spec:
-        yield from (names,) if isinstance(names, str) else names or ()
+def mesh_axes(sharding: jax.NamedSharding) -> list[tuple[str, ...]]:
+    """Those that split each dimension."""
+    return [(names,) if isinstance(names, str) else names or () for names in sharding.spec]

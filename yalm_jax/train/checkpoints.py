@@ -145,17 +145,21 @@ class Saver:
 
     def _open_manager(self) -> ocp.CheckpointManager:
         if self._folder.is_remote:
-            self._remove_unfinished()
-            processes.anywhere(False)  # nobody lists the steps before that is done
+            failure = None
+            try:
+                self._remove_unfinished()
+            except OSError as error:
+                failure = error
+            if processes.anywhere(failure is not None):  # nobody lists the steps before that is done
+                raise failure or OSError("process 0 cannot clear unfinished steps")
         options = ocp.CheckpointManagerOptions(
             cleanup_tmp_directories=not self._folder.is_remote,
             lightweight_initialize=True,
             preservation_policy=(policy := excp.KeepAncestors(self._chain)),
             temporary_path_class=atomicity.CommitFileTemporaryPath if self._folder.is_remote else None,
         )
-        policy._protect(
-            str(self._folder.checkpoints)
-        )  # or every launch in a bucket would begin with a keyframe
+        # Or every launch in a bucket would begin with a keyframe.
+        policy._protect(str(self._folder.checkpoints))
         return ocp.CheckpointManager(self._folder.checkpoints, options=options)
 
     def _wait(self) -> None:

@@ -4,6 +4,7 @@ same on every process, and from a memory that each checkpoint holds.
 
 import dataclasses
 import math
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,9 @@ MOVED, RAN_AWAY = math.log(2), math.log(10)
 MAX_ATTENTION_LOGIT = 1e4
 LOSS_RATE, NOISE_RATE, BASELINE_RATE = 0.1, 0.05, 0.02
 SETTLING_STEPS = 20
-"""After a start, a new shape or a lossy resume, only a loss worse than guessing's counts as a spike."""
+"""After a start, a new shape or a lossy resume, only a loss well above guessing's counts as a spike."""
+SETTLING_MARGINS = 2
+"""How far the best level may rise meanwhile. Trouble that begins then must not become the new normal."""
 SPIKE_NOISES, RISE_NOISES, MIN_RISE = 6, 2.5, 0.1
 FIRST_LOSS_SCALE, MAX_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**30, 200
 
@@ -81,7 +84,12 @@ class Memory:
     step: int = 0
     batch_size: int = 0
     seq_len: int = 0
+    setting: int = 0
+    """A hash of the keys that move the loss."""
     settling: int = 0
+    ceiling: float = 0.0
+    """On `best` while it settles, or 0 for none."""
+    has_baselines: int = 0
     level: float = 0.0
     best: float = 0.0
     noise: float = 0.0
@@ -106,9 +114,20 @@ class Guard:
         self.memory, self._config = memory, config
         self._worse_than_guessing = 1.25 * math.log(vocab_size)
 
-    def settle(self) -> None:
-        """The loss is about to move for a known reason."""
-        self.memory.settling = SETTLING_STEPS
+    def settle(self, bounded: bool = True) -> None:
+        """The loss is about to move for a known reason, and unless `bounded` by any amount."""
+        memory = self.memory
+        if not bounded:
+            memory.ceiling = 0.0
+        elif memory.best and not memory.settling:
+            memory.ceiling = memory.best + SETTLING_MARGINS * self._margin()
+        memory.settling = SETTLING_STEPS
+
+    def expect(self, setting: object) -> None:
+        """It settles if the memory was made under another setting."""
+        if (digest := zlib.crc32(repr(setting).encode())) != self.memory.setting:
+            self.memory.setting = digest
+            self.settle(bounded=False)
 
     def limits(self, step: int, shape: Shape) -> Limits:
         """From the steps up to two before, since the last one is usually still running."""
@@ -186,7 +205,7 @@ class Guard:
         pace = 3 if memory.settling else 1
         memory.noise += pace * NOISE_RATE * (abs(loss - memory.last_loss) - memory.noise)
         memory.level += pace * LOSS_RATE * (loss - memory.level)
-        memory.best = memory.level if memory.settling else min(memory.best, memory.level)
+        memory.best = min(memory.level, (memory.ceiling or math.inf) if memory.settling else memory.best)
         memory.last_loss, memory.settling = loss, max(0, memory.settling - 1)
         rising = memory.level > memory.best + self._margin() / 3
         memory.rising_since = (memory.rising_since or step) * rising
@@ -195,14 +214,15 @@ class Guard:
         """How far each stands above its baseline, as a logarithm. What is not finite is infinitely far."""
         memory, readings = self.memory, row.get("thermometers")
         if readings is None:
+            memory.has_baselines, memory.runaway_steps, memory.moved_since = 0, 0, 0 * memory.moved_since
             return np.zeros_like(memory.baselines)
         sizes = np.ones_like(memory.baselines)
         for column, (name, floor) in enumerate(WATCHED.items()):
             layers = slice(None) if np.ndim(readings[name]) else -1  # the output comes after the last layer
             sizes[layers, column] = np.where(np.isfinite(readings[name]), readings[name] / floor, np.inf)
         logarithms = np.log(np.maximum(sizes, 1))
-        if not memory.level and not row["skipped"]:
-            memory.baselines = logarithms
+        if not memory.has_baselines and not row["skipped"]:
+            memory.baselines, memory.has_baselines = logarithms, 1
         growth = logarithms - memory.baselines
         memory.moved_since = np.where(memory.moved_since, memory.moved_since, row["step"]) * (growth > MOVED)
         ran_away = growth.max() > RAN_AWAY or readings[ATTENTION_LOGIT].max() > MAX_ATTENTION_LOGIT
@@ -223,7 +243,7 @@ class Guard:
             cause = "spikes" if math.isfinite(row["loss"] + row["grad_norm"]) else "not_finite"
         elif memory.runaway_steps >= patience:
             cause = "runaway"
-        elif memory.level > memory.best + self._margin():
+        elif not memory.settling and memory.level > memory.best + self._margin():
             cause = "rise"
         else:
             return None

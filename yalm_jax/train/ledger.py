@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from yalm_jax.errors import UserError, require
 from yalm_jax.train.curriculum import Shape
@@ -28,6 +29,8 @@ class Ledger:
     """The step of the last rollback."""
     pending: bool = False
     """Whether later steps may still lie in the folder."""
+    decision: dict[str, Any] | None = None
+    """The guard's evidence and its `skip_until`, until the rollback has restored a step."""
 
     def skip(self, start: int, stop: int) -> None:
         touching = [(a, b) for a, b in self.skips if a <= stop and start <= b]
@@ -71,6 +74,7 @@ def read_ledger(file: Path) -> Ledger:
         stored = Ledger(**values) if version == FORMAT_VERSION else Ledger()
         ledger = dataclasses.replace(stored, skips=[])
         counters = [ledger.rollbacks, ledger.tries, ledger.trouble_step, ledger.target]
+        counters += [ledger.decision["skip_until"]] if ledger.decision else []
         for start, stop in stored.skips:
             counters += [start, stop - start]
             ledger.skip(start, stop)

@@ -184,35 +184,35 @@ class Run:
         target = choose_target(self.folder, ledger, alarm, config, blame_data)
         if ledger.tries > 1 and not blame_data:
             ledger.lr_factor *= config.guard.lr_factor
+        # Bad data may go on, so each further try looks twice as far for its end.
+        ahead = config.guard.patience * 2 ** min(ledger.tries - 1, MAX_DOUBLINGS) if blame_data else 0
+        ledger.decision = dataclasses.asdict(alarm) | {
+            "blame": "data" if blame_data else "weights",
+            "skip_until": alarm.position + (1 + ahead) * shape.tokens,
+        }
+        log.warning("At step %d, %s.", alarm.step, alarm)
         del self.state  # there may be no room for two
         processes.anywhere(False)  # every process has listed the steps
         rewind(self.folder, ledger, target, keep_exact=False)
         self._resume()
 
-        # Bad data may go on, so each further try looks twice as far for its end.
-        ahead = blame_data * config.guard.patience << min(ledger.tries - 1, MAX_DOUBLINGS)
-        ledger.skip(self.progress.position, alarm.position + (1 + ahead) * shape.tokens)
-        self.folder.record_event(
-            "rollback",
-            **dataclasses.asdict(alarm),
-            to_step=self.progress.step,
-            kind=self._restored_kind or "seed",
-            rollback=ledger.rollbacks,
-            tries=ledger.tries,
-            blame="data" if blame_data else "weights",
-            skips=ledger.skips,
-            lr_factor=ledger.lr_factor,
-        )
+    def _carry_out(self, decision: dict[str, Any]) -> None:
+        """The part of a rollback that needs the restored position, in this launch or after a kill."""
+        ledger, progress = self._ledger, self.progress
+        ledger.skip(progress.position, max(progress.position, decision["skip_until"]))
+        ledger.decision = None
+        outcome = {
+            "to_step": progress.step,
+            "kind": self._restored_kind or "seed",
+            "rollback": ledger.rollbacks,
+            "tries": ledger.tries,
+            "skips": ledger.skips,
+            "lr_factor": ledger.lr_factor,
+        }
+        self.folder.record_event("rollback", **decision | outcome)
         self.folder.record_ledger(ledger)
-        log.warning(
-            "At step %d, %s. Went back to %s, and on past that data at %.3g times the learning rate.",
-            *(
-                alarm.step,
-                alarm,
-                f"step {self.progress.step}" if self.progress.step else "the seed",
-                ledger.lr_factor,
-            ),
-        )
+        place = f"step {progress.step}" if progress.step else "the seed"
+        log.warning("Went back to %s, and on past that data at %.3g times the rate.", place, ledger.lr_factor)
 
     def _weights_are_sound(self, shape: Shape) -> bool:
         """Whether the last batch that passed still does. The state is about to be dropped in any case."""
@@ -236,11 +236,14 @@ class Run:
         self.progress, memory = Progress(**self.state.pop("progress")), Memory(**self.state.pop("guard"))
         self._guard = Guard(config.guard, memory, config.model.vocab_size)
         is_lossy = self._restored_kind in ("key", "delta")
-        if is_lossy or any(key.startswith(("data.", "guard.", "model.dropout")) for key in self._changed):
-            self._guard.settle()
+        self._guard.expect((config.data, config.guard, config.model.dropout))
+        if is_lossy:
+            self._guard.settle(bounded=self._ledger.decision is not None)
         if restored:
             fidelity = f"lossy, from a {self._restored_kind} of the compressed chain" if is_lossy else "exact"
             log.info("Resuming from step %d (%s).", self.progress.step, fidelity)
+        if self._ledger.decision:
+            self._carry_out(self._ledger.decision)
 
     def _compile(self) -> None:
         """Everything now, so that neither a new stage, a rollback nor a save on SIGTERM waits for it."""

@@ -7,8 +7,11 @@ import os
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from yalm_jax.errors import require
+from yalm_jax.excp import processes
+from yalm_jax.model.attention import expected_kernel
 from yalm_jax.train.blueprint import Blueprint
 from yalm_jax.train.config import Config
 from yalm_jax.train.step import Programs
@@ -51,7 +54,7 @@ def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
 
     # A scan gives each micro-batch's gradient whole, and only then can it be added to the sum.
     gradients = 4 * (working + stacked * (model.scan and blueprint.micro_batches > 1))
-    kept, passing = _activation_bytes(blueprint, narrow, fused=platform != "cpu")
+    kept, passing = _activation_bytes(blueprint, narrow, platform)
     in_layer = (2 * narrow * sum(layer) + 4 * max(layer)) * is_gathered + passing
     in_loss = _logit_bytes(blueprint, narrow) + 4 * table
     return DeviceBytes(
@@ -92,7 +95,9 @@ def largest_estimated(
 def fit_micro_batch(whole: Programs, build: Callable[[Config], Programs]) -> Programs:
     """With the largest micro-batch that fits. The estimate steers, and the compiler's count decides."""
     config, mesh = whole.config, whole.layout.mesh
-    platform, limit = mesh.devices.flat[0].platform, HEADROOM * device_memory(mesh)
+    # Processes with unequal memory must still compile one program.
+    memories = processes.add_up(device_memory(mesh) * (np.arange(jax.process_count()) == jax.process_index()))
+    platform, limit = mesh.devices.flat[0].platform, HEADROOM * int(memories.min())
     fitting, untried, error = None, micro_batch_choices(whole.device_rows), 1.0
     while untried:
         guess = largest_estimated(config, mesh, platform, limit, error) or 1
@@ -130,20 +135,23 @@ def device_memory(mesh: jax.sharding.Mesh, host_share: float = HOST_SHARE) -> in
     )
 
 
-def _activation_bytes(blueprint: Blueprint, narrow: int, fused: bool) -> tuple[int, int]:
+def _activation_bytes(blueprint: Blueprint, narrow: int, platform: str) -> tuple[int, int]:
     """What the forward pass keeps for the backward one, and what one layer's backward pass adds."""
     config, model, ways = blueprint.config, blueprint.config.model, blueprint.layout.ways
     tokens = blueprint.micro_batch * config.seq_len // ways("sequence")
     stream = 4 * model.hidden * ways("sequence") // ways("stream")
     normed, head = narrow * model.hidden, narrow * model.hidden // ways("heads")
     ffn = narrow * model.ffn // ways("ffn")
-    fused = fused and model.attention != "xla" and narrow == 2 and not model.dropout
-    scores = 0 if fused else (4 + narrow) * config.seq_len * model.heads // ways("heads")
+    kernel = expected_kernel(model, config.precision, platform, config.seq_len)
+    scores = (4 + narrow) * config.seq_len * model.heads // ways("heads") if kernel == "xla" else 0
+    mask = (
+        narrow * config.seq_len * ways("sequence") if kernel == "cudnn" and config.data.mask_documents else 0
+    )
     whole = 2 * stream + 2 * normed + 4 * head + 3 * ffn + scores
     kept = {"none": whole, "matmuls": stream + normed + 3 * head + 2 * ffn, "full": stream}[model.remat]
     passing = whole * (model.remat != "none") + 2 * stream + 2 * ffn + scores
     ends = stream + normed + 4 * narrow * model.embed
-    return tokens * (model.layers * kept + ends), tokens * passing
+    return tokens * (model.layers * kept + ends + mask), tokens * passing
 
 
 def _logit_bytes(blueprint: Blueprint, narrow: int) -> int:

@@ -27,9 +27,9 @@ class DivergedError(UserError):
 
 def choose_target(folder: RunFolder, ledger: Ledger, alarm: Alarm, config: Config, blame_data: bool) -> int:
     """Counts the try, and gives the step to go back to. 0 is the seed."""
-    is_repeat = alarm.step <= ledger.trouble_step + max(MIN_TROUBLE_STEPS, config.checkpoint.every)
-    ledger.tries = ledger.tries * is_repeat + 1
-    ledger.trouble_step = max(alarm.step, ledger.trouble_step * is_repeat)
+    if alarm.step > ledger.trouble_step + max(MIN_TROUBLE_STEPS, config.checkpoint.every):
+        ledger.tries = 0
+    ledger.tries, ledger.trouble_step = ledger.tries + 1, max(alarm.step, ledger.trouble_step)
     if ledger.tries > config.guard.tries:
         folder.record_event("diverged", tries=config.guard.tries, **dataclasses.asdict(alarm))
         folder.record_ledger(dataclasses.replace(ledger, tries=0))
@@ -144,7 +144,7 @@ def _amend(
         )
         (start, _), (position, shape) = locate_batch(folder, first), locate_batch(folder, last)
         ledger.skip(start, min(position + shape.tokens, MAX_POSITION))
-    ledger.lr_factor, ledger.tries = lr_factor or ledger.lr_factor, 0
+    ledger.lr_factor, ledger.tries, ledger.decision = lr_factor or ledger.lr_factor, 0, None
     return target
 
 
