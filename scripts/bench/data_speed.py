@@ -75,12 +75,9 @@ def bare_encoder(store: Path) -> Callable[[list[str]], object]:
 
 
 def measure_prepare(texts: list[str], megabytes: int, tokenizer: str, rounds: int, store: Path) -> list[str]:
-    written, ours, bare, peaks = (
-        write_repeated(texts, megabytes, file := store.with_suffix(".jsonl")),
-        [],
-        [],
-        [],
-    )
+    file = store.with_suffix(".jsonl")
+    written = write_repeated(texts, megabytes, file)
+    ours, bare, peaks = [], [], []
     for _ in range(rounds):
         shutil.rmtree(store, ignore_errors=True)
         seconds, peak, _ = in_own_process(COMMAND, "prepare", file, "--tokenizer", tokenizer, "--out", store)
@@ -121,6 +118,9 @@ def main() -> None:
     parser.add_argument("--tokenizer", help="by default, 32,000 pieces trained on the corpus")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[50, 500], help="the last 200 or more")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--tokens", type=float, nargs="+", default=[1e9, 1e12], help="of the stretched stores"
+    )
     arguments = parser.parse_args()
     files = [file for file in find_files([arguments.corpus]) if file.suffix != ".md"]
     texts = list(Reader().texts(files))
@@ -133,7 +133,7 @@ def main() -> None:
         print_table(["Input", "prepare, MB/s", "Bare, MB/s", "Share", "Peak memory"], rows)
         print()
         rows = []
-        for tokens in (10**9, 10**12):
+        for tokens in map(int, arguments.tokens):
             large = stretch(store, tokens, Path(scratch, str(tokens)))
             for position in (0, 10**15):
                 _, peak, (seconds,) = in_own_process(SEEK, large, position)
@@ -142,7 +142,9 @@ def main() -> None:
                 )
         print_table(["Tokens", "Position", "ms to open and read 64 rows", "Peak memory"], rows)
         print()
-        cases = itertools.product({"the last": store, "1e+12": large}.items(), (256, 1024, 2048), (1, 2))
+        cases = itertools.product(
+            {"the last": store, f"{tokens:.0e}": large}.items(), (256, 1024, 2048), (1, 2)
+        )
         rows = [
             [name, str(length), str(sources), f"{stream_speed(folder, length, sources) / 1e6:.1f}"]
             for (name, folder), length, sources in cases
