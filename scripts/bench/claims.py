@@ -53,7 +53,7 @@ def final_loss(programs: Programs, corpus: Corpus, seed: int, rate: float) -> fl
 
 def unigram_loss(corpus: Corpus) -> float:
     split = corpus.sources[0].store.split("train")
-    counts = np.bincount(split.read([(0, split.size)])[0])
+    counts = np.bincount(split.read([(0, split.size)]))
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
 

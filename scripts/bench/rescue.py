@@ -68,7 +68,7 @@ def with_garbage(config: Config, out: Path) -> Path:
         config.seq_len,
     )
     split, stages = store.split("train"), config.stages()
-    (tokens,), stream = split.read([(0, split.size)]), TokenStream([split], window, config.seed)
+    tokens, stream = split.read([(0, split.size)]), TokenStream([split], window, config.seed)
     first = sum(stages.shape_at(step).tokens for step in range(1, FAULT_STEP)) // window
     for number in range(first, first + GARBAGE_STEPS * config.batch_size):
         (noise,) = store.tokenizer.encode(["".join(map(chr, rng.integers(33, 0x250, 2 * window)))])

@@ -32,7 +32,7 @@ class WideTokenizer(ByteTokenizer):
 
 def tokens_of(store, name):
     split = store.split(name)
-    return split.read([(0, split.size)])[0].tolist()
+    return split.read([(0, split.size)]).tolist()
 
 
 def documents_of(tokens):

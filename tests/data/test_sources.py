@@ -30,7 +30,7 @@ def test_megatrons_own_files(yalm, ending):
     shown = json.loads(yalm("data", "show", f"{MEGATRON}{ending}", "--json").out)
     assert (shown["documents"], shown["tokens"], shown["max_id"]) == (20, len(tokens), max(tokens))
     splits = map(open_store(str(MEGATRON)).split, ("train", "validation"))
-    assert [token for split in splits for token in split.read([(0, split.size)])[0]] == tokens
+    assert [token for split in splits for token in split.read([(0, split.size)])] == tokens
 
 
 @pytest.mark.parametrize(("code", "dtype"), [(4, "<i4"), (5, "<i8"), (6, "<f8")])

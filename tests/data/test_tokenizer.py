@@ -55,7 +55,7 @@ def test_a_tokenizer_json_by_path_or_by_name(yalm, tmp_path, by_name):
     ids = [
         token
         for name, split in store.summaries.items()
-        for token in store.split(name).read([(0, split.tokens)])[0]
+        for token in store.split(name).read([(0, split.tokens)])
     ]
     assert ids == [256, 257, *b"<|endoftext|>", 258, *"я".encode(), 258]
     assert store.tokenizer.decode(ids) == "ab ab<|endoftext|>я"

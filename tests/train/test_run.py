@@ -192,7 +192,7 @@ def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
     train(tmp_path, "stop_at=10", "eval.tokens=1e6", "precision=fp32")
     (store,) = tmp_path.glob("stdlib-*")
     split = TokenStore(store).split("validation")
-    (tokens,) = split.read([(0, split.size)])
+    tokens = split.read([(0, split.size)])
     rows = np.pad(tokens, (0, -len(tokens) % 64)).reshape(-1, 64)
     logits = jax.nn.log_softmax(yalm_jax.load(tmp_path, precision="fp32")(rows)).reshape(rows.size, -1)
     expected = -logits[np.arange(len(tokens) - 1), tokens[1:]].mean()

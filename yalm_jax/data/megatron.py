@@ -47,14 +47,14 @@ class MegatronStore:
         ranges = (
             (start, min(start + SCAN_TOKENS, self._size)) for start in range(0, self._size, SCAN_TOKENS)
         )
-        return max(int(self.read([span])[0].max()) for span in ranges)
+        return max(int(self.read([span]).max()) for span in ranges)
 
     def split(self, name: str) -> "MegatronSplit":
         return MegatronSplit(
             self, self.summaries["train"].tokens * (name != "train"), self.summaries[name].tokens
         )
 
-    def read(self, ranges: list[tuple[int, int]]) -> list[np.ndarray]:
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
         width, parts = self._dtype.itemsize, []
         with self.folder.open("rb", 0) as file:
             for start, stop in ranges:
@@ -66,14 +66,14 @@ class MegatronStore:
                 if self._dtype.kind == "f":
                     require((part % 1 == 0).all(), f"{self.folder} holds fractions, not token ids.")
                 parts.append(part.astype(np.int32))
-        return parts
+        return np.concatenate(parts)
 
 
 class MegatronSplit:
     def __init__(self, store: MegatronStore, start: int, size: int) -> None:
         self._store, self._start, self.size = store, start, size
 
-    def read(self, ranges: list[tuple[int, int]]) -> list[np.ndarray]:
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
         return self._store.read([(self._start + start, self._start + stop) for start, stop in ranges])
 
 

@@ -40,15 +40,14 @@ class Split:
         if self._array.shape != (size,):
             raise self._damaged(f"its length differs from {DESCRIPTION}")
 
-    def read(self, ranges: list[tuple[int, int]]) -> list[np.ndarray]:
-        """Reads the ranges concurrently."""
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+        """The ranges end to end. They are read concurrently."""
         try:
-            parts = [read.result() for read in [self._array[start:stop].read() for start, stop in ranges]]
+            tokens = ts.concat([self._array[start:stop] for start, stop in ranges], 0).read().result()
         except ValueError:
             raise self._damaged("a file is missing or fails its checksum") from None
-        for part in parts:
-            require_in_vocabulary(part, self._vocab_size, str(self.folder))
-        return parts
+        require_in_vocabulary(tokens, self._vocab_size, str(self.folder))
+        return tokens
 
     def _damaged(self, problem: str) -> UserError:
         return UserError(f"{self.folder} is damaged: {problem}. Copy the store again, or prepare it anew.")

@@ -76,7 +76,9 @@ class SplitWriter:
     def flush(self) -> None:
         try:
             self._array = self._array.resize(exclusive_max=[self.summary.tokens]).result()
-            self._array[self._written :] = self._buffer[: self.summary.tokens - self._written]
+            held = self._buffer[: self.summary.tokens - self._written]
+            # It saves a copy. With no cache, TensorStore lets go of the buffer once it is written.
+            self._array[self._written :].write(held, can_reference_source_data_indefinitely=True).result()
         except ValueError as error:
             raise OSError(f"Cannot write {self._folder}: {str(error).split(' [')[0]}") from None
         self._written = self.summary.tokens

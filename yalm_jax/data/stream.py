@@ -35,7 +35,7 @@ def shuffle(index: int, size: int, key: str) -> int:
 class Readable(Protocol):
     size: int
 
-    def read(self, ranges: list[tuple[int, int]]) -> list[np.ndarray]: ...
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray: ...
 
 
 class TokenStream:
@@ -93,4 +93,4 @@ def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray
             stop = min(start + left, split.size)
             ranges.append((start, stop))
             start, left = 0, left - (stop - start)
-    return np.concatenate(split.read(ranges)).astype(np.int32).reshape(len(starts), length + 1)
+    return split.read(ranges).astype(np.int32).reshape(len(starts), length + 1)

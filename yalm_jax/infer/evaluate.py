@@ -122,7 +122,7 @@ def _open_data(
 
     def read_store() -> Pieces:
         for start in range(0, stored.size, READ_TOKENS):
-            yield stored.read([(start, min(start + READ_TOKENS, stored.size))])[0], None
+            yield stored.read([(start, min(start + READ_TOKENS, stored.size))]), None
 
     return read_store, store.tokenizer
 
