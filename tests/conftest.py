@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 import tempfile
 from typing import NamedTuple
 
@@ -17,6 +19,12 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # tests spend their time compiling, not computing
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    if "XLA_FLAGS" not in os.environ:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # it halves the time to compile
+        if subprocess.run(
+            [sys.executable, "-c", "import jax; jax.devices()"], capture_output=True
+        ).returncode:
+            os.environ["XLA_FLAGS"] = ""  # an XLA that has dropped the flag aborts on it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -62,3 +62,10 @@ def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch)
         for file in ("run/metrics.jsonl", "expected.jsonl")
     )
     np.testing.assert_allclose(rows, expected, rtol=1e-4)
+
+
+def test_the_trainer_leaves_pytorch_alone(tmp_path):
+    (tmp_path / "torch.py").write_text("print('imported')")
+    program = "import yalm_jax.train.launch; print('ready'); import torch"
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert output.split() == ["ready", "imported"]

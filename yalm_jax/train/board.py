@@ -2,12 +2,19 @@
 
 import contextlib
 import logging
+import sys
 import time
 from pathlib import Path
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
+# tensorboardX imports PyTorch where it finds it, for one annotation. That would add seconds to each launch.
+sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+try:
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboardX.record_writer import RecordWriter
+finally:
+    if sys.modules["torch"] is None:
+        del sys.modules["torch"]
 
 log = logging.getLogger(__name__)
 
