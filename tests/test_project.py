@@ -45,7 +45,8 @@ def test_help_imports_nothing_heavy():
 
 def test_the_manuals_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page}: {target}"
 
 
