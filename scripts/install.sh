@@ -25,6 +25,8 @@ yalm_install() {
     echo "$wanted" >"$venv/.installed-$1"
   fi
   export PATH="$venv/bin:$PATH"
+  # pip compiled nothing, so with this set, as many images have it, each process would compile JAX's source again.
+  unset PYTHONDONTWRITEBYTECODE
 }
 
 yalm_install "${1:-}"
