@@ -1,11 +1,12 @@
 """A run's logs as arrays, read quickly however long the run is, and while it is being written."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
+import pyarrow.json
 
 from yalm_jax.excp.inventory import Entry, take_inventory
 from yalm_jax.train.checkpoints import CHAIN
@@ -25,6 +26,10 @@ COLUMNS = (
 )
 CHUNK_BYTES = 1 << 22
 MAX_READINGS = 400
+_ONLY_COLUMNS = pyarrow.json.ParseOptions(
+    pyarrow.schema({name: "bool" if name == "skipped" else "double" for name in COLUMNS}),
+    unexpected_field_behavior="ignore",
+)
 
 Columns = dict[str, np.ndarray]
 
@@ -67,8 +72,8 @@ def read_columns(log: Path) -> Columns:
     parts = [np.empty((0, len(COLUMNS)))]
     if log.exists():
         with log.open("rb") as file:
-            while lines := file.readlines(CHUNK_BYTES):
-                parts.append(_table(lines))
+            while chunk := file.read(CHUNK_BYTES) + file.readline():
+                parts.append(_table(chunk))
     table = np.concatenate(parts)
     return dict(zip(COLUMNS, table[np.isfinite(table[:, 0])].T, strict=True))
 
@@ -89,12 +94,11 @@ def as_number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else np.nan
 
 
-def _table(lines: list[bytes]) -> np.ndarray:
-    try:  # one call for the whole chunk is several times quicker
-        rows = json.loads(b"[" + b",".join(lines) + b"]")
-        return np.array([list(map(row.get, COLUMNS)) for row in rows], float).reshape(-1, len(COLUMNS))
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        whole = filter(None, map(parse_row, lines))
-        return np.array([[as_number(row.get(name)) for name in COLUMNS] for row in whole]).reshape(
-            -1, len(COLUMNS)
-        )
+def _table(chunk: bytes) -> np.ndarray:
+    try:  # many times quicker than Python's parser, but one odd line makes it refuse the chunk
+        table = pyarrow.json.read_json(pyarrow.BufferReader(chunk), parse_options=_ONLY_COLUMNS)
+        return np.column_stack([table[name].cast(pyarrow.float64()).to_numpy() for name in COLUMNS])
+    except pyarrow.ArrowInvalid:
+        rows = filter(None, map(parse_row, chunk.splitlines(keepends=True)))
+        numbers = [[as_number(row.get(name)) for name in COLUMNS] for row in rows]
+        return np.array(numbers).reshape(-1, len(COLUMNS))
