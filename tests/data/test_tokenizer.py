@@ -1,6 +1,7 @@
 import functools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -33,6 +34,19 @@ def test_a_trained_vocabulary_has_its_size_and_shortens_text():
 @example("a\r\n\n  b…№ ▁▁ [NL] <0x41> <unk>")
 def test_a_trained_vocabulary_loses_nothing(text):
     assert trained().decode(trained().encode([text])[0]) == text
+
+
+def test_calls_that_share_the_pool_of_threads_keep_their_own_ids(monkeypatch):
+    lines = "".join(stdlib_documents(100_000)).splitlines()
+    batches = [lines[first::40] for first in range(40)]
+
+    def encode(batch):
+        return [ids.tolist() for ids in trained().encode(batch)]
+
+    alone = list(map(encode, batches))
+    monkeypatch.setattr("yalm_jax.data.tokenizer.POOLED_CHARS", 0)
+    with ThreadPoolExecutor(4) as callers:
+        assert list(callers.map(encode, batches)) == alone
 
 
 def test_a_vocabulary_in_yalms_style_matches_yandex():

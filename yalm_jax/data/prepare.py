@@ -35,7 +35,7 @@ from yalm_jax.errors import UserError, require
 PARTS_VERSION = 1
 GROUP_BYTES = 1 << 24
 ENCODERS = 2
-"""Each uses all cores. The second fills the gaps in which the first is in Python."""
+"""They share all cores. The second fills the gaps in which the first is in Python."""
 GOLDEN_RATIO = 0x9E3779B9
 
 Progress = Callable[[str, float, int], None]

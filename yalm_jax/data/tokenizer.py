@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import functools
 import json
 import os
 import re
@@ -17,6 +18,8 @@ MAX_MODEL_BYTES = 1 << 28
 TRAINED_BOS, TRAINED_EOS = 1, 2
 """YaLM's vocabulary has them too."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+POOLED_CHARS = 1 << 18
+"""Calls this large share one pool of threads. A smaller one would wait there behind them."""
 SPACE_MARK = "▁"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
@@ -61,7 +64,8 @@ class SentencePieceTokenizer:
         marked = (
             list(texts) if self._newline == "\n" else [text.replace("\n", self._newline) for text in texts]
         )
-        encoded = self._model.encode_as_numpy(marked)
+        pool = _thread_pool(os.getpid()) if sum(map(len, marked)) >= POOLED_CHARS else None
+        encoded = self._model.encode_as_numpy(marked, thread_pool=pool)
         for index, text in enumerate(marked if self.spelled_mark else ()):
             if SPACE_MARK in text:
                 parts = [
@@ -74,6 +78,12 @@ class SentencePieceTokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode([int(token) for token in ids]).replace(self._newline, "\n")
+
+
+@functools.cache
+def _thread_pool(process: int) -> sentencepiece.ThreadPool:
+    """One for each process, since threads do not survive a fork."""
+    return sentencepiece.ThreadPool(CORES)
 
 
 class HuggingFaceTokenizer:
