@@ -22,3 +22,5 @@ jobs:
         with:
           init-shell: none
       - run: .ci/run
+        env:
+          REQUIRE_TPU_COMPILER: "1"
