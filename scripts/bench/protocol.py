@@ -1,4 +1,4 @@
-"""What the compression benchmarks share: runs of the real trainer, kept so that none is repeated."""
+"""What the benchmarks that train share: runs of the real trainer, kept so that none is repeated."""
 
 import argparse
 import dataclasses
@@ -104,15 +104,22 @@ def held_out_loss(run: Run, params: Any) -> float:
     return float(run.programs.evaluate(params, run.programs.batcher.place(*rows)))
 
 
+def train_unless_interrupted(run: Run) -> None:
+    """After a signal the trainer saves and returns, which must not pass for a result."""
+    run.train()
+    if run.stop.agreed:
+        raise SystemExit(128 + run.stop.agreed)
+
+
 def _train(config: Config, resumes: int) -> Result:
     for part in range(1, resumes + 1):
         with open_run(dataclasses.replace(config, stop_at=config.steps * part // (resumes + 1))) as run:
-            run.train()
+            train_unless_interrupted(run)
     # Only the last launch keeps an exact tier, so the final loss is the trained model's and not a copy's.
     with open_run(
         dataclasses.replace(config, checkpoint=dataclasses.replace(config.checkpoint, exact=1))
     ) as run:
-        run.train()
+        train_unless_interrupted(run)
         events = map(json.loads, (run.folder.path / "events.jsonl").read_text().splitlines())
         if sum(event["event"] == "resume" and event["kind"] != "exact" for event in events) > resumes:
             raise SystemExit(f"{config.run_dir} was interrupted, and so has resumed too often. Delete it.")

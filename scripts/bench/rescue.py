@@ -16,6 +16,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from protocol import train_unless_interrupted
 from tables import print_table, spread
 
 from yalm_jax.data.documents import Reader
@@ -124,7 +125,7 @@ def train(work: Path, fault: str, seed: int, guarded: bool) -> None:
 
             run._launch = launch_with_fault
             with contextlib.suppress(DivergedError):
-                run.train()
+                train_unless_interrupted(run)
 
 
 def run_folder(work: Path, fault: str, seed: int, guarded: bool) -> Path:
