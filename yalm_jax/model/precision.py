@@ -98,7 +98,8 @@ affine.defvjp(_affine_forward, _affine_backward)
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def lookup(compute: Compute, table: Matrix, tokens: jax.Array) -> jax.Array:
     """Rows of the embedding's working copy, widened to fp32."""
-    rows = compute.fetch(table, EMBEDDING_AXES)[tokens]
+    # Indexing a table that is still split aborts XLA's partitioner inside a partly manual `shard_map`.
+    rows = compute.layout.constrain(compute.fetch(table, EMBEDDING_AXES), (None, None))[tokens]
     return compute.layout.constrain(rows, ("batch", "sequence", None)).astype(jnp.float32)
 
 
