@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sourced by the other scripts: installs the checkout into .venv, and activates that.
 # Usage: source scripts/install.sh [EXTRAS].  PYTHON chooses the interpreter, YALM_VENV the folder.
+# It checks each command itself, because the shell that sources it may not have `set -e`.
 
 yalm_install() {
   local root venv python wanted
@@ -15,13 +16,13 @@ yalm_install() {
       echo "yalm-jax needs Python 3.11 or newer. Install one, or name it with PYTHON=/path/to/python." >&2
       return 1
     fi
-    "$python" -m venv "$venv"
+    "$python" -m venv "$venv" || return 1
   fi
 
   wanted="$root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum)"
   if [ "$(cat "$venv/.installed-$1" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv ..." >&2
-    "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${1:+[$1]}"
+    "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${1:+[$1]}" || return 1
     echo "$wanted" >"$venv/.installed-$1"
   fi
   export PATH="$venv/bin:$PATH"

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Trains under SLURM, and requeues itself until the run is finished.
+# Trains under Slurm, and requeues itself until the run is finished.
 #
-#   sbatch --nodes=100 --gpus-per-node=8 --ntasks-per-node=8 scripts/slurm.sh CONFIG [key=value ...]
+#   sbatch --nodes=100 --gpus-per-node=8 --ntasks-per-node=8 --cpus-per-task=12 --mem=0 \
+#     scripts/slurm.sh CONFIG [key=value ...]
 #   scripts/slurm.sh --dry-run CONFIG [key=value ...]
 #
-# `yalm` must be on the PATH, and run_dir on storage that all nodes share. MAX_FAILURES (5) is how often
-# a job that has lost a process is tried again. Pass --signal=B:USR1@SECONDS if a save needs over five minutes.
+# Share out all of a node's cores with --cpus-per-task: the default is one, and checkpoints are encoded on them.
+# `yalm` must be on the PATH, and run_dir on storage that all nodes share. A job that fails is requeued up to
+# MAX_FAILURES times (5). Pass --signal=B:USR1@SECONDS if a save needs over five minutes.
 #
 #SBATCH --job-name=yalm
 #SBATCH --requeue
@@ -22,7 +24,8 @@ if [ $# -eq 0 ]; then
   echo "Usage: sbatch [OPTIONS] $0 [--dry-run] CONFIG [key=value ...]" >&2
   exit 2
 fi
-command=(srun --kill-on-bad-exit=0 yalm train "$@")
+# In some versions of Slurm, srun does not inherit sbatch's --cpus-per-task.
+command=(srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} yalm train "$@")
 if $dry_run; then
   printf '%q ' "${command[@]}"
   echo
@@ -32,11 +35,14 @@ if [ -z "${SLURM_JOB_ID:-}" ]; then
   echo "Submit this script with sbatch, or pass --dry-run." >&2
   exit 2
 fi
+if [ -z "${SLURM_CPUS_PER_TASK:-}" ]; then
+  echo "Warning: without sbatch --cpus-per-task, each process may get one core, which makes saves slow." >&2
+fi
 
 # The time limit is near. Without --batch, scancel signals the tasks and not this script.
 out_of_time=false
 trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-# On preemption or scancel the tasks get their own SIGTERM, and SLURM decides about requeueing.
+# On preemption or scancel the tasks get their own SIGTERM, and Slurm decides about requeueing.
 ended_by_slurm=false
 trap 'ended_by_slurm=true' TERM
 
@@ -52,10 +58,9 @@ finish() {
   rm -f "$failures_file"
   exit "$status"
 }
-# 3 is a run that the guard gave up, and 1 and 2 are mistakes in the command: another try would not help.
-if [ "$status" -eq 0 ] || [ "$status" -eq 3 ]; then finish; fi
+# Another try would not mend a mistake (1, 2), divergence (3) or saves that keep failing (6). 130 is Ctrl-C.
+case $status in 0 | 1 | 2 | 3 | 6 | 130) finish ;; esac
 if ! $out_of_time && [ "$status" -ne 143 ]; then
-  if [ "$status" -le 2 ]; then finish; fi
   echo "$status" >>"$failures_file"
   if [ "$(wc -l <"$failures_file")" -gt "${MAX_FAILURES:-5}" ]; then
     echo "Giving up after $(wc -l <"$failures_file") failures." >&2

@@ -4,7 +4,9 @@
 #   scripts/tpu_pod.sh [--dry-run] TPU_NAME ZONE CONFIG run_dir=gs://... data.path=gs://... [key=value ...]
 #
 # It sends what git tracks, with your uncommitted changes. Training outlives the connection and logs to
-# ~/yalm.log on each host. After a preemption, run the same command on the new slice.
+# ~/yalm.log on each host, where relaunch.sh starts it again after a failure. To stop it, run
+# `kill $(cat yalm.pid)` on all hosts. After a preemption, run the same command on the new slice.
+# PYTHON names an interpreter on the hosts. MAX_FAILURES and RELAUNCH_SECONDS are passed on.
 set -euo pipefail
 
 dry_run=false
@@ -38,10 +40,24 @@ $dry_run || changes=$(git -C "$root" stash create)
 run git -C "$root" archive "--output=$scratch/yalm-jax.tar.gz" "${changes:-HEAD}"
 run gcloud compute tpus tpu-vm scp "$scratch/yalm-jax.tar.gz" "$name:" "--zone=$zone" --worker=all
 
-# A bucket has no locks, so each host keeps one, which its trainer holds.
-on_all_hosts "flock -n .yalm.lock true || { echo 'A run is still going on this slice.' >&2; exit 1; }
+# A bucket has no locks, so each host keeps one. The trainer inherits it.
+lock="exec 9>.yalm.lock; flock -n 9 || { echo 'A run is still going on this slice.' >&2; exit 1; }"
+if [ -n "${PYTHON:-}" ]; then
+  find_python="export PYTHON=$(printf %q "$PYTHON")"
+else # Google's images have Python 3.10, which is too old
+  find_python="[ -x .venv/bin/pip ] ||
+{ python3 -m pip install --quiet --upgrade --target .uv uv && .uv/bin/uv venv --clear --seed --python 3.12 .venv; }"
+fi
+on_all_hosts "$lock
 mkdir -p yalm-jax && tar -xzf yalm-jax.tar.gz -C yalm-jax && cd yalm-jax &&
-PYTHON=$(printf %q "${PYTHON:-}") source scripts/install.sh tpu,gcs"
-on_all_hosts "cd yalm-jax && { nohup flock -n ../.yalm.lock .venv/bin/yalm train --tpu-pod $(printf '%q ' "$@")\
->>../yalm.log 2>&1 </dev/null & } >/dev/null 2>&1"
+{ $find_python; } && source scripts/install.sh tpu,gcs"
+
+# A mistake in the command ends the trainer within seconds, so the hosts watch it for a while.
+on_all_hosts "$lock
+cd yalm-jax || exit 1
+$(printf 'MAX_FAILURES=%q RELAUNCH_SECONDS=%q' "${MAX_FAILURES:-}" "${RELAUNCH_SECONDS:-}") \
+nohup scripts/relaunch.sh .venv/bin/yalm train --tpu-pod $(printf '%q ' "$@")>>../yalm.log 2>&1 </dev/null &
+echo \$! >../yalm.pid
+for _ in {1..150}; do kill -0 \$! 2>/dev/null && sleep 0.2; done
+kill -0 \$! 2>/dev/null || wait \$! || { tail -n 5 ../yalm.log >&2; exit 1; }"
 $dry_run || echo "Started. The host that is process 0 logs the progress in ~/yalm.log."
