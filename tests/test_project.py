@@ -2,14 +2,10 @@
 
 import ast
 import re
-import shutil
 import subprocess
 import sys
 
-import numpy as np
-
-import yalm_jax
-from tests.helpers import ROOT, events, json_lines
+from tests.helpers import ROOT
 
 BASICS = {"addresses", "errors", "zarr", "console"}
 MAY_IMPORT = {
@@ -48,21 +44,6 @@ def test_the_manuals_links_lead_somewhere():
         prose = re.sub(r"(?s)```.*?```", "", page.read_text())
         for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page}: {target}"
-
-
-def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch):
-    """It stopped at step 6, after a rollback. `expected.jsonl` is how it went on when it was made."""
-    shutil.unpack_archive(ROOT / "tests/data/frozen/run_v1.zip", tmp_path)
-    monkeypatch.chdir(tmp_path)
-    assert [yalm_jax.load("run", step).kind for step in (2, 6)] == ["delta", "exact"]
-    yalm("report", "run")
-    yalm("train", "run/config.yaml", "stop_at=null", "data.path=tokens")
-    assert events(tmp_path / "run", "resume")[-1]["kind"] == "exact"
-    rows, expected = (
-        [[row[key] for key in ("step", "position", "lr", "loss")] for row in json_lines(file)]
-        for file in ("run/metrics.jsonl", "expected.jsonl")
-    )
-    np.testing.assert_allclose(rows, expected, rtol=1e-4)
 
 
 def test_the_trainer_leaves_pytorch_alone(tmp_path):

@@ -105,9 +105,9 @@ def test_a_collapse_at_a_new_stage_does_not_become_the_level():
     assert guard.healthy_until < 400 <= alarm.onset < alarm.step < 425
 
 
-@pytest.mark.parametrize(("setting", "cause"), [("harder text", None), ("easy text", "spikes")])
+@pytest.mark.parametrize(("setting", "cause"), [("harder text", None), (1, "spikes")])
 def test_other_data_may_have_any_level(setting, cause):
-    (guard := Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)).expect("easy text")
+    (guard := Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)).expect(1)
     watch(guard=guard, steps=400)
     guard.expect(setting)
     alarm, _ = watch(lambda step: healthy(step) + 4, guard=guard)

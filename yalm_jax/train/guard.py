@@ -4,7 +4,6 @@ same on every process, and from a memory that each checkpoint holds.
 
 import dataclasses
 import math
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,11 +122,11 @@ class Guard:
             memory.ceiling = memory.best + SETTLING_MARGINS * self._margin()
         memory.settling = SETTLING_STEPS
 
-    def expect(self, setting: object) -> None:
-        """It settles if the memory was made under another setting."""
-        if (digest := zlib.crc32(repr(setting).encode())) != self.memory.setting:
-            self.memory.setting = digest
+    def expect(self, setting: int, equivalent: int | None = None) -> None:
+        """Settles if the memory was made under another `loss_setting` than this, or its equivalent."""
+        if self.memory.setting not in (setting, equivalent):
             self.settle(bounded=False)
+        self.memory.setting = setting
 
     def limits(self, step: int, shape: Shape) -> Limits:
         """From the steps up to two before, since the last one is usually still running."""

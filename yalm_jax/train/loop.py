@@ -21,6 +21,7 @@ from yalm_jax.train.config import Config
 from yalm_jax.train.curriculum import Shape
 from yalm_jax.train.fine_tuning import first_state
 from yalm_jax.train.guard import Alarm, Guard, Limits, Memory
+from yalm_jax.train.loss_setting import first_release_setting, loss_setting
 from yalm_jax.train.metrics import MetricsWriter, Row
 from yalm_jax.train.profile import Profiler
 from yalm_jax.train.rollback import choose_target, finish_rewind, rewind
@@ -70,6 +71,9 @@ class Run:
         # A background save runs the probe, and all devices must get the two programs in the same order.
         self._launching = threading.Lock()
         self._changed, self._ledger = changed, folder.read_ledger()
+        self._earlier_setting = (
+            first_release_setting(folder.read_config(), config) if folder.steps() else None
+        )
         self._resume()
 
     def validate(self, params: Any) -> Row:
@@ -236,7 +240,7 @@ class Run:
         self.progress, memory = Progress(**self.state.pop("progress")), Memory(**self.state.pop("guard"))
         self._guard = Guard(config.guard, memory, config.model.vocab_size)
         is_lossy = self._restored_kind in ("key", "delta")
-        self._guard.expect((config.data, config.guard, config.model.dropout))
+        self._guard.expect(loss_setting(config, self.corpus), self._earlier_setting)
         if is_lossy:
             self._guard.settle(bounded=self._ledger.decision is not None)
         if restored:

@@ -1,0 +1,91 @@
+"""Run folders that 846412d wrote, with how it went on from them."""
+
+import shutil
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+import yalm_jax
+from tests.helpers import ROOT, assert_same_bits, events, json_lines
+from yalm_jax import excp
+from yalm_jax.train.config_file import load_config
+from yalm_jax.train.launch import open_run
+from yalm_jax.train.loss_setting import first_release_setting
+
+
+def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch):
+    """It stopped at step 6, after a rollback. `expected.jsonl` is how it went on when it was made."""
+    shutil.unpack_archive(ROOT / "tests/data/frozen/run_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert [yalm_jax.load("run", step).kind for step in (2, 6)] == ["delta", "exact"]
+    yalm("report", "run")
+    yalm("train", "run/config.yaml", "stop_at=null", "data.path=tokens")
+    assert events(tmp_path / "run", "resume")[-1]["kind"] == "exact"
+    rows, expected = (
+        [[row[key] for key in ("step", "position", "lr", "loss")] for row in json_lines(file)]
+        for file in ("run/metrics.jsonl", "expected.jsonl")
+    )
+    np.testing.assert_allclose(rows, expected, rtol=1e-4)
+
+
+@pytest.fixture
+def settled(tmp_path, monkeypatch):
+    """It stopped at step 30 of 40, when its guard had learnt the loss's level."""
+    shutil.unpack_archive(ROOT / "tests/data/frozen/run_v1_settled.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "run"
+
+
+def by_path(state):
+    name = lambda path: jax.tree_util.keystr(path, simple=True, separator="/")  # noqa: E731
+    leaves = {name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(state)}
+    return without_setting(leaves)
+
+
+def without_setting(leaves):
+    return {path: leaf for path, leaf in leaves.items() if path != "guard/setting"}
+
+
+def stored(run, step):
+    return by_path(excp.Handler().restore(run / f"checkpoints/{step}/exact"))
+
+
+def test_every_leaf_of_the_state_comes_back_bit_for_bit(settled):
+    expected = without_setting(np.load("state_30.npz"))
+    with open_run(load_config("run/config.yaml")) as run:
+        resumed = by_path(run.snapshot())
+    assert_same_bits({path: resumed[path] for path in expected}, expected)
+
+
+@pytest.mark.parametrize("change", [[], ["guard.tries=3"]])
+def test_it_goes_on_as_it_did_with_its_guard_undisturbed(yalm, settled, change):
+    yalm("train", "run/config.yaml", "stop_at=35", *change)
+    yalm("train", "run/config.yaml", "stop_at=null", "guard.lr_factor=0.5")
+    rows, expected = json_lines(settled / "metrics.jsonl"), json_lines("expected.jsonl")
+    for key in ("step", "tokens", "position", "batch_size", "seq_len", "skipped"):
+        assert [row[key] for row in rows] == [row[key] for row in expected]
+    # Another CPU or compiler rounds differently.
+    for key in ("lr", "loss", "grad_norm"):
+        np.testing.assert_allclose([row[key] for row in rows], [row[key] for row in expected], rtol=1e-5)
+    final = stored(settled, 40)
+    for path, leaf in without_setting(np.load("state_40.npz")).items():
+        if path.startswith(("guard/", "progress/")):
+            np.testing.assert_allclose(final[path], leaf, rtol=1e-3, err_msg=path)
+
+
+def test_a_change_that_moves_the_loss_makes_the_guard_settle(yalm, settled):
+    yalm("train", "run/config.yaml", "stop_at=31", "data.mask_documents=true")
+    assert stored(settled, 31)["guard/settling"] > 0
+
+
+def test_the_first_releases_checksum_of_a_mixture():
+    config = load_config("tiny", ["data.sources=[{path: /a, name: a}, {path: /b, weight: 2, name: b}]"])
+    released = (
+        "(DataConfig(path=None, sources=(SourceConfig(path='/a', weight=1.0, name='a'), "
+        "SourceConfig(path='/b', weight=2.0, name='b')), tokenizer=None, stdlib_chars=400000, "
+        "stdlib_vocab=0, mask_documents=False), "
+        "GuardConfig(enabled=True, rise=0.1, patience=5, tries=8, lr_factor=0.3), 0.0)"
+    )
+    assert first_release_setting(config, config) == zlib.crc32(released.encode())

@@ -1,0 +1,38 @@
+"""A checksum of the settings that move the loss. The guard learns the loss's level anew when it changes."""
+
+import json
+import zlib
+
+from yalm_jax.data.corpus import Corpus
+from yalm_jax.train.config import Config
+
+
+def loss_setting(config: Config, corpus: Corpus) -> int:
+    """Checkpoints store it, so it is made of chosen values: no name, and no path, since data may move."""
+    sizes = [source.store.summaries["train"] for source in corpus.sources]
+    values = [
+        [[size.documents, size.tokens] for size in sizes],
+        [round(share, 9) for share in corpus.mixture.shares],
+        config.data.mask_documents,
+        config.model.dropout,
+        config.guard.enabled,  # a guard that was off has not followed the loss
+    ]
+    return zlib.crc32(json.dumps(values).encode())
+
+
+def first_release_setting(before: Config, now: Config) -> int | None:
+    """What the first release stored for the launch `before`, or None if the loss may differ `now`."""
+    was, is_now = ((config.data, config.model.dropout, config.guard.enabled) for config in (before, now))
+    if was != is_now:
+        return None
+
+    def fields(section: object, *names: str) -> str:
+        return ", ".join(f"{name}={getattr(section, name)!r}" for name in names)
+
+    data = before.data
+    sources = [f"SourceConfig({fields(source, 'path', 'weight', 'name')})" for source in data.sources]
+    listed = f"{sources[0]}," if len(sources) == 1 else ", ".join(sources)
+    rest = fields(data, "tokenizer", "stdlib_chars", "stdlib_vocab", "mask_documents")
+    guard = fields(before.guard, "enabled", "rise", "patience", "tries", "lr_factor")
+    text = f"(DataConfig(path={data.path!r}, sources=({listed}), {rest}), GuardConfig({guard}), "
+    return zlib.crc32(f"{text}{before.model.dropout!r})".encode())
