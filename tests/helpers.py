@@ -7,10 +7,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.mesh import build_mesh
-from yalm_jax.train.config_file import load_config
-from yalm_jax.train.sources import with_vocabulary
-from yalm_jax.train.step import Programs
+from yalm_jax.run.corpus import with_vocabulary
+from yalm_jax.train.step.programs import Programs
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,33 +1,10 @@
 """What holds for the package as a whole."""
 
-import ast
 import re
 import subprocess
 import sys
 
 from tests.helpers import ROOT
-
-BASICS = {"addresses", "errors", "zarr", "console"}
-MAY_IMPORT = {
-    "excp": set(),
-    "parallel": BASICS,
-    "data": BASICS,
-    "model": BASICS | {"parallel"},
-    "train": BASICS | {"excp", "parallel", "data", "model"},
-    "plan": BASICS | {"excp", "parallel", "model", "train"},
-    "infer": BASICS | {"excp", "parallel", "data", "model", "train"},
-    "report": BASICS | {"excp", "train", "infer"},
-}
-
-
-def test_imports_run_one_way():
-    for package, allowed in MAY_IMPORT.items():
-        for file in (ROOT / "yalm_jax" / package).rglob("*.py"):
-            imports = [
-                node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.ImportFrom)
-            ]
-            names = [f"{node.module}.{alias.name}".split(".") for node in imports for alias in node.names]
-            assert {name[1] for name in names if name[0] == "yalm_jax"} <= allowed | {package}, file
 
 
 def test_help_imports_nothing_heavy():

@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from yalm_jax import excp
+    from yalm_jax.convert.export import export
+    from yalm_jax.convert.importing import import_yalm
     from yalm_jax.infer.evaluate import evaluate
-    from yalm_jax.infer.export import export
     from yalm_jax.infer.harness import HarnessModel  # noqa: F401 (it needs an extra, so `*` leaves it out)
-    from yalm_jax.infer.importing import import_yalm
     from yalm_jax.infer.load import load
 
 __all__ = ["evaluate", "excp", "export", "import_yalm", "load"]
 _MODULES = {
-    "HarnessModel": "harness",
-    "evaluate": "evaluate",
-    "export": "export",
-    "import_yalm": "importing",
-    "load": "load",
+    "HarnessModel": "infer.harness",
+    "evaluate": "infer.evaluate",
+    "export": "convert.export",
+    "import_yalm": "convert.importing",
+    "load": "infer.load",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `yalm --help` does not import JAX and `excp` does not import Flax.
     if name in _MODULES:
-        return getattr(importlib.import_module(f"yalm_jax.infer.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"yalm_jax.{_MODULES[name]}"), name)
     if name == "excp":
         return importlib.import_module("yalm_jax.excp")
     raise AttributeError(f"module 'yalm_jax' has no attribute {name!r}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.addresses import is_remote
+from yalm_jax.paths import is_remote
 
 
 def array_spec(folder: Path) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def new_array_spec(
 
 
 def _bucket(folder: Path) -> dict[str, Any]:
-    from yalm_jax.excp.storage import kvstore  # it brings Orbax, which is slow to import
+    from yalm_jax.excp.format.storage import kvstore  # it brings Orbax, which is slow to import
 
     spec, key = kvstore(str(folder))
     return spec | {"path": f"{key}/"}

@@ -16,12 +16,12 @@ import recipe
 from rescue import CONFIG, corpus_store
 from tables import print_table
 
+from yalm_jax.config.parse import load_config
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.parallel.mesh import build_mesh
-from yalm_jax.train.config_file import load_config
-from yalm_jax.train.ledger import Ledger
-from yalm_jax.train.sources import with_vocabulary
-from yalm_jax.train.step import Controls, Programs
+from yalm_jax.run.corpus import with_vocabulary
+from yalm_jax.run.ledger import Ledger
+from yalm_jax.train.step.programs import Controls, Programs
 
 SETTINGS = "steps=300", "guard.enabled=false", "thermometers.enabled=false", "optimizer.lr=1"
 RATES = 0.003, 0.01, 0.03, 0.05, 0.1

@@ -13,7 +13,9 @@ import optax
 from protocol import CHECKPOINTS, Protocol, held_out_loss, new_parser, states, true_losses
 from tables import print_table
 
-from yalm_jax.excp import entropy, histogram, paper
+from yalm_jax.excp.codecs.paper import codec as paper
+from yalm_jax.excp.codecs.paper import histogram
+from yalm_jax.excp.format import entropy
 from yalm_jax.train.loop import Run
 
 RESUME_AT = CHECKPOINTS - 2

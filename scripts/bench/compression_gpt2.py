@@ -21,9 +21,9 @@ from huggingface_hub import hf_hub_download
 from tables import print_table
 
 from yalm_jax import excp
-from yalm_jax.data.documents import Reader
+from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.tokenizer import Tokenizer, open_tokenizer
-from yalm_jax.excp.inventory import take_inventory
+from yalm_jax.excp.tools.inventory import take_inventory
 
 CODECS = ("resume", "archive", "paper")
 ROWS, LENGTH, HEAD_SIZE, DOCUMENTS = 2, 128, 64, 120

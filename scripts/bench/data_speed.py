@@ -21,10 +21,10 @@ import tokenizers
 from tables import print_table
 
 from yalm_jax.data.corpus import Corpus, Source, open_store
-from yalm_jax.data.documents import Reader
-from yalm_jax.data.files import find_files
+from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import find_files
+from yalm_jax.data.prepare.store_writer import FILE_TOKENS
 from yalm_jax.data.store import DESCRIPTION
-from yalm_jax.data.store_writer import FILE_TOKENS
 from yalm_jax.data.tokenizer import CORES, HuggingFaceTokenizer, load_tokenizer
 
 BARE_BATCH = 1024

@@ -18,13 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from tables import print_table
 
-from yalm_jax.excp import boxes
+from yalm_jax.config.parse import load_config
+from yalm_jax.excp.arrays import boxes
 from yalm_jax.infer.decoder import Decoder, Request
-from yalm_jax.infer.placed import Placed
 from yalm_jax.infer.sampling import Sampling
-from yalm_jax.train import model_folder
-from yalm_jax.train.config_file import load_config
-from yalm_jax.train.saved import Saved, Weights
+from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.run import model_folder
+from yalm_jax.run.model_source import ModelSource, Weights
 
 PROBE_BYTES = 1 << 30
 
@@ -83,7 +83,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         model_folder.finish(Path(folder), model_folder.describe(config, slots))
-        placed = Placed(Saved(folder), arguments.precision, None, None)
+        placed = ShardedModel(ModelSource(folder), arguments.precision, None, None)
     noise = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(np.float32)
     placed.fill(Weights(0, "exact", lambda _, box: np.resize(noise, boxes.shape(box))))
     decoder, speed, size = Decoder(placed), reading_speed(), np.dtype(placed.model.compute.dtype).itemsize

@@ -17,12 +17,12 @@ import jax
 import numpy as np
 from throughput import benchmark_config
 
+from yalm_jax.config.curriculum import Stage
+from yalm_jax.config.schema import Config
 from yalm_jax.parallel.compiler import use_compilation_cache
-from yalm_jax.train.checkpoints import Saver
-from yalm_jax.train.config import Config
-from yalm_jax.train.curriculum import Stage
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Run
+from yalm_jax.train.saver import Saver
 
 STAGE_STEPS, BLOCK, BARE_STEPS = 10, 8, 4
 

@@ -12,13 +12,13 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from yalm_jax import excp
+from yalm_jax.cli.display.showcase import stock_bytes
 from yalm_jax.cli.prepare import prepare
-from yalm_jax.excp.folder import list_steps
-from yalm_jax.excp.inventory import take_inventory
-from yalm_jax.report.showcase import stock_bytes
-from yalm_jax.train.checkpoints import CHAIN, restore_item
-from yalm_jax.train.config import Config
-from yalm_jax.train.config_file import load_config
+from yalm_jax.config.parse import load_config
+from yalm_jax.config.schema import Config
+from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.tools.inventory import take_inventory
+from yalm_jax.run.checkpoints import CHAIN, restore_item
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Run
 

@@ -19,20 +19,20 @@ import numpy as np
 from protocol import train_unless_interrupted
 from tables import print_table, spread
 
-from yalm_jax.data.documents import Reader
-from yalm_jax.data.files import find_files
+from yalm_jax.config.parse import load_config
+from yalm_jax.config.schema import Config
+from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import find_files
+from yalm_jax.data.prepare.store_writer import SplitWriter, store_texts
+from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import TokenStore
-from yalm_jax.data.store_writer import SplitWriter, store_texts
 from yalm_jax.data.stream import TokenStream
-from yalm_jax.data.vocabulary import train_tokenizer
 from yalm_jax.parallel import cluster
 from yalm_jax.parallel.compiler import use_compilation_cache
-from yalm_jax.train.config import Config
-from yalm_jax.train.config_file import load_config
+from yalm_jax.run.folder import read_rows
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Run
 from yalm_jax.train.rollback import DivergedError
-from yalm_jax.train.run_folder import read_rows
 
 CONFIG = Path(__file__).with_name("stability.yaml")
 VOCAB_SIZE, STORE_CHARS = 512, 6_000_000

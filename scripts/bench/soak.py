@@ -22,12 +22,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from yalm_jax.excp.export import replay
-from yalm_jax.excp.folder import list_steps
-from yalm_jax.excp.verify import Verifier
-from yalm_jax.train.config_file import load_config
+from yalm_jax.config.parse import load_config
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.tools.export import replay
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.run_folder import RunFolder
 
 SETTINGS = [
     "model.layers=1",
@@ -61,7 +61,7 @@ class Soak:
         self.startup_seconds = 5.0
         # The launches fork from a process that has only imported the trainer, which saves most of their time.
         self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["yalm_jax.train.launch", "yalm_jax.train.config_file"])
+        self.processes.set_forkserver_preload(["yalm_jax.train.launch", "yalm_jax.config.parse"])
 
     def launch(self, run: Path, *overrides: str) -> multiprocessing.process.BaseProcess:
         self.log.with_suffix(".training").unlink(missing_ok=True)

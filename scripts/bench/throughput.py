@@ -30,7 +30,7 @@ class Enough(Exception):
 
 def benchmark_config(name: str, overrides: list[str], tokens: int, run_dir: Path):
     """The config at its final shape, with at most `tokens` a step, on real text."""
-    from yalm_jax.train.config_file import load_config
+    from yalm_jax.config.parse import load_config
 
     given = load_config(name, overrides)
     rows = min(given.batch_size, max(1, tokens // given.seq_len))
@@ -48,9 +48,9 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
     import recipe
     from safetensors.numpy import save_file
 
+    from yalm_jax.model.specs import tensor_name
     from yalm_jax.parallel.compiler import use_compilation_cache
     from yalm_jax.parallel.hardware import peak_flops
-    from yalm_jax.train.blueprint import tensor_name
     from yalm_jax.train.launch import open_run
 
     use_compilation_cache()

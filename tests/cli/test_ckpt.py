@@ -10,7 +10,7 @@ import safetensors.numpy
 from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp import codings
+from yalm_jax.excp.codecs import codings
 
 STATES = history(6)
 

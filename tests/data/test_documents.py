@@ -15,9 +15,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yalm_jax.data import documents, json_values
-from yalm_jax.data.documents import Reader
-from yalm_jax.data.files import find_files
+from yalm_jax.data.prepare import documents, json_values
+from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import find_files
 from yalm_jax.errors import UserError
 
 TEXTS = ["Война и мир\nтом первый", "two\u2028lines\x85here", "  spaced\ttext  "]

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import fingerprint, flip_byte
-from yalm_jax.data import blocks, prepare, store_writer
 from yalm_jax.data import store as store_module
+from yalm_jax.data.prepare import blocks, job, store_writer
+from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.store import TokenStore
-from yalm_jax.data.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 
@@ -115,7 +115,7 @@ def test_a_short_note_beside_a_book_is_not_the_whole_validation_split(tmp_path):
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     """Several groups of files, of several blocks each, with a book that spans some."""
-    monkeypatch.setattr(prepare, "GROUP_BYTES", 30_000)
+    monkeypatch.setattr(job, "GROUP_BYTES", 30_000)
     monkeypatch.setattr(blocks, "BLOCK_CHARS", 5000)
     (tmp_path / "in").mkdir()
     for name, count in {"a": 2000, "b": 30, "d": 900}.items():
@@ -131,7 +131,7 @@ def content_of(folder):
 
 def count_blocks(monkeypatch):
     encoded = []
-    monkeypatch.setattr(prepare, "encode", lambda *given: encoded.append(1) or blocks.encode(*given))
+    monkeypatch.setattr(job, "encode", lambda *given: encoded.append(1) or blocks.encode(*given))
     return encoded
 
 
@@ -167,7 +167,7 @@ KILLED = """
 import os, sys
 from yalm_jax.cli import main
 from yalm_jax.data import blocks, prepare
-prepare.GROUP_BYTES, blocks.BLOCK_CHARS, left, real = 30_000, 5000, [int(sys.argv[1])], os.fsync
+job.GROUP_BYTES, blocks.BLOCK_CHARS, left, real = 30_000, 5000, [int(sys.argv[1])], os.fsync
 def fsync(descriptor):
     left[0] -= 1
     real(descriptor) if left[0] else os.kill(os.getpid(), 9)

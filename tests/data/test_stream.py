@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from yalm_jax.data.prepare.store_writer import SplitWriter
 from yalm_jax.data.store import Split
-from yalm_jax.data.store_writer import SplitWriter
 from yalm_jax.data.stream import TokenStream, shuffle, validation_rows
 
 SIZE, WINDOW, EPOCH = 1000, 16, 1008

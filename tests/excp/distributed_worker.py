@@ -31,9 +31,10 @@ if __name__ == "__main__":
 
     from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
     from yalm_jax import excp
-    from yalm_jax.excp import processes, storage
+    from yalm_jax.excp.arrays import collectives
+    from yalm_jax.excp.format import storage
 
-    def add_up(counts, real=processes.add_up):
+    def add_up(counts, real=collectives.add_up):
         assert threading.current_thread() is threading.main_thread()
         return real(counts)
 
@@ -41,7 +42,7 @@ if __name__ == "__main__":
         print("wrote", "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:]), len(content))
         real(file, content)
 
-    processes.add_up, storage.write = add_up, write
+    collectives.add_up, storage.write = add_up, write
     mesh = (jax.process_count(), jax.local_device_count())
     states = {
         step: sharded(state, *mesh) | {"key": jax.random.key(step)} for step, state in history(4).items()

@@ -8,12 +8,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp import boxes
-from yalm_jax.excp.folder import list_steps
-from yalm_jax.excp.reader import Checkpoint
-from yalm_jax.excp.seeded import initial_values
-from yalm_jax.excp.tile_code import Code
-from yalm_jax.excp.tiles import matrix_shape
+from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.arrays.seeded import initial_values
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.codecs.tiled.tile_code import Code
+from yalm_jax.excp.codecs.tiled.tiles import matrix_shape
+from yalm_jax.excp.format.steps import list_steps
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
 INITIAL = {"params": {name: excp.Normal(seed, 0.02) for seed, name in enumerate(SHAPES)}}

@@ -26,12 +26,13 @@ from tests.excp.helpers import (
 )
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp import budget, pieces, tiles
-from yalm_jax.excp.draft import Draft
-from yalm_jax.excp.inventory import take_inventory
-from yalm_jax.excp.reader import Checkpoint
-from yalm_jax.excp.roles import Group
-from yalm_jax.excp.tensor import Tensor
+from yalm_jax.excp.arrays import pieces
+from yalm_jax.excp.arrays.roles import Group
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.codecs.tensor import Tensor
+from yalm_jax.excp.codecs.tiled import budget, tiles
+from yalm_jax.excp.format.writer import Draft
+from yalm_jax.excp.tools.inventory import take_inventory
 
 SQUARE = {"w": (384, 384)}
 

@@ -11,9 +11,9 @@ from orbax.checkpoint.checkpoint_managers import BestN, LatestN
 from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, restore, save_all, weight_error
 from tests.helpers import assert_same_bits, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp import storage
-from yalm_jax.excp.inventory import take_inventory
-from yalm_jax.excp.reader import Checkpoint
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.format import storage
+from yalm_jax.excp.tools.inventory import take_inventory
 
 STATES = history(14)
 

@@ -15,7 +15,7 @@ from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, resto
 from tests.excp.spec_decoder import read_file
 from tests.helpers import ROOT, assert_same_bits, flip_byte, free_ports
 from yalm_jax import excp
-from yalm_jax.excp import storage
+from yalm_jax.excp.format import storage
 
 STATES = history(6)
 

@@ -31,9 +31,10 @@ from tests.excp.helpers import (
 )
 from tests.helpers import ROOT, assert_same_bits, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp import container, draft, entropy, trees
-from yalm_jax.excp.restore import restore as restore_item
-from yalm_jax.excp.verify import Verifier
+from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.chain.restore import restore as restore_item
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.format import container, entropy, writer
 
 FROZEN = ROOT / "tests/data/frozen"
 EXTRAS = {"key": jax.random.key(5), "rate": 0.25, "name": "run", "raw": b"\x00", "none": None}
@@ -54,7 +55,7 @@ def assert_decodes_as_documented(directory):
 )
 @pytest.mark.parametrize("codec", ["resume", "paper"])
 def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, codec, dtype, gradient, initial):
-    monkeypatch.setattr(draft, "HOST_FILE_BYTES", 4_000)
+    monkeypatch.setattr(writer, "HOST_FILE_BYTES", 4_000)
     states = {
         step: sharded(state, 2, 2) | EXTRAS
         for step, state in history(3, dtype=dtype, gradient=gradient).items()

@@ -8,8 +8,9 @@ from hypothesis.extra import numpy as arrays
 from scipy import stats
 
 from tests.excp.spec_decoder import Bits
-from yalm_jax.excp import boxes, golomb, tiles, trellis
-from yalm_jax.excp.tile_code import MAX_VALUE
+from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.codecs.tiled import golomb, tiles, trellis
+from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
 
 
 def packed(write, *arguments):

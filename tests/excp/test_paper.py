@@ -9,8 +9,10 @@ from scipy import cluster, stats
 from tests.excp.helpers import INITIAL, history, kinds, manifest_of, restore, save_all, sharded, weight_error
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp import entropy, histogram, pieces
-from yalm_jax.excp.seeded import initial_values
+from yalm_jax.excp.arrays import pieces
+from yalm_jax.excp.arrays.seeded import initial_values
+from yalm_jax.excp.codecs.paper import histogram
+from yalm_jax.excp.format import entropy
 
 
 @pytest.mark.parametrize("gradient", [1e-6, 5e-5, 1e-3])

@@ -29,7 +29,7 @@ from tests.excp.helpers import (
 )
 from tests.helpers import ROOT, assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp import storage
+from yalm_jax.excp.format import storage
 
 PARAMS = {"a": jnp.ones((16, 16)), "b": jnp.ones((16, 16))}
 ODDS_AND_ENDS = {

@@ -2,7 +2,7 @@ import pytest
 
 import yalm_jax
 from tests.model.helpers import REFERENCE
-from yalm_jax.train.config_file import load_config
+from yalm_jax.config.parse import load_config
 from yalm_jax.train.launch import open_run
 
 RUN_SETTINGS = (

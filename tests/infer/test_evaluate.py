@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 import yalm_jax
 from tests.helpers import json_lines
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.excp import codings
+from yalm_jax.excp.codecs import codings
 from yalm_jax.infer.evaluate import _batches, _measured
 
 pytestmark = pytest.mark.xdist_group("infer")

@@ -12,9 +12,9 @@ import yalm_jax
 from tests.data.helpers import BYTE_LEVEL
 from tests.helpers import ROOT, json_lines
 from tests.model.helpers import REFERENCE, load_case
+from yalm_jax.convert import export
+from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.tokenizer import open_tokenizer
-from yalm_jax.data.vocabulary import train_tokenizer
-from yalm_jax.infer import export
 
 pytestmark = pytest.mark.xdist_group("infer")
 

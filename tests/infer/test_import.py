@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import yalm_jax
 from tests.helpers import ROOT, fingerprint, flip_byte
 from tests.model.helpers import REFERENCE, load_case
+from yalm_jax.convert.release import FILE_NAME
+from yalm_jax.convert.torch_file import Tensor, TorchFile
 from yalm_jax.errors import UserError
-from yalm_jax.infer.release import FILE_NAME
-from yalm_jax.infer.torch_file import Tensor, TorchFile
-from yalm_jax.train import model_folder
+from yalm_jax.run import model_folder
 
 pytestmark = pytest.mark.xdist_group("infer")
 

@@ -9,9 +9,9 @@ from jax._src.cudnn import fused_attention_stablehlo
 
 from tests.helpers import programs_of
 from tests.model.helpers import random_params
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.errors import UserError
 from yalm_jax.model.attention import cudnn_attention, splash_attention, xla_attention
-from yalm_jax.train.curriculum import Shape
 
 FULL_LENGTH = "seq_len=128", "curriculum=[]"
 LAYOUTS = "data-parallel", "zero1", "zero3", "hybrid mesh.fsdp=4", "tensor-sequence", "context-parallel"

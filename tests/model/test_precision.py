@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.helpers import programs_of
-from yalm_jax.train.curriculum import Shape
+from yalm_jax.config.curriculum import Shape
 
 # No two of these are equal, so a shape tells which tensor it is.
 ROWS, LENGTH, HIDDEN, EMBED, FFN, VOCAB, HEADS = 3, 20, 48, 24, 88, 384, 4

@@ -7,7 +7,7 @@ from scipy.special import erf, softmax
 
 from tests.helpers import programs_of, random_rows
 from tests.model.helpers import random_params
-from yalm_jax.train.curriculum import Shape
+from yalm_jax.config.curriculum import Shape
 
 SHAPE, HEADS, WINDOW = Shape(8, 32), 4, 8
 SETTINGS = "precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=32", f"model.heads={HEADS}"

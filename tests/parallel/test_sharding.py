@@ -6,8 +6,8 @@ import pytest
 
 from tests.helpers import assert_same_bits, programs_of, random_rows
 from tests.model.helpers import layout_of
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.errors import UserError
-from yalm_jax.train.curriculum import Shape
 
 SHAPE = Shape(16, 32)
 SETTINGS = "precision=fp32", "curriculum=[]", f"seq_len={SHAPE.seq_len}", "model={loss_chunk: 24, ffn: 170}"

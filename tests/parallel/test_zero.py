@@ -5,10 +5,10 @@ import math
 import pytest
 
 from tests.helpers import programs_of
+from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.hardware import parse_target
 from yalm_jax.parallel.hlo import Program
 from yalm_jax.plan.compiled import collectives, programs_for
-from yalm_jax.train.config_file import load_config
 
 LAYERS, HIDDEN, FFN, MICRO_BATCHES = 3, 48, 88, 2
 SIZES = (

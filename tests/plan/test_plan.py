@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.helpers import programs_of
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import CHIPS, parse_target
-from yalm_jax.train import memory
-from yalm_jax.train.step import Programs
+from yalm_jax.train.step import memory
+from yalm_jax.train.step.programs import Programs
 
 CLUSTERS = {
     "yalm-1.3b-a100-8": "a100-80gb:8",

@@ -64,8 +64,8 @@ def config_keys(config):
 
 
 if __name__ == "__main__":
-    from yalm_jax.train.config import Config
-    from yalm_jax.train.config_file import shipped_configs
+    from yalm_jax.config.parse import shipped_configs
+    from yalm_jax.config.schema import Config
 
     surface = {
         "callables": callables(),

@@ -10,7 +10,7 @@ import pytest
 import yalm_jax
 from tests.helpers import ROOT, assert_same_bits, events, json_lines
 from yalm_jax import excp
-from yalm_jax.train.config_file import load_config
+from yalm_jax.config.parse import load_config
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loss_setting import first_release_setting
 

@@ -9,8 +9,8 @@ import yalm_jax
 from tests.helpers import ROOT
 from tests.release import surface
 from yalm_jax import excp
-from yalm_jax.train.config import Config
-from yalm_jax.train.config_file import load_config, shipped_configs
+from yalm_jax.config.parse import load_config, shipped_configs
+from yalm_jax.config.schema import Config
 
 RELEASED = json.loads((ROOT / "tests/data/frozen/surface_846412d.json").read_text())
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import fingerprint
+from yalm_jax.config.parse import dump_config, load_config
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
-from yalm_jax.train.config_file import dump_config, load_config
-from yalm_jax.train.ledger import Ledger
+from yalm_jax.run.ledger import Ledger
 
 STEPS, SPIKE = 20_000, 12_345
 HOSTILE = '<script>alert("$x^{")</script>'

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.model.helpers import build, next_token_loss, random_params, random_tokens
-from yalm_jax.train.blueprint import tensor_name
+from yalm_jax.model.specs import tensor_name
 
 torch = pytest.importorskip("torch", reason="the benchmark's peer needs the extra `bench`")
 

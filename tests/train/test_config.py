@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT
+from yalm_jax.config.parse import dump_config, flatten_config, load_config, shipped_configs
+from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
-from yalm_jax.train.config import Config
-from yalm_jax.train.config_file import dump_config, flatten_config, load_config, shipped_configs
 
 CLEAN = "run_dir: прогон\nsteps: 7\nprecision: fp32\noptimizer:\n  lr: 1e-4\nguard:\n  enabled: false\n"
 KEYS = sorted(flatten_config(Config()))

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
-from yalm_jax.train.curriculum import Shape
-from yalm_jax.train.guard import WATCHED, Guard, GuardConfig, Memory
-from yalm_jax.train.ledger import Ledger, read_ledger
+from yalm_jax.run.ledger import Ledger, read_ledger
+from yalm_jax.train.guard import WATCHED, Guard, Memory
 
 LAYERS, VOCAB, SHAPE = 4, 50_000, Shape(8, 64)
 
@@ -105,7 +106,7 @@ def test_a_collapse_at_a_new_stage_does_not_become_the_level():
     assert guard.healthy_until < 400 <= alarm.onset < alarm.step < 425
 
 
-@pytest.mark.parametrize(("setting", "cause"), [("harder text", None), (1, "spikes")])
+@pytest.mark.parametrize(("setting", "cause"), [(2, None), (1, "spikes")])
 def test_other_data_may_have_any_level(setting, cause):
     (guard := Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)).expect(1)
     watch(guard=guard, steps=400)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import events, free_ports, json_lines, programs_of
-from yalm_jax.addresses import copy_tree, folder_at
-from yalm_jax.train.config_file import load_config
+from yalm_jax.config.parse import load_config
+from yalm_jax.paths import copy_tree, folder_at
 from yalm_jax.train.launch import open_run
 
 SETTINGS = (

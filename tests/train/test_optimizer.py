@@ -3,8 +3,9 @@ import numpy as np
 import optax
 import pytest
 
+from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.train.optimizer import OptimizerConfig, build_optimizer, learning_rate
+from yalm_jax.train.step.optimizer import build_optimizer, learning_rate
 
 SPECS = {
     "stack": ParamSpec((3, 5, 7), ("layers", None, None)),

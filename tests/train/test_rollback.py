@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from tests.helpers import assert_same_bits, events, fingerprint, json_lines, programs_of, random_rows, values
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.train import rollback
-from yalm_jax.train.curriculum import Shape
 from yalm_jax.train.loop import Run
-from yalm_jax.train.step import Controls, Programs
+from yalm_jax.train.step.programs import Controls, Programs
 
 pytestmark = pytest.mark.xdist_group("rollbacks")
 
@@ -38,7 +38,7 @@ def train(yalm):
 
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
-    from yalm_jax.train.config_file import load_config
+    from yalm_jax.config.parse import load_config
     from yalm_jax.train.launch import open_run
 
     folder = tmp_path_factory.mktemp("runs") / "healthy"

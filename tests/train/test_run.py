@@ -20,12 +20,12 @@ from tensorboardX.record_writer import RecordWriter
 import yalm_jax
 from tests.helpers import assert_same_bits, events, fingerprint, flip_byte, json_lines, random_rows, values
 from yalm_jax import excp
+from yalm_jax.config.parse import load_config
 from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
-from yalm_jax.excp import storage
-from yalm_jax.train.config_file import load_config
+from yalm_jax.excp.format import storage
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.step import Programs
+from yalm_jax.train.step.programs import Programs
 
 pytestmark = pytest.mark.xdist_group("runs")
 
@@ -321,7 +321,7 @@ def test_a_run_that_diverges_stops_without_saving(train, tmp_path):
 
 def test_a_save_from_a_copy_gives_the_same_checkpoints(train, unbroken, tmp_path, monkeypatch):
     threads, prepare = set(), excp.Chain._prepare
-    monkeypatch.setattr("yalm_jax.train.checkpoints._can_encode_apart", lambda state: True)
+    monkeypatch.setattr("yalm_jax.train.saver._can_encode_apart", lambda state: True)
     monkeypatch.setattr(
         excp.Chain, "_prepare", lambda *given: threads.add(threading.current_thread()) or prepare(*given)
     )

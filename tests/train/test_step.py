@@ -4,12 +4,12 @@ import pytest
 
 from tests.helpers import programs_of, random_rows
 from tests.model.helpers import layout_of
+from yalm_jax.config.curriculum import Curriculum, Shape, Stage
+from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
 from yalm_jax.model.precision import Compute
 from yalm_jax.model.transformer import YaLM
 from yalm_jax.parallel.hardware import peak_flops
-from yalm_jax.train.config_file import load_config
-from yalm_jax.train.curriculum import Curriculum, Shape, Stage
 
 
 def test_accumulation_weighs_every_live_token_the_same():

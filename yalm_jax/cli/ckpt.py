@@ -14,7 +14,7 @@ from yalm_jax.console import messages, new_table, printable, results
 from yalm_jax.errors import UserError, require
 
 if TYPE_CHECKING:
-    from yalm_jax.excp.folder import Step
+    from yalm_jax.excp.format.steps import Step
 
 app = typer.Typer(help="List, check, convert and thin checkpoints.", no_args_is_help=True)
 
@@ -33,7 +33,7 @@ def ls(
     run: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 ) -> None:
     """List checkpoints, with their sizes, their fidelity and what each needs."""
-    from yalm_jax.excp.inventory import take_inventory
+    from yalm_jax.excp.tools.inventory import take_inventory
 
     inventory = take_inventory(_directory(run))
     if as_json:
@@ -75,7 +75,7 @@ def ls(
 @app.command()
 def verify(run: Folder) -> None:
     """Check every stored byte. Exits with 1 if any checkpoint would not restore."""
-    from yalm_jax.excp.verify import Verifier
+    from yalm_jax.excp.chain.verify import Verifier
 
     steps, verifier, sound = _steps(run), Verifier(), []
     for number, step in steps.items():
@@ -103,14 +103,15 @@ def export(
     item: Item = None,
 ) -> None:
     """Write steps as stock Orbax checkpoints or as safetensors, in one pass over the chain."""
-    from yalm_jax.excp import export as exporting
-    from yalm_jax.excp import folder, storage
+    from yalm_jax.excp.format import storage
+    from yalm_jax.excp.format.steps import list_steps
+    from yalm_jax.excp.tools import export as exporting
 
     chosen, out = _select(_steps(run), steps), storage.absolute(out)
     sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
     files = {number: Path(out, f"{number}.safetensors") for number in chosen}
     require(to is Format.ORBAX or storage.is_local(out), "safetensors can only be written to a local folder.")
-    present = folder.list_steps(out)
+    present = list_steps(out)
     taken = [n for n in chosen if (n in present if to is Format.ORBAX else files[n].exists())]
     require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
 
@@ -148,8 +149,8 @@ def compress(
 ) -> None:
     """Turn a series of stock Orbax checkpoints into a chain."""
     from yalm_jax import excp
-    from yalm_jax.excp import compress as compressing
-    from yalm_jax.excp import storage
+    from yalm_jax.excp.format import storage
+    from yalm_jax.excp.tools import compress as compressing
 
     require(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
@@ -171,8 +172,8 @@ def thin(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Drop steps. Every step that stays restores as before."""
-    from yalm_jax.excp import locking
-    from yalm_jax.excp import thin as thinning
+    from yalm_jax.excp.format import locking
+    from yalm_jax.excp.tools import thin as thinning
 
     require(keep_every or keep_last, "Say what to keep, with --keep-every, --keep-last or both.")
     directory = _directory(run)
@@ -186,15 +187,16 @@ def thin(
 def _directory(run: str) -> str:
     from etils import epath
 
-    from yalm_jax.excp import folder, storage
+    from yalm_jax.excp.format import storage
+    from yalm_jax.excp.format.steps import Step, find_steps
 
     address = storage.absolute(run)
     require(epath.Path(address).is_dir(), f"{run} is not a folder. Give a run folder or its checkpoints.")
     if epath.Path(address, "checkpoints").is_dir():
         return f"{address}/checkpoints"
-    if any(step.items() for step in folder.find_steps(address).values()):
+    if any(step.items() for step in find_steps(address).values()):
         return address
-    step = folder.Step(*posixpath.split(address))
+    step = Step(*posixpath.split(address))
     require(not step.items(), f"{run} is a single step. Give the folder that holds it, {step.folder}.")
     raise UserError(
         f"{run} holds no ExCP checkpoints. `yalm ckpt compress` makes them from stock Orbax ones."
@@ -202,10 +204,11 @@ def _directory(run: str) -> str:
 
 
 def _steps(run: str) -> dict[int, "Step"]:
-    from yalm_jax.excp import folder, storage
+    from yalm_jax.excp.format import storage
+    from yalm_jax.excp.format.steps import find_steps
 
     directory = _directory(run)
-    steps = folder.find_steps(directory)
+    steps = find_steps(directory)
     if not storage.is_local(directory):  # some object stores go on listing a deleted step's empty directories
         steps = {number: step for number, step in steps.items() if step.is_committed() or step.items()}
     require(steps, f"{run} has no checkpoint yet.")

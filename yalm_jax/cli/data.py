@@ -34,7 +34,7 @@ def batch(
     ] = None,
 ) -> None:
     """Print the text of a step's batch."""
-    from yalm_jax.train.rollback import batch_text
+    from yalm_jax.run.batches import batch_text
 
     position, rows = batch_text(run, step, abandoned)
     results.print(f"Step {step}: {len(rows)} rows from position {position:,}")

@@ -54,19 +54,19 @@ def generate(
     )
     require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
     require(num_samples or not genfile, "--genfile needs --num-samples.")
-    from yalm_jax.data.documents import Reader
+    from yalm_jax.data.prepare.documents import Reader
     from yalm_jax.infer import modes
     from yalm_jax.infer.generate import Generator, Settings
-    from yalm_jax.infer.placed import Placed
+    from yalm_jax.infer.sharded_model import ShardedModel
     from yalm_jax.parallel.compiler import use_compilation_cache
-    from yalm_jax.train.saved import Saved
+    from yalm_jax.run.model_source import ModelSource
 
     settings = Settings(
         greedy, temperature, top_k, top_p, seed, seq_length, out_seq_length, batch_size, recompute
     )
     use_compilation_cache()
-    saved = Saved(str(model or load))
-    weights, placed = saved.weights(step), Placed(saved, precision, parse_mesh(mesh), vocab_file)
+    saved = ModelSource(str(model or load))
+    weights, placed = saved.weights(step), ShardedModel(saved, precision, parse_mesh(mesh), vocab_file)
     placed.require_tokenizer()
 
     def ready() -> Generator:  # as late as may be, since a large model takes minutes to load

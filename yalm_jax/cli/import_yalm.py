@@ -14,6 +14,6 @@ def import_yalm(
     ] = None,
 ) -> None:
     """Convert Yandex's released weights. The same command resumes."""
-    from yalm_jax.infer import importing
+    from yalm_jax.convert import importing
 
     importing.import_yalm(source, out, heads=heads, vocab_file=vocab_file)

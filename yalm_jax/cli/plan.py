@@ -23,12 +23,12 @@ def plan(
     """Tell whether a run fits on a cluster, and what it would cost. It exits with 1 if it does not fit."""
     cluster, settings = parse_target(target), list(overrides or [])
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
+    from yalm_jax.cli.display.plan import show_plan
+    from yalm_jax.config.parse import load_config
     from yalm_jax.plan.compiled import compile_plan
     from yalm_jax.plan.estimate import make_plan
     from yalm_jax.plan.search import rank_meshes
-    from yalm_jax.report.plan import show_plan
-    from yalm_jax.train.config_file import load_config
-    from yalm_jax.train.sources import with_known_vocabulary
+    from yalm_jax.run.corpus import with_known_vocabulary
 
     loaded, found = with_known_vocabulary(load_config(config, settings)), {}
     if search:

@@ -38,13 +38,13 @@ def prepare(
         "A given tokenizer has its own size. Use --tokenizer, or --vocab-size to train one, but not both.",
     )
     numbers = _shard(shard)
-    from yalm_jax.addresses import folder_at
-    from yalm_jax.data import prepare as preparing
-    from yalm_jax.data.documents import Reader
-    from yalm_jax.data.files import find_files
+    from yalm_jax.cli.display.progress import preparing_progress
+    from yalm_jax.data.prepare import job as preparing
+    from yalm_jax.data.prepare.documents import Reader
+    from yalm_jax.data.prepare.files import find_files
     from yalm_jax.data.store import TokenStore
     from yalm_jax.data.tokenizer import open_tokenizer
-    from yalm_jax.report.progress import preparing_progress
+    from yalm_jax.paths import folder_at
 
     files, reader, folder = find_files(inputs), Reader(field, encoding, skip_bad), folder_at(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size

@@ -16,7 +16,7 @@ def report(
 ) -> None:
     """Draw runs on one self-contained HTML page."""
     require(len(runs) <= MAX_RUNS, f"A page has colours for {MAX_RUNS} runs, not {len(runs)}. Give fewer.")
-    from yalm_jax.addresses import folder_at, is_remote, replace_file
+    from yalm_jax.paths import folder_at, is_remote, replace_file
     from yalm_jax.report.history import read_history
     from yalm_jax.report.page import render
 

@@ -39,12 +39,12 @@ def train(
     # JAX would leave a quarter of a GPU unused.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+    from yalm_jax.cli.display.progress import training_progress
+    from yalm_jax.cli.display.showcase import show_run
+    from yalm_jax.config.parse import load_config
     from yalm_jax.parallel import cluster
     from yalm_jax.parallel.compiler import use_compilation_cache
     from yalm_jax.parallel.mesh import split_cpu
-    from yalm_jax.report.progress import training_progress
-    from yalm_jax.report.showcase import show_run
-    from yalm_jax.train.config_file import load_config
     from yalm_jax.train.launch import open_run
 
     loaded = load_config(config, overrides or [])

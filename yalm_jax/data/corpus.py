@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yalm_jax.addresses import folder_at, is_remote
 from yalm_jax.data.megatron import MegatronStore, find_pair
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
+from yalm_jax.paths import folder_at, is_remote
 
 Store = TokenStore | MegatronStore
 

@@ -94,3 +94,9 @@ def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray
             ranges.append((start, stop))
             start, left = 0, left - (stop - start)
     return split.read(ranges).astype(np.int32).reshape(len(starts), length + 1)
+
+
+def number_documents(inputs: np.ndarray, live: np.ndarray, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's `live` and `documents`. Nothing is predicted from a document's end."""
+    ends = inputs == end
+    return live & ~ends, ends.cumsum(-1, np.int32) - ends

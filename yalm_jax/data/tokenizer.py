@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from yalm_jax.addresses import folder_at
 from yalm_jax.errors import UserError, require
+from yalm_jax.paths import folder_at
 
 MAX_MODEL_BYTES = 1 << 28
 TRAINED_BOS, TRAINED_EOS = 1, 2

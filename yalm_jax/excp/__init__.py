@@ -4,13 +4,13 @@ This package stands alone: it imports neither the rest of yalm_jax nor Flax. The
 public surface; its modules are internal.
 """
 
-from yalm_jax.excp.chain import Chain
+from yalm_jax.excp.arrays.roles import Roles
+from yalm_jax.excp.arrays.seeded import Normal
+from yalm_jax.excp.chain.chain import Chain
+from yalm_jax.excp.chain.retention import KeepAncestors
 from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.handler import Handler, Restore, Save
-from yalm_jax.excp.locking import lock
-from yalm_jax.excp.retention import KeepAncestors
-from yalm_jax.excp.roles import Roles
-from yalm_jax.excp.seeded import Normal
 
 __all__ = [
     "Chain",

@@ -10,11 +10,11 @@ from etils import epath
 from orbax.checkpoint import future
 from orbax.checkpoint.experimental import v1
 
-from yalm_jax.excp import storage
-from yalm_jax.excp.chain import Chain
+from yalm_jax.excp.chain.chain import Chain
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import abstract_tree, restore
 from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.reader import Checkpoint
-from yalm_jax.excp.restore import abstract_tree, restore
+from yalm_jax.excp.format import storage
 
 TYPE_NAME = "yalm_jax.excp.handler.HandlerV1"
 """Orbax writes this into every step to find the handler again. It can never change."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.data.tokenizer import TRAINED_EOS
-from yalm_jax.infer.placed import Placed
 from yalm_jax.infer.sampling import Sampling
+from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.decoding import Cache, extend, prefill
 from yalm_jax.model.transformer import Params
 
@@ -40,7 +40,7 @@ def bucket(length: int, most: int) -> int:
 
 
 class Decoder:
-    def __init__(self, placed: Placed) -> None:
+    def __init__(self, placed: ShardedModel) -> None:
         self._placed, tokenizer = placed, placed.tokenizer
         self.end = tokenizer.eos if tokenizer else TRAINED_EOS
         self._known_ids = (tokenizer or placed.model.config).vocab_size

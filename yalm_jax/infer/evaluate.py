@@ -10,20 +10,20 @@ from typing import Literal
 
 import numpy as np
 
-from yalm_jax.addresses import folder_at, is_remote
-from yalm_jax.data.blocks import blocks, encode
 from yalm_jax.data.corpus import open_store
-from yalm_jax.data.documents import Reader
-from yalm_jax.data.files import find_files
 from yalm_jax.data.megatron import find_pair
+from yalm_jax.data.prepare.blocks import blocks, encode
+from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import find_files
 from yalm_jax.data.store import DESCRIPTION, SPLITS
+from yalm_jax.data.stream import number_documents
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
-from yalm_jax.infer.placed import Placed
 from yalm_jax.infer.score import Scorer
-from yalm_jax.train.batches import number_documents
-from yalm_jax.train.saved import Saved
+from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.paths import folder_at, is_remote
+from yalm_jax.run.model_source import ModelSource
 
 Address = str | os.PathLike[str]
 Pieces = Iterator[tuple[np.ndarray, int | None]]
@@ -66,9 +66,9 @@ def evaluate(
         seq_length is None or 1 <= seq_length <= MAX_LENGTH, f"seq_length must be from 1 to {MAX_LENGTH}."
     )
     require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
-    saved = Saved(path)
+    saved = ModelSource(path)
     chosen = saved.choose_several(steps)
-    placed = Placed(saved, precision, mesh, vocab_file)
+    placed = ShardedModel(saved, precision, mesh, vocab_file)
     addresses = [data] if isinstance(data, str | os.PathLike) else data
     read, tokenizer = _open_data(placed, addresses, split, Reader(field, encoding))
     require(next(read(), None), "The data holds no text.")  # before a large model takes minutes to load
@@ -93,7 +93,7 @@ def evaluate(
 
 
 def _open_data(
-    placed: Placed, data: Sequence[Address], split: str, reader: Reader
+    placed: ShardedModel, data: Sequence[Address], split: str, reader: Reader
 ) -> tuple[Callable[[], Pieces], Tokenizer]:
     saved = placed.saved
     require(

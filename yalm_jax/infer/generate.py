@@ -8,8 +8,8 @@ import numpy as np
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require, require_at_least
 from yalm_jax.infer.decoder import Decoder, Request, Rows, bucket
-from yalm_jax.infer.placed import Placed
 from yalm_jax.infer.sampling import Sampling
+from yalm_jax.infer.sharded_model import ShardedModel
 
 Prompt = str | Sequence[int] | np.ndarray
 MAX_LENGTH, MAX_BATCH_SIZE = 1 << 20, 1 << 16
@@ -52,7 +52,7 @@ class Completion:
 
 
 class Generator:
-    def __init__(self, placed: Placed) -> None:
+    def __init__(self, placed: ShardedModel) -> None:
         self._placed, self._decoder = placed, Decoder(placed)
 
     def complete(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[Completion]:

@@ -10,14 +10,14 @@ import numpy as np
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
-from yalm_jax.infer.placed import Placed
-from yalm_jax.train.saved import Saved
+from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.run.model_source import ModelSource
 
 
 class Model:
     """Maps token ids [rows, length] or [length] to fp32 logits with one more dimension."""
 
-    def __init__(self, placed: Placed) -> None:
+    def __init__(self, placed: ShardedModel) -> None:
         self._placed, self._generator = placed, Generator(placed)
         self._forward = jax.jit(lambda params, tokens: placed.model.bind(params)(tokens))
 
@@ -70,7 +70,7 @@ def load(
 
     Without a `mesh`, such as {"tensor": 8}, it takes one device.
     """
-    saved = Saved(path)
-    placed = Placed(saved, precision, mesh, vocab_file)
+    saved = ModelSource(path)
+    placed = ShardedModel(saved, precision, mesh, vocab_file)
     placed.fill(saved.weights(step))
     return Model(placed)

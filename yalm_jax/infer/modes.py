@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax.console import messages, printable
-from yalm_jax.data.documents import Reader
+from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.errors import UserError, require
 from yalm_jax.infer.generate import Generator, Settings
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.infer.placed import Placed
+from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.attention import choose_kernel
 from yalm_jax.model.transformer import Params, YaLM
 
 
 class Scorer:
-    def __init__(self, placed: Placed) -> None:
+    def __init__(self, placed: ShardedModel) -> None:
         self._placed, self._program = placed, placed.jit(self._score)
 
     def __call__(

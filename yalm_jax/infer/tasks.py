@@ -7,8 +7,8 @@ from typing import Any
 
 from yalm_jax.errors import UserError, require
 from yalm_jax.infer.load import Model
-from yalm_jax.infer.placed import Placed
-from yalm_jax.train.saved import Saved
+from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.run.model_source import ModelSource
 
 
 def run_tasks(
@@ -28,8 +28,8 @@ def run_tasks(
         importlib.util.find_spec("lm_eval"), "--tasks needs the extra `harness`: pip install '.[harness]'."
     )
     require(include_path is None or include_path.is_dir(), f"--include-path {include_path} is not a folder.")
-    saved = Saved(path)
-    chosen, placed = saved.choose_several(steps), Placed(saved, precision, mesh, vocab_file)
+    saved = ModelSource(path)
+    chosen, placed = saved.choose_several(steps), ShardedModel(saved, precision, mesh, vocab_file)
     import lm_eval
     from lm_eval.tasks import TaskManager
 

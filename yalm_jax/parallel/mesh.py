@@ -21,6 +21,7 @@ MESH_AXES: tuple[MeshAxis, ...] = ("data", "fsdp", "context", "tensor")
 """From the slowest links to the fastest."""
 AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
 REMAINING = -1
+HOST_SHARE = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -104,3 +105,11 @@ def _island(device: Any) -> int:
     """The node or slice. A CPU has neither, so each process stands for one."""
     index = None if device.platform == "cpu" else getattr(device, "slice_index", None)
     return index if index is not None else 0 if device.platform == "tpu" else device.process_index
+
+
+def device_memory(mesh: jax.sharding.Mesh, host_share: float = HOST_SHARE) -> int:
+    if stats := mesh.local_devices[0].memory_stats():
+        return stats["bytes_limit"]
+    return int(
+        host_share * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(mesh.local_devices)
+    )

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from yalm_jax.parallel.absent import absent_devices
+from yalm_jax.config.schema import Config
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.hlo import Array, Instruction, Program
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.plan.estimate import lay_out, memory_limit
-from yalm_jax.train.config import Config
-from yalm_jax.train.memory import compiled_bytes, estimate_bytes
-from yalm_jax.train.step import Programs
+from yalm_jax.plan.topologies import absent_devices
+from yalm_jax.train.step.memory import compiled_bytes, estimate_bytes
+from yalm_jax.train.step.programs import Programs
 
 _KINDS = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?")
 

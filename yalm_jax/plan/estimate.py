@@ -8,15 +8,16 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
+from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.budget import GOALS
+from yalm_jax.excp.codecs.tiled.budget import GOALS
+from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
 from yalm_jax.plan.roofline import TPU_ROWS, is_ragged, step_seconds, training_days
 from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
-from yalm_jax.train.blueprint import Blueprint, model_specs, tensor_name
-from yalm_jax.train.config import Config
-from yalm_jax.train.memory import HEADROOM, estimate_bytes, largest_estimated
+from yalm_jax.train.step.blueprint import Blueprint
+from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
 
 LARGE_TENSOR = 1 << 24
 STOCK_BYTES, EXACT_BYTES, KEYFRAME_BYTES, PAPER_BYTES = 12, 10, 4, 0.6

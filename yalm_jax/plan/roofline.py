@@ -4,11 +4,11 @@ import math
 
 import jax
 
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, across_islands
 from yalm_jax.plan.traffic import ACTIVATIONS, LAYER_WEIGHTS, REPLICAS, traffic
-from yalm_jax.train.blueprint import Blueprint
-from yalm_jax.train.curriculum import Shape
+from yalm_jax.train.step.blueprint import Blueprint
 
 SUSTAINED = 0.7
 """The share of a nominal speed that matmuls, memory and links are taken to reach."""

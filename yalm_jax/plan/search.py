@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, MeshConfig
 from yalm_jax.plan.estimate import lay_out, memory_limit
 from yalm_jax.plan.roofline import step_seconds
-from yalm_jax.train.config import Config
-from yalm_jax.train.memory import estimate_bytes
+from yalm_jax.train.step.memory import estimate_bytes
 
 
 def rank_meshes(config: Config, target: Target) -> list[dict[str, Any]]:

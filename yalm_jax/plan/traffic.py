@@ -6,9 +6,9 @@ from collections.abc import Container
 
 import jax
 
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel.mesh import MESH_AXES
-from yalm_jax.train.blueprint import Blueprint
-from yalm_jax.train.curriculum import Shape
+from yalm_jax.train.step.blueprint import Blueprint
 
 Traffic = dict[str, collections.Counter[str]]
 """Bytes by purpose, and then by mesh axis."""

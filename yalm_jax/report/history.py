@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow
 import pyarrow.json
 
-from yalm_jax.excp.inventory import Entry, take_inventory
-from yalm_jax.train.checkpoints import CHAIN
-from yalm_jax.train.config import Config
-from yalm_jax.train.run_folder import ABANDONED, RunFolder, parse_row, read_rows
+from yalm_jax.config.schema import Config
+from yalm_jax.excp.tools.inventory import Entry, take_inventory
+from yalm_jax.run.checkpoints import CHAIN
+from yalm_jax.run.folder import ABANDONED, RunFolder, parse_row, read_rows
 
 COLUMNS = (
     "step",

@@ -10,9 +10,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from yalm_jax.config.parse import dump_config
 from yalm_jax.report import charts
 from yalm_jax.report.history import History
-from yalm_jax.train.config_file import dump_config
 
 MAX_EVENTS = 200
 _HEAD = """<!doctype html>

@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 
+from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.config import SHAPE_KEYS
-from yalm_jax.train.config import Config
-from yalm_jax.train.run_folder import RunFolder
-from yalm_jax.train.saved import Saved
-from yalm_jax.train.step import Programs, State
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.model_source import ModelSource
+from yalm_jax.train.step.programs import Programs, State
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
         config = dataclasses.replace(config, init=(init := folder.read_config().init))
     if folder.steps():
         return config
-    source = Saved(str(init.path))
+    source = ModelSource(str(init.path))
     sizes = {key: getattr(source.config, key) for key in SHAPE_KEYS}
     others = " ".join(
         f"model.{key}={size}" for key, size in sizes.items() if size != getattr(config.model, key)
@@ -43,6 +43,6 @@ def first_state(programs: Programs) -> State:
     init = programs.config.init
     if init.path is None:
         return programs.initial_state()
-    weights = Saved(init.path).weights(init.step)
+    weights = ModelSource(init.path).weights(init.step)
     log.info("Starting from step %d of %s (%s).", weights.step, init.path, weights.kind)
     return programs.state_around(weights.restore(programs.abstract_state["params"]))

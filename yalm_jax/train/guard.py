@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yalm_jax.errors import require, require_at_least
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.schema import GuardConfig
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT
-from yalm_jax.train.curriculum import Shape
 
 WATCHED = {ATTENTION_LOGIT: 10.0, "attention_rms": 1.0, "ffn_rms": 1.0, "stream_rms": 1.0, OUTPUT_LOGIT: 10.0}
 """In the order of the forward pass, each with the size below which its growth is of no interest."""
@@ -23,23 +23,6 @@ SETTLING_MARGINS = 2
 """How far the best level may rise meanwhile. Trouble that begins then must not become the new normal."""
 SPIKE_NOISES, RISE_NOISES, MIN_RISE = 6, 2.5, 0.1
 FIRST_LOSS_SCALE, MAX_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**30, 200
-
-
-@dataclasses.dataclass(frozen=True)
-class GuardConfig:
-    enabled: bool = True
-    rise: float = 0.1
-    patience: int = 5
-    tries: int = 8
-    lr_factor: float = 0.3
-
-    def __post_init__(self) -> None:
-        require_at_least(2, self, "guard.", "patience")
-        require_at_least(0, self, "guard.", "tries")
-        require(self.rise > 0, f"guard.rise must be positive, not {self.rise}.")
-        require(
-            0 < self.lr_factor <= 1, f"guard.lr_factor must be above 0 and at most 1, not {self.lr_factor}."
-        )
 
 
 class Limits(NamedTuple):

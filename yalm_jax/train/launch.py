@@ -8,18 +8,18 @@ from collections.abc import Iterator
 import jax
 
 from yalm_jax import excp
+from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
-from yalm_jax.excp import processes
+from yalm_jax.excp.arrays import collectives
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
-from yalm_jax.train.config import Config
+from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths, with_vocabulary
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.fine_tuning import with_checked_start
 from yalm_jax.train.loop import Run
-from yalm_jax.train.memory import fit_micro_batch
-from yalm_jax.train.run_folder import RunFolder
-from yalm_jax.train.sources import find_corpus, stdlib_corpus, with_absolute_paths, with_vocabulary
-from yalm_jax.train.step import Programs
-from yalm_jax.train.weights_and_biases import require_wandb
+from yalm_jax.train.monitor.wandb import require_wandb
+from yalm_jax.train.step.memory import fit_micro_batch
+from yalm_jax.train.step.programs import Programs
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def open_run(config: Config) -> Iterator[Run]:
         if folder.is_writer:
             folder.fetch_logs()
             corpus = corpus or stdlib_corpus(config.data, folder.path)
-        processes.anywhere(False)  # the others find it made
+        collectives.anywhere(False)  # the others find it made
         corpus = corpus or stdlib_corpus(config.data, folder.path)
         if config.micro_batch == "auto":
             programs = fit_micro_batch(programs, build)

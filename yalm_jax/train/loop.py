@@ -11,24 +11,24 @@ from concurrent.futures import Future
 from typing import Any
 
 from yalm_jax import excp
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.stream import validation_rows
-from yalm_jax.excp import processes
+from yalm_jax.excp.arrays import collectives
 from yalm_jax.parallel.hardware import peak_flops
-from yalm_jax.train.batches import Batch
-from yalm_jax.train.checkpoints import Saver, restore_newest
-from yalm_jax.train.config import Config
-from yalm_jax.train.curriculum import Shape
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.fine_tuning import first_state
 from yalm_jax.train.guard import Alarm, Guard, Limits, Memory
 from yalm_jax.train.loss_setting import first_release_setting, loss_setting
-from yalm_jax.train.metrics import MetricsWriter, Row
-from yalm_jax.train.profile import Profiler
+from yalm_jax.train.monitor.metrics import MetricsWriter, Row
+from yalm_jax.train.monitor.profile import Profiler
+from yalm_jax.train.monitor.wandb import WeightsAndBiases
 from yalm_jax.train.rollback import choose_target, finish_rewind, rewind
-from yalm_jax.train.run_folder import RunFolder
+from yalm_jax.train.saver import Saver, restore_newest
 from yalm_jax.train.signals import StopRequest
-from yalm_jax.train.step import Controls, Programs, State
-from yalm_jax.train.weights_and_biases import WeightsAndBiases
+from yalm_jax.train.step.batches import Batch
+from yalm_jax.train.step.programs import Controls, Programs, State
 
 MAX_DOUBLINGS = 20
 
@@ -135,7 +135,7 @@ class Run:
                 if alarm := alarm or (self._judge(running, metrics, leave=0) if saving else None):
                     return alarm
                 is_final = progress.step == config.steps or not config.guard.enabled
-                saver.vouch(progress.step if is_final else self._guard.healthy_until)
+                saver.mark_healthy(progress.step if is_final else self._guard.healthy_until)
                 if saving:
                     metrics.sync()
                     saver.save(progress.step, self.snapshot())
@@ -196,7 +196,7 @@ class Run:
         }
         log.warning("At step %d, %s.", alarm.step, alarm)
         del self.state  # there may be no room for two
-        processes.anywhere(False)  # every process has listed the steps
+        collectives.anywhere(False)  # every process has listed the steps
         rewind(self.folder, ledger, target, keep_exact=False)
         self._resume()
 
@@ -231,9 +231,9 @@ class Run:
 
     def _resume(self) -> None:
         config = self.config
-        processes.anywhere(False)  # every process has read the folder, so the first may now write to it
+        collectives.anywhere(False)  # every process has read the folder, so the first may now write to it
         finish_rewind(self.folder, self._ledger)
-        processes.anywhere(False)
+        collectives.anywhere(False)
         blank = _counters(Progress(), Memory.new(config.model.layers))
         restored = restore_newest(self.folder, config.checkpoint, self.programs.abstract_state | blank)
         self.state, self._restored_kind = restored or (first_state(self.programs) | blank, None)

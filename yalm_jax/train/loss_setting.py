@@ -3,8 +3,8 @@
 import json
 import zlib
 
+from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
-from yalm_jax.train.config import Config
 
 
 def loss_setting(config: Config, corpus: Corpus) -> int:

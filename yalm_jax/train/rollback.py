@@ -4,17 +4,17 @@ import dataclasses
 import math
 
 from yalm_jax import excp
-from yalm_jax.addresses import copy_tree, folder_at, is_vacant
+from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.retention import needs_of
-from yalm_jax.train.checkpoints import EXACT, drop_exact, set_aside
-from yalm_jax.train.config import Config
-from yalm_jax.train.curriculum import Shape
+from yalm_jax.excp.chain.retention import needs_of
+from yalm_jax.paths import copy_tree, folder_at, is_vacant
+from yalm_jax.run.batches import locate_batch
+from yalm_jax.run.checkpoints import EXACT
+from yalm_jax.run.folder import ABANDONED, RunFolder, last_row_until
+from yalm_jax.run.ledger import MAX_POSITION, Ledger
 from yalm_jax.train.guard import Alarm
-from yalm_jax.train.ledger import MAX_POSITION, Ledger
-from yalm_jax.train.run_folder import ABANDONED, RunFolder, last_row_until, read_rows
-from yalm_jax.train.sources import find_corpus, stdlib_corpus
+from yalm_jax.train.saver import drop_exact, set_aside
 
 MIN_TROUBLE_STEPS = 100
 """An alarm this soon after the last one, or within one checkpoint's interval, is the same trouble."""
@@ -61,40 +61,6 @@ def finish_rewind(folder: RunFolder, ledger: Ledger, keep_exact: bool = True) ->
                 set_aside(step, folder, folder.root / name / "checkpoints" / step.name)
         folder.record_ledger(dataclasses.replace(ledger, pending=False))
     ledger.pending = False
-
-
-def locate_batch(folder: RunFolder, step: int) -> tuple[int, Shape]:
-    """The position and shape of a step's batch: as logged, or for a step to come, as planned."""
-    config = folder.read_config()
-    require(1 <= step <= config.steps, f"The run has steps 1 to {config.steps}, not {step}.")
-    done, position = 0, 0
-    if row := last_row_until(folder.metrics_file, step)[0]:
-        shape = Shape(row["batch_size"], row["seq_len"])
-        if row["step"] == step:
-            return row["position"], shape
-        done, position = row["step"], row["position"] + shape.tokens
-    newest, _ = last_row_until(folder.metrics_file, config.steps)
-    require(newest == row, f"{folder.metrics_file.name} has lost step {step}, so its batch is unknown.")
-    stages = config.stages()
-    end = folder.read_ledger().after(position, stages.stretches(done + 1, step), config.seq_len)
-    return end - stages.shape_at(step).tokens, stages.shape_at(step)
-
-
-def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, list[str]]:
-    """The position of a step's batch, and each row's text."""
-    folder = RunFolder(address)
-    config = folder.read_config()
-    if abandoned is None:
-        folder.fetch_logs()
-        position, shape = locate_batch(folder, step)
-    else:
-        folder.fetch(log_file := folder.path / ABANDONED / str(abandoned) / folder.metrics_file.name)
-        rows = [row for row, _ in read_rows(log_file) if row["step"] == step]
-        require(rows, f"Rollback {abandoned} of {folder.address} did not abandon step {step}.")
-        position, shape = rows[0]["position"], Shape(rows[0]["batch_size"], rows[0]["seq_len"])
-    corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder.path)
-    inputs, _ = corpus.stream(config.seq_len, config.seed).read(position, *shape)
-    return position, [corpus.tokenizer.decode(row) for row in inputs.tolist()]
 
 
 def roll_back_by_hand(

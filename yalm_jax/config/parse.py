@@ -1,0 +1,239 @@
+"""Reads YAML and `key=value` overrides into a `Config`.
+
+YAML supplies only the structure. Each scalar is read as the type of its key, so `1e-4` is a number and
+a folder named `007` keeps its name.
+"""
+
+import dataclasses
+import decimal
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yalm_jax.config.schema import Config
+from yalm_jax.errors import UserError, require
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_FILES = 16
+MAX_INTEGER = 1 << 53
+_NULLS = ("", "~", "null", "none")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a file or the name of a shipped config. An override is another of those, or key=value."""
+    file = _find(str(source), Path())
+    values = _merge({"run_dir": f"runs/{file.stem}"}, _read_extended(file))
+    for override in overrides:
+        if "=" not in override and (override.lower() in shipped_configs() or os.path.isfile(override)):
+            values = _merge(values, _read_extended(_find(override, Path())))
+        else:
+            _apply(override, values)
+    return _convert(values, Config, "")
+
+
+def _find(source: str, beside: Path) -> Path:
+    file, shipped = beside / os.path.expanduser(source), shipped_configs()
+    if os.path.isfile(file):
+        return file
+    require(
+        source.lower() in shipped, f"{source} is neither a file nor a shipped config ({', '.join(shipped)})."
+    )
+    return shipped[source.lower()]
+
+
+def _read_extended(file: Path, read: list[Path] | None = None) -> dict[str, Any]:
+    """A file's values, over those of the configs that it `extends`."""
+    read = [] if read is None else read
+    read.append(file)
+    require(len(read) <= MAX_FILES, f"{read[0]} extends itself, or more than {MAX_FILES} configs in all.")
+    values, merged = _read_yaml(file), dict[str, Any]()
+    for base in _convert(values.pop("extends", []), tuple[str, ...], "extends"):
+        merged = _merge(merged, _read_extended(_find(base, file.parent), read))
+    return _merge(merged, values)
+
+
+def _merge(base: Any, over: Any) -> Any:
+    """Sections are merged key by key. Anything else is replaced."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    # Configs have one level of sections, and going deeper would let YAML's aliases multiply the work.
+    both = {
+        key
+        for key in base.keys() & over.keys()
+        if isinstance(base[key], dict) and isinstance(over[key], dict)
+    }
+    return base | over | {key: base[key] | over[key] for key in both}
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    require(
+        file.stat().st_size <= MAX_BYTES, f"{file} is larger than {MAX_BYTES} bytes, too large for a config."
+    )
+    values = _parse(file.read_bytes(), str(file)) or {}
+    require(isinstance(values, dict), f"{file} must hold lines of `key: value`.")
+    return values
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(
+        dataclasses.asdict(config), sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
+
+
+def flatten_config(section: Any, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key with its value."""
+    if not dataclasses.is_dataclass(section):
+        return {prefix.rstrip("."): section}
+    parts = (flatten_config(value, f"{prefix}{name}.") for name, value in vars(section).items())
+    return {key: value for part in parts for key, value in part.items()}
+
+
+class _Loader(yaml.BaseLoader):
+    """Makes only strings, lists and dicts. Keys ignore case, and may be dotted."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(
+                problem=f"it nests deeper than {MAX_DEPTH}", problem_mark=self.get_mark()
+            )
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        mapping: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key = self.construct_scalar(key_node).strip().lower()
+            section, name = _descend(mapping, key)
+            if name in section:
+                raise yaml.MarkedYAMLError(problem=f"{key} is given twice", problem_mark=key_node.start_mark)
+            section[name] = self.construct_object(value_node, deep)
+        return mapping
+
+
+def _parse(text: bytes | str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise UserError(f"{source}{line} is not valid YAML: {error.problem}.{hint}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _descend(values: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
+    """The section that holds a dotted key, made if need be, and the key's last part."""
+    *sections, name = dotted.split(".")
+    for section in sections:
+        current = values.get(section) or {}
+        require(
+            isinstance(current, dict),
+            f"{section} has no keys, so {dotted} cannot be set. Set {section} whole.",
+        )
+        values[section] = values = dict(current)  # a copy, since a YAML alias may share it
+    return values, name
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    require(
+        equals and key.strip(),
+        f"Cannot read {override!r}. Write overrides as key=value, as in steps=100, or name a config.",
+    )
+    key = key.strip().lower()
+    is_text = key in (
+        "run_dir",
+        "data.path",
+        "data.tokenizer",
+        "init.path",
+    )  # a path may hold YAML's punctuation
+    value: Any = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
+    section, name = _descend(values, key)
+    section[name] = _merge(section.get(name), value)
+
+
+def _convert(value: Any, kind: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    is_null = isinstance(value, str) and value.strip().lower() in _NULLS
+    if dataclasses.is_dataclass(kind):
+        return _convert_section({} if is_null else value, kind, key)
+    if origin in (types.UnionType, typing.Union):
+        words = [word for choice in arguments[1:] for word in typing.get_args(choice)]  # such as auto
+        if isinstance(value, str) and value.strip().lower() in words:
+            return value.strip().lower()
+        return None if is_null and type(None) in arguments else _convert(value, arguments[0], key)
+    if origin is tuple:
+        items = [] if is_null else value if isinstance(value, list) else [value]
+        return tuple(_convert(item, arguments[0], f"{key}[{index}]") for index, item in enumerate(items))
+
+    require(isinstance(value, str), f"{key} takes one value, not a list or a section.")
+    word = value.strip().lower()
+    if origin is typing.Literal:
+        require(word in arguments, f"{key} must be one of {', '.join(arguments)}, not {value!r}.")
+        return word
+    if kind is bool:
+        require(word in _BOOLEANS, f"{key} must be true or false, not {value!r}.")
+        return _BOOLEANS[word]
+    if kind is str:
+        require(word and "\0" not in value, f"{key} must not be empty or hold a NUL.")
+        return value
+    return _convert_number(word, kind, key)
+
+
+def _convert_number(word: str, kind: type, key: str) -> int | float:
+    try:
+        number = float(decimal.Decimal(word))
+    except (decimal.InvalidOperation, ValueError):
+        number = math.nan
+    require(abs(number) <= MAX_INTEGER, f"{key} must be a number such as 128, 0.5 or 1e-4, not {word!r}.")
+    require(kind is float or number.is_integer(), f"{key} must be a whole number, not {word!r}.")
+    return kind(number)
+
+
+def _convert_section(values: Any, kind: Any, key: str) -> Any:
+    hints, prefix = typing.get_type_hints(kind), f"{key}." if key else ""
+    require(
+        isinstance(values, dict), f"{key} is a section. Set its keys: {', '.join(prefix + n for n in hints)}."
+    )
+    for name, value in values.items():
+        if name not in hints:
+            unknown = prefix + name + (f".{next(iter(value))}" if isinstance(value, dict) and value else "")
+            raise UserError(
+                f"Unknown key {unknown}. Did you mean {_nearest(unknown, [prefix + n for n in hints])}?"
+            )
+    for field in dataclasses.fields(kind):
+        require(
+            field.name in values or field.default is not dataclasses.MISSING,
+            f"{prefix}{field.name} is missing.",
+        )
+    return kind(**{name: _convert(value, hints[name], prefix + name) for name, value in values.items()})
+
+
+def _nearest(unknown: str, neighbours: list[str]) -> str:
+    known = [*flatten_config(Config()), *neighbours]
+
+    def similarities(candidate: str) -> Iterator[float]:
+        yield difflib.SequenceMatcher(None, unknown, candidate).ratio()
+        # The right name in the wrong section is nearly as close.
+        yield 0.9 * difflib.SequenceMatcher(None, unknown.split(".")[-1], candidate.split(".")[-1]).ratio()
+
+    return max(known, key=lambda candidate: sorted(similarities(candidate), reverse=True))

@@ -1,0 +1,250 @@
+"""A run's configuration. docs/configuration.md describes each key."""
+
+import dataclasses
+import posixpath
+import re
+from typing import Literal
+
+from yalm_jax.config.curriculum import Curriculum, Shape, Stage
+from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
+from yalm_jax.errors import UserError, require, require_at_least
+from yalm_jax.excp import CheckpointError
+from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, Codec, choose_goal
+from yalm_jax.excp.codecs.tiled.budget import GOALS
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.precision import Precision
+from yalm_jax.parallel.layout import ShardingRules
+from yalm_jax.parallel.mesh import MeshConfig
+from yalm_jax.paths import require_known
+
+FORMAT_VERSION = 1
+MAX_CPU_DEVICES = MAX_SOURCES = 1024
+MAX_STEPS = 1 << 24
+"""The schedule counts steps in fp32."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceConfig:
+    path: str
+    weight: float = 1.0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        require_known("A source's path", self.path)
+        require(self.weight > 0, f"The weight of {self.path} must be positive, not {self.weight}.")
+
+    @property
+    def label(self) -> str:
+        return self.name or posixpath.basename(self.path.rstrip("/"))
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    path: str | None = None
+    sources: tuple[SourceConfig, ...] = ()
+    tokenizer: str | None = None
+    stdlib_chars: int = 0
+    """Without a path, train on this much of the Python standard library's source."""
+    stdlib_vocab: int = 0
+    """SentencePiece pieces to train on that source; 0 uses bytes."""
+    mask_documents: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "data.", "stdlib_chars")
+        require(not (self.path and self.sources), "Set data.path or data.sources, but not both.")
+        require(self.all_sources or not self.tokenizer, "data.tokenizer needs data.path or data.sources.")
+        require(len(self.sources) <= MAX_SOURCES, f"data.sources may have {MAX_SOURCES} entries at most.")
+        labels = [source.label for source in self.sources]
+        twice = next((label for label in labels if labels.count(label) > 1), None)
+        require(twice is None, f"Two of data.sources are called {twice}. Give each its own `name`.")
+        require(
+            not self.stdlib_vocab or self.stdlib_vocab in VOCAB_RANGE,
+            f"data.stdlib_vocab must be 0, or from {VOCAB_RANGE[0]} to {VOCAB_RANGE[-1]}.",
+        )
+
+    @property
+    def all_sources(self) -> tuple[SourceConfig, ...]:
+        return (SourceConfig(self.path),) if self.path else self.sources
+
+    @property
+    def stdlib_folder(self) -> str:
+        return f"stdlib-{self.stdlib_chars}-{self.stdlib_vocab}"
+
+
+@dataclasses.dataclass(frozen=True)
+class InitConfig:
+    path: str | None = None
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig:
+    every: int = 1000
+    tokens: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "eval.", "every", "tokens")
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = 1000
+    exact: int = 1
+    codec: Codec = "resume"
+    bits: float | None = None
+    probe_tokens: int = 16_384
+    max_loss_rise: float | None = None
+    keyframe_every: int = KEYFRAME_EVERY
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "checkpoint.", "every", "keyframe_every")
+        require_at_least(0, self, "checkpoint.", "exact", "probe_tokens")
+        require(
+            self.probe_tokens or self.max_loss_rise is None,
+            "checkpoint.max_loss_rise needs checkpoint.probe_tokens above 0.",
+        )
+        try:
+            choose_goal(self.codec, self.bits, self.max_loss_rise)
+        except CheckpointError as error:
+            raise UserError(f"In `checkpoint`: {error}") from None
+
+    @property
+    def uses_probe(self) -> bool:
+        return self.probe_tokens > 0 and self.codec in GOALS
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["lamb", "adamw"] = "lamb"
+    lr: float = 5e-3
+    warmup: int = 1000
+    decay: Literal["cosine", "linear"] = "cosine"
+    final_lr_fraction: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    clip: float = 1.0
+    """The limit on the gradient's global norm; 0 sets none."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "optimizer.", "lr", "warmup", "final_lr_fraction", "weight_decay", "clip")
+        require(self.eps > 0, f"optimizer.eps must be positive, not {self.eps}.")
+        for key in ("beta1", "beta2"):
+            require(0 <= getattr(self, key) < 1, f"optimizer.{key} must be at least 0 and below 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardConfig:
+    enabled: bool = True
+    rise: float = 0.1
+    patience: int = 5
+    tries: int = 8
+    lr_factor: float = 0.3
+
+    def __post_init__(self) -> None:
+        require_at_least(2, self, "guard.", "patience")
+        require_at_least(0, self, "guard.", "tries")
+        require(self.rise > 0, f"guard.rise must be positive, not {self.rise}.")
+        require(
+            0 < self.lr_factor <= 1, f"guard.lr_factor must be above 0 and at most 1, not {self.lr_factor}."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class WandbConfig:
+    project: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ThermometerConfig:
+    enabled: bool = True
+    stride: int = 16
+    """Activations are read at every so-manyth position of each row."""
+    every: int = 20
+    """Steps between the readings that are written down."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "thermometers.", "stride", "every")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProfileConfig:
+    steps: str | None = None
+    """FIRST:LAST, both included."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.steps is None or self.range,
+            f"profile.steps must be one step, or a first and a last such as 10:15, not {self.steps!r}.",
+        )
+
+    @property
+    def range(self) -> range:
+        match = re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*(?::\s*([0-9]{1,9})\s*)?", self.steps or "")
+        return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    version: int = FORMAT_VERSION
+    run_dir: str = "runs/run"
+    seed: int = 0
+    steps: int = 10_000
+    stop_at: int | None = None
+    precision: Precision = "bf16"
+    batch_size: int = 256
+    seq_len: int = 1024
+    micro_batch: int | Literal["auto"] | None = None
+    """Full-length rows that one device takes at a time. Unset, it takes its whole share of the batch."""
+    curriculum: tuple[Stage, ...] = ()
+    showcase: bool = False
+    cpu_devices: int | None = None
+    model: ModelConfig = ModelConfig()
+    init: InitConfig = InitConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    data: DataConfig = DataConfig()
+    mesh: MeshConfig = MeshConfig()
+    sharding: ShardingRules = ShardingRules()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    guard: GuardConfig = GuardConfig()
+    thermometers: ThermometerConfig = ThermometerConfig()
+    profile: ProfileConfig = ProfileConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    def __post_init__(self) -> None:
+        require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")
+        require_at_least(
+            1,
+            self,
+            "",
+            "steps",
+            "stop_at",
+            "batch_size",
+            "seq_len",
+            *["micro_batch"] * (self.micro_batch != "auto"),
+        )
+        require(
+            self.cpu_devices is None or 1 <= self.cpu_devices <= MAX_CPU_DEVICES,
+            f"cpu_devices must be from 1 to {MAX_CPU_DEVICES}, not {self.cpu_devices}.",
+        )
+        require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
+        require(self.steps <= MAX_STEPS, f"steps must be at most {MAX_STEPS}, not {self.steps}.")
+        for key, path in (
+            ("run_dir", self.run_dir),
+            ("data.path", self.data.path),
+            ("init.path", self.init.path),
+        ):
+            require_known(key, path or "")
+        self.stages()
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
+
+    def stages(self) -> Curriculum:
+        return Curriculum(self.curriculum, Shape(self.batch_size, self.seq_len))

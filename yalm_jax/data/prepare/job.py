@@ -1,0 +1,237 @@
+"""Turns files into a token store, in two stages: parts that any job can write, then one job that joins them.
+
+Each part is kept as soon as it is whole, and is named by all that it depends on. So the same command resumes,
+with any number of shards, and reuses what a mended file has left unchanged.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import io
+import json
+import logging
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from yalm_jax.data.prepare.blocks import Piece, Tokens, blocks, encode
+from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.store_writer import write_store
+from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
+from yalm_jax.data.store import DESCRIPTION
+from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from yalm_jax.errors import UserError, require
+from yalm_jax.paths import copy_tree, is_remote, is_vacant, partial_of, put_in_place, replace_file
+
+PARTS_VERSION = 1
+GROUP_BYTES = 1 << 24
+ENCODERS = 2
+"""They share all cores. The second fills the gaps in which the first is in Python."""
+GOLDEN_RATIO = 0x9E3779B9
+
+Progress = Callable[[str, float, int], None]
+"""Takes the stage, the share of it that is done, and its tokens so far."""
+
+log = logging.getLogger(__name__)
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+
+class Group(NamedTuple):
+    """Files that are read in turn, and where they lie among the bytes of all."""
+
+    files: list[Path]
+    start: int
+    size: int
+
+
+def prepare(
+    files: Sequence[Path],
+    out: Path,
+    tokenizer: Tokenizer | int,
+    reader: Reader,
+    validation: float,
+    shard: Shard = Shard(),  # noqa: B008
+    on_progress: Progress = lambda *_: None,
+) -> bool:
+    """`tokenizer` may be the size of one to train. It is False if the store is left for another shard."""
+    require(0 < validation <= 0.5, f"--validation must be above 0 and at most 0.5, not {validation}.")
+    require(
+        is_vacant(out),
+        f"{out} already exists and is not an empty folder. Choose another --out, or remove it.",
+    )
+    if is_remote(out):
+        require(
+            shard.of == 1,
+            "Shards need a folder that all jobs share. Copy the store to the bucket afterwards.",
+        )
+        with tempfile.TemporaryDirectory(prefix="yalm-store-") as scratch:
+            prepare(files, local := Path(scratch, "store"), tokenizer, reader, validation, shard, on_progress)
+            for child in sorted(
+                local.iterdir(), key=lambda child: child.name == DESCRIPTION
+            ):  # marks it whole
+                copy_tree(child, out / child.name)
+        return True
+    (work := partial_of(out)).mkdir(parents=True, exist_ok=True)
+    with _locked(work / f"{shard.number}-of-{shard.of}.lock") as is_free:
+        require(is_free, f"Another process is already preparing this part of {out}.")
+        try:
+            if isinstance(tokenizer, int):
+                on_progress("Training the vocabulary", 0, 0)
+                tokenizer = _trained(work, files, reader, tokenizer)
+            job = _Job(work, files, tokenizer, reader, on_progress)
+            return job.tokenize(shard) and job.join(out, validation)
+        except UserError:
+            if shard.of == 1 and not any(work.glob("*/*.npz")):
+                shutil.rmtree(work, ignore_errors=True)
+            raise
+
+
+class _Job:
+    def __init__(
+        self, work: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Reader, on_progress: Progress
+    ) -> None:
+        self._work, self._tokenizer, self._reader, self._on_progress = work, tokenizer, reader, on_progress
+        groups, vocabulary = list(_groups(files)), hashlib.sha256(tokenizer.content).hexdigest()
+        self._groups = [(work / _name(group.files, reader, vocabulary), group) for group in groups]
+        self._name, self._size = _name(files, reader, vocabulary), groups[-1].start + groups[-1].size
+
+    def tokenize(self, shard: Shard) -> bool:
+        """Whether all shards are now done."""
+        first, last = (self._size * number / shard.of for number in (shard.number, shard.number + 1))
+        own = [(folder, g) for folder, g in self._groups if g.start < last and first < g.start + g.size]
+        total, done, tokens = sum(group.size for _, group in own), 0, 0
+        with ThreadPoolExecutor(ENCODERS, "encoder") as pool:
+            running: collections.deque[Future[int]] = collections.deque()
+            for folder, group in own:
+                reader = dataclasses.replace(self._reader)
+                for file, block in self._missing(folder, group, reader, shard):
+                    running.append(pool.submit(self._write_part, file, block))
+                    tokens += running.popleft().result() if len(running) > ENCODERS else 0
+                    self._on_progress("Tokenizing", (done + reader.bytes_read) / total, tokens)
+                done += group.size
+            for future in running:
+                future.result()
+        (self._work / f"{self._name}-{shard.number}-of-{shard.of}.done").touch()
+        waiting = shard.of - len(list(self._work.glob(f"{self._name}-*-of-{shard.of}.done")))
+        if waiting:
+            log.info("This shard is done, and %d are not. The last to finish makes the store.", waiting)
+        return not waiting
+
+    def join(self, target: Path, validation: float) -> bool:
+        with _locked(self._work / "join.lock") as is_free:
+            if not is_free:
+                log.info("This shard is done, and another is making the store.")
+                return False
+            summaries = [_summary(folder) for folder, _ in self._groups]
+            if skipped := [summary for summary in summaries if summary["skipped"]]:
+                count = sum(summary["skipped"] for summary in skipped)
+                log.warning(
+                    "Skipped %s bad record(s). The first: %s", f"{count:,}", skipped[0]["first_skipped"]
+                )
+            shutil.rmtree(store := self._work / "store", ignore_errors=True)
+            write_store(
+                store, self._parts([summary["blocks"] for summary in summaries]), self._tokenizer, validation
+            )
+            put_in_place(store, target, DESCRIPTION)
+        shutil.rmtree(self._work, ignore_errors=True)
+        return True
+
+    def _missing(
+        self, folder: Path, group: Group, reader: Reader, shard: Shard
+    ) -> Iterator[tuple[Path, list[Piece]]]:
+        def is_due(number: int) -> bool:
+            # A group's blocks are spread evenly over its bytes, so shards that share it get their due of it.
+            place = group.start + (group.size * (number * GOLDEN_RATIO % 2**32) >> 32)
+            return place * shard.of // self._size == shard.number and not (folder / f"{number}.npz").exists()
+
+        if (folder / "summary.json").exists() and not any(map(is_due, range(_summary(folder)["blocks"]))):
+            return
+        folder.mkdir(exist_ok=True)
+        count = 0
+        for count, block in enumerate(blocks(reader.documents(group.files), self._tokenizer), 1):
+            if is_due(count - 1):
+                yield folder / f"{count - 1}.npz", block
+        summary = {"blocks": count, "skipped": reader.skipped, "first_skipped": reader.first_skipped}
+        replace_file(folder / "summary.json", json.dumps(summary).encode(), shared=True)
+
+    def _write_part(self, file: Path, block: list[Piece]) -> int:
+        tokens, content = encode(block, self._tokenizer), io.BytesIO()
+        np.savez(content, **tokens._asdict())
+        replace_file(file, content.getbuffer(), shared=True)
+        return len(tokens.ids)
+
+    def _parts(self, counts: list[int]) -> Iterator[Tokens]:
+        done, tokens = 0, 0
+        for (folder, _), count in zip(self._groups, counts, strict=True):
+            for file in (folder / f"{number}.npz" for number in range(count)):
+                try:
+                    with np.load(file) as stored:
+                        part = Tokens(
+                            stored["ids"], stored["whole"], int(stored["documents"]), int(stored["bytes"])
+                        )
+                except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
+                    file.unlink(missing_ok=True)
+                    raise UserError(
+                        f"{file} was lost or damaged. Run the command again, without --shard."
+                    ) from None
+                yield part
+                done, tokens = done + 1, tokens + len(part.ids)
+                self._on_progress("Joining", done / sum(counts), tokens)
+
+
+def _groups(files: Sequence[Path]) -> Iterator[Group]:
+    group = Group([], 0, 0)
+    for file in files:
+        if group.size >= GROUP_BYTES:
+            yield group
+            group = Group([], group.start + group.size, 0)
+        group.files.append(file)
+        group = group._replace(size=group.size + max(1, file.stat().st_size))
+    yield group
+
+
+def _name(files: Sequence[Path], reader: Reader, tokenizer: object) -> str:
+    digest = hashlib.sha256(repr((PARTS_VERSION, reader, tokenizer)).encode())
+    for file in files:
+        status = file.stat()
+        digest.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:24]
+
+
+def _summary(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "summary.json").read_bytes())
+
+
+def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> Tokenizer:
+    """The first shard to come trains it for all."""
+    file = work / f"{_name(files, reader, size)}.model"
+    with _locked(work / "vocabulary.lock", wait=True):
+        if not file.exists():
+            trained = train_tokenizer(sample_text(files, dataclasses.replace(reader)), size)
+            replace_file(file, trained.content, shared=True)
+    return SentencePieceTokenizer(file.read_bytes(), str(file))
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait: bool = False) -> Iterator[bool]:
+    """Whether it was free. On a file system without locks it always is."""
+    with path.open("a") as file:
+        is_free = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free

@@ -1,0 +1,1 @@
+"""Pytrees and sharded arrays: their paths, roles and pieces."""

@@ -1,0 +1,1 @@
+"""Series of checkpoints: saving against a parent, retention, and restoring."""

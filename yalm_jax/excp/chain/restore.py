@@ -1,0 +1,150 @@
+"""Turns a checkpoint back into a pytree, each array decoded straight into its shards."""
+
+import difflib
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yalm_jax.excp.arrays import boxes, collectives, trees
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.verify import explain
+from yalm_jax.excp.errors import CheckpointError, DamagedError, PeerError
+from yalm_jax.excp.format.manifest import Array, Manifest
+
+log = logging.getLogger(__name__)
+
+
+def restore(directory: str, target: Any = None, weights_only: bool = False) -> Any:
+    """Succeeds on every process or on none, although each reads only the files of its own shards."""
+    failure: Exception | None = None
+    try:
+        checkpoint = Checkpoint(directory)
+        state = restore_checkpoint(checkpoint, target, weights_only)
+    except Exception as error:
+        failure = error
+    if collectives.anywhere(failure is not None):
+        if failure is not None:
+            raise explain(failure, directory) if isinstance(failure, DamagedError) else failure
+        raise PeerError(f"Another process could not restore {directory}. Its log names the cause.")
+    fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
+    log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
+    return state
+
+
+def abstract_tree(manifest: Manifest) -> Any:
+    """The stored tree with a `jax.ShapeDtypeStruct` for each array."""
+    return trees.rebuild(
+        manifest.skeleton, manifest.leaves | {p: _abstract(a) for p, a in manifest.arrays().items()}
+    )
+
+
+def restore_checkpoint(checkpoint: Checkpoint, target: Any, weights_only: bool) -> Any:
+    manifest = checkpoint.manifest
+    if weights_only:
+        weights = {path for path, leaf in manifest.arrays().items() if leaf.role == "weight"}
+        if not weights:
+            raise CheckpointError(
+                f"No leaf of {checkpoint.directory} was saved as a weight. Give a target tree."
+            )
+    else:
+        weights = set(manifest.leaves)
+    if target is None:
+        leaves = {path: _restore_leaf(checkpoint, path, None) for path in manifest.leaves if path in weights}
+        return trees.rebuild(
+            trees.prune(manifest.skeleton, weights) if weights_only else manifest.skeleton, leaves
+        )
+
+    keyed, structure = jax.tree.flatten_with_path(target)
+    wanted = [(trees.path_of(keys), leaf) for keys, leaf in keyed]
+    for path, leaf in wanted:  # all of them before any slow decoding
+        require_match(checkpoint, path, leaf)
+    restored = [_restore_leaf(checkpoint, path, leaf) if path in weights else None for path, leaf in wanted]
+    return jax.tree.unflatten(structure, restored)
+
+
+def require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None:
+    name, leaves = trees.show(path), checkpoint.manifest.leaves
+    if path not in leaves:
+        nearest = difflib.get_close_matches(name, [trees.show(stored) for stored in leaves], 1, 0)
+        hint = f" The nearest is {nearest[0]}." if nearest else ""
+        raise CheckpointError(f"{checkpoint.directory} has no leaf {name}, which the target asks for.{hint}")
+    stored: Any = leaves[path]
+    if isinstance(stored, Array):
+        # Orbax's own abstract trees describe a random key by its raw data.
+        stored = (
+            _abstract(stored) if trees.is_key(target) else jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+        )
+    stored_shape, target_shape = getattr(stored, "shape", ()), tuple(getattr(target, "shape", ()))
+    if stored_shape != target_shape:
+        raise CheckpointError(
+            f"{name} was saved with shape {stored_shape}, but the target has {target_shape}."
+        )
+    dtypes = {side.dtype for side in (stored, target) if hasattr(side, "dtype")}
+    if len(dtypes) > 1 and not all(jax.dtypes.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        raise CheckpointError(
+            f"{name} was saved as {stored.dtype}, but the target has {target.dtype}. "
+            "Only floating-point types are converted."
+        )
+
+
+def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
+    leaf = checkpoint.manifest.leaves[path]
+    sharding: Any = getattr(target, "sharding", None)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()
+        sharding = None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)
+    if not isinstance(leaf, Array):
+        # A counter is often a Python number when saved and an array in the target, or the reverse.
+        if isinstance(leaf, str | bytes) or not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
+            return leaf
+        with np.errstate(invalid="ignore"):
+            number = np.asarray(leaf).astype(target.dtype)
+        if not jnp.issubdtype(target.dtype, jnp.inexact) and number.item() != leaf:
+            raise CheckpointError(
+                f"{trees.show(path)} is {leaf}, which the target's {target.dtype} cannot hold."
+            )
+        return assemble((), sharding, lambda _: number) if sharding else jax.device_put(number)
+
+    dtype = leaf.dtype if leaf.container == "key" else getattr(target, "dtype", leaf.dtype)
+
+    def read(box: boxes.Box | None = None) -> np.ndarray:
+        return checkpoint.read(path, box).astype(dtype, copy=False)
+
+    if leaf.container == "key":
+        with jax.set_mesh(None):  # a key may have been made before the caller's mesh
+            data: Any = read() if sharding is None else assemble(leaf.shape, sharding, read)
+            return jax.random.wrap_key_data(data, impl=leaf.key_impl)
+    # JAX would silently narrow a 64-bit array unless it is told to keep them.
+    fits_jax = jax.dtypes.canonicalize_dtype(dtype) == dtype
+    if sharding is not None and fits_jax:
+        return assemble(leaf.shape, sharding, read)
+    wants_jax = isinstance(target, jax.ShapeDtypeStruct) or (
+        leaf.container == "jax" and not trees.is_array(target)
+    )
+    if wants_jax and fits_jax:
+        return jax.device_put(read())
+    return read()[()] if leaf.container == "scalar" else read()
+
+
+def assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
+    """Decodes this process's shards together, since one stored piece may reach into all of them."""
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    shards = {boxes.from_slices(index or (), shape) for index in indices}
+    regions = {region: read(region) for region in boxes.merge(shards)}
+
+    def cut(index: tuple[slice, ...] | None) -> np.ndarray:
+        box = boxes.from_slices(index or (), shape)
+        region = box if box in regions else next(iter(regions))
+        return regions[region][boxes.within(box, region)]
+
+    return jax.make_array_from_callback(shape, sharding, cut)
+
+
+def _abstract(leaf: Array) -> Any:
+    data = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    if leaf.container == "key":
+        return jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=leaf.key_impl), data)
+    return data

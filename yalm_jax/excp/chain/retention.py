@@ -1,0 +1,61 @@
+"""A preservation policy for storage without hard links."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from yalm_jax.excp.chain import lineage
+from yalm_jax.excp.chain.chain import Chain
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format.steps import Step, siblings
+
+log = logging.getLogger(__name__)
+
+
+class KeepAncestors:
+    """Keeps what an Orbax preservation policy keeps, and the steps that those need.
+
+    On gs:// and s3://, a chain writes deltas only once a manager has called this policy. With no
+    `policy`, everything is kept.
+    """
+
+    def __init__(self, chain: Chain, policy: Any = None) -> None:
+        self._chain, self._policy = chain, policy
+        self._needs: dict[tuple[Step, Any], set[int]] = {}
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
+        everything, newest = [True] * len(checkpoints), self._chain._newest_step
+        if newest is None:
+            return everything
+        self._protect(newest.folder)
+        wanted = (
+            everything if self._policy is None else self._policy.should_preserve(checkpoints, context=context)
+        )
+        if all(wanted):
+            return everything
+
+        needed = {info.step for info, keep in zip(checkpoints, wanted, strict=True) if keep}
+        if newest.number in needed:
+            needed |= self._chain._newest_needs
+        on_disk = siblings(newest)
+        try:
+            for info in reversed(checkpoints):
+                if info.step in needed and info.step in on_disk:
+                    key = on_disk[info.step], info.time
+                    if key not in self._needs:
+                        self._needs[key] = needs_of(on_disk[info.step])
+                    needed |= self._needs[key]
+        except (CheckpointError, OSError) as error:
+            log.warning("Deleting nothing, because a kept step's needs are unknown: %s", error)
+            return everything
+        return [info.step in needed for info in checkpoints]
+
+    def _protect(self, directory: str) -> None:
+        self._chain._protected_folder = directory
+
+
+def needs_of(step: Step) -> set[int]:
+    """The other steps that must stay for this one to restore."""
+    manifests = [Checkpoint(f"{step.directory}/{item}").manifest for item in step.items()]
+    return {number for manifest in manifests for number in lineage.steps_needed(manifest.ancestors)}

@@ -1,0 +1,1 @@
+"""The codecs, which turn a weight and its moments into records."""

@@ -1,0 +1,207 @@
+"""The codec of the ExCP paper: residual, joint pruning, and 4-bit k-means codebooks.
+
+With weights W, moments m and v, and the reconstructed predecessor R, for each tensor:
+
+1. D = W - R. Keep the entries with |D| > median|D| * min(2.5, α / sqrt(mean v)).
+2. Keep m and v where D is kept and |m| > β * mean|m|.
+3. Replace what is kept by the nearest of 15 k-means centres; symbol 0 stands for zero.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from yalm_jax.excp.arrays import collectives, pieces
+from yalm_jax.excp.arrays.pieces import Piece, kernel, off_heap, take, wide
+from yalm_jax.excp.codecs.paper import histogram
+from yalm_jax.excp.codecs.paper.histogram import BINS, MAGNITUDES, bin_of, count
+from yalm_jax.excp.codecs.tensor import Tensor
+from yalm_jax.excp.format import entropy
+from yalm_jax.excp.format.manifest import STATE, WEIGHTS, Array, Location
+from yalm_jax.excp.format.writer import Draft, describe
+
+MIN_SIZE = 128
+"""Below this a codebook saves next to nothing."""
+ALPHA = 5e-5
+BETA = 2.0
+MAX_FACTOR = 2.5
+FACTOR_WITHOUT_V = 0.5
+"""The paper has no rule for an optimizer without a second moment, so prune cautiously."""
+MIN_KEPT_ENERGY = 0.05
+"""A residual whose entries are all of one size falls under the threshold whole. That earns a warning."""
+MIN_SIZE_TO_WARN = 4096
+"""A norm's few entries often move all alike for a while, and catch up later."""
+
+
+@dataclasses.dataclass
+class _Survey:
+    """Histograms, one row for each layer."""
+
+    residual: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+    outgrown: int
+    """Entries whose residual is larger than the weight itself."""
+
+
+def encode(tensor: Tensor, draft: Draft) -> None:
+    """Adds a weight and its moments to the draft, and advances the tensor's reference."""
+    counts = _count_pieces(tensor, lambda piece: _survey(*tensor.take(piece), tensor.reference.get(piece)), 4)
+    survey = _Survey(counts[:, 0], counts[:, 1], counts[:, 2], int(counts[:, 3].sum()))
+    sane_moments = not counts[:, 1:3, histogram.UNCODABLE].any()
+    # Against a predecessor that is no closer than zero, 4 bits would leave nothing of the weights.
+    helpful = survey.outgrown <= tensor.weight.size / 2 and not survey.residual[:, histogram.UNCODABLE].any()
+
+    symbols = {}
+    if tensor.has_reference and helpful and sane_moments:
+        symbols = _encode_residual(tensor, draft, survey)
+    else:
+        tensor.keep_exactly(draft)
+    if not sane_moments:
+        for role, (path, moment) in tensor.moments.items():
+            draft.add_exact(path, moment, role)
+    elif tensor.moments:
+        _encode_moments(tensor, draft, survey, symbols)
+
+
+def add_decoded(leaf: Array, piece: Location, record: bytes, values: np.ndarray) -> None:
+    """Adds a piece's residual, or its moment, to a vector of fp32 values."""
+    assert leaf.codebooks is not None
+    table = _table(leaf.codebooks[piece.box[0][0] if len(leaf.codebooks) > 1 else 0])
+    low, high = np.tile(table, 16), np.repeat(table, 16)
+    if leaf.coding == "moment":
+        positions, symbols = entropy.unpack_bytes(record, values.size)
+        values[positions] += (low if leaf.role == "first" else high).take(symbols)
+        return
+    # A complex number is two floats, so each byte's two symbols are looked up and added at once.
+    pairs = np.stack([low, high], axis=1).view(np.complex64).ravel()
+    even = values if values.size % 2 == 0 else np.append(values, np.float32(0))
+    positions, symbols = entropy.unpack_bytes(record, even.size // 2)
+    even.view(np.complex64)[positions] += pairs.take(symbols)
+    if even is not values:
+        values[:] = even[:-1]
+
+
+def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey) -> dict[Piece, Any]:
+    books = []
+    for residual, second in zip(survey.residual, survey.second, strict=True):
+        factor = FACTOR_WITHOUT_V
+        if second.any():
+            root = math.sqrt(histogram.mean_magnitude(second))
+            factor = min(MAX_FACTOR, ALPHA / root) if root else MAX_FACTOR
+        books.append(
+            histogram.codebook(residual * (histogram.median_magnitude(residual) * factor < MAGNITUDES))
+        )
+
+    energy = survey.residual * MAGNITUDES**2
+    kept_energy = (energy * [symbols != 0 for _, symbols in books]).sum()
+    tensor.pruned_away = (
+        tensor.weight.size >= MIN_SIZE_TO_WARN and kept_energy < MIN_KEPT_ENERGY * energy.sum()
+    )
+
+    def quantize(piece: Piece) -> Any:
+        centres, symbol_of_bin = books[tensor.layer_of(piece)]
+        weight, reference = take(tensor.weight, piece), tensor.reference[piece]
+        packed, tensor.reference[piece] = _quantize_residual(
+            weight, reference, symbol_of_bin, _table(centres)
+        )
+        return off_heap(packed)
+
+    symbols = tensor.map(quantize)
+    draft.leaves[tensor.path] = dataclasses.replace(
+        describe(tensor.weight, "weight"),
+        coding="residual",
+        pieces=draft.add_records(WEIGHTS, tensor.plan, symbols, entropy.pack_bytes, entry_bytes=0.5),
+        codebooks=np.stack([centres for centres, _ in books]),
+        initial=tensor.initial,
+    )
+    return symbols
+
+
+def _encode_moments(tensor: Tensor, draft: Draft, survey: _Survey, weight_symbols: dict[Piece, Any]) -> None:
+    limits = [
+        np.float32(BETA * histogram.mean_magnitude(first) if first.any() else 0) for first in survey.first
+    ]
+
+    def operands(piece: Piece) -> tuple[Any, ...]:
+        return *tensor.take(piece)[1:], weight_symbols.get(piece), limits[tensor.layer_of(piece)]
+
+    kept = _count_pieces(tensor, lambda piece: _survey_kept(*operands(piece)), 2)
+    books = [[histogram.codebook(counts) for counts in layer] for layer in kept]
+
+    def quantize(piece: Piece) -> Any:
+        symbol_of_bin = [symbols for _, symbols in books[tensor.layer_of(piece)]]
+        return off_heap(_quantize_moments(*operands(piece), *symbol_of_bin))
+
+    symbols = tensor.map(quantize)
+    locations = draft.add_records(STATE, tensor.plan, symbols, entropy.pack_bytes, entry_bytes=1)
+    for role, (path, moment) in tensor.moments.items():
+        codebooks = np.stack([layer[role == "second"][0] for layer in books])
+        stored = describe(moment, role)
+        draft.leaves[path] = dataclasses.replace(
+            stored, coding="moment", pieces=locations, codebooks=codebooks
+        )
+
+
+def _count_pieces(tensor: Tensor, count_piece: Callable[[Piece], Any], histograms: int) -> np.ndarray:
+    """[layers, histograms, BINS], summed over all pieces on all processes."""
+    total = np.zeros((tensor.layers, histograms, BINS), np.int64)
+    for piece, counts in zip(tensor.local, pieces.in_threads(count_piece, tensor.local), strict=True):
+        total[tensor.layer_of(piece)] += np.asarray(counts)
+    return collectives.add_up(total)
+
+
+def _table(centres: np.ndarray) -> np.ndarray:
+    # Adding -0.0 changes no value, not even the sign of a zero.
+    return np.concatenate([np.array([-0.0], np.float32), centres.astype(np.float32)])
+
+
+@kernel
+def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> Any:
+    nothing = xp.zeros(BINS, np.int32)
+    moments = [nothing if moment is None else count(xp, moment) for moment in (first, second)]
+    if reference is None:
+        return xp.stack([nothing, *moments, nothing])
+    residual = wide(weight) - wide(reference)
+    outgrown = xp.count_nonzero(abs(residual) > abs(wide(weight)))
+    return xp.stack([count(xp, residual), *moments, (xp.arange(BINS) == 0) * outgrown])
+
+
+@kernel
+def _quantize_residual(
+    xp: Any, weight: Any, reference: Any, symbol_of_bin: Any, table: Any
+) -> tuple[Any, Any]:
+    reference = wide(reference)
+    symbols = symbol_of_bin.take(bin_of(wide(weight) - reference), mode="clip")
+    reference += table.take(symbols, mode="clip")  # in place on the host, or the heap would fragment
+    even = xp.pad(symbols, (0, 1)) if symbols.size % 2 else symbols
+    return even[::2] + even[1::2] * np.uint8(16), reference
+
+
+def _kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:
+    kept = xp.ones(second.size, bool) if first is None else abs(wide(first)) > limit
+    if weight_symbols is None:  # an exact weight has lost nothing
+        return kept
+    halves = xp.stack([(weight_symbols & 15) != 0, weight_symbols > 15], axis=1)
+    return kept & halves.reshape(-1)[: kept.size]
+
+
+@kernel
+def _survey_kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:
+    kept = _kept(xp, first, second, weight_symbols, limit)
+    return xp.stack([xp.zeros(BINS, np.int32) if m is None else count(xp, m, kept) for m in (first, second)])
+
+
+@kernel
+def _quantize_moments(
+    xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any, *symbol_of_bin: Any
+) -> Any:
+    halves = [
+        symbols.take(bin_of(moment), mode="clip") * np.uint8(place)
+        for moment, symbols, place in zip((first, second), symbol_of_bin, (1, 16), strict=True)
+        if moment is not None
+    ]
+    return sum(halves[1:], halves[0]) * _kept(xp, first, second, weight_symbols, limit)

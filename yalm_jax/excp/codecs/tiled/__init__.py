@@ -1,0 +1,1 @@
+"""The codecs `resume` and `archive`, which code matrices tile by tile."""

@@ -1,0 +1,264 @@
+"""The codecs `resume` and `archive`: a budget of bits, shared among all tiles, and a bound on the harm.
+
+One number, the coarseness, sets every tile's step. It is first fitted to the budget, and then lowered for as
+long as the bound is broken. All processes decide from the same collected figures, so they stay in step.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from yalm_jax.excp.arrays import boxes, collectives, pieces, trees
+from yalm_jax.excp.arrays.pieces import Piece, kernel, take, wide
+from yalm_jax.excp.codecs.tensor import Tensor
+from yalm_jax.excp.codecs.tiled import quantizer, tiles
+from yalm_jax.excp.codecs.tiled.golomb import Writer
+from yalm_jax.excp.codecs.tiled.quantizer import Survey
+from yalm_jax.excp.codecs.tiled.tile_code import Code, Levels
+from yalm_jax.excp.format.manifest import WEIGHTS
+from yalm_jax.excp.format.writer import Draft, describe
+
+MIN_SIZE = 32
+BUDGET_BAND = (0.96, 1.02)
+MIN_BUDGET = 8192
+"""Bits. A manifest takes about as many, so a tiny state gains nothing from being coarse."""
+MAX_TRIES = 8
+COARSENESS_RANGE = (2.0**-12, 8.0)
+ROW_STEP = 0.7
+"""Norms and biases are few and matter much, so their steps are finer."""
+MAX_STEP = 0.8
+"""Against a tile's own weights, so that one whose gradients are tiny for now still follows them roughly."""
+MAX_GROWTH = 16
+"""A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
+
+Probe = Callable[[dict[trees.Path, Any]], float]
+"""The loss of the state with these leaves replaced."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    bits: float
+    """For each weight that has changed."""
+    max_loss_rise: float
+    max_error: float
+    """Without a probe: the size of the error against that of the weights, both weighted."""
+    unbiased: bool
+    """Whether a restore makes up for the progress that quantizing loses, at the price of some noise."""
+
+
+GOALS = {
+    "resume": Goal(bits=1.28, max_loss_rise=0.007, max_error=0.08, unbiased=True),
+    "archive": Goal(bits=0.30, max_loss_rise=0.011, max_error=0.10, unbiased=False),
+}
+
+
+@dataclasses.dataclass
+class _Tile:
+    tensor: Tensor
+    piece: Piece
+    survey: Survey | None = None
+    record: bytes = b""
+    code: Code | None = None
+    step: float = 0.0
+    """At a coarseness of 1."""
+    sensitivity: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return boxes.size(self.piece.box)
+
+
+def encode(
+    tensors: list[Tensor], draft: Draft, goal: Goal, probe: Probe | None, coarseness: float | None
+) -> dict[str, float]:
+    """Adds the tensors to the draft, advances their references, and returns what was measured."""
+    tiles_of = {tensor: [_Tile(tensor, piece) for piece in tensor.plan] for tensor in tensors}
+    every = [tile for own in tiles_of.values() for tile in own]
+    surveyed = np.split(_collect(_survey, every, 5), np.cumsum([len(own) for own in tiles_of.values()]))
+    figures = dict(zip(tensors, surveyed, strict=False))
+    wild = {tensor for tensor in tensors if figures[tensor][:, 3].any()}
+    coded = [
+        tensor for tensor in tensors if tensor not in wild and _has_useful_reference(tensor, figures[tensor])
+    ]
+
+    measured: dict[str, float] = {}
+    if coded:
+        search = _Search([tile for tensor in coded for tile in tiles_of[tensor]], goal, probe)
+        measured = search.run(np.concatenate([figures[tensor] for tensor in coded]), coarseness)
+    for tensor, own in tiles_of.items():
+        if tensor in wild:
+            tensor.keep_exactly(draft)
+            for role, (path, moment) in tensor.moments.items():
+                draft.add_exact(path, moment, role)
+        else:
+            _store(tensor, own, draft, as_residual=bool(measured) and tensor in coded)
+    return measured
+
+
+class _Search:
+    def __init__(self, every: list[_Tile], goal: Goal, probe: Probe | None) -> None:
+        self._tiles, self._goal, self._probe = every, goal, probe
+
+    def run(self, figures: np.ndarray, coarseness: float | None) -> dict[str, float]:
+        """Leaves its code in each tile. The result is empty if no coarseness keeps to the bound."""
+        residual, weight, sensitivity, _, level_bits = figures.T
+        sizes = np.array([tile.size for tile in self._tiles])
+        sensitivity = self._share_out(sizes, residual, weight, sensitivity)
+        changed = residual > 0  # frozen weights must neither add to the budget nor hide the others' error
+        weight_energy = math.fsum(changed * weight * sensitivity**2) or 1.0
+
+        budget = max(self._goal.bits * sizes[changed].sum(), min(MIN_BUDGET, 8 * sizes[changed].sum()))
+        # A vector has a level for each entry, which can take more than the whole budget.
+        budget = max(budget - level_bits[changed].sum(), budget * 2 / 3)
+        coarseness, error = self._fit_budget(budget, changed, level_bits, coarseness)
+        measured = {"coarseness": coarseness}
+
+        true_loss = self._loss({}) if self._probe else math.nan
+        for _ in range(MAX_TRIES):
+            measured["error"] = math.sqrt(error / weight_energy)
+            excess = (measured["error"] / self._goal.max_error) ** 2
+            if 0 < abs(true_loss) < math.inf:
+                measured |= {"loss": true_loss, "restored_loss": self._loss(self._restored())}
+                excess = (measured["restored_loss"] - true_loss) / abs(true_loss) / self._goal.max_loss_rise
+            if excess <= 1 and all(map(math.isfinite, measured.values())):
+                return measured
+            coarseness *= min(0.95, max(0.3, 0.98 * excess**-0.35)) if 1 < excess < math.inf else 0.3
+            error = self._quantize(coarseness)[1].sum()
+        return {}
+
+    def _share_out(
+        self, sizes: np.ndarray, residual: np.ndarray, weight: np.ndarray, sensitivity: np.ndarray
+    ) -> np.ndarray:
+        """Sets each tile's step halfway, by ratio, between one weighted step for all and equal bits for all.
+
+        One step gives the least error now, but spends most bits on layers such as the output's, which a
+        resumed run mends quickly.
+        """
+        known = sensitivity > 0
+        sensitivity = np.where(known, sensitivity, np.median(sensitivity[known]) if known.any() else 1.0)
+        rms = sensitivity * np.sqrt(residual / sizes)
+        typical = np.average(rms, weights=sizes * (rms > 0)) if rms.any() else 0.0
+        steps = np.sqrt(rms * typical) / sensitivity
+        steps *= [ROW_STEP if tiles.matrix_shape(tile.piece.box)[0] == 1 else 1 for tile in self._tiles]
+        steps = np.minimum(steps, MAX_STEP * np.sqrt(np.maximum(weight, residual / MAX_GROWTH) / sizes))
+        for tile, step, own_sensitivity in zip(self._tiles, steps, sensitivity, strict=True):
+            tile.step, tile.sensitivity = step, own_sensitivity
+        return sensitivity
+
+    def _fit_budget(
+        self, budget: float, changed: np.ndarray, level_bits: np.ndarray, coarseness: float | None
+    ) -> tuple[float, float]:
+        """A secant search. It starts from the parent's coarseness, which usually still fits."""
+        count = sum(tile.size for tile, counts in zip(self._tiles, changed, strict=True) if counts) or 1
+        wanted, slope, before = budget / count, 1.0, None
+        octaves = math.log2(np.clip(coarseness or 1.6 * 2**-wanted, *COARSENESS_RANGE))
+        for tries_left in reversed(range(MAX_TRIES)):
+            bits, errors = self._quantize(2**octaves)
+            spent = (bits - level_bits)[changed].sum() / count
+            fits = BUDGET_BAND[0] * wanted <= spent <= BUDGET_BAND[1] * wanted
+            if fits or not tries_left or (before and before[1] == spent):
+                break
+            if before and octaves != before[0]:
+                slope = min(2, max(0.1, (before[1] - spent) / (octaves - before[0])))
+            before = octaves, spent
+            octaves += (spent - wanted * sum(BUDGET_BAND) / 2) / slope
+            octaves = float(np.clip(octaves, *np.log2(COARSENESS_RANGE)))
+        return 2**octaves, errors.sum()
+
+    def _quantize(self, coarseness: float) -> np.ndarray:
+        """The bits and the weighted squared error of each tile."""
+
+        def quantize(tile: _Tile) -> tuple[float, float]:
+            assert tile.survey is not None
+            operands = take(tile.tensor.weight, tile.piece), tile.tensor.reference[tile.piece]
+            tile.code, error = quantizer.quantize(
+                tile.survey, *operands, coarseness * tile.step, self._goal.unbiased
+            )
+            tile.record = tile.code.pack()
+            return 8 * len(tile.record), error * tile.sensitivity**2
+
+        return _collect(quantize, self._tiles, 2).T
+
+    def _restored(self) -> dict[trees.Path, Any]:
+        codes = {(tile.tensor, tile.piece): tile.code for tile in self._tiles}
+
+        def restore(tensor: Tensor) -> Any:
+            def part(piece: Piece) -> Any:
+                code = codes[tensor, piece]
+                assert code is not None
+                values = code.residual(restoring=True) + wide(tensor.reference[piece])
+                return pieces.narrow(values, tensor.weight.dtype).reshape(boxes.shape(piece.box))
+
+            return tensor.like_original({piece.box: values for piece, values in tensor.map(part).items()})
+
+        return {tensor.path: restore(tensor) for tensor in dict.fromkeys(tile.tensor for tile in self._tiles)}
+
+    def _loss(self, replaced: dict[trees.Path, Any]) -> float:
+        assert self._probe is not None
+        loss = self._probe(replaced)
+        return float(collectives.collect(np.array([loss if jax.process_index() == 0 else 0]))[0])
+
+
+def _collect(function: Callable[[_Tile], Sequence[float]], every: list[_Tile], width: int) -> np.ndarray:
+    """A row of figures for each tile, from the process that writes it."""
+    table = np.zeros((len(every), width))
+    held = {number: tile for number, tile in enumerate(every) if tile.piece.is_held}
+    for number, row in zip(held, pieces.in_threads(function, held.values()), strict=True):
+        if held[number].piece.is_local:
+            table[number] = row
+    return collectives.collect(table)
+
+
+def _survey(tile: _Tile) -> tuple[float, ...]:
+    operands = *tile.tensor.take(tile.piece), tile.tensor.reference.get(tile.piece)
+    tile.survey = quantizer.survey(tiles.matrix_shape(tile.piece.box), *operands)
+    return *tile.survey.energies, 8 * len(_pack_levels(tile.survey.grid.levels))
+
+
+def _has_useful_reference(tensor: Tensor, figures: np.ndarray) -> bool:
+    residual, weight = figures[:, :2].sum(0)
+    return tensor.has_reference and residual <= MAX_GROWTH * weight < math.inf
+
+
+def _store(tensor: Tensor, own: list[_Tile], draft: Draft, as_residual: bool) -> None:
+    """The weight and its second moment list the same records. The first moment is dropped."""
+    held = {tile.piece: tile for tile in own if tile.survey}
+
+    def finish(piece: Piece) -> bytes:
+        tile = held[piece]
+        code, tile.code = tile.code, None
+        if as_residual and code:
+            tensor.reference[piece] = _advance(tensor.reference[piece], code.residual(restoring=False))
+            return tile.record
+        assert tile.survey is not None
+        return _pack_levels(tile.survey.grid.levels)
+
+    locations = []
+    if as_residual or "second" in tensor.moments:
+        locations = draft.add_records(WEIGHTS, tensor.plan, tensor.map(finish), None, entry_bytes=0.25)
+    if as_residual:
+        stored = describe(tensor.weight, "weight")
+        draft.leaves[tensor.path] = dataclasses.replace(
+            stored, coding="tiled", pieces=locations, initial=tensor.initial
+        )
+    else:
+        tensor.keep_exactly(draft)
+    for role, (path, moment) in tensor.moments.items():
+        coding, listed = ("factored", locations) if role == "second" else ("dropped", [])
+        draft.leaves[path] = dataclasses.replace(describe(moment, role), coding=coding, pieces=listed)
+
+
+def _pack_levels(levels: Levels) -> bytes:
+    levels.write(writer := Writer())
+    return writer.finish()
+
+
+@kernel
+def _advance(_xp: Any, reference: Any, residual: Any) -> Any:
+    reference = wide(reference)
+    reference += residual  # in place on the host, or the heap would fragment
+    return reference

@@ -1,0 +1,1 @@
+"""The files of a checkpoint, and the storage that holds them."""

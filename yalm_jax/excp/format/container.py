@@ -1,0 +1,84 @@
+"""The one file layout: records, a JSON header, and a trailer that checks the header."""
+
+import hashlib
+import io
+import itertools
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from yalm_jax.excp.errors import CheckpointError, DamagedError
+from yalm_jax.excp.format import entropy, storage
+
+FORMAT_VERSION = 1
+MAGIC = b"ExCP"
+MAX_HEADER_BYTES = 1 << 28
+_TRAILER = struct.Struct("<I16sI4s")
+
+
+def pack(header: dict[str, Any], records: Iterable[bytes] = ()) -> bytes:
+    """A file's content."""
+    content, index = io.BytesIO(), []
+    for record in records:
+        index.append([content.write(record), zlib.crc32(record)])
+    text = json.dumps({**header, "records": index}, separators=(",", ":")).encode()
+    if len(text) > MAX_HEADER_BYTES:
+        raise CheckpointError(f"The state's description exceeds {MAX_HEADER_BYTES} bytes. Save it in parts.")
+    packed = entropy.compress(text, level=9)
+    content.write(packed + _TRAILER.pack(len(packed), _digest(packed, FORMAT_VERSION), FORMAT_VERSION, MAGIC))
+    return content.getvalue()
+
+
+@contextmanager
+def parsing(address: str) -> Iterator[None]:
+    """Reports whatever a malformed file provokes as damage to that file."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise DamagedError(address, f"is malformed: {error}") from None
+
+
+class Container:
+    """An opened file. The header is checked at once, and each record as it is read."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        length, digest, version, magic = _TRAILER.unpack(storage.read(address, slice(-_TRAILER.size, None)))
+        if magic != MAGIC or length > MAX_HEADER_BYTES:
+            raise DamagedError(address, "is cut short, or is not an ExCP file")
+        packed = storage.read(address, slice(-length - _TRAILER.size, None))[:length]
+        if _digest(packed, version) != digest:
+            raise DamagedError(address, "fails its checksum")
+        if version != FORMAT_VERSION:
+            raise CheckpointError(f"{address} has format version {version}. Upgrade yalm-jax to read it.")
+        self.checksum = digest.hex()
+        with parsing(address):
+            self.header: dict[str, Any] = json.loads(entropy.decompress(packed, MAX_HEADER_BYTES))
+            lengths = [natural(size) for size, _ in self.header["records"]]
+            self._offsets = [0, *itertools.accumulate(lengths)]
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def record(self, index: int) -> bytes:
+        with parsing(self.address):
+            content = storage.read(self.address, slice(self._offsets[index], self._offsets[index + 1]))
+        if zlib.crc32(content) != self.header["records"][index][1]:
+            raise DamagedError(self.address, "fails its checksum")
+        return content
+
+
+def natural(value: Any, limit: int = 1 << 48) -> int:
+    if type(value) is not int or not 0 <= value <= limit:
+        raise ValueError(f"{str(value)[:40]} is not a whole number from 0 to {limit}")
+    return value
+
+
+def _digest(packed_header: bytes, version: int) -> bytes:
+    # Covering the version tells a newer file from a damaged one.
+    return hashlib.sha256(packed_header + struct.pack("<I", version)).digest()[:16]

@@ -1,0 +1,45 @@
+"""Keeps a second writer out of a folder. Orbax would let it overwrite the first one's steps."""
+
+import contextlib
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+
+import jax
+
+from yalm_jax.excp.arrays import collectives
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format import storage
+
+LOCK_FILE = ".lock"
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def lock(directory: str | os.PathLike[str]) -> Iterator[None]:
+    """Holds a folder of checkpoints for this job, whose processes must all enter together.
+
+    The system frees the lock when its holder dies, however that happens.
+    """
+    address, taken = storage.absolute(directory), False
+    with contextlib.ExitStack() as stack:
+        if not storage.is_local(address):
+            log.warning("An object store has no locks. Never start two trainers on %s.", address)
+        elif jax.process_index() == 0:
+            os.makedirs(address, exist_ok=True)
+            file = stack.enter_context(open(f"{address}/{LOCK_FILE}", "a"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                taken = True
+            except OSError as error:
+                log.warning(
+                    "This file system has no locks (%s). Never start two trainers on %s.", error, address
+                )
+        if collectives.anywhere(taken):
+            raise CheckpointError(
+                f"Another process is already using {address}. Stop it, or use another folder."
+            )
+        yield

@@ -1,0 +1,1 @@
+"""What `yalm ckpt` does to a folder of checkpoints."""

@@ -1,0 +1,98 @@
+"""From a series of stock Orbax checkpoints to a chain."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from yalm_jax.excp.chain.chain import Chain
+from yalm_jax.excp.chain.retention import KeepAncestors
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format.steps import Step, find_steps, list_steps
+from yalm_jax.excp.handler import Save
+from yalm_jax.excp.tools.export import open_manager
+
+log = logging.getLogger(__name__)
+
+
+def compress(source: str, target: str, chain: Chain, item: str | None = None) -> Iterator[int]:
+    """Reads one stock step at a time, and yields its number once it is committed. It can be run again."""
+    if f"{target}/".startswith(f"{source}/"):
+        raise CheckpointError(f"The output must lie outside {source}, which is never changed.")
+    steps = find_steps(source)
+    if not steps:
+        raise CheckpointError(f"{source} holds no numbered steps. Give a CheckpointManager's directory.")
+    names = {number: _stock_item(step, item) for number, step in steps.items()}
+    left_out = {
+        other for n, step in steps.items() if names[n] for other in step.all_items() if other != names[n]
+    }
+    if left_out:
+        log.warning(
+            "These items are not copied, and stay only in the source: %s.", ", ".join(sorted(left_out))
+        )
+
+    def origin(number: int) -> dict[str, str]:
+        return {"compressed_from": _fingerprint(steps[number], names[number])}
+
+    done = [number for number, step in list_steps(target).items() if step.is_committed()]
+    for number, expected in zip(done, [*steps, None], strict=False):
+        if number != expected or _origin_of(target, number) != origin(number):
+            raise CheckpointError(
+                f"{target} already holds a step {number} from elsewhere. Choose an empty folder."
+            )
+
+    with open_manager(target, preservation_policy=KeepAncestors(chain)) as manager:
+        for number in list(steps)[len(done) :]:
+            state = _read_stock(epath.Path(steps[number].directory, names[number]))
+            args = ocp.args.Composite(**{names[number] or "default": Save(state, chain)})
+            manager.save(number, args=args, force=True, custom_metadata=origin(number))
+            manager.wait_until_finished()
+            yield number
+
+
+def _origin_of(target: str, number: int) -> Any:
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        return checkpointer.metadata(epath.Path(target, str(number))).custom_metadata
+
+
+def _stock_item(step: Step, item: str | None) -> str:
+    """Empty for a step that a bare checkpointer saved."""
+    if item is None and step.has("_METADATA"):
+        return ""
+    names = [name for name in step.all_items() if step.has(f"{name}/_METADATA")]
+    chosen = [name for name in names if item in (None, name)]
+    if len(chosen) != 1:
+        advice = (
+            f"Choose one of {', '.join(names)} with --item." if names else "Is it a stock Orbax checkpoint?"
+        )
+        raise CheckpointError(f"Cannot tell which pytree of {step.directory} to compress. {advice}")
+    return chosen[0]
+
+
+def _fingerprint(step: Step, item: str) -> str:
+    """Orbax's own metadata has the times of the save, to the nanosecond."""
+    metadata = epath.Path(step.directory, "_CHECKPOINT_METADATA")
+    identity = metadata.read_bytes() if metadata.exists() else step.directory.encode()
+    return hashlib.sha256(identity + item.encode()).hexdigest()[:16]
+
+
+def _read_stock(directory: epath.Path) -> Any:
+    """Onto one CPU, whatever mesh it was saved from."""
+    cpu = jax.device_put(0, jax.devices("cpu")[0]).sharding
+
+    def placement(metadata: Any) -> ocp.RestoreArgs:
+        is_jax = getattr(metadata, "sharding", None) is not None
+        return ocp.ArrayRestoreArgs(sharding=cpu) if is_jax else ocp.RestoreArgs()
+
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            tree = checkpointer.metadata(directory).item_metadata.tree
+            return checkpointer.restore(
+                directory, args=ocp.args.PyTreeRestore(restore_args=jax.tree.map(placement, tree))
+            )
+    except Exception as error:  # Orbax and TensorStore raise many types, the bare Exception among them
+        raise CheckpointError(f"Orbax cannot read {directory}: {str(error)[:300]}") from None

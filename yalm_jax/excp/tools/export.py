@@ -1,0 +1,79 @@
+"""From a chain to stock Orbax or safetensors."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import safetensors.numpy
+
+from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import restore_checkpoint
+from yalm_jax.excp.chain.verify import explained
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format import storage
+
+
+def follow(directories: Sequence[str]) -> Iterator[Checkpoint]:
+    """Given in order, each checkpoint is decoded from the one before."""
+    shortcut: tuple[str, dict[trees.Path, np.ndarray]] = ("", {})
+    for directory in directories:
+        with explained(directory):
+            checkpoint = Checkpoint(directory)
+            checkpoint.shortcut = shortcut
+            yield checkpoint
+            if directory != directories[-1]:
+                weights = [
+                    path for path, leaf in checkpoint.manifest.arrays().items() if leaf.role == "weight"
+                ]
+                shortcut = checkpoint.manifest.id, {path: checkpoint.reference(path) for path in weights}
+
+
+def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
+    """Each checkpoint's state and kind."""
+    for checkpoint in follow(list(directories)):
+        with explained(checkpoint.directory), jax.default_device(jax.devices("cpu")[0]):
+            state = restore_checkpoint(checkpoint, None, weights_only)
+        yield state, checkpoint.manifest.kind
+
+
+def open_manager(directory: str, **options: Any) -> ocp.CheckpointManager:
+    if not storage.is_local(directory):  # an object store cannot rename atomically
+        options["temporary_path_class"] = ocp.path.atomicity.CommitFileTemporaryPath
+    return ocp.CheckpointManager(directory, options=ocp.CheckpointManagerOptions(**options))
+
+
+def write_stock(manager: ocp.CheckpointManager, step: int, state: Any) -> None:
+    # StandardSave refuses strings, and the like of them.
+    plain = all(not isinstance(leaf, str | np.generic) for leaf in jax.tree.leaves(state))
+    try:
+        manager.save(step, args=(ocp.args.StandardSave if plain else ocp.args.PyTreeSave)(state), force=True)
+        manager.wait_until_finished()
+    except (ValueError, TypeError, OverflowError) as error:
+        raise CheckpointError(
+            f"Stock Orbax cannot store step {step}: {str(error)[:300]} "
+            "Try --weights-only or --format safetensors."
+        ) from None
+
+
+def write_safetensors(file: Path, state: Any) -> None:
+    """Arrays are named by their paths. Python values go into the metadata, as JSON."""
+    arrays, metadata = {}, {}
+    for path, leaf in trees.flatten(state).leaves.items():
+        if trees.is_array(leaf):
+            array = jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
+            arrays[trees.show(path)] = np.asarray(array, order="C")
+        else:
+            metadata[trees.show(path)] = json.dumps(leaf, default=bytes.hex)
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        safetensors.numpy.save_file(arrays, partial, metadata)
+        partial.replace(file)
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"Cannot write {file}: {error}. Export to Orbax instead.") from None
+    finally:
+        partial.unlink(missing_ok=True)

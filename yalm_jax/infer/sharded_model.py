@@ -1,0 +1,100 @@
+"""A saved model's weights on a mesh, laid out for the forward pass alone."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from yalm_jax.data.tokenizer import Tokenizer
+from yalm_jax.errors import UserError, require
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.precision import DTYPES, Compute
+from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
+from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.parallel.compiler import compiler_options
+from yalm_jax.parallel.layout import Layout
+from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
+from yalm_jax.run.model_source import ModelSource, Weights, choose_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class ShardedModel:
+    """Each layer is an array of its own, so that a matmul reads it in place. `fill` brings the weights."""
+
+    params: Params
+    step: int
+    kind: str
+
+    def __init__(
+        self, saved: ModelSource, precision: Any, mesh: Mapping[str, int] | None, vocab_file: Any
+    ) -> None:
+        layout = Layout(_local_mesh(mesh or {}))
+        if precision == "auto":  # most CPUs only emulate bf16
+            precision = "fp32" if layout.mesh.devices.flat[0].platform == "cpu" else "bf16"
+        require(
+            precision in DTYPES, f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}."
+        )
+        config = dataclasses.replace(saved.config, attention="xla", scan=False, remat="none", dropout=0.0)
+        require_divisible_model(layout, config)
+        self.saved, self.layout, self.model = saved, layout, YaLM(config, Compute(layout, precision))
+        self.tokenizer = choose_tokenizer(saved, vocab_file)
+        needed = (
+            sum(
+                math.prod(layout.sharding(spec.axes).shard_shape(layout.padded(spec.shape, spec.axes)))
+                for spec in jax.tree.leaves(model_specs(config))
+            )
+            * np.dtype(self.model.compute.dtype).itemsize
+        )
+        require(
+            needed <= (room := device_memory(layout.mesh, host_share=1)),
+            f"The weights take {needed / 2**30:.1f} GiB of a device that has {room / 2**30:.1f}. "
+            "Spread them, as with --mesh tensor=8" + ", or use --precision bf16." * (precision == "fp32"),
+        )
+
+    def fill(self, weights: Weights) -> None:
+        self.params = {}  # there may be no room for two
+        layout, dtype = self.layout, self.model.compute.dtype
+
+        def place(path: Any, spec: ParamSpec) -> Any:
+            shape, axes = layout.padded(spec.shape, spec.axes)[spec.stacked :], spec.axes[spec.stacked :]
+            arrays = []
+            for part in weights.parts(tensor_name(path), spec):
+                padded = np.zeros(shape, dtype if spec.is_matrix else np.float32)
+                padded[tuple(map(slice, part.shape))] = part
+                arrays.append(jax.block_until_ready(jax.device_put(padded, layout.sharding(axes))))
+            return arrays if spec.stacked else arrays[0]
+
+        self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
+        self.step, self.kind = weights.step, weights.kind
+        log.info("Loaded step %d of %s (%s).", weights.step, self.saved.address, weights.kind)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{self.saved.address} has no tokenizer. Give one with --vocab-file.")
+        return self.tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """With the id that begins a document."""
+        tokenizer = self.require_tokenizer()
+        return [tokenizer.bos, *tokenizer.encode([text])[0].tolist()]
+
+    def batch_rows(self, rows: int) -> int:
+        """The nearest number above that divides over the mesh."""
+        return rows + -rows % self.layout.ways("batch")
+
+
+def _local_mesh(sizes: Mapping[str, int]) -> jax.sharding.Mesh:
+    unknown = ", ".join(sorted(map(str, sizes.keys() - set(MESH_AXES))))
+    require(not unknown, f"The mesh has no axis {unknown}. Its axes are {', '.join(MESH_AXES)}.")
+    config, devices = MeshConfig(**{"fsdp": 1, **sizes}), jax.local_devices()
+    return build_mesh(
+        config, devices if REMAINING in sizes.values() else devices[: math.prod(sizes.values())]
+    )

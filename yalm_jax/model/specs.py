@@ -1,0 +1,28 @@
+"""The shape and the logical axes of each parameter, known without making any."""
+
+import functools
+
+import jax
+
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.precision import Compute
+from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.parallel.layout import Layout
+
+tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
+
+
+@functools.lru_cache(8)
+def model_specs(config: ModelConfig) -> Params:
+    return YaLM(config, Compute(Layout(None))).specs()
+
+
+def named_specs(config: ModelConfig) -> dict[str, ParamSpec]:
+    return {tensor_name(path): spec for path, spec in jax.tree.leaves_with_path(model_specs(config))}
+
+
+def require_divisible_model(layout: Layout, config: ModelConfig) -> None:
+    layout.require_divisible_heads(config.heads)
+    for name, spec in named_specs(config).items():
+        layout.require_divisible(f"The model's {name}", spec.shape, spec.axes)

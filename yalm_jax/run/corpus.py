@@ -1,0 +1,93 @@
+"""Finds a run's data, and settles the vocabulary size that follows from it."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from yalm_jax.config.schema import Config, DataConfig
+from yalm_jax.data.corpus import Corpus, Source, open_store
+from yalm_jax.data.prepare.stdlib import stdlib_documents
+from yalm_jax.data.prepare.store_writer import store_texts
+from yalm_jax.data.prepare.vocabulary import train_tokenizer
+from yalm_jax.data.store import TokenStore
+from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, open_tokenizer
+from yalm_jax.errors import require
+from yalm_jax.excp.format.storage import absolute
+from yalm_jax.paths import folder_at
+
+VOCAB_MULTIPLE = 128
+STDLIB_VALIDATION_SHARE = 0.03
+MAX_SCANNED_TOKENS = 1 << 30
+
+log = logging.getLogger(__name__)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """The run folder records them, and is later read from other directories."""
+
+    def resolve(path: Any) -> Any:
+        return path and absolute(folder_at(path))
+
+    data = config.data
+    sources = tuple(dataclasses.replace(one, path=resolve(one.path), name=one.label) for one in data.sources)
+    is_file = data.tokenizer and folder_at(data.tokenizer).exists()
+    tokenizer = resolve(data.tokenizer) if is_file else data.tokenizer
+    return dataclasses.replace(
+        config, data=dataclasses.replace(data, path=resolve(data.path), sources=sources, tokenizer=tokenizer)
+    )
+
+
+def find_corpus(data: DataConfig) -> Corpus | None:
+    """None if the run is to make its own from the standard library."""
+    if not data.all_sources:
+        require(
+            data.stdlib_chars,
+            "data.path is not set. Make a token store with `yalm prepare`, and pass data.path=DIR.",
+        )
+        return None
+    sources = [Source(one.label, one.weight, open_store(one.path)) for one in data.all_sources]
+    return Corpus(sources, open_tokenizer(data.tokenizer) if data.tokenizer else None)
+
+
+def with_vocabulary(config: Config, corpus: Corpus | None) -> Config:
+    given = config.model.vocab_size
+    if corpus and isinstance(corpus.tokenizer, UnknownTokenizer):
+        corpus.tokenizer.vocab_size = given or _largest_id(corpus) + 1  # every read is checked against it
+    needed = corpus.tokenizer.vocab_size if corpus else config.data.stdlib_vocab or ByteTokenizer.vocab_size
+    size = given or math.ceil(needed / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+    require(
+        size >= needed,
+        f"The data's tokenizer has {needed} ids, so some lie outside the vocabulary of "
+        f"model.vocab_size={size}. Raise it, or set it to 0 to follow the tokenizer.",
+    )
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+
+
+def with_known_vocabulary(config: Config) -> Config:
+    """For a plan, which opens the data only if nothing else gives the size."""
+    if config.model.vocab_size:
+        return config
+    require(
+        config.data.all_sources or config.data.stdlib_chars,
+        "The vocabulary's size is unknown. Set model.vocab_size, or data.path.",
+    )
+    return with_vocabulary(config, find_corpus(config.data))
+
+
+def stdlib_corpus(data: DataConfig, run_dir: Path) -> Corpus:
+    if not (folder := run_dir / data.stdlib_folder).exists():
+        log.info("Tokenizing the source of the Python standard library.")
+        documents = stdlib_documents(data.stdlib_chars)
+        tokenizer = train_tokenizer(documents, data.stdlib_vocab) if data.stdlib_vocab else ByteTokenizer()
+        store_texts(documents, tokenizer, folder, STDLIB_VALIDATION_SHARE)
+    return Corpus([Source("stdlib", 1, TokenStore(folder))])
+
+
+def _largest_id(corpus: Corpus) -> int:
+    require(
+        sum(source.store.summaries["train"].tokens for source in corpus.sources) <= MAX_SCANNED_TOKENS,
+        "Megatron's files do not record their vocabulary. Set data.tokenizer, or model.vocab_size.",
+    )
+    return max(source.store.max_id for source in corpus.sources)

@@ -1,0 +1,90 @@
+"""What rollbacks have decided. It is kept beside the checkpoints, so that going back does not undo it."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.errors import UserError, require
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 24
+MAX_POSITION = 1 << 62
+
+
+@dataclasses.dataclass
+class Ledger:
+    version: int = FORMAT_VERSION
+    skips: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """Ranges of positions in the token stream, in order and apart, each without its end."""
+    lr_factor: float = 1.0
+    rollbacks: int = 0
+    tries: int = 0
+    """Rollbacks from the present trouble."""
+    trouble_step: int = 0
+    target: int = 0
+    """The step of the last rollback."""
+    pending: bool = False
+    """Whether later steps may still lie in the folder."""
+    decision: dict[str, Any] | None = None
+    """The guard's evidence and its `skip_until`, until the rollback has restored a step."""
+
+    def skip(self, start: int, stop: int) -> None:
+        touching = [(a, b) for a, b in self.skips if a <= stop and start <= b]
+        merged = min([start, *(a for a, _ in touching)]), max([stop, *(b for _, b in touching)])
+        self.skips = sorted([merged, *(skip for skip in self.skips if skip not in touching)])
+
+    def place(self, position: int, shapes: Iterable[Shape], window: int) -> Iterator[tuple[int, Shape]]:
+        """Where each of these batches begins: on a window's edge, and clear of every skipped range."""
+        for shape in shapes:
+            for start, stop in self.skips:
+                if start < position + shape.tokens and position < stop:
+                    position = stop + -stop % window
+            yield position, shape
+            position += shape.tokens
+
+    def after(self, position: int, stretches: Iterable[tuple[Shape, int]], window: int) -> int:
+        """Where `place` has come to after so many batches of each shape, without going through them."""
+        for shape, count in stretches:
+            while count:
+                ((position, _),) = self.place(position, [shape], window)
+                clear = min(
+                    ((start - position) // shape.tokens for start, _ in self.skips if start > position),
+                    default=count,
+                )
+                position, count = position + min(clear, count) * shape.tokens, count - min(clear, count)
+        return position
+
+    def dump(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
+
+
+def read_ledger(file: Path) -> Ledger:
+    if not file.exists():
+        return Ledger()
+    damaged = UserError(f"{file} is damaged. Mend it from the rollback events in events.jsonl.")
+    if file.stat().st_size > MAX_BYTES:
+        raise damaged
+    try:
+        values = json.loads(file.read_bytes())
+        version = values["version"]
+        stored = Ledger(**values) if version == FORMAT_VERSION else Ledger()
+        ledger = dataclasses.replace(stored, skips=[])
+        counters = [ledger.rollbacks, ledger.tries, ledger.trouble_step, ledger.target]
+        counters += [ledger.decision["skip_until"]] if ledger.decision else []
+        for start, stop in stored.skips:
+            counters += [start, stop - start]
+            ledger.skip(start, stop)
+        sound = (
+            all(type(n) is int and 0 <= n < MAX_POSITION for n in counters)
+            and 0 < ledger.lr_factor < math.inf
+        )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise damaged from None
+    require(version == FORMAT_VERSION, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
+    if not sound or type(ledger.pending) is not bool:
+        raise damaged
+    return ledger

@@ -1,0 +1,164 @@
+"""The weights that a run folder or a model folder holds, read a part at a time."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import assemble, require_match
+from yalm_jax.excp.chain.verify import explained
+from yalm_jax.excp.errors import DamagedError
+from yalm_jax.excp.tools.export import follow
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.specs import named_specs, tensor_name
+from yalm_jax.model.transformer import Params
+from yalm_jax.paths import folder_at
+from yalm_jax.run.checkpoints import CHAIN, EXACT
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
+
+READ_ENTRIES = 1 << 26
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    step: int
+    kind: str
+    """exact, key or delta."""
+    read: Callable[[str, boxes.Box], np.ndarray]
+
+    def parts(self, name: str, spec: ParamSpec) -> Iterator[np.ndarray]:
+        """Each layer of a stack, or else the whole tensor."""
+        whole = boxes.whole(spec.shape)
+        if not spec.stacked:
+            yield self.read(name, whole)
+            return
+        layers, at_once = spec.shape[0], max(1, READ_ENTRIES // math.prod(spec.shape[1:]))
+        for first in range(0, layers, at_once):
+            yield from self.read(name, ((first, min(first + at_once, layers)), *whole[1:]))
+
+    def restore(self, target: Params) -> Params:
+        """Each process reads only its own shards."""
+
+        def one(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            name = tensor_name(path)
+            return assemble(leaf.shape, leaf.sharding, lambda box: self.read(name, box).astype(leaf.dtype))
+
+        return jax.tree.map_with_path(one, target)
+
+
+class ModelSource:
+    """A model folder counts as a run whose only step is 0."""
+
+    def __init__(self, address: str | os.PathLike[str]) -> None:
+        root = folder_at(address)
+        self.address, self._imported, self._steps = str(root), None, {}
+        require(root.is_dir(), f"{root} is not a folder. Give a run folder, or one from `yalm import-yalm`.")
+        if (root / DESCRIPTION).exists():
+            self._imported = ModelFolder(root)
+            self.config, self.seq_len = self._imported.config, self._imported.seq_len
+            self.masks_documents, self.data_path = False, None
+            self.tokenizer: Tokenizer | None = find_tokenizer(root)
+            return
+        require(
+            not (root / IMPORT_RECORD).exists(),
+            f"The import into {root} was not finished. The same `yalm import-yalm` command resumes it.",
+        )
+        require(
+            not any(root.glob("layer_*.pt")),
+            f"{root} is Yandex's release. Convert it with `yalm import-yalm`.",
+        )
+        folder = RunFolder(address)
+        run = folder.read_config()
+        self.config, self.seq_len, self.masks_documents = run.model, run.seq_len, run.data.mask_documents
+        self.data_path = (
+            None if run.data.sources else run.data.path or str(folder.path / run.data.stdlib_folder)
+        )
+        tokenizer, ledger = find_tokenizer(folder.path), folder.read_ledger()
+        self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
+        self._steps = {
+            n: step for n, step in folder.steps().items() if not ledger.pending or n <= ledger.target
+        }
+        require(self._steps, f"{self.address} has no checkpoint yet.")
+
+    @property
+    def steps(self) -> list[int]:
+        return list(self._steps) or [0]
+
+    def choose(self, step: int | None) -> int:
+        """By default the newest."""
+        require(
+            step is None or step in self.steps,
+            f"{self.address} has no step {step}. "
+            + ("Leave the step out." if self._imported else "`yalm ckpt ls` lists those that it has."),
+        )
+        return self.steps[-1] if step is None else step
+
+    def choose_several(self, steps: Sequence[int] | str | None) -> list[int]:
+        """Some steps, "all", or by default the newest."""
+        if isinstance(steps, str):
+            require(steps == "all", f'steps must be a list of steps or "all", not {steps!r}.')
+            return self.steps
+        return sorted(set(map(self.choose, steps))) if steps else [self.choose(None)]
+
+    def weights(self, step: int | None) -> Weights:
+        """From the exact tier, where the step has one."""
+        number = self.choose(step)
+        if self._imported:
+            return Weights(0, "exact", self._imported.read)
+        directory = f"{self._steps[number].directory}/{EXACT if self._steps[number].has(EXACT) else CHAIN}"
+        with _explained(directory):
+            return self._of_checkpoint(number, Checkpoint(directory))
+
+    def walk(self, steps: Sequence[int]) -> Iterator[Weights]:
+        """Steps in rising order. Each is decoded from the one before, so the chain is read once."""
+        if len(steps) == 1:
+            yield self.weights(steps[0])
+            return
+        chain = follow([f"{self._steps[step].directory}/{CHAIN}" for step in steps])
+        for step, link in zip(steps, chain, strict=True):
+            yield self.weights(step) if self._steps[step].has(EXACT) else self._of_checkpoint(step, link)
+
+    def _of_checkpoint(self, step: int, checkpoint: Checkpoint) -> Weights:
+        for name, spec in named_specs(self.config).items():
+            require_match(
+                checkpoint, ("params", *name.split("/")), jax.ShapeDtypeStruct(spec.shape, "float32")
+            )
+
+        def read(name: str, box: boxes.Box) -> np.ndarray:
+            with _explained(checkpoint.directory):
+                return checkpoint.read(("params", *name.split("/")), box)
+
+        return Weights(step, checkpoint.manifest.kind, read)
+
+
+@contextlib.contextmanager
+def _explained(directory: str) -> Iterator[None]:
+    try:
+        with explained(directory):
+            yield
+    except DamagedError as error:
+        if not directory.endswith(EXACT):
+            raise
+        raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
+
+
+def choose_tokenizer(saved: ModelSource, vocab_file: Any) -> Tokenizer | None:
+    if vocab_file is None:
+        return saved.tokenizer
+    tokenizer = open_tokenizer(str(vocab_file))
+    require_fits(tokenizer, saved.config.vocab_size, str(vocab_file))
+    require(
+        saved.tokenizer is None or saved.tokenizer.content == tokenizer.content,
+        f"{vocab_file} is not the tokenizer that {saved.address} has. Leave --vocab-file out.",
+    )
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Where a run's metrics and profiles go."""

@@ -1,0 +1,94 @@
+"""Lays rows out as micro-batches on the devices, ahead of the step that needs them."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.data.stream import TokenStream, number_documents
+from yalm_jax.parallel.layout import Layout
+
+BATCH_AXES = (None, "batch", "sequence")
+PREFETCH = 2
+
+
+class Batch(NamedTuple):
+    """Each is [micro-batches, rows, length]. Rows that only fill up the last micro-batch are not live."""
+
+    inputs: Any
+    targets: Any
+    live: Any
+    documents: Any = None
+    """Each token's document, counted within its row, if documents are masked."""
+
+
+class Batcher:
+    """A device takes `micro_tokens` at a time. With `end_of_document`, documents are kept apart."""
+
+    def __init__(self, layout: Layout, micro_tokens: int, end_of_document: int | None = None) -> None:
+        self._ways, self._micro_tokens, self._end = layout.ways("batch"), micro_tokens, end_of_document
+        self._sharding = layout.sharding(BATCH_AXES)
+
+    def dimensions(self, shape: Shape) -> tuple[int, int, int]:
+        device_rows = math.ceil(shape.batch_size / self._ways)
+        count = math.ceil(device_rows / max(1, self._micro_tokens // shape.seq_len))
+        return count, math.ceil(device_rows / count) * self._ways, shape.seq_len
+
+    def abstract(self, shape: Shape) -> Batch:
+        array = functools.partial(jax.ShapeDtypeStruct, self.dimensions(shape), sharding=self._sharding)
+        return Batch(
+            array("int32"), array("int32"), array("bool"), None if self._end is None else array("int32")
+        )
+
+    def place(self, inputs: np.ndarray, targets: np.ndarray, live: np.ndarray | None = None) -> Batch:
+        arrays = inputs, targets, np.ones(inputs.shape, bool) if live is None else live
+        return self._build(Shape(*inputs.shape), lambda rows: [array[rows] for array in arrays])
+
+    def prefetch(
+        self, stream: TokenStream, batches: Iterable[tuple[int, Shape]]
+    ) -> Iterator[tuple[int, Shape, Batch]]:
+        """Adds its batch to each position and shape."""
+
+        def load(position: int, shape: Shape) -> tuple[int, Shape, Batch]:
+            def read(rows: np.ndarray) -> list[np.ndarray]:
+                runs, length = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1), shape.seq_len
+                parts = [stream.read(position + int(run[0]) * length, len(run), length) for run in runs]
+                inputs, targets = np.concatenate(parts, axis=1)
+                return [inputs, targets, np.ones(inputs.shape, bool)]
+
+            return position, shape, self._build(shape, read)
+
+        with ThreadPoolExecutor(1, "batches") as pool:
+            ahead: collections.deque[Future[tuple[int, Shape, Batch]]] = collections.deque()
+            for position, shape in batches:
+                ahead.append(pool.submit(load, position, shape))
+                if len(ahead) > PREFETCH:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+    def _build(self, shape: Shape, read: Callable[[np.ndarray], list[np.ndarray]]) -> Batch:
+        """Reads only the rows that this process's devices take."""
+        count, rows, _ = dimensions = self.dimensions(shape)
+        wanted = np.zeros((count, rows), bool)
+        for index in self._sharding.addressable_devices_indices_map(dimensions).values():
+            wanted[(index or ())[:2]] = True
+        numbers = np.flatnonzero(wanted.reshape(-1)[: shape.batch_size])
+        own = Batch(*read(numbers))
+        if self._end is not None:
+            own = Batch(own.inputs, own.targets, *number_documents(own.inputs, own.live, self._end))
+
+        def distribute(values: np.ndarray) -> jax.Array:
+            whole = np.zeros((count * rows, shape.seq_len), values.dtype)
+            whole[numbers] = values
+            return jax.make_array_from_callback(
+                dimensions, self._sharding, whole.reshape(dimensions).__getitem__
+            )
+
+        return jax.tree.map(distribute, own)

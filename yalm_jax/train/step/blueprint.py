@@ -1,0 +1,72 @@
+"""A configuration laid out on a mesh. It needs no devices, so the planner shares it with the trainer."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from yalm_jax.config.schema import Config
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.precision import DTYPES, Compute
+from yalm_jax.model.specs import model_specs, require_divisible_model
+from yalm_jax.model.transformer import YaLM
+from yalm_jax.parallel.layout import Layout
+from yalm_jax.train.step.batches import Batcher
+
+
+class Sizes(NamedTuple):
+    """A tensor's entries on one device: of the master, of the working copy, and of that once gathered."""
+
+    stored: int
+    working: int
+    gathered: int
+
+
+class Blueprint:
+    """Building it checks that the model and its batches divide over the mesh."""
+
+    def __init__(self, config: Config, mesh: Any, end_of_document: int = 0) -> None:
+        self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
+        # Given unrolled layers, XLA keeps all their gathered weights at once.
+        self.gathers_layers = any(
+            spec.stacked and spec.is_matrix and self.layout.is_gathered(spec.axes)
+            for spec in jax.tree.leaves(self.specs)
+        )
+        model = dataclasses.replace(config.model, scan=config.model.scan or self.gathers_layers)
+        self.config = dataclasses.replace(config, model=model)
+        self.shapes = [*config.stages().shapes(1, config.steps), config.stages().final]
+        require_divisible_model(self.layout, config.model)
+        for shape in self.shapes:
+            what = f"A batch with batch_size={shape.batch_size} and seq_len={shape.seq_len}"
+            self.layout.require_divisible(what, shape, ("batch", "stream"))
+
+        self.narrow_bytes = np.dtype(DTYPES[config.precision]).itemsize
+        self.device_rows = config.batch_size // self.layout.ways("batch")
+        limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
+        end = end_of_document if config.data.mask_documents else None
+        self.batcher = Batcher(self.layout, limit * config.seq_len, end)
+        self.micro_batches, rows, _ = self.batcher.dimensions(config.stages().final)
+        self.micro_batch = rows // self.layout.ways("batch")
+
+    @functools.cached_property
+    def model(self) -> YaLM:
+        config = self.config
+        return YaLM(config.model, Compute(self.layout, config.precision, config.thermometers.stride))
+
+    def sizes(self, spec: ParamSpec) -> Sizes:
+        return _sizes(self.layout, spec)
+
+
+@functools.lru_cache(1024)
+def _sizes(layout: Layout, spec: ParamSpec) -> Sizes:
+    padded = layout.padded(spec.shape, spec.axes)
+    return Sizes(
+        math.prod(layout.stored(spec.shape, spec.axes).shard_shape(spec.shape)),
+        *(
+            math.prod(sharding(spec.axes).shard_shape(padded))
+            for sharding in (layout.sharding, layout.gathered)
+        ),
+    )
