@@ -1,4 +1,3 @@
-import logging
 import types
 
 import jax
@@ -8,6 +7,7 @@ import pytest
 from yalm_jax.errors import UserError
 from yalm_jax.parallel import compiler
 from yalm_jax.parallel.cluster import Flags, initialization
+from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "9"}
@@ -88,5 +88,30 @@ def test_a_stale_option_is_dropped_and_a_users_own_is_left_alone(monkeypatch, ca
     monkeypatch.setitem(compiler.OPTIONS, "cpu", ours)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), "one")
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_prefer_vector_width=128")
-    with caplog.at_level(logging.INFO):
+    for _ in range(2):
         assert compiler.compiler_options(mesh) == {"xla_cpu_enable_fast_math": False}
+    (warning,) = caplog.messages
+    assert "refuses the option xla_no_such_option" in warning
+
+
+def test_this_xla_knows_every_gpu_option():
+    tables = compiler.OPTIONS, compiler.SHARDED_OPTIONS, compiler.PROFILING_OPTIONS
+    options = {name: value for table in tables for name, value in table["gpu"].items()}
+    assert jax.jit(jax.lax.neg).lower(1.0).compile(options)(1.0) == -1
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [
+        ("NVIDIA B200", 2250),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA H800", 989),
+        ("NVIDIA H20", 148),
+        ("NVIDIA H200", 989),
+        ("NVIDIA A800-SXM4-80GB", 312),
+        ("TPU7x", 1153.5),
+    ],
+)
+def test_peaks_of_chips_with_similar_names(kind, tflops):
+    assert peak_flops(kind) == tflops * 1e12

@@ -48,11 +48,11 @@ def train(
     from yalm_jax.train.launch import open_run
 
     loaded = load_config(config, overrides or [])
-    use_compilation_cache()
     split_cpu(loaded.cpu_devices)
     rank = cluster.join(cluster.Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
     if rank:
         logging.getLogger("yalm_jax").setLevel(logging.ERROR)
+    use_compilation_cache()
     with _leaving_at_once(rank), open_run(loaded) as run:
         with training_progress(run.progress.step, run.config.last_step, hidden=bool(rank)) as show:
             run.train(show)

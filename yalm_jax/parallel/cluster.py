@@ -17,6 +17,8 @@ GPU_FILES = "/dev/nvidia[0-9]*"
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
+    """The command-line flags that describe a job of several processes."""
+
     coordinator: str | None = None
     processes: int | None = None
     process_id: int | None = None
@@ -25,7 +27,7 @@ class Flags:
 
 
 def join(flags: Flags) -> int | None:
-    """This process's number in its job, or None if it is alone."""
+    """Waits for the job's other processes, and returns this one's index, or None if it is alone."""
     arguments = initialization(flags, os.environ)
     if arguments is None:
         return None

@@ -1,15 +1,20 @@
 """XLA's options, and its cache of compiled programs."""
 
+import contextlib
 import functools
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-Options = dict[str, Any]
+OptionValue = bool | int | str
+Options = dict[str, OptionValue]
 
 OPTIONS: dict[str, Options] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},
@@ -25,6 +30,9 @@ SHARDED_OPTIONS: dict[str, Options] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         # Merged, a layer's gradients would all wait for the last, with no matmul left to hide them.
         "xla_gpu_reduce_scatter_combine_threshold_bytes": 1 << 16,
+        # By default a hung collective waits for ever. This aborts the process, and the launcher requeues it.
+        # (XLA reads xla_gpu_nccl_termination_timeout_seconds from XLA_FLAGS only.)
+        "xla_gpu_execution_terminate_timeout": "30m",
     },
     "tpu": {
         "xla_enable_async_all_gather": True,
@@ -45,21 +53,27 @@ log = logging.getLogger(__name__)
 
 
 def compiler_options(mesh: Mesh, profiling: bool = False) -> Options:
-    """Ours, less those that the user has set and those that this XLA does not know.
+    """The options to compile a step with, less those that the user has set and those that XLA refuses.
 
-    They go to the compiler, which raises on a stale one. In XLA_FLAGS it would abort the process.
+    They are passed to each compilation, which raises on an unknown one. In XLA_FLAGS it would abort.
     """
-    device = mesh.devices.flat[0]
-    tables = [OPTIONS] + [SHARDED_OPTIONS] * (mesh.size > 1) + [PROFILING_OPTIONS] * profiling
-    wanted = {name: value for table in tables for name, value in table.get(device.platform, {}).items()}
-    words = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
-    users = {word.lstrip("-").partition("=")[0] for word in words}
-    ours = [(name, value) for name, value in wanted.items() if not users & {name, f"no{name}"}]
-    return dict(ours if _are_known(mesh, *ours) else [option for option in ours if _are_known(mesh, option)])
+    platform = mesh.devices.flat[0].platform
+    wanted = dict(OPTIONS.get(platform, {}))
+    if mesh.size > 1:
+        wanted |= SHARDED_OPTIONS.get(platform, {})
+    if profiling:
+        wanted |= PROFILING_OPTIONS.get(platform, {})
+    flags = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
+    set_by_user = {flag.lstrip("-").partition("=")[0] for flag in flags}
+    ours = tuple((name, value) for name, value in wanted.items() if not set_by_user & {name, f"no{name}"})
+    return dict(_accepted(mesh, ours))
 
 
 def use_compilation_cache() -> None:
-    """In the user's own folder: compiled programs are code, and a run folder may come from anyone."""
+    """Turns on JAX's persistent cache. Call it after joining the cluster, and before anything compiles.
+
+    The default folder is the user's own: compiled programs are code, and a run folder may come from anyone.
+    """
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "yalm-jax")
         try:
@@ -68,14 +82,59 @@ def use_compilation_cache() -> None:
             log.warning("Every launch will compile anew (%s). Set JAX_COMPILATION_CACHE_DIR.", error)
         else:
             jax.config.update("jax_compilation_cache_dir", str(folder))
+    if jax.distributed.is_initialized() and jax.process_count() > 1:
+        _disable_unshared_cache()
+
+
+def _disable_unshared_cache() -> None:
+    """Keeps the cache on only if every process sees a file that process 0 writes into it.
+
+    Only process 0 writes entries. On GPUs the processes share the autotuning of each program, so those that
+    missed the cache would wait for ever for one that hit it.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    wanted = bool(folder and jax.config.values["jax_enable_compilation_cache"])
+    _enable_cache(False)  # the collectives below compile too
+    nonce = multihost_utils.broadcast_one_to_all(np.frombuffer(os.urandom(16), np.uint32))
+    token = epath.Path(folder or ".", f"shared-{nonce.tobytes().hex()}")
+    is_writer, visible = wanted and jax.process_index() == 0, False
+    # Any failure, of whichever storage client, must still reach the collectives. It only turns the cache off.
+    with contextlib.suppress(Exception):
+        if is_writer:
+            token.parent.mkdir(parents=True, exist_ok=True)
+            token.write_bytes(b"")
+    multihost_utils.sync_global_devices("cache token written")
+    with contextlib.suppress(Exception):
+        visible = wanted and token.exists()
+    (blind,) = np.nonzero(~multihost_utils.process_allgather(np.array(visible)))
+    with contextlib.suppress(Exception):
+        if is_writer:
+            token.unlink()
+    _enable_cache(not blind.size)
+    if wanted and blind.size:
+        log.warning(
+            "Every launch will compile anew, because process %d does not share the cache in %s. "
+            "Set JAX_COMPILATION_CACHE_DIR to a folder that all hosts share.",
+            blind[0],
+            folder,
+        )
+
+
+def _enable_cache(enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    compilation_cache.reset_cache()  # JAX remembers the setting from its first compilation
 
 
 @functools.cache
-def _are_known(mesh: Mesh, *options: tuple[str, Any]) -> bool:
+def _accepted(mesh: Mesh, options: tuple[tuple[str, OptionValue], ...]) -> Options:
     scalar = jax.ShapeDtypeStruct((), "float32", sharding=NamedSharding(mesh, PartitionSpec()))
     try:
         jax.jit(jax.lax.neg).lower(scalar).compile(dict(options))
     except jax.errors.JaxRuntimeError as error:
-        log.debug("XLA refuses %s: %s", options, error)
-        return False
-    return True
+        if len(options) > 1:
+            return {name: value for name, value in options if _accepted(mesh, ((name, value),))}
+        for name, _ in options:
+            reason = str(error).strip().splitlines()[0]
+            log.warning("XLA refuses the option %s, so the step is compiled without it (%s).", name, reason)
+        return {}
+    return dict(options)

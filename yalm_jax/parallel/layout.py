@@ -87,6 +87,16 @@ class Layout:
         others = {name for axis in (*WEIGHT_AXES, "stream") for name in self.rules.mesh_axes(axis)}
         return tuple(name for name in self.rules.batch if name not in others and self.mesh.shape[name] > 1)
 
+    def unused_axis_warnings(self) -> list[str]:
+        """A sentence for each mesh axis that has several devices and that no rule splits anything over."""
+        used = set(itertools.chain(*dataclasses.astuple(self.rules)))
+        return [
+            f"mesh.{name}={size} splits nothing, so its devices all repeat the same work. "
+            f"Set mesh.{name}=1, or name {name} in a rule of `sharding`."
+            for name, size in self.mesh.shape.items()
+            if size > 1 and name not in used
+        ]
+
     def inside_replica(self) -> "Layout":
         """For use under a `shard_map` over the replica axes."""
         batch = tuple(name for name in self.rules.batch if name not in self.replica_axes())
