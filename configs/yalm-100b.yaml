@@ -3,7 +3,7 @@
 steps: 191_000
 batch_size: 1600
 seq_len: 1024
-micro_batch: 4
+micro_batch: 8  # each micro-batch gathers the weights again, over the network
 curriculum:
   - {until: 3000, batch_size: 400, seq_len: 256}
   - {until: 10_000, batch_size: 800, seq_len: 512}

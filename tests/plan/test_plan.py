@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import jax
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from tests.helpers import programs_of
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import CHIPS, parse_target
+from yalm_jax.plan.compiled import attention_kernel, programs_for
 from yalm_jax.train.step import memory
 from yalm_jax.train.step.programs import Programs
 
@@ -40,6 +42,8 @@ def plan(yalm):
         ("tpu-v5p:256", ("v5p", 1, 256)),
         ("v5litepod-16", ("v5e", 1, 16)),
         ("v6e:1024", ("v6e", 4, 256)),
+        ("tpu7x-128", ("tpu7x", 1, 128)),
+        ("GB200:144", ("gb200", 2, 72)),
     ],
 )
 def test_targets(text, expected):
@@ -80,10 +84,65 @@ def test_what_does_not_fit_exits_with_1(plan, yalm):
     assert "It does not fit" in yalm("plan", "yalm-13b", "--target=v5e:4", code=1).out
 
 
-def test_a_large_replicated_tensor_is_warned_of(plan):
-    assert any(
-        "embedding is replicated" in line for line in plan("yalm-1.3b", "h100:8", "data-parallel")["warnings"]
-    )
+def test_a_large_replicated_tensor_is_warned_of_with_a_fix_that_works(plan):
+    config = "yalm-1.3b", "h100:8", "data-parallel"
+    (warning,) = [line for line in plan(*config)["warnings"] if line.startswith("embedding is replicated")]
+    assert plan(*config, re.search(r"sharding\S+", warning)[0])["warnings"] == []
+
+
+def test_an_axis_that_splits_nothing_is_named(plan, yalm, tmp_path):
+    unused = "mesh.tensor=4", "sharding={heads: [], ffn: [], vocab: []}"
+    first, *others = plan("yalm-1.3b", "h100:8", "zero3", *unused)["warnings"]
+    assert first.startswith("mesh.tensor=4 splits nothing")
+    assert others
+    assert "zero3" not in "".join(others)
+    launched = yalm("train", "tiny", *unused, f"run_dir={tmp_path}", "model.layers=1", "stop_at=1")
+    assert f"Warning: {first}" in launched.err
+
+
+def test_advice_on_memory_leaves_out_what_is_in_use(yalm):
+    printed = yalm("plan", "yalm-13b", "micro_batch=1", "--target=v5e:4", code=1).out
+    assert printed.splitlines()[-1] == "It does not fit. Try --search, or more devices."
+
+
+@pytest.mark.parametrize(
+    ("config", "target", "settings"),
+    [
+        ("yalm-13b", "v5e:256", []),
+        ("yalm-13b", "v4-256", []),
+        ("yalm-1.3b", "h100:8", ["data-parallel"]),
+        ("yalm-1.3b", "b200:16", ["sharding={heads: [], ffn: [], vocab: []}"]),
+        ("yalm-1.3b", "a100-40gb:2", ["batch_size=46", "curriculum=[]"]),
+        ("yalm-100b", "h200:200x2", []),
+        ("yalm-125m", "v6e:2x8", []),
+    ],
+    ids=str,
+)
+def test_a_recommended_mesh_has_no_warning(plan, config, target, settings):
+    found = plan(config, target, *settings, "--search")
+    assert found["warnings"] == plan(config, target, *settings, *found["overrides"])["warnings"] == []
+
+
+def test_no_mesh_is_recommended_when_each_has_a_warning(yalm):
+    ragged = "model={hidden: 72, heads: 1}", "sharding={batch: [fsdp], sequence: [], heads: [], ffn: []}"
+    printed = yalm(
+        "plan", "tiny", *ragged, "sharding={vocab: [], hidden: [fsdp]}", "--target=v5e:2", "--search"
+    ).out
+    assert "None can be recommended" in printed
+    assert "The best" not in printed
+
+
+def test_the_compiled_mesh_is_the_planned_one(monkeypatch):
+    """Eight CPU devices in one process stand for absent GPUs, which also claim to be in one node."""
+    monkeypatch.setattr("yalm_jax.plan.compiled.absent_devices", lambda _: jax.devices())
+    programs = programs_for(programs_of("hybrid").config, parse_target("h100:2x4"))
+    assert dict(programs.layout.mesh.shape) == {"data": 2, "fsdp": 4, "context": 1, "tensor": 1}
+
+
+def test_attention_counts_as_fused_only_if_both_passes_are():
+    forward, backward = (f'custom_call_target="__cudnn$fmhaSoftmax{end}"' for end in ("", "Backward"))
+    texts = forward + backward, forward, backward, 'op_name="cudnn_attention"'
+    assert [attention_kernel(text) for text in texts] == ["cudnn", "xla", "xla", "xla"]
 
 
 def test_traffic_follows_zeros_arithmetic(plan):

@@ -30,18 +30,19 @@ def plan(
     from yalm_jax.plan.search import rank_meshes
     from yalm_jax.run.corpus import with_known_vocabulary
 
-    loaded, found = with_known_vocabulary(load_config(config, settings)), {}
-    if search:
-        ranked = rank_meshes(loaded, cluster)
-        found = {"search": ranked, "overrides": ranked[0]["overrides"] if ranked else []}
-        loaded = with_known_vocabulary(load_config(config, settings + found["overrides"]))
-    result = make_plan(loaded, cluster) | found
-    if compiling and "problem" not in result:
-        result["compiled"] = compile_plan(loaded, cluster)
-        result["fits"] = result["compiled"]["fits"]
+    loaded = with_known_vocabulary(load_config(config, settings))
+    ranked = rank_meshes(loaded, cluster) if search else None
+    best = ranked[0]["overrides"] if ranked else []
+    if best:
+        loaded = with_known_vocabulary(load_config(config, settings + best))
+    estimated = make_plan(loaded, cluster)
+    compiled = compile_plan(loaded, cluster) if compiling and "problem" not in estimated else None
+    if compiled:
+        estimated["fits"] = compiled["fits"]
     if as_json:
-        print(json.dumps(result))
+        searched = {"search": ranked, "overrides": best} if search else {}
+        print(json.dumps({**estimated, **searched, **({"compiled": compiled} if compiled else {})}))
     else:
-        show_plan(result)
-    if not result["fits"]:
+        show_plan(estimated, ranked, compiled)
+    if not estimated["fits"]:
         raise typer.Exit(1)

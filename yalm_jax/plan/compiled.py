@@ -1,26 +1,57 @@
 """What the compiler makes of the real step, for hardware that is not there."""
 
 import collections
+import dataclasses
 import re
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 import jax
 
 from yalm_jax.config.schema import Config
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.hlo import Array, Instruction, Program
-from yalm_jax.parallel.mesh import build_mesh
+from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 from yalm_jax.plan.estimate import lay_out, memory_limit
 from yalm_jax.plan.topologies import absent_devices
 from yalm_jax.train.step.memory import compiled_bytes, estimate_bytes
 from yalm_jax.train.step.programs import Programs
 
 _KINDS = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?")
+_FUSED_ATTENTION = {
+    "cudnn": (
+        r'custom_call_target="__cudnn\$fmha\w*Softmax"',
+        r'custom_call_target="__cudnn\$fmha\w*Backward"',
+    ),
+    "splash": ("splash_mha_fwd", "splash_mha_dkv"),
+}
+"""How each kernel's forward and backward calls read in a compiled program."""
+
+
+class CollectiveTotal(TypedDict):
+    kind: str
+    type: str
+    count: int
+    result_bytes: int
+
+
+class CompiledPlan(TypedDict):
+    """The compiler's figures for a step. If the step does not fit, a TPU's gives only a `problem`."""
+
+    fits: bool
+    problem: NotRequired[str]
+    mesh: NotRequired[dict[str, int]]
+    step_bytes: NotRequired[int]
+    estimate_error: NotRequired[float]
+    attention: NotRequired[str]
+    seconds: NotRequired[float]
+    collectives: NotRequired[list[CollectiveTotal]]
 
 
 class Collective(NamedTuple):
+    """One array that a collective of the step produces."""
+
     kind: str
     array: Array
     """Its result on one device."""
@@ -30,11 +61,15 @@ class Collective(NamedTuple):
 
 
 def programs_for(config: Config, target: Target) -> Programs:
-    config = lay_out(config, target).config
+    """The trainer's programs on absent devices, with the mesh that the quick plan has."""
+    planned = lay_out(config, target)
+    # Absent GPUs all claim to be in one node, so mesh.fsdp=node must be settled first.
+    config = dataclasses.replace(planned.config, mesh=MeshConfig(**planned.layout.mesh.shape))
     return Programs(config, build_mesh(config.mesh, absent_devices(target)))
 
 
-def compile_plan(config: Config, target: Target) -> dict[str, Any]:
+def compile_plan(config: Config, target: Target) -> CompiledPlan:
+    """Compiles the step at its final shape, and reads its memory, attention kernel and collectives."""
     programs, start = programs_for(config, target), time.perf_counter()
     estimate = estimate_bytes(programs, target.chip.platform)
     try:
@@ -44,20 +79,30 @@ def compile_plan(config: Config, target: Target) -> dict[str, Any]:
             raise
         return {"fits": False, "problem": str(error).strip().splitlines()[0]}
     counts, sizes = collections.Counter[tuple[str, str]](), collections.Counter[tuple[str, str]]()
-    for one in collectives(Program(programs.compile_step(config.stages().final).as_text() or "")):
+    text = programs.compile_step(config.stages().final).as_text() or ""
+    for one in collectives(Program(text)):
         counts[one.kind, one.array.dtype] += one.times
         sizes[one.kind, one.array.dtype] += one.times * one.array.bytes
     return {
         "fits": needed + estimate.checkpoint <= memory_limit(target),
+        "mesh": dict(programs.layout.mesh.shape),
         "step_bytes": needed,
         "estimate_error": estimate.step / needed - 1,
-        "attention": programs.kernels[config.seq_len],
+        "attention": attention_kernel(text),
         "seconds": time.perf_counter() - start,
         "collectives": [
             {"kind": kind, "type": dtype, "count": counts[kind, dtype], "result_bytes": size}
             for (kind, dtype), size in sizes.most_common()
         ],
     }
+
+
+def attention_kernel(program_text: str) -> str:
+    """The fused kernel whose forward and backward calls are both in a compiled program, or else `xla`."""
+    for kernel, calls in _FUSED_ATTENTION.items():
+        if all(re.search(call, program_text) for call in calls):
+            return kernel
+    return "xla"
 
 
 def collectives(program: Program) -> Iterator[Collective]:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
 from jax.sharding import AbstractMesh
@@ -14,17 +13,48 @@ from yalm_jax.excp.codecs.tiled.budget import GOALS
 from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
-from yalm_jax.plan.roofline import TPU_ROWS, is_ragged, step_seconds, training_days
+from yalm_jax.plan.advice import layout_warnings, ways_to_save_memory
+from yalm_jax.plan.roofline import step_seconds, training_days
 from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
 
-LARGE_TENSOR = 1 << 24
 STOCK_BYTES, EXACT_BYTES, KEYFRAME_BYTES, PAPER_BYTES = 12, 10, 4, 0.6
 """For each parameter. The last three are as measured on small runs, rounded up."""
 
 
+class TensorPlan(TypedDict):
+    """One tensor's master copy and working copy. A sharding lists the mesh axes of each dimension."""
+
+    name: str
+    shape: tuple[int, ...]
+    sharding: list[list[str]]
+    working_shape: tuple[int, ...]
+    working_sharding: list[list[str]]
+    bytes_per_device: int
+
+
+class Plan(TypedDict):
+    """What `yalm plan --json` prints. If the mesh does not suit the target, it ends with `problem`."""
+
+    target: str
+    parameters: int
+    checkpoints: dict[str, int]
+    fits: bool
+    problem: NotRequired[str]
+    mesh: NotRequired[dict[str, int]]
+    micro_batch: NotRequired[int]
+    micro_batches: NotRequired[int]
+    tensors: NotRequired[list[TensorPlan]]
+    memory: NotRequired[dict[str, int]]
+    traffic: NotRequired[dict[str, int]]
+    estimate: NotRequired[dict[str, float]]
+    warnings: NotRequired[list[str]]
+    ways_to_save_memory: NotRequired[list[str]]
+
+
 def lay_out(config: Config, target: Target) -> Blueprint:
+    """The config on an abstract mesh of the whole target, with micro_batch=auto settled by estimate."""
     shape = config.mesh.shape(target.size, target.island_size)
     require(
         math.prod(shape) == target.size,
@@ -38,43 +68,43 @@ def lay_out(config: Config, target: Target) -> Blueprint:
 
 
 def memory_limit(target: Target) -> int:
+    """The bytes that a plan may take on one device."""
     return int(HEADROOM * target.chip.usable_bytes)
 
 
-def make_plan(config: Config, target: Target) -> dict[str, Any]:
-    """If the mesh does not suit the target, `problem` says why, and the figures that need it are absent."""
+def make_plan(config: Config, target: Target) -> Plan:
+    """Estimates a run's memory, traffic, speed and storage on the target."""
     parameters = sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config.model)))
-    plan = {"target": str(target), "parameters": parameters, "checkpoints": _storage(config, parameters)}
+    storage = _storage(config, parameters)
+    plan = Plan(target=str(target), parameters=parameters, checkpoints=storage, fits=False)
     try:
         blueprint = lay_out(config, target)
     except UserError as error:
-        return plan | {"fits": False, "problem": f"{error} --search finds the meshes that do suit it."}
+        return plan | {"problem": f"{error} --search finds the meshes that do suit it."}
     final, needs = config.stages().final, estimate_bytes(blueprint, target.chip.platform)
-    seconds, tensors = step_seconds(blueprint, target, final), _tensors(blueprint)
+    seconds = step_seconds(blueprint, target, final)
+    flops = final.tokens * config.model.flops_per_token(final.seq_len)
     return plan | {
         "fits": needs.total <= memory_limit(target),
         "mesh": dict(blueprint.layout.mesh.shape),
         "micro_batch": blueprint.micro_batch,
         "micro_batches": blueprint.micro_batches,
-        "tensors": tensors,
+        "tensors": _tensors(blueprint),
         "memory": dataclasses.asdict(needs)
         | {"step": needs.step, "total": needs.total, "limit": memory_limit(target)},
         "traffic": by_axis(traffic(blueprint, final)),
         "estimate": {
             "step_seconds": seconds,
             "tokens_per_second": final.tokens / seconds,
-            "mfu": final.tokens
-            * config.model.flops_per_token(final.seq_len)
-            / seconds
-            / target.size
-            / target.chip.flops,
+            "mfu": flops / seconds / (target.size * target.chip.flops),
             "days": training_days(blueprint, target),
         },
-        "warnings": list(_warnings(blueprint, target, tensors)),
+        "warnings": list(layout_warnings(blueprint, target)),
+        "ways_to_save_memory": ways_to_save_memory(blueprint),
     }
 
 
-def _tensors(blueprint: Blueprint) -> list[dict[str, Any]]:
+def _tensors(blueprint: Blueprint) -> list[TensorPlan]:
     layout = blueprint.layout
 
     def splits(sharding: jax.NamedSharding) -> list[list[str]]:
@@ -91,29 +121,6 @@ def _tensors(blueprint: Blueprint) -> list[dict[str, Any]]:
         }
         for path, spec in jax.tree.leaves_with_path(blueprint.specs)
     ]
-
-
-def _warnings(blueprint: Blueprint, target: Target, tensors: list[dict[str, Any]]) -> Iterator[str]:
-    layout = blueprint.layout
-    for tensor in tensors:
-        if target.size > 1 and math.prod(tensor["shape"]) >= LARGE_TENSOR and not any(tensor["sharding"]):
-            held = 3 * tensor["bytes_per_device"] / 2**30
-            yield (
-                f"{tensor['name']} is replicated: every device holds {held:.2f} GiB of it and its moments. "
-                "zero1 or zero3 would split them."
-            )
-    if layout.ways("heads") > target.island_size:
-        yield f"mesh.tensor={layout.ways('heads')} reaches outside a node or slice, over the slow network."
-    if is_ragged(blueprint, target):
-        yield (
-            f"A device's share of model.hidden is no multiple of {TPU_ROWS}, so a TPU may gather and scatter "
-            "weights by all-reduces, which send twice as much. Lower mesh.fsdp."
-        )
-    if idle := blueprint.micro_batches * blueprint.micro_batch - blueprint.device_rows:
-        yield (
-            f"A device's {blueprint.device_rows} rows are filled up with {idle} idle one(s). "
-            "Choose a micro_batch that divides them."
-        )
 
 
 def _storage(config: Config, parameters: int) -> dict[str, int]:

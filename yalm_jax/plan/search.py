@@ -4,48 +4,69 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, MeshConfig
+from yalm_jax.plan.advice import layout_warnings, replicated_tensors
 from yalm_jax.plan.estimate import lay_out, memory_limit
 from yalm_jax.plan.roofline import step_seconds
 from yalm_jax.train.step.memory import estimate_bytes
 
 
-def rank_meshes(config: Config, target: Target) -> list[dict[str, Any]]:
-    """Each valid mesh at its best `model.remat` and `micro_batch`. Those that fit come first."""
+class Candidate(TypedDict):
+    """A mesh with its best settings, and the overrides that select them."""
 
-    def order(entry: dict[str, Any]) -> tuple[bool, float]:
-        return not entry["fits"], entry["step_seconds"] if entry["fits"] else entry["bytes"]
+    mesh: dict[str, int]
+    remat: str
+    micro_batch: int
+    fits: bool
+    bytes: int
+    step_seconds: float
+    warnings: list[str]
+    overrides: list[str]
 
+
+def rank_meshes(config: Config, target: Target) -> list[Candidate]:
+    """Every valid mesh: first those that fit with no warning, then the others that fit, fastest first."""
     ranked = []
     for shape in _factorisations(target.size, len(MESH_AXES)):
+        mesh = dict(zip(MESH_AXES, shape, strict=True))
         with contextlib.suppress(UserError):  # something does not divide
-            mesh = dict(zip(MESH_AXES, shape, strict=True))
-            ranked.append(
-                min((_judge(config, target, mesh, remat) for remat in ("none", "matmuls", "full")), key=order)
-            )
-    return sorted(ranked, key=order)
+            candidates = (_candidate(config, target, mesh, remat) for remat in ("none", "matmuls", "full"))
+            ranked.append(min(candidates, key=_rank))
+    return sorted(ranked, key=_rank)
 
 
-def _judge(config: Config, target: Target, mesh: dict[Any, int], remat: Any) -> dict[str, Any]:
+def _rank(candidate: Candidate) -> tuple[int, float]:
+    if not candidate["fits"]:
+        return 2, candidate["bytes"]
+    return 1 if candidate["warnings"] else 0, candidate["step_seconds"]
+
+
+def _candidate(config: Config, target: Target, mesh: dict[Any, int], remat: Any) -> Candidate:
     model = dataclasses.replace(config.model, remat=remat)
-    blueprint = lay_out(
-        dataclasses.replace(config, mesh=MeshConfig(**mesh), model=model, micro_batch="auto"), target
-    )
-    needed = estimate_bytes(blueprint, target.chip.platform).total
+    config = dataclasses.replace(config, mesh=MeshConfig(**mesh), model=model, micro_batch=1)
     overrides = [f"mesh.{axis}={size}" for axis, size in mesh.items()]
+    if replicated_tensors(lay_out(config, target)):
+        state = tuple(axis for axis, size in mesh.items() if size > 1)
+        config = dataclasses.replace(config, sharding=dataclasses.replace(config.sharding, state=state))
+        overrides.append(f"sharding.state=[{','.join(state)}]")
+    largest = lay_out(dataclasses.replace(config, micro_batch="auto"), target)
+    rows = max(size for size in range(1, largest.micro_batch + 1) if largest.device_rows % size == 0)
+    blueprint = lay_out(dataclasses.replace(config, micro_batch=rows), target)
+    needed = estimate_bytes(blueprint, target.chip.platform).total
     return {
         "mesh": mesh,
         "remat": remat,
-        "micro_batch": blueprint.micro_batch,
+        "micro_batch": rows,
         "fits": needed <= memory_limit(target),
         "bytes": needed,
         "step_seconds": step_seconds(blueprint, target, config.stages().final),
-        "overrides": [*overrides, f"micro_batch={blueprint.micro_batch}", f"model.remat={remat}"],
+        "warnings": list(layout_warnings(blueprint, target)),
+        "overrides": [*overrides, f"micro_batch={rows}", f"model.remat={remat}"],
     }
 
 

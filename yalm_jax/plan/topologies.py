@@ -2,18 +2,33 @@
 
 import importlib.util
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 from jax.experimental import topologies
 
 from yalm_jax.errors import require
 from yalm_jax.parallel.hardware import GIB, Target
 
-# For each generation: compute capability, cores, fp32 units and shared memory of a core, L2, clock.
-_GPU_CORES = {"a100": (8, 108, 64, 164 << 10, 40 << 20, 1.41), "h": (9, 132, 128, 228 << 10, 50 << 20, 1.98)}
+
+class _Architecture(NamedTuple):
+    capability: int
+    cores: int
+    fp32_units: int
+    shared_kib: int
+    l2_mib: int
+    clock_ghz: float
 
 
-def absent_devices(target: Target) -> list[Any]:
+_ARCHITECTURES = {
+    "ampere": _Architecture(8, 108, 64, 164, 40, 1.41),
+    "hopper": _Architecture(9, 132, 128, 228, 50, 1.98),
+    "blackwell": _Architecture(10, 148, 128, 228, 126, 1.965),
+}
+
+
+def absent_devices(target: Target) -> list[jax.Device]:
+    """The target's devices, which can be compiled for but run nothing."""
     return _tpus(target) if target.chip.torus else _gpus(target)
 
 
@@ -31,40 +46,43 @@ def torus_shape(chips: int, dimensions: int) -> list[int]:
     return shape if max(shape) <= 2 and dimensions == 3 else sorted(shape)
 
 
-def _tpus(target: Target) -> list[Any]:
+def _tpus(target: Target) -> list[jax.Device]:
     require(importlib.util.find_spec("libtpu"), "Compiling for a TPU needs libtpu: pip install 'jax[tpu]'.")
     # Without these, libtpu asks the cloud's metadata server where it is.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-    shape = "x".join(map(str, torus_shape(target.island_size, target.chip.torus)))
+    chips = target.island_size
+    if target.name == "tpu7x":
+        require(chips % 2 == 0, "A TPU7x chip is two devices, so give an even number.")
+        chips //= 2
+    shape = "x".join(map(str, torus_shape(chips, target.chip.torus)))
     options: dict[str, Any] = {"num_slices": target.islands}
     if target.name == "v4":
         options["chip_config_name"] = "megacore"
-    if target.island_size == 1:
+    if chips == 1:
         options["chips_per_host_bounds"] = (1, 1, 1)
     return topologies.get_topology_desc(f"{target.name}:{shape}", "tpu", **options).devices
 
 
-def _gpus(target: Target) -> list[Any]:
+def _gpus(target: Target) -> list[jax.Device]:
     require(
         any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-        "Compiling for a GPU needs JAX's CUDA plugin, but no GPU: pip install 'jax[cuda12]'.",
+        "Compiling for a GPU needs JAX's CUDA plugin, but no GPU: pip install 'jax[cuda13]'.",
     )
-    chip = target.chip
-    capability, cores, units, shared, cache, clock = next(
-        figures for prefix, figures in _GPU_CORES.items() if target.name.startswith(prefix)
-    )
+    chip, gpu = target.chip, _ARCHITECTURES[target.chip.architecture]
     description = f"""
         platform_name: "CUDA"  device_description_str: "{chip.kind}"
         dnn_version_info {{ major: 9  minor: 10 }}
         gpu_device_info {{
-          cuda_compute_capability {{ major: {capability} }}
-          core_count: {cores}  fpus_per_core: {units}  clock_rate_ghz: {clock}  l2_cache_size: {cache}
+          cuda_compute_capability {{ major: {gpu.capability} }}
+          core_count: {gpu.cores}  fpus_per_core: {gpu.fp32_units}
+          clock_rate_ghz: {gpu.clock_ghz}  l2_cache_size: {gpu.l2_mib << 20}
           device_memory_size: {int(chip.memory_gib * GIB)}  memory_bandwidth: {chip.memory_speed * 10**9}
           threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-          shared_memory_per_block: {48 << 10}  shared_memory_per_block_optin: {shared - 1024}
-          shared_memory_per_core: {shared}  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+          shared_memory_per_block: {48 << 10}  shared_memory_per_block_optin: {(gpu.shared_kib - 1) << 10}
+          shared_memory_per_core: {gpu.shared_kib << 10}
+          registers_per_core_limit: 65536  registers_per_block_limit: 65536
           block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: 65535  block_dim_limit_z: 65535
         }}"""
     topology = f"{target.islands}x1x{target.island_size}"

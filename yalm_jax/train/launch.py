@@ -52,6 +52,8 @@ def open_run(config: Config) -> Iterator[Run]:
         axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
         log.info("Model: %s parameters in %s.", f"{programs.model.count_parameters():,}", config.precision)
         log.info("Devices: %d x %s (%s).", mesh.size, mesh.devices.flat[0].device_kind, axes)
+        for warning in programs.layout.unused_axis_warnings():
+            log.warning(warning)
         if programs.config.model.scan and not config.model.scan:
             log.info("Layers are scanned despite model.scan=false, so that only one is gathered at a time.")
         log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(programs.kernels.values())))

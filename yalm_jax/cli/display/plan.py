@@ -1,18 +1,22 @@
 """A plan, on the terminal."""
 
-from typing import Any
+import shlex
 
 from rich.filesize import decimal
 
 from yalm_jax.console import new_table, results
+from yalm_jax.plan.compiled import CompiledPlan
+from yalm_jax.plan.estimate import Plan
+from yalm_jax.plan.search import Candidate
 
 SHOWN_MESHES = 10
 
 
-def show_plan(plan: dict[str, Any]) -> None:
+def show_plan(plan: Plan, ranked: list[Candidate] | None, compiled: CompiledPlan | None) -> None:
+    """Prints a plan, with the outcomes of --search and --compile where there are any."""
     results.print(f"{plan['parameters']:,} parameters on {plan['target']}")
-    if "search" in plan:
-        _show_search(plan)
+    if ranked is not None:
+        _show_search(ranked)
     if "problem" in plan:
         results.print(f"It does not fit. {plan['problem']}")
         return
@@ -43,37 +47,40 @@ def show_plan(plan: dict[str, Any]) -> None:
         f"{storage['count']} checkpoints: about {decimal(storage['excp_bytes'])} with ExCP, "
         f"exact tier included, and {decimal(storage['stock_bytes'])} without."
     )
-    if "compiled" in plan:
-        _show_compiled(plan["compiled"])
+    if compiled:
+        _show_compiled(compiled)
     for warning in plan["warnings"]:
         results.print(f"Warning: {warning}")
-    results.print(
-        "It fits."
-        if plan["fits"]
-        else "It does not fit. Try --search, a lower micro_batch, model.remat=full or more devices."
-    )
+    if plan["fits"]:
+        results.print("It fits.")
+    elif ranked is None:
+        results.print(f"It does not fit. Try --search, or {' or '.join(plan['ways_to_save_memory'])}.")
+    else:
+        results.print(f"It does not fit. Try {' or '.join(plan['ways_to_save_memory'])}.")
 
 
-def _show_search(plan: dict[str, Any]) -> None:
-    ranked = plan["search"]
-    table = new_table("Mesh", "Remat", "Micro-batch", "Memory", "Step (estimate)")
+def _show_search(ranked: list[Candidate]) -> None:
+    if not ranked:
+        results.print("No mesh is valid. Make each stage's batch_size a multiple of the number of devices.")
+        return
+    table = new_table("Mesh", "Remat", "Micro-batch", "Memory", "Step (estimate)", "Warnings")
     for entry in ranked[:SHOWN_MESHES]:
         seconds = f"{entry['step_seconds']:.3g} s" if entry["fits"] else "does not fit"
-        table.add_row(
-            _mesh(entry["mesh"]), entry["remat"], str(entry["micro_batch"]), _gib(entry["bytes"]), seconds
-        )
-    if ranked:
-        results.print(table)
-        results.print(
-            f"{len(ranked)} meshes are valid, and {sum(entry['fits'] for entry in ranked)} fit. "
-            "--json lists all."
-        )
-        results.print(f"The best: {' '.join(plan['overrides'])}\n")
+        settings = _mesh(entry["mesh"]), entry["remat"], str(entry["micro_batch"])
+        table.add_row(*settings, _gib(entry["bytes"]), seconds, str(len(entry["warnings"]) or ""))
+    results.print(table)
+    fitting, first = sum(entry["fits"] for entry in ranked), ranked[0]
+    results.print(f"{len(ranked)} meshes are valid, and {fitting} fit. --json lists all.")
+    if not fitting:
+        verdict = "None can be recommended. The smallest"
+    elif first["warnings"]:
+        verdict = "None can be recommended, as each has a warning. The fastest"
     else:
-        results.print("No mesh is valid. Make each stage's batch_size a multiple of the number of devices.")
+        verdict = "The best"
+    results.print(f"{verdict}: {shlex.join(first['overrides'])}\n")
 
 
-def _show_compiled(compiled: dict[str, Any]) -> None:
+def _show_compiled(compiled: CompiledPlan) -> None:
     if "problem" in compiled:
         results.print(f"\nThe compiler refuses the step: {compiled['problem']}")
         return

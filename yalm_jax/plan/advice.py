@@ -1,0 +1,66 @@
+"""What is wasteful about a layout, and what to change."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+
+from yalm_jax.model.specs import tensor_name
+from yalm_jax.parallel.hardware import GIB, Target
+from yalm_jax.plan.roofline import TPU_ROWS, is_ragged
+from yalm_jax.train.step.blueprint import Blueprint
+
+LARGE_TENSOR = 1 << 24
+"""Entries."""
+
+
+def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
+    """Each waste that the layout has, with its fix."""
+    layout = blueprint.layout
+    yield from layout.unused_axis_warnings()
+    if replicated := replicated_tensors(blueprint):
+        state_axes = [name for name, size in layout.mesh.shape.items() if size > 1]
+        if set(state_axes) <= set(layout.rules.state):
+            fix = "Choose a mesh whose sizes divide one of its dimensions."
+        else:
+            fix = f"sharding.state=[{','.join(state_axes)}] would split them."
+        for name, entries in replicated.items():
+            held = 12 * entries / GIB
+            yield f"{name} is replicated: every device holds {held:.2f} GiB of it and its moments. {fix}"
+    if layout.ways("heads") > target.island_size:
+        yield (
+            f"The heads are split {layout.ways('heads')} ways, which reaches outside a node or slice, "
+            "over the slow network. Lower mesh.tensor."
+        )
+    if is_ragged(blueprint, target):
+        axes = [f"mesh.{name}" for name in layout.rules.hidden if layout.mesh.shape[name] > 1]
+        yield (
+            f"A device's share of model.hidden is no multiple of {TPU_ROWS}, so a TPU may gather and scatter "
+            f"weights by all-reduces, which send twice as much. Change {' or '.join(axes) or 'model.hidden'}."
+        )
+    if idle := blueprint.micro_batches * blueprint.micro_batch - blueprint.device_rows:
+        yield (
+            f"A device's {blueprint.device_rows} rows are filled up with {idle} idle one(s). "
+            "Choose a micro_batch that divides them."
+        )
+
+
+def replicated_tensors(blueprint: Blueprint) -> dict[str, int]:
+    """The sizes of the large tensors whose master copy each of several devices holds whole."""
+    return {
+        tensor_name(path): entries
+        for path, spec in jax.tree.leaves_with_path(blueprint.specs)
+        if (entries := math.prod(spec.shape)) >= LARGE_TENSOR
+        and blueprint.layout.mesh.size > 1
+        and blueprint.sizes(spec).stored == entries
+    }
+
+
+def ways_to_save_memory(blueprint: Blueprint) -> list[str]:
+    """The changes that the config has not made yet."""
+    ways = []
+    if blueprint.micro_batch > 1:
+        ways.append("a lower micro_batch")
+    if blueprint.config.model.remat != "full":
+        ways.append("model.remat=full")
+    return [*ways, "more devices"]
