@@ -6,7 +6,10 @@ Each kernel is taken to read its inputs and write its results once. These are co
 import argparse
 import collections
 import functools
+import json
+import math
 import os
+import re
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -21,25 +24,32 @@ from yalm_jax.train.monitor.profile import part_of
 from yalm_jax.train.step.memory import compiled_bytes
 
 FREE = "parameter", "tuple", "get-tuple-element", "bitcast", "constant"
-PICKING = "slice", "dynamic-slice", "gather"
+SLICING = "slice", "dynamic-slice", "gather"
 IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}
-"""Each with the operand that it writes."""
+"""Each with the index of the operand that it writes."""
 
 
-def moved_bytes(instruction: Instruction, program: Program) -> int:
+def read_bytes(instruction: Instruction, program: Program) -> int:
+    operands = (program.instructions.get(name) for name in instruction.operands)
+    return sum(operand.bytes for operand in operands if operand)
+
+
+def kernel_bytes(instruction: Instruction, program: Program) -> int:
+    """What one of XLA's own kernels reads and writes. A slice touches only its share of a buffer."""
     inside = program.inside(instruction)
     if not inside:
-        read = sum(
-            program.instructions[name].bytes for name in instruction.operands if name in program.instructions
-        )
-        return instruction.bytes + (instruction.bytes if instruction.opcode in PICKING else read)
+        if instruction.opcode in SLICING:
+            return 2 * instruction.bytes
+        return instruction.bytes + read_bytes(instruction, program)
 
     @functools.cache
-    def share_needed(value: Instruction) -> float:
+    def share_read(value: Instruction) -> float:
         def by(user: Instruction) -> float:
-            if user.operands[0] == value.name and user.opcode in (*PICKING, *IN_PLACE):
-                return user.bytes / value.bytes * (user.opcode in PICKING)
-            return share_needed(user) if user.opcode not in ("reduce", "broadcast", "tuple") else 1
+            if user.operands[0] == value.name and user.opcode in IN_PLACE:
+                return 0
+            if user.operands[0] == value.name and user.opcode in SLICING:
+                return user.bytes / value.bytes * share_read(user)
+            return 1 if user.opcode in ("reduce", "broadcast", "tuple") else share_read(user)
 
         users = [user for user in inside if value.name in user.operands]
         return min(1, sum(map(by, users))) if users else 1
@@ -49,8 +59,47 @@ def moved_bytes(instruction: Instruction, program: Program) -> int:
         for one in inside
         if one.opcode in IN_PLACE
     )
-    read = sum(one.bytes * share_needed(one) for one in inside if one.opcode == "parameter")
-    return int(instruction.bytes - untouched + read)
+    read = sum(one.bytes * share_read(one) for one in inside if one.opcode == "parameter")
+    # The fusion's root, since the result of an asynchronous start also lists its operands.
+    return int(inside[-1].bytes - untouched + read)
+
+
+def library_bytes(call: Instruction, program: Program) -> int:
+    """The operands and results of a call to cuBLAS or cuDNN, without its workspace."""
+    results = [array for array in call.results if array.dtype not in ("s8", "u8")]
+    return sum(array.bytes for array in results) + read_bytes(call, program)
+
+
+def matmul_flops(call: Instruction, program: Program) -> int:
+    """Zero for a call that is not a matmul."""
+    contracted = re.findall(r"\d+", call.find(r'"lhs_contracting_dimensions":\[(.*?)\]'))
+    if not contracted:
+        return 0
+    left = program.instructions[call.operands[0]].results[0].shape
+    return 2 * math.prod(call.results[0].shape) * math.prod(left[int(axis)] for axis in contracted)
+
+
+def count(program: Program) -> dict:
+    """A step's work. The libraries' share is given too, so that work which only moves there shows."""
+    moved, in_libraries, flops, kernels = collections.Counter(), 0, 0, 0
+    for instruction, times in program.executed():
+        if instruction.opcode in FREE or instruction.opcode.endswith("-done"):
+            continue
+        kernels += times
+        # XLA wraps a call that reads or writes a slice in place in a fusion.
+        calls = [one for one in (instruction, *program.inside(instruction)) if one.opcode == "custom-call"]
+        if calls:
+            in_libraries += times * sum(library_bytes(call, program) for call in calls)
+            flops += times * sum(matmul_flops(call, program) for call in calls)
+        else:
+            moved[part_of(instruction, program)] += times * kernel_bytes(instruction, program)
+    return {
+        "gb_moved": moved.total() / 1e9,
+        "gb_by_part": {part: size / 1e9 for part, size in moved.most_common()},
+        "gb_in_libraries": in_libraries / 1e9,
+        "matmul_tflop": flops / 1e12,
+        "kernels": kernels,
+    }
 
 
 def main() -> None:
@@ -59,19 +108,21 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--target", default="h100")
     parser.add_argument("--without", choices=["fp32"])
+    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args()
     config = load_config(arguments.config, ["curriculum=[]", *arguments.overrides])
     programs = programs_for(config, parse_target(arguments.target))
     with recipe.without(arguments.without):
-        program = Program(programs.compile_step(config.stages().final).as_text())
-    moved, kernels = collections.Counter(), 0
-    for instruction, times in program.executed():
-        kernels += times * (instruction.opcode not in FREE)
-        if instruction.opcode not in (*FREE, "custom-call"):
-            moved[part_of(instruction, program)] += times * moved_bytes(instruction, program)
-    print_table(["Part", "GB a step"], [[part, f"{size / 1e9:.1f}"] for part, size in moved.most_common()])
-    print(f"\n{moved.total() / 1e9:.1f} GB outside cuBLAS and cuDNN, {kernels:,} kernels a step")
-    print(f"{compiled_bytes(programs) / 2**30:.2f} GiB of memory")
+        counts = count(Program(programs.compile_step(config.stages().final).as_text()))
+    counts["memory_gib"] = compiled_bytes(programs) / 2**30
+    if arguments.json:
+        print(json.dumps(counts))
+        return
+    print_table(["Part", "GB a step"], [[part, f"{gb:.1f}"] for part, gb in counts["gb_by_part"].items()])
+    print(
+        "\n{gb_moved:.1f} GB outside cuBLAS and cuDNN, and {gb_in_libraries:.1f} GB of their operands\n"
+        "{matmul_tflop:.1f} TFLOP in cuBLAS, {kernels:,} kernels, {memory_gib:.2f} GiB".format(**counts)
+    )
 
 
 if __name__ == "__main__":
