@@ -10,14 +10,14 @@ import numpy as np
 from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import with_vocabulary
-from yalm_jax.train.step.programs import Programs
+from yalm_jax.train.step.programs import TrainingPrograms
 
 ROOT = Path(__file__).parents[1]
 
 
 def programs_of(*overrides, config="tiny", devices=1, platform=None):
     config = with_vocabulary(load_config(config, overrides), None)
-    return Programs(config, build_mesh(config.mesh, jax.devices()[:devices]), platform)
+    return TrainingPrograms(config, build_mesh(config.mesh, jax.devices()[:devices]), platform)
 
 
 def random_rows(rows, length, seed=0):

@@ -21,7 +21,7 @@ from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.run.ledger import Ledger
-from yalm_jax.train.step.programs import Controls, Programs
+from yalm_jax.train.step.programs import Controls, TrainingPrograms
 
 SETTINGS = "steps=300", "guard.enabled=false", "thermometers.enabled=false", "optimizer.lr=1"
 RATES = 0.003, 0.01, 0.03, 0.05, 0.1
@@ -37,9 +37,9 @@ VARIANTS = {
 DIVERGED = 1.2
 
 
-def final_loss(programs: Programs, corpus: Corpus, seed: int, rate: float) -> float:
+def final_loss(programs: TrainingPrograms, corpus: Corpus, seed: int, rate: float) -> float:
     config = dataclasses.replace(programs.config, seed=seed)
-    state = Programs(config, programs.layout.mesh).initial_state()
+    state = TrainingPrograms(config, programs.layout.mesh).initial_state()
     plan = Ledger().place(0, map(config.stages().shape_at, range(1, config.steps + 1)), config.seq_len)
     controls = programs.place_controls(Controls(lr_factor=rate))
     for _, shape, batch in programs.batcher.prefetch(corpus.stream(config.seq_len, seed), plan):
@@ -76,7 +76,7 @@ def main() -> None:
     losses, rows = json.loads(kept.read_text()) if kept.exists() else {}, []
     for name, (overrides, part) in VARIANTS.items():
         config = with_vocabulary(load_config(CONFIG, [*SETTINGS, *overrides]), corpus)
-        programs, by_rate = Programs(config, build_mesh(config.mesh)), {}
+        programs, by_rate = TrainingPrograms(config, build_mesh(config.mesh)), {}
         for rate in RATES:
             runs = by_rate[rate] = losses.setdefault(f"{name} {rate}", [])
             with recipe.without(part):

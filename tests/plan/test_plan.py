@@ -12,7 +12,7 @@ from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import CHIPS, parse_target
 from yalm_jax.plan.compiled import attention_kernel, programs_for
 from yalm_jax.train.step import memory
-from yalm_jax.train.step.programs import Programs
+from yalm_jax.train.step.programs import TrainingPrograms
 
 CLUSTERS = {
     "yalm-1.3b-a100-8": "a100-80gb:8",
@@ -175,15 +175,20 @@ def test_auto_takes_the_largest_micro_batch_that_fits(monkeypatch, misjudged):
     whole = programs_of("micro_batch=auto", "batch_size=64", "checkpoint.codec=lossless")
 
     def needs(programs):
-        return misjudged * memory.estimate_bytes(programs, "cpu").step
+        return misjudged * memory.estimate_bytes(programs.blueprint, "cpu").step
 
     room = needs(programs_of("micro_batch=16", "batch_size=64")) * 1.01
     monkeypatch.setattr(memory, "compiled_bytes", needs)
     monkeypatch.setattr(memory, "device_memory", lambda _: room / memory.HEADROOM)
-    assert memory.fit_micro_batch(whole, lambda config: Programs(config, whole.layout.mesh)).micro_batch == 16
+    assert (
+        memory.fit_micro_batch(
+            whole, lambda config: TrainingPrograms(config, whole.layout.mesh)
+        ).blueprint.micro_batch
+        == 16
+    )
     monkeypatch.setattr(memory, "device_memory", lambda _: 1000)
     with pytest.raises(UserError, match="Even micro_batch=1 does not fit"):
-        memory.fit_micro_batch(whole, lambda config: Programs(config, whole.layout.mesh))
+        memory.fit_micro_batch(whole, lambda config: TrainingPrograms(config, whole.layout.mesh))
 
 
 @pytest.mark.parametrize(("target", "setting"), [("v5p-512", "precision=fp16"), ("h100", "model.heads=512")])

@@ -14,7 +14,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.train import rollback
 from yalm_jax.train.loop import Run
-from yalm_jax.train.step.programs import Controls, Programs
+from yalm_jax.train.step.programs import Controls, TrainingPrograms
 
 pytestmark = pytest.mark.xdist_group("rollbacks")
 
@@ -125,8 +125,10 @@ def test_a_lone_spike_is_skipped(train, garbage, tmp_path):
 def test_a_stretch_of_garbage_is_left_out_at_the_full_rate(
     train, yalm, garbage, healthy, tmp_path, monkeypatch
 ):
-    traced, trace = [], Programs.trace_step
-    monkeypatch.setattr(Programs, "trace_step", lambda *arguments: traced.append(1) or trace(*arguments))
+    traced, trace = [], TrainingPrograms.trace_step
+    monkeypatch.setattr(
+        TrainingPrograms, "trace_step", lambda *arguments: traced.append(1) or trace(*arguments)
+    )
     garbage(70, 90)
     train(tmp_path)
     first, second = events(tmp_path, "rollback")

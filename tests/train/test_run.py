@@ -25,7 +25,7 @@ from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import storage
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.step.programs import Programs
+from yalm_jax.train.step.programs import TrainingPrograms
 
 pytestmark = pytest.mark.xdist_group("runs")
 
@@ -113,7 +113,7 @@ def test_a_run_resumes_unrolled_on_another_mesh(train, unbroken, tmp_path):
 
 
 def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp_path, monkeypatch):
-    traced, trace_step, compile_step = [], Programs.trace_step, Programs.compile_step
+    traced, trace_step, compile_step = [], TrainingPrograms.trace_step, TrainingPrograms.compile_step
 
     class Sealed:
         """A result that only another thread may wait for or look into."""
@@ -136,9 +136,9 @@ def test_each_shape_compiles_once_and_the_loop_never_reads_the_device(train, tmp
         return run
 
     steps = itertools.count(1)
-    monkeypatch.setattr(Programs, "compile_step", sealing)
+    monkeypatch.setattr(TrainingPrograms, "compile_step", sealing)
     monkeypatch.setattr(
-        Programs, "trace_step", lambda self, shape: traced.append(shape) or trace_step(self, shape)
+        TrainingPrograms, "trace_step", lambda self, shape: traced.append(shape) or trace_step(self, shape)
     )
     train(tmp_path, "stop_at=18")
     assert traced == [(8, 32), (16, 64)]
@@ -215,7 +215,7 @@ def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
 def test_a_refusal_compiles_nothing_and_leaves_the_folder_alone(
     train, unbroken, monkeypatch, override, message
 ):
-    monkeypatch.delattr(Programs, "trace_step")
+    monkeypatch.delattr(TrainingPrograms, "trace_step")
     before = fingerprint(unbroken)
     assert message in train(unbroken, "steps=50", override, code=1).err
     assert fingerprint(unbroken) == before

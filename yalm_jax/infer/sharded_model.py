@@ -12,7 +12,7 @@ import numpy as np
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import DTYPES, Compute
+from yalm_jax.model.precision import DTYPES, ComputeContext
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
 from yalm_jax.model.transformer import Params, YaLM
 from yalm_jax.parallel.compiler import compiler_options
@@ -41,7 +41,7 @@ class ShardedModel:
         )
         config = dataclasses.replace(saved.config, attention="xla", scan=False, remat="none", dropout=0.0)
         require_divisible_model(layout, config)
-        self.saved, self.layout, self.model = saved, layout, YaLM(config, Compute(layout, precision))
+        self.saved, self.layout, self.model = saved, layout, YaLM(config, ComputeContext(layout, precision))
         self.tokenizer = choose_tokenizer(saved, vocab_file)
         needed = (
             sum(

@@ -12,7 +12,7 @@ import numpy as np
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import Kernel, ModelConfig
 from yalm_jax.model.layers import dropout
-from yalm_jax.model.precision import Compute, attention_scores, matmul
+from yalm_jax.model.precision import ComputeContext, attention_scores, matmul
 
 ROTARY_BASE = 10_000.0
 FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
@@ -89,7 +89,11 @@ _FUSED: dict[str, Callable[..., jax.Array]] = {"cudnn": cudnn_attention, "splash
 
 
 def attend(
-    qkv: jax.Array, documents: jax.Array | None, config: ModelConfig, compute: Compute, key: jax.Array | None
+    qkv: jax.Array,
+    documents: jax.Array | None,
+    config: ModelConfig,
+    compute: ComputeContext,
+    key: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """Causal attention by the kernel that `choose_kernel` settled on, and a sample of its largest logits.
 
@@ -119,7 +123,7 @@ def attend(
         return fused(q, k, v, documents), largest
 
 
-def choose_kernel(config: ModelConfig, compute: Compute, platform: str, length: int) -> Kernel:
+def choose_kernel(config: ModelConfig, compute: ComputeContext, platform: str, length: int) -> Kernel:
     """The platform's fused kernel if it can run this model at this length, and otherwise XLA's."""
     if (wanted := _wanted(config, platform)) == "xla":
         return wanted
@@ -157,7 +161,7 @@ def _obstacles(kernel: str, config: ModelConfig, precision: str, platform: str, 
         yield f"the head size must be a multiple of 8, and at most {CUDNN_HEAD_SIZES[-1]}"
 
 
-def _cudnn_obstacle(config: ModelConfig, compute: Compute, length: int) -> str | None:
+def _cudnn_obstacle(config: ModelConfig, compute: ComputeContext, length: int) -> str | None:
     if float(getattr(compute.layout.mesh.devices.flat[0], "compute_capability", 8)) < 8:
         return "cuDNN needs an Ampere GPU or newer"
     q = jax.ShapeDtypeStruct((1, length, 1, config.head_size), compute.dtype)

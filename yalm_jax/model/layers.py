@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from yalm_jax.model.precision import Compute, affine
+from yalm_jax.model.precision import ComputeContext, affine
 from yalm_jax.parallel.layout import Axes
 
 NORM_EPSILON = 1e-5
@@ -50,7 +50,7 @@ class Linear(nnx.Module):
         self.kernel = declare(ParamSpec(shape, axes, std=std), layers)
         self.bias = declare(ParamSpec(shape[1:], axes[1:]), layers)
 
-    def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
+    def __call__(self, x: jax.Array, compute: ComputeContext) -> jax.Array:
         return affine(compute, self.axes, x.astype(compute.dtype), self.kernel.get_value(), self.bias[...])
 
 
@@ -62,7 +62,7 @@ class LayerNorm(nnx.Module):
         self.scale = declare(ParamSpec((width,), self.axes, fill=1.0), layers)
         self.bias = declare(ParamSpec((width,), self.axes), layers)
 
-    def __call__(self, x: jax.Array, compute: Compute, dtype: Any = None) -> jax.Array:
+    def __call__(self, x: jax.Array, compute: ComputeContext, dtype: Any = None) -> jax.Array:
         scale, bias = (compute.layout.gather(param[...], self.axes) for param in (self.scale, self.bias))
         with jax.named_scope("norm"):
             return _normalise(dtype or compute.dtype, x, scale, bias)

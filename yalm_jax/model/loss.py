@@ -7,16 +7,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model.precision import EMBEDDING_AXES, Compute, Matrix, cotangent, matmul, weight_gradient
+from yalm_jax.model.precision import (
+    EMBEDDING_AXES,
+    ComputeContext,
+    Matrix,
+    cotangent,
+    matmul,
+    weight_gradient,
+)
 
 
-def output_logits(features: jax.Array, table: jax.Array, bias: jax.Array, compute: Compute) -> jax.Array:
+def output_logits(
+    features: jax.Array, table: jax.Array, bias: jax.Array, compute: ComputeContext
+) -> jax.Array:
     """fp32 logits, from the working copies of the embedding and its bias."""
     logits = matmul("bte,ve->btv", features, table, wide=True) + bias
     return compute.layout.constrain(logits, ("batch", "sequence", "vocab"))
 
 
-def fetch_output_layer(table: Matrix, bias: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
+def fetch_output_layer(
+    table: Matrix, bias: jax.Array, compute: ComputeContext
+) -> tuple[jax.Array, jax.Array]:
     return compute.fetch(table, EMBEDDING_AXES), compute.layout.gather(bias, ("vocab",))
 
 
@@ -26,7 +37,7 @@ def cross_entropy(
     bias: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
-    compute: Compute,
+    compute: ComputeContext,
     chunk_tokens: int,
 ) -> tuple[jax.Array, jax.Array]:
     """The sum over tokens of weight times cross-entropy, and the largest logit of a token that has weight."""
@@ -57,7 +68,7 @@ def _weighted_loss(logits: jax.Array, targets: jax.Array, weights: jax.Array) ->
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked_loss(
-    compute: Compute,
+    compute: ComputeContext,
     features: jax.Array,
     table: Matrix,
     bias: jax.Array,
@@ -74,7 +85,7 @@ def _chunked_loss(
 
 
 def _forward(
-    compute: Compute,
+    compute: ComputeContext,
     features: jax.Array,
     table: Matrix,
     bias: jax.Array,
@@ -99,7 +110,9 @@ def _forward(
     return (losses.sum(), largest.max()), (d_features, cotangent(table, d_table), d_bias.astype(bias.dtype))
 
 
-def _backward(compute: Compute, gradients: Any, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
+def _backward(
+    compute: ComputeContext, gradients: Any, cotangents: tuple[jax.Array, jax.Array]
+) -> tuple[Any, ...]:
     d_loss, _ = cotangents  # the largest logit is only looked at
     return *jax.tree.map(lambda gradient: (gradient * d_loss).astype(gradient.dtype), gradients), None, None
 

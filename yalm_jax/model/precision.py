@@ -39,7 +39,7 @@ def cotangent(matrix: Matrix, gradient: jax.Array) -> Matrix:
 
 
 @dataclasses.dataclass(frozen=True)
-class Compute:
+class ComputeContext:
     """Where the model runs, in which type, and how closely it is watched."""
 
     layout: Layout
@@ -71,12 +71,12 @@ def weight_gradient(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def affine(compute: Compute, axes: Axes, x: jax.Array, kernel: Matrix, bias: jax.Array) -> jax.Array:
+def affine(compute: ComputeContext, axes: Axes, x: jax.Array, kernel: Matrix, bias: jax.Array) -> jax.Array:
     return _affine_forward(compute, axes, x, kernel, bias)[0]
 
 
 def _affine_forward(
-    compute: Compute, axes: Axes, x: jax.Array, kernel: Matrix, bias: jax.Array
+    compute: ComputeContext, axes: Axes, x: jax.Array, kernel: Matrix, bias: jax.Array
 ) -> tuple[jax.Array, Any]:
     gathered = compute.fetch(kernel, axes)
     y = matmul("bti,io->bto", x, gathered) + compute.fetch(bias, axes[1:])
@@ -84,7 +84,7 @@ def _affine_forward(
     return y, (x, kernel, bias, gathered if compute.recomputing else None)
 
 
-def _affine_backward(compute: Compute, axes: Axes, saved: Any, dy: jax.Array) -> tuple[Matrix, ...]:
+def _affine_backward(compute: ComputeContext, axes: Axes, saved: Any, dy: jax.Array) -> tuple[Matrix, ...]:
     x, kernel, bias, gathered = saved
     d_kernel = compute.layout.constrain(weight_gradient(x, dy), axes)
     d_bias = compute.layout.constrain(dy.sum((0, 1), dtype=jnp.float32), axes[1:])
@@ -96,18 +96,18 @@ affine.defvjp(_affine_forward, _affine_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def lookup(compute: Compute, table: Matrix, tokens: jax.Array) -> jax.Array:
+def lookup(compute: ComputeContext, table: Matrix, tokens: jax.Array) -> jax.Array:
     """Rows of the embedding's working copy, widened to fp32."""
     # Indexing a table that is still split aborts XLA's partitioner inside a partly manual `shard_map`.
     rows = compute.layout.constrain(compute.fetch(table, EMBEDDING_AXES), (None, None))[tokens]
     return compute.layout.constrain(rows, ("batch", "sequence", None)).astype(jnp.float32)
 
 
-def _lookup_forward(compute: Compute, table: Matrix, tokens: jax.Array) -> tuple[jax.Array, Any]:
+def _lookup_forward(compute: ComputeContext, table: Matrix, tokens: jax.Array) -> tuple[jax.Array, Any]:
     return lookup.fun(compute, table, tokens), (table, tokens)
 
 
-def _lookup_backward(compute: Compute, saved: Any, d_rows: jax.Array) -> tuple[Matrix, None]:
+def _lookup_backward(compute: ComputeContext, saved: Any, d_rows: jax.Array) -> tuple[Matrix, None]:
     table, tokens = saved
     d_table = jnp.zeros(value_of(table).shape, jnp.float32).at[tokens].add(d_rows)
     # Each device sums its own tokens first. Otherwise the partitioner gathers every token's gradient.

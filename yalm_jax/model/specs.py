@@ -6,7 +6,7 @@ import jax
 
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import Compute
+from yalm_jax.model.precision import ComputeContext
 from yalm_jax.model.transformer import Params, YaLM
 from yalm_jax.parallel.layout import Layout
 
@@ -15,7 +15,7 @@ tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/"
 
 @functools.lru_cache(8)
 def model_specs(config: ModelConfig) -> Params:
-    return YaLM(config, Compute(Layout(None))).specs()
+    return YaLM(config, ComputeContext(Layout(None))).specs()
 
 
 def named_specs(config: ModelConfig) -> dict[str, ParamSpec]:

@@ -13,7 +13,7 @@ from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import LayerNorm, Linear, ParamSpec, declare, dropout, geglu, gelu
 from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits
-from yalm_jax.model.precision import EMBEDDING_AXES, Compute, lookup
+from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, lookup
 from yalm_jax.model.thermometers import OUTPUT_LOGIT, Readings, over_tokens, read_block
 
 Params = dict[str, Any]
@@ -46,7 +46,7 @@ class Block(nnx.Module):
         stream_BTH: jax.Array,
         normed_BTH: jax.Array,
         documents_BT: jax.Array | None,
-        compute: Compute,
+        compute: ComputeContext,
         key: jax.Array | None,
     ) -> tuple[jax.Array, Readings]:
         weights_key, *branch_keys = _split_key(key, 3)
@@ -55,7 +55,7 @@ class Block(nnx.Module):
         activations = self.finish(stream_BTH, mixed, compute, *branch_keys)
         return activations["stream"], read_block(compute.thermometer_stride, logits, **activations)
 
-    def project(self, normed_BTH: jax.Array, compute: Compute) -> jax.Array:
+    def project(self, normed_BTH: jax.Array, compute: ComputeContext) -> jax.Array:
         """Queries, keys and values, as [B, T, heads, 3 x channels]."""
         with jax.named_scope("qkv"):
             qkv = compute.layout.constrain(self.qkv(normed_BTH, compute), ("batch", "sequence", "heads"))
@@ -65,7 +65,7 @@ class Block(nnx.Module):
         self,
         stream_BTH: jax.Array,
         mixed: jax.Array,
-        compute: Compute,
+        compute: ComputeContext,
         attention_key: jax.Array | None = None,
         ffn_key: jax.Array | None = None,
     ) -> dict[str, jax.Array]:
@@ -88,7 +88,7 @@ class Block(nnx.Module):
 class YaLM(nnx.Module):
     """Built abstract; `bind` gives it weights. Calling it maps tokens [B, T] to fp32 logits [B, T, V]."""
 
-    def __init__(self, config: ModelConfig, compute: Compute) -> None:
+    def __init__(self, config: ModelConfig, compute: ComputeContext) -> None:
         self.config, self.compute = config, compute
         self.embedding = declare(ParamSpec((config.vocab_size, config.embed), EMBEDDING_AXES, std=INIT_STD))
         self.embedding_norm = LayerNorm(config.embed, "embed")
@@ -192,12 +192,12 @@ class YaLM(nnx.Module):
         return stream_BTH, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
 
 
-def _first_input(stream: jax.Array, compute: Compute) -> jax.Array:
+def _first_input(stream: jax.Array, compute: ComputeContext) -> jax.Array:
     """Block 0 has no norm of its own: the embedding's serves."""
     return stream.astype(compute.dtype)
 
 
-def _for_matmul(normed: jax.Array, compute: Compute) -> jax.Array:
+def _for_matmul(normed: jax.Array, compute: ComputeContext) -> jax.Array:
     """Under sequence parallelism, gathers the positions once they are narrow."""
     return compute.layout.constrain(
         compute.layout.constrain(normed, STREAM_AXES), ("batch", "sequence", None)

@@ -16,7 +16,7 @@ from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 from yalm_jax.plan.estimate import lay_out, memory_limit
 from yalm_jax.plan.topologies import absent_devices
 from yalm_jax.train.step.memory import compiled_bytes, estimate_bytes
-from yalm_jax.train.step.programs import Programs
+from yalm_jax.train.step.programs import TrainingPrograms
 
 _KINDS = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?")
 _FUSED_ATTENTION = {
@@ -60,18 +60,18 @@ class Collective(NamedTuple):
     scope: str
 
 
-def programs_for(config: Config, target: Target) -> Programs:
+def programs_for(config: Config, target: Target) -> TrainingPrograms:
     """The trainer's programs on absent devices, with the mesh that the quick plan has."""
     planned = lay_out(config, target)
     # Absent GPUs all claim to be in one node, so mesh.fsdp=node must be settled first.
     config = dataclasses.replace(planned.config, mesh=MeshConfig(**planned.layout.mesh.shape))
-    return Programs(config, build_mesh(config.mesh, absent_devices(target)))
+    return TrainingPrograms(config, build_mesh(config.mesh, absent_devices(target)))
 
 
 def compile_plan(config: Config, target: Target) -> CompiledPlan:
     """Compiles the step at its final shape, and reads its memory, attention kernel and collectives."""
     programs, start = programs_for(config, target), time.perf_counter()
-    estimate = estimate_bytes(programs, target.chip.platform)
+    estimate = estimate_bytes(programs.blueprint, target.chip.platform)
     try:
         needed = compiled_bytes(programs)
     except jax.errors.JaxRuntimeError as error:

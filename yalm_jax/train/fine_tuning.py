@@ -9,7 +9,7 @@ from yalm_jax.errors import require
 from yalm_jax.model.config import SHAPE_KEYS
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
-from yalm_jax.train.step.programs import Programs, State
+from yalm_jax.train.step.programs import State, TrainingPrograms
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
     return dataclasses.replace(config, init=dataclasses.replace(init, step=source.choose(init.step)))
 
 
-def first_state(programs: Programs) -> State:
+def first_state(programs: TrainingPrograms) -> State:
     """The moments and the schedule always start anew."""
     init = programs.config.init
     if init.path is None:

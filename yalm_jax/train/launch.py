@@ -19,7 +19,7 @@ from yalm_jax.train.fine_tuning import with_checked_start
 from yalm_jax.train.loop import Run
 from yalm_jax.train.monitor.wandb import require_wandb
 from yalm_jax.train.step.memory import fit_micro_batch
-from yalm_jax.train.step.programs import Programs
+from yalm_jax.train.step.programs import TrainingPrograms
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def open_run(config: Config) -> Iterator[Run]:
     tokenizer = corpus.tokenizer if corpus else None if config.data.stdlib_vocab else ByteTokenizer()
     config = with_checked_start(config, folder, tokenizer)
     build = functools.partial(
-        Programs, mesh=mesh, end_of_document=tokenizer.eos if tokenizer else TRAINED_EOS
+        TrainingPrograms, mesh=mesh, end_of_document=tokenizer.eos if tokenizer else TRAINED_EOS
     )
     programs = build(config)
     folder.require_compatible(config, tokenizer)

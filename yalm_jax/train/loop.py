@@ -28,7 +28,7 @@ from yalm_jax.train.rollback import choose_target, finish_rewind, rewind
 from yalm_jax.train.saver import Saver, restore_newest
 from yalm_jax.train.signals import StopRequest
 from yalm_jax.train.step.batches import Batch
-from yalm_jax.train.step.programs import Controls, Programs, State
+from yalm_jax.train.step.programs import Controls, State, TrainingPrograms
 
 MAX_DOUBLINGS = 20
 
@@ -54,7 +54,7 @@ class Run:
     def __init__(
         self,
         config: Config,
-        programs: Programs,
+        programs: TrainingPrograms,
         folder: RunFolder,
         corpus: Corpus,
         changed: dict[str, Any],

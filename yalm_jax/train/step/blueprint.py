@@ -10,7 +10,7 @@ import numpy as np
 
 from yalm_jax.config.schema import Config
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import DTYPES, Compute
+from yalm_jax.model.precision import DTYPES, ComputeContext
 from yalm_jax.model.specs import model_specs, require_divisible_model
 from yalm_jax.model.transformer import YaLM
 from yalm_jax.parallel.layout import Layout
@@ -54,7 +54,7 @@ class Blueprint:
     @functools.cached_property
     def model(self) -> YaLM:
         config = self.config
-        return YaLM(config.model, Compute(self.layout, config.precision, config.thermometers.stride))
+        return YaLM(config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride))
 
     def sizes(self, spec: ParamSpec) -> Sizes:
         return _sizes(self.layout, spec)

@@ -14,7 +14,7 @@ from yalm_jax.excp.arrays import collectives
 from yalm_jax.model.attention import expected_kernel
 from yalm_jax.parallel.mesh import device_memory
 from yalm_jax.train.step.blueprint import Blueprint
-from yalm_jax.train.step.programs import Programs
+from yalm_jax.train.step.programs import TrainingPrograms
 
 HEADROOM = 0.95
 """Of a device's memory. The allocator wastes some, and evaluations need a little."""
@@ -65,7 +65,7 @@ def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
     )
 
 
-def compiled_bytes(programs: Programs) -> int:
+def compiled_bytes(programs: TrainingPrograms) -> int:
     """The step's arguments and temporaries, at the final shape."""
     memory = programs.compile_step(programs.config.stages().final).memory_analysis()
     assert memory is not None
@@ -91,7 +91,7 @@ def largest_estimated(
     return None
 
 
-def fit_micro_batch(whole: Programs, build: Callable[[Config], Programs]) -> Programs:
+def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingPrograms]) -> TrainingPrograms:
     """With the largest micro-batch that fits. The estimate steers, and the compiler's count decides."""
     config, mesh = whole.config, whole.layout.mesh
     # Processes with unequal memory must still compile one program.
@@ -99,14 +99,14 @@ def fit_micro_batch(whole: Programs, build: Callable[[Config], Programs]) -> Pro
         device_memory(mesh) * (np.arange(jax.process_count()) == jax.process_index())
     )
     platform, limit = mesh.devices.flat[0].platform, HEADROOM * int(memories.min())
-    fitting, untried, error = None, micro_batch_choices(whole.device_rows), 1.0
+    fitting, untried, error = None, micro_batch_choices(whole.blueprint.device_rows), 1.0
     while untried:
         guess = largest_estimated(config, mesh, platform, limit, error) or 1
-        if fitting and guess <= fitting.micro_batch:
+        if fitting and guess <= fitting.blueprint.micro_batch:
             break
         rows = max((size for size in untried if size <= guess), default=untried[0])
         programs = build(dataclasses.replace(config, micro_batch=rows))
-        estimate = estimate_bytes(programs, platform)
+        estimate = estimate_bytes(programs.blueprint, platform)
         try:
             needed = compiled_bytes(programs)
         except jax.errors.JaxRuntimeError as refusal:  # a TPU's compiler gives no program that does not fit
@@ -124,7 +124,7 @@ def fit_micro_batch(whole: Programs, build: Callable[[Config], Programs]) -> Pro
         "model.loss_chunk, or use more devices; `yalm plan` shows what takes the memory.",
     )
     assert fitting
-    log.info("micro_batch=auto takes %d row(s) at a time.", fitting.micro_batch)
+    log.info("micro_batch=auto takes %d row(s) at a time.", fitting.blueprint.micro_batch)
     return fitting
 
 

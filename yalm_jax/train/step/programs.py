@@ -43,17 +43,19 @@ class Controls(NamedTuple):
     """The signal that this process has got. The step returns the highest of any."""
 
 
-class Programs(Blueprint):
+class TrainingPrograms:
     """Nothing compiles until asked, and nothing twice."""
 
     def __init__(
         self, config: Config, mesh: Mesh, platform: str | None = None, end_of_document: int = 0
     ) -> None:
-        super().__init__(config, mesh, end_of_document)
+        self.blueprint = blueprint = Blueprint(config, mesh, end_of_document)
+        self.config, self.layout, self.batcher = blueprint.config, blueprint.layout, blueprint.batcher
+        self.model, self.specs = blueprint.model, blueprint.specs
         platform = platform or mesh.devices.flat[0].platform
         self.kernels = {
             length: choose_kernel(config.model, self.model.compute, platform, length)
-            for length in sorted({shape.seq_len for shape in self.shapes})
+            for length in sorted({shape.seq_len for shape in blueprint.shapes})
         }
         self.optimizer = build_optimizer(config.optimizer, config.steps, self.specs)
         self.initial_params = jax.tree.map_with_path(self._initial_value, self.specs)
