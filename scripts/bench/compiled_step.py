@@ -10,12 +10,14 @@ import json
 import math
 import os
 import re
+import sys
+from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # so that it also runs by its path
 
-import recipe
-from tables import print_table
-
+from scripts.bench import recipe
+from scripts.bench.tables import print_table
 from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.hardware import parse_target
 from yalm_jax.parallel.hlo import Instruction, Program

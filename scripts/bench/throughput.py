@@ -17,7 +17,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tables import print_table
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # so that it also runs by its path
+
+from scripts.bench.tables import print_table
 
 WARM_UP = 3
 KEPT_BATCHES = 4
@@ -45,9 +47,9 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
 
     import jax
     import numpy as np
-    import recipe
     from safetensors.numpy import save_file
 
+    from scripts.bench import recipe
     from yalm_jax.model.specs import tensor_name
     from yalm_jax.parallel.compiler import use_compilation_cache
     from yalm_jax.parallel.hardware import peak_flops
@@ -99,9 +101,10 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
 
 
 def run_peer(arguments: argparse.Namespace, folder: Path) -> dict:
-    import peer
     import torch
     from safetensors.torch import load_file
+
+    from scripts.bench import peer
 
     ours = json.loads((folder / "ours.json").read_text())
     weights = load_file(folder / "weights.safetensors")

@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 @pytest.mark.skipif(sys.platform != "linux", reason="the soak limits another process's file size")
 def test_a_short_soak():
     output = subprocess.check_output(
-        [sys.executable, ROOT / "scripts/bench/soak.py", "--kills=6"],
+        [sys.executable, "-m", "scripts.bench.stability.soak", "--kills=6"],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
     )
     counts = json.loads(output)

@@ -10,9 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from protocol import CHECKPOINTS, Protocol, held_out_loss, new_parser, states, true_losses
-from tables import print_table
 
+from scripts.bench.compression.protocol import (
+    CHECKPOINTS,
+    Protocol,
+    held_out_loss,
+    new_parser,
+    states,
+    true_losses,
+)
+from scripts.bench.tables import print_table
 from yalm_jax.excp.codecs.paper import codec as paper
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.format import entropy

@@ -1,6 +1,6 @@
 """Plots ratio against both losses for every codec, and tabulates how the saving interval changes them.
 
-Points come from the runs of compression.py that the work folder holds. The table saves the exact states of
+Points come from the runs of resumes.py that the work folder holds. The table saves the exact states of
 one unbroken run through new chains, so it has no resumes.
 """
 
@@ -11,8 +11,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from protocol import UNBROKEN, Protocol, Result, new_parser, recompress
-from tables import print_table
+
+from scripts.bench.compression.protocol import UNBROKEN, Protocol, Result, new_parser, recompress
+from scripts.bench.tables import print_table
 
 STRIDES = (1, 2, 4, 8)
 CHAINS = [("resume", True), ("resume", False), ("archive", True), ("archive", False), ("paper", False)]

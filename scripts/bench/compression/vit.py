@@ -17,8 +17,8 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from sklearn.datasets import load_digits
-from tables import print_table, spread
 
+from scripts.bench.tables import print_table, spread
 from yalm_jax import excp
 from yalm_jax.excp.tools.inventory import take_inventory
 

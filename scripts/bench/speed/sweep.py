@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tables import print_table
+from scripts.bench.tables import print_table
 
 DEFAULTS = "defaults"
 # Words that begin with --xla are XLA's flags; the others go to throughput.py.
@@ -43,7 +43,7 @@ def measure(setting: str, common: list[str], seconds: float) -> dict | None:
     words = [word for word in setting.split() if word not in flags]
     environment = os.environ | {"XLA_FLAGS": " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()}
     with tempfile.TemporaryDirectory(prefix="yalm-sweep-") as folder:
-        command = [sys.executable, Path(__file__).with_name("throughput.py"), "--no-peer", "--steps=8"]
+        command = [sys.executable, "-m", "scripts.bench.throughput", "--no-peer", "--steps=8"]
         command += [*common, *words, "--side=ours", f"--folder={folder}"]
         try:  # each has a process of its own, since a flag that this XLA lacks aborts it
             subprocess.run(command, env=environment, timeout=seconds, check=True, stdout=sys.stderr)

@@ -16,8 +16,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tables import print_table
 
+from scripts.bench.tables import print_table
 from yalm_jax.config.parse import load_config
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.infer.decoder import Decoder, Request

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import recipe
-from rescue import CONFIG, corpus_store
-from tables import print_table
 
+from scripts.bench import recipe
+from scripts.bench.stability.rescue import CONFIG, corpus_store
+from scripts.bench.tables import print_table
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.parallel.mesh import build_mesh

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from protocol import train_unless_interrupted
-from tables import print_table, spread
 
+from scripts.bench.compression.protocol import train_unless_interrupted
+from scripts.bench.tables import print_table, spread
 from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.prepare.documents import Reader
@@ -152,7 +152,7 @@ def outcome(work: Path, fault: str, seed: int, guarded: bool = True) -> dict:
 def in_two_processes(work: Path, seed: int, guarded: bool) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, __file__, "-", "--work", str(work), "--worker"]
+    command = [sys.executable, "-m", __spec__.name, "-", "--work", str(work), "--worker"]
     workers = [subprocess.Popen([*command, json.dumps([port, rank, seed, guarded])]) for rank in range(2)]
     if [worker.wait() for worker in workers] != [0, 0]:
         sys.exit("A worker failed.")

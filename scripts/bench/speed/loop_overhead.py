@@ -15,8 +15,8 @@ from unittest import mock
 
 import jax
 import numpy as np
-from throughput import benchmark_config
 
+from scripts.bench.throughput import benchmark_config
 from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.schema import Config
 from yalm_jax.parallel.compiler import use_compilation_cache

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tables import print_table
+from scripts.bench.tables import print_table
 
 SIZES = {"vocab_size": 128_000, "embed": 2048, "hidden": 10_240, "3*hidden": 30_720, "ffn": 27_308}
 

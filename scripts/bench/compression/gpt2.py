@@ -18,8 +18,8 @@ import optax
 import orbax.checkpoint as ocp
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
-from tables import print_table
 
+from scripts.bench.tables import print_table
 from yalm_jax import excp
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.tokenizer import Tokenizer, open_tokenizer

@@ -8,7 +8,7 @@ import json
 import statistics
 from typing import Any
 
-from tables import print_table, spread
+from scripts.bench.tables import print_table, spread
 
 Result = dict[str, Any]
 
@@ -30,7 +30,7 @@ def summarise(name: str, results: list[Result], unbroken: list[Result]) -> list[
 
 def main() -> None:
     # JAX looks for Python 3.14's `compression` package, and finds this file from any script beside it.
-    from protocol import UNBROKEN, Protocol, new_parser
+    from scripts.bench.compression.protocol import UNBROKEN, Protocol, new_parser
 
     parser = new_parser(__doc__)
     parser.add_argument(

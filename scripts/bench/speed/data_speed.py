@@ -18,8 +18,8 @@ from pathlib import Path
 
 import sentencepiece
 import tokenizers
-from tables import print_table
 
+from scripts.bench.tables import print_table
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files

@@ -1,0 +1,1 @@
+"""Benchmarks. Run one from the repository's root: `python -m scripts.bench.speed.decode --help`."""
