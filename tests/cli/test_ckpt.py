@@ -165,6 +165,7 @@ def test_prefixed_steps_are_found_unless_there_are_two_series(yalm, tmp_path):
     save_all(tmp_path, {1: STATES[1]}, step_prefix="ck")
     assert yalm("ckpt", "verify", tmp_path).out == "Step 1: ok\n"
     (tmp_path / "best_2").mkdir()
+    (tmp_path / "best_2/notes").touch()
     assert "several numbered series" in yalm("ckpt", "thin", tmp_path, "--keep-last=1", code=1).err
 
 

@@ -15,3 +15,12 @@ class DamagedError(CheckpointError):
 
     def __str__(self) -> str:
         return f"{self.address} {self.problem}."
+
+
+class StorageError(OSError):
+    """The storage failed or refused. That says nothing about what it holds."""
+
+    def __init__(self, message: str, transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
+        """Whether it may pass, as an outage does and a lack of permission or room does not."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 from collections.abc import Awaitable
 from typing import Any
 
@@ -15,9 +16,12 @@ from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import abstract_tree, restore
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.writer import PendingItem
 
 TYPE_NAME = "yalm_jax.excp.handler.HandlerV1"
 """Orbax writes this into every step to find the handler again. It can never change."""
+
+log = logging.getLogger(__name__)
 
 
 class Handler(ocp.AsyncCheckpointHandler):
@@ -62,7 +66,7 @@ class Save(ocp.args.CheckpointArgs):
         raise CheckpointError("excp.Save only saves. Load with excp.Restore.")
 
     def _start(self, directory: epath.Path) -> Any:
-        return asyncio.to_thread(self.chain._prepare(self.state, storage.absolute(directory)))
+        return asyncio.to_thread(_write, self.chain._prepare(self.state, storage.absolute(directory)))
 
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
@@ -108,3 +112,13 @@ class HandlerV1:
 
 def _metadata(directory: epath.Path) -> Any:
     return abstract_tree(Checkpoint(storage.absolute(directory)).manifest)
+
+
+def _write(item: PendingItem) -> None:
+    try:
+        item.write_blobs()
+        item.write_manifest()
+    except Exception as error:
+        # Orbax raises it only at the next wait, and with several processes only as a timeout.
+        log.error("Saving step %s failed; earlier steps are unharmed. %s", item.manifest.step, error)
+        raise

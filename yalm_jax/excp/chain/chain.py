@@ -26,7 +26,7 @@ from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MAX_ANCESTORS, Ancestor, Array, Manifest
 from yalm_jax.excp.format.steps import Step, locate
-from yalm_jax.excp.format.writer import Draft, require_storable
+from yalm_jax.excp.format.writer import Draft, PendingItem, require_storable
 
 Codec = Literal["resume", "archive", "paper", "lossless"]
 KEYFRAME_EVERY = 32
@@ -101,8 +101,8 @@ class Chain:
         self._newest_needs: set[int] = set()
         self._protected_folder: str | None = None
 
-    def _prepare(self, state: Any, directory: str) -> Callable[[], None]:
-        """The blocking half of a save into an existing directory. It returns the half that writes."""
+    def _prepare(self, state: Any, directory: str) -> PendingItem:
+        """The blocking half of a save. What it returns is yet to be written."""
         flat = trees.flatten(state)
         require_storable(flat.leaves)
         step, item = locate(directory)
@@ -143,7 +143,7 @@ class Chain:
         needs = lineage.steps_needed(manifest.ancestors)
         self._newest_needs = needs | (self._newest_needs if step == self._newest_step else set())
         self._newest_step = step
-        return lambda: _write(draft, directory, manifest)
+        return PendingItem(draft, manifest, directory)
 
     def _lossy_tensors(self, groups: list[Group], flat: trees.Flat) -> list[Tensor]:
         if self._codec == "lossless":
@@ -235,6 +235,12 @@ class Chain:
             log.warning("%s", message)
 
 
+def encode_item(chain: Chain, state: Any, directory: str) -> PendingItem:
+    """Encodes a state for a caller that commits steps itself, and deletes none that another needs."""
+    chain._protected_folder = locate(directory)[0].folder
+    return chain._prepare(state, directory)
+
+
 def choose_goal(codec: str, bits: float | None, max_loss_rise: float | None) -> budget.Goal | None:
     """None for a codec that has no budget."""
     goal = budget.GOALS.get(codec)
@@ -263,17 +269,6 @@ def _probe_with(probe: Callable[[Any], Any], state: Any, replaced: dict[trees.Pa
 def _fill(tensor: Tensor, values_of: Callable[[Any], np.ndarray]) -> None:
     tensor.has_reference = True
     tensor.reference = tensor.map(lambda piece: pieces.place(values_of(piece.box), piece))
-
-
-def _write(draft: Draft, directory: str, manifest: Manifest) -> None:
-    try:
-        if os.path.isdir(links := f"{directory}/{lineage.LINKS}") and manifest.ancestors:
-            storage.sync_directory(links)
-        draft.write(directory, manifest)
-    except Exception as error:
-        # Orbax raises it only at the next wait, and with several processes only as a timeout.
-        log.error("Saving step %s failed; earlier steps are unharmed. %s", manifest.step, error)
-        raise
 
 
 def _as_initial(path: trees.Path, leaf: Any) -> Initial:

@@ -131,6 +131,7 @@ def _link(ancestors: list[Files], directory: str) -> bool:
         for files, name in _share(ancestors):
             assert files.ancestor is not None
             os.link(files.prefix + name, f"{directory}/{LINKS}/{files.ancestor.id}.{name}")
+        storage.sync_directory(f"{directory}/{LINKS}")
     except FileNotFoundError as error:
         problem = f"{error.filename} was deleted during the save"
     except OSError as error:

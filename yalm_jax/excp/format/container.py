@@ -48,10 +48,10 @@ class Container:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        length, digest, version, magic = _TRAILER.unpack(storage.read(address, slice(-_TRAILER.size, None)))
+        length, digest, version, magic = _TRAILER.unpack(_read_end(address, _TRAILER.size))
         if magic != MAGIC or length > MAX_HEADER_BYTES:
             raise DamagedError(address, "is cut short, or is not an ExCP file")
-        packed = storage.read(address, slice(-length - _TRAILER.size, None))[:length]
+        packed = _read_end(address, length + _TRAILER.size)[:length]
         if _digest(packed, version) != digest:
             raise DamagedError(address, "fails its checksum")
         if version != FORMAT_VERSION:
@@ -67,7 +67,7 @@ class Container:
 
     def record(self, index: int) -> bytes:
         with parsing(self.address):
-            content = storage.read(self.address, slice(self._offsets[index], self._offsets[index + 1]))
+            content = _read(self.address, slice(self._offsets[index], self._offsets[index + 1]))
         if zlib.crc32(content) != self.header["records"][index][1]:
             raise DamagedError(self.address, "fails its checksum")
         return content
@@ -82,3 +82,16 @@ def natural(value: Any, limit: int = 1 << 48) -> int:
 def _digest(packed_header: bytes, version: int) -> bytes:
     # Covering the version tells a newer file from a damaged one.
     return hashlib.sha256(packed_header + struct.pack("<I", version)).digest()[:16]
+
+
+def _read(address: str, part: slice) -> bytes:
+    try:
+        return storage.read(address, part)
+    except FileNotFoundError:
+        raise DamagedError(address, "is missing") from None
+
+
+def _read_end(address: str, length: int) -> bytes:
+    if len(content := _read(address, slice(-length, None))) < length:
+        raise DamagedError(address, "is cut short")
+    return content

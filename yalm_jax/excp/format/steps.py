@@ -1,24 +1,34 @@
-"""How Orbax lays out a folder of steps: FOLDER/STEP/ITEM."""
+"""A folder of steps as Orbax lays it out, FOLDER/STEP/ITEM: listing, copying, moving and removing them.
 
+Markers and manifests are what make files a checkpoint. They are written last and removed first, so that
+half of a step is never taken for a whole one, even where directories cannot be renamed.
+"""
+
+import collections
 import dataclasses
+import functools
 import posixpath
 import re
 
-from etils import epath
-
 from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS
 
 COMMIT_MARKER = "commit_success.txt"
+METADATA = "_CHECKPOINT_METADATA"
+TEMPORARY = ".orbax-checkpoint-tmp"
 _OWN_FILES = (MANIFEST, f"{WEIGHTS}.0", f"{STATE}.0")
-_TEMPORARY_SUFFIX = re.compile(r"\.orbax-checkpoint-tmp(-\d+)?$")
+_TEMPORARY_SUFFIX = re.compile(rf"{re.escape(TEMPORARY)}(-\d+)?$")
 _STEP_NAME = re.compile(r"(.*?)([0-9]+)")
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """A step's directory. What it holds is listed once, so a later change takes a new `Step`."""
+
     folder: str
     name: str
+    listed: frozenset[str] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def directory(self) -> str:
@@ -28,47 +38,68 @@ class Step:
     def number(self) -> int | None:
         return _parse(self.name)[1]
 
+    @functools.cached_property
+    def files(self) -> frozenset[str]:
+        """Its own files and those of its items, without the items' links."""
+        return frozenset(storage.files(self.directory, depth=2)) if self.listed is None else self.listed
+
     def is_committed(self) -> bool:
-        return epath.Path(self.directory, COMMIT_MARKER).exists()
+        return COMMIT_MARKER in self.files
 
     def has(self, item: str) -> bool:
-        return epath.Path(self.directory, item).exists()
+        """Whether the item was written to its end. It may have been damaged since."""
+        return f"{item}/{MANIFEST}" in self.files or f"{item}/{COMMIT_MARKER}" in self.files
 
     def all_items(self) -> list[str]:
-        return sorted(child.name for child in epath.Path(self.directory).iterdir() if child.is_dir())
+        return sorted({path.partition("/")[0] for path in self.files if "/" in path})
 
     def items(self) -> list[str]:
         """The items that this handler wrote, those that have lost a file too."""
-        return [item for item in self.all_items() if any(self.has(f"{item}/{name}") for name in _OWN_FILES)]
+        return [
+            item
+            for item in self.all_items()
+            if self.has(item) and any(f"{item}/{name}" in self.files for name in _OWN_FILES)
+        ]
 
 
 def locate(item_directory: str) -> tuple[Step, str]:
-    """The step and the item's name, as they will be once Orbax has committed them."""
+    """The step and the item's name, as they will be once they are committed."""
     step_directory, item = posixpath.split(item_directory)
     folder, step = posixpath.split(step_directory)
     return Step(folder, _TEMPORARY_SUFFIX.sub("", step)), _TEMPORARY_SUFFIX.sub("", item)
 
 
+def list_directories(folder: str) -> list[Step]:
+    """Every directory of a folder that holds files, a step or not, from one listing."""
+    found = collections.defaultdict(set)
+    for path in storage.files(folder, depth=3):
+        name, _, inner = path.partition("/")
+        if inner:
+            found[name].add(inner)
+    return [Step(folder, name, frozenset(files)) for name, files in found.items()]
+
+
 def list_steps(folder: str, prefix: str = "") -> dict[int, Step]:
     """The directories named PREFIX and a number, oldest first, whether committed or not."""
-    steps = {_parse(step.name): step for step in _numbered_directories(folder)}
-    return dict(sorted((n, step) for (start, n), step in steps.items() if start == prefix and n is not None))
+    return _series(list_directories(folder), prefix)
 
 
 def find_steps(folder: str) -> dict[int, Step]:
     """The steps of a folder whose prefix is not known. Beside plain numbers, `best_2024` is no step."""
-    prefixes = sorted({_parse(step.name)[0] for step in _numbered_directories(folder)}) or [""]
+    directories = list_directories(folder)
+    prefixes = sorted({_parse(step.name)[0] for step in directories if step.number is not None}) or [""]
     if prefixes[0] and len(prefixes) > 1:
         raise CheckpointError(
             f"{folder} holds several numbered series ({', '.join(prefixes)}). Move all but one elsewhere."
         )
-    return list_steps(folder, prefixes[0])
+    return _series(directories, prefixes[0])
 
 
 def siblings(step: Step) -> dict[int, Step]:
-    """The other steps of the same series."""
+    """The other steps of the same series. Only their names are listed, until one is looked into."""
     prefix, own = _parse(step.name)
-    steps = {} if own is None else list_steps(step.folder, prefix)
+    names = [] if own is None else storage.children(step.folder)
+    steps = _series([Step(step.folder, name) for name in names], prefix)
     return {number: other for number, other in steps.items() if number != own}
 
 
@@ -79,14 +110,64 @@ def are_siblings(first: str, second: str) -> bool:
     return numbered and first_prefix == second_prefix and first_number != second_number
 
 
-def _numbered_directories(folder: str) -> list[Step]:
-    children = epath.Path(folder).iterdir() if epath.Path(folder).is_dir() else []
-    numbered = [
-        child for child in children if _STEP_NAME.fullmatch(_TEMPORARY_SUFFIX.sub("-tmp", child.name))
-    ]
-    return [Step(folder, child.name) for child in numbered if child.is_dir()]
+def is_temporary(name: str) -> bool:
+    """Whether this is what a step or an item is called while it is written or removed."""
+    return bool(_TEMPORARY_SUFFIX.search(name))
+
+
+def copy_step(step: Step, folder: str, without: str | None = None) -> None:
+    """Copies a step into another folder, perhaps without one item. After an interruption, call it again."""
+    paths = [path for path in storage.files(step.directory) if path.partition("/")[0] != without]
+    for rank in range(4):
+        storage.for_each(
+            lambda path: storage.copy(f"{step.directory}/{path}", f"{folder}/{step.name}/{path}"),
+            [path for path in paths if _rank(path) == rank],
+        )
+
+
+def move_step(step: Step, folder: str) -> None:
+    """Moves a step into another folder. At every moment it is whole in one of the two."""
+    target = f"{folder}/{step.name}"
+    # What is there already comes from an interrupted copy, and cannot be renamed over.
+    if storage.children(target) or not storage.rename(step.directory, target):
+        copy_step(step, folder)
+        remove_step(step)
+
+
+def remove_step(step: Step) -> None:
+    """Deletes a step. What an interruption leaves has a temporary name, or no marker."""
+    doomed = f"{step.directory}{TEMPORARY}"
+    storage.remove_tree(doomed)
+    if not storage.rename(step.directory, doomed):
+        doomed = step.directory
+        _unmark(step, step.files)
+    storage.remove_tree(doomed)
+
+
+def remove_item(step: Step, item: str) -> None:
+    """Deletes one item of a step. What an interruption leaves is whole, or is no item."""
+    _unmark(step, frozenset({f"{item}/{COMMIT_MARKER}", f"{item}/{MANIFEST}"}))
+    storage.remove_tree(f"{step.directory}/{item}")
+
+
+def _unmark(step: Step, paths: frozenset[str]) -> None:
+    for path in sorted(filter(_rank, paths), key=lambda path: (-_rank(path), path)):
+        storage.remove(f"{step.directory}/{path}")
+
+
+def _rank(path: str) -> int:
+    """A file's turn in writing a step: content, manifests, the items' markers, the step's marker."""
+    _, inside_item, name = path.partition("/")
+    if not inside_item:
+        return 3 if path == COMMIT_MARKER else 0
+    return {MANIFEST: 1, COMMIT_MARKER: 2}.get(name, 0)
+
+
+def _series(directories: list[Step], prefix: str) -> dict[int, Step]:
+    steps = {_parse(step.name): step for step in directories}
+    return dict(sorted((n, step) for (start, n), step in steps.items() if start == prefix and n is not None))
 
 
 def _parse(name: str) -> tuple[str, int | None]:
-    match = _STEP_NAME.fullmatch(name)
+    match = None if is_temporary(name) else _STEP_NAME.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, None)

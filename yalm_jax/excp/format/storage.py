@@ -1,16 +1,61 @@
-"""Whole files at local, gs:// and s3:// addresses, through TensorStore."""
+"""Files at local, gs:// and s3:// addresses. Nothing else deletes a checkpoint or a file of a run.
 
+An operation has three outcomes. It succeeds; or the storage answers that there is no such file, which is
+`FileNotFoundError` or an empty listing; or it fails, which is `StorageError` and says nothing about what
+is stored. Failures that may pass are tried again first.
+"""
+
+import contextlib
+import errno
 import functools
-import json
+import importlib.util
 import os
 import posixpath
-from typing import Any
+import secrets
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, TypeVar
 
-import tensorstore as ts
+from yalm_jax.excp.errors import CheckpointError, StorageError
 
-from yalm_jax.excp.errors import CheckpointError, DamagedError
+RETRY_SECONDS = 30.0
+REQUEST_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 1 << 20
+"""Together they bound one request to a bucket, since a dropped packet gets no answer."""
+PARALLEL_REQUESTS = 16
+CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
+"""Each scheme's package, and the extra that installs it."""
+_LASTING = frozenset(
+    getattr(errno, name)
+    for name in [
+        "EACCES",
+        "EDQUOT",
+        "EEXIST",
+        "EFBIG",
+        "EINVAL",
+        "EISDIR",
+        "ELOOP",
+        "EMFILE",
+        "EMLINK",
+        "ENAMETOOLONG",
+        "ENOSPC",
+        "ENOSYS",
+        "ENOTEMPTY",
+        "ENOTSUP",
+        "EPERM",
+        "EROFS",
+        "EXDEV",
+    ]
+)
+_VERBS = dict.fromkeys(("children", "files", "sizes"), "list") | {
+    "size": "look up",
+    "identity": "look up",
+    "remove_tree": "remove",
+}
 
-DRIVERS = {"gs": "gcs", "s3": "s3"}
+T = TypeVar("T")
 
 
 def is_local(address: str) -> bool:
@@ -19,7 +64,7 @@ def is_local(address: str) -> bool:
 
 def absolute(path: str | os.PathLike[str]) -> str:
     address = str(path)
-    return os.path.abspath(address) if is_local(address) else address.rstrip("/")
+    return os.path.abspath(os.path.expanduser(address)) if is_local(address) else address.rstrip("/")
 
 
 def resolve(directory: str, location: str) -> str:
@@ -30,66 +75,307 @@ def resolve(directory: str, location: str) -> str:
     return scheme + separator + posixpath.normpath(posixpath.join(path, location))
 
 
-def read(address: str, part: slice | None = None) -> bytes:
-    store, key = _open(address)
-    try:
-        result = store.read(key, byte_range=part).result()
-    except ValueError as error:
-        if str(error).startswith("OUT_OF_RANGE"):
-            raise DamagedError(address, "is cut short") from None
-        # Not damage: a refused or failed read says nothing about what is stored.
-        raise OSError(f"Cannot read {address}: {_cause(error)}") from None
-    if result.state != "value":
-        raise DamagedError(address, "is missing")
-    return result.value
+def read(address: str, part: slice = slice(None)) -> bytes:
+    """A file's content, or that slice of it."""
+    return _attempt("read", address, part)
 
 
 def write(address: str, content: bytes) -> None:
-    """Atomic, and on a local disk synced before it returns."""
-    store, key = _open(address)
-    try:
-        store.write(key, content).result()
-    except ValueError as error:
-        raise OSError(f"Cannot write {address}: {_cause(error)}") from None
+    """Replaces a file at once and durably, making its directories."""
+    _attempt("write", address, content)
 
 
-def sync_directory(directory: str | os.PathLike[str]) -> None:
-    """Makes a local directory's entries survive a power cut."""
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def size(address: str) -> int | None:
+    """A file's bytes, or None if there is no such file."""
+    with contextlib.suppress(FileNotFoundError):
+        return _attempt("size", address)
+    return None
 
 
-def _cause(error: ValueError) -> str:
-    return str(error).split(" [source locations")[0]
+def is_file(address: str) -> bool:
+    return size(address) is not None
+
+
+def identity(address: str) -> object:
+    """A value that is equal for hard links to one file."""
+    return _attempt("identity", address) if is_local(address) else address
+
+
+def children(directory: str) -> list[str]:
+    """The names of the files and directories in a directory, in one request for each thousand."""
+    with contextlib.suppress(FileNotFoundError):
+        return sorted(_attempt("children", directory))
+    return []
+
+
+def files(directory: str, depth: int = 64) -> list[str]:
+    """The paths below a directory that have at most `depth` parts, in one request for each thousand files."""
+    return sorted(_attempt("files", directory, depth))
+
+
+def sizes(directory: str) -> dict[str, int]:
+    """The bytes of each of `files(directory)`."""
+    return _attempt("sizes", directory)
+
+
+def copy(source: str, target: str) -> None:
+    """Copies a file, as `write` would make it. Between buckets of one kind, the server does the work."""
+    if _backend(source) is _backend(target):
+        _attempt("copy", source, target)
+    else:
+        write(target, read(source))
+
+
+def link(source: str, target: str) -> bool:
+    """Makes a hard link, or returns False where this storage has none."""
+    return _if_supported("link", source, target)
+
+
+def rename(source: str, target: str) -> bool:
+    """Renames a directory at once and durably, or returns False where this storage cannot."""
+    return _if_supported("rename", source, target)
+
+
+def sync_directory(directory: str) -> None:
+    """Makes a directory's entries survive a power cut."""
+    if is_local(directory):
+        _attempt("sync", directory)
+
+
+def remove(address: str) -> None:
+    """Deletes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        _attempt("remove", address)
+
+
+def remove_tree(directory: str) -> None:
+    """Deletes a directory, if it is there, in no certain order."""
+    with contextlib.suppress(FileNotFoundError):
+        _attempt("remove_tree", directory)
+
+
+def for_each(operation: Callable[[T], object], arguments: Iterable[T]) -> None:
+    """Runs operations side by side, since each mostly waits. All have ended when one's error is raised."""
+    with ThreadPoolExecutor(PARALLEL_REQUESTS, "storage") as pool:
+        list(pool.map(operation, arguments))
 
 
 def kvstore(address: str) -> tuple[dict[str, Any], str]:
-    """The TensorStore spec of the disk or the bucket, and the address's key in it."""
-    if is_local(address):
-        return {"driver": "file", "path": "/"}, address.lstrip("/")
+    """The TensorStore spec of an address's bucket, and the address's key in it."""
+    _backend(address)
     scheme, _, path = address.partition("://")
-    if scheme not in DRIVERS:
-        raise CheckpointError(f"Cannot open {address}. Use a local path, or a gs:// or s3:// address.")
     bucket, _, key = path.partition("/")
-    spec = {"driver": DRIVERS[scheme], "bucket": bucket}
-    if scheme == "s3":
-        # Orbax's own S3 client honours these, and both clients must reach the same server.
-        settings = {
-            "endpoint": os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
-            "aws_region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
-        }
-        spec |= {name: value.rstrip("/") for name, value in settings.items() if value}
+    spec = {"driver": {"gs": "gcs", "s3": "s3"}[scheme], "bucket": bucket}
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if scheme == "s3" and endpoint:  # s3fs honours these, and both clients must reach the same server
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": region}
     return spec, key
 
 
-def _open(address: str) -> tuple[ts.KvStore, str]:
-    spec, key = kvstore(address)
-    return _store(json.dumps(spec)), key
+def _attempt(operation: str, address: str, *arguments: Any) -> Any:
+    """Runs one of a backend's operations until it succeeds, finds no file, or has failed for good."""
+    run, deadline, pause = getattr(_backend(address), operation), time.monotonic() + RETRY_SECONDS, 0.05
+    while True:
+        try:
+            return run(address, *arguments)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address) from None
+        except Exception as error:  # each client has errors of its own, and not all are an OSError
+            transient = _is_transient(error)
+            if not transient or time.monotonic() + pause > deadline:
+                cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+                message = f"Cannot {_VERBS.get(operation, operation)} {address}: {cause.splitlines()[0]}"
+                raise StorageError(message, transient) from error
+        time.sleep(pause)
+        pause = min(2 * pause, 5)
+
+
+def _is_transient(error: Exception) -> bool:
+    forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # gcsfs's 403
+    return not forbidden and getattr(error, "errno", None) not in _LASTING
+
+
+def _if_supported(operation: str, source: str, target: str) -> bool:
+    if not (is_local(source) and is_local(target)):
+        return False
+    try:
+        _attempt(operation, source, target)
+    except StorageError as error:
+        # gcsfuse refuses to rename a directory with EMFILE.
+        unsupported = errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EMFILE
+        if getattr(error.__cause__, "errno", None) not in unsupported:
+            raise
+        return False
+    return True
+
+
+class _Disk:
+    """A file system. Nothing here locks a file, which Lustre and some NFS mounts refuse."""
+
+    def read(self, address: str, part: slice) -> bytes:
+        with open(address, "rb") as file:
+            start, stop, _ = part.indices(os.fstat(file.fileno()).st_size)
+            file.seek(start)
+            return file.read(max(0, stop - start))
+
+    def write(self, address: str, content: bytes) -> None:
+        with self._replacing(address) as file:
+            file.write(content)
+
+    def copy(self, source: str, target: str) -> None:
+        with open(source, "rb") as original, self._replacing(target) as file:
+            shutil.copyfileobj(original, file)
+
+    def size(self, address: str) -> int | None:
+        status = os.stat(address)
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def identity(self, address: str) -> object:
+        status = os.stat(address)
+        return status.st_dev, status.st_ino
+
+    def children(self, directory: str) -> list[str]:
+        return os.listdir(directory)
+
+    def files(self, directory: str, depth: int) -> list[str]:
+        found = []
+        # A live run renames and deletes while a reader looks.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    found.append(entry.name)
+                elif depth > 1:
+                    found += [f"{entry.name}/{path}" for path in self.files(entry.path, depth - 1)]
+        return found
+
+    def sizes(self, directory: str) -> dict[str, int]:
+        found = {}
+        for path in self.files(directory, 64):
+            with contextlib.suppress(FileNotFoundError):
+                found[path] = os.stat(f"{directory}/{path}").st_size
+        return found
+
+    def link(self, source: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.link(source, target)
+
+    def rename(self, source: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.rename(source, target)
+        self.sync(os.path.dirname(target))
+
+    def sync(self, directory: str) -> None:
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # as network mounts answer
+                raise
+        finally:
+            os.close(descriptor)
+
+    def remove(self, address: str) -> None:
+        os.unlink(address)
+
+    def remove_tree(self, directory: str) -> None:
+        # Of a step that the user keeps elsewhere, only the link is ours.
+        (os.unlink if os.path.islink(directory) else shutil.rmtree)(directory)
+
+    @contextlib.contextmanager
+    def _replacing(self, address: str) -> Iterator[BinaryIO]:
+        directory, name = os.path.split(address)
+        os.makedirs(directory, exist_ok=True)
+        partial = f"{directory}/.{name}.partial-{secrets.token_hex(4)}"
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, address)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            raise
+        self.sync(directory)
+
+
+class _Bucket:
+    """An object store, through fsspec. Its `exists` and `isdir` are avoided: they answer no on failure."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def read(self, address: str, part: slice) -> bytes:
+        start, stop = part.start, part.stop
+        if stop is None or stop < 0 or (start or 0) < 0:
+            if (length := self.size(address)) is None:
+                raise FileNotFoundError(address)
+            start, stop, _ = part.indices(length)
+        if stop <= (start := start or 0):
+            return b""
+        return self._client.cat_file(address, start=start, end=stop, timeout=_timeout(stop - start))
+
+    def write(self, address: str, content: bytes) -> None:
+        self._client.pipe_file(address, content, timeout=_timeout(len(content)))
+
+    def copy(self, source: str, target: str) -> None:
+        self._client.cp_file(source, target, timeout=10 * REQUEST_SECONDS)
+
+    def size(self, address: str) -> int | None:
+        entry = self._client.info(address, timeout=REQUEST_SECONDS)
+        return int(entry["size"]) if entry["type"] == "file" else None
+
+    def children(self, directory: str) -> list[str]:
+        names = self._client.ls(directory, detail=False, timeout=10 * REQUEST_SECONDS)
+        return list(_below(directory, (name.rstrip("/") for name in names)))
+
+    def files(self, directory: str, depth: int) -> list[str]:
+        return [path for path in self.sizes(directory) if path.count("/") < depth]
+
+    def sizes(self, directory: str) -> dict[str, int]:
+        entries = self._client.find(directory, detail=True, timeout=10 * REQUEST_SECONDS)
+        # A name that ends in a slash is a console's placeholder for a folder.
+        names = _below(directory, (name for name in entries if not name.endswith("/")))
+        return {path: int(entries[name]["size"]) for path, name in names.items()}
+
+    def remove(self, address: str) -> None:
+        self._client.rm_file(address, timeout=REQUEST_SECONDS)
+
+    def remove_tree(self, directory: str) -> None:
+        for_each(remove, [f"{directory}/{path}" for path in self.sizes(directory)])
+
+
+def _below(directory: str, names: Iterable[str]) -> dict[str, str]:
+    """Each of a listing's names that lies below the directory, by its path from there."""
+    prefix = f"{directory.partition('://')[2]}/"
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+
+
+def _timeout(length: int) -> float:
+    return REQUEST_SECONDS + length / SLOWEST_BYTES_A_SECOND
+
+
+_DISK = _Disk()
+
+
+def _backend(address: str) -> _Disk | _Bucket:
+    scheme, separator, path = address.partition("://")
+    if not separator:
+        return _DISK
+    if scheme not in CLIENTS or not path.strip("/"):
+        raise CheckpointError(
+            f"Cannot open {address}. Use a local path, gs://BUCKET/PATH or s3://BUCKET/PATH."
+        )
+    return _bucket(scheme)
 
 
 @functools.cache
-def _store(spec: str) -> ts.KvStore:
-    return ts.KvStore.open(json.loads(spec)).result()
+def _bucket(scheme: str) -> _Bucket:
+    package, extra = CLIENTS[scheme]
+    if not importlib.util.find_spec(package):
+        raise CheckpointError(f"{scheme}:// needs the extra `{extra}`: pip install '.[{extra}]'.")
+    import fsspec
+
+    # Other processes write behind this client's back, so a cached listing would be wrong.
+    return _Bucket(fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True))

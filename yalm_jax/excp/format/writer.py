@@ -90,8 +90,8 @@ class Draft:
         )
         self.leaves[path] = stored
 
-    def write(self, directory: str, manifest: Manifest) -> None:
-        """The slow half of a save. It touches no collective, so it may run in the background."""
+    def write_blobs(self, directory: str, manifest: Manifest) -> None:
+        """The slow part of a save. It touches no collective, so it may run in the background."""
         self._open.clear()
         while self._local:
             name, blob = self._local.popitem()  # each blob's memory is freed once it is written
@@ -99,11 +99,25 @@ class Draft:
             storage.write(
                 f"{directory}/{name}", container.pack(header, pieces.in_threads(_pack, blob.records))
             )
+
+
+@dataclasses.dataclass
+class PendingItem:
+    """An encoded item. Every process writes its blobs, and process 0 the manifest."""
+
+    draft: Draft
+    manifest: Manifest
+    directory: str
+
+    def write_blobs(self) -> None:
+        self.draft.write_blobs(self.directory, self.manifest)
+
+    def write_manifest(self) -> None:
         if jax.process_index() == 0:
-            header = manifest.to_json()
-            with container.parsing(f"The manifest of step {manifest.step}"):
+            header = self.manifest.to_json()
+            with container.parsing(f"The manifest of step {self.manifest.step}"):
                 Manifest.from_json(header)  # never commit what a reader would refuse
-            storage.write(f"{directory}/{MANIFEST}", container.pack(header))
+            storage.write(f"{self.directory}/{MANIFEST}", container.pack(header))
 
 
 def require_storable(leaves: Mapping[trees.Path, Any]) -> None:

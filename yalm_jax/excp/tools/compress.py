@@ -61,9 +61,9 @@ def _origin_of(target: str, number: int) -> Any:
 
 def _stock_item(step: Step, item: str | None) -> str:
     """Empty for a step that a bare checkpointer saved."""
-    if item is None and step.has("_METADATA"):
+    if item is None and "_METADATA" in step.files:
         return ""
-    names = [name for name in step.all_items() if step.has(f"{name}/_METADATA")]
+    names = [name for name in step.all_items() if f"{name}/_METADATA" in step.files]
     chosen = [name for name in names if item in (None, name)]
     if len(chosen) != 1:
         advice = (

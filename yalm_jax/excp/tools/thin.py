@@ -3,13 +3,10 @@
 import contextlib
 import dataclasses
 
-from etils import epath
-
 from yalm_jax.excp.chain.retention import needs_of
 from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import COMMIT_MARKER, Step, find_steps
+from yalm_jax.excp.format.steps import find_steps, remove_step
 
 
 @dataclasses.dataclass
@@ -39,15 +36,5 @@ def thin(directory: str, keep_last: int, keep_every: int | None, dry_run: bool =
     dropped = [number for number in steps if number not in staying]
     if not dry_run:
         for number in reversed(dropped):  # newest first, so an interruption leaves no orphan
-            _remove(steps[number])
+            remove_step(steps[number])
     return Thinning(dropped, sorted(staying - wanted))
-
-
-def _remove(step: Step) -> None:
-    """First makes Orbax stop counting the step, so that half of one is never taken for a whole."""
-    directory = epath.Path(step.directory)
-    if storage.is_local(step.directory):
-        directory = directory.rename(f"{step.directory}.orbax-checkpoint-tmp")
-    else:
-        (directory / COMMIT_MARKER).unlink(missing_ok=True)
-    directory.rmtree()
