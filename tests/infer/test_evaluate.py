@@ -62,7 +62,7 @@ def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm,
             rows = list(map(json.loads, yalm("eval", run, "--json", *options).out.splitlines()))
         return rows, decode.call_count
 
-    walked, in_a_walk = decodes("--steps=all")
+    walked, in_a_walk = decodes("--steps=4,5:")
     (alone,), for_two_links = decodes("--step=8")
     assert [(row["step"], row["kind"]) for row in walked] == [(4, "delta"), (8, "delta"), (12, "exact")]
     assert alone == walked[1]
@@ -92,7 +92,7 @@ def test_batches_hold_each_pair_of_neighbours_once(sizes, rows, length, most):
     [
         ("", "no data of its own"),
         ("missing.txt", "does not exist"),
-        ("--steps=1:5", "--steps takes"),
+        ("--steps=1-5", "--steps takes"),
         ("--limit=2", "need --tasks"),
     ],
 )

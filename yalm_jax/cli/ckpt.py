@@ -3,15 +3,16 @@ import dataclasses
 import enum
 import json
 import posixpath
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
 
+from yalm_jax.cli.model_options import Steps
 from yalm_jax.console import messages, new_table, printable, results
 from yalm_jax.errors import UserError, require
+from yalm_jax.run.step_selection import select_steps
 
 if TYPE_CHECKING:
     from yalm_jax.excp.format.steps import Step
@@ -95,9 +96,7 @@ def verify(run: Folder) -> None:
 def export(
     run: Folder,
     out: Out,
-    steps: Annotated[
-        str | None, typer.Option("--steps", "--step", help="500, 100:900 or all.  [default: the newest]")
-    ] = None,
+    steps: Steps = None,
     to: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.ORBAX,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave the optimizer out.")] = False,
     item: Item = None,
@@ -107,7 +106,7 @@ def export(
     from yalm_jax.excp.format.steps import list_steps
     from yalm_jax.excp.tools import export as exporting
 
-    chosen, out = _select(_steps(run), steps), storage.absolute(out)
+    chosen, out = _select(run, steps), storage.absolute(out)
     sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
     files = {number: Path(out, f"{number}.safetensors") for number in chosen}
     require(to is Format.ORBAX or storage.is_local(out), "safetensors can only be written to a local folder.")
@@ -215,15 +214,9 @@ def _steps(run: str) -> dict[int, "Step"]:
     return steps
 
 
-def _select(steps: dict[int, "Step"], wanted: str | None) -> dict[int, "Step"]:
-    steps = {number: step for number, step in steps.items() if step.is_committed()}
-    text = str(max(steps, default=0)) if wanted is None else wanted.strip().lower().replace("all", ":")
-    bounds = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text if ":" in text else f"{text}:{text}")
-    if bounds is None:
-        raise UserError(f"Cannot read --steps {wanted}. Write 500, 100:900 or all.")
-    chosen = {n: step for n, step in steps.items() if int(bounds[1] or 0) <= n <= int(bounds[2] or n)}
-    require(chosen, f"There is no step {wanted or 'yet'}. `yalm ckpt ls` lists those that there are.")
-    return chosen
+def _select(run: str, wanted: str | None) -> dict[int, "Step"]:
+    steps = {number: step for number, step in _steps(run).items() if step.is_committed()}
+    return {number: steps[number] for number in select_steps(wanted, steps, run)}
 
 
 def _item_of(step: "Step", wanted: str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from yalm_jax.cli.data import Encoding, Field
-from yalm_jax.cli.model_options import BatchSize, Mesh, ModelPath, Precision, VocabFile, parse_mesh
+from yalm_jax.cli.model_options import BatchSize, Mesh, ModelPath, Precision, Steps, VocabFile, parse_mesh
 from yalm_jax.console import printable, results
 from yalm_jax.errors import require
 
@@ -16,9 +16,7 @@ def evaluate(
     data: Annotated[
         list[str] | None, typer.Argument(help="A token store, or text files.  [default: the run's store]")
     ] = None,
-    steps: Annotated[
-        str | None, typer.Option("--steps", "--step", help="Such as 100,200, or all.  [default: the newest]")
-    ] = None,
+    steps: Steps = None,
     split: Annotated[str, typer.Option(help="Of a token store: validation or train.")] = "validation",
     field: Field = "text",
     encoding: Encoding = None,
@@ -42,7 +40,7 @@ def evaluate(
     )
     require(tasks or not (include_path or limit), "--include-path and --limit need --tasks.")
     options: dict[str, Any] = {
-        "steps": _steps(steps),
+        "steps": steps,
         "seq_length": seq_length,
         "batch_size": batch_size,
         "precision": precision,
@@ -69,16 +67,6 @@ def evaluate(
                 f"step {one.step} ({one.kind})  loss {one.loss:.4f}  perplexity {one.perplexity:.2f}  "
                 f"bits per byte {one.bits_per_byte:.4f}  on {one.tokens:,} tokens"
             )
-
-
-def _steps(text: str | None) -> list[int] | str | None:
-    if text is None or text.strip().lower() == "all":
-        return text and "all"
-    require(
-        re.fullmatch(r"\s*[0-9]{1,9}(\s*,\s*[0-9]{1,9})*\s*", text),
-        f"--steps takes steps such as 100,200, or all, not {text!r}.",
-    )
-    return [int(step) for step in text.split(",")]
 
 
 def _task_lines(row: dict[str, Any]) -> str:

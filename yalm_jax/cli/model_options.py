@@ -9,6 +9,10 @@ from yalm_jax.errors import UserError
 
 ModelPath = Annotated[str, typer.Argument(help="A run folder, or a model from `yalm import-yalm`.")]
 Step = Annotated[int | None, typer.Option(help="Which step of a run.  [default: the newest]")]
+Steps = Annotated[
+    str | None,
+    typer.Option("--steps", "--step", help="500, or 100,200, or 100:900, or all.  [default: the newest]"),
+]
 Precision = Annotated[str, typer.Option(help="bf16, fp16 or fp32. auto is fp32 on a CPU, and else bf16.")]
 Mesh = Annotated[
     str | None, typer.Option(help="Such as tensor=8, or data=2,tensor=4.  [default: one device]")

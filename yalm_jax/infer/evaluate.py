@@ -6,7 +6,6 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -49,7 +48,7 @@ def evaluate(
     path: Address,
     data: Address | Sequence[Address] = (),
     *,
-    steps: Sequence[int] | Literal["all"] | None = None,
+    steps: str | Sequence[int] | None = None,
     split: str = "validation",
     field: str = "text",
     encoding: str | None = None,
@@ -67,7 +66,7 @@ def evaluate(
     )
     require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
     saved = ModelSource(path)
-    chosen = saved.choose_several(steps)
+    chosen = saved.select(steps)
     placed = ShardedModel(saved, precision, mesh, vocab_file)
     addresses = [data] if isinstance(data, str | os.PathLike) else data
     read, tokenizer = _open_data(placed, addresses, split, Reader(field, encoding))

@@ -29,7 +29,7 @@ def run_tasks(
     )
     require(include_path is None or include_path.is_dir(), f"--include-path {include_path} is not a folder.")
     saved = ModelSource(path)
-    chosen, placed = saved.choose_several(steps), ShardedModel(saved, precision, mesh, vocab_file)
+    chosen, placed = saved.select(steps), ShardedModel(saved, precision, mesh, vocab_file)
     import lm_eval
     from lm_eval.tasks import TaskManager
 

@@ -25,6 +25,7 @@ from yalm_jax.paths import folder_at
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
+from yalm_jax.run.step_selection import select_steps
 
 READ_ENTRIES = 1 << 26
 
@@ -94,21 +95,13 @@ class ModelSource:
     def steps(self) -> list[int]:
         return list(self._steps) or [0]
 
-    def choose(self, step: int | None) -> int:
-        """By default the newest."""
-        require(
-            step is None or step in self.steps,
-            f"{self.address} has no step {step}. "
-            + ("Leave the step out." if self._imported else "`yalm ckpt ls` lists those that it has."),
-        )
-        return self.steps[-1] if step is None else step
+    def select(self, steps: str | Sequence[int] | None) -> list[int]:
+        """The steps that `--steps` names, by default the newest."""
+        return select_steps(steps, self.steps, self.address)
 
-    def choose_several(self, steps: Sequence[int] | str | None) -> list[int]:
-        """Some steps, "all", or by default the newest."""
-        if isinstance(steps, str):
-            require(steps == "all", f'steps must be a list of steps or "all", not {steps!r}.')
-            return self.steps
-        return sorted(set(map(self.choose, steps))) if steps else [self.choose(None)]
+    def choose(self, step: int | None) -> int:
+        """One step, by default the newest."""
+        return self.select(None if step is None else [step])[0]
 
     def weights(self, step: int | None) -> Weights:
         """From the exact tier, where the step has one."""
