@@ -8,7 +8,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
@@ -17,7 +17,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default. .ci/gpu_versions needs 3.12.
+          python-version: |
+            3.12
+            ${{ matrix.python }}
       - uses: mamba-org/setup-micromamba@v2 # for the S3 server and shellcheck
         with:
           init-shell: none

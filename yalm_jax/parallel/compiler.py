@@ -129,7 +129,7 @@ def _enable_cache(enabled: bool) -> None:
 def _accepted(mesh: Mesh, options: tuple[tuple[str, OptionValue], ...]) -> Options:
     scalar = jax.ShapeDtypeStruct((), "float32", sharding=NamedSharding(mesh, PartitionSpec()))
     try:
-        jax.jit(jax.lax.neg).lower(scalar).compile(dict(options))
+        jax.jit(jax.lax.neg).lower(scalar).compile(dict(options))  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError as error:
         if len(options) > 1:
             return {name: value for name, value in options if _accepted(mesh, ((name, value),))}
