@@ -1,1 +1,1 @@
-"""The device mesh and the table that maps tensors onto it."""
+"""Devices and processes: the job, its mesh, the sharding of tensors, and the compiler."""

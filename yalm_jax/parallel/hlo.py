@@ -12,6 +12,8 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 
 
 class Array(NamedTuple):
+    """The type of one of an instruction's results."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -23,6 +25,8 @@ class Array(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Instruction:
+    """One line of HLO. `attributes` is the text after its operands."""
+
     name: str
     opcode: str
     results: list[Array]
@@ -39,14 +43,18 @@ class Instruction:
         return self.find(r'op_name="([^"]*)"')
 
     def find(self, pattern: str) -> str:
+        """The first group of a pattern in the attributes, or an empty string."""
         match = re.search(pattern, self.attributes)
         return match[1] if match else ""
 
     def callee(self, role: str) -> str:
+        """The name of the computation in an attribute such as `body` or `calls`."""
         return self.find(rf"\b{role}=%?([\w.\-]+)")
 
 
 class Program:
+    """A compiled program, parsed from `Compiled.as_text()`."""
+
     def __init__(self, text: str) -> None:
         self.computations: dict[str, dict[str, Instruction]] = {}
         current: dict[str, Instruction] = {}

@@ -17,8 +17,9 @@ Axes = tuple[str | None, ...]
 
 WEIGHT_AXES = ("hidden", "heads", "ffn", "vocab", "embed", "layers")
 PADDED_AXIS = "ffn"
-"""Zero channels here change nothing, so its width need neither divide over the mesh nor suit the chip."""
+"""The logical axis that is padded with zeros to divide over the mesh. There they change no result."""
 TILES, MAX_PADDING = (64, 8), 0.02
+"""A shard is padded further to the first of these multiples that adds no more than this share."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,23 +44,29 @@ class ShardingRules:
             require(len(set(mesh_axes)) == len(mesh_axes), f"sharding.{name} names a mesh axis twice.")
 
     def mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        names = self.sequence + self.stream if axis == "stream" else getattr(self, axis) if axis else ()
-        return tuple(dict.fromkeys(names))
+        """The mesh axes that split a logical axis."""
+        if axis == "stream":
+            return tuple(dict.fromkeys(self.sequence + self.stream))
+        return getattr(self, axis) if axis else ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A mesh together with its rules."""
+    """A mesh with its sharding rules, which together give every tensor's sharding."""
 
     mesh: Any
-    """A `Mesh`, or inside a replica its abstract form."""
+    """A `Mesh`, or an `AbstractMesh` in a plan and inside a replica."""
     rules: ShardingRules = ShardingRules()
 
     def sharding(self, axes: Axes) -> NamedSharding:
+        """The sharding of an activation, or of a weight's working copy."""
         return NamedSharding(self.mesh, PartitionSpec(*self._split(axes)))
 
     def stored(self, shape: tuple[int, ...], axes: Axes) -> NamedSharding:
-        """A master weight or a moment. A mesh axis without a dimension joins the first that divides."""
+        """The sharding of a master weight or a moment.
+
+        Each mesh axis of the rule `state` also splits the first dimension that it divides.
+        """
         split, spare = self._split(axes), self.rules.mesh_axes("state")
         if PADDED_AXIS in axes and shape[index := axes.index(PADDED_AXIS)] % self.count(split[index]):
             spare, split[index] = split[index] + spare, ()
@@ -98,7 +105,7 @@ class Layout:
         ]
 
     def inside_replica(self) -> "Layout":
-        """For use under a `shard_map` over the replica axes."""
+        """The layout as seen under a `shard_map` over the replica axes."""
         batch = tuple(name for name in self.rules.batch if name not in self.replica_axes())
         return Layout(jax.sharding.get_abstract_mesh(), dataclasses.replace(self.rules, batch=batch))
 
@@ -106,23 +113,25 @@ class Layout:
         return jax.lax.with_sharding_constraint(x, self.sharding(axes))
 
     def gathered(self, axes: Axes) -> NamedSharding:
-        """A weight in use: whole along every mesh axis that also splits the tokens."""
+        """The sharding of a weight in use: whole along every mesh axis that also splits the tokens."""
         return NamedSharding(
             self.mesh, PartitionSpec(*self._split(axes, self.rules.batch + self.rules.sequence))
         )
 
     def is_gathered(self, axes: Axes) -> bool:
+        """Whether a weight must be all-gathered before it is used."""
         tokens = self.rules.batch + self.rules.sequence
         return any(
             name in tokens and self.mesh.shape[name] > 1 for name in itertools.chain(*self._split(axes))
         )
 
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
+        """All-gathers a weight for use."""
         # Pinning the stored layout first keeps a preceding cast ahead of the collective.
         return jax.lax.with_sharding_constraint(self.constrain(weight, axes), self.gathered(axes))
 
     def attention_spec(self) -> PartitionSpec:
-        """For [batch, length, heads, channels]: whole sequences, traded for a finer split of the heads."""
+        """The spec of [batch, length, heads, channels]. Axes that split positions split the heads instead."""
         batch, heads, sequence = self._split(("batch", "heads", "sequence"))
         return PartitionSpec(batch, None, heads + sequence, None)
 
@@ -151,7 +160,7 @@ class Layout:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
     def _split(self, axes: Axes, taken: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
-        """A mesh axis splits only the first dimension that asks for it."""
+        """The mesh axes of each dimension. A mesh axis splits only the first dimension that asks for it."""
         split = []
         for axis in axes:
             free = tuple(name for name in self.rules.mesh_axes(axis) if name not in taken)

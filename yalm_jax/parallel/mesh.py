@@ -7,7 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ class MeshConfig:
         require(len(open_axes) <= 1, f"{' and '.join(open_axes)} are -1. Give a size to all but one.")
 
     def shape(self, devices: int, island_size: int) -> tuple[int, ...]:
-        """The size of each of MESH_AXES."""
+        """The size of each of MESH_AXES, on devices of which `island_size` share a node or slice."""
         sizes = {axis: getattr(self, axis) for axis in MESH_AXES}
         if self.fsdp == "node":
             sizes["fsdp"] = max(1, island_size // abs(self.tensor * self.context))
@@ -61,16 +61,15 @@ class MeshConfig:
 
 
 def split_cpu(devices: int | None) -> None:
-    """Makes that many devices of the CPU, unless the user has chosen a number or JAX has started."""
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
-    if devices and not chosen:
+    """Splits the CPU into that many devices, unless the user has chosen a number or JAX has started."""
+    has_flag = "host_platform_device" in os.environ.get("XLA_FLAGS", "")
+    if devices and not has_flag and jax.config.values["jax_num_cpu_devices"] <= 0:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
 
 
-def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+def build_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """Arranges the devices, by default the job's, so that the inner axes stay inside a node or slice."""
     devices = sorted(devices or jax.devices(), key=lambda d: (_island(d), d.process_index, d.id))
     islands = collections.Counter(map(_island, devices))
     shape = config.shape(len(devices), min(islands.values()))
@@ -101,13 +100,15 @@ def across_islands(shape: Sequence[int], islands: int) -> list[int]:
     return between
 
 
-def _island(device: Any) -> int:
-    """The node or slice. A CPU has neither, so each process stands for one."""
-    index = None if device.platform == "cpu" else getattr(device, "slice_index", None)
-    return index if index is not None else 0 if device.platform == "tpu" else device.process_index
+def _island(device: jax.Device) -> int:
+    """The index of a device's node or slice. On CPUs, each process stands for a node."""
+    if device.platform != "cpu" and (index := getattr(device, "slice_index", None)) is not None:
+        return index
+    return 0 if device.platform == "tpu" else device.process_index
 
 
 def device_memory(mesh: jax.sharding.Mesh, host_share: float = HOST_SHARE) -> int:
+    """The bytes that one device may use. CPU devices divide `host_share` of the host's memory."""
     if stats := mesh.local_devices[0].memory_stats():
         return stats["bytes_limit"]
     return int(

@@ -20,7 +20,7 @@ from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
 
 STOCK_BYTES, EXACT_BYTES, KEYFRAME_BYTES, PAPER_BYTES = 12, 10, 4, 0.6
-"""For each parameter. The last three are as measured on small runs, rounded up."""
+"""A checkpoint's bytes for each parameter. The last three are as measured on small runs, rounded up."""
 
 
 class TensorPlan(TypedDict):
@@ -127,7 +127,7 @@ def _storage(config: Config, parameters: int) -> dict[str, int]:
     options = config.checkpoint
     count = math.ceil(config.steps / options.every)
     if options.codec == "lossless":
-        ours = count * EXACT_BYTES * 1.0
+        ours = float(count * EXACT_BYTES)
     else:
         delta = (options.bits or GOALS[options.codec].bits) / 8 if options.codec in GOALS else PAPER_BYTES
         keyframes = (count - 1) // options.keyframe_every

@@ -33,7 +33,7 @@ def absent_devices(target: Target) -> list[jax.Device]:
 
 
 def torus_shape(chips: int, dimensions: int) -> list[int]:
-    """As near a square or a cube as the count's factors allow."""
+    """The sides of a TPU slice: as near a square or a cube as the count's factors allow."""
     shape, factors, factor = [1] * dimensions, [], 2
     while chips > 1:
         if chips % factor:
