@@ -22,6 +22,10 @@ def _normalise(x):
 def _without_fp32() -> list:
     """The norms, the residual stream and both softmaxes take the matmuls' type."""
     scores, logits = attention.causal_scores, loss.output_logits
+    fetch = loss.fetch_output_layer
+
+    def narrow_output_layer(table, bias, compute):
+        return tuple(weight.astype(compute.dtype) for weight in fetch(table, bias, compute))
 
     def norm(self, x, compute, dtype=None):
         x, scale, bias = (value.astype(compute.dtype) for value in (x, self.scale[...], self.bias[...]))
@@ -31,6 +35,7 @@ def _without_fp32() -> list:
         mock.patch.object(layers.LayerNorm, "__call__", norm),
         mock.patch.object(attention, "causal_scores", lambda q, *rest: scores(q, *rest).astype(q.dtype)),
         mock.patch.object(loss, "output_logits", lambda x, *rest: logits(x, *rest).astype(x.dtype)),
+        mock.patch.object(loss, "fetch_output_layer", narrow_output_layer),
     ]
 
 
@@ -52,18 +57,17 @@ def _without_embedding_norm() -> list:
 def _without_pre_norm() -> list:
     """Post-LayerNorm: what a norm gives is also the stream that the next branch adds to."""
 
-    def block(self, _stream, normed, documents, compute, key):
-        qkv = self.qkv(normed, compute).reshape(*normed.shape[:2], self.config.heads, -1)
-        mixed, logits = attention.attend(qkv, documents, self.config, compute, None)
+    def block(self, _stream, normed, attend, compute, _key):
+        heads = *normed.shape[:2], self.config.heads, -1
+        mixed, logits = attend(*(x.reshape(heads) for x in self.qkv.in_parts(normed, compute)), None)
         attended = self.attention_out(mixed.reshape(normed.shape), compute)
         normed = self.ffn_norm(normed + attended, compute, jnp.float32)
         fed = self.ffn_out(
             layers.geglu(self.ffn_hidden(normed, compute), self.ffn_gate(normed, compute)), compute
         )
         stream = normed + fed
-        return stream, read_block(
-            compute.thermometer_stride, logits, attention=attended, ffn=fed, stream=stream
-        )
+        watched = {"attention": attended, "ffn": fed, "stream": stream}
+        return stream, (logits, read_block(compute.thermometer_stride, watched))
 
     return [mock.patch.object(transformer.Block, "__call__", block)]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import ComputeContext
-from yalm_jax.model.transformer import YaLM
+from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 
@@ -23,7 +23,7 @@ def layout_of(**sizes):
 
 
 def build(precision="fp32", layout=None, **options):
-    return YaLM(ModelConfig(**{**SMALL, **options}), ComputeContext(layout or layout_of(), precision))
+    return build_model(ModelConfig(**{**SMALL, **options}), ComputeContext(layout or layout_of(), precision))
 
 
 def random_params(model, seed=0):

@@ -5,7 +5,7 @@ import pytest
 
 from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.train.step.optimizer import build_optimizer, learning_rate
+from yalm_jax.train.step.optimizer import Optimizer, learning_rate
 
 SPECS = {
     "stack": ParamSpec((3, 5, 7), ("layers", None, None)),
@@ -41,7 +41,7 @@ def run(optimizer, steps=STEPS):
     params = start()
     state, update = optimizer.init(params), jax.jit(optimizer.update)
     for step in range(1, steps + 1):
-        updates, state = update(gradient(step), state, params)
+        updates, state, *_ = update(gradient(step), state, params)
         params = optax.apply_updates(params, updates)
     return params
 
@@ -75,7 +75,7 @@ def lamb_from_the_paper():
 
 
 def test_lamb_matches_the_paper_layer_by_layer():
-    ours = separate(run(build_optimizer(CONFIG, STEPS, SPECS)))
+    ours = separate(run(Optimizer(CONFIG, STEPS, SPECS)))
     for name, expected in lamb_from_the_paper().items():
         np.testing.assert_allclose(
             ours[name], expected, rtol=0, atol=1e-5 * np.abs(expected).max(), err_msg=str(name)
@@ -83,11 +83,11 @@ def test_lamb_matches_the_paper_layer_by_layer():
 
 
 def test_a_zero_bias_keeps_moving_after_a_slow_warm_up():
-    optimizer = build_optimizer(OptimizerConfig(lr=1e-2, warmup=100), 1000, SPECS)
+    optimizer = Optimizer(OptimizerConfig(lr=1e-2, warmup=100), 1000, SPECS)
     params, steady = start(), gradient(2)
     state, update = optimizer.init(params), jax.jit(optimizer.update)
     for _ in range(100):
-        updates, state = update(steady, state, params)
+        updates, state, *_ = update(steady, state, params)
         params = optax.apply_updates(params, updates)
     # With no floor in the trust ratio it would end near 1.6e-4.
     assert np.abs(params["stacked_bias"]).min() > 5e-3
@@ -98,7 +98,7 @@ def test_adamw_is_optax_adamw():
     mask = {name: "matrix" in name or name == "stack" for name in SPECS}
     stock = optax.adamw(learning_rate(config, STEPS), 0.9, 0.99, weight_decay=0.1, mask=mask)
     expected = run(optax.chain(optax.clip_by_global_norm(8), stock))
-    jax.tree.map(np.testing.assert_allclose, run(build_optimizer(config, STEPS, SPECS)), expected)
+    jax.tree.map(np.testing.assert_allclose, run(Optimizer(config, STEPS, SPECS)), expected)
 
 
 @pytest.mark.parametrize(("decay", "at_a_quarter"), [("cosine", 0.8682), ("linear", 0.775)])

@@ -8,7 +8,7 @@ from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
 from yalm_jax.model.precision import ComputeContext
-from yalm_jax.model.transformer import YaLM
+from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.hardware import peak_flops
 
 
@@ -51,7 +51,7 @@ def test_weights_start_as_the_specification_says():
     ],
 )
 def test_shipped_models_are_counted_without_being_allocated(name, count):
-    model = YaLM(load_config(name).model, ComputeContext(layout_of()))
+    model = build_model(load_config(name).model, ComputeContext(layout_of()))
     assert model.count_parameters() == count
     assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.attention import choose_kernel
-from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.model.transformer import Params, build_model
 
 
 class Scorer:
@@ -35,7 +35,7 @@ class Scorer:
         config, compute = self._placed.model.config, self._placed.model.compute
         platform, (rows, length) = compute.layout.mesh.devices.flat[0].platform, inputs.shape
         kernel = choose_kernel(dataclasses.replace(config, attention="auto"), compute, platform, length)
-        model = YaLM(dataclasses.replace(config, attention=kernel), compute).bind(params)
+        model = build_model(dataclasses.replace(config, attention=kernel), compute).bind(params)
 
         def at_position(column: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             logits, wanted = model.logits(column[0][:, None])[:, 0], column[1]

@@ -14,7 +14,7 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.precision import DTYPES, ComputeContext
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
-from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
@@ -41,7 +41,11 @@ class ShardedModel:
         )
         config = dataclasses.replace(saved.config, attention="xla", scan=False, remat="none", dropout=0.0)
         require_divisible_model(layout, config)
-        self.saved, self.layout, self.model = saved, layout, YaLM(config, ComputeContext(layout, precision))
+        self.saved, self.layout, self.model = (
+            saved,
+            layout,
+            build_model(config, ComputeContext(layout, precision)),
+        )
         self.tokenizer = choose_tokenizer(saved, vocab_file)
         needed = (
             sum(

@@ -89,21 +89,22 @@ _FUSED: dict[str, Callable[..., jax.Array]] = {"cudnn": cudnn_attention, "splash
 
 
 def attend(
-    qkv: jax.Array,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
     documents: jax.Array | None,
     config: ModelConfig,
     compute: ComputeContext,
     key: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Causal attention by the kernel that `choose_kernel` settled on, and a sample of its largest logits.
-
-    `qkv` is [batch, length, heads, 3 x channels], and the sample [batch, heads].
-    """
+    """Rotary causal attention by `config.attention`, and a sample [batch, heads] of its largest logits."""
     mesh, spec = compute.layout.mesh, compute.layout.attention_spec()
-    pin = functools.partial(jax.lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, spec))
+
+    def pin(x: jax.Array) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec)) if compute.has_mesh else x
+
     with jax.named_scope("rotary"):
-        q, k, v = jnp.split(pin(qkv), 3, axis=-1)
-        q, k = rotate(q), rotate(k)
+        q, k, v = rotate(pin(q)), rotate(pin(k)), pin(v)
     with jax.named_scope("thermometers"):
         window = max(MIN_LOGIT_WINDOW, q.shape[1] // LOGIT_WINDOW_SHARE)
         openings = jax.tree.map(lambda x: jax.lax.stop_gradient(x[:, :window]), (q, k, documents))
@@ -111,15 +112,16 @@ def attend(
     with jax.named_scope("attention"):
         if config.attention not in _FUSED:
             return pin(xla_attention(q, k, v, documents, config.dropout, key)), largest
-        specs = spec, spec, spec, jax.P(spec[0])
-        fused = jax.shard_map(
-            _FUSED[config.attention],
-            mesh=mesh,
-            in_specs=specs,
-            out_specs=spec,
-            axis_names=set(mesh.auto_axes),
-            check_vma=False,
-        )
+        fused = _FUSED[config.attention]
+        if compute.has_mesh:
+            fused = jax.shard_map(
+                fused,
+                mesh=mesh,
+                in_specs=(spec, spec, spec, jax.P(spec[0])),
+                out_specs=spec,
+                axis_names=set(mesh.auto_axes),
+                check_vma=False,
+            )
         return fused(q, k, v, documents), largest
 
 

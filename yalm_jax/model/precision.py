@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from yalm_jax.parallel.layout import Axes, Layout
 
@@ -26,6 +27,8 @@ class Narrowed(NamedTuple):
 
 
 Matrix = jax.Array | Narrowed
+LinearMaps = list[tuple[Matrix, jax.Array]]
+"""A kernel and a bias for each."""
 
 
 def value_of(matrix: Matrix) -> jax.Array:
@@ -40,21 +43,34 @@ def cotangent(matrix: Matrix, gradient: jax.Array) -> Matrix:
 
 @dataclasses.dataclass(frozen=True)
 class ComputeContext:
-    """Where the model runs, in which type, and how closely it is watched."""
+    """The layout and the precision in which a model runs. Without a mesh, it constrains no sharding."""
 
-    layout: Layout
+    layout: Layout = Layout(None)
     precision: Precision = "bf16"
     thermometer_stride: int = 1
-    recomputing: bool = False
+    rematerialized: bool = False
     """Whether this is a layer whose forward pass is run again just before its backward one."""
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DTypeLike:
         return DTYPES[self.precision]
 
+    @property
+    def has_mesh(self) -> bool:
+        return self.layout.mesh is not None
+
+    def ways(self, axis: str) -> int:
+        return self.layout.ways(axis) if self.has_mesh else 1
+
+    def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:
+        return self.layout.constrain(x, axes) if self.has_mesh else x
+
+    def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
+        return self.layout.gather(weight, axes) if self.has_mesh else weight
+
     def fetch(self, weight: Matrix, axes: Axes) -> jax.Array:
-        """The working copy of a weight: narrowed first, so that the gather moves half the bytes."""
-        return self.layout.gather(value_of(weight).astype(self.dtype), axes)
+        """A weight ready for a matmul. It is cast first, so that the gather moves half the bytes."""
+        return self.gather(value_of(weight).astype(self.dtype), axes)
 
 
 def matmul(subscripts: str, left: jax.Array, right: jax.Array, wide: bool = False) -> jax.Array:
@@ -71,25 +87,34 @@ def weight_gradient(left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def affine(compute: ComputeContext, axes: Axes, x: jax.Array, kernel: Matrix, bias: jax.Array) -> jax.Array:
-    return _affine_forward(compute, axes, x, kernel, bias)[0]
+def affine(compute: ComputeContext, axes: Axes, x: jax.Array, weights: LinearMaps) -> list[jax.Array]:
+    """x @ kernel + bias for each pair of weights. `axes` are the kernels' logical axes."""
+    return _affine_forward(compute, axes, x, weights)[0]
 
 
 def _affine_forward(
-    compute: ComputeContext, axes: Axes, x: jax.Array, kernel: Matrix, bias: jax.Array
-) -> tuple[jax.Array, Any]:
-    gathered = compute.fetch(kernel, axes)
-    y = matmul("bti,io->bto", x, gathered) + compute.fetch(bias, axes[1:])
+    compute: ComputeContext, axes: Axes, x: jax.Array, weights: LinearMaps
+) -> tuple[list[jax.Array], Any]:
+    kernels = [compute.fetch(kernel, axes) for kernel, _ in weights]
+    biases = [compute.fetch(bias, axes[1:]) for _, bias in weights]
+    ys = [matmul("bti,io->bto", x, kernel) + bias for kernel, bias in zip(kernels, biases, strict=True)]
     # Keeping the sharded kernel and gathering it again means that no device accumulates whole layers.
-    return y, (x, kernel, bias, gathered if compute.recomputing else None)
+    return ys, (x, weights, kernels if compute.rematerialized else None)
 
 
-def _affine_backward(compute: ComputeContext, axes: Axes, saved: Any, dy: jax.Array) -> tuple[Matrix, ...]:
-    x, kernel, bias, gathered = saved
-    d_kernel = compute.layout.constrain(weight_gradient(x, dy), axes)
-    d_bias = compute.layout.constrain(dy.sum((0, 1), dtype=jnp.float32), axes[1:])
-    dx = matmul("bto,io->bti", dy, compute.fetch(kernel, axes) if gathered is None else gathered)
-    return dx, cotangent(kernel, d_kernel), d_bias.astype(bias.dtype)
+def _affine_backward(
+    compute: ComputeContext, axes: Axes, saved: Any, dys: list[jax.Array]
+) -> tuple[jax.Array, LinearMaps]:
+    x, weights, kernels = saved
+    kernels = kernels or [compute.fetch(kernel, axes) for kernel, _ in weights]
+    d_weights = []
+    for (kernel, bias), dy in zip(weights, dys, strict=True):
+        d_kernel = compute.constrain(weight_gradient(x, dy), axes)
+        d_bias = compute.constrain(dy.sum((0, 1), dtype=jnp.float32), axes[1:])
+        d_weights.append((cotangent(kernel, d_kernel), d_bias.astype(bias.dtype)))
+    dxs = [matmul("bto,io->bti", dy, kernel) for dy, kernel in zip(dys, kernels, strict=True)]
+    # With the new product on the left, cuBLAS does each addition inside the matmul.
+    return functools.reduce(lambda total, dx: dx + total, dxs), d_weights
 
 
 affine.defvjp(_affine_forward, _affine_backward)
@@ -98,21 +123,22 @@ affine.defvjp(_affine_forward, _affine_backward)
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def lookup(compute: ComputeContext, table: Matrix, tokens: jax.Array) -> jax.Array:
     """Rows of the embedding's working copy, widened to fp32."""
-    # Indexing a table that is still split aborts XLA's partitioner inside a partly manual `shard_map`.
-    rows = compute.layout.constrain(compute.fetch(table, EMBEDDING_AXES), (None, None))[tokens]
-    return compute.layout.constrain(rows, ("batch", "sequence", None)).astype(jnp.float32)
+    return _lookup_forward(compute, table, tokens)[0]
 
 
 def _lookup_forward(compute: ComputeContext, table: Matrix, tokens: jax.Array) -> tuple[jax.Array, Any]:
-    return lookup.fun(compute, table, tokens), (table, tokens)
+    # Indexing a table that is still split aborts XLA's partitioner inside a partly manual `shard_map`.
+    rows = compute.constrain(compute.fetch(table, EMBEDDING_AXES), (None, None))[tokens]
+    return compute.constrain(rows, ("batch", "sequence", None)).astype(jnp.float32), (table, tokens)
 
 
 def _lookup_backward(compute: ComputeContext, saved: Any, d_rows: jax.Array) -> tuple[Matrix, None]:
     table, tokens = saved
     d_table = jnp.zeros(value_of(table).shape, jnp.float32).at[tokens].add(d_rows)
-    # Each device sums its own tokens first. Otherwise the partitioner gathers every token's gradient.
-    d_table = jax.lax.with_sharding_constraint(d_table, compute.layout.gathered(EMBEDDING_AXES))
-    return cotangent(table, compute.layout.constrain(d_table, EMBEDDING_AXES)), None
+    if compute.has_mesh:
+        # Each device sums its own tokens first. Otherwise the partitioner gathers every token's gradient.
+        d_table = jax.lax.with_sharding_constraint(d_table, compute.layout.gathered(EMBEDDING_AXES))
+    return cotangent(table, compute.constrain(d_table, EMBEDDING_AXES)), None
 
 
 lookup.defvjp(_lookup_forward, _lookup_backward)
@@ -121,7 +147,11 @@ lookup.defvjp(_lookup_forward, _lookup_backward)
 @jax.custom_vjp
 def attention_scores(q: jax.Array, k: jax.Array) -> jax.Array:
     """fp32 scores. Their gradient is narrowed again, or the backward matmuls would run in fp32."""
-    return matmul("bqhc,bkhc->bhqk", q, k, wide=True)
+    return _scores_forward(q, k)[0]
+
+
+def _scores_forward(q: jax.Array, k: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return matmul("bqhc,bkhc->bhqk", q, k, wide=True), (q, k)
 
 
 def _scores_backward(saved: tuple[jax.Array, jax.Array], d_scores: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -130,4 +160,4 @@ def _scores_backward(saved: tuple[jax.Array, jax.Array], d_scores: jax.Array) ->
     return matmul("bhqk,bkhc->bqhc", d_scores, k), matmul("bhqk,bqhc->bkhc", d_scores, q)
 
 
-attention_scores.defvjp(lambda q, k: (attention_scores.fun(q, k), (q, k)), _scores_backward)
+attention_scores.defvjp(_scores_forward, _scores_backward)

@@ -6,8 +6,7 @@ import jax
 
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import ComputeContext
-from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.layout import Layout
 
 tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
@@ -15,7 +14,7 @@ tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/"
 
 @functools.lru_cache(8)
 def model_specs(config: ModelConfig) -> Params:
-    return YaLM(config, ComputeContext(Layout(None))).specs()
+    return build_model(config).specs()
 
 
 def named_specs(config: ModelConfig) -> dict[str, ParamSpec]:

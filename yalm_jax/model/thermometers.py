@@ -1,9 +1,12 @@
-"""The sizes of each layer's activations. The end of a reading's name says how two of them combine."""
+"""Thermometers: statistics of each layer's activations and gradients, taken inside the step.
 
-from typing import Any
+The end of a reading's name says how two of them combine.
+"""
 
 import jax
 import jax.numpy as jnp
+
+from yalm_jax.model.layers import Params
 
 Readings = dict[str, jax.Array]
 ATTENTION_LOGIT, OUTPUT_LOGIT = "attention_logit_max", "output_logit_max"
@@ -11,9 +14,9 @@ _COUNT = "tokens"
 
 
 @jax.named_scope("thermometers")
-def read_block(stride: int, largest_logits: jax.Array, **activations: jax.Array) -> Readings:
-    """For every `stride`-th token by itself, so that inside a layer no device waits for another."""
-    readings = {ATTENTION_LOGIT: largest_logits}
+def read_block(stride: int, activations: dict[str, jax.Array]) -> Readings:
+    """Readings of every Nth token. Each stands alone, so that inside a layer no device waits for another."""
+    readings: Readings = {}
     for name, values in activations.items():
         sample = _sample(jax.lax.stop_gradient(values), stride).astype(jnp.float32)
         readings |= {
@@ -53,16 +56,20 @@ def over_micro_batches(stacked: Readings) -> Readings:
 
 
 @jax.named_scope("thermometers")
-def read_gradients(squares: dict[str, Any]) -> Readings:
+def read_gradients(squares: Params, specs: Params) -> Readings:
     """The norm of each layer's gradient, from each tensor's sums of squares."""
-    return {"layer_grad_norm": jnp.sqrt(sum(jax.tree.leaves([squares["blocks"], squares["stream_norms"]])))}
+    pairs = zip(jax.tree.leaves(squares), jax.tree.leaves(specs), strict=True)
+    return {"layer_grad_norm": jnp.sqrt(sum(square for square, spec in pairs if spec.stacked))}
 
 
-def read_trust(ratios: dict[str, Any]) -> Readings:
-    """LAMB's trust ratio for each matrix."""
-    blocks = {name: part["kernel"].ravel() for name, part in ratios["blocks"].items() if "kernel" in part}
-    ends = {"embedding": ratios["embedding"].squeeze(), "head": ratios["head"]["kernel"].squeeze()}
-    return {f"{name}_trust": ratio for name, ratio in (blocks | ends).items()}
+def read_trust(ratios: Params, specs: Params) -> Readings:
+    """LAMB's trust ratio for each matrix, named after its module."""
+    readings = {}
+    for (path, ratio), spec in zip(jax.tree.leaves_with_path(ratios), jax.tree.leaves(specs), strict=True):
+        if spec.is_matrix:
+            name = next(key.key for key in reversed(path) if key.key != "kernel")
+            readings[f"{name}_trust"] = ratio.squeeze((-2, -1))
+    return readings
 
 
 def _sample(values: jax.Array, stride: int) -> jax.Array:

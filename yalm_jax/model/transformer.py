@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,13 +12,23 @@ from flax import nnx
 
 from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.layers import LayerNorm, Linear, ParamSpec, declare, dropout, geglu, gelu
+from yalm_jax.model.layers import (
+    LayerNorm,
+    Linear,
+    Params,
+    ParamSpec,
+    add_branch,
+    declare,
+    dropout,
+    geglu,
+    gelu,
+)
 from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits
 from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, lookup
-from yalm_jax.model.thermometers import OUTPUT_LOGIT, Readings, over_tokens, read_block
+from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT, Readings, over_tokens, read_block
 
-Params = dict[str, Any]
-"""The weights as nested dictionaries, which is also their layout in a checkpoint."""
+Attention = Callable[..., tuple[jax.Array, Any]]
+"""(a layer's cache, q, k, v, dropout key) -> (the mixed values, a by-product such as the new cache)."""
 
 INIT_STD = 0.02
 STREAM_AXES = ("batch", "stream", None)
@@ -34,7 +45,9 @@ class Block(nnx.Module):
         layers, hidden, ffn = config.layers, config.hidden, config.ffn
         residual_std = INIT_STD / math.sqrt(2 * layers)
         self.config = config
-        self.qkv = Linear((hidden, 3 * hidden), ("hidden", "heads"), INIT_STD, layers)
+        self.qkv = Linear(
+            (hidden, 3 * hidden), ("hidden", "heads"), INIT_STD, layers, (config.head_size,) * 3
+        )
         self.attention_out = Linear((hidden, hidden), ("heads", "hidden"), residual_std, layers)
         self.ffn_norm = LayerNorm(hidden, "hidden", layers)
         self.ffn_hidden = Linear((hidden, ffn), ("hidden", "ffn"), INIT_STD, layers)
@@ -45,48 +58,37 @@ class Block(nnx.Module):
         self,
         stream_BTH: jax.Array,
         normed_BTH: jax.Array,
-        documents_BT: jax.Array | None,
+        attention: Attention,
         compute: ComputeContext,
         key: jax.Array | None,
-    ) -> tuple[jax.Array, Readings]:
-        weights_key, *branch_keys = _split_key(key, 3)
-        qkv = self.project(normed_BTH, compute)
-        mixed, logits = attend(qkv, documents_BT, self.config, compute, weights_key)
-        activations = self.finish(stream_BTH, mixed, compute, *branch_keys)
-        return activations["stream"], read_block(compute.thermometer_stride, logits, **activations)
-
-    def project(self, normed_BTH: jax.Array, compute: ComputeContext) -> jax.Array:
-        """Queries, keys and values, as [B, T, heads, 3 x channels]."""
+    ) -> tuple[jax.Array, tuple[Any, Readings]]:
+        """The stream with both branches added, the attention's by-product, and the thermometers."""
+        config, constrain, dtype = self.config, compute.constrain, compute.dtype
+        weights_key, attention_key, ffn_key = _split_key(key, 3)
         with jax.named_scope("qkv"):
-            qkv = compute.layout.constrain(self.qkv(normed_BTH, compute), ("batch", "sequence", "heads"))
-        return qkv.reshape(*qkv.shape[:2], self.config.heads, -1)
-
-    def finish(
-        self,
-        stream_BTH: jax.Array,
-        mixed: jax.Array,
-        compute: ComputeContext,
-        attention_key: jax.Array | None = None,
-        ffn_key: jax.Array | None = None,
-    ) -> dict[str, jax.Array]:
-        """From the attention's result on: both branches' outputs, and the stream with them added."""
-        config, constrain = self.config, compute.layout.constrain
+            q, k, v = (
+                constrain(x, ("batch", "sequence", "heads")).reshape(*x.shape[:2], -1, config.head_size)
+                for x in self.qkv.in_parts(normed_BTH, compute)
+            )
+        mixed, by_product = attention(q, k, v, weights_key)
         with jax.named_scope("attention_out"):
             mixed = constrain(mixed.reshape(stream_BTH.shape), ("batch", "sequence", "heads"))
             attended_BTH = constrain(self.attention_out(mixed, compute), STREAM_AXES)
-            stream_BTH += dropout(attended_BTH, config.dropout, attention_key)
+            stream_BTH = add_branch(dtype, stream_BTH, dropout(attended_BTH, config.dropout, attention_key))
 
         normed_BTH = _for_matmul(self.ffn_norm(stream_BTH, compute), compute)
         with jax.named_scope("ffn"):
             gated = geglu(self.ffn_hidden(normed_BTH, compute), self.ffn_gate(normed_BTH, compute))
             gated = constrain(gated, ("batch", "sequence", "ffn"))
             fed_BTH = constrain(self.ffn_out(gated, compute), STREAM_AXES)
-            stream_BTH += dropout(fed_BTH, config.dropout, ffn_key)
-        return {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
+            stream_BTH = add_branch(dtype, stream_BTH, dropout(fed_BTH, config.dropout, ffn_key))
+
+        watched = {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
+        return stream_BTH, (by_product, read_block(compute.thermometer_stride, watched))
 
 
 class YaLM(nnx.Module):
-    """Built abstract; `bind` gives it weights. Calling it maps tokens [B, T] to fp32 logits [B, T, V]."""
+    """The language model. Calling it maps token ids [B, T] to fp32 logits [B, T, V]."""
 
     def __init__(self, config: ModelConfig, compute: ComputeContext) -> None:
         self.config, self.compute = config, compute
@@ -108,6 +110,7 @@ class YaLM(nnx.Module):
         return sum(math.prod(spec.shape) for spec in jax.tree.leaves(self.specs()))
 
     def bind(self, params: Params) -> "YaLM":
+        """A copy of the model that has these weights."""
         graph, state = nnx.split(self)
         nnx.replace_by_pure_dict(state := jax.tree.map(lambda leaf: leaf, state), params)  # on a copy
         return nnx.merge(graph, state)
@@ -143,12 +146,15 @@ class YaLM(nnx.Module):
     def features(
         self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None, key: jax.Array | None = None
     ) -> tuple[jax.Array, Readings]:
-        """Everything up to the tied output layer."""
+        """The input of the tied output layer, and the thermometers of each layer and token."""
+
+        def attention(_: None, q: jax.Array, k: jax.Array, v: jax.Array, key: jax.Array | None) -> Any:
+            return attend(q, k, v, documents_BT, self.config, self.compute, key)
+
         embedding_key, blocks_key = _split_key(key, 2)
-        stream_BTH, readings = self._run_blocks(
-            self.embed(tokens_BT, embedding_key), documents_BT, blocks_key
-        )
-        return self.read_out(stream_BTH), readings
+        stream_BTH = self.embed(tokens_BT, embedding_key)
+        stream_BTH, largest_logits, readings = self.run_blocks(stream_BTH, attention, key=blocks_key)
+        return self.read_out(stream_BTH), readings | {ATTENTION_LOGIT: jnp.asarray(largest_logits)}
 
     @jax.named_scope("embedding")
     def embed(self, tokens_BT: jax.Array, key: jax.Array | None = None) -> jax.Array:
@@ -157,39 +163,59 @@ class YaLM(nnx.Module):
         embedded_BTE = self.embedding_norm(embedded_BTE, compute, jnp.float32)
         return jnp.pad(embedded_BTE, ((0, 0), (0, 0), (0, config.hidden - config.embed)))
 
-    @jax.named_scope("head")
-    def read_out(self, stream_BTH: jax.Array) -> jax.Array:
-        compute = self.compute
-        normed_BTH = layer_of(self.stream_norms, -1)(stream_BTH, compute)
-        projected_BTE = compute.layout.constrain(self.head(normed_BTH, compute), STREAM_AXES)
-        return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute)
+    def run_blocks(
+        self, stream_BTH: jax.Array, attention: Attention, cache: Any = None, key: jax.Array | None = None
+    ) -> tuple[jax.Array, Any, Readings]:
+        """The loop over the layers, for training and decoding alike.
 
-    def _run_blocks(
-        self, stream_BTH: jax.Array, documents_BT: jax.Array | None, key: jax.Array | None
-    ) -> tuple[jax.Array, Readings]:
+        It gives the final stream, and each layer's by-product of `attention` and thermometers.
+        The cache and the by-products are stacked if the layers are scanned, and otherwise lists.
+        """
         config = self.config
-        compute = dataclasses.replace(self.compute, recomputing=config.remat != "none")
+        compute = dataclasses.replace(self.compute, rematerialized=config.remat != "none")
 
-        def run_layer(stream: jax.Array, layer: tuple[Block, LayerNorm, Any]) -> tuple[jax.Array, Readings]:
-            block, norm, index = layer
-            stream = compute.layout.constrain(stream, STREAM_AXES)
-            normed = jnp.where(index == 0, _first_input(stream, compute), norm(stream, compute))
+        def run_layer(is_first: bool | None, stream: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
+            block, norm, cache, index = layer
+            stream = compute.constrain(stream, STREAM_AXES)
+            normed = _first_input(stream, compute) if is_first else norm(stream, compute)
+            if is_first is None:  # a scan finds out only as it runs
+                normed = jnp.where(index == 0, _first_input(stream, compute), normed)
             layer_key = None if key is None else jax.random.fold_in(key, index)
-            return block(stream, _for_matmul(normed, compute), documents_BT, compute, layer_key)
+            normed = _for_matmul(normed, compute)
+            return block(stream, normed, functools.partial(attention, cache), compute, layer_key)
 
         if config.remat != "none":
+            policy = REMAT_POLICIES[config.remat]
             run_layer = jax.checkpoint(
-                run_layer, policy=REMAT_POLICIES[config.remat], prevent_cse=not config.scan
+                run_layer, policy=policy, prevent_cse=not config.scan, static_argnums=0
             )
         if config.scan:
             norms = jax.tree.map(functools.partial(jnp.roll, shift=1, axis=0), self.stream_norms)
-            return jax.lax.scan(run_layer, stream_BTH, (self.blocks, norms, jnp.arange(config.layers)))
-        run_layer, readings = jax.jit(run_layer), []  # so that it is traced once, not once a layer
+            layers = self.blocks, norms, cache, jnp.arange(config.layers)
+            stream_BTH, outputs = jax.lax.scan(functools.partial(run_layer, None), stream_BTH, layers)
+            return stream_BTH, outputs[0], outputs[1]
+
+        run_layer = jax.jit(run_layer, static_argnums=0)  # so that it is not traced again for each layer
+        by_products, readings = [], []
         for index in range(config.layers):
-            layer = layer_of(self.blocks, index), layer_of(self.stream_norms, index - 1), index
-            stream_BTH, reading = run_layer(stream_BTH, layer)
+            norm = _layer_of(self.stream_norms, index - 1)
+            layer = _layer_of(self.blocks, index), norm, _layer_of(cache, index), index
+            stream_BTH, (by_product, reading) = run_layer(index == 0, stream_BTH, layer)
+            by_products.append(by_product)
             readings.append(reading)
-        return stream_BTH, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
+        return stream_BTH, by_products, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
+
+    @jax.named_scope("head")
+    def read_out(self, stream_BTH: jax.Array) -> jax.Array:
+        compute = self.compute
+        normed_BTH = _layer_of(self.stream_norms, -1)(stream_BTH, compute)
+        projected_BTE = compute.constrain(self.head(normed_BTH, compute), STREAM_AXES)
+        return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute)
+
+
+def build_model(config: ModelConfig, compute: ComputeContext = ComputeContext()) -> YaLM:  # noqa: B008
+    """The model that `config` describes. It is abstract until `bind` gives it weights."""
+    return YaLM(config, compute)
 
 
 def _first_input(stream: jax.Array, compute: ComputeContext) -> jax.Array:
@@ -199,14 +225,12 @@ def _first_input(stream: jax.Array, compute: ComputeContext) -> jax.Array:
 
 def _for_matmul(normed: jax.Array, compute: ComputeContext) -> jax.Array:
     """Under sequence parallelism, gathers the positions once they are narrow."""
-    return compute.layout.constrain(
-        compute.layout.constrain(normed, STREAM_AXES), ("batch", "sequence", None)
-    )
+    return compute.constrain(compute.constrain(normed, STREAM_AXES), ("batch", "sequence", None))
 
 
-def layer_of(module: Any, index: int) -> Any:
-    """A stack is an array, or in an unrolled working copy a list."""
-    return jax.tree.map(lambda stack: stack[index], module, is_leaf=lambda node: isinstance(node, list))
+def _layer_of(stacks: Any, index: int) -> Any:
+    """One layer of a tree of stacks. A stack is an array, or in an unrolled working copy a list."""
+    return jax.tree.map(lambda stack: stack[index], stacks, is_leaf=lambda node: isinstance(node, list))
 
 
 def _split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:

@@ -4,10 +4,12 @@ It is narrow, padded, and laid out for the matmuls. Unrolled layers are separate
 matmul reads its weight and adds to its gradient in place. None of this shows in the master weights.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.layers import ParamSpec, split_parts
 from yalm_jax.model.precision import Narrowed
 from yalm_jax.model.transformer import Params, YaLM
 
@@ -16,14 +18,16 @@ from yalm_jax.model.transformer import Params, YaLM
 def arrange(model: YaLM, params: Params, narrow: bool = True) -> Params:
     layout = model.compute.layout
 
-    def one(spec: ParamSpec, master: jax.Array) -> jax.Array | list[jax.Array]:
+    def one(spec: ParamSpec, master: jax.Array) -> jax.Array | list[Any]:
         weight = master.astype(model.compute.dtype) if narrow and spec.is_matrix else master
         stored, shape = layout.stored(spec.shape, spec.axes), layout.padded(spec.shape, spec.axes)
         padding = [(0, wide - size) for wide, size in zip(shape, spec.shape, strict=True)]
         # Cast and pad where it lies, and only then move it.
         weight = jax.lax.with_sharding_constraint(jnp.pad(weight, padding), stored)
         weight = layout.constrain(weight, spec.axes)
-        return list(jnp.unstack(weight)) if spec.stacked and not model.config.scan else weight
+        if model.config.scan or not spec.stacked:
+            return weight
+        return [split_parts(layer, spec.parts) if spec.parts else layer for layer in jnp.unstack(weight)]
 
     return jax.tree.map(one, model.specs(), params)
 

@@ -12,7 +12,7 @@ from yalm_jax.config.schema import Config
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.precision import DTYPES, ComputeContext
 from yalm_jax.model.specs import model_specs, require_divisible_model
-from yalm_jax.model.transformer import YaLM
+from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.train.step.batches import Batcher
 
@@ -54,7 +54,9 @@ class Blueprint:
     @functools.cached_property
     def model(self) -> YaLM:
         config = self.config
-        return YaLM(config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride))
+        return build_model(
+            config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride)
+        )
 
     def sizes(self, spec: ParamSpec) -> Sizes:
         return _sizes(self.layout, spec)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from yalm_jax.model.thermometers import Readings, over_micro_batches
-from yalm_jax.model.transformer import Params, YaLM
+from yalm_jax.model.transformer import Params, YaLM, build_model
 from yalm_jax.model.working import arrange, with_wide_gradients
 from yalm_jax.train.step.batches import Batch
 
@@ -57,7 +57,9 @@ def _by_replica(
     axes = layout.replica_axes()
 
     def one_replica(narrow: Params, wide: Params, micro_batches: Any, key: jax.Array) -> tuple[Params, Any]:
-        replica = YaLM(model.config, dataclasses.replace(model.compute, layout=layout.inside_replica()))
+        replica = build_model(
+            model.config, dataclasses.replace(model.compute, layout=layout.inside_replica())
+        )
         gradients, measured = _add_up(replica, narrow, wide, micro_batches, key[0])
         return jax.tree.map(lambda gradient: gradient[None], gradients), measured
 
@@ -81,8 +83,7 @@ def _weighted(batch: Batch, scale: jax.Array | None = None) -> tuple[Any, ...]:
 
 def _pin(model: YaLM, gradients: Params) -> Params:
     def pin(spec: Any, gradient: Any) -> Any:
-        if isinstance(gradient, list):
-            return [model.compute.layout.constrain(layer, spec.axes[1:]) for layer in gradient]
-        return model.compute.layout.constrain(gradient, spec.axes)
+        axes = spec.unstacked.axes if isinstance(gradient, list) else spec.axes
+        return jax.tree.map(lambda array: model.compute.constrain(array, axes), gradient)
 
     return jax.tree.map(pin, model.specs(), gradients)
