@@ -10,7 +10,7 @@ import safetensors.numpy
 from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp.codecs import codings
+from yalm_jax.excp.codecs import table
 
 STATES = history(6)
 
@@ -55,10 +55,10 @@ def test_verify_names_every_step_that_damage_reaches(yalm, chain):
 
 
 def test_exporting_a_range_does_not_walk_the_chain_again_for_each_step(yalm, chain, tmp_path, monkeypatch):
-    decoded, add_decoded = [], codings.add_decoded
+    decoded, add_decoded = [], table.add_decoded
     with monkeypatch.context() as patch:
         patch.setattr(
-            codings,
+            table,
             "add_decoded",
             lambda *args: (decoded.append((args[0].role, (args[2], args[4]))), add_decoded(*args)),
         )

@@ -1,10 +1,21 @@
 """One process of a job on loopback. Its arguments are PORT RANK COUNT FOLDER ACTION CODEC."""
 
+import contextlib
 import sys
 import threading
+from unittest import mock
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+
+from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
+from yalm_jax import excp
+from yalm_jax.excp.arrays import collectives, pieces, trees
+from yalm_jax.excp.chain import chain as chain_module
+from yalm_jax.excp.chain.reader import Files
+from yalm_jax.excp.codecs.tiled import budget, quantizer
+from yalm_jax.excp.format import storage
 
 FLOOR = 100
 
@@ -18,6 +29,49 @@ def loss(state, true):
     )
 
 
+def fail_everywhere_in_turn(directory, states):
+    """Process 1 fails in one call after another of what a save runs between its collectives."""
+    chain = excp.Chain(initial=INITIAL, probe=lambda state: loss(state_of(state), state_of(states[2])))
+    places = [
+        (trees, "flatten"),
+        (storage, "link"),
+        (Files, "verify"),
+        (quantizer, "survey"),
+        (quantizer, "quantize"),
+        (pieces, "assemble"),  # the next collective is the probe's
+        (budget, "_store"),
+        (chain_module, "require_decodable"),  # after the last collective
+    ]
+    with ocp.CheckpointManager(directory) as manager:
+        manager.save(1, args=excp.Save(states[1], chain))
+        for step, (owner, name) in enumerate(places, 2):
+            manager.wait_until_finished()
+            try:
+                with failing_on_process_1(owner, name, np.linalg.LinAlgError("injected")):
+                    manager.save(step, args=excp.Save(states[2], chain))
+            except Exception as error:
+                print("failed", name, type(error).__name__, error)
+            assert (
+                loss(state_of(states[1]), state_of(states[1])) == FLOOR
+            )  # training's collectives still meet
+        manager.save(20, args=excp.Save(states[2], chain))
+        manager.wait_until_finished()
+        with failing_on_process_1(Files, "verify", OSError("injected")):
+            manager.save(21, args=excp.Save(states[3], chain))
+
+
+def failing_on_process_1(owner, name, error):
+    return (
+        mock.patch.object(owner, name, side_effect=error)
+        if jax.process_index() == 1
+        else contextlib.nullcontext()
+    )
+
+
+def state_of(state):
+    return {"params": state["params"]}
+
+
 if __name__ == "__main__":
     port, rank, count, directory, action, codec = sys.argv[1:]
     address = f"127.0.0.1:{port}"
@@ -29,12 +83,7 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
     )
 
-    from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
-    from yalm_jax import excp
-    from yalm_jax.excp.arrays import collectives
-    from yalm_jax.excp.format import storage
-
-    def add_up(counts, real=collectives.add_up):
+    def add_up(counts, real=collectives._add_up):
         assert threading.current_thread() is threading.main_thread()
         return real(counts)
 
@@ -42,7 +91,7 @@ if __name__ == "__main__":
         print("wrote", "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:]), len(content))
         real(file, content)
 
-    collectives.add_up, storage.write = add_up, write
+    collectives._add_up, storage.write = add_up, write
     mesh = (jax.process_count(), jax.local_device_count())
     states = {
         step: sharded(state, *mesh) | {"key": jax.random.key(step)} for step, state in history(4).items()
@@ -62,6 +111,8 @@ if __name__ == "__main__":
             for shard in array.addressable_shards:
                 assert np.array_equal(shard.data, np.asarray(whole[name])[shard.index])
         save_all(directory, {4: states[4]}, chain)
+    elif action == "fail":
+        fail_everywhere_in_turn(directory, states)
     elif action == "restore":
         try:
             restore(directory, 4, states[4])

@@ -27,9 +27,9 @@ from tests.excp.helpers import (
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp.arrays import pieces
-from yalm_jax.excp.arrays.roles import Group
+from yalm_jax.excp.arrays.roles import ParameterPaths
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.codecs.tensor import Tensor
+from yalm_jax.excp.codecs.table import CODECS
 from yalm_jax.excp.codecs.tiled import budget, tiles
 from yalm_jax.excp.format.writer import Draft
 from yalm_jax.excp.tools.inventory import take_inventory
@@ -110,7 +110,7 @@ def test_without_a_probe_the_weighted_error_is_bounded_and_recorded(tmp_path):
     save_all(tmp_path, states)
     entry = take_inventory(str(tmp_path)).checkpoints[-1]
     assert (entry.kind, entry.probe_loss) == ("delta", None)
-    assert 0.7 * budget.GOALS["resume"].max_error < entry.error <= budget.GOALS["resume"].max_error
+    assert 0.7 * CODECS["resume"].max_error < entry.error <= CODECS["resume"].max_error
     assert entry.error == pytest.approx(weighted_error(restore(tmp_path, 2), states[2]), rel=0.1)
 
 
@@ -128,7 +128,7 @@ def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, co
         assert (0 if floor == 1000 else 0.002) < rise <= 0.005
         assert f"{rise:+.2%}" in yalm("ckpt", "ls", directory).out
         sizes.append(entry["bytes"])
-    assert sizes[0] < 384**2 / 8 * 1.1 * budget.GOALS[codec].bits + 1000 < sizes[1] < sizes[2]
+    assert sizes[0] < 384**2 / 8 * 1.1 * CODECS[codec].bits + 1000 < sizes[1] < sizes[2]
 
 
 def test_the_probe_sees_exactly_what_a_restore_gives(tmp_path):
@@ -217,12 +217,12 @@ def test_the_error_does_not_grow_over_a_chain_of_1000(monkeypatch):
     monkeypatch.setattr(budget, "MIN_BUDGET", 0)
     rng, path, errors = np.random.default_rng(0), ("w",), []
     weight = rng.normal(0, 0.02, (32, 48)).astype("f4")
-    goal, reference, coarseness = budget.Goal(1.3, np.inf, np.inf, True), None, None
+    codec, reference, measured = CODECS["resume"].with_limits(1.3, None), None, {}
     for _ in range(1001):
         weight = weight + rng.normal(0, 0.002, weight.shape).astype("f4")
-        tensor = Tensor(Group(path), {path: weight}, tiled=True)
+        tensor = codec.cut(ParameterPaths(path), {path: weight})
         tensor.has_reference, tensor.reference = reference is not None, reference or {}
-        coarseness = budget.encode([tensor], Draft(), goal, None, coarseness).get("coarseness")
+        measured = codec.encode([tensor], Draft(), None, measured).measured
         reference = tensor.reference
         errors.append(np.std(reference[tensor.plan[0]] - weight.reshape(-1)) / 0.002)
     assert 0.4 < np.mean(errors[-100:]) < 1.03 * np.mean(errors[10:110]) < max(errors) < NEAR

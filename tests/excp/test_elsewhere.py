@@ -78,6 +78,18 @@ def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
     assert f"{file} fails its checksum. The newest step that still restores is 3" in second
 
 
+def test_an_error_on_one_process_fails_that_save_on_both_and_no_other(tmp_path):
+    first, second = (re.findall(r"failed \S+ (.*)", out) for out in run_job(2, 1, tmp_path, "fail", "resume"))
+    assert second == ["LinAlgError injected"] * 8
+    assert first == [
+        f"PeerError Another process could not encode step {step}. The log of process 1 names the cause."
+        for step in range(2, 10)
+    ]
+    assert kinds(tmp_path) == {1: "delta", 20: "delta", 21: "key"}
+    assert weight_error(restore(tmp_path, 20), STATES[2]) < NEAR
+    assert "could not use the parent" in manifest_of(tmp_path, 21).note
+
+
 @pytest.mark.xdist_group("s3")
 def test_a_chain_on_s3(bucket, yalm):
     directory, chain = f"{bucket}/chain", excp.Chain(initial=INITIAL, keyframe_every=3)

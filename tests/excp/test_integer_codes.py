@@ -14,7 +14,7 @@ from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
 
 
 def packed(write, *arguments):
-    write(writer := golomb.Writer(), *arguments)
+    write(writer := golomb.BitWriter(), *arguments)
     writer.number(0b101, 3)
     return writer.finish()
 
@@ -25,8 +25,8 @@ def packed(write, *arguments):
     )
 )
 def test_integers_round_trip_and_take_only_their_own_bits(values):
-    record = packed(golomb.Writer.integers, values)
-    for reader in (golomb.Reader(record), Bits(record)):
+    record = packed(golomb.BitWriter.integers, values)
+    for reader in (golomb.BitReader(record), Bits(record)):
         assert list(reader.integers(values.size)) == list(values)
         assert reader.number(3) == 0b101
 
@@ -35,7 +35,7 @@ def test_integers_round_trip_and_take_only_their_own_bits(values):
 def test_integers_are_coded_near_their_entropy(spread):
     values = np.rint(np.random.default_rng(0).normal(0, spread, 100_000)).astype(np.int16)
     entropy = stats.entropy(np.unique(values, return_counts=True)[1], base=2)
-    assert 8 * len(packed(golomb.Writer.integers, values)) < 1.04 * entropy * values.size
+    assert 8 * len(packed(golomb.BitWriter.integers, values)) < 1.04 * entropy * values.size
 
 
 def is_allowed(lane):
@@ -61,7 +61,7 @@ def test_lanes_round_trip(length, width, spread, seed):
     targets = np.random.default_rng(seed).normal(0, spread, (length, width)).astype("f4")
     lanes = trellis.search(np, targets, np.float32(0)).astype(np.int16)
     np.testing.assert_array_equal(
-        trellis.read(golomb.Reader(packed(trellis.write, lanes)), length, [width]), lanes
+        trellis.read(golomb.BitReader(packed(trellis.write, lanes)), length, [width]), lanes
     )
 
 

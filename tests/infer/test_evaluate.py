@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 import yalm_jax
 from tests.helpers import json_lines
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.excp.codecs import codings
+from yalm_jax.excp.codecs import table
 from yalm_jax.infer.evaluate import _batches, _measured
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -58,7 +58,7 @@ def test_a_store_has_the_bytes_of_its_text_and_another_tokenizers_is_refused(
 
 def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm, run):
     def decodes(*options):
-        with mock.patch.object(codings, "add_decoded", wraps=codings.add_decoded) as decode:
+        with mock.patch.object(table, "add_decoded", wraps=table.add_decoded) as decode:
             rows = list(map(json.loads, yalm("eval", run, "--json", *options).out.splitlines()))
         return rows, decode.call_count
 

@@ -155,7 +155,7 @@ def compress(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
     roles = None if weights is None else excp.Roles(weights, first_moment, second_moment)
-    chain = excp.Chain(*([codec.lower()] if codec else []), bits=bits, roles=roles)  # type: ignore[arg-type]
+    chain = excp.Chain(*([codec.lower()] if codec else []), bits=bits, roles=roles)
     for step in compressing.compress(storage.absolute(source), storage.absolute(out), chain, item):
         results.print(f"Compressed step {step}.")
     ls(out)

@@ -9,8 +9,8 @@ from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import CheckpointError
-from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, Codec, choose_goal
-from yalm_jax.excp.codecs.tiled.budget import GOALS
+from yalm_jax.excp.chain.chain import KEYFRAME_EVERY
+from yalm_jax.excp.codecs import Codec, CodecName, choose_codec
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import Precision
 from yalm_jax.parallel.layout import ShardingRules
@@ -93,7 +93,7 @@ class EvalConfig:
 class CheckpointConfig:
     every: int = 1000
     exact: int = 1
-    codec: Codec = "resume"
+    codec: CodecName = "resume"
     bits: float | None = None
     probe_tokens: int = 16_384
     max_loss_rise: float | None = None
@@ -107,13 +107,16 @@ class CheckpointConfig:
             "checkpoint.max_loss_rise needs checkpoint.probe_tokens above 0.",
         )
         try:
-            choose_goal(self.codec, self.bits, self.max_loss_rise)
+            self.chosen_codec()
         except CheckpointError as error:
             raise UserError(f"In `checkpoint`: {error}") from None
 
+    def chosen_codec(self) -> Codec:
+        return choose_codec(self.codec, self.bits, self.max_loss_rise)
+
     @property
     def uses_probe(self) -> bool:
-        return self.probe_tokens > 0 and self.codec in GOALS
+        return self.probe_tokens > 0 and self.chosen_codec().uses_probe
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.codecs.tiled.budget import GOALS
+from yalm_jax.excp.codecs import choose_codec
 from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
@@ -19,8 +19,8 @@ from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
 
-STOCK_BYTES, EXACT_BYTES, KEYFRAME_BYTES, PAPER_BYTES = 12, 10, 4, 0.6
-"""A checkpoint's bytes for each parameter. The last three are as measured on small runs, rounded up."""
+STOCK_BYTES = 12
+"""A checkpoint's bytes for each parameter."""
 
 
 class TensorPlan(TypedDict):
@@ -126,14 +126,11 @@ def _tensors(blueprint: Blueprint) -> list[TensorPlan]:
 def _storage(config: Config, parameters: int) -> dict[str, int]:
     options = config.checkpoint
     count = math.ceil(config.steps / options.every)
-    if options.codec == "lossless":
-        ours = float(count * EXACT_BYTES)
-    else:
-        delta = (options.bits or GOALS[options.codec].bits) / 8 if options.codec in GOALS else PAPER_BYTES
-        keyframes = (count - 1) // options.keyframe_every
-        ours = (
-            (count - keyframes) * delta + keyframes * KEYFRAME_BYTES + min(options.exact, count) * EXACT_BYTES
-        )
+    codec, keyframes = options.chosen_codec(), (count - 1) // options.keyframe_every
+    ours = keyframes * codec.bytes_per_parameter(keyframe=True)
+    ours += (count - keyframes) * codec.bytes_per_parameter(keyframe=False)
+    if codec.is_lossy:
+        ours += min(options.exact, count) * choose_codec("lossless").bytes_per_parameter(keyframe=True)
     return {
         "count": count,
         "stock_bytes": count * STOCK_BYTES * parameters,

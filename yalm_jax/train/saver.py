@@ -121,7 +121,7 @@ class Saver:
     def _start(self, step: int, state: Any) -> ocp.CheckpointManager | None:
         """The half that encodes, and that all processes must run from their training thread."""
         items = {CHAIN: excp.Save(state, self._chain)}
-        if self._config.exact and self._config.codec != "lossless":
+        if self._config.exact and self._config.chosen_codec().is_lossy:
             items[EXACT] = excp.Save(state, excp.Chain("lossless"))
         try:
             if collectives.anywhere(self._manager is None):

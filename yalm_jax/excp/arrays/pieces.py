@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import threadpoolctl
 
-from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.arrays import boxes, collectives
 from yalm_jax.excp.arrays.boxes import Box
 
 MAX_PIECE = 1 << 24
@@ -95,7 +95,8 @@ def align(arrays: Sequence[Any]) -> list[Any]:
         return isinstance(array, jax.Array) and array.sharding.is_equivalent_to(finest, len(shape))
 
     return [
-        array if array is None or lies_there(array) else jax.device_put(array, finest) for array in arrays
+        array if array is None or lies_there(array) else collectives.reshard(array, finest)
+        for array in arrays
     ]
 
 

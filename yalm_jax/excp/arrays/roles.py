@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.trees import Path
@@ -23,26 +24,24 @@ class Roles:
     second_moment: str | None = None
 
 
-@dataclasses.dataclass
-class Group:
-    """One weight with its moments."""
+class ParameterPaths(NamedTuple):
+    """Where a weight and its moments are in a state."""
 
     weight: Path
     first: Path | None = None
     second: Path | None = None
 
 
-def find_groups(flat: trees.Flat, roles: Roles | None) -> list[Group]:
-    """The same on every process, and in the order of the leaves."""
+def find_parameters(flat: trees.Flat, roles: Roles | None) -> list[ParameterPaths]:
+    """The weights of a state with their moments, in the order of its leaves."""
     shapes = {path: leaf.shape for path, leaf in flat.leaves.items() if _is_float(leaf)}
     moments, weights = _by_structure(flat, shapes) if roles is None else _by_name(roles, shapes)
-    groups = {path: Group(path) for path in shapes if path in weights}
+    found: dict[Path, dict[str, Path]] = {path: {} for path in shapes if path in weights}
     for (order, moment_root), weight_root in moments.items():
         for suffix in _under(moment_root, shapes):
-            group = groups.get(weight_root + suffix)
-            if group and getattr(group, order) is None:
-                setattr(group, order, moment_root + suffix)
-    return list(groups.values())
+            if weight_root + suffix in found:
+                found[weight_root + suffix].setdefault(order, moment_root + suffix)
+    return [ParameterPaths(weight, **paths) for weight, paths in found.items()]
 
 
 Shapes = dict[Path, tuple[int, ...]]

@@ -1,15 +1,14 @@
-"""Chooses the parent of a new checkpoint, and makes sure that it cannot be taken away.
+"""Chooses the parent of a new checkpoint, checks it, and makes sure that it cannot be taken away.
 
-Orbax tells a handler neither the retention options nor the deletions. So on a local disk each step
-holds hard links to its ancestors' weight files, and needs nothing outside its own directory. Where
-links are impossible, only `KeepAncestors` makes a delta safe.
+Orbax tells a handler neither the retention options nor the deletions. So where the storage has hard links,
+each step links its ancestors' weight files, and needs nothing outside its own directory. Elsewhere, only
+`KeepAncestors` makes a delta safe.
 """
 
+import contextlib
 import dataclasses
-import logging
-import os
-import posixpath
-import shutil
+import string
+from collections.abc import Iterator
 
 import jax
 
@@ -17,12 +16,12 @@ from yalm_jax.excp.arrays import collectives, pieces
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.manifest import MANIFEST, WEIGHTS, Ancestor
-from yalm_jax.excp.format.steps import Step, locate, siblings
+from yalm_jax.excp.format.manifest import WEIGHTS, Ancestor
+from yalm_jax.excp.format.steps import Step, list_steps, locate, siblings
 
 LINKS = "ancestors"
-
-log = logging.getLogger(__name__)
+LOOKS_BACK = 3
+"""Steps that are listed one by one. Beyond them, one listing of the whole folder is cheaper."""
 
 
 class NoParent(Exception):
@@ -33,59 +32,69 @@ class NoParent(Exception):
         self.expected = expected
 
 
+def holders_of(item: str, step: Step, earlier_only: bool) -> Iterator[Step]:
+    """The other committed steps of a series that have the item, newest first. A failed listing raises."""
+    others = siblings(step)
+    numbers = [number for number in reversed(others) if not earlier_only or number < (step.number or 0)]
+    for count, number in enumerate(numbers):
+        if count == LOOKS_BACK:
+            others = list_steps(step.folder, step.name.rstrip(string.digits))
+        if number in others and others[number].is_committed() and others[number].has(item):
+            yield others[number]
+
+
 def newest_earlier(step: Step, item: str) -> str | None:
     """The directory of the item in the newest committed step before this one."""
     name = ""
     if jax.process_index() == 0:  # alone, because a deletion or a cache can change what another would list
-        earlier = [other for n, other in siblings(step).items() if n < (step.number or 0)]
-        name = next((other.name for other in earlier[::-1] if other.is_committed() and other.has(item)), "")
+        name = next((other.name for other in holders_of(item, step, earlier_only=True)), "")
     name = collectives.from_first(name)
     return f"{Step(step.folder, name).directory}/{item}" if name else None
 
 
-def open_parent(directory: str) -> Checkpoint:
-    """Opens a checkpoint and the trailers of all files that a child would need."""
-    problem = ""
+@contextlib.contextmanager
+def using_parent() -> Iterator[None]:
+    """Raises `NoParent` on all processes if one finds the parent damaged, or cannot read it.
+
+    A failed read is no damage, and the note says so. It gives a keyframe too, or one bad sector would fail
+    every later save.
+    """
     try:
-        parent = Checkpoint(directory)
-        for _ in pieces.in_threads(lambda entry: _check(*entry), _share(_inherited(parent))):
-            pass
-    except (CheckpointError, OSError) as error:
-        problem = str(error).rstrip(".")
-    require_everywhere(problem)
-    return parent
-
-
-def require_everywhere(problem: str) -> None:
-    if collectives.anywhere(bool(problem)):
-        raise NoParent(f"the parent is unusable: {problem or 'another process cannot read it'}")
+        with collectives.all_or_none("use the parent"):
+            yield
+    except FileNotFoundError as error:
+        raise NoParent(f"the parent is unusable: {error.filename} is missing") from None
+    except OSError as error:
+        raise NoParent(f"the storage failed while the parent was read: {str(error).rstrip('.')}") from None
+    except CheckpointError as error:
+        raise NoParent(f"the parent is unusable: {str(error).rstrip('.')}") from None
 
 
 def adopt(parent: Checkpoint, directory: str, is_base: bool, is_protected: bool) -> list[Ancestor]:
-    """The ancestors of a child that is being written into `directory`, which already exists."""
-    inherited = _inherited(parent)
-    step, _ = locate(directory)
-
-    def inside(files: Files) -> bool:
-        return not is_base and files.prefix.startswith(f"{step.folder}/")
+    """The ancestors of a child that is being written into `directory`, with every byte of them checked."""
+    manifest, folder = parent.manifest, locate(directory)[0].folder
+    newest = Ancestor(manifest.id, parent.own.head.checksum, manifest.step, manifest.files[WEIGHTS], "")
+    inherited = [*parent.ancestors, Files(parent.own.prefix, newest)]
 
     # A named base may be on another disk, where it stays the user's to keep.
-    own = [files for files in inherited if inside(files)]
-    foreign = [files for files in inherited if not inside(files)]
+    own = [files for files in inherited if not is_base and files.prefix.startswith(f"{folder}/")]
+    foreign = [files for files in inherited if files not in own]
     linked = [files for group in (own, foreign) if group and _link(group, directory) for files in group]
     if own and own[0] not in linked and not is_protected:
         raise NoParent(
             "this storage has no hard links and the manager has not called excp.KeepAncestors, "
             "so deleting an older step could break a delta"
         )
+    # The reference is cached, so nothing else would notice a file that has rotted since it was written.
+    list(pieces.in_threads(lambda file: Files.verify(*file), _share(inherited)))
 
     def relocate(files: Files) -> Ancestor:
         assert files.ancestor is not None
         location = files.prefix
         if files in linked:
-            location = f"{LINKS}/{files.ancestor.id}."
-        elif inside(files):
-            location = "../.." + files.prefix.removeprefix(step.folder)
+            location = f"{LINKS}/{files.id}."
+        elif files in own:
+            location = "../.." + files.prefix.removeprefix(folder)
         return dataclasses.replace(files.ancestor, location=location)
 
     return [relocate(files) for files in inherited]
@@ -101,41 +110,20 @@ def steps_needed(ancestors: list[Ancestor]) -> set[int]:
 
 def discard_links(directory: str) -> None:
     """For a save that turned out to need no ancestor. All processes have finished linking by then."""
-    if jax.process_index() == 0 and storage.is_local(directory):
-        shutil.rmtree(posixpath.join(directory, LINKS), ignore_errors=True)
-
-
-def _inherited(parent: Checkpoint) -> list[Files]:
-    manifest = parent.manifest
-    as_ancestor = Ancestor(manifest.id, parent.own.head.checksum, manifest.step, manifest.files[WEIGHTS], "")
-    return [*parent.ancestors, Files(parent.own.prefix, as_ancestor)]
+    if jax.process_index() == 0:
+        storage.remove_tree(f"{directory}/{LINKS}")
 
 
 def _share(ancestors: list[Files]) -> list[tuple[Files, str]]:
     """This process's part of the ancestors' files."""
-    entries = [(files, name) for files in ancestors for name in [MANIFEST, *files.blob_names()]]
-    return entries[jax.process_index() :: jax.process_count()]
-
-
-def _check(files: Files, name: str) -> object:
-    return files.head if name == MANIFEST else files.blob(name)
+    every = [(files, name) for files in ancestors for name in files.names()]
+    return every[jax.process_index() :: jax.process_count()]
 
 
 def _link(ancestors: list[Files], directory: str) -> bool:
     """Whether every process linked its share."""
-    if not all(map(storage.is_local, [directory, *(files.prefix for files in ancestors)])):
-        return False
-    failed, problem = False, ""
-    try:
-        os.makedirs(f"{directory}/{LINKS}", exist_ok=True)
-        for files, name in _share(ancestors):
-            assert files.ancestor is not None
-            os.link(files.prefix + name, f"{directory}/{LINKS}/{files.ancestor.id}.{name}")
-        storage.sync_directory(f"{directory}/{LINKS}")
-    except FileNotFoundError as error:
-        problem = f"{error.filename} was deleted during the save"
-    except OSError as error:
-        log.debug("Cannot link into %s: %s", directory, error)
-        failed = True
-    require_everywhere(problem)
-    return not collectives.anywhere(failed)
+    share, links = _share(ancestors), f"{directory}/{LINKS}"
+    linked = all(storage.link(files.prefix + name, f"{links}/{files.id}.{name}") for files, name in share)
+    if share and linked:
+        storage.sync_directory(links)
+    return not collectives.anywhere(not linked)

@@ -13,11 +13,11 @@ import numpy as np
 from yalm_jax.excp.arrays import boxes, pieces, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.seeded import initial_values
-from yalm_jax.excp.codecs import codings
+from yalm_jax.excp.codecs import table
 from yalm_jax.excp.errors import DamagedError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.container import Container, parsing
-from yalm_jax.excp.format.manifest import MANIFEST, WEIGHTS, Ancestor, Array, Location, Manifest
+from yalm_jax.excp.format.manifest import EXACT, MANIFEST, WEIGHTS, Ancestor, Location, Manifest, StoredArray
 from yalm_jax.excp.format.steps import are_siblings
 
 
@@ -38,36 +38,53 @@ class Files:
     @functools.cached_property
     def manifest(self) -> Manifest:
         with parsing(self.head.address):
-            return Manifest.from_json(self.head.header)
+            manifest = Manifest.from_json(self.head.header)
+        table.require_decodable(manifest)
+        return manifest
 
-    def blob_names(self) -> list[str]:
-        """For an ancestor, only those that its descendants need."""
+    @property
+    def id(self) -> str:
+        return (self.ancestor or self.manifest).id
+
+    @property
+    def checksum(self) -> str:
+        """The one that the manifest should have."""
+        return (self.ancestor or self.head).checksum
+
+    def names(self) -> list[str]:
+        """The manifest and the blobs. Of an ancestor, descendants need only the weights' blobs."""
         counts = {WEIGHTS: self.ancestor.weight_files} if self.ancestor else self.manifest.files
-        return [f"{series}.{number}" for series, count in counts.items() for number in range(count)]
+        return [
+            MANIFEST,
+            *(f"{series}.{number}" for series, count in counts.items() for number in range(count)),
+        ]
+
+    def verify(self, name: str) -> int:
+        """Checks every byte of one file, and returns the size of its records."""
+        return (self.head if name == MANIFEST else self.blob(name)).verify()
 
     def blob(self, name: str) -> Container:
         if name not in self._blobs:
             blob = Container(self.prefix + name)
-            owner = self.ancestor or self.manifest
-            if (blob.header.get("id"), blob.header.get("name")) != (owner.id, name):
+            if (blob.header.get("id"), blob.header.get("name")) != (self.id, name):
                 raise DamagedError(
                     blob.address, "was swapped: it is not the file that its manifest describes"
                 )
             self._blobs[name] = blob
         return self._blobs[name]
 
-    def fill(self, leaf: Array, box: Box, values: np.ndarray, restoring: bool) -> None:
+    def fill(self, leaf: StoredArray, box: Box, values: np.ndarray, restoring: bool) -> None:
         """Overwrites `values` with an exact leaf's box, or adds a coded leaf's box to it."""
         for piece in leaf.touching(box):
             blob = self.blob(f"{leaf.series}.{piece.file}")
             record = blob.record(piece.record)
             with parsing(blob.address):
-                if leaf.coding != "exact" and piece.box == box:
-                    codings.add_decoded(leaf, piece, record, values.reshape(-1), restoring)
+                if leaf.coding != EXACT and piece.box == box:
+                    table.add_decoded(leaf, piece, record, values.reshape(-1), restoring)
                     continue
-                decoded = codings.decode(leaf, piece, record, restoring).reshape(boxes.shape(piece.box))
+                decoded = table.decode(leaf, piece, record, restoring).reshape(boxes.shape(piece.box))
             shared = boxes.overlap(piece.box, box)
-            if leaf.coding == "exact":
+            if leaf.coding == EXACT:
                 values[boxes.within(shared, box)] = decoded[boxes.within(shared, piece.box)]
             else:
                 values[boxes.within(shared, box)] += decoded[boxes.within(shared, piece.box)]
@@ -104,7 +121,7 @@ class Checkpoint:
 
     def _decode(self, path: trees.Path, box: Box | None, restoring: bool) -> np.ndarray:
         leaf = self.manifest.leaves[path]
-        assert isinstance(leaf, Array)
+        assert isinstance(leaf, StoredArray)
         box = boxes.whole(leaf.shape) if box is None else box
         links = list(self._links(path))[::-1]
         result = np.zeros(boxes.shape(box), leaf.dtype if restoring else np.float32)
@@ -116,7 +133,7 @@ class Checkpoint:
                 if files and link:
                     files.fill(link, part, values, restoring and files is self.own)
             result[boxes.within(part, box)] = (
-                values if leaf.coding == "exact" else pieces.narrow(values, result.dtype)
+                values if leaf.coding == EXACT else pieces.narrow(values, result.dtype)
             )
 
         # One piece goes through the whole chain at a time, so it stays in the cache.
@@ -124,7 +141,7 @@ class Checkpoint:
             pass
         return result
 
-    def _links(self, path: trees.Path) -> Iterator[tuple[Files | None, Array | None]]:
+    def _links(self, path: trees.Path) -> Iterator[tuple[Files | None, StoredArray | None]]:
         """An array's stored forms, from this checkpoint back to the one that stands alone."""
         shape = None
         for files in [self.own, *reversed(self.ancestors)]:
@@ -132,7 +149,7 @@ class Checkpoint:
                 yield None, None
                 return
             leaf = files.manifest.leaves.get(path)
-            if not isinstance(leaf, Array) or (
+            if not isinstance(leaf, StoredArray) or (
                 shape is not None and (leaf.shape, leaf.role) != (shape, "weight")
             ):
                 break
@@ -142,11 +159,11 @@ class Checkpoint:
             shape = leaf.shape
         raise DamagedError(self.own.head.address, f"is malformed: {trees.show(path)} has no predecessor")
 
-    def _start(self, path: trees.Path, root: Array | None, box: Box) -> np.ndarray:
+    def _start(self, path: trees.Path, root: StoredArray | None, box: Box) -> np.ndarray:
         if root is None:
             known = self.shortcut[1][path]
             return known[boxes.within(box, boxes.whole(known.shape))].copy()
         if root.initial is not None:
             return initial_values(root.initial, root.shape, box)
-        stands_alone = root is self.manifest.leaves[path] and root.coding == "exact"
+        stands_alone = root is self.manifest.leaves[path] and root.coding == EXACT
         return np.zeros(boxes.shape(box), root.dtype if stands_alone else np.float32)

@@ -10,25 +10,21 @@ import numpy as np
 
 from yalm_jax.excp.arrays import boxes, collectives, trees
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.verify import explain
-from yalm_jax.excp.errors import CheckpointError, DamagedError, PeerError
-from yalm_jax.excp.format.manifest import Array, Manifest
+from yalm_jax.excp.chain.verify import explained, recheck
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format.manifest import Manifest, StoredArray
 
 log = logging.getLogger(__name__)
 
 
 def restore(directory: str, target: Any = None, weights_only: bool = False) -> Any:
-    """Succeeds on every process or on none, although each reads only the files of its own shards."""
-    failure: Exception | None = None
-    try:
+    """The state in an item's directory. It succeeds on every process or on none."""
+    request = jax.tree.structure(target), weights_only
+    with explained(directory, request), collectives.all_or_none(f"restore {directory}"):
         checkpoint = Checkpoint(directory)
+        recheck(checkpoint, request)
+        collectives.raise_if_peer_failed()  # before the slow part
         state = restore_checkpoint(checkpoint, target, weights_only)
-    except Exception as error:
-        failure = error
-    if collectives.anywhere(failure is not None):
-        if failure is not None:
-            raise explain(failure, directory) if isinstance(failure, DamagedError) else failure
-        raise PeerError(f"Another process could not restore {directory}. Its log names the cause.")
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
     log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
     return state
@@ -72,7 +68,7 @@ def require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None
         hint = f" The nearest is {nearest[0]}." if nearest else ""
         raise CheckpointError(f"{checkpoint.directory} has no leaf {name}, which the target asks for.{hint}")
     stored: Any = leaves[path]
-    if isinstance(stored, Array):
+    if isinstance(stored, StoredArray):
         # Orbax's own abstract trees describe a random key by its raw data.
         stored = (
             _abstract(stored) if trees.is_key(target) else jax.ShapeDtypeStruct(stored.shape, stored.dtype)
@@ -96,7 +92,7 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = jax.sharding.get_mesh()
         sharding = None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)
-    if not isinstance(leaf, Array):
+    if not isinstance(leaf, StoredArray):
         # A counter is often a Python number when saved and an array in the target, or the reverse.
         if isinstance(leaf, str | bytes) or not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
             return leaf
@@ -143,7 +139,7 @@ def assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any)
     return jax.make_array_from_callback(shape, sharding, cut)
 
 
-def _abstract(leaf: Array) -> Any:
+def _abstract(leaf: StoredArray) -> Any:
     data = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     if leaf.container == "key":
         return jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=leaf.key_impl), data)

@@ -14,10 +14,19 @@ log = logging.getLogger(__name__)
 
 
 class KeepAncestors:
-    """Keeps what an Orbax preservation policy keeps, and the steps that those need.
+    """An Orbax preservation policy that keeps what another keeps, and the steps that those need.
 
-    On gs:// and s3://, a chain writes deltas only once a manager has called this policy. With no
-    `policy`, everything is kept.
+    Without hard links, as on gs:// and s3://, a chain writes deltas only once a manager has called this
+    policy. If the storage fails while it looks, it keeps everything.
+
+    Args:
+      chain: the chain that the manager's saves use.
+      policy: the Orbax policy that chooses the steps to keep. By default all are kept.
+
+    Example:
+      >>> chain = excp.Chain()
+      >>> policy = excp.KeepAncestors(chain, ocp.checkpoint_managers.LatestN(3))
+      >>> options = ocp.CheckpointManagerOptions(preservation_policy=policy)
     """
 
     def __init__(self, chain: Chain, policy: Any = None) -> None:
@@ -38,8 +47,8 @@ class KeepAncestors:
         needed = {info.step for info, keep in zip(checkpoints, wanted, strict=True) if keep}
         if newest.number in needed:
             needed |= self._chain._newest_needs
-        on_disk = siblings(newest)
         try:
+            on_disk = siblings(newest)
             for info in reversed(checkpoints):
                 if info.step in needed and info.step in on_disk:
                     key = on_disk[info.step], info.time

@@ -1,32 +1,38 @@
-"""Checks stored bytes against their checksums, without decoding them."""
+"""Checks stored bytes against their checksums, and explains the damage that a restore finds."""
 
 import contextlib
-import os
+import dataclasses
+import functools
+import math
 from collections.abc import Iterator
 
 from yalm_jax.excp.arrays import pieces
-from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.lineage import holders_of
+from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import locate, siblings
+from yalm_jax.excp.format.steps import locate
+
+ADVICE_BYTES = 1 << 31
+"""What an error message may read in order to name a step that restores."""
 
 
 class Verifier:
-    """Reads each stored file once, however many checkpoints need it."""
+    """Reads each stored file once, sound or not, however many checkpoints need it.
 
-    def __init__(self) -> None:
-        self._sound: set[object] = set()
+    It raises `OSError` if the storage fails, or once it has read more than `max_bytes`.
+    """
+
+    def __init__(self, max_bytes: float = math.inf) -> None:
+        self._problems: dict[object, str] = {}
+        self._bytes_left = max_bytes
 
     def check(self, directory: str) -> None:
         """Raises the error that restoring this item would."""
         checkpoint = Checkpoint(directory)
-        for files in [checkpoint.own, *checkpoint.ancestors]:
-            for blob in [files.head, *map(files.blob, files.blob_names())]:
-                identity = identify(blob.address)
-                if identity not in self._sound:
-                    for _ in pieces.in_threads(blob.record, range(len(blob))):
-                        pass
-                    self._sound.add(identity)
+        # Oldest first, so that the steps after a damaged one are not read at all.
+        for files in [*checkpoint.ancestors, checkpoint.own]:
+            list(pieces.in_threads(functools.partial(self._check_file, files), files.names()))
 
     def problem(self, directory: str) -> str | None:
         try:
@@ -35,38 +41,77 @@ class Verifier:
             return str(error)
         return None
 
+    def _check_file(self, files: Files, name: str) -> None:
+        address = files.prefix + name
+        try:
+            key = storage.identity(address), files.checksum, name
+        except FileNotFoundError:
+            raise DamagedError(address, "is missing") from None
+        if key not in self._problems:
+            if self._bytes_left < 0:
+                raise OSError(f"{address} is beyond what this check may read.")
+            try:
+                size, self._problems[key] = files.verify(name), ""
+                self._bytes_left -= size
+            except DamagedError as error:
+                self._problems[key] = error.problem
+        if self._problems[key]:
+            raise DamagedError(address, self._problems[key])
 
-def identify(address: str) -> object:
-    """Equal for hard links to one file."""
-    if not storage.is_local(address):
-        return address
-    status = os.stat(address)
-    return status.st_dev, status.st_ino
+
+@dataclasses.dataclass
+class _Damage:
+    """A damaged file of an ancestor, kept for a caller that now tries the earlier steps in turn."""
+
+    request: object = None
+    name: str = ""
+    doomed: list[str] = dataclasses.field(default_factory=list)
+    """The ids of the file's owner and of the steps between it and the one that failed."""
+    advice: str = ""
+
+
+_latest = _Damage()
+
+
+def recheck(checkpoint: Checkpoint, request: object) -> None:
+    """Fails at once if this request just failed for a descendant, on a file that is still damaged here."""
+    if _latest.request == request and checkpoint.manifest.id in _latest.doomed:
+        for files in [*checkpoint.ancestors, checkpoint.own]:
+            if files.id == _latest.doomed[0]:
+                files.verify(_latest.name)
 
 
 @contextlib.contextmanager
-def explained(directory: str) -> Iterator[None]:
+def explained(directory: str, request: object = None) -> Iterator[None]:
+    """Adds to a `DamagedError` which step the file belongs to, and the newest step that restores."""
+    global _latest
     try:
         yield
     except DamagedError as error:
-        raise explain(error, directory) from None
+        problem, found = error.problem, _Damage(request)
+        with contextlib.suppress(CheckpointError, OSError):  # the manifest itself may be what is damaged
+            checkpoint = Checkpoint(directory)
+            if checkpoint.manifest.id in _latest.doomed and error.address.endswith(_latest.name):
+                found.advice = _latest.advice
+            for index, files in enumerate(checkpoint.ancestors):
+                if files.ancestor and error.address.startswith(files.prefix):
+                    found.name = error.address.removeprefix(files.prefix)
+                    found.doomed = [later.id for later in checkpoint.ancestors[index:]]
+                    problem += (
+                        f" (it is {found.name} of step {files.ancestor.step}, on which this step builds)"
+                    )
+        found.advice = found.advice or _advise(directory)
+        _latest = found
+        raise DamagedError(error.address, f"{problem}. {found.advice}") from None
 
 
-def explain(error: DamagedError, directory: str) -> DamagedError:
-    """The same damage, with the file's origin and the way out."""
-    problem = error.problem
-    try:
-        for files in Checkpoint(directory).ancestors:
-            if files.ancestor and error.address.startswith(files.prefix):
-                name = error.address.removeprefix(files.prefix)
-                problem += f" (it is {name} of step {files.ancestor.step}, on which this step builds)"
-    except CheckpointError:
-        pass  # the manifest itself is what is damaged
+def _advise(directory: str) -> str:
     step, item = locate(directory)
-    verifier = Verifier()
-    for number, other in reversed(siblings(step).items()):
-        if other.is_committed() and verifier.problem(f"{other.directory}/{item}") is None:
-            return DamagedError(error.address, f"{problem}. The newest step that still restores is {number}")
-    return DamagedError(
-        error.address, f"{problem}. No other step in {step.folder} restores the item `{item}`"
-    )
+    verifier = Verifier(ADVICE_BYTES)
+    try:
+        for other in holders_of(item, step, earlier_only=False):
+            if verifier.problem(f"{other.directory}/{item}") is None:
+                return f"The newest step that still restores is {other.number}"
+    except OSError:
+        return f"`yalm ckpt verify {step.folder}` finds the steps that still restore"
+    return f"No other step in {step.folder} restores the item `{item}`"

@@ -6,7 +6,7 @@ import itertools
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from yalm_jax.excp.format import entropy, storage
 FORMAT_VERSION = 1
 MAGIC = b"ExCP"
 MAX_HEADER_BYTES = 1 << 28
+READ_BYTES = 1 << 23
 _TRAILER = struct.Struct("<I16sI4s")
 
 
@@ -62,15 +63,25 @@ class Container:
             lengths = [natural(size) for size, _ in self.header["records"]]
             self._offsets = [0, *itertools.accumulate(lengths)]
 
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
     def record(self, index: int) -> bytes:
         with parsing(self.address):
-            content = _read(self.address, slice(self._offsets[index], self._offsets[index + 1]))
-        if zlib.crc32(content) != self.header["records"][index][1]:
+            return self._records(range(index, index + 1))[0]
+
+    def verify(self) -> int:
+        """Checks all records, in a few large reads, and returns their size."""
+        for _, run in itertools.groupby(
+            range(len(self._offsets) - 1), lambda n: self._offsets[n] // READ_BYTES
+        ):
+            self._records(list(run))
+        return self._offsets[-1]
+
+    def _records(self, indices: Sequence[int]) -> list[bytes]:
+        offsets, start = self._offsets, self._offsets[indices[0]]
+        content = _read(self.address, slice(start, offsets[indices[-1] + 1]))
+        records = [content[offsets[n] - start : offsets[n + 1] - start] for n in indices]
+        if list(map(zlib.crc32, records)) != [self.header["records"][n][1] for n in indices]:
             raise DamagedError(self.address, "fails its checksum")
-        return content
+        return records
 
 
 def natural(value: Any, limit: int = 1 << 48) -> int:

@@ -18,8 +18,6 @@ from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.pieces import MAX_PIECE
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.seeded import Initial, Normal
-from yalm_jax.excp.codecs.paper.histogram import CODEBOOK_SIZE
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.container import natural
 
 MANIFEST = "manifest"
@@ -30,12 +28,9 @@ MAX_FILES = 1 << 20
 MAX_ANCESTORS = 10_000
 KINDS = ("exact", "key", "delta")
 CONTAINERS = ("jax", "numpy", "scalar", "key")
-CODINGS = {
-    None: ("exact",),
-    "weight": ("exact", "residual", "tiled"),
-    "first": ("exact", "moment", "dropped"),
-    "second": ("exact", "moment", "factored"),
-}
+ROLES = (None, "weight", "first", "second")
+EXACT, DROPPED, FACTORED = "exact", "dropped", "factored"
+"""The codings that affect the layout: stored as it is, not stored, and read from its weight's records."""
 MEASURES = ("coarseness", "error", "loss", "restored_loss")
 _DTYPE_NAME = re.compile(r"bool|bfloat16|(u?int|float|complex)\d+(_e\w+)?")
 
@@ -49,26 +44,28 @@ class Location(NamedTuple):
 
 
 @dataclasses.dataclass
-class Array:
+class StoredArray:
+    """How one array of the state is stored."""
+
     container: str
     dtype: np.dtype
     shape: tuple[int, ...]
     role: str | None = None
-    coding: str = "exact"
+    coding: str = EXACT
     pieces: list[Location] = dataclasses.field(default_factory=list)
-    codebooks: np.ndarray | None = None
-    """bf16 [1, 15], or one row for each index of the first dimension."""
+    codebooks: bytes | None = None
+    """Tables that the array's records share. Its coding gives them their meaning."""
     initial: Initial | None = None
     """What a residual is added to, if not the parent."""
     key_impl: str | None = None
 
     @property
     def series(self) -> str:
-        return WEIGHTS if self.role == "weight" or self.coding == "factored" else STATE
+        return WEIGHTS if self.role == "weight" or self.coding == FACTORED else STATE
 
     @property
     def is_residual(self) -> bool:
-        return self.role == "weight" and self.coding != "exact"
+        return self.role == "weight" and self.coding != EXACT
 
     @property
     def needs_parent(self) -> bool:
@@ -113,12 +110,12 @@ class Manifest:
     """Oldest first; the last is the parent."""
     files: dict[str, int]
     skeleton: Any
-    leaves: dict[trees.Path, Array | Value]
+    leaves: dict[trees.Path, StoredArray | Value]
     measured: dict[str, float]
     """What the encoder found. No decoder needs it."""
 
-    def arrays(self) -> dict[trees.Path, Array]:
-        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Array)}
+    def arrays(self) -> dict[trees.Path, StoredArray]:
+        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, StoredArray)}
 
     def to_json(self) -> dict[str, Any]:
         leaves = [_leaf_to_json(self.leaves[path]) for path in trees.leaf_paths(self.skeleton)]
@@ -163,12 +160,12 @@ def dtype_named(name: str) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def _leaf_to_json(leaf: Array | Value) -> dict[str, Any]:
+def _leaf_to_json(leaf: StoredArray | Value) -> dict[str, Any]:
     if isinstance(leaf, float):  # JSON has no NaN
         return {"float": struct.pack(">d", leaf).hex()}
     if isinstance(leaf, bytes):
         return {"bytes": base64.b64encode(leaf).decode()}
-    if not isinstance(leaf, Array):
+    if not isinstance(leaf, StoredArray):
         return {"value": leaf}
     return {
         "container": leaf.container,
@@ -177,13 +174,13 @@ def _leaf_to_json(leaf: Array | Value) -> dict[str, Any]:
         "role": leaf.role,
         "coding": leaf.coding,
         "pieces": leaf.pieces,
-        "codebooks": None if leaf.codebooks is None else base64.b64encode(leaf.codebooks.tobytes()).decode(),
+        "codebooks": None if leaf.codebooks is None else base64.b64encode(leaf.codebooks).decode(),
         "initial": vars(leaf.initial) if isinstance(leaf.initial, Normal) else leaf.initial,
         "key_impl": leaf.key_impl,
     }
 
 
-def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> Array | Value:
+def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> StoredArray | Value:
     if "float" in data:
         return np.frombuffer(bytes.fromhex(data["float"]), ">f8").item()
     if "bytes" in data:
@@ -193,14 +190,13 @@ def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> Array | Valu
         return data["value"]
 
     shape = tuple(map(natural, data["shape"]))
-    leaf = Array(data["container"], dtype_named(data["dtype"]), shape, data["role"], _text(data["coding"]))
+    leaf = StoredArray(
+        data["container"], dtype_named(data["dtype"]), shape, data["role"], _text(data["coding"])
+    )
     _check(leaf.container in CONTAINERS and len(shape) <= MAX_RANK, "an array's type or rank is invalid")
     _check(leaf.container != "scalar" or not shape, "a scalar has dimensions")
     _check(leaf.role is None or leaf.dtype.name in LOSSY_DTYPES, "a weight or moment is not floating-point")
-    if leaf.coding not in CODINGS[leaf.role]:
-        raise CheckpointError(
-            f"The checkpoint uses an unknown coding, {leaf.coding[:40]!r}. Upgrade yalm-jax."
-        )
+    _check(leaf.role in ROLES, "an array's role is unknown")
     if leaf.container == "key":
         leaf.key_impl = _text(data["key_impl"])
         wrap = functools.partial(jax.random.wrap_key_data, impl=leaf.key_impl)
@@ -212,17 +208,11 @@ def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> Array | Valu
         )
         _check(boxes.size(box) <= MAX_PIECE, "a piece is too large")
         leaf.pieces.append(Location(box, natural(file, files[leaf.series] - 1), natural(record)))
-    _check(
-        sum(boxes.size(piece.box) for piece in leaf.pieces) == math.prod(shape) * (leaf.coding != "dropped"),
-        "pieces do not cover an array",
-    )
+    covered = sum(boxes.size(piece.box) for piece in leaf.pieces)
+    _check(covered == (0 if leaf.coding == DROPPED else math.prod(shape)), "pieces do not cover an array")
 
-    if leaf.coding in ("residual", "moment"):
-        content = base64.b64decode(data["codebooks"], validate=True)
-        leaf.codebooks = np.frombuffer(content, ml_dtypes.bfloat16).reshape(-1, CODEBOOK_SIZE)
-        if len(leaf.codebooks) != 1:
-            single = all(boxes.size(piece.box[:1]) == 1 for piece in leaf.pieces)
-            _check(single and (len(leaf.codebooks),) == shape[:1], "codebooks do not match their array")
+    if data["codebooks"] is not None:
+        leaf.codebooks = base64.b64decode(data["codebooks"], validate=True)
     if (initial := data["initial"]) is not None:
         leaf.initial = Normal(**initial) if isinstance(initial, dict) else float(initial)
     return leaf

@@ -15,9 +15,9 @@ from yalm_jax.excp.format.manifest import (
     MANIFEST,
     STATE,
     WEIGHTS,
-    Array,
     Location,
     Manifest,
+    StoredArray,
     Value,
     dtype_named,
 )
@@ -42,7 +42,7 @@ class Draft:
     """Every process adds the same leaves in the same order, but holds only its own pieces' content."""
 
     def __init__(self) -> None:
-        self.leaves: dict[trees.Path, Array | Value] = {}
+        self.leaves: dict[trees.Path, StoredArray | Value] = {}
         self.files = {WEIGHTS: 0, STATE: 0}
         self._open: dict[tuple[str, int], _Blob] = {}
         self._local: dict[str, _Blob] = {}
@@ -83,7 +83,7 @@ class Draft:
         self.add_copies(path, stored, plan, dict(zip(local, copies, strict=True)))
 
     def add_copies(
-        self, path: trees.Path, stored: Array, plan: Sequence[Piece], copies: Mapping[Piece, Any]
+        self, path: trees.Path, stored: StoredArray, plan: Sequence[Piece], copies: Mapping[Piece, Any]
     ) -> None:
         stored.pieces = self.add_records(
             stored.series, plan, copies, entropy.pack_exact, stored.dtype.itemsize
@@ -134,12 +134,12 @@ def require_storable(leaves: Mapping[trees.Path, Any]) -> None:
             ) from None
 
 
-def describe(leaf: Any, role: str | None = None) -> Array:
+def describe(leaf: Any, role: str | None = None) -> StoredArray:
     if trees.is_key(leaf):
         data = jax.eval_shape(jax.random.key_data, leaf)
-        return Array("key", data.dtype, data.shape, key_impl=str(jax.random.key_impl(leaf)))
+        return StoredArray("key", data.dtype, data.shape, key_impl=str(jax.random.key_impl(leaf)))
     kind = "jax" if isinstance(leaf, jax.Array) else "numpy" if isinstance(leaf, np.ndarray) else "scalar"
-    return Array(kind, dtype_named(leaf.dtype.name), leaf.shape, role)
+    return StoredArray(kind, dtype_named(leaf.dtype.name), leaf.shape, role)
 
 
 def _pack(record: tuple[Packer, Any]) -> bytes:

@@ -8,10 +8,8 @@ from collections.abc import Iterable, Iterator
 from etils import epath
 
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.chain.verify import identify
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import Step, find_steps
 
 UNCOMPRESSED_BYTES = 12
@@ -90,7 +88,7 @@ def take_inventory(directory: str) -> Inventory:
 
 def _describe(entry: Entry, directory: str, sizes: dict[str, int]) -> Entry:
     def bytes_of(owners: Iterable[Files]) -> int:
-        addresses = [files.prefix + name for files in owners for name in [MANIFEST, *files.blob_names()]]
+        addresses = [files.prefix + name for files in owners for name in files.names()]
         return sum(sizes[address] if address in sizes else _size_elsewhere(address) for address in addresses)
 
     try:
@@ -124,4 +122,4 @@ def _files(directory: epath.Path) -> Iterator[tuple[str, object, int]]:
             if status.is_directory:
                 yield from _files(child)
             else:
-                yield str(child), identify(str(child)), status.length
+                yield str(child), storage.identity(str(child)), status.length

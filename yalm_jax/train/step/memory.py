@@ -61,7 +61,7 @@ def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
         gradients=gradients,
         optimizer=8 * stored,
         activations=kept + max(in_layer, in_loss),
-        checkpoint=4 * stored * (config.checkpoint.codec != "lossless"),
+        checkpoint=4 * stored if config.checkpoint.chosen_codec().is_lossy else 0,
     )
 
 

@@ -1,6 +1,6 @@
 """The codec of the ExCP paper: residual, joint pruning, and 4-bit k-means codebooks.
 
-With weights W, moments m and v, and the reconstructed predecessor R, for each tensor:
+With weights W, moments m and v, and the reconstructed predecessor R, for each parameter:
 
 1. D = W - R. Keep the entries with |D| > median|D| * min(2.5, α / sqrt(mean v)).
 2. Keep m and v where D is kept and |m| > β * mean|m|.
@@ -9,18 +9,21 @@ With weights W, moments m and v, and the reconstructed predecessor R, for each t
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from yalm_jax.excp.arrays import collectives, pieces
+from yalm_jax.excp.arrays import boxes, collectives, pieces, trees
 from yalm_jax.excp.arrays.pieces import Piece, kernel, off_heap, take, wide
+from yalm_jax.excp.arrays.roles import ParameterPaths
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.codecs.paper.histogram import BINS, MAGNITUDES, bin_of, count
-from yalm_jax.excp.codecs.tensor import Tensor
+from yalm_jax.excp.codecs.parameter import Parameter
+from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded
 from yalm_jax.excp.format import entropy
-from yalm_jax.excp.format.manifest import STATE, WEIGHTS, Array, Location
+from yalm_jax.excp.format.manifest import STATE, WEIGHTS, Location, StoredArray
 from yalm_jax.excp.format.writer import Draft, describe
 
 MIN_SIZE = 128
@@ -47,30 +50,13 @@ class _Survey:
     """Entries whose residual is larger than the weight itself."""
 
 
-def encode(tensor: Tensor, draft: Draft) -> None:
-    """Adds a weight and its moments to the draft, and advances the tensor's reference."""
-    counts = _count_pieces(tensor, lambda piece: _survey(*tensor.take(piece), tensor.reference.get(piece)), 4)
-    survey = _Survey(counts[:, 0], counts[:, 1], counts[:, 2], int(counts[:, 3].sum()))
-    sane_moments = not counts[:, 1:3, histogram.UNCODABLE].any()
-    # Against a predecessor that is no closer than zero, 4 bits would leave nothing of the weights.
-    helpful = survey.outgrown <= tensor.weight.size / 2 and not survey.residual[:, histogram.UNCODABLE].any()
-
-    symbols = {}
-    if tensor.has_reference and helpful and sane_moments:
-        symbols = _encode_residual(tensor, draft, survey)
-    else:
-        tensor.keep_exactly(draft)
-    if not sane_moments:
-        for role, (path, moment) in tensor.moments.items():
-            draft.add_exact(path, moment, role)
-    elif tensor.moments:
-        _encode_moments(tensor, draft, survey, symbols)
-
-
-def add_decoded(leaf: Array, piece: Location, record: bytes, values: np.ndarray) -> None:
+def _add_decoded(leaf: StoredArray, piece: Location, record: bytes, values: np.ndarray, _: bool) -> None:
     """Adds a piece's residual, or its moment, to a vector of fp32 values."""
-    assert leaf.codebooks is not None
-    table = _table(leaf.codebooks[piece.box[0][0] if len(leaf.codebooks) > 1 else 0])
+    codebooks = np.frombuffer(leaf.codebooks or b"", ml_dtypes.bfloat16).reshape(-1, histogram.CODEBOOK_SIZE)
+    by_layer = len(codebooks) != 1
+    if by_layer and ((len(codebooks),) != leaf.shape[:1] or boxes.size(piece.box[:1]) != 1):
+        raise ValueError("codebooks do not match their array")
+    table = _table(codebooks[piece.box[0][0] if by_layer else 0])
     low, high = np.tile(table, 16), np.repeat(table, 16)
     if leaf.coding == "moment":
         positions, symbols = entropy.unpack_bytes(record, values.size)
@@ -85,7 +71,63 @@ def add_decoded(leaf: Array, piece: Location, record: bytes, values: np.ndarray)
         values[:] = even[:-1]
 
 
-def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey) -> dict[Piece, Any]:
+_CODINGS = {
+    "residual": Coding(("weight",), _add_decoded),
+    "moment": Coding(("first", "second"), _add_decoded),
+}
+
+
+class PaperCodec(Codec):
+    codings = _CODINGS
+
+    def bytes_per_parameter(self, keyframe: bool) -> float:
+        return 4 if keyframe else 0.6
+
+    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, Any]) -> Parameter | None:
+        return Parameter(paths, leaves) if leaves[paths.weight].size >= MIN_SIZE else None
+
+    def encode(self, parameters: list[Parameter], draft: Draft, *_: object) -> Encoded:
+        kept = {parameter: _encode(parameter, draft) for parameter in parameters}
+        lagging = [
+            trees.show(parameter.path)
+            for parameter, share in kept.items()
+            if share < MIN_KEPT_ENERGY and parameter.weight.size >= MIN_SIZE_TO_WARN
+        ]
+        if not lagging:
+            return Encoded()
+        names = ", ".join(lagging[:3]) + (" and more" if len(lagging) > 3 else "")
+        return Encoded(
+            warning=f"The paper's pruning dropped nearly all of the change in {names}, "
+            "so the restored values lag behind. Use another codec."
+        )
+
+
+def _encode(parameter: Parameter, draft: Draft) -> float:
+    """Adds a weight and its moments to the draft, and returns the share of the residual's energy kept."""
+    counts = _count_pieces(
+        parameter, lambda piece: _survey(*parameter.take(piece), parameter.reference.get(piece)), 4
+    )
+    survey = _Survey(counts[:, 0], counts[:, 1], counts[:, 2], int(counts[:, 3].sum()))
+    codable_moments = not counts[:, 1:3, histogram.UNCODABLE].any()
+    # Against a predecessor that is no closer than zero, 4 bits would leave nothing of the weights.
+    helpful = (
+        survey.outgrown <= parameter.weight.size / 2 and not survey.residual[:, histogram.UNCODABLE].any()
+    )
+
+    symbols: dict[Piece, Any] = {}
+    kept = 1.0
+    if parameter.has_reference and helpful and codable_moments:
+        symbols, kept = _encode_residual(parameter, draft, survey)
+    else:
+        parameter.keep_exactly(draft)
+    if not codable_moments:
+        parameter.keep_moments_exactly(draft)
+    elif parameter.moments:
+        _encode_moments(parameter, draft, survey, symbols)
+    return kept
+
+
+def _encode_residual(parameter: Parameter, draft: Draft, survey: _Survey) -> tuple[dict[Piece, Any], float]:
     books = []
     for residual, second in zip(survey.residual, survey.second, strict=True):
         factor = FACTOR_WITHOUT_V
@@ -97,60 +139,61 @@ def _encode_residual(tensor: Tensor, draft: Draft, survey: _Survey) -> dict[Piec
         )
 
     energy = survey.residual * MAGNITUDES**2
-    kept_energy = (energy * [symbols != 0 for _, symbols in books]).sum()
-    tensor.pruned_away = (
-        tensor.weight.size >= MIN_SIZE_TO_WARN and kept_energy < MIN_KEPT_ENERGY * energy.sum()
+    kept = (
+        energy[np.array([symbols != 0 for _, symbols in books])].sum() / energy.sum() if energy.any() else 1.0
     )
 
     def quantize(piece: Piece) -> Any:
-        centres, symbol_of_bin = books[tensor.layer_of(piece)]
-        weight, reference = take(tensor.weight, piece), tensor.reference[piece]
-        packed, tensor.reference[piece] = _quantize_residual(
+        centres, symbol_of_bin = books[parameter.layer_of(piece)]
+        weight, reference = take(parameter.weight, piece), parameter.reference[piece]
+        packed, parameter.reference[piece] = _quantize_residual(
             weight, reference, symbol_of_bin, _table(centres)
         )
         return off_heap(packed)
 
-    symbols = tensor.map(quantize)
-    draft.leaves[tensor.path] = dataclasses.replace(
-        describe(tensor.weight, "weight"),
+    symbols = parameter.map(quantize)
+    draft.leaves[parameter.path] = dataclasses.replace(
+        describe(parameter.weight, "weight"),
         coding="residual",
-        pieces=draft.add_records(WEIGHTS, tensor.plan, symbols, entropy.pack_bytes, entry_bytes=0.5),
-        codebooks=np.stack([centres for centres, _ in books]),
-        initial=tensor.initial,
+        pieces=draft.add_records(WEIGHTS, parameter.plan, symbols, entropy.pack_bytes, entry_bytes=0.5),
+        codebooks=np.stack([centres for centres, _ in books]).tobytes(),
+        initial=parameter.initial,
     )
-    return symbols
+    return symbols, kept
 
 
-def _encode_moments(tensor: Tensor, draft: Draft, survey: _Survey, weight_symbols: dict[Piece, Any]) -> None:
+def _encode_moments(
+    parameter: Parameter, draft: Draft, survey: _Survey, weight_symbols: dict[Piece, Any]
+) -> None:
     limits = [
         np.float32(BETA * histogram.mean_magnitude(first) if first.any() else 0) for first in survey.first
     ]
 
     def operands(piece: Piece) -> tuple[Any, ...]:
-        return *tensor.take(piece)[1:], weight_symbols.get(piece), limits[tensor.layer_of(piece)]
+        return *parameter.take(piece)[1:], weight_symbols.get(piece), limits[parameter.layer_of(piece)]
 
-    kept = _count_pieces(tensor, lambda piece: _survey_kept(*operands(piece)), 2)
+    kept = _count_pieces(parameter, lambda piece: _survey_kept(*operands(piece)), 2)
     books = [[histogram.codebook(counts) for counts in layer] for layer in kept]
 
     def quantize(piece: Piece) -> Any:
-        symbol_of_bin = [symbols for _, symbols in books[tensor.layer_of(piece)]]
+        symbol_of_bin = [symbols for _, symbols in books[parameter.layer_of(piece)]]
         return off_heap(_quantize_moments(*operands(piece), *symbol_of_bin))
 
-    symbols = tensor.map(quantize)
-    locations = draft.add_records(STATE, tensor.plan, symbols, entropy.pack_bytes, entry_bytes=1)
-    for role, (path, moment) in tensor.moments.items():
-        codebooks = np.stack([layer[role == "second"][0] for layer in books])
+    symbols = parameter.map(quantize)
+    locations = draft.add_records(STATE, parameter.plan, symbols, entropy.pack_bytes, entry_bytes=1)
+    for role, (path, moment) in parameter.moments.items():
+        codebooks = np.stack([layer[role == "second"][0] for layer in books]).tobytes()
         stored = describe(moment, role)
         draft.leaves[path] = dataclasses.replace(
             stored, coding="moment", pieces=locations, codebooks=codebooks
         )
 
 
-def _count_pieces(tensor: Tensor, count_piece: Callable[[Piece], Any], histograms: int) -> np.ndarray:
+def _count_pieces(parameter: Parameter, count_piece: Callable[[Piece], Any], histograms: int) -> np.ndarray:
     """[layers, histograms, BINS], summed over all pieces on all processes."""
-    total = np.zeros((tensor.layers, histograms, BINS), np.int64)
-    for piece, counts in zip(tensor.local, pieces.in_threads(count_piece, tensor.local), strict=True):
-        total[tensor.layer_of(piece)] += np.asarray(counts)
+    total = np.zeros((parameter.layers, histograms, BINS), np.int64)
+    for piece, counts in zip(parameter.local, pieces.in_threads(count_piece, parameter.local), strict=True):
+        total[parameter.layer_of(piece)] += np.asarray(counts)
     return collectives.add_up(total)
 
 

@@ -6,7 +6,8 @@ long as the bound is broken. All processes decide from the same collected figure
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +15,15 @@ import numpy as np
 
 from yalm_jax.excp.arrays import boxes, collectives, pieces, trees
 from yalm_jax.excp.arrays.pieces import Piece, kernel, take, wide
-from yalm_jax.excp.codecs.tensor import Tensor
+from yalm_jax.excp.arrays.roles import ParameterPaths
+from yalm_jax.excp.codecs.parameter import Parameter
+from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded, Probe
 from yalm_jax.excp.codecs.tiled import quantizer, tiles
-from yalm_jax.excp.codecs.tiled.golomb import Writer
+from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 from yalm_jax.excp.codecs.tiled.quantizer import Survey
 from yalm_jax.excp.codecs.tiled.tile_code import Code, Levels
-from yalm_jax.excp.format.manifest import WEIGHTS
+from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.format.manifest import DROPPED, FACTORED, WEIGHTS, Location, StoredArray
 from yalm_jax.excp.format.writer import Draft, describe
 
 MIN_SIZE = 32
@@ -34,13 +38,27 @@ MAX_STEP = 0.8
 """Against a tile's own weights, so that one whose gradients are tiny for now still follows them roughly."""
 MAX_GROWTH = 16
 """A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
-
-Probe = Callable[[dict[trees.Path, Any]], float]
-"""The loss of the state with these leaves replaced."""
+BITS_RANGE = (0.05, 10)
 
 
-@dataclasses.dataclass(frozen=True)
-class Goal:
+def _add_residual(
+    _leaf: StoredArray, piece: Location, record: bytes, values: np.ndarray, restoring: bool
+) -> None:
+    with np.errstate(all="ignore"):
+        values += Code.unpack(record, tiles.matrix_shape(piece.box)).residual(restoring)
+
+
+def _add_second_moment(
+    _leaf: StoredArray, piece: Location, record: bytes, values: np.ndarray, _: bool
+) -> None:
+    values += Levels.read(BitReader(record), tiles.matrix_shape(piece.box)).second_moment().reshape(-1)
+
+
+_CODINGS = {"tiled": Coding(("weight",), _add_residual), FACTORED: Coding(("second",), _add_second_moment)}
+
+
+@dataclasses.dataclass
+class TiledCodec(Codec):
     bits: float
     """For each weight that has changed."""
     max_loss_rise: float
@@ -49,16 +67,61 @@ class Goal:
     unbiased: bool
     """Whether a restore makes up for the progress that quantizing loses, at the price of some noise."""
 
+    uses_probe = True
+    codings = _CODINGS
 
-GOALS = {
-    "resume": Goal(bits=1.28, max_loss_rise=0.007, max_error=0.08, unbiased=True),
-    "archive": Goal(bits=0.30, max_loss_rise=0.011, max_error=0.10, unbiased=False),
-}
+    def bytes_per_parameter(self, keyframe: bool) -> float:
+        return 4 if keyframe else self.bits / 8
+
+    def with_limits(self, bits: float | None, max_loss_rise: float | None) -> Codec:
+        codec = self
+        if bits is not None:
+            if not (isinstance(bits, numbers.Real) and BITS_RANGE[0] <= bits <= BITS_RANGE[1]):
+                raise CheckpointError(f"bits must be from {BITS_RANGE[0]} to {BITS_RANGE[1]}, not {bits!r}.")
+            codec = dataclasses.replace(codec, bits=float(bits), max_loss_rise=math.inf, max_error=math.inf)
+        if max_loss_rise is not None:
+            if not (isinstance(max_loss_rise, numbers.Real) and 0 < max_loss_rise < 1):
+                raise CheckpointError(f"max_loss_rise must be a share such as 0.005, not {max_loss_rise!r}.")
+            codec = dataclasses.replace(codec, max_loss_rise=float(max_loss_rise))
+        return codec
+
+    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, Any]) -> Parameter | None:
+        if leaves[paths.weight].size < MIN_SIZE:
+            return None
+        return Parameter(paths, leaves, tiles.plan, on_every_holder=True)  # the probe needs every replica
+
+    def encode(
+        self, parameters: list[Parameter], draft: Draft, probe: Probe | None, previous: Mapping[str, float]
+    ) -> Encoded:
+        tiles_of = {each: [_Tile(each, piece) for piece in each.plan] for each in parameters}
+        every = [tile for own in tiles_of.values() for tile in own]
+        surveyed = np.split(_collect(_survey, every, 5), np.cumsum([len(own) for own in tiles_of.values()]))
+        figures = dict(zip(parameters, surveyed, strict=False))
+        uncodable = {each for each in parameters if figures[each][:, 3].any()}
+        coded = [
+            each
+            for each in parameters
+            if each not in uncodable and _has_useful_reference(each, figures[each])
+        ]
+
+        measured: dict[str, float] = {}
+        if coded:
+            search = _Search([tile for each in coded for tile in tiles_of[each]], self, probe)
+            measured = search.run(
+                np.concatenate([figures[each] for each in coded]), previous.get("coarseness")
+            )
+        for parameter, own in tiles_of.items():
+            if parameter in uncodable:
+                parameter.keep_exactly(draft)
+                parameter.keep_moments_exactly(draft)
+            else:
+                _store(parameter, own, draft, as_residual=bool(measured) and parameter in coded)
+        return Encoded(measured)
 
 
 @dataclasses.dataclass
 class _Tile:
-    tensor: Tensor
+    parameter: Parameter
     piece: Piece
     survey: Survey | None = None
     record: bytes = b""
@@ -72,36 +135,9 @@ class _Tile:
         return boxes.size(self.piece.box)
 
 
-def encode(
-    tensors: list[Tensor], draft: Draft, goal: Goal, probe: Probe | None, coarseness: float | None
-) -> dict[str, float]:
-    """Adds the tensors to the draft, advances their references, and returns what was measured."""
-    tiles_of = {tensor: [_Tile(tensor, piece) for piece in tensor.plan] for tensor in tensors}
-    every = [tile for own in tiles_of.values() for tile in own]
-    surveyed = np.split(_collect(_survey, every, 5), np.cumsum([len(own) for own in tiles_of.values()]))
-    figures = dict(zip(tensors, surveyed, strict=False))
-    wild = {tensor for tensor in tensors if figures[tensor][:, 3].any()}
-    coded = [
-        tensor for tensor in tensors if tensor not in wild and _has_useful_reference(tensor, figures[tensor])
-    ]
-
-    measured: dict[str, float] = {}
-    if coded:
-        search = _Search([tile for tensor in coded for tile in tiles_of[tensor]], goal, probe)
-        measured = search.run(np.concatenate([figures[tensor] for tensor in coded]), coarseness)
-    for tensor, own in tiles_of.items():
-        if tensor in wild:
-            tensor.keep_exactly(draft)
-            for role, (path, moment) in tensor.moments.items():
-                draft.add_exact(path, moment, role)
-        else:
-            _store(tensor, own, draft, as_residual=bool(measured) and tensor in coded)
-    return measured
-
-
 class _Search:
-    def __init__(self, every: list[_Tile], goal: Goal, probe: Probe | None) -> None:
-        self._tiles, self._goal, self._probe = every, goal, probe
+    def __init__(self, every: list[_Tile], codec: TiledCodec, probe: Probe | None) -> None:
+        self._tiles, self._codec, self._probe = every, codec, probe
 
     def run(self, figures: np.ndarray, coarseness: float | None) -> dict[str, float]:
         """Leaves its code in each tile. The result is empty if no coarseness keeps to the bound."""
@@ -111,7 +147,7 @@ class _Search:
         changed = residual > 0  # frozen weights must neither add to the budget nor hide the others' error
         weight_energy = math.fsum(changed * weight * sensitivity**2) or 1.0
 
-        budget = max(self._goal.bits * sizes[changed].sum(), min(MIN_BUDGET, 8 * sizes[changed].sum()))
+        budget = max(self._codec.bits * sizes[changed].sum(), min(MIN_BUDGET, 8 * sizes[changed].sum()))
         # A vector has a level for each entry, which can take more than the whole budget.
         budget = max(budget - level_bits[changed].sum(), budget * 2 / 3)
         coarseness, error = self._fit_budget(budget, changed, level_bits, coarseness)
@@ -120,10 +156,10 @@ class _Search:
         true_loss = self._loss({}) if self._probe else math.nan
         for _ in range(MAX_TRIES):
             measured["error"] = math.sqrt(error / weight_energy)
-            excess = (measured["error"] / self._goal.max_error) ** 2
+            excess = (measured["error"] / self._codec.max_error) ** 2
             if 0 < abs(true_loss) < math.inf:
                 measured |= {"loss": true_loss, "restored_loss": self._loss(self._restored())}
-                excess = (measured["restored_loss"] - true_loss) / abs(true_loss) / self._goal.max_loss_rise
+                excess = (measured["restored_loss"] - true_loss) / abs(true_loss) / self._codec.max_loss_rise
             if excess <= 1 and all(map(math.isfinite, measured.values())):
                 return measured
             coarseness *= min(0.95, max(0.3, 0.98 * excess**-0.35)) if 1 < excess < math.inf else 0.3
@@ -174,9 +210,9 @@ class _Search:
 
         def quantize(tile: _Tile) -> tuple[float, float]:
             assert tile.survey is not None
-            operands = take(tile.tensor.weight, tile.piece), tile.tensor.reference[tile.piece]
+            operands = take(tile.parameter.weight, tile.piece), tile.parameter.reference[tile.piece]
             tile.code, error = quantizer.quantize(
-                tile.survey, *operands, coarseness * tile.step, self._goal.unbiased
+                tile.survey, *operands, coarseness * tile.step, self._codec.unbiased
             )
             tile.record = tile.code.pack()
             return 8 * len(tile.record), error * tile.sensitivity**2
@@ -184,18 +220,23 @@ class _Search:
         return _collect(quantize, self._tiles, 2).T
 
     def _restored(self) -> dict[trees.Path, Any]:
-        codes = {(tile.tensor, tile.piece): tile.code for tile in self._tiles}
+        codes = {(tile.parameter, tile.piece): tile.code for tile in self._tiles}
 
-        def restore(tensor: Tensor) -> Any:
+        def restore(parameter: Parameter) -> Any:
             def part(piece: Piece) -> Any:
-                code = codes[tensor, piece]
+                code = codes[parameter, piece]
                 assert code is not None
-                values = code.residual(restoring=True) + wide(tensor.reference[piece])
-                return pieces.narrow(values, tensor.weight.dtype).reshape(boxes.shape(piece.box))
+                values = code.residual(restoring=True) + wide(parameter.reference[piece])
+                return pieces.narrow(values, parameter.weight.dtype).reshape(boxes.shape(piece.box))
 
-            return tensor.like_original({piece.box: values for piece, values in tensor.map(part).items()})
+            return parameter.like_original(
+                {piece.box: values for piece, values in parameter.map(part).items()}
+            )
 
-        return {tensor.path: restore(tensor) for tensor in dict.fromkeys(tile.tensor for tile in self._tiles)}
+        return {
+            parameter.path: restore(parameter)
+            for parameter in dict.fromkeys(tile.parameter for tile in self._tiles)
+        }
 
     def _loss(self, replaced: dict[trees.Path, Any]) -> float:
         assert self._probe is not None
@@ -214,17 +255,17 @@ def _collect(function: Callable[[_Tile], Sequence[float]], every: list[_Tile], w
 
 
 def _survey(tile: _Tile) -> tuple[float, ...]:
-    operands = *tile.tensor.take(tile.piece), tile.tensor.reference.get(tile.piece)
+    operands = *tile.parameter.take(tile.piece), tile.parameter.reference.get(tile.piece)
     tile.survey = quantizer.survey(tiles.matrix_shape(tile.piece.box), *operands)
     return *tile.survey.energies, 8 * len(_pack_levels(tile.survey.grid.levels))
 
 
-def _has_useful_reference(tensor: Tensor, figures: np.ndarray) -> bool:
+def _has_useful_reference(parameter: Parameter, figures: np.ndarray) -> bool:
     residual, weight = figures[:, :2].sum(0)
-    return tensor.has_reference and residual <= MAX_GROWTH * weight < math.inf
+    return parameter.has_reference and residual <= MAX_GROWTH * weight < math.inf
 
 
-def _store(tensor: Tensor, own: list[_Tile], draft: Draft, as_residual: bool) -> None:
+def _store(parameter: Parameter, own: list[_Tile], draft: Draft, as_residual: bool) -> None:
     """The weight and its second moment list the same records. The first moment is dropped."""
     held = {tile.piece: tile for tile in own if tile.survey}
 
@@ -232,28 +273,28 @@ def _store(tensor: Tensor, own: list[_Tile], draft: Draft, as_residual: bool) ->
         tile = held[piece]
         code, tile.code = tile.code, None
         if as_residual and code:
-            tensor.reference[piece] = _advance(tensor.reference[piece], code.residual(restoring=False))
+            parameter.reference[piece] = _advance(parameter.reference[piece], code.residual(restoring=False))
             return tile.record
         assert tile.survey is not None
         return _pack_levels(tile.survey.grid.levels)
 
     locations = []
-    if as_residual or "second" in tensor.moments:
-        locations = draft.add_records(WEIGHTS, tensor.plan, tensor.map(finish), None, entry_bytes=0.25)
+    if as_residual or "second" in parameter.moments:
+        locations = draft.add_records(WEIGHTS, parameter.plan, parameter.map(finish), None, entry_bytes=0.25)
     if as_residual:
-        stored = describe(tensor.weight, "weight")
-        draft.leaves[tensor.path] = dataclasses.replace(
-            stored, coding="tiled", pieces=locations, initial=tensor.initial
+        stored = describe(parameter.weight, "weight")
+        draft.leaves[parameter.path] = dataclasses.replace(
+            stored, coding="tiled", pieces=locations, initial=parameter.initial
         )
     else:
-        tensor.keep_exactly(draft)
-    for role, (path, moment) in tensor.moments.items():
-        coding, listed = ("factored", locations) if role == "second" else ("dropped", [])
+        parameter.keep_exactly(draft)
+    for role, (path, moment) in parameter.moments.items():
+        coding, listed = (FACTORED, locations) if role == "second" else (DROPPED, [])
         draft.leaves[path] = dataclasses.replace(describe(moment, role), coding=coding, pieces=listed)
 
 
 def _pack_levels(levels: Levels) -> bytes:
-    levels.write(writer := Writer())
+    levels.write(writer := BitWriter())
     return writer.finish()
 
 

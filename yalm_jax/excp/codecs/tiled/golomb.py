@@ -14,7 +14,7 @@ MAX_LAYERS = 3
 MAX_SHIFT = 24
 
 
-class Writer:
+class BitWriter:
     """A string of bits."""
 
     def __init__(self) -> None:
@@ -78,8 +78,8 @@ class Writer:
         self._parts.append(unary)
 
 
-class Reader:
-    """Raises ValueError on anything that a `Writer` could not have written for the sizes asked."""
+class BitReader:
+    """Raises ValueError on anything that a `BitWriter` could not have written for the sizes asked."""
 
     def __init__(self, record: bytes) -> None:
         self._bits, self._position = np.unpackbits(np.frombuffer(record, np.uint8)).view(bool), 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from yalm_jax.excp.arrays.pieces import kernel
 from yalm_jax.excp.codecs.tiled import trellis
-from yalm_jax.excp.codecs.tiled.golomb import Reader, Writer
+from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 
 FRACTION_BITS = 10
 MAX_VALUE = 1 << (23 - FRACTION_BITS)
@@ -33,13 +33,13 @@ class Levels:
     rows: np.ndarray
     columns: np.ndarray
 
-    def write(self, writer: Writer) -> None:
+    def write(self, writer: BitWriter) -> None:
         writer.real(self.scale)
         writer.integers(self.rows)
         writer.integers(self.columns)
 
     @classmethod
-    def read(cls, reader: Reader, shape: tuple[int, int]) -> "Levels":
+    def read(cls, reader: BitReader, shape: tuple[int, int]) -> "Levels":
         levels = cls(reader.real(), *(reader.integers(length) for length in shape))
         if (
             not 0 <= levels.scale < np.inf
@@ -106,7 +106,7 @@ class Code:
     lanes: Any
 
     def pack(self) -> bytes:
-        writer, grid, lanes = Writer(), self.grid, np.asarray(self.lanes).astype(np.int16)
+        writer, grid, lanes = BitWriter(), self.grid, np.asarray(self.lanes).astype(np.int16)
         grid.levels.write(writer)
         writer.real(self.step)
         writer.integers(np.array([*grid.floors, grid.length, grid.classes, self.exponents.size]))
@@ -121,7 +121,7 @@ class Code:
 
     @classmethod
     def unpack(cls, record: bytes, shape: tuple[int, int]) -> "Code":
-        reader = Reader(record)
+        reader = BitReader(record)
         levels, step, header = Levels.read(reader, shape), reader.real(), reader.integers(5)
         length, classes, rank = map(int, header[2:])
         if not (

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from yalm_jax.excp.codecs.tiled.golomb import Reader, Writer
+from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 
 _START = np.array([[0], [1e9], [1e9], [1e9]], np.float32)
 _STATE_BITS = np.array([[1], [2], [4], [8]], np.uint8)
@@ -42,7 +42,7 @@ def search(xp: Any, targets: Any, odd_cost: Any) -> Any:
     return _nearest(xp, targets, remainders.astype(np.float32))
 
 
-def write(writer: Writer, lanes: np.ndarray) -> None:
+def write(writer: BitWriter, lanes: np.ndarray) -> None:
     """The halves of the even entries; then the odd ones, as signs and the halves of their magnitudes."""
     entries = lanes.reshape(-1)
     is_odd = (entries & 1).astype(bool)
@@ -52,7 +52,7 @@ def write(writer: Writer, lanes: np.ndarray) -> None:
     writer.integers((odd + (odd > 0)) >> 1)
 
 
-def read(reader: Reader, length: int, widths: list[int]) -> np.ndarray:
+def read(reader: BitReader, length: int, widths: list[int]) -> np.ndarray:
     """Several groups of lanes, side by side. They advance together, as small steps fight for the GIL."""
     evens, odds = [], []
     for size in (length * width for width in widths):

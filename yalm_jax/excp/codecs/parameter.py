@@ -7,13 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from yalm_jax.excp.arrays import pieces
+from yalm_jax.excp.arrays import collectives, pieces
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.pieces import Piece
-from yalm_jax.excp.arrays.roles import Group
+from yalm_jax.excp.arrays.roles import ParameterPaths
 from yalm_jax.excp.arrays.seeded import Initial
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.codecs.tiled import tiles
 from yalm_jax.excp.format.writer import Draft, describe
 
 MIN_LAYER_SIZE = 1 << 14
@@ -23,10 +22,21 @@ Reference = dict[Piece, Any]
 """This process's pieces of a weight, as the decoder will rebuild them."""
 
 
-class Tensor:
-    def __init__(self, group: Group, leaves: Mapping[Path, Any], tiled: bool) -> None:
-        self.path, self._original = group.weight, leaves[group.weight]
-        paths = (group.weight, group.first, group.second)
+class Parameter:
+    """A weight, its moments and its reference, which is what its residual is taken against.
+
+    `plan` cuts the weight into pieces, and is told whether to keep layers apart. A piece is encoded by the
+    process that writes it or, with `on_every_holder`, by all that hold it.
+    """
+
+    def __init__(
+        self,
+        paths: ParameterPaths,
+        leaves: Mapping[Path, Any],
+        plan: Callable[[Any, bool], list[Piece]] = pieces.plan,
+        on_every_holder: bool = False,
+    ) -> None:
+        self.path, self._original = paths.weight, leaves[paths.weight]
         self._arrays = pieces.align([None if path is None else leaves[path] for path in paths])
         self.weight = self._arrays[0]
         self.moments = {
@@ -38,15 +48,13 @@ class Tensor:
         shape = self.weight.shape
         stacked = len(shape) >= 3 and shape[0] <= MAX_LAYERS and math.prod(shape[1:]) >= MIN_LAYER_SIZE
         self.layers = shape[0] if stacked else 1
-        self.plan = (tiles.plan if tiled else pieces.plan)(self.weight, by_layer=stacked)
-        self.local = [piece for piece in self.plan if (piece.is_held if tiled else piece.is_local)]
+        self.plan = plan(self.weight, stacked)
+        self.local = [piece for piece in self.plan if (piece.is_held if on_every_holder else piece.is_local)]
 
         self.has_reference = False
         self.reference: Reference = {}
         self.initial: Initial | None = None
         """Set when the reference is the seed's, not the parent's."""
-        self.pruned_away = False
-        """Set by a codec that kept almost nothing of the residual."""
 
     def layer_of(self, piece: Piece) -> int:
         return piece.box[0][0] if self.layers > 1 else 0
@@ -65,10 +73,14 @@ class Tensor:
             return np.asarray(array) if getattr(array, "is_fully_addressable", False) else array
         if not original.committed and array.is_fully_addressable:  # it must stay free to join any mesh
             return jax.device_put(np.asarray(array))
-        return jax.device_put(array, original.sharding)
+        return collectives.reshard(array, original.sharding)
 
     def keep_exactly(self, draft: Draft) -> None:
         """Stores the weight without loss. One copy serves both the writer and the next save."""
         self.reference.clear()
         self.reference = self.map(lambda piece: pieces.snapshot(self.weight, piece))
         draft.add_copies(self.path, describe(self.weight, "weight"), self.plan, self.reference)
+
+    def keep_moments_exactly(self, draft: Draft) -> None:
+        for role, (path, moment) in self.moments.items():
+            draft.add_exact(path, moment, role)
