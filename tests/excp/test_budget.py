@@ -1,6 +1,9 @@
 """The codecs `resume` and `archive`."""
 
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +27,7 @@ from tests.excp.helpers import (
     structured,
     weight_error,
 )
-from tests.helpers import assert_same_bits
+from tests.helpers import ROOT, assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp.arrays import pieces
 from yalm_jax.excp.arrays.roles import ParameterPaths
@@ -239,6 +242,20 @@ def test_the_encoders_reference_is_the_decoders_to_the_bit(tmp_path, monkeypatch
     assert_keeps_the_decoders_reference(chain, tmp_path, 4)
     assert weighted_error(restore(tmp_path, 4), states[4]) < 0.3 * weighted_error(states[3], states[4])
     np.testing.assert_allclose(seen[-1]["w"], weights(restore(tmp_path, 4)), atol=1e-7)
+
+
+def test_decoding_is_bit_identical_under_xlas_optimizations(tmp_path):
+    """The other tests turn them off, but it is fusion that could round an encoder's reference otherwise."""
+    program = """
+import pathlib, sys, jax, pytest
+from tests.excp import test_budget, test_paper
+assert not jax.config.read("jax_disable_most_optimizations")
+folder, patch = pathlib.Path(sys.argv[1]), pytest.MonkeyPatch()
+test_paper.test_seeded_noise_is_nearly_normal_and_the_same_in_xla_and_numpy()
+test_budget.test_the_encoders_reference_is_the_decoders_to_the_bit(folder, patch, ())
+"""
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, env=environment, check=True)
 
 
 def test_within_a_process_the_mesh_changes_no_bit(tmp_path, monkeypatch):

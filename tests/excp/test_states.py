@@ -1,5 +1,6 @@
 """Other people's states, under both of Orbax's APIs."""
 
+import doctest
 import re
 import subprocess
 import sys
@@ -276,6 +277,27 @@ def test_a_fresh_process_needs_only_the_import_and_never_loads_flax(tmp_path):
         subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT, text=True)
         == "2 False {'excp'}\n"
     )
+
+
+def test_v0_works_when_orbax_has_moved_its_v1_api(tmp_path):
+    program = """
+import sys, orbax.checkpoint as ocp
+del ocp.v1, ocp.experimental.v1
+sys.modules["orbax.checkpoint.experimental.v1"] = None
+from tests.excp.helpers import history, save_all
+save_all(sys.argv[1], history(2))
+print(ocp.CheckpointManager(sys.argv[1]).restore(2)["step"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT, text=True) == "2\n"
+    assert '"yalm_jax.excp.handler.HandlerV1"' in (tmp_path / "2/_CHECKPOINT_METADATA").read_text()
+
+
+@pytest.mark.parametrize("name", excp.__all__)
+def test_each_public_name_has_an_example_that_runs(tmp_path, name):
+    names = {"excp": excp, "ocp": ocp, "folder": tmp_path, "state": history(1, shapes={"w": (8, 8)})[1]}
+    example = doctest.DocTestParser().get_doctest(getattr(excp, name).__doc__, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert attempted > failed == 0
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):

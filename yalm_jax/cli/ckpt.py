@@ -1,9 +1,10 @@
+"""`yalm ckpt`: list, verify, export, compress and thin."""
+
 import contextlib
 import dataclasses
 import enum
 import json
 import posixpath
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +17,9 @@ from yalm_jax.run.step_selection import select_steps
 
 if TYPE_CHECKING:
     from yalm_jax.excp.format.steps import Step
+
+CHAIN, EXACT = "default", "exact"
+"""A run's two items. Importing the names from `run` would load JAX for `--help`."""
 
 app = typer.Typer(help="List, check, convert and thin checkpoints.", no_args_is_help=True)
 
@@ -44,30 +48,30 @@ def ls(
     table = new_table(
         "Step", "Item", "Kind", "Size", "Ratio", "Error", "Probe loss", "Needs steps", "To restore"
     )
-    for entry in inventory.checkpoints:
+    for summary in inventory.checkpoints:
         needs = (
-            ", ".join(map(str, entry.needs))
-            if len(entry.needs) < 3
-            else f"{entry.needs[0]} to {entry.needs[-1]}"
+            ", ".join(map(str, summary.needs))
+            if len(summary.needs) < 3
+            else f"{summary.needs[0]} to {summary.needs[-1]}"
         )
-        sizes = decimal(entry.bytes), f"{entry.ratio:.1f}x"
-        error = "-" if entry.error is None else f"{entry.error:.1%}"
-        rise = "-" if entry.loss_rise is None else f"{entry.loss_rise:+.2%}"
+        sizes = decimal(summary.bytes), f"{summary.ratio:.1f}x"
+        error = "-" if summary.error is None else f"{summary.error:.1%}"
+        rise = "-" if summary.loss_rise is None else f"{summary.loss_rise:+.2%}"
         table.add_row(
-            str(entry.step),
-            entry.item,
-            entry.kind,
+            str(summary.step),
+            summary.item,
+            summary.kind,
             *sizes,
             error,
             rise,
             needs or "-",
-            decimal(entry.restore_bytes),
+            decimal(summary.restore_bytes),
         )
     results.print(table)
-    for entry in inventory.checkpoints:
-        if entry.problem or (entry.kind == "key" and entry.note):
-            remark = entry.problem or f"a keyframe, because {entry.note}."
-            results.print(f"Step {entry.step}: {printable(remark)}")
+    for summary in inventory.checkpoints:
+        if summary.problem or (summary.kind == "key" and summary.note):
+            remark = summary.problem or f"a keyframe, because {summary.note}."
+            results.print(f"Step {summary.step}: {printable(remark)}")
     ratios = {"whole folder": inventory.folder_ratio, "mean delta": inventory.mean_delta_ratio}
     stated = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items() if ratio)
     results.print(f"{decimal(inventory.total_bytes)} on disk. Against 12 bytes a parameter: {stated or '-'}.")
@@ -106,18 +110,17 @@ def export(
     from yalm_jax.excp.format.steps import list_steps
     from yalm_jax.excp.tools import export as exporting
 
-    chosen, out = _select(run, steps), storage.absolute(out)
+    chosen, out = _select(run, steps, item), storage.absolute(out)
     sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
-    files = {number: Path(out, f"{number}.safetensors") for number in chosen}
-    require(to is Format.ORBAX or storage.is_local(out), "safetensors can only be written to a local folder.")
-    present = list_steps(out)
-    taken = [n for n in chosen if (n in present if to is Format.ORBAX else files[n].exists())]
+    files = {number: f"{out}/{number}.safetensors" for number in chosen}
+    present = list_steps(out) if to is Format.ORBAX else [n for n in chosen if storage.is_file(files[n])]
+    taken = [number for number in chosen if number in present]
     require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
 
     others = {name for step in chosen.values() for name in step.all_items()} - {
         *map(posixpath.basename, sources)
     }
-    if others := others - {"default", "exact"}:
+    if others := others - {CHAIN, EXACT}:
         messages.print(f"Warning: These items are not exported: {_listed(sorted(others))}.")
 
     with contextlib.ExitStack() as stack:
@@ -126,7 +129,6 @@ def export(
             if manager:
                 exporting.write_stock(manager, number, state)
             else:
-                files[number].parent.mkdir(parents=True, exist_ok=True)
                 exporting.write_safetensors(files[number], state)
             results.print(f"Step {number} ({kind}): {f'{out}/{number}' if manager else files[number]}")
 
@@ -169,29 +171,40 @@ def thin(
         int | None, typer.Option(min=1, help="Keep this many of the newest.  [default: 1]")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    drop_exact: Annotated[
+        bool,
+        typer.Option("--drop-exact", help="Also drop a run's older exact states, which a rollback may need."),
+    ] = False,
 ) -> None:
     """Drop steps. Every step that stays restores as before."""
-    from yalm_jax.excp.format import locking
+    from yalm_jax.excp.format import locking, storage
     from yalm_jax.excp.tools import thin as thinning
 
     require(keep_every or keep_last, "Say what to keep, with --keep-every, --keep-last or both.")
     directory = _directory(run)
-    with locking.lock(directory) if Path(directory, locking.LOCK_FILE).exists() else contextlib.nullcontext():
-        outcome = thinning.thin(directory, keep_last or 1, keep_every, dry_run)
+    is_run = storage.is_file(f"{posixpath.dirname(directory)}/config.yaml")
+    has_lock = storage.is_file(f"{directory}/{locking.LOCK_FILE}")
+    with locking.lock(directory) if has_lock else contextlib.nullcontext():
+        exact_item = EXACT if is_run and not drop_exact else None
+        outcome = thinning.thin(directory, keep_last or 1, keep_every, dry_run, exact_item)
     results.print(f"{'Would drop' if dry_run else 'Dropped'} steps: {_listed(outcome.dropped)}.")
     if outcome.needed:
         results.print(f"Kept, because later steps are decoded from them: {_listed(outcome.needed)}.")
+    if outcome.spared:
+        results.print(
+            f"Kept, because a rollback may need their exact state: {_listed(outcome.spared)}. "
+            "--drop-exact drops them too."
+        )
 
 
 def _directory(run: str) -> str:
-    from etils import epath
-
     from yalm_jax.excp.format import storage
     from yalm_jax.excp.format.steps import Step, find_steps
 
     address = storage.absolute(run)
-    require(epath.Path(address).is_dir(), f"{run} is not a folder. Give a run folder or its checkpoints.")
-    if epath.Path(address, "checkpoints").is_dir():
+    names = storage.children(address)
+    require(names, f"{run} is not a folder, or is empty. Give a run folder or its checkpoints.")
+    if "checkpoints" in names:
         return f"{address}/checkpoints"
     if any(step.items() for step in find_steps(address).values()):
         return address
@@ -203,26 +216,24 @@ def _directory(run: str) -> str:
 
 
 def _steps(run: str) -> dict[int, "Step"]:
-    from yalm_jax.excp.format import storage
     from yalm_jax.excp.format.steps import find_steps
 
-    directory = _directory(run)
-    steps = find_steps(directory)
-    if not storage.is_local(directory):  # some object stores go on listing a deleted step's empty directories
-        steps = {number: step for number, step in steps.items() if step.is_committed() or step.items()}
+    steps = find_steps(_directory(run))
     require(steps, f"{run} has no checkpoint yet.")
     return steps
 
 
-def _select(run: str, wanted: str | None) -> dict[int, "Step"]:
+def _select(run: str, wanted: str | None, item: str | None) -> dict[int, "Step"]:
     steps = {number: step for number, step in _steps(run).items() if step.is_committed()}
+    # A run's step may hold one tier alone. If no step has the item, `_item_of` says which there are.
+    steps = {number: step for number, step in steps.items() if item in step.items()} or steps
     return {number: steps[number] for number in select_steps(wanted, steps, run)}
 
 
 def _item_of(step: "Step", wanted: str | None) -> str:
     items = step.items()
-    if wanted is None and items == ["default", "exact"]:  # a run's newest step has both tiers
-        return "exact"
+    if wanted is None and items == [CHAIN, EXACT]:
+        return EXACT
     chosen = [item for item in items if wanted in (None, item)]
     require(len(chosen) == 1, f"Step {step.name} has the items {_listed(items)}. Choose one with --item.")
     return chosen[0]

@@ -1,5 +1,14 @@
+"""What saving and restoring can raise."""
+
+
 class CheckpointError(ValueError):
-    """A checkpoint cannot be saved or restored as asked. The message names the cause."""
+    """A checkpoint cannot be saved or restored as asked. The message names the cause.
+
+    Example:
+      >>> excp.Chain("zip")
+      Traceback (most recent call last):
+      yalm_jax.excp.errors.CheckpointError: Unknown codec 'zip'. Choose one of: resume, ...
+    """
 
 
 class PeerError(CheckpointError):

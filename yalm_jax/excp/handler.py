@@ -9,7 +9,6 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import future
-from orbax.checkpoint.experimental import v1
 
 from yalm_jax.excp.chain.chain import Chain
 from yalm_jax.excp.chain.reader import Checkpoint
@@ -25,7 +24,14 @@ log = logging.getLogger(__name__)
 
 
 class Handler(ocp.AsyncCheckpointHandler):
-    """For `ocp.CheckpointManager` and the checkpointers, which find it through `Save` and `Restore`."""
+    """The Orbax handler. A manager finds it through `Save` and `Restore`; a bare checkpointer is given it.
+
+    Without a manager there are no earlier steps, so a save has no parent.
+
+    Example:
+      >>> with ocp.Checkpointer(excp.Handler()) as checkpointer:
+      ...     checkpointer.save(folder / "final", args=excp.Save(state))
+    """
 
     async def async_save(self, directory: epath.Path, args: "Save") -> list[future.Future]:
         return self._start(directory, args)
@@ -53,7 +59,17 @@ class Handler(ocp.AsyncCheckpointHandler):
 @ocp.args.register_with_handler(Handler, for_save=True)
 @dataclasses.dataclass
 class Save(ocp.args.CheckpointArgs):
-    """Saves any pytree. It may be donated or changed as soon as the call to Orbax returns."""
+    """The arguments of a save.
+
+    Args:
+      state: any pytree. It may be donated or changed as soon as the call to Orbax returns.
+      chain: the series that it belongs to. Reuse one, or each save first decodes its parent.
+
+    Example:
+      >>> with ocp.CheckpointManager(folder / "saved") as manager:
+      ...     manager.save(1, args=excp.Save(state, excp.Chain()))
+      True
+    """
 
     state: Any
     chain: Chain = dataclasses.field(default_factory=Chain)
@@ -72,12 +88,19 @@ class Save(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(Handler, for_restore=True)
 @dataclasses.dataclass
 class Restore(ocp.args.CheckpointArgs):
-    """Restores a pytree.
+    """The arguments of a restore.
 
     Args:
       target: the state or a part of it, real or abstract. It gives the node types, shardings and
         floating-point types. Without it, the result is plain dicts, lists and tuples on one device.
       weights_only: leave out every leaf that is not a weight; in a target, those become None.
+
+    Example:
+      >>> with ocp.CheckpointManager(folder / "restored") as manager:
+      ...     _ = manager.save(1, args=excp.Save(state))
+      ...     manager.wait_until_finished()
+      ...     list(manager.restore(1, args=excp.Restore(weights_only=True)))
+      ['params']
     """
 
     target: Any = None
@@ -87,9 +110,8 @@ class Restore(ocp.args.CheckpointArgs):
         return restore(storage.absolute(directory), self.target, self.weights_only)
 
 
-@v1.handlers.register_handler
 class HandlerV1:
-    """For `save_checkpointables` and `load_checkpointables`."""
+    """The handler for the v1 API. Checkpoints store its module and name, so it cannot move."""
 
     async def save(self, directory: Any, checkpointable: Save) -> Awaitable[None]:
         return await checkpointable.save(directory)
@@ -108,6 +130,12 @@ class HandlerV1:
 
     def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
         return isinstance(abstract_checkpointable, Restore)
+
+
+try:
+    ocp.v1.handlers.register_handler(HandlerV1)
+except Exception as error:  # v1 is experimental, and a change to it must not take v0 along
+    log.info("This Orbax's v1 API is not supported: %r", error)
 
 
 def _metadata(directory: epath.Path) -> Any:

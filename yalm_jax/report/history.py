@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.json
 
 from yalm_jax.config.schema import Config
-from yalm_jax.excp.tools.inventory import Entry, take_inventory
+from yalm_jax.excp.tools.inventory import CheckpointSummary, take_inventory
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.folder import ABANDONED, RunFolder, parse_row, read_rows
 
@@ -43,7 +43,7 @@ class History:
     abandoned: list[Columns]
     events: list[dict[str, Any]]
     readings: list[dict[str, Any]]
-    checkpoints: list[Entry]
+    checkpoints: list[CheckpointSummary]
 
 
 def read_history(address: str) -> History:

@@ -17,7 +17,16 @@ OPTIMIZER_KEY = re.compile(r"(^|_)(opt|optim|optimi[sz]er|adamw?|lamb)s?(_|\d|$)
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
-    """Names the subtrees of a state, as paths such as "optimizer/m". The empty path is the whole state."""
+    """Says where a state's weights and moments are, if its structure does not show it.
+
+    Args:
+      weights: the path of the weights' subtree, with "/" between keys. "" is the whole state.
+      first_moment: the path of a subtree that mirrors the weights and holds the gradients' mean.
+      second_moment: likewise, for the mean of their squares.
+
+    Example:
+      >>> chain = excp.Chain(roles=excp.Roles("model", "optimizer/m", "optimizer/v"))
+    """
 
     weights: str
     first_moment: str | None = None

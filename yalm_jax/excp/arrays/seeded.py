@@ -24,7 +24,17 @@ _SPREAD = math.sqrt(2 * _WORDS * (2**32 - 1) / 12)
 
 @dataclasses.dataclass(frozen=True)
 class Normal:
-    """A tensor of nearly normal noise: each entry is a sum of six uniforms. Give each its own seed."""
+    """Initial weights that a chain can store as a seed. Each entry is a sum of six uniforms.
+
+    Args:
+      seed: an integer. Give each weight its own.
+      std: the standard deviation.
+
+    Example:
+      >>> initial = excp.Normal(seed=1, std=0.02)
+      >>> params = {"w": initial((64, 64))}
+      >>> chain = excp.Chain(initial={"params": {"w": initial}})
+    """
 
     seed: int
     std: float

@@ -22,6 +22,14 @@ def lock(directory: str | os.PathLike[str]) -> Iterator[None]:
     """Holds a folder of checkpoints for this job, whose processes must all enter together.
 
     The system frees the lock when its holder dies, however that happens.
+
+    Args:
+      directory: the manager's directory. It is made if it does not exist.
+
+    Example:
+      >>> with excp.lock(folder), ocp.CheckpointManager(folder) as manager:
+      ...     manager.all_steps()
+      []
     """
     address, taken = storage.absolute(directory), False
     with contextlib.ExitStack() as stack:

@@ -2,17 +2,18 @@
 
 import hashlib
 import logging
+import posixpath
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from etils import epath
 
 from yalm_jax.excp.chain.chain import Chain
 from yalm_jax.excp.chain.retention import KeepAncestors
 from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format.steps import Step, find_steps, list_steps
+from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.steps import METADATA, Step, find_steps, list_steps
 from yalm_jax.excp.handler import Save
 from yalm_jax.excp.tools.export import open_manager
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def compress(source: str, target: str, chain: Chain, item: str | None = None) -> Iterator[int]:
-    """Reads one stock step at a time, and yields its number once it is committed. It can be run again."""
+    """Saves each stock step to a chain, and yields its number. After an interruption, call it again."""
     if f"{target}/".startswith(f"{source}/"):
         raise CheckpointError(f"The output must lie outside {source}, which is never changed.")
     steps = find_steps(source)
@@ -47,7 +48,7 @@ def compress(source: str, target: str, chain: Chain, item: str | None = None) ->
 
     with open_manager(target, preservation_policy=KeepAncestors(chain)) as manager:
         for number in list(steps)[len(done) :]:
-            state = _read_stock(epath.Path(steps[number].directory, names[number]))
+            state = _read_stock(posixpath.join(steps[number].directory, names[number]))
             args = ocp.args.Composite(**{names[number] or "default": Save(state, chain)})
             manager.save(number, args=args, force=True, custom_metadata=origin(number))
             manager.wait_until_finished()
@@ -56,7 +57,7 @@ def compress(source: str, target: str, chain: Chain, item: str | None = None) ->
 
 def _origin_of(target: str, number: int) -> Any:
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        return checkpointer.metadata(epath.Path(target, str(number))).custom_metadata
+        return checkpointer.metadata(f"{target}/{number}").custom_metadata
 
 
 def _stock_item(step: Step, item: str | None) -> str:
@@ -75,12 +76,13 @@ def _stock_item(step: Step, item: str | None) -> str:
 
 def _fingerprint(step: Step, item: str) -> str:
     """Orbax's own metadata has the times of the save, to the nanosecond."""
-    metadata = epath.Path(step.directory, "_CHECKPOINT_METADATA")
-    identity = metadata.read_bytes() if metadata.exists() else step.directory.encode()
+    identity = step.directory.encode()
+    if METADATA in step.files:
+        identity = storage.read(f"{step.directory}/{METADATA}")
     return hashlib.sha256(identity + item.encode()).hexdigest()[:16]
 
 
-def _read_stock(directory: epath.Path) -> Any:
+def _read_stock(directory: str) -> Any:
     """Onto one CPU, whatever mesh it was saved from."""
     cpu = jax.device_put(0, jax.devices("cpu")[0]).sharding
 

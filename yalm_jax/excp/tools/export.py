@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from yalm_jax.excp.format import storage
 
 
 def follow(directories: Sequence[str]) -> Iterator[Checkpoint]:
-    """Given in order, each checkpoint is decoded from the one before."""
+    """Opens checkpoints in order, so that each is decoded from the one before and not from its keyframe."""
     shortcut: tuple[str, dict[trees.Path, np.ndarray]] = ("", {})
     for directory in directories:
         with explained(directory):
@@ -48,6 +47,7 @@ def open_manager(directory: str, **options: Any) -> ocp.CheckpointManager:
 
 
 def write_stock(manager: ocp.CheckpointManager, step: int, state: Any) -> None:
+    """Saves a state with Orbax's own handlers, and waits for its commit."""
     # StandardSave refuses strings, and the like of them.
     plain = all(not isinstance(leaf, str | np.generic) for leaf in jax.tree.leaves(state))
     try:
@@ -60,8 +60,8 @@ def write_stock(manager: ocp.CheckpointManager, step: int, state: Any) -> None:
         ) from None
 
 
-def write_safetensors(file: Path, state: Any) -> None:
-    """Arrays are named by their paths. Python values go into the metadata, as JSON."""
+def write_safetensors(address: str, state: Any) -> None:
+    """Writes one file. Arrays are named by their paths; Python values go into the metadata, as JSON."""
     arrays, metadata = {}, {}
     for path, leaf in trees.flatten(state).leaves.items():
         if trees.is_array(leaf):
@@ -69,11 +69,7 @@ def write_safetensors(file: Path, state: Any) -> None:
             arrays[trees.show(path)] = np.asarray(array, order="C")
         else:
             metadata[trees.show(path)] = json.dumps(leaf, default=bytes.hex)
-    partial = file.with_name(f".{file.name}.partial")
     try:
-        safetensors.numpy.save_file(arrays, partial, metadata)
-        partial.replace(file)
+        storage.write(address, safetensors.numpy.save(arrays, metadata))
     except safetensors.SafetensorError as error:
-        raise CheckpointError(f"Cannot write {file}: {error}. Export to Orbax instead.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+        raise CheckpointError(f"Cannot write {address}: {error}. Export to Orbax instead.") from None

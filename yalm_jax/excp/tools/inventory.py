@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-
-from etils import epath
+from collections.abc import Iterable
 
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import Step, find_steps
 
@@ -17,7 +15,9 @@ UNCOMPRESSED_BYTES = 12
 
 
 @dataclasses.dataclass
-class Entry:
+class CheckpointSummary:
+    """One item of one step, as `yalm ckpt ls` shows it."""
+
     step: int
     item: str
     kind: str = "damaged"
@@ -49,14 +49,16 @@ class Entry:
 
 @dataclasses.dataclass
 class Inventory:
-    checkpoints: list[Entry]
+    checkpoints: list[CheckpointSummary]
     total_bytes: int
     """Of every file in the folder, Orbax's own included."""
 
     @property
     def uncompressed_bytes(self) -> int:
         """Of the same steps, one copy each."""
-        return UNCOMPRESSED_BYTES * sum({entry.step: entry.parameters for entry in self.checkpoints}.values())
+        return UNCOMPRESSED_BYTES * sum(
+            {summary.step: summary.parameters for summary in self.checkpoints}.values()
+        )
 
     @property
     def folder_ratio(self) -> float | None:
@@ -65,28 +67,32 @@ class Inventory:
     @property
     def mean_delta_ratio(self) -> float | None:
         """Against a delta's mean size. The mean of the ratios would flatter."""
-        deltas = [entry for entry in self.checkpoints if entry.kind == "delta" and entry.bytes]
+        deltas = [summary for summary in self.checkpoints if summary.kind == "delta" and summary.bytes]
         if not deltas:
             return None
         return (
             UNCOMPRESSED_BYTES
-            * sum(entry.parameters for entry in deltas)
-            / sum(entry.bytes for entry in deltas)
+            * sum(summary.parameters for summary in deltas)
+            / sum(summary.bytes for summary in deltas)
         )
 
 
 def take_inventory(directory: str) -> Inventory:
-    found = list(_files(root)) if (root := epath.Path(directory)).exists() else []
-    sizes = {address: size for address, _, size in found}
-    entries = [
-        _describe(Entry(number, item), f"{step.directory}/{item}", sizes)
+    """Describes a folder from two listings and its manifests. It reads no record."""
+    sizes = {f"{directory}/{path}": size for path, size in storage.sizes(directory).items()}
+    summaries = [
+        _describe(CheckpointSummary(number, item), f"{step.directory}/{item}", sizes)
         for number, step in find_steps(directory).items()
         for item in step.items()
     ]
-    return Inventory(entries, sum({identity: size for _, identity, size in found}.values()))
+    distinct = {}
+    for address, size in sizes.items():
+        with contextlib.suppress(FileNotFoundError):  # a live run renames and deletes meanwhile
+            distinct[storage.identity(address)] = size
+    return Inventory(summaries, sum(distinct.values()))
 
 
-def _describe(entry: Entry, directory: str, sizes: dict[str, int]) -> Entry:
+def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int]) -> CheckpointSummary:
     def bytes_of(owners: Iterable[Files]) -> int:
         addresses = [files.prefix + name for files in owners for name in files.names()]
         return sum(sizes[address] if address in sizes else _size_elsewhere(address) for address in addresses)
@@ -94,32 +100,23 @@ def _describe(entry: Entry, directory: str, sizes: dict[str, int]) -> Entry:
     try:
         checkpoint = Checkpoint(directory)
         manifest = checkpoint.manifest
-        entry.kind, entry.codec, entry.note = manifest.kind, manifest.codec, manifest.note
-        entry.error, entry.probe_loss, entry.restored_probe_loss = map(
+        summary.kind, summary.codec, summary.note = manifest.kind, manifest.codec, manifest.note
+        summary.error, summary.probe_loss, summary.restored_probe_loss = map(
             manifest.measured.get, ("error", "loss", "restored_loss")
         )
-        entry.parameters = sum(
+        summary.parameters = sum(
             math.prod(leaf.shape) for leaf in manifest.arrays().values() if leaf.role == "weight"
         )
         numbers = (Step("", ancestor.step).number for ancestor in manifest.ancestors)
-        entry.needs = [number for number in numbers if number is not None]
-        entry.bytes = bytes_of([checkpoint.own])
-        entry.restore_bytes = entry.bytes + bytes_of(checkpoint.ancestors)
+        summary.needs = [number for number in numbers if number is not None]
+        summary.bytes = bytes_of([checkpoint.own])
+        summary.restore_bytes = summary.bytes + bytes_of(checkpoint.ancestors)
     except CheckpointError as error:
-        entry.problem = str(error)
-    return entry
+        summary.problem = str(error)
+    return summary
 
 
 def _size_elsewhere(address: str) -> int:
-    storage.read(address, slice(0, 1))  # raises the usual error if it is missing
-    return epath.Path(address).stat().length
-
-
-def _files(directory: epath.Path) -> Iterator[tuple[str, object, int]]:
-    for child in directory.iterdir():  # epath's `walk` fails on S3
-        with contextlib.suppress(FileNotFoundError):  # a live run renames and deletes as we look
-            status = child.stat()
-            if status.is_directory:
-                yield from _files(child)
-            else:
-                yield str(child), storage.identity(str(child)), status.length
+    if (size := storage.size(address)) is None:
+        raise DamagedError(address, "is missing")
+    return size

@@ -1,40 +1,92 @@
-"""Drops steps from a folder without harming the ones that stay."""
+"""Drops steps from a folder without harming the ones that stay.
+
+Everything is read and decided before anything is removed, so a failure of the storage until then changes
+nothing.
+"""
 
 import contextlib
 import dataclasses
 
+from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.retention import needs_of
 from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format.steps import find_steps, remove_step
+from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.steps import TEMPORARY, Step, find_steps, remove_step
+
+JOURNAL = ".thinning"
+"""Names the steps being removed. Nothing else tells half of one from a whole one that lost its marker."""
 
 
 @dataclasses.dataclass
 class Thinning:
     dropped: list[int]
     needed: list[int]
-    """Not asked for, but kept because a kept step is decoded from files in their directories."""
+    """Kept because a kept step, or the next save, is decoded from files in their directories."""
+    spared: list[int]
+    """Kept for their exact state."""
 
 
-def thin(directory: str, keep_last: int, keep_every: int | None, dry_run: bool = False) -> Thinning:
-    """A step that is not committed may still be being written, so it is left alone."""
-    steps = {n: step for n, step in find_steps(directory).items() if step.is_committed() and step.items()}
+def thin(
+    folder: str, keep_last: int, keep_every: int | None, dry_run: bool = False, exact_item: str | None = None
+) -> Thinning:
+    """Drops the committed steps that are not asked for, and clears what an interrupted call left.
+
+    `exact_item` names the item in which a trainer keeps the states that a rollback may need. Those stay.
+    """
+    every = find_steps(folder)
+    steps = {number: step for number, step in every.items() if step.is_committed() and step.items()}
     if not steps:
-        raise CheckpointError(
-            f"{directory} has no step that a CheckpointManager committed, so none is dropped."
-        )
+        raise CheckpointError(f"{folder} has no step that a CheckpointManager committed, so none is dropped.")
+    journal = _read_journal(folder)
+    remains = {
+        n for n, step in every.items() if step.name in journal and not step.is_committed() and n < max(steps)
+    }
+
     wanted = {*list(steps)[-keep_last:], *(n for n in steps if keep_every and n % keep_every == 0)}
-    staying, verifier = set(wanted), Verifier()
-    for number, step in reversed(find_steps(directory).items()):
+    spared = _exact_steps(steps, exact_item) - wanted if exact_item else set()
+    newest_of_each_item = {item: number for number, step in steps.items() for item in step.items()}
+    staying, verifier = {*wanted, *spared, *newest_of_each_item.values()}, Verifier()
+    for number, step in reversed(every.items()):
         if number in staying:
             for item in step.items():
                 if problem := verifier.problem(f"{step.directory}/{item}"):
                     raise CheckpointError(f"Nothing was dropped, because step {number} is damaged: {problem}")
-        if number in staying or number not in steps:
+        # A step that is not committed may still be being written, so it keeps what it needs.
+        if number in staying or not (number in steps or number in remains):
             with contextlib.suppress(DamagedError):  # only an unfinished step can be, by now
                 staying |= needs_of(step)
-    dropped = [number for number in steps if number not in staying]
+
+    dropped = {n: step for n, step in every.items() if (n in steps or n in remains) and n not in staying}
     if not dry_run:
-        for number in reversed(dropped):  # newest first, so an interruption leaves no orphan
-            remove_step(steps[number])
-    return Thinning(dropped, sorted(staying - wanted))
+        _remove(folder, list(dropped.values()), steps[max(steps)])
+    return Thinning(list(dropped), sorted(staying - wanted - spared), sorted(spared))
+
+
+def _exact_steps(steps: dict[int, Step], item: str) -> set[int]:
+    """Those with the item. A trainer that saves only losslessly has none, so its newest two count."""
+    newest, holders = steps[max(steps)], {number for number, step in steps.items() if step.has(item)}
+    if newest.has(item) or Checkpoint(f"{newest.directory}/{newest.items()[0]}").manifest.kind != "exact":
+        return holders
+    return holders | set(list(steps)[-2:])
+
+
+def _read_journal(folder: str) -> list[str]:
+    try:
+        return storage.read(f"{folder}/{JOURNAL}").decode(errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+
+
+def _remove(folder: str, dropped: list[Step], newest: Step) -> None:
+    # A save in progress has a temporary name too, but is later than the newest step.
+    prefix = newest.name.rstrip("0123456789")
+    for name in storage.children(folder):
+        digits = name.removeprefix(prefix).removesuffix(TEMPORARY)
+        if name == prefix + digits + TEMPORARY and digits.isdecimal() and int(digits) < (newest.number or 0):
+            storage.remove_tree(f"{folder}/{name}")
+    if dropped:
+        storage.write(f"{folder}/{JOURNAL}", "\n".join(step.name for step in dropped).encode())
+    for step in reversed(dropped):  # newest first, so that an interruption leaves no step without its parent
+        remove_step(step)
+    storage.remove(f"{folder}/{JOURNAL}")
