@@ -74,7 +74,7 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
     with recipe.without(arguments.without), open_run(config) as run:
         with contextlib.suppress(Enough):
             run.train(note)
-        config, programs, params = run.config, run.programs, run.state["params"]
+        config, programs, params = run.config, run.programs, run.state.arrays["params"]
         mesh, shape = programs.layout.mesh, config.stages().final
         device = mesh.devices.flat[0]
         peak = peak_flops(device.device_kind)
@@ -92,7 +92,7 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
             "heads": config.model.heads,
         }
         if not arguments.no_peer:
-            stream = run.corpus.stream(config.seq_len, config.seed)
+            stream = run.setup.corpus.stream(config.seq_len, config.seed)
             batches = np.array([stream.read(n * shape.tokens, *shape) for n in range(KEPT_BATCHES)])
             result["loss"] = float(programs.evaluate(params, programs.batcher.place(*batches[0, :, :1])))
             weights = {tensor_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(params)}

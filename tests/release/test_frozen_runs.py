@@ -11,6 +11,7 @@ import yalm_jax
 from tests.helpers import ROOT, assert_same_bits, events, json_lines
 from yalm_jax import excp
 from yalm_jax.config.parse import load_config
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loss_setting import first_release_setting
 
@@ -55,7 +56,7 @@ def stored(run, step):
 def test_every_leaf_of_the_state_comes_back_bit_for_bit(settled):
     expected = without_setting(np.load("state_30.npz"))
     with open_run(load_config("run/config.yaml")) as run:
-        resumed = by_path(run.snapshot())
+        resumed = by_path(run.state.to_tree())
     assert_same_bits({path: resumed[path] for path in expected}, expected)
 
 
@@ -80,7 +81,7 @@ def test_a_change_that_moves_the_loss_makes_the_guard_settle(yalm, settled):
     assert stored(settled, 31)["guard/settling"] > 0
 
 
-def test_the_first_releases_checksum_of_a_mixture():
+def test_the_first_releases_checksum_of_a_mixture(tmp_path):
     config = load_config("tiny", ["data.sources=[{path: /a, name: a}, {path: /b, weight: 2, name: b}]"])
     released = (
         "(DataConfig(path=None, sources=(SourceConfig(path='/a', weight=1.0, name='a'), "
@@ -88,4 +89,4 @@ def test_the_first_releases_checksum_of_a_mixture():
         "stdlib_vocab=0, mask_documents=False), "
         "GuardConfig(enabled=True, rise=0.1, patience=5, tries=8, lr_factor=0.3), 0.0)"
     )
-    assert first_release_setting(config, config) == zlib.crc32(released.encode())
+    assert first_release_setting(RunFolder(tmp_path), config) == zlib.crc32(released.encode())

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
-from yalm_jax.run.ledger import Ledger, read_ledger
-from yalm_jax.train.guard import WATCHED, Guard, Memory
+from yalm_jax.run.ledger import Ledger, parse_ledger
+from yalm_jax.train.guard import HORIZON, WATCHED, Guard, Memory
 
 LAYERS, VOCAB, SHAPE = 4, 50_000, Shape(8, 64)
 
@@ -61,6 +61,20 @@ def test_a_creeping_rise_is_dated_near_its_start():
     alarm, skipped = watch(lambda step: healthy(step) + max(0, step - 400) * 0.005)
     assert (alarm.cause, skipped) == ("rise", [])
     assert 400 < alarm.onset < 440 < alarm.step < 490
+
+
+def test_a_harmless_lasting_rise_does_not_date_later_trouble():
+    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    assert watch(lambda step: 2.0 if step < 500 else 2.08, guard=guard, steps=2000) == (None, [])
+    assert guard.healthy_until == 1995
+    alarm, _ = watch(lambda step: 6.0, guard=guard, steps=2010)
+    assert (alarm.cause, alarm.onset) == ("spikes", 2001)
+
+
+def test_a_slow_drift_gives_up_a_bounded_number_of_steps():
+    alarm, _ = watch(lambda step: 2 + 1e-4 * step, steps=3000)
+    assert (alarm.cause, alarm.step - alarm.onset) == ("rise", HORIZON)
+    assert alarm.step > 2000
 
 
 def test_a_runaway_names_what_moved_first():
@@ -169,7 +183,9 @@ FROZEN = (
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_first_format_of_the_ledger_opens(tmp_path, encoding):
     (tmp_path / "ledger").write_text(FROZEN, encoding, newline="\r\n")
-    assert read_ledger(tmp_path / "ledger") == Ledger(1, [(512, 4096)], 0.3, 2, 2, 17, 10, False)
+    assert parse_ledger((tmp_path / "ledger").read_bytes(), "ledger") == Ledger(
+        1, [(512, 4096)], 0.3, 2, 2, 17, 10, False
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,7 +204,7 @@ def test_the_first_format_of_the_ledger_opens(tmp_path, encoding):
 def test_a_damaged_ledger_is_refused(tmp_path, change):
     (tmp_path / "ledger").write_text(json.dumps(json.loads(FROZEN) | change))
     with pytest.raises(UserError, match="is damaged"):
-        read_ledger(tmp_path / "ledger")
+        parse_ledger((tmp_path / "ledger").read_bytes(), "ledger")
 
 
 @given(

@@ -12,7 +12,7 @@ import pytest
 
 from tests.helpers import events, free_ports, json_lines, programs_of
 from yalm_jax.config.parse import load_config
-from yalm_jax.paths import copy_tree, folder_at
+from yalm_jax.excp.format import storage
 from yalm_jax.train.launch import open_run
 
 SETTINGS = (
@@ -124,8 +124,7 @@ def test_a_run_and_its_tokens_in_a_bucket(job, yalm, bucket, tmp_path):
     run, data = f"{bucket}/run", f"data.path={bucket}/tokens"
     assert job(2, run, "hybrid", data, "stop_at=20").statuses() == [0, 0]
 
-    (unfinished := folder_at(f"{run}/checkpoints/30/default")).mkdir(parents=True)
-    (unfinished / "weights.0").write_bytes(b"cut short")
+    storage.write(f"{run}/checkpoints/30/default/weights.0", b"cut short")
     train = "train", "tiny", *SETTINGS, data, "mesh.fsdp=1"
     assert "Resuming from step 20 (exact)" in yalm(*train, f"run_dir={run}", "stop_at=40").err
     assert "times" in yalm("data", "batch", run, 3).out
@@ -134,12 +133,17 @@ def test_a_run_and_its_tokens_in_a_bucket(job, yalm, bucket, tmp_path):
     yalm("ckpt", "verify", run)
     assert yalm("ckpt", "ls", run).out.count("delta") == 4  # three steps, and the line of totals
 
-    copy_tree(folder_at(run), tmp_path / "run")
+    yalm("ckpt", "verify", f"{run}/abandoned/1")
+
+    for name in ("metrics.jsonl", "events.jsonl", "abandoned/1/metrics.jsonl"):
+        storage.copy(f"{run}/{name}", str(tmp_path / "run" / name))
     yalm(*train, f"run_dir={tmp_path / 'alone'}", "stop_at=40")
     rows = json_lines(tmp_path / "run/metrics.jsonl") + json_lines(tmp_path / "run/abandoned/1/metrics.jsonl")
     expected = json_lines(tmp_path / "alone/metrics.jsonl")
     np.testing.assert_allclose(*([row["loss"] for row in one] for one in (rows, expected)), rtol=1e-4)
-    assert [event["event"] for event in json_lines(tmp_path / "run/events.jsonl")] == [
+    assert [
+        event["event"] for event in json_lines(tmp_path / "run/events.jsonl") if event["event"] != "save"
+    ] == [
         "start",
         "stop",
         "resume",

@@ -3,17 +3,24 @@
 import json
 import math
 import shutil
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same_bits, events, fingerprint, json_lines, programs_of, random_rows, values
+from tests.helpers import (
+    assert_same_bits,
+    events,
+    fingerprint,
+    flip_byte,
+    json_lines,
+    programs_of,
+    random_rows,
+    values,
+)
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
-from yalm_jax.train import rollback
-from yalm_jax.train.loop import Run
+from yalm_jax.train.loop import Trainer
 from yalm_jax.train.step.programs import Controls, TrainingPrograms
 
 pytestmark = pytest.mark.xdist_group("rollbacks")
@@ -44,7 +51,11 @@ def healthy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "healthy"
     with open_run(load_config("tiny", [f"run_dir={folder}", *SETTINGS])) as run:
         run.train()
-    assert [event["event"] for event in json_lines(folder / "events.jsonl")] == ["start", "finish"]
+    assert [event["event"] for event in json_lines(folder / "events.jsonl")] == [
+        "start",
+        *["save"] * 5,
+        "finish",
+    ]
     return folder
 
 
@@ -75,14 +86,14 @@ def poison(monkeypatch):
     def arrange(*steps):
         due = list(steps)
 
-        def launch(run, *arguments, real=Run._launch):
-            if due[:1] == [run.progress.step]:
-                ffn_out = run.state["params"]["blocks"]["ffn_out"]
+        def launch(run, *arguments, real=Trainer._launch):
+            if due[:1] == [run.state.progress.step]:
+                ffn_out = run.state.arrays["params"]["blocks"]["ffn_out"]
                 ffn_out["kernel"] = ffn_out["kernel"].at[1, 0, 0].set(math.nan)
                 due.pop(0)
             return real(run, *arguments)
 
-        monkeypatch.setattr(Run, "_launch", launch)
+        monkeypatch.setattr(Trainer, "_launch", launch)
 
     return arrange
 
@@ -105,7 +116,7 @@ def test_a_skipped_step_changes_nothing_but_the_schedule(fault):
 
 
 def test_fp16_finds_its_loss_scale_and_trains_as_fp32_does(train, healthy, tmp_path, monkeypatch):
-    monkeypatch.setattr("yalm_jax.train.guard.STEPS_TO_DOUBLE", 3)
+    monkeypatch.setattr("yalm_jax.train.loss_scale.STEPS_TO_DOUBLE", 3)
     train(tmp_path, "precision=fp16")
     rows = values(tmp_path)
     assert len(events(tmp_path, "skip")) == sum(row["skipped"] for row in rows) > 0
@@ -153,7 +164,7 @@ def test_a_checkpoint_too_near_the_trouble_is_passed_over(train, poison, tmp_pat
     (event,) = events(tmp_path, "rollback")
     assert (event["cause"], event["to_step"], event["kind"]) == ("not_finite", 40, "exact")
     assert (event["thermometer"], event["layer"], event["lr_factor"]) == ("ffn_rms", 1, 1)
-    assert (tmp_path / "abandoned/1/checkpoints/60/default").exists()
+    assert (tmp_path / "abandoned/1/checkpoints/60/exact").exists()
     assert exact_steps(tmp_path) == [90]
 
 
@@ -163,7 +174,7 @@ def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poi
     poison(8, 6)
     for stop in (23, 42, 50):
         train(tmp_path / "broken", f"stop_at={stop}")
-        assert exact_steps(tmp_path / "broken") == {23: [23], 42: [23, 42], 50: [42, 50]}[stop]
+        assert exact_steps(tmp_path / "broken") == {23: [20, 23], 42: [23, 40, 42], 50: [42, 50]}[stop]
     rows = values(tmp_path / "broken")
     assert rows == values(tmp_path / "unbroken")
     assert [(event["kind"], event["lr_factor"]) for event in events(tmp_path / "broken", "rollback")] == [
@@ -174,17 +185,51 @@ def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poi
     assert rows[-1]["lr"] == pytest.approx(0.3 * values(healthy)[49]["lr"])
 
 
-def test_a_rollback_that_is_killed_while_restoring_keeps_its_skip_and_its_evidence(
-    train, poison, tmp_path, monkeypatch
+def test_a_mistyped_resume_goes_back_to_the_exact_step_that_it_began_from(train, copy):
+    for weights in copy.glob("checkpoints/*/default/weights.0"):
+        flip_byte(weights)
+    train(copy, "steps=120", "optimizer.lr=20", "guard.tries=1", code=3)
+    assert [(event["to_step"], event["kind"]) for event in events(copy, "rollback")] == [(90, "exact")]
+    assert 90 in exact_steps(copy)
+
+
+def test_a_damaged_target_is_passed_over_for_a_suspect_step_and_never_for_the_seed(train, yalm, poison, copy):
+    yalm("rollback", copy, "--to=40")
+    train(copy, "stop_at=60")
+    for step in (20, 40):
+        flip_byte(copy / f"checkpoints/{step}/default/weights.0")
+    poison(61)
+    train(copy, "stop_at=70")
+    assert [(event["to_step"], event["kind"]) for event in events(copy, "rollback")[1:]] == [(60, "exact")]
+
+
+def test_a_rollback_with_nothing_that_restores_moves_nothing(train, copy, monkeypatch):
+    def launch(run, *arguments, real=Trainer._launch):
+        for manifest in copy.glob("checkpoints/*/*/manifest") if run.state.progress.step == 90 else ():
+            manifest.write_bytes(b"rotten")
+        return real(run, *arguments)
+
+    monkeypatch.setattr(Trainer, "_launch", launch)
+    before = fingerprint(copy / "checkpoints").keys()
+    assert "No checkpoint of" in train(copy, "steps=99", "optimizer.lr=1e9", code=1).err
+    assert fingerprint(copy / "checkpoints").keys() == before
+    assert not events(copy, "rollback")
+
+
+@pytest.mark.parametrize("how", ["fork", "thin"])
+def test_early_trouble_in_a_fork_or_a_thinned_run_keeps_its_only_step(
+    train, yalm, poison, copy, tmp_path, how
 ):
-    poison(30)
-    with monkeypatch.context() as patch:
-        patch.setattr("yalm_jax.train.loop.restore_newest", mock.Mock(side_effect=[None, OSError("killed")]))
-        train(tmp_path, "stop_at=40", code=1)
-    train(tmp_path, "stop_at=40")
-    (event,) = events(tmp_path, "rollback")
-    assert (event["cause"], event["to_step"], event["layer"]) == ("not_finite", 20, 1)
-    assert values(tmp_path)[20]["position"] == 35 * TOKENS
+    if how == "fork":
+        yalm("rollback", copy, "--to=80", "--fork", run := tmp_path / "fork")
+    else:
+        yalm("rollback", run := copy, "--to=80")
+        yalm("ckpt", "thin", run, "--keep-last=1")
+        (run / "rollbacks.json").unlink()
+    poison(80, 80, 80, 80)
+    train(run)
+    assert [event["to_step"] for event in events(run, "rollback") if "onset" in event] == [80] * 4
+    assert json.loads((run / "rollbacks.json").read_text())["skips"][0][0] == 80 * TOKENS
 
 
 def test_after_its_tries_it_stops_with_status_3(train, poison, tmp_path):
@@ -221,6 +266,19 @@ def test_by_hand(train, yalm, copy, healthy):
     yalm("ckpt", "verify", copy)
 
 
+def test_repeating_a_rollback_skips_no_more(yalm, copy):
+    first, again = (yalm("rollback", copy, "--to=40", "--skip=45:50").out for _ in range(2))
+    assert f"with {6 * TOKENS:,} tokens skipped" in first
+    assert again == first
+
+
+def test_a_damaged_target_is_refused(yalm, copy):
+    flip_byte(copy / "checkpoints/40/default/weights.0")
+    before = fingerprint(copy)
+    assert "Step 40 does not restore" in yalm("rollback", copy, "--to=40", code=1).err
+    assert fingerprint(copy) == before
+
+
 def test_a_fork_leaves_its_source_alone_and_outlives_it(yalm, copy, healthy, tmp_path):
     before = fingerprint(copy)
     yalm("rollback", copy, "--to=40", "--fork", tmp_path / "fork")
@@ -233,20 +291,6 @@ def test_a_fork_leaves_its_source_alone_and_outlives_it(yalm, copy, healthy, tmp
     yalm("ckpt", "verify", tmp_path / "fork")
 
 
-def test_a_rollback_that_was_cut_short_is_finished_by_the_next_launch(train, yalm, copy, monkeypatch):
-    def fail_at_60(step, *rest, real=rollback.set_aside):
-        if step.number == 60:
-            raise OSError("The disk went away")
-        real(step, *rest)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(rollback, "set_aside", fail_at_60)
-        yalm("rollback", copy, "--to=20", code=1)
-    assert "Resuming from step 20" in train(copy, "stop_at=21").err
-    assert len(json_lines(copy / "abandoned/1/metrics.jsonl")) == 70
-    assert not json.loads((copy / "rollbacks.json").read_text())["pending"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -256,6 +300,7 @@ def test_a_rollback_that_was_cut_short_is_finished_by_the_next_launch(train, yal
         (["--skip=a-b"], "--skip takes a step"),
         (["--lr-factor=0"], "must be positive"),
         (["--lr-factor=nan"], "must be positive"),
+        (["--lr-factor=1e308"], "at most 1000"),
         (["--fork=."], "is not an empty folder"),
     ],
 )

@@ -209,6 +209,7 @@ def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
         ("mesh.data=3", "does not divide"),
         ("data.path=/no/such/store", "/no/such/store does not exist"),
         ("model.vocab_size=256", "outside the vocabulary"),
+        ("checkpoint.keyframe_every=100000", "keyframe_every must be from 1 to"),
         ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
     ],
 )
@@ -295,47 +296,111 @@ def test_a_run_with_no_sound_step_is_not_restarted_silently(train, copy):
     assert fingerprint(copy) == before
 
 
+@pytest.fixture
+def full_disk(monkeypatch):
+    def arrange(pattern):
+        def write(address, content, real=storage.write):
+            if re.search(pattern, address):
+                raise OSError("No space left on device")
+            real(address, content)
+
+        monkeypatch.setattr(storage, "write", write)
+
+    return arrange
+
+
 @pytest.mark.parametrize(("failing", "code"), [(20, 0), (30, 1)])
 def test_a_failed_save_is_reported_and_training_goes_on(
-    train, yalm, unbroken, tmp_path, monkeypatch, failing, code
+    train, yalm, unbroken, tmp_path, full_disk, failing, code
 ):
-    def write(address, content, real=storage.write):
-        if f"/{failing}.orbax" in address and "exact" in address:
-            raise OSError("No space left on device")
-        real(address, content)
-
-    monkeypatch.setattr(storage, "write", write)
+    full_disk(rf"/{failing}\.orbax")
     assert f"Step {failing} was not saved: No space left" in train(tmp_path, "stop_at=30", code=code).err
-    assert [event["step"] for event in events(tmp_path, "save_failed")] == [failing]
+    assert {event["step"] for event in events(tmp_path, "save_failed")} == {failing}
     assert ocp.CheckpointManager(tmp_path / "checkpoints").all_steps() == [10, 50 - failing]
     assert (tmp_path / f"checkpoints/{50 - failing}/exact").exists()
     assert values(tmp_path) == values(unbroken)[:30]
     yalm("ckpt", "verify", tmp_path)
 
 
+def test_without_room_for_the_exact_tier_the_deltas_commit_and_the_old_exact_step_stays(
+    train, tmp_path, full_disk
+):
+    full_disk(r"/[234]0\.orbax.*/exact/")
+    train(tmp_path, code=1)
+    assert ocp.CheckpointManager(tmp_path / "checkpoints").all_steps() == [10, 20, 30, 40]
+    assert [path.parent.name for path in tmp_path.glob("checkpoints/*/exact")] == ["10"]
+
+
+def test_a_run_whose_saves_keep_failing_stops(train, tmp_path, full_disk):
+    full_disk(r"/weights\.0")
+    assert "3 saves in a row have failed" in train(tmp_path, code=6).err
+    assert len(values(tmp_path)) == 30
+
+
+def test_storage_that_cannot_be_written_is_refused_before_compiling(train, tmp_path, full_disk, monkeypatch):
+    monkeypatch.delattr(TrainingPrograms, "trace_step")
+    full_disk("checkpoints")
+    assert "so training does not start. No space left" in train(tmp_path, code=1).err
+
+
+@pytest.mark.parametrize("exact", [1, 0])
+def test_an_error_in_the_codec_costs_no_step(train, yalm, unbroken, tmp_path, monkeypatch, exact):
+    with monkeypatch.context() as patch:
+        patch.setattr("numpy.linalg.qr", mock.Mock(side_effect=np.linalg.LinAlgError("no convergence")))
+        log = train(tmp_path, "stop_at=20", f"checkpoint.exact={exact}").err
+    assert "no convergence (its compressed tier)" in log
+    assert "Resuming from step 20 (exact)" in train(tmp_path).err
+    assert values(tmp_path) == values(unbroken)
+    listing = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)["checkpoints"]
+    kinds = [(10, "exact"), (20, "key"), (30, "delta"), (40, "delta"), (40, "exact")]
+    assert [(entry["step"], entry["kind"]) for entry in listing] == kinds
+    assert yalm_jax.load(tmp_path, 10).kind == "exact"
+
+
+@pytest.mark.parametrize("how", [shutil.move, shutil.copytree])
+def test_a_moved_or_copied_run_goes_on_where_it_now_is(train, yalm, unbroken, tmp_path, how):
+    train(tmp_path / "old", "stop_at=10")
+    how(tmp_path / "old", tmp_path / "new")
+    before = fingerprint(tmp_path / "old")
+    yalm("train", tmp_path / "new/config.yaml", "stop_at=12")
+    assert values(tmp_path / "new") == values(unbroken)[:12]
+    assert fingerprint(tmp_path / "old") == before
+
+
+def test_a_run_dir_edited_into_a_runs_config_is_obeyed(copy, unbroken):
+    (config := copy / "config.yaml").write_text(config.read_text().replace(str(unbroken), "elsewhere"))
+    assert load_config(config).run_dir == "elsewhere"
+
+
+def test_steps_whose_markers_were_lost_in_a_copy_are_kept(train, yalm, copy):
+    for marker in copy.glob("checkpoints/**/commit_success.txt"):
+        marker.unlink()
+    assert "Resuming from step 40 (exact)" in train(copy).err
+    assert yalm("ckpt", "verify", copy).out.count("ok") == 4
+
+
+def test_fit_trains_and_resumes_as_the_command_does(unbroken, tmp_path):
+    rows, arguments = [], ("tiny", f"run_dir={tmp_path}", *SETTINGS)
+    assert yalm_jax.fit(*arguments, "stop_at=7", on_step=rows.append).step == 7
+    result = yalm_jax.fit(*arguments, "stop_at=12", on_step=rows.append)
+    assert (result.run_dir, result.step, result.signal) == (str(tmp_path), 12, None)
+    assert [row["loss"] for row in rows] == [row["loss"] for row in values(unbroken)[:12]]
+    with pytest.raises(ValueError, match=r"Did you mean optimizer\.lr"):
+        yalm_jax.fit("tiny", "optimizer.lrr=1")
+
+
+def test_training_outlives_the_death_of_wandb(train, tmp_path, monkeypatch):
+    wandb = mock.MagicMock(__spec__=mock.Mock())
+    wandb.init().log.side_effect = [None, ConnectionResetError("Connection lost")]
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    assert train(tmp_path, "stop_at=4", "wandb.project=trial").err.count("Connection lost") == 1
+    assert len(values(tmp_path)) == 4
+
+
 def test_a_run_that_diverges_stops_without_saving(train, tmp_path):
     train(tmp_path, "optimizer.lr=1e15", "stop_at=10", "guard.tries=0", code=3)
     assert not list(tmp_path.glob("checkpoints/[0-9]*"))
     assert len(values(tmp_path)) == events(tmp_path, "diverged")[0]["step"]
-
-
-def test_a_save_from_a_copy_gives_the_same_checkpoints(train, unbroken, tmp_path, monkeypatch):
-    threads, prepare = set(), excp.Chain._prepare
-    monkeypatch.setattr("yalm_jax.train.saver._can_encode_apart", lambda state: True)
-    monkeypatch.setattr(
-        excp.Chain, "_prepare", lambda *given: threads.add(threading.current_thread()) or prepare(*given)
-    )
-    train(tmp_path)
-    assert threads
-    assert threading.main_thread() not in threads
-    assert values(tmp_path) == values(unbroken)
-    for item in ("30/default", "40/exact"):
-        assert_same_bits(
-            *(
-                ocp.Checkpointer(excp.Handler()).restore(run / "checkpoints" / item)
-                for run in (tmp_path, unbroken)
-            )
-        )
 
 
 def test_a_profile_shows_an_oversized_embedding(train, tmp_path):

@@ -50,7 +50,7 @@ def evaluate(
     from yalm_jax.infer import evaluate as evaluating
     from yalm_jax.infer.tasks import run_tasks
     from yalm_jax.parallel.compiler import use_compilation_cache
-    from yalm_jax.run.folder import json_line
+    from yalm_jax.run.logs import json_line
 
     use_compilation_cache()
     if tasks:

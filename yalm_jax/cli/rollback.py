@@ -21,7 +21,7 @@ def rollback(
     ] = None,
 ) -> None:
     """Go back to a step, skip data, change the rate, or fork. Then `yalm train` goes on from there."""
-    from yalm_jax.train.rollback import roll_back_by_hand
+    from yalm_jax.run.rewind import roll_back_by_hand
 
     folder = roll_back_by_hand(run, to, [_steps(text) for text in skip or []], lr_factor, fork)
     ledger = folder.read_ledger()

@@ -1,8 +1,8 @@
 import contextlib
-import logging
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Annotated
@@ -11,7 +11,6 @@ import typer
 
 from yalm_jax.cli.advice import advice_for
 from yalm_jax.console import messages
-from yalm_jax.parallel.hardware import GPU_MEMORY_SHARE
 
 ConfigSource = Annotated[str, typer.Argument(help="A YAML file, or a shipped name such as quickstart.")]
 Overrides = Annotated[
@@ -19,7 +18,7 @@ Overrides = Annotated[
     typer.Argument(help="Settings such as optimizer.lr=1e-3, or further configs such as zero1."),
 ]
 LOST_PEER_STATUS = 4
-_LOST_PEER = re.compile(r"gloo|nccl|coordination service|barrier|heartbeat", re.IGNORECASE)
+_LOST_PEER = re.compile(r"gloo|nccl|coordination ?service|barrier|heartbeat", re.IGNORECASE)
 
 
 def train(
@@ -36,41 +35,42 @@ def train(
     ] = 100,
 ) -> None:
     """Train a model. The same command resumes it."""
-    # JAX would leave a quarter of a GPU unused.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+    started = time.monotonic()
+    import jax
+
     from yalm_jax.cli.display.progress import training_progress
     from yalm_jax.cli.display.showcase import show_run
     from yalm_jax.config.parse import load_config
-    from yalm_jax.parallel import cluster
-    from yalm_jax.parallel.compiler import use_compilation_cache
-    from yalm_jax.parallel.mesh import split_cpu
-    from yalm_jax.train.launch import open_run
+    from yalm_jax.parallel.cluster import Flags
+    from yalm_jax.train.launch import join_job, open_run, result_of
 
     loaded = load_config(config, overrides or [])
-    split_cpu(loaded.cpu_devices)
-    rank = cluster.join(cluster.Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
-    if rank:
-        logging.getLogger("yalm_jax").setLevel(logging.ERROR)
-    use_compilation_cache()
-    with _leaving_at_once(rank), open_run(loaded) as run:
-        with training_progress(run.progress.step, run.config.last_step, hidden=bool(rank)) as show:
-            run.train(show)
-        if run.config.showcase and run.progress.step >= run.config.steps and rank is None:
-            show_run(run)
-    if run.stop.agreed and run.progress.step < run.config.last_step:
-        raise typer.Exit(128 + run.stop.agreed)
+    join_job(loaded, Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
+    hidden = jax.process_index() != 0
+    with leaving_at_once(), open_run(loaded, started) as trainer:
+        with training_progress(trainer.state.progress.step, loaded.last_step, hidden) as show:
+            trainer.train(None if hidden else show)
+        result = result_of(trainer)
+        if loaded.showcase and result.step >= loaded.steps and jax.process_count() == 1:
+            show_run(trainer)
+    if result.signal:
+        raise typer.Exit(128 + result.signal)
 
 
 @contextlib.contextmanager
-def _leaving_at_once(rank: int | None) -> Iterator[None]:
-    """A process that fails must not wait for its peers at the exit: they are waiting for it."""
+def leaving_at_once() -> Iterator[None]:
+    """Ends a process that fails alone without waiting for its peers at the exit: they are waiting for it."""
+    import jax
+
+    from yalm_jax.parallel.peers import is_shared
+
     try:
         yield
     except BaseException as error:
-        status, advice = getattr(error, "exit_status", 1), advice_for(error)
-        if rank is None or status != 1:  # all processes raise an error with its own status together
+        if jax.process_count() == 1 or is_shared(error):
             raise
+        status, advice = getattr(error, "exit_status", 1), advice_for(error)
+        # The runtime has one type for all its errors, and some collectives raise a ValueError.
         if advice is None and _LOST_PEER.search(str(error)):
             cause = str(error).strip().splitlines()[0]
             status, advice = (
@@ -80,6 +80,6 @@ def _leaving_at_once(rank: int | None) -> Iterator[None]:
         if advice is None:
             traceback.print_exc()
         else:
-            messages.print(f"Error in process {rank}: {advice}")
+            messages.print(f"Error in process {jax.process_index()}: {advice}")
         sys.stderr.flush()
         os._exit(status)

@@ -20,6 +20,8 @@ import yaml
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
 
+LAST_LAUNCH = "last-launch.yaml"
+"""The trainer's own copy of the config, which marks a folder as a run."""
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_FILES = 16
@@ -35,15 +37,24 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a file or the name of a shipped config. An override is another of those, or key=value."""
+    """Reads a file or a shipped config by name, under overrides: further configs, or key=value."""
     file = _find(str(source), Path())
     values = _merge({"run_dir": f"runs/{file.stem}"}, _read_extended(file))
+    # A run's own config means the folder that it lies in, wherever that was moved or copied to.
+    own = file.with_name(LAST_LAUNCH)
+    if own.is_file() and _read_yaml(own).get("run_dir") == values["run_dir"]:
+        values["run_dir"] = str(file.parent)
     for override in overrides:
         if "=" not in override and (override.lower() in shipped_configs() or os.path.isfile(override)):
             values = _merge(values, _read_extended(_find(override, Path())))
         else:
             _apply(override, values)
     return _convert(values, Config, "")
+
+
+def parse_config(content: bytes, source: str) -> Config:
+    """Reads a config that `dump_config` wrote."""
+    return _convert(_as_mapping(content, source), Config, "")
 
 
 def _find(source: str, beside: Path) -> Path:
@@ -81,11 +92,14 @@ def _merge(base: Any, over: Any) -> Any:
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
-    require(
-        file.stat().st_size <= MAX_BYTES, f"{file} is larger than {MAX_BYTES} bytes, too large for a config."
-    )
-    values = _parse(file.read_bytes(), str(file)) or {}
-    require(isinstance(values, dict), f"{file} must hold lines of `key: value`.")
+    with file.open("rb") as stream:
+        return _as_mapping(stream.read(MAX_BYTES + 1), str(file))
+
+
+def _as_mapping(content: bytes, source: str) -> dict[str, Any]:
+    require(len(content) <= MAX_BYTES, f"{source} is larger than {MAX_BYTES} bytes, too large for a config.")
+    values = _parse(content, source) or {}
+    require(isinstance(values, dict), f"{source} must hold lines of `key: value`.")
     return values
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
-from yalm_jax.excp import CheckpointError
+from yalm_jax.excp import Chain, CheckpointError
 from yalm_jax.excp.chain.chain import KEYFRAME_EVERY
 from yalm_jax.excp.codecs import Codec, CodecName, choose_codec
 from yalm_jax.model.config import ModelConfig
@@ -108,6 +108,7 @@ class CheckpointConfig:
         )
         try:
             self.chosen_codec()
+            Chain(keyframe_every=self.keyframe_every)
         except CheckpointError as error:
             raise UserError(f"In `checkpoint`: {error}") from None
 
@@ -158,6 +159,15 @@ class GuardConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class WatchdogConfig:
+    seconds: float = 90.0
+    """The least time after which a step counts as hung; 0 turns the watchdog off."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "watchdog.", "seconds")
+
+
+@dataclasses.dataclass(frozen=True)
 class WandbConfig:
     project: str | None = None
 
@@ -166,7 +176,7 @@ class WandbConfig:
 class ThermometerConfig:
     enabled: bool = True
     stride: int = 16
-    """Activations are read at every so-manyth position of each row."""
+    """Activations are read at every Nth token of each row."""
     every: int = 20
     """Steps between the readings that are written down."""
 
@@ -217,20 +227,14 @@ class Config:
     guard: GuardConfig = GuardConfig()
     thermometers: ThermometerConfig = ThermometerConfig()
     profile: ProfileConfig = ProfileConfig()
+    watchdog: WatchdogConfig = WatchdogConfig()
     wandb: WandbConfig = WandbConfig()
 
     def __post_init__(self) -> None:
         require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")
-        require_at_least(
-            1,
-            self,
-            "",
-            "steps",
-            "stop_at",
-            "batch_size",
-            "seq_len",
-            *["micro_batch"] * (self.micro_batch != "auto"),
-        )
+        require_at_least(1, self, "", "steps", "stop_at", "batch_size", "seq_len")
+        if self.micro_batch != "auto":
+            require_at_least(1, self, "", "micro_batch")
         require(
             self.cpu_devices is None or 1 <= self.cpu_devices <= MAX_CPU_DEVICES,
             f"cpu_devices must be from 1 to {MAX_CPU_DEVICES}, not {self.cpu_devices}.",

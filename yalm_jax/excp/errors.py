@@ -33,3 +33,4 @@ class StorageError(OSError):
         super().__init__(message)
         self.transient = transient
         """Whether it may pass, as an outage does and a lack of permission or room does not."""
+        self.exit_status = 7 if transient else 1

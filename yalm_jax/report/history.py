@@ -11,7 +11,8 @@ import pyarrow.json
 from yalm_jax.config.schema import Config
 from yalm_jax.excp.tools.inventory import CheckpointSummary, take_inventory
 from yalm_jax.run.checkpoints import CHAIN
-from yalm_jax.run.folder import ABANDONED, RunFolder, parse_row, read_rows
+from yalm_jax.run.folder import ABANDONED, RunFolder
+from yalm_jax.run.logs import parse_row, read_rows
 
 COLUMNS = (
     "step",
@@ -49,21 +50,20 @@ class History:
 def read_history(address: str) -> History:
     folder = RunFolder(address)
     config = folder.read_config()
-    folder.fetch_logs()
+    folder.fetch()
     rollbacks = range(1, folder.read_ledger().rollbacks + 1)
-    left = [folder.path / ABANDONED / str(number) / folder.metrics_file.name for number in rollbacks]
-    folder.fetch(*left)
+    left = [folder.path / ABANDONED / str(number) / folder.metrics.path.name for number in rollbacks]
+    for file in left:
+        folder.fetch(file)
     return History(
         name=address,
         config=config,
-        steps=read_columns(folder.metrics_file),
+        steps=read_columns(folder.metrics.path),
         abandoned=[read_columns(file) for file in left],
-        events=[event for event, _ in read_rows(folder.events_file)],
-        readings=sample_rows(folder.thermometers_file, MAX_READINGS),
+        events=list(folder.events.rows()),
+        readings=sample_rows(folder.thermometers.path, MAX_READINGS),
         checkpoints=[
-            e
-            for e in take_inventory(str(folder.checkpoints)).checkpoints
-            if e.item == CHAIN and not e.problem
+            e for e in take_inventory(folder.checkpoints).checkpoints if e.item == CHAIN and not e.problem
         ],
     )
 

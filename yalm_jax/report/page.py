@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from yalm_jax.config.parse import dump_config
-from yalm_jax.report import charts
+from yalm_jax.report import charts, goodput
 from yalm_jax.report.history import History
 
 MAX_EVENTS = 200
@@ -37,18 +37,19 @@ def render(runs: Sequence[History]) -> str:
         _table(header, (_summary(number, run) for number, run in enumerate(runs, 1))),
         _picture(charts.loss_chart(runs), "Loss by step"),
         _picture(charts.pace_charts(runs), "Learning rate, gradient norm and throughput by step"),
+        *_wall_clock(runs),
         "<h2>Checkpoints</h2>",
         _picture(charts.checkpoint_charts(runs), "Size and fidelity of each checkpoint"),
     ]
     for run in runs:
-        of_run = html.escape(f" of {run.name}") * (len(runs) > 1)
+        of_run = html.escape(f" of {run.name}") if len(runs) > 1 else ""
         if any(len(row) > 1 for row in run.readings):
             parts.append(
                 f"<h2>Thermometers{of_run}</h2><p>Layers upward, steps across. Red is not finite.</p>"
             )
             parts.append(_picture(charts.heat_maps(run), "Each thermometer by layer and step"))
         parts.append(f"<h2>Events{of_run}</h2>")
-        events = run.events
+        events = [event for event in run.events if event.get("event") != "save"]
         if len(events) > MAX_EVENTS:
             events = [event for event in events if event.get("event") != "skip"][-MAX_EVENTS:]
             parts.append(f"<p>{len(events)} of {len(run.events):,}, without the skips.</p>")
@@ -75,13 +76,32 @@ def _summary(number: int, run: History) -> list[str]:
     ]
 
 
+def _wall_clock(runs: Sequence[History]) -> list[str]:
+    accounts = [goodput.account(run.events) for run in runs]
+    shares = [goodput.goodput(seconds) for seconds in accounts]
+    if all(share is None for share in shares):
+        return []
+    rows = [
+        [label, *(_duration(seconds[part]) for seconds in accounts)] for part, label in goodput.PARTS.items()
+    ]
+    rows.append(["Goodput", *("-" if share is None else f"{share:.1%}" for share in shares)])
+    return [
+        "<h2>Wall clock</h2><p>Goodput is the useful steps' share of the time, stops aside.</p>",
+        _table(["", *(f"Run {number}" for number in range(1, len(runs) + 1))], rows),
+    ]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} h" if seconds >= 7200 else f"{seconds:,.1f} s"
+
+
 def _event(event: dict[str, Any]) -> list[str]:
     def brief(value: Any) -> str:
         if isinstance(value, dict):
             return "(" + ", ".join(f"{key} {brief(inner)}" for key, inner in value.items()) + ")"
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    rest = {key: value for key, value in event.items() if key not in ("step", "event", "time")}
+    rest = {key: value for key, value in event.items() if key not in ("step", "event", "time", "seconds")}
     return [str(event["step"]), str(event.get("event")), str(event.get("time", "")), brief(rest)[1:-1]]
 
 

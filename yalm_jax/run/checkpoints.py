@@ -1,19 +1,67 @@
-"""Reads a run's checkpoints."""
+"""A run's two tiers of checkpoint.
 
-from typing import Any
+Each step has the item `default`, its link in the ExCP chain, and the newest also have the lossless item
+`exact`. They commit one after the other, so for a while, or after a failure, a step has only one.
+"""
 
-import orbax.checkpoint as ocp
+import logging
 
-from yalm_jax import excp
-from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.format.steps import Step
+from yalm_jax.excp.chain.retention import needs_of
+from yalm_jax.excp.errors import DamagedError
+from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    Step,
+    copy_step,
+    is_temporary,
+    list_directories,
+    move_step,
+    remove_item,
+)
 
 CHAIN, EXACT = "default", "exact"
 
+log = logging.getLogger(__name__)
 
-def restore_item(step: Step, item: str, target: Any) -> tuple[Any, str]:
-    """The state, and its kind: exact, key or delta."""
-    directory = f"{step.directory}/{item}"
-    with ocp.Checkpointer(excp.Handler()) as checkpointer:
-        state = checkpointer.restore(directory, args=excp.Restore(target))
-    return state, Checkpoint(directory).manifest.kind
+
+def tiers(step: Step) -> list[str]:
+    """The items that a step has, the exact one first."""
+    return [item for item in (EXACT, CHAIN) if step.has(item)]
+
+
+def is_step(directory: Step) -> bool:
+    """Whether a save got as far as a manifest, which the trainer writes once all else is stored."""
+    return directory.is_committed() or bool(tiers(directory))
+
+
+def clear_unfinished(checkpoints: str) -> None:
+    """Removes what interrupted saves and deletions left, none of which has a manifest in its place."""
+    for directory in list_directories(checkpoints):
+        is_ours = directory.name.isdecimal()
+        if is_temporary(directory.name) or (is_ours and not is_step(directory)):
+            storage.remove_tree(directory.directory)
+        elif is_ours:
+            for item in {CHAIN, EXACT}.intersection(directory.all_items()).difference(tiers(directory)):
+                remove_item(directory, item)
+            if not directory.is_committed():
+                storage.write(f"{directory.directory}/{COMMIT_MARKER}", b"")
+
+
+def copy_ancestors(steps: dict[int, Step], numbers: list[int], folder: str) -> None:
+    """Copies the other steps that these are decoded from. With hard links there are none."""
+    needed: set[int] = set()
+    for number in numbers:
+        try:
+            needed |= needs_of(steps[number])
+        except DamagedError as error:
+            log.warning("The ancestors of step %d are unknown: %s", number, error)
+    for number in sorted(needed.intersection(steps).difference(numbers)):
+        copy_step(steps[number], folder, without=EXACT)
+
+
+def set_aside(steps: dict[int, Step], after: int, folder: str) -> None:
+    """Moves the steps after one into another folder, where they restore as before."""
+    later = [number for number in steps if number > after]
+    copy_ancestors(steps, later, folder)
+    for number in reversed(later):  # newest first, so that none that stays behind has lost an ancestor
+        move_step(steps[number], folder)

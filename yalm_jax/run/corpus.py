@@ -34,9 +34,9 @@ def with_absolute_paths(config: Config) -> Config:
     sources = tuple(dataclasses.replace(one, path=resolve(one.path), name=one.label) for one in data.sources)
     is_file = data.tokenizer and folder_at(data.tokenizer).exists()
     tokenizer = resolve(data.tokenizer) if is_file else data.tokenizer
-    return dataclasses.replace(
-        config, data=dataclasses.replace(data, path=resolve(data.path), sources=sources, tokenizer=tokenizer)
-    )
+    data = dataclasses.replace(data, path=resolve(data.path), sources=sources, tokenizer=tokenizer)
+    init = dataclasses.replace(config.init, path=resolve(config.init.path))
+    return dataclasses.replace(config, data=data, init=init)
 
 
 def find_corpus(data: DataConfig) -> Corpus | None:

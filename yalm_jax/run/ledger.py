@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from yalm_jax.config.curriculum import Shape
@@ -23,16 +22,17 @@ class Ledger:
     lr_factor: float = 1.0
     rollbacks: int = 0
     tries: int = 0
-    """Rollbacks from the present trouble."""
+    """Consecutive rollbacks."""
     trouble_step: int = 0
     target: int = 0
-    """The step of the last rollback."""
+    """The step that the run last set out from: that of a rollback, a fork or a change of settings."""
     pending: bool = False
     """Whether later steps may still lie in the folder."""
     decision: dict[str, Any] | None = None
-    """The guard's evidence and its `skip_until`, until the rollback has restored a step."""
+    """The pending rollback's cause and `skip_until`, until they are in events.jsonl."""
 
     def skip(self, start: int, stop: int) -> None:
+        """Adds a range of positions, merging it with those that it touches."""
         touching = [(a, b) for a, b in self.skips if a <= stop and start <= b]
         merged = min([start, *(a for a, _ in touching)]), max([stop, *(b for _, b in touching)])
         self.skips = sorted([merged, *(skip for skip in self.skips if skip not in touching)])
@@ -62,14 +62,12 @@ class Ledger:
         return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
 
 
-def read_ledger(file: Path) -> Ledger:
-    if not file.exists():
-        return Ledger()
+def parse_ledger(content: bytes, file: str) -> Ledger:
     damaged = UserError(f"{file} is damaged. Mend it from the rollback events in events.jsonl.")
-    if file.stat().st_size > MAX_BYTES:
+    if len(content) > MAX_BYTES:
         raise damaged
     try:
-        values = json.loads(file.read_bytes())
+        values = json.loads(content)
         version = values["version"]
         stored = Ledger(**values) if version == FORMAT_VERSION else Ledger()
         ledger = dataclasses.replace(stored, skips=[])

@@ -84,7 +84,7 @@ class ModelSource:
         self.data_path = (
             None if run.data.sources else run.data.path or str(folder.path / run.data.stdlib_folder)
         )
-        tokenizer, ledger = find_tokenizer(folder.path), folder.read_ledger()
+        tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
         self._steps = {
             n: step for n, step in folder.steps().items() if not ledger.pending or n <= ledger.target

@@ -3,11 +3,13 @@
 import dataclasses
 import logging
 
-from yalm_jax.config.schema import Config
+from yalm_jax.config.schema import Config, InitConfig
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.config import SHAPE_KEYS
-from yalm_jax.run.folder import RunFolder
+from yalm_jax.parallel.peers import peers
+from yalm_jax.run.compatibility import is_same_start
+from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.train.step.programs import State, TrainingPrograms
 
@@ -15,13 +17,14 @@ log = logging.getLogger(__name__)
 
 
 def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer | None) -> Config:
-    """Settles `init.step`, since its run may go on. A run with a checkpoint does not open its source."""
+    """Checks `init.path` and fixes `init.step`, as that run may go on. Only a new run opens its source."""
     init = config.init
     if init.path is None:
         return config
-    if init.step is None and folder.config_file.exists() and folder.read_config().init.path == init.path:
-        config = dataclasses.replace(config, init=(init := folder.read_config().init))
-    if folder.steps():
+    recorded = folder.read_config().init if folder.has(CONFIG) else InitConfig()
+    if init.step is None and is_same_start(recorded.path, init.path):
+        config = dataclasses.replace(config, init=(init := dataclasses.replace(init, step=recorded.step)))
+    if peers.on_first(lambda: bool(folder.steps())):
         return config
     source = ModelSource(str(init.path))
     sizes = {key: getattr(source.config, key) for key in SHAPE_KEYS}
@@ -39,7 +42,7 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
 
 
 def first_state(programs: TrainingPrograms) -> State:
-    """The moments and the schedule always start anew."""
+    """The state at step 0, from the seed or from `init.path`. The moments and the schedule start anew."""
     init = programs.config.init
     if init.path is None:
         return programs.initial_state()

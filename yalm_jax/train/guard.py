@@ -1,16 +1,19 @@
-"""Tells a lone spike from a divergence. Its verdicts follow from the steps' results alone, which are the
-same on every process, and from a memory that each checkpoint holds.
+"""Tells a lone spike from a divergence.
+
+Its verdicts follow from the steps' results, which are the same on every process, and from a memory that each
+checkpoint holds.
 """
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT
+from yalm_jax.run.logs import Row
 
 WATCHED = {ATTENTION_LOGIT: 10.0, "attention_rms": 1.0, "ffn_rms": 1.0, "stream_rms": 1.0, OUTPUT_LOGIT: 10.0}
 """In the order of the forward pass, each with the size below which its growth is of no interest."""
@@ -22,15 +25,15 @@ SETTLING_STEPS = 20
 SETTLING_MARGINS = 2
 """How far the best level may rise meanwhile. Trouble that begins then must not become the new normal."""
 SPIKE_NOISES, RISE_NOISES, MIN_RISE = 6, 2.5, 0.1
-FIRST_LOSS_SCALE, MAX_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2.0**30, 200
+HORIZON = 200
+"""A sign of trouble that has lasted this many steps with no alarm is taken for the run's new normal."""
 
 
 class Limits(NamedTuple):
-    """A step whose loss lies outside the first two is skipped."""
+    """A step whose loss lies outside these is skipped."""
 
     min_loss: float
     max_loss: float
-    loss_scale: float
 
 
 @dataclasses.dataclass
@@ -58,7 +61,10 @@ class Alarm:
 
 @dataclasses.dataclass
 class Memory:
-    """Each `since` is the step at which something began, or 0."""
+    """What the guard knows. The fields' names are paths in checkpoints.
+
+    Each `since` is the step at which something began, or 0.
+    """
 
     baselines: np.ndarray
     """The running mean of each watched thermometer's logarithm, [layers, thermometers]."""
@@ -67,7 +73,7 @@ class Memory:
     batch_size: int = 0
     seq_len: int = 0
     setting: int = 0
-    """A hash of the keys that move the loss."""
+    """The `loss_setting` under which it was learnt."""
     settling: int = 0
     ceiling: float = 0.0
     """On `best` while it settles, or 0 for none."""
@@ -81,10 +87,8 @@ class Memory:
     strikes_since: int = 0
     rising_since: int = 0
     runaway_steps: int = 0
-    loss_scale: float = FIRST_LOSS_SCALE
-    scaled_since: int = 0
     earlier_level: float = 0.0
-    earlier_limits: np.ndarray = dataclasses.field(default_factory=lambda: np.array([0, 0, FIRST_LOSS_SCALE]))
+    earlier_limits: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
 
     @classmethod
     def new(cls, layers: int) -> "Memory":
@@ -97,7 +101,7 @@ class Guard:
         self._worse_than_guessing = 1.25 * math.log(vocab_size)
 
     def settle(self, bounded: bool = True) -> None:
-        """The loss is about to move for a known reason, and unless `bounded` by any amount."""
+        """Learns the loss's level anew, as it may now move for a known reason: freely unless `bounded`."""
         memory = self.memory
         if not bounded:
             memory.ceiling = 0.0
@@ -112,36 +116,31 @@ class Guard:
         self.memory.setting = setting
 
     def limits(self, step: int, shape: Shape) -> Limits:
-        """From the steps up to two before, since the last one is usually still running."""
+        """A step's limits, from the steps up to two before it, as the last one is usually still running."""
         memory = self.memory
         limits, level = self._limits(), memory.level
         if memory.step == step - 1:
             limits, level = Limits(*memory.earlier_limits), memory.earlier_level
         if memory.settling or shape != (memory.batch_size, memory.seq_len):
-            return self._wide(level, limits.loss_scale)
+            return self._wide(level)
         return limits
 
-    def observe(self, row: dict[str, Any]) -> Alarm | None:
-        """Takes each step's results in turn."""
+    def observe(self, row: Row, is_excused: bool = False) -> Alarm | None:
+        """Takes each step's results in turn. One that `is_excused` was skipped for a harmless reason."""
         memory, step = self.memory, row["step"]
-        memory.earlier_limits, memory.earlier_level, memory.step = (
-            np.array(self._limits()),
-            memory.level,
-            step,
-        )
+        memory.earlier_limits, memory.earlier_level = np.array(self._limits()), memory.level
+        memory.step = step
         if (row["batch_size"], row["seq_len"]) != (memory.batch_size, memory.seq_len):
             memory.batch_size, memory.seq_len = row["batch_size"], row["seq_len"]
             self.settle()
-        if "loss_scale" in row and self._rescale(row, row["loss_scale"]):
-            return None
-        if not self._config.enabled:
+        if is_excused or not self._config.enabled:
             return None
         growth = self._follow_thermometers(row)
         if row["skipped"]:
             memory.strikes, memory.strikes_since = memory.strikes + 1, memory.strikes_since or step
         else:
             memory.strikes = max(0, memory.strikes - 1)
-            memory.strikes_since *= memory.strikes > 0
+            memory.strikes_since = memory.strikes_since if memory.strikes else 0
             memory.sound_position = row["position"]
             self._follow_loss(row["loss"], step)
         return self._alarm(row, growth)
@@ -151,33 +150,21 @@ class Guard:
         """The last step that was followed by enough calm ones."""
         return (self._onset() or self.memory.step + 1) - 1 - self._config.patience
 
-    def _wide(self, level: float, loss_scale: float) -> Limits:
+    def _wide(self, level: float) -> Limits:
         # Wide layers start with logits that are far from uniform, so the first losses pass in any case.
-        return Limits(
-            -math.inf, max(self._worse_than_guessing, 1.1 * level) if level else math.inf, loss_scale
-        )
+        return Limits(-math.inf, max(self._worse_than_guessing, 1.1 * level) if level else math.inf)
 
     def _limits(self) -> Limits:
         memory = self.memory
         if memory.settling:
-            return self._wide(memory.level, memory.loss_scale)
+            return self._wide(memory.level)
         spike = max(SPIKE_NOISES * memory.noise, self._margin())
         # Text that repeats itself shows as a collapse, and would spoil the weights as noise does.
         collapse = max(spike, memory.last_loss / 2, 1)
-        return Limits(memory.last_loss - collapse, memory.level + spike, memory.loss_scale)
+        return Limits(memory.last_loss - collapse, memory.level + spike)
 
     def _margin(self) -> float:
         return max(self._config.rise * self.memory.best, RISE_NOISES * self.memory.noise, MIN_RISE)
-
-    def _rescale(self, row: dict[str, Any], used: float) -> bool:
-        """Whether the step only overflowed fp16 on its way back, which a lower scale will mend."""
-        memory = self.memory
-        overflowed = math.isfinite(row["loss"]) and not math.isfinite(row["grad_norm"]) and used > 1
-        if overflowed:
-            memory.loss_scale, memory.scaled_since = max(1.0, used / 4), row["step"]
-        elif row["step"] - memory.scaled_since >= STEPS_TO_DOUBLE:
-            memory.loss_scale, memory.scaled_since = min(2 * memory.loss_scale, MAX_LOSS_SCALE), row["step"]
-        return overflowed
 
     def _follow_loss(self, loss: float, step: int) -> None:
         memory = self.memory
@@ -190,13 +177,17 @@ class Guard:
         memory.best = min(memory.level, (memory.ceiling or math.inf) if memory.settling else memory.best)
         memory.last_loss, memory.settling = loss, max(0, memory.settling - 1)
         rising = memory.level > memory.best + self._margin() / 3
-        memory.rising_since = (memory.rising_since or step) * rising
+        memory.rising_since = (memory.rising_since or step) if rising else 0
 
-    def _follow_thermometers(self, row: dict[str, Any]) -> np.ndarray:
+    def _follow_thermometers(self, row: Row) -> np.ndarray:
         """How far each stands above its baseline, as a logarithm. What is not finite is infinitely far."""
         memory, readings = self.memory, row.get("thermometers")
         if readings is None:
-            memory.has_baselines, memory.runaway_steps, memory.moved_since = 0, 0, 0 * memory.moved_since
+            memory.has_baselines, memory.runaway_steps, memory.moved_since = (
+                0,
+                0,
+                np.zeros_like(memory.moved_since),
+            )
             return np.zeros_like(memory.baselines)
         sizes = np.ones_like(memory.baselines)
         for column, (name, floor) in enumerate(WATCHED.items()):
@@ -206,20 +197,23 @@ class Guard:
         if not memory.has_baselines and not row["skipped"]:
             memory.baselines, memory.has_baselines = logarithms, 1
         growth = logarithms - memory.baselines
-        memory.moved_since = np.where(memory.moved_since, memory.moved_since, row["step"]) * (growth > MOVED)
+        memory.moved_since = np.where(
+            growth > MOVED, np.where(memory.moved_since, memory.moved_since, row["step"]), 0
+        )
         ran_away = growth.max() > RAN_AWAY or readings[ATTENTION_LOGIT].max() > MAX_ATTENTION_LOGIT
-        memory.runaway_steps = (memory.runaway_steps + 1) * bool(ran_away)
+        memory.runaway_steps = memory.runaway_steps + 1 if ran_away else 0
         if not row["skipped"]:
             memory.baselines = memory.baselines + BASELINE_RATE * np.nan_to_num(growth, posinf=0)
         return growth
 
     def _onset(self) -> int:
+        """The step of the first sign of the present trouble, or 0 if there is none."""
         memory = self.memory
-        runaway = (memory.step + 1 - memory.runaway_steps) * (memory.runaway_steps > 0)
+        runaway = memory.step + 1 - memory.runaway_steps if memory.runaway_steps else 0
         starts = memory.strikes_since, memory.rising_since, runaway, *memory.moved_since.ravel()
-        return int(min((start for start in starts if start), default=0))
+        return int(min((start for start in starts if start > max(0, memory.step - HORIZON)), default=0))
 
-    def _alarm(self, row: dict[str, Any], growth: np.ndarray) -> Alarm | None:
+    def _alarm(self, row: Row, growth: np.ndarray) -> Alarm | None:
         memory, patience = self.memory, self._config.patience
         if memory.strikes >= patience:
             cause = "spikes" if math.isfinite(row["loss"] + row["grad_norm"]) else "not_finite"
@@ -229,6 +223,7 @@ class Guard:
             cause = "rise"
         else:
             return None
+        onset = self._onset() or memory.step - HORIZON  # a slow drift has no beginning within it
         evidence = {
             "loss": row["loss"],
             "grad_norm": row["grad_norm"],
@@ -237,7 +232,7 @@ class Guard:
         }
         if not memory.moved_since.any() and cause != "runaway":
             first = "grad_norm" if math.isfinite(row["loss"]) and cause == "not_finite" else "loss"
-            return Alarm(cause, row["step"], row["position"], self._onset(), first, None, evidence)
+            return Alarm(cause, row["step"], row["position"], onset, first, None, evidence)
         # Of those that moved in the same step, the first in the forward pass is the source.
         order = (
             np.where(memory.moved_since, memory.moved_since, np.inf)
@@ -252,7 +247,7 @@ class Guard:
             cause,
             row["step"],
             row["position"],
-            self._onset(),
+            onset,
             name,
             None if name == OUTPUT_LOGIT else layer,
             evidence,

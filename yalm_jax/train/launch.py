@@ -1,71 +1,86 @@
-"""Checks a configuration against its devices, its data and its folder, and opens the run."""
+"""Training from Python. `yalm train` takes the same path."""
 
 import contextlib
-import functools
+import dataclasses
 import logging
+import os
+import time
 from collections.abc import Iterator
 
 import jax
 
-from yalm_jax import excp
+from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
-from yalm_jax.data.corpus import Corpus
-from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
-from yalm_jax.excp.arrays import collectives
-from yalm_jax.parallel.mesh import build_mesh, split_cpu
-from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths, with_vocabulary
-from yalm_jax.run.folder import RunFolder
-from yalm_jax.train.fine_tuning import with_checked_start
-from yalm_jax.train.loop import Run
-from yalm_jax.train.monitor.wandb import require_wandb
-from yalm_jax.train.step.memory import fit_micro_batch
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.parallel import cluster
+from yalm_jax.parallel.compiler import use_compilation_cache
+from yalm_jax.parallel.hardware import GPU_MEMORY_SHARE
+from yalm_jax.parallel.mesh import split_cpu
+from yalm_jax.train.loop import OnStep, Trainer
+from yalm_jax.train.setup import set_up
 
-log = logging.getLogger(__name__)
+
+@dataclasses.dataclass(frozen=True)
+class FitResult:
+    run_dir: str
+    """The run's folder, as `load`, `evaluate` and `export` take it."""
+    step: int
+    """The step that was saved last."""
+    signal: int | None
+    """The number of the signal that stopped training before its last step, if one did."""
+
+
+def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None = None) -> FitResult:
+    """Trains a model, as `yalm train` does. The same call resumes it.
+
+    Under srun or mpirun it joins the job, unless the caller has already called `jax.distributed.initialize`.
+    Progress goes to the logger `yalm_jax`.
+
+    Args:
+      config: a YAML file, or the name of a shipped config.
+      *overrides: settings such as "optimizer.lr=1e-3", or further configs.
+      on_step: is called on every process with each step's row of metrics.jsonl, and its `thermometers`.
+        After a rollback, steps come again.
+
+    Returns:
+      Where the run is, and how far it came.
+
+    Raises:
+      ValueError: for a bad config, a run that has diverged for good, or saves that fail.
+      OSError: for storage that fails.
+
+    Example:
+      >>> losses = []
+      >>> result = yalm_jax.fit("tiny", "steps=20", on_step=lambda row: losses.append(row["loss"]))
+      >>> model = yalm_jax.load(result.run_dir)
+    """
+    started, loaded = time.monotonic(), load_config(os.fspath(config), overrides)
+    join_job(loaded, cluster.Flags())
+    with open_run(loaded, started) as trainer:
+        trainer.train(on_step)
+    return result_of(trainer)
+
+
+def join_job(config: Config, flags: cluster.Flags) -> None:
+    """Prepares JAX for training, before its first use. Only process 0 goes on logging progress."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU unused
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+    split_cpu(config.cpu_devices)
+    if not jax.distributed.is_initialized():
+        cluster.join(flags)
+    if jax.process_index():
+        logging.getLogger("yalm_jax").setLevel(logging.ERROR)
+    use_compilation_cache()
 
 
 @contextlib.contextmanager
-def open_run(config: Config) -> Iterator[Run]:
-    """Every refusal of the configuration comes before anything is compiled or written."""
-    require_wandb(config)
-    corpus = find_corpus(config.data)
-    config = with_vocabulary(with_absolute_paths(config), corpus)
-    split_cpu(config.cpu_devices)
-    mesh = build_mesh(config.mesh)
-    folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
-    tokenizer = corpus.tokenizer if corpus else None if config.data.stdlib_vocab else ByteTokenizer()
-    config = with_checked_start(config, folder, tokenizer)
-    build = functools.partial(
-        TrainingPrograms, mesh=mesh, end_of_document=tokenizer.eos if tokenizer else TRAINED_EOS
+def open_run(config: Config, started: float | None = None) -> Iterator[Trainer]:
+    """A trainer that holds its run's folder, and has resumed from it."""
+    with set_up(config, started) as setup:
+        yield Trainer(setup)
+
+
+def result_of(trainer: Trainer) -> FitResult:
+    step = trainer.state.progress.step
+    return FitResult(
+        trainer.folder.address, step, trainer.stop.agreed if step < trainer.config.last_step else None
     )
-    programs = build(config)
-    folder.require_compatible(config, tokenizer)
-    with excp.lock(folder.checkpoints):
-        changed = folder.require_compatible(config, tokenizer)  # another launch may have come between
-        if folder.is_writer:
-            folder.fetch_logs()
-            corpus = corpus or stdlib_corpus(config.data, folder.path)
-        collectives.anywhere(False)  # the others find it made
-        corpus = corpus or stdlib_corpus(config.data, folder.path)
-        if config.micro_batch == "auto":
-            programs = fit_micro_batch(programs, build)
-        axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-        log.info("Model: %s parameters in %s.", f"{programs.model.count_parameters():,}", config.precision)
-        log.info("Devices: %d x %s (%s).", mesh.size, mesh.devices.flat[0].device_kind, axes)
-        for warning in programs.layout.unused_axis_warnings():
-            log.warning(warning)
-        if programs.config.model.scan and not config.model.scan:
-            log.info("Layers are scanned despite model.scan=false, so that only one is gathered at a time.")
-        log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(programs.kernels.values())))
-        _describe_data(corpus, config)
-        yield Run(config, programs, folder, corpus, changed)
-
-
-def _describe_data(corpus: Corpus, config: Config) -> None:
-    planned = sum(shape.tokens * count for shape, count in config.stages().stretches(1, config.steps))
-    for source, share in zip(corpus.sources, corpus.mixture.shares, strict=True):
-        tokens = source.store.summaries["train"].tokens
-        log.info(
-            "Data: %s has %s training tokens, and gives %.4g%% of the run in %.3g epochs.",
-            *(source.name, f"{tokens:,}", 100 * share, share * planned / tokens),
-        )

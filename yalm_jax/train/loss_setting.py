@@ -3,8 +3,10 @@
 import json
 import zlib
 
+from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
+from yalm_jax.run.folder import RunFolder
 
 
 def loss_setting(config: Config, corpus: Corpus) -> int:
@@ -20,8 +22,9 @@ def loss_setting(config: Config, corpus: Corpus) -> int:
     return zlib.crc32(json.dumps(values).encode())
 
 
-def first_release_setting(before: Config, now: Config) -> int | None:
-    """What the first release stored for the launch `before`, or None if the loss may differ `now`."""
+def first_release_setting(folder: RunFolder, now: Config) -> int | None:
+    """What the first release stored for the folder's last launch, or None if the loss may differ `now`."""
+    before = folder.read_config() if folder.has(LAST_LAUNCH) else now
     was, is_now = ((config.data, config.model.dropout, config.guard.enabled) for config in (before, now))
     if was != is_now:
         return None

@@ -1,222 +1,158 @@
-"""A run's two tiers of checkpoint, under one stock Orbax manager.
+"""Saves a run's steps in both tiers, and gives up old exact copies."""
 
-Every step has the item `default`, its link in the ExCP chain. The newest steps also have the lossless
-item `exact`. Both commit together, so a crash cannot leave one tier ahead of the other.
-"""
-
+import bisect
 import contextlib
 import logging
-import secrets
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
-
-import jax
-import orbax.checkpoint as ocp
-from orbax.checkpoint.path import atomicity
 
 from yalm_jax import excp
 from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.errors import UserError
-from yalm_jax.excp.arrays import collectives
-from yalm_jax.excp.errors import DamagedError, PeerError
-from yalm_jax.excp.format.steps import COMMIT_MARKER, Step, list_steps
-from yalm_jax.excp.format.storage import sync_directory
-from yalm_jax.paths import folder_at, move_tree, remove_tree
-from yalm_jax.run.checkpoints import CHAIN, EXACT, restore_item
+from yalm_jax.excp.chain.chain import encode_item
+from yalm_jax.excp.format.steps import Step, remove_item
+from yalm_jax.excp.format.writer import PendingItem
+from yalm_jax.parallel.peers import peers
+from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.folder import RunFolder
+from yalm_jax.train.commit import Committer
+from yalm_jax.train.watchdog import Watchdog
 
-BACKGROUND_ROOM = 2
-"""The free memory, over the state's size, for a copy of it beside the encoder's reference and the probe."""
+MAX_FAILED_SAVES = 3
+"""In a row, each with no tier committed."""
 
 log = logging.getLogger(__name__)
 
 
-def restore_newest(folder: RunFolder, config: CheckpointConfig, target: Any) -> tuple[Any, str] | None:
-    """The newest state that restores, or None in a new run. Damaged later steps are moved aside."""
-    steps = folder.steps()
-    problems: list[tuple[int, str]] = []
-    for number, step in reversed(steps.items()):
-        for item in (EXACT, CHAIN) if config.exact else (CHAIN, EXACT):
-            if item == EXACT and not step.has(item):
-                continue
-            try:
-                restored = restore_item(step, item, target)
-            except (DamagedError, PeerError, FileNotFoundError) as error:
-                log.warning("Step %d cannot be restored from its item `%s`: %s", number, item, error)
-                problems.append((number, str(error)))
-                continue
-            for damaged, problem in problems:
-                folder.record_event("damaged_checkpoint", step=damaged, problem=problem)
-            for later in reversed(steps):
-                if later > number and folder.is_writer:
-                    shelter = folder.root / "damaged" / f"{later}-{secrets.token_hex(4)}"
-                    set_aside(steps[later], folder, shelter)
-                    log.warning("Moved step %d to %s.", later, shelter)
-            return restored
-    if problems:
-        raise UserError(
-            f"No checkpoint of {folder.address} restores. {problems[0][1]} "
-            f"Put the damaged files back, or move {folder.checkpoints} away to start again."
-        )
-    return None
-
-
-def set_aside(step: Step, folder: RunFolder, shelter: Path) -> None:
-    if folder.is_remote:  # so that it stops being a step at once
-        (folder_at(step.directory) / COMMIT_MARKER).unlink(missing_ok=True)
-    move_tree(folder_at(step.directory), shelter)
-
-
-def drop_exact(step: Step, folder: RunFolder) -> None:
-    exact, trash = folder_at(step.directory) / EXACT, folder.checkpoints / ".trash"
-    if not folder.is_remote:
-        remove_tree(trash)
-        exact = exact.rename(trash)  # gone at once, even if the deletion is interrupted
-    remove_tree(exact)
+class SavesFailingError(UserError):
+    exit_status = 6
 
 
 class Saver:
-    """Saves in the background. A save that fails is reported at once, and training goes on."""
+    """Encodes on the calling thread, and writes and commits on another. Every process makes the same calls.
 
-    def __init__(self, folder: RunFolder, config: CheckpointConfig, chain: excp.Chain) -> None:
-        self._folder, self._config, self._chain = folder, config, chain
-        self._manager: ocp.CheckpointManager | None = None
-        self._watcher = ThreadPoolExecutor(1, "checkpoints")
-        self._pending: Future[None] | None = None
-        self._failure: str | None = None
-        self._encodes_apart: bool | None = None
-        self._newest = max(folder.steps(), default=0)
-        self._healthy_until = 0
+    The exact tier is on its way to storage before the codec starts, and neither's failure touches the other.
+    A failure is reported at once, and training goes on.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        committer: Committer,
+        config: CheckpointConfig,
+        chain: excp.Chain,
+        watchdog: Watchdog,
+        saved: dict[int, list[str]],
+    ) -> None:
+        """`saved` has the items of each step that the folder holds."""
+        self._folder, self._committer, self._config, self._watchdog = folder, committer, config, watchdog
+        self._chains = {EXACT: excp.Chain("lossless"), CHAIN: chain}
+        self._resumes_from = EXACT if config.exact and config.chosen_codec().is_lossy else CHAIN
+        self._saved = {step: set(items) for step, items in saved.items()}
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._pending: list[Future[None]] = []
+        self._steps, self._healthy_until = sorted(saved), 0
+        self._failed_saves, self._failure = 0, ""
 
     def save(self, step: int, state: Any) -> None:
-        self._wait()
-        self._newest = step
-        if self._encodes_apart is None:
-            self._encodes_apart = _can_encode_apart(state)
-        if self._encodes_apart:
-            copy = jax.tree.map(lambda leaf: leaf.copy() if hasattr(leaf, "copy") else leaf, state)
-            self._pending = self._watcher.submit(lambda: self._finish(step, self._start(step, copy)))
-        else:
-            self._pending = self._watcher.submit(self._finish, step, self._start(step, state))
+        """Saves the tiers that the step does not have yet. The state may be donated afterwards."""
+        self.wait()
+        has = set(self._saved.get(step, ()))
+        self._steps.append(step)
+        self._failure = ""
+        self._submit(self._folder.publish)  # a checkpoint's rows must be stored before it is
+        if self._resumes_from == EXACT and EXACT not in has:
+            self._start(step, EXACT, state)
+        is_encoded = CHAIN in has or self._start(step, CHAIN, state)
+        if not is_encoded and self._resumes_from == CHAIN and EXACT not in has:
+            self._start(step, EXACT, state)
+        self._submit(lambda: self._conclude(step))
+        if self._failed_saves == MAX_FAILED_SAVES - 1:
+            self.wait()  # rather than train through another interval first
 
-    def mark_healthy(self, healthy_until: int) -> None:
-        """The newest step up to this one keeps its exact copy, until a later one is vouched for."""
-        newly = self._healthy_until < self._newest <= healthy_until
-        self._healthy_until = max(self._healthy_until, healthy_until)
-        if newly:
-            self._watcher.submit(self._drop_old_exact)
+    def mark_healthy(self, until: int) -> None:
+        """Says that the steps up to this one are sound, so that older exact copies may go."""
+        before, self._healthy_until = self._healthy_until, max(self._healthy_until, until)
+        if bisect.bisect(self._steps, before) < bisect.bisect(self._steps, until):
+            self._submit(self._drop_old_exact)
+
+    def wait(self) -> None:
+        """Waits for the saves so far, and stops the run if they keep failing."""
+        while self._pending:
+            self._pending.pop(0).result()
+        if self._failed_saves >= MAX_FAILED_SAVES:
+            with peers.together():
+                raise SavesFailingError(
+                    f"The run stops, because {MAX_FAILED_SAVES} saves in a row have failed. {self._failure} "
+                    "Mend the cause and run the same command to resume."
+                )
+
+    def finish(self, step: int, state: Any) -> None:
+        """Waits for the last save. No later one can make up for it, so it is tried twice if need be."""
+
+        def is_resumable() -> bool:
+            self.wait()
+            return bool(self._saved.get(step, set()) & {self._resumes_from, EXACT})
+
+        if not is_resumable():
+            self.save(step, state)
+        if not is_resumable():
+            with peers.together():
+                raise UserError(f"{self._failure} Mend the cause and run the same command to resume.")
 
     def close(self) -> None:
-        """Waits for the last save."""
-        self._wait()
-        self._watcher.shutdown()
-        if self._manager:
-            self._manager.close()
+        self._thread.shutdown()
 
-    def require_saved(self) -> None:
-        if self._failure:
-            raise UserError(f"{self._failure} Mend the cause and run the same command to resume.")
-
-    def _start(self, step: int, state: Any) -> ocp.CheckpointManager | None:
-        """The half that encodes, and that all processes must run from their training thread."""
-        items = {CHAIN: excp.Save(state, self._chain)}
-        if self._config.exact and self._config.chosen_codec().is_lossy:
-            items[EXACT] = excp.Save(state, excp.Chain("lossless"))
+    def _start(self, step: int, item: str, state: Any) -> bool:
+        """Encodes an item and queues its commit. Returns whether it could be encoded."""
+        pending: PendingItem | Exception
         try:
-            if collectives.anywhere(self._manager is None):
-                self._manager = self._open_manager()
-            assert self._manager
-            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
-        except excp.CheckpointError:
-            raise
-        except (OSError, ValueError) as error:  # Orbax passes on a failure to make directories as either
-            self._report(step, error)
-        return self._manager
+            with self._watchdog.watching("Encoding a checkpoint", item):
+                pending = encode_item(self._chains[item], state, self._committer.staging(step, item))
+        except Exception as error:  # whatever is wrong with a codec, the other tier and training go on
+            pending = error
+        self._submit(lambda: self._commit(step, item, pending))
+        return isinstance(pending, PendingItem)
 
-    def _open_manager(self) -> ocp.CheckpointManager:
-        if self._folder.is_remote:
-            failure = None
-            try:
-                self._remove_unfinished()
-            except OSError as error:
-                failure = error
-            if collectives.anywhere(failure is not None):  # nobody lists the steps before that is done
-                raise failure or OSError("process 0 cannot clear unfinished steps")
-        options = ocp.CheckpointManagerOptions(
-            cleanup_tmp_directories=not self._folder.is_remote,
-            lightweight_initialize=True,
-            preservation_policy=(policy := excp.KeepAncestors(self._chain)),
-            temporary_path_class=atomicity.CommitFileTemporaryPath if self._folder.is_remote else None,
-        )
-        # Or every launch in a bucket would begin with a keyframe.
-        policy._protect(str(self._folder.checkpoints))
-        return ocp.CheckpointManager(self._folder.checkpoints, options=options)
+    def _submit(self, work: Callable[[], None]) -> None:
+        def watched() -> None:
+            with self._watchdog.watching("Writing a checkpoint"):
+                work()
 
-    def _wait(self) -> None:
-        if self._pending:
-            self._pending.result()
+        self._pending.append(self._thread.submit(watched))
 
-    def _finish(self, step: int, manager: ocp.CheckpointManager | None) -> None:
-        if manager is None:
-            return
+    def _commit(self, step: int, item: str, pending: PendingItem | Exception) -> None:
         try:
-            self._folder.publish()
-        except OSError as error:
-            log.warning("The logs could not be sent to %s: %s", self._folder.address, error)
-        try:
-            manager.wait_until_finished()
+            self._committer.commit(step, item, pending, is_new_step=step not in self._saved)
         except Exception as error:
-            self._report(step, error)
-            return
-        self._failure = None
+            tier = "exact" if item == EXACT else "compressed"
+            problem = str(error).rstrip(".") or type(error).__name__
+            self._failure = self._failure or f"Step {step} was not saved: {problem}."
+            log.error("Step %d was not saved: %s (its %s tier).", step, problem, tier)
+            self._folder.record_event("save_failed", step=step, item=item, problem=problem)
+            if self._folder.is_writer:
+                with contextlib.suppress(OSError):  # the next launch clears it
+                    self._committer.discard(step, item, is_new_step=step not in self._saved)
+        else:
+            self._saved.setdefault(step, set()).add(item)
+
+    def _conclude(self, step: int) -> None:
+        self._failed_saves = 0 if step in self._saved else self._failed_saves + 1
         self._drop_old_exact()
 
     def _drop_old_exact(self) -> None:
-        if not self._folder.is_writer:
-            return
-        try:
-            holders = {number: step for number, step in self._folder.steps().items() if step.has(EXACT)}
-            if holders and not self._folder.is_remote:
-                # Orbax does not sync its commit, and the older exact state must outlive a power cut.
-                for directory in (holders[max(holders)].directory, self._folder.checkpoints):
-                    sync_directory(directory)
-            healthy = max((number for number in holders if number <= self._healthy_until), default=None)
-            for number in list(holders)[: max(0, len(holders) - self._config.exact)]:
-                if number != healthy or not self._config.exact:
-                    drop_exact(holders[number], self._folder)
-        except OSError as error:
-            log.warning("Older exact copies stay for now: %s", error)
-
-    def _remove_unfinished(self) -> None:
-        if not self._folder.is_writer:
-            return
-        whole, checkpoints = self._folder.steps(), self._folder.checkpoints
-        for number, step in list_steps(str(checkpoints)).items():
-            if number not in whole:
-                remove_tree(folder_at(step.directory))
-        for remains in checkpoints.glob("*.orbax-checkpoint-tmp*"):
-            remove_tree(remains)
-
-    def _report(self, step: int, error: Exception) -> None:
-        self._failure = f"Step {step} was not saved: {str(error).rstrip('.')}."
-        log.error("%s Earlier checkpoints are unharmed.", self._failure)
-        with contextlib.suppress(OSError):
-            self._remove_unfinished()  # on a full disk, the logs need the room
-        with contextlib.suppress(OSError):
-            self._folder.record_event("save_failed", step=step, problem=str(error))
-        self._manager = None  # it may still list the failed step
-
-
-def _can_encode_apart(state: Any) -> bool:
-    """Whether a copy of the state can be encoded while training goes on.
-
-    Not in a job of several processes, whose saves take collectives, nor on a CPU, which has no idle cores.
-    """
-    arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
-    memory = arrays[0].addressable_shards[0].device.memory_stats()
-    if jax.process_count() > 1 or not memory:
-        return False
-    jax.block_until_ready(arrays)
-    needed = BACKGROUND_ROOM * sum(array.addressable_shards[0].data.nbytes for array in arrays)
-    return memory["peak_bytes_in_use"] + needed < memory["bytes_limit"]
+        """An exact copy goes once a later step that a resume would take has committed and is healthy."""
+        saved, keep = self._saved, self._config.exact
+        healthy = [
+            n for n, items in saved.items() if n <= self._healthy_until and self._resumes_from in items
+        ]
+        holders = sorted(n for n, items in saved.items() if EXACT in items)
+        for step in holders[: -keep or None] if self._resumes_from == EXACT else holders:
+            if step < max(healthy, default=0) and CHAIN in saved[step] and self._folder.is_writer:
+                try:
+                    remove_item(Step(self._committer.checkpoints, str(step)), EXACT)
+                except OSError as error:
+                    log.warning("The exact copy of step %d stays for now: %s", step, error)
+                    return
+                saved[step].remove(EXACT)

@@ -23,7 +23,7 @@ from scripts.bench.tables import print_table
 from yalm_jax.excp.codecs.paper import codec as paper
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.format import entropy
-from yalm_jax.train.loop import Run
+from yalm_jax.train.loop import Trainer
 
 RESUME_AT = CHECKPOINTS - 2
 
@@ -80,7 +80,7 @@ VARIANTS = {
 }
 
 
-def replay(run: Run, variant: Variant) -> dict[str, float]:
+def replay(run: Trainer, variant: Variant) -> dict[str, float]:
     weights, losses, rises = jax.device_get(run.programs.initial_state()["params"]), true_losses(run), []
     shardings = jax.tree.map(lambda leaf: leaf.sharding, run.programs.abstract_state)
     for number, (step, state) in enumerate(states(run), 1):
@@ -90,18 +90,18 @@ def replay(run: Run, variant: Variant) -> dict[str, float]:
         weights, first, second = jax.tree.transpose(jax.tree.structure(weights), None, coded)
         opt_state = optax.tree.set(state["opt_state"], mu=first, nu=second)
         restored = jax.device_put({"params": weights, "opt_state": opt_state}, shardings)
-        rises.append(float(run.validate(restored["params"])["val_loss"]) / losses[step] - 1)
+        rises.append(float(run.evaluator.validate(restored["params"])["val_loss"]) / losses[step] - 1)
         if number == RESUME_AT:
             final_loss = held_out_loss(run, finish(run, step, jax.tree.map(lambda x: x.copy(), restored)))
     ratio = 12 * run.programs.model.count_parameters() * len(rises) / variant.stored_bytes
     return {"ratio": ratio, "worst": max(rises), "final_loss": final_loss}
 
 
-def finish(run: Run, step: int, state: Any) -> Any:
+def finish(run: Trainer, step: int, state: Any) -> Any:
     """The weights at the end of the run's schedule, on the data that it read."""
     config, shape = run.config, run.config.stages().final
     stream, train_step = (
-        run.corpus.stream(config.seq_len, config.seed),
+        run.setup.corpus.stream(config.seq_len, config.seed),
         run.programs.compile_step(shape),
     )
     plan = [(done * shape.tokens, shape) for done in range(step, config.steps)]
@@ -113,7 +113,7 @@ def finish(run: Run, step: int, state: Any) -> Any:
 def main() -> None:
     protocol, rows = Protocol(new_parser(__doc__).parse_args()), []
     with protocol.open_unbroken() as run:
-        unbroken = held_out_loss(run, run.state["params"])
+        unbroken = held_out_loss(run, run.state.arrays["params"])
         for number, (name, switches) in enumerate(VARIANTS.items()):
             result = protocol.cached(f"ablation-{number}", replay, run, Variant(**switches))
             rows.append(

@@ -16,11 +16,12 @@ from yalm_jax.cli.display.showcase import stock_bytes
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
+from yalm_jax.excp.chain.restore import restore
 from yalm_jax.excp.format.steps import list_steps
 from yalm_jax.excp.tools.inventory import take_inventory
-from yalm_jax.run.checkpoints import CHAIN, restore_item
+from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.loop import Run
+from yalm_jax.train.loop import Trainer
 
 CHECKPOINTS, RESUMES = 25, 4
 VOCABULARY = 2048
@@ -78,15 +79,15 @@ class Protocol:
         return open_run(self.config(UNBROKEN, 0))
 
 
-def states(run: Run, stride: int = 1) -> Iterator[tuple[int, Any]]:
-    for number, step in list(list_steps(str(run.folder.checkpoints)).items())[stride - 1 :: stride]:
-        yield number, restore_item(step, CHAIN, run.programs.abstract_state)[0]
+def states(run: Trainer, stride: int = 1) -> Iterator[tuple[int, Any]]:
+    for number, step in list(list_steps(run.folder.checkpoints).items())[stride - 1 :: stride]:
+        yield number, restore(f"{step.directory}/{CHAIN}", run.programs.abstract_state)
 
 
-def recompress(run: Run, stride: int, codec: str, probe: bool) -> Result:
+def recompress(run: Trainer, stride: int, codec: str, probe: bool) -> Result:
     """Saves every `stride`-th state of an exact run through a new chain."""
     initial = {"params": run.programs.initial_params}
-    chain = excp.Chain(codec, probe=run.probe if probe else None, initial=initial)
+    chain = excp.Chain(codec, probe=run.evaluator.probe if probe else None, initial=initial)
     with tempfile.TemporaryDirectory() as directory:
         with ocp.CheckpointManager(directory) as manager:
             for step, state in states(run, stride):
@@ -94,17 +95,17 @@ def recompress(run: Run, stride: int, codec: str, probe: bool) -> Result:
         return _measure_chain(run, directory)
 
 
-def true_losses(run: Run) -> dict[int, float]:
-    return {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
+def true_losses(run: Trainer) -> dict[int, float]:
+    return {row["step"]: row["val_loss"] for row in run.folder.metrics.rows() if row.get("val_loss")}
 
 
-def held_out_loss(run: Run, params: Any) -> float:
+def held_out_loss(run: Trainer, params: Any) -> float:
     """On far more text than the run's own evaluations, since final losses differ by little."""
-    rows = run.corpus.rows("validation", run.config.seq_len, FINAL_TOKENS)
+    rows = run.setup.corpus.rows("validation", run.config.seq_len, FINAL_TOKENS)
     return float(run.programs.evaluate(params, run.programs.batcher.place(*rows)))
 
 
-def train_unless_interrupted(run: Run) -> None:
+def train_unless_interrupted(run: Trainer) -> None:
     """After a signal the trainer saves and returns, which must not pass for a result."""
     run.train()
     if run.stop.agreed:
@@ -123,15 +124,20 @@ def _train(config: Config, resumes: int) -> Result:
         events = map(json.loads, (run.folder.path / "events.jsonl").read_text().splitlines())
         if sum(event["event"] == "resume" and event["kind"] != "exact" for event in events) > resumes:
             raise SystemExit(f"{config.run_dir} was interrupted, and so has resumed too often. Delete it.")
-        final = {"final_loss": held_out_loss(run, run.state["params"]), "stock_bytes": stock_bytes(run)}
-        return final | _measure_chain(run, str(run.folder.checkpoints))
+        final = {
+            "final_loss": held_out_loss(run, run.state.arrays["params"]),
+            "stock_bytes": stock_bytes(run),
+        }
+        return final | _measure_chain(run, run.folder.checkpoints)
 
 
-def _measure_chain(run: Run, directory: str) -> Result:
+def _measure_chain(run: Trainer, directory: str) -> Result:
     inventory, losses, steps = take_inventory(directory), true_losses(run), list_steps(directory)
     target = {"params": run.programs.abstract_state["params"]}
     rises = [
-        float(run.validate(restore_item(step, CHAIN, target)[0]["params"])["val_loss"]) / losses[number] - 1
+        float(run.evaluator.validate(restore(f"{step.directory}/{CHAIN}", target)["params"])["val_loss"])
+        / losses[number]
+        - 1
         for number, step in steps.items()
     ]
     sizes = [entry.bytes for entry in inventory.checkpoints if entry.item == CHAIN]

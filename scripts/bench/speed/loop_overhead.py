@@ -21,14 +21,14 @@ from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.schema import Config
 from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.loop import Run
+from yalm_jax.train.loop import Trainer
 from yalm_jax.train.saver import Saver
 
 STAGE_STEPS, BLOCK, BARE_STEPS = 10, 8, 4
 
 
 class BareStep:
-    def __init__(self, run: Run, seed: int = 0) -> None:
+    def __init__(self, run: Trainer, seed: int = 0) -> None:
         shape, programs = run.config.stages().final, run.programs
         tokens = np.random.default_rng(seed).integers(0, 256, (shape.batch_size, shape.seq_len + 1), np.int32)
         self._step, self._state = programs.compile_step(shape), programs.initial_state()
@@ -51,8 +51,8 @@ def measure_loop(config: Config) -> None:
 
         def launch_or_pause(*arguments):
             nonlocal resumed
-            if run.progress.step >= first and run.progress.step % BLOCK == first % BLOCK:
-                jax.block_until_ready(run.state)
+            if run.state.progress.step >= first and run.state.progress.step % BLOCK == first % BLOCK:
+                jax.block_until_ready(run.state.arrays)
                 loop_seconds.extend([(time.perf_counter() - resumed) / BLOCK] * bool(resumed))
                 bare_times.append(bare.seconds(BARE_STEPS))
                 resumed = time.perf_counter()

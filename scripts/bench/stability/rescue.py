@@ -29,9 +29,9 @@ from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.parallel import cluster
 from yalm_jax.parallel.compiler import use_compilation_cache
-from yalm_jax.run.folder import read_rows
+from yalm_jax.run.logs import read_rows
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.loop import Run
+from yalm_jax.train.loop import Trainer
 from yalm_jax.train.rollback import DivergedError
 
 CONFIG = Path(__file__).with_name("stability.yaml")
@@ -82,10 +82,10 @@ def with_garbage(config: Config, out: Path) -> Path:
     return out
 
 
-def strike(run: Run, fault: str) -> None:
-    blocks = run.state["params"]["blocks"]
+def strike(run: Trainer, fault: str) -> None:
+    blocks = run.state.arrays["params"]["blocks"]
     if fault == "fp16-gradients":
-        run._guard.memory.loss_scale = 2.0**30
+        run.state.loss_scale.value = 2.0**30
     elif fault == "fp16-activations":
         for name in ("ffn_hidden", "ffn_gate"):
             blocks[name]["kernel"] = blocks[name]["kernel"].at[1].multiply(1000)
@@ -118,7 +118,7 @@ def train(work: Path, fault: str, seed: int, guarded: bool) -> None:
             launch, is_due = run._launch, [True]
 
             def launch_with_fault(*arguments, run=run, launch=launch, is_due=is_due):
-                if run.progress.step == FAULT_STEP and is_due:
+                if run.state.progress.step == FAULT_STEP and is_due:
                     strike(run, fault)
                     is_due.clear()
                 return launch(*arguments)

@@ -130,7 +130,7 @@ class Soak:
         unbroken = RunFolder(self.run.path.with_name("unbroken"))
         self.finish(unbroken.path, last, "checkpoint.every=100000")
         ours, expected = (
-            [row | {"tokens_per_second": 0} for row in run.read_metrics()] for run in (self.run, unbroken)
+            [row | {"tokens_per_second": 0} for row in run.metrics.rows()] for run in (self.run, unbroken)
         )
         check(ours == expected, "the metrics differ from the unbroken run's")
 

@@ -7,26 +7,28 @@ import orbax.checkpoint as ocp
 from rich.filesize import decimal
 
 from yalm_jax.console import new_table, printable, results
+from yalm_jax.excp.chain.restore import restore
 from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.infer.load import load
-from yalm_jax.run.checkpoints import CHAIN, restore_item
-from yalm_jax.train.loop import Run
+from yalm_jax.run.checkpoints import CHAIN
+from yalm_jax.train.loop import Trainer
 
 PROMPT = "def read_config(path):\n"
 SAMPLE_TOKENS, TEMPERATURE = 100, 0.7
 
 
-def show_run(run: Run) -> None:
-    inventory, steps = take_inventory(str(run.folder.checkpoints)), run.folder.steps()
+def show_run(run: Trainer) -> None:
+    inventory, steps = take_inventory(run.folder.checkpoints), run.folder.steps()
     stock = stock_bytes(run)
     all_stock = stock * len(steps)
-    true_losses = {row["step"]: row["val_loss"] for row in run.folder.read_metrics() if row.get("val_loss")}
+    true_losses = {row["step"]: row["val_loss"] for row in run.folder.metrics.rows() if row.get("val_loss")}
     target = {"params": run.programs.abstract_state["params"]}
 
     table = new_table("Step", "Kind", "ExCP", "Stock Orbax", "Smaller", "True loss", "Restored loss")
     for entry in inventory.checkpoints:
         if entry.item == CHAIN and not entry.problem:
-            restored = run.validate(restore_item(steps[entry.step], CHAIN, target)[0]["params"])["val_loss"]
+            params = restore(f"{steps[entry.step].directory}/{CHAIN}", target)["params"]
+            restored = run.evaluator.validate(params)["val_loss"]
             true = f"{true_losses[entry.step]:.4f}" if entry.step in true_losses else "-"
             sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"
             table.add_row(str(entry.step), entry.kind, *sizes, true, f"{restored:.4f}")
@@ -46,8 +48,8 @@ def show_run(run: Run) -> None:
     results.print(f"\nGenerated text:\n\n{printable(sample.error or PROMPT + str(sample.text))}")
 
 
-def stock_bytes(run: Run) -> int:
+def stock_bytes(run: Trainer) -> int:
     with tempfile.TemporaryDirectory() as folder:
         with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(Path(folder, "stock"), run.snapshot())
+            checkpointer.save(Path(folder, "stock"), run.state.to_tree())
         return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())

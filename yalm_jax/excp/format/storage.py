@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import os
 import posixpath
+import re
 import secrets
 import shutil
 import stat
@@ -94,6 +95,11 @@ def size(address: str) -> int | None:
 
 def is_file(address: str) -> bool:
     return size(address) is not None
+
+
+def is_partial(path: str) -> bool:
+    """Whether this is what an interrupted `write` leaves on a disk."""
+    return bool(re.fullmatch(r"\..+\.partial-[0-9a-f]{8}", posixpath.basename(path)))
 
 
 def identity(address: str) -> object:

@@ -19,14 +19,16 @@ finally:
 log = logging.getLogger(__name__)
 
 
-class Board:
-    """Writes on the caller's thread. `SummaryWriter` blocks for good once a write error ends its own."""
+class TensorBoard:
+    """Writes scalars on the caller's thread: `SummaryWriter` blocks for good once an error ends its own."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        self._records: RecordWriter | None = RecordWriter(
-            str(folder / f"events.out.tfevents.{time.time():.6f}")
-        )
+        self._records: RecordWriter | None = None
+        try:
+            folder.mkdir(exist_ok=True)
+            self._records = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
+        except OSError as error:
+            log.warning("TensorBoard gets nothing from this launch: %s", error)
         self._write(Event(file_version="brain.Event:2"))
         # This hides what an earlier launch logged from this step on.
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))

@@ -1,9 +1,11 @@
 """Weights & Biases, which is an extra."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import logging
 import posixpath
+from collections.abc import Iterator
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import require
@@ -23,26 +25,35 @@ class WeightsAndBiases:
     """One W&B run for each launch, grouped by the run's name. Training goes on without it if it fails."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
-        import wandb
-
         self._run = None
-        try:
-            self._run = wandb.init(
-                project=config.wandb.project,
-                group=posixpath.basename(folder.address),
-                config=dataclasses.asdict(config),
-                dir=folder.path,
-            )
-        except wandb.Error as error:
-            log.warning("Weights & Biases gets nothing from this launch: %s", error)
-        else:
-            # Its own counter cannot go back, as ours does at a rollback.
-            self._run.define_metric("*", step_metric="step")
+        if config.wandb.project and folder.is_writer:
+            with self._expendable():
+                import wandb
+
+                self._run = wandb.init(
+                    project=config.wandb.project,
+                    group=posixpath.basename(folder.address),
+                    config=dataclasses.asdict(config),
+                    # Offline data must outlive the launch, and a bucket's local copy does not.
+                    dir=folder.address if folder.address == str(folder.path) else None,
+                )
+                # Its own counter cannot go back, as ours does at a rollback.
+                self._run.define_metric("*", step_metric="step")
 
     def add(self, step: int, scalars: dict[str, float]) -> None:
         if self._run:
-            self._run.log({"step": step, **scalars})
+            with self._expendable():
+                self._run.log({"step": step, **scalars})
 
     def close(self) -> None:
         if self._run:
-            self._run.finish()
+            with self._expendable():
+                self._run.finish()
+
+    @contextlib.contextmanager
+    def _expendable(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # when its service dies, it raises whatever the socket does
+            log.warning("Weights & Biases gets no more from this launch: %s", error)
+            self._run = None

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ class Batcher:
 
     def prefetch(
         self, stream: TokenStream, batches: Iterable[tuple[int, Shape]]
-    ) -> Iterator[tuple[int, Shape, Batch]]:
+    ) -> Generator[tuple[int, Shape, Batch], None, None]:
         """Adds its batch to each position and shape."""
 
         def load(position: int, shape: Shape) -> tuple[int, Shape, Batch]:

@@ -1,0 +1,78 @@
+"""Agreement between a job's processes, through JAX's coordination service.
+
+No device takes part, so a background thread may agree while the training step runs its collectives.
+"""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import orbax.checkpoint as ocp
+
+from yalm_jax.errors import UserError
+
+MAX_WAIT_MILLISECONDS = 4 * 3600 * 1000
+"""For a process that lives but never arrives. One that dies ends the wait within `--peer-timeout`."""
+
+T = TypeVar("T")
+
+
+class PeerFailure(UserError):
+    """Another process failed. It carries that failure's exit status."""
+
+
+class Peers:
+    """One thread's line to the same thread of the other processes. All must make the same calls in order."""
+
+    def __init__(self, name: str) -> None:
+        self._keys = (f"yalm/{name}/{number}" for number in itertools.count())
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Ends when every process has come to its end, and raises on all of them if it raises on any."""
+        try:
+            yield
+        except Exception as error:
+            if not is_shared(error):
+                self._exchange([str(error) or type(error).__name__, getattr(error, "exit_status", 1)])
+                error.is_shared = True  # type: ignore[attr-defined]
+            raise
+        if failures := self._exchange(None):
+            process, (message, status) = min(failures.items())
+            failure = PeerFailure(f"In process {process}: {message}")
+            failure.exit_status, failure.is_shared = status, True  # type: ignore[attr-defined]
+            raise failure
+
+    def barrier(self) -> None:
+        with self.together():
+            pass
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Runs `work` on process 0 alone, and gives every process its result as JSON would carry it."""
+        with self.together():
+            result = json.dumps(work(), default=vars) if jax.process_index() == 0 else None
+        return json.loads(self._exchange(result)[0])
+
+    def _exchange(self, value: Any) -> dict[int, Any]:
+        """Every process's value other than None."""
+        if jax.process_count() == 1:
+            return {} if value is None else {0: value}
+        client, key = ocp.multihost.get_jax_distributed_client(), next(self._keys)
+        if value is not None:
+            client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
+        client.wait_at_barrier(key, MAX_WAIT_MILLISECONDS)
+        return {
+            int(name.rpartition("/")[2]): json.loads(text) for name, text in client.key_value_dir_get(key)
+        }
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether every process is raising an error at this point, so that none waits for this one."""
+    return getattr(error, "is_shared", False)
+
+
+peers = Peers("training")
+"""For the thread that runs the training step."""

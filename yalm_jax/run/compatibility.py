@@ -1,0 +1,67 @@
+"""Whether a launch may start or resume in a folder."""
+
+import os
+from typing import Any
+
+from yalm_jax.config.parse import LAST_LAUNCH, flatten_config
+from yalm_jax.config.schema import Config
+from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
+from yalm_jax.errors import require
+from yalm_jax.model.config import SHAPE_KEYS
+from yalm_jax.paths import folder_at
+from yalm_jax.run import model_folder
+from yalm_jax.run.folder import CONFIG, RunFolder
+
+FIXED_KEYS = (
+    *(f"model.{key}" for key in SHAPE_KEYS),
+    "optimizer.name",
+    "seed",
+    "seq_len",
+    "init.path",
+    "init.step",
+)
+"""The stored state, the order of the data, and what a rollback to step 0 finds depend on these."""
+_ELSEWHERE = "Choose another run_dir for a new run."
+
+Changes = dict[str, tuple[Any, Any]]
+"""The old and the new value of each key that differs from the last launch's."""
+
+
+def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer | None) -> Changes:
+    """Refuses a folder that is not this run's. `tokenizer` is None if it is yet to be trained."""
+    require(not folder.path.is_file(), f"run_dir={folder.path} is a file. {_ELSEWHERE}")
+    has_steps = bool(folder.steps())
+    if not folder.has(LAST_LAUNCH):
+        ours = (
+            CONFIG,
+            folder.metrics.path.name,
+            *FILE_NAMES,
+            model_folder.DESCRIPTION,
+            model_folder.IMPORT_RECORD,
+        )
+        taken = " and ".join([*filter(folder.has, ours), *(["checkpoints"] if has_steps else [])])
+        require(not taken, f"{folder.address} is not a run folder, but holds {taken}. {_ELSEWHERE}")
+    if not has_steps:
+        return {}
+    before = flatten_config(folder.read_config())
+    changed = {key: (before[key], new) for key, new in flatten_config(config).items() if new != before[key]}
+    if is_same_start(before["init.path"], config.init.path):
+        changed.pop("init.path", None)
+    conflicts = "; ".join("{}={}, not {}".format(key, *changed[key]) for key in FIXED_KEYS if key in changed)
+    require(not conflicts, f"Cannot resume {folder.address}: it was trained with {conflicts}. {_ELSEWHERE}")
+    if tokenizer is None:
+        same_tokenizer = not changed.keys() & {"data.path", "data.stdlib_chars", "data.stdlib_vocab"}
+    else:
+        same_tokenizer = tokenizer.content == load_tokenizer(folder_at(folder.address)).content
+    require(same_tokenizer, f"Cannot resume {folder.address}: its tokenizer is not this data's. {_ELSEWHERE}")
+    return changed
+
+
+def is_same_start(recorded: str | None, path: str | None) -> bool:
+    """Whether a recorded `init.path` names this absolute one. The first release recorded it as typed."""
+    if recorded is None or path is None or recorded.rstrip("/") == path:
+        return (recorded is None) == (path is None)
+    recorded = os.path.normpath(os.path.expanduser(recorded))
+    return path == recorded or (
+        not os.path.isabs(recorded) and path.endswith(f"/{recorded.split('../')[-1]}")
+    )

@@ -1,0 +1,142 @@
+"""Takes a run's folder back to an earlier step, or forks it there. Nothing is deleted on the way."""
+
+import dataclasses
+
+from yalm_jax import excp
+from yalm_jax.data.tokenizer import load_tokenizer
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.steps import copy_step
+from yalm_jax.paths import folder_at
+from yalm_jax.run.batches import locate_batch
+from yalm_jax.run.checkpoints import copy_ancestors, set_aside, tiers
+from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder, new_event
+from yalm_jax.run.ledger import MAX_POSITION, Ledger
+from yalm_jax.run.logs import Row, json_line, last_row_until
+
+MAX_LR_FACTOR = 1000
+
+
+def rewind(folder: RunFolder, ledger: Ledger, **timing: object) -> None:
+    """Carries out the ledger's pending rollback, whose target is known to restore.
+
+    The ledger is recorded first, so after an interruption the next launch calls this again.
+    """
+    if folder.is_writer:
+        folder.record_ledger(ledger)
+        name = f"{ABANDONED}/{ledger.rollbacks}"
+        for log in (folder.metrics, folder.thermometers):
+            log.cut_after(ledger.target, shelter=folder.path / name / log.path.name)
+        set_aside(folder.steps(), ledger.target, f"{folder.address}/{name}/checkpoints")
+        if ledger.decision and _last_event(folder).get("rollback") != ledger.rollbacks:
+            outcome = {key: getattr(ledger, key) for key in ("tries", "skips", "lr_factor")}
+            outcome |= {"to_step": ledger.target, "rollback": ledger.rollbacks}
+            folder.record_event("rollback", **ledger.decision | outcome, **timing)
+        folder.publish()
+    ledger.pending, ledger.decision = False, None
+    folder.record_ledger(ledger)
+
+
+def roll_back_by_hand(
+    address: str, target: int | None, skips: list[tuple[int, int]], lr_factor: float | None, fork: str | None
+) -> RunFolder:
+    """Does what `yalm rollback` is asked, and returns the folder that goes on. It may be repeated.
+
+    `skips` are first and last steps. With `fork`, the run itself stays as it is.
+    """
+    folder = RunFolder(address)
+    folder.read_config()
+    require(
+        lr_factor is None or 0 < lr_factor <= MAX_LR_FACTOR,
+        f"--lr-factor must be positive and at most {MAX_LR_FACTOR}, not {lr_factor}.",
+    )
+    if fork is not None:
+        folder.fetch()
+        ledger = folder.read_ledger()
+        return _fork(folder, RunFolder(fork), _amended(folder, ledger, target, skips, lr_factor))
+    with excp.lock(folder.checkpoints):
+        folder.fetch()
+        ledger = folder.read_ledger()
+        if ledger.pending:
+            rewind(folder, ledger)
+        # Steps are numbered anew past a skip, so the same words again would skip other data.
+        done = _last_event(folder).get("skipped_steps", []) if target in (None, ledger.target) else []
+        done = [(first, last) for first, last in done]
+        amended = _amended(folder, ledger, target, [skip for skip in skips if skip not in done], lr_factor)
+        amended.rollbacks, amended.pending = ledger.rollbacks + 1, True
+        amended.decision = {
+            "step": amended.target,
+            "cause": "by_hand",
+            "skipped_steps": sorted({*done, *skips}),
+            "skip_until": 0,
+        }
+        rewind(folder, amended)
+    return folder
+
+
+def _amended(
+    folder: RunFolder,
+    ledger: Ledger,
+    target: int | None,
+    skips: list[tuple[int, int]],
+    lr_factor: float | None,
+) -> Ledger:
+    """The ledger after the request, once that is found sound."""
+    steps = {n: step for n, step in folder.steps().items() if not ledger.pending or n <= ledger.target}
+    target = max(steps, default=0) if target is None else target
+    require(
+        target == 0 or target in steps,
+        f"{folder.address} has no step {target}. `yalm ckpt ls` lists those that it has; 0 is the seed.",
+    )
+    ledger = dataclasses.replace(ledger, target=target, tries=0, pending=False, decision=None)
+    ledger.lr_factor = lr_factor or ledger.lr_factor
+    for first, last in skips:
+        require(
+            target < first <= last,
+            f"--skip {first}:{last} must be a rising range after step {target}, from which the run goes on.",
+        )
+        (start, _), (position, shape) = locate_batch(folder, first), locate_batch(folder, last)
+        ledger.skip(start, min(position + shape.tokens, MAX_POSITION))
+    if target:
+        problem = None
+        for item in tiers(steps[target]):
+            if not (problem := Verifier().problem(f"{steps[target].directory}/{item}")):
+                return ledger
+        raise UserError(
+            f"Step {target} does not restore, so nothing was changed. {problem or 'It has lost its files.'} "
+            "`yalm ckpt verify` lists the steps that do."
+        )
+    return ledger
+
+
+def _fork(source: RunFolder, fork: RunFolder, ledger: Ledger) -> RunFolder:
+    steps, target = source.steps(), ledger.target
+    event = {"step": target, "source": source.address, "cause": "by_hand"}
+    fork.fetch(fork.events.path)
+    # The event is written first and config.yaml last, which tells an interrupted fork from anything else.
+    is_begun = {"event": "fork", **event}.items() <= _last_event(fork).items() and not fork.has(CONFIG)
+    require(
+        is_begun or _is_vacant(fork.address),
+        f"{fork.address} already exists and is not an empty folder. Choose another --fork.",
+    )
+    line = json_line(new_event("fork", **event, skips=ledger.skips, lr_factor=ledger.lr_factor))
+    storage.write(f"{fork.address}/{fork.events.path.name}", line)
+    if target:
+        copy_ancestors(steps, [target], fork.checkpoints)
+        copy_step(steps[target], fork.checkpoints)
+    for original, copy in ((source.metrics, fork.metrics), (source.thermometers, fork.thermometers)):
+        if end := last_row_until(original.path, target)[1]:
+            storage.write(f"{fork.address}/{copy.path.name}", storage.read(str(original.path), slice(end)))
+    fork.record_ledger(dataclasses.replace(ledger, rollbacks=0))
+    config = dataclasses.replace(source.read_config(), run_dir=fork.address)
+    fork.record_setup(config, load_tokenizer(folder_at(source.address)))
+    return fork
+
+
+def _last_event(folder: RunFolder) -> Row:
+    return [{}, *folder.events.rows()][-1]
+
+
+def _is_vacant(address: str) -> bool:
+    return not storage.is_file(address) and all(map(storage.is_partial, storage.files(address)))

@@ -1,0 +1,104 @@
+"""Restores a run's state at a launch or in a rollback. The folder changes only once that has succeeded."""
+
+import logging
+import secrets
+from collections.abc import Iterable
+
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import restore
+from yalm_jax.excp.errors import DamagedError, PeerError
+from yalm_jax.parallel.peers import peers
+from yalm_jax.run.checkpoints import clear_unfinished, set_aside, tiers
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.rewind import rewind
+from yalm_jax.train.fine_tuning import first_state
+from yalm_jax.train.loss_setting import loss_setting
+from yalm_jax.train.setup import Setup
+from yalm_jax.train.state import RunState
+
+log = logging.getLogger(__name__)
+
+
+def saved_items(folder: RunFolder) -> dict[int, list[str]]:
+    """Each step's items, oldest step first. Process 0 lists them for all."""
+    return dict(peers.on_first(lambda: [(number, tiers(step)) for number, step in folder.steps().items()]))
+
+
+def resume(setup: Setup) -> RunState:
+    """The newest state that restores. It finishes an interrupted rollback, and sets damaged steps aside."""
+    folder, ledger = setup.folder, setup.ledger
+    saved = saved_items(folder)
+    candidates = [step for step in reversed(saved) if not ledger.pending or step <= ledger.target]
+    require(
+        candidates or not (ledger.pending and ledger.target),
+        f"{folder.address} was going back to step {ledger.target}, which is gone. Put it back into "
+        f"{folder.checkpoints}, or remove rollbacks.json to go on from the newest step.",
+    )
+    state = restore_first(setup, saved, candidates)
+    if ledger.decision:
+        skip_to_end_of_trouble(setup, state)
+    with setup.watchdog.watching("Moving checkpoints"), peers.together():
+        if ledger.pending or ledger.decision:
+            rewind(folder, ledger)
+        if folder.is_writer:
+            clear_unfinished(folder.checkpoints)
+            if candidates and candidates[0] != state.progress.step:
+                shelter = f"{folder.address}/damaged/{candidates[0]}-{secrets.token_hex(4)}"
+                set_aside(folder.steps(), state.progress.step, shelter)
+                log.warning("Moved the steps after %d to %s.", state.progress.step, shelter)
+    settle_guard(setup, state)
+    return state
+
+
+def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterable[int]) -> RunState:
+    """The first of these steps that restores, or the seed if there is no candidate at all.
+
+    Only damage makes it go on to the next. Storage that fails says nothing about a step, and is an error.
+    """
+    config, folder = setup.config, setup.folder
+    problems: list[tuple[int, str]] = []
+    for step in candidates:
+        for item in saved[step] if config.checkpoint.exact else reversed(saved[step]):
+            directory, target = f"{folder.checkpoints}/{step}/{item}", setup.programs.abstract_state
+            with setup.watchdog.watching("Restoring a checkpoint"), peers.together():
+                try:
+                    tree = restore(directory, RunState.new(config, target).to_tree())
+                except (DamagedError, PeerError) as error:
+                    log.warning("Step %d cannot be restored from its item `%s`: %s", step, item, error)
+                    problems.append((step, str(error)))
+                    continue
+                state = RunState.from_tree(config, tree, Checkpoint(directory).manifest.kind)
+            for damaged, problem in problems:
+                folder.record_event("damaged_checkpoint", step=damaged, problem=problem)
+            fidelity = (
+                "exact" if state.kind == "exact" else f"lossy, from a {state.kind} of the compressed chain"
+            )
+            log.info("Resuming from step %d (%s).", step, fidelity)
+            return state
+        if not saved[step]:
+            problems.append((step, f"Step {step} has lost its files."))
+    with peers.together():
+        if problems:
+            raise UserError(
+                f"No checkpoint of {folder.address} restores. {problems[0][1]} "
+                f"Put the damaged files back, or move {folder.checkpoints} away to start again."
+            )
+    return RunState.new(config, first_state(setup.programs))
+
+
+def skip_to_end_of_trouble(setup: Setup, state: RunState) -> None:
+    """Adds to the ledger's decision the part that needs the restored state: where its skip begins."""
+    ledger, position = setup.ledger, state.progress.position
+    assert ledger.decision
+    ledger.target, ledger.decision["kind"] = state.progress.step, state.kind
+    if position < ledger.decision["skip_until"]:
+        ledger.skip(position, ledger.decision["skip_until"])
+
+
+def settle_guard(setup: Setup, state: RunState) -> None:
+    """Tells the guard of the reasons for which the loss may move now."""
+    state.guard.expect(loss_setting(setup.config, setup.corpus), setup.equivalent_setting)
+    if state.kind in ("key", "delta"):
+        # Trouble that a rollback has not cured must not become the new level.
+        state.guard.settle(bounded=setup.ledger.tries > 0 and setup.ledger.target == state.progress.step)

@@ -1,0 +1,68 @@
+"""Everything that a checkpoint of a run holds, and its layout there."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.schema import Config
+from yalm_jax.run.logs import Row
+from yalm_jax.train.guard import Alarm, Guard, Memory
+from yalm_jax.train.loss_scale import LossScale
+from yalm_jax.train.step.programs import Controls, State
+
+
+@dataclasses.dataclass
+class Progress:
+    """The counters that, with the ledger, determine the data and the schedule from here on."""
+
+    step: int = 0
+    tokens: int = 0
+    position: int = 0
+    """In the token stream."""
+
+
+@dataclasses.dataclass
+class RunState:
+    arrays: State
+    progress: Progress
+    guard: Guard
+    loss_scale: LossScale
+    kind: str = "seed"
+    """What it was restored from: exact, key, delta or seed."""
+
+    @classmethod
+    def new(cls, config: Config, arrays: State) -> "RunState":
+        guard = Guard(config.guard, Memory.new(config.model.layers), config.model.vocab_size)
+        return cls(arrays, Progress(), guard, LossScale())
+
+    @classmethod
+    def from_tree(cls, config: Config, tree: dict[str, Any], kind: str) -> "RunState":
+        progress, memory = Progress(**tree.pop("progress")), tree.pop("guard")
+        *limits, previous_scale = memory.pop("earlier_limits")
+        scale = LossScale(memory.pop("loss_scale"), memory.pop("scaled_since"), float(previous_scale))
+        guard = Guard(
+            config.guard, Memory(**memory, earlier_limits=np.array(limits)), config.model.vocab_size
+        )
+        return cls(tree, progress, guard, scale, kind)
+
+    def to_tree(self) -> dict[str, Any]:
+        """Its keys are paths in every stored run, among them the loss scale's place under `guard`."""
+        memory, scale = self.guard.memory, self.loss_scale
+        guard = dataclasses.asdict(memory) | {
+            "loss_scale": scale.value,
+            "scaled_since": scale.changed_at,
+            "earlier_limits": np.array([*memory.earlier_limits, scale.previous]),
+        }
+        return self.arrays | {"progress": dataclasses.asdict(self.progress), "guard": guard}
+
+    def controls(self, step: int, shape: Shape) -> Controls:
+        """A step's inputs. They follow from the steps up to two before: the last may still be running."""
+        is_last_known = self.guard.memory.step == step - 1
+        scale = self.loss_scale.previous if is_last_known else self.loss_scale.value
+        return Controls(*self.guard.limits(step, shape), loss_scale=scale)
+
+    def observe(self, row: Row) -> Alarm | None:
+        """Takes each step's results in turn."""
+        return self.guard.observe(row, is_excused=self.loss_scale.observe(row))
