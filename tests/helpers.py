@@ -15,9 +15,11 @@ from yalm_jax.train.step.programs import TrainingPrograms
 ROOT = Path(__file__).parents[1]
 
 
-def programs_of(*overrides, config="tiny", devices=1, platform=None):
+def programs_of(*overrides, config="tiny", devices=1, platform=None, optimizer=None):
     config = with_vocabulary(load_config(config, overrides), None)
-    return TrainingPrograms(config, build_mesh(config.mesh, jax.devices()[:devices]), platform)
+    return TrainingPrograms(
+        config, build_mesh(config.mesh, jax.devices()[:devices]), platform, optimizer=optimizer
+    )
 
 
 def random_rows(rows, length, seed=0):

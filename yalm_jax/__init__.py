@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from yalm_jax.infer.evaluate import evaluate
     from yalm_jax.infer.harness import HarnessModel  # noqa: F401 (it needs an extra, so `*` leaves it out)
     from yalm_jax.infer.load import load
+    from yalm_jax.run.initial import init_model
     from yalm_jax.train.launch import fit
 
-__all__ = ["evaluate", "excp", "export", "fit", "import_yalm", "load"]
+__all__ = ["evaluate", "excp", "export", "fit", "import_yalm", "init_model", "load"]
 _MODULES = {
     "HarnessModel": "infer.harness",
     "evaluate": "infer.evaluate",
     "export": "convert.export",
     "fit": "train.launch",
     "import_yalm": "convert.importing",
+    "init_model": "run.initial",
     "load": "infer.load",
 }
 

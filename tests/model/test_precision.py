@@ -76,13 +76,11 @@ def test_residual_stream_is_fp32(step):
         assert value.aval.dtype == FP32
 
 
-@pytest.mark.parametrize(
-    "shape", [(HIDDEN, 3 * HIDDEN), (HIDDEN, HIDDEN), (HIDDEN, FFN), (HIDDEN, EMBED), (VOCAB, EMBED)]
-)
+@pytest.mark.parametrize("shape", [(HIDDEN, HIDDEN), (HIDDEN, FFN), (HIDDEN, EMBED), (VOCAB, EMBED)])
 def test_weight_gradients_are_made_and_accumulated_in_fp32(step, shape):
-    types = [result_types(step, primitive, shape) for primitive in ("dot_general", "add", "scan")]
-    is_split = shape == (HIDDEN, 3 * HIDDEN) and not types[0]  # unrolled layers hold q, k and v apart
-    assert is_split or types == [{FP32}] * 3
+    for primitive in ("dot_general", "add", "scan"):
+        assert result_types(step, primitive, shape) == {FP32}
+        assert result_types(step, primitive, (HIDDEN, 3 * HIDDEN)) <= {FP32}  # unrolled, it is three squares
 
 
 def test_bias_and_lookup_gradients_are_fp32(step):

@@ -48,6 +48,23 @@ def test_bf16_stays_near_the_fp32_logits():
     assert 1e-4 < error < 3e-2
 
 
+def test_a_norm_is_accurate_for_a_stream_with_a_large_mean():
+    """Taken as E[x²] - E[x]², this variance would be all rounding error."""
+    model, rng = build(), np.random.default_rng(0)
+    norm = model.bind(params := random_params(model)).embedding_norm
+    x, dy = rng.normal(3000, 1, (2, 5, 16)).astype("f4"), rng.normal(size=(2, 5, 16)).astype("f4")
+    y, pullback = jax.vjp(lambda x: norm(x, model.compute), x)
+
+    def exact(x):
+        unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return unit * params["embedding_norm"]["scale"] + params["embedding_norm"]["bias"]
+
+    wide, nudges = x.astype(float), 1e-4 * np.eye(16)
+    slopes = [((exact(wide + nudge) - exact(wide - nudge)) * dy).sum(-1) / 2e-4 for nudge in nudges]
+    np.testing.assert_allclose(y, exact(wide), atol=2e-3)
+    np.testing.assert_allclose(pullback(dy)[0], np.stack(slopes, -1), atol=2e-3)
+
+
 def test_short_logits_are_a_prefix_of_the_long_ones():
     model, tokens = build(), random_tokens((2, 32))
     params = random_params(model)

@@ -1,8 +1,9 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
-from tests.helpers import programs_of, random_rows
+from tests.helpers import assert_same_bits, programs_of, random_rows
 from tests.model.helpers import layout_of
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.config.parse import load_config
@@ -26,6 +27,31 @@ def test_accumulation_weighs_every_live_token_the_same():
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-8), first_step("micro_batch=3"), first_step()
     )
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.lion(1e-3), optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.contrib.muon(1e-2)],
+    ids=["lion", "adafactor", "muon"],
+)
+def test_a_stock_optimizer_trains_and_a_nan_gradient_leaves_its_state_untouched(optimizer):
+    programs = programs_of("precision=fp32", "model.layers=1", devices=2, optimizer=optimizer)
+    step, batch = programs.compile_step(Shape(8, 32)), programs.batcher.place(*random_rows(8, 32))
+    state, first = step(programs.initial_state(), batch, controls := programs.place_controls())
+
+    sound = state["params"]["vocab_bias"]
+    state["params"]["vocab_bias"] = sound + np.nan
+    before = jax.tree.map(np.array, state)
+    state, skipped = step(state, batch, controls)
+    assert skipped["skipped"]
+    assert np.isnan(skipped["grad_norm"])
+    assert_same_bits(*((one["params"], one["opt_state"]["custom"]) for one in (state, before)))
+    assert programs.optimizer.steps_taken(state["opt_state"]) == 2
+
+    state["params"]["vocab_bias"] = sound
+    assert step(state, batch, controls)[1]["loss"] < first["loss"]
+    moments = [x for x in jax.tree.leaves(programs.abstract_state["opt_state"]) if x.shape == (384, 32)]
+    assert not any(moment.sharding.is_fully_replicated for moment in moments)
 
 
 def test_weights_start_as_the_specification_says():

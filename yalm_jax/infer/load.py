@@ -1,5 +1,7 @@
 """A trained or imported model, ready to run."""
 
+import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +13,9 @@ from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
 from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.run.model_source import ModelSource
 
 
@@ -29,6 +34,19 @@ class Model:
     def kind(self) -> str:
         """What the weights came from: exact, key or delta."""
         return self._placed.kind
+
+    @functools.cached_property
+    def module(self) -> YaLM:
+        """The model as a Flax NNX module. Its fp32 weights are read from the folder on first use."""
+        placed = self._placed
+        config = dataclasses.replace(placed.saved.config, attention="auto")
+        module = build_model(config, ComputeContext(precision=placed.model.compute.precision))
+
+        def target(spec: ParamSpec) -> jax.ShapeDtypeStruct:
+            sharding = placed.layout.stored(spec.shape, spec.axes)
+            return jax.ShapeDtypeStruct(spec.shape, "float32", sharding=sharding)
+
+        return module.bind(placed.saved.weights(self.step).restore(jax.tree.map(target, module.specs())))
 
     def __call__(self, tokens: Any) -> jax.Array:
         if not isinstance(tokens, jax.core.Tracer):

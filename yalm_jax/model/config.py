@@ -13,6 +13,8 @@ SHAPE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    """The keys under `model`, which docs/configuration.md describes."""
+
     layers: int = 12
     hidden: int = 768
     embed: int = 768

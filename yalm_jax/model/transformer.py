@@ -12,6 +12,7 @@ from flax import nnx
 
 from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.costs import TokenCosts, token_costs
 from yalm_jax.model.layers import (
     LayerNorm,
     Linear,
@@ -108,6 +109,10 @@ class YaLM(nnx.Module):
 
     def count_parameters(self) -> int:
         return sum(math.prod(spec.shape) for spec in jax.tree.leaves(self.specs()))
+
+    def token_costs(self, length: int, platform: str = "gpu", masks_documents: bool = False) -> TokenCosts:
+        """The FLOPs and activation bytes of a token in a row of `length`, on one device."""
+        return token_costs(self.config, self.compute, length, platform, masks_documents)
 
     def bind(self, params: Params) -> "YaLM":
         """A copy of the model that has these weights."""

@@ -1,7 +1,8 @@
 """The working copy of the weights, which a step makes once for all its micro-batches.
 
 It is narrow, padded, and laid out for the matmuls. Unrolled layers are separate arrays in it, so that a
-matmul reads its weight and adds to its gradient in place. None of this shows in the master weights.
+matmul reads its weight and adds to its gradient in place, and so are their query, key and value
+projections. None of this shows in the master weights.
 """
 
 from typing import Any
@@ -15,7 +16,8 @@ from yalm_jax.model.transformer import Params, YaLM
 
 
 @jax.named_scope("weights")
-def arrange(model: YaLM, params: Params, narrow: bool = True) -> Params:
+def working_copy(model: YaLM, params: Params, narrow: bool = True) -> Params:
+    """The working copy of the master weights. Unless `narrow`, it stays fp32, as its gradient does."""
     layout = model.compute.layout
 
     def one(spec: ParamSpec, master: jax.Array) -> jax.Array | list[Any]:

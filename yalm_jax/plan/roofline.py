@@ -12,30 +12,23 @@ from yalm_jax.train.step.blueprint import Blueprint
 
 SUSTAINED = 0.7
 """The share of a nominal speed that matmuls, memory and links are taken to reach."""
-STREAM_BYTES, HEAD_BYTES, FFN_BYTES, LOGIT_BYTES, UPDATE_BYTES = 100, 30, 16, 18, 60
-"""Memory traffic outside the matmuls, for each channel of a token or each weight, as compiled for an H100."""
+UPDATE_BYTES, ACCUMULATION_BYTES = 54, 8
+"""Memory traffic for each weight, as compiled for an H100: in a step, and in each micro-batch."""
 FP32_SLOWDOWN = {"gpu": 15, "tpu": 6}
 TPU_ROWS = 16
-"""In a tile of bf16."""
+"""The rows in a TPU's tile of bf16."""
 
 
 def step_seconds(blueprint: Blueprint, target: Target, shape: Shape) -> float:
-    """A layer's weights travel while the one before it computes. Nothing else overlaps."""
-    config, model, chip, ways = blueprint.config, blueprint.config.model, target.chip, blueprint.layout.ways
-    micro_batches, rows, length = blueprint.batcher.dimensions(shape)
-    tokens = micro_batches * rows * length / ways("batch") / ways("sequence")
-    again = {"none": 0, "matmuls": 0, "full": 1 / 3}[model.remat]
-    flops = tokens * model.flops_per_token(length) * (1 + again) / min(ways("heads"), ways("ffn"))
-    if config.precision == "fp32":
+    """The time of one step. A layer's weights travel while the one before computes; nothing else overlaps."""
+    chip, costs = target.chip, blueprint.model.token_costs(shape.seq_len, target.chip.platform)
+    micro_batches, tokens = blueprint.batcher.dimensions(shape)[0], blueprint.device_tokens(shape)
+    flops = tokens * costs.flops
+    if blueprint.config.precision == "fp32":
         flops *= FP32_SLOWDOWN[chip.platform]
-
-    layer = model.hidden * (STREAM_BYTES * ways("sequence") / ways("stream") + HEAD_BYTES / ways("heads"))
-    layer = (layer + FFN_BYTES * model.ffn / ways("ffn")) * (1 + (model.remat != "none") / 3)
-    sizes = [blueprint.sizes(spec) for spec in jax.tree.leaves(blueprint.specs)]
-    moved = tokens * (
-        model.layers * layer + LOGIT_BYTES * blueprint.sizes(blueprint.specs["vocab_bias"]).gathered
-    )
-    moved += sum(UPDATE_BYTES * size.stored + micro_batches * 8 * size.gathered for size in sizes)
+    moved = tokens * costs.moved_bytes
+    for size in map(blueprint.sizes, jax.tree.leaves(blueprint.specs)):
+        moved += UPDATE_BYTES * size.stored + micro_batches * ACCUMULATION_BYTES * size.gathered
     computing = flops / chip.flops + moved / (chip.memory_speed * 1e9)
 
     speeds = axis_speeds(blueprint, target)
@@ -43,17 +36,19 @@ def step_seconds(blueprint: Blueprint, target: Target, shape: Shape) -> float:
         purpose: sum(sent / speeds[axis] for axis, sent in axes.items())
         for purpose, axes in traffic(blueprint, shape).items()
     }
-    sending[LAYER_WEIGHTS] *= 1 + is_ragged(blueprint, target)
+    if is_ragged(blueprint, target):
+        sending[LAYER_WEIGHTS] *= 2
     return (max(computing + sending[ACTIVATIONS], sending[LAYER_WEIGHTS]) + sending[REPLICAS]) / SUSTAINED
 
 
 def is_ragged(blueprint: Blueprint, target: Target) -> bool:
+    """Whether a TPU gathers shards of weights that end inside a tile, which is slow."""
     share = blueprint.config.model.hidden // blueprint.layout.ways("hidden")
     return bool(target.chip.torus and blueprint.gathers_layers and share % TPU_ROWS)
 
 
 def training_days(blueprint: Blueprint, target: Target) -> float:
-    """With the curriculum, and with no failure, evaluation or save."""
+    """The whole run's time, with the curriculum, and with no failure, evaluation or save."""
     stretches = blueprint.config.stages().stretches(1, blueprint.config.steps)
     return sum(count * step_seconds(blueprint, target, shape) for shape, count in stretches) / 86_400
 

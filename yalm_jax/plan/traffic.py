@@ -16,8 +16,8 @@ LAYER_WEIGHTS, REPLICAS, ACTIVATIONS = "layer weights", "replicas", "activations
 
 
 def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
-    layout, model, narrow = blueprint.layout, blueprint.config.model, blueprint.narrow_bytes
-    micro_batches, rows, length = blueprint.batcher.dimensions(shape)
+    layout, narrow = blueprint.layout, blueprint.narrow_bytes
+    micro_batches = blueprint.batcher.dimensions(shape)[0]
     sent: Traffic = {purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS)}
 
     def add(purpose: str, axes: Container[str], whole: float) -> None:
@@ -38,16 +38,10 @@ def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
         add(REPLICAS, deferred & stored, (4 + narrow) * sizes.working)
 
-    tokens = micro_batches * rows * length / layout.ways("batch") / layout.ways("sequence")
-    stream = model.layers * tokens * model.hidden * narrow
-    passes = 2 + (model.remat == "full")
-    add(ACTIVATIONS, set(layout.rules.heads) - token_axes, 2 * passes * stream)
-    add(ACTIVATIONS, set(layout.rules.ffn) - token_axes, 2 * 2 * stream)  # its result is never recomputed
-    add(
-        ACTIVATIONS,
-        set(layout.rules.sequence),
-        4 * (2 + (model.remat != "none")) * stream / layout.ways("heads"),
-    )
+    tokens = blueprint.device_tokens(shape)
+    for axis, per_token in blueprint.model.token_costs(shape.seq_len).exchanged_bytes.items():
+        axes = set(layout.rules.mesh_axes(axis))
+        add(ACTIVATIONS, axes if axis == "sequence" else axes - token_axes, tokens * per_token)
     return sent
 
 
@@ -56,5 +50,5 @@ def by_axis(sent: Traffic) -> dict[str, int]:
 
 
 def mesh_axes(sharding: jax.NamedSharding) -> list[tuple[str, ...]]:
-    """Those that split each dimension."""
+    """The mesh axes that split each dimension."""
     return [(names,) if isinstance(names, str) else names or () for names in sharding.spec]

@@ -1,14 +1,19 @@
 """A model's weights at step 0. They follow from the seed, so a checkpoint need not store them."""
 
 import zlib
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from yalm_jax import excp
+from yalm_jax.config.parse import load_config
 from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.model.precision import ComputeContext
 from yalm_jax.model.specs import tensor_name
+from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.run.corpus import with_known_vocabulary
 
 
 def initial_values(specs: Params, seed: int) -> Params:
@@ -28,3 +33,22 @@ def draw_weights(specs: Params, seed: int) -> Params:
         return initial(spec.shape) if callable(initial) else jnp.full(spec.shape, initial, jnp.float32)
 
     return jax.tree.map(draw, initial_values(specs, seed), specs)
+
+
+def init_model(config: str | Path, *overrides: str) -> YaLM:
+    """A new model as a Flax NNX module, with the weights that `yalm train` starts from its seed.
+
+    The module needs no mesh. `init.path` is ignored: `yalm_jax.load(path).module` has those weights.
+
+    Args:
+      config: a YAML file, or the name of a shipped config.
+      *overrides: as on the command line, such as "seed=1" or "model.layers=4".
+
+    Example:
+      >>> model = yalm_jax.init_model("tiny", "seed=1")
+      >>> model(jnp.array([[1, 2, 3]])).shape
+      (1, 3, 384)
+    """
+    run = with_known_vocabulary(load_config(config, overrides))
+    model = build_model(run.model, ComputeContext(precision=run.precision))
+    return model.bind(jax.jit(lambda: draw_weights(model.specs(), run.seed))())

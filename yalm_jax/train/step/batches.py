@@ -19,7 +19,7 @@ PREFETCH = 2
 
 
 class Batch(NamedTuple):
-    """Each is [micro-batches, rows, length]. Rows that only fill up the last micro-batch are not live."""
+    """A step's tokens, each array [micro-batches, rows, length]. Only `live` tokens count toward the loss."""
 
     inputs: Any
     targets: Any
@@ -29,13 +29,17 @@ class Batch(NamedTuple):
 
 
 class Batcher:
-    """A device takes `micro_tokens` at a time. With `end_of_document`, documents are kept apart."""
+    """Makes batches in which a device takes at most `micro_tokens` at a time, or else one row.
+
+    Idle rows fill up the last micro-batch. With `end_of_document`, documents are kept apart.
+    """
 
     def __init__(self, layout: Layout, micro_tokens: int, end_of_document: int | None = None) -> None:
         self._ways, self._micro_tokens, self._end = layout.ways("batch"), micro_tokens, end_of_document
         self._sharding = layout.sharding(BATCH_AXES)
 
     def dimensions(self, shape: Shape) -> tuple[int, int, int]:
+        """The number of micro-batches, and the rows and the length of each."""
         device_rows = math.ceil(shape.batch_size / self._ways)
         count = math.ceil(device_rows / max(1, self._micro_tokens // shape.seq_len))
         return count, math.ceil(device_rows / count) * self._ways, shape.seq_len
@@ -53,7 +57,7 @@ class Batcher:
     def prefetch(
         self, stream: TokenStream, batches: Iterable[tuple[int, Shape]]
     ) -> Generator[tuple[int, Shape, Batch], None, None]:
-        """Adds its batch to each position and shape."""
+        """Each position and shape with its batch, which a thread has read ahead."""
 
         def load(position: int, shape: Shape) -> tuple[int, Shape, Batch]:
             def read(rows: np.ndarray) -> list[np.ndarray]:
@@ -74,7 +78,7 @@ class Batcher:
                 yield ahead.popleft().result()
 
     def _build(self, shape: Shape, read: Callable[[np.ndarray], list[np.ndarray]]) -> Batch:
-        """Reads only the rows that this process's devices take."""
+        """A batch, of which `read` is asked only for the rows that this process's devices take."""
         count, rows, _ = dimensions = self.dimensions(shape)
         wanted = np.zeros((count, rows), bool)
         for index in self._sharding.addressable_devices_indices_map(dimensions).values():

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.precision import DTYPES, ComputeContext
@@ -26,9 +28,9 @@ class Sizes(NamedTuple):
 
 
 class Blueprint:
-    """Building it checks that the model and its batches divide over the mesh."""
+    """How a run's model and batches are split over a mesh. Building it refuses those that do not divide."""
 
-    def __init__(self, config: Config, mesh: Any, end_of_document: int = 0) -> None:
+    def __init__(self, config: Config, mesh: Mesh | AbstractMesh, end_of_document: int = 0) -> None:
         self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
         # Given unrolled layers, XLA keeps all their gathered weights at once.
         self.gathers_layers = any(
@@ -56,6 +58,14 @@ class Blueprint:
         config = self.config
         return build_model(
             config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride)
+        )
+
+    def device_tokens(self, shape: Shape) -> float:
+        """The tokens that one device takes in a step, with those of any idle rows."""
+        return (
+            math.prod(self.batcher.dimensions(shape))
+            / self.layout.ways("batch")
+            / self.layout.ways("sequence")
         )
 
     def sizes(self, spec: ParamSpec) -> Sizes:

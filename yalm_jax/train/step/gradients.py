@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.thermometers import Readings, over_micro_batches
 from yalm_jax.model.transformer import Params, YaLM, build_model
-from yalm_jax.model.working import arrange, with_wide_gradients
+from yalm_jax.model.working import with_wide_gradients, working_copy
 from yalm_jax.train.step.batches import Batch
 
 
 def mean_loss(model: YaLM, params: Params, batch: Batch) -> jax.Array:
-    bound = model.bind(arrange(model, params))
+    """The mean loss of the live tokens, without dropout."""
+    bound = model.bind(working_copy(model, params))
     return jax.lax.map(lambda micro_batch: bound.loss(*micro_batch)[0], _weighted(batch)).sum()
 
 
@@ -25,9 +27,11 @@ def accumulate(
 
     fp16 needs a `scale`, which keeps small gradients from vanishing on their way back.
     """
-    wide, to_master = jax.vjp(lambda master: arrange(model, master, narrow=False), params)
+    wide, to_master = jax.vjp(lambda master: working_copy(model, master, narrow=False), params)
     add_up = _by_replica if len(batch.inputs) > 1 and model.compute.layout.replica_axes() else _add_up
-    gradients, (losses, readings) = add_up(model, arrange(model, params), wide, _weighted(batch, scale), key)
+    gradients, (losses, readings) = add_up(
+        model, working_copy(model, params), wide, _weighted(batch, scale), key
+    )
     sums = losses.sum(), to_master(gradients)[0]
     loss, gradients = sums if scale is None else optax.tree.scale(1 / scale, sums)
     return loss, over_micro_batches(readings), gradients
@@ -43,7 +47,7 @@ def _add_up(
 
     def add(sums: Params, micro_batch: Any) -> tuple[Params, Any]:
         measured, gradients = jax.value_and_grad(loss, has_aux=True)(wide, micro_batch)
-        return _pin(model, optax.tree.add(sums, gradients)), measured
+        return _constrain(model, optax.tree.add(sums, gradients)), measured
 
     keys = jax.random.split(key, len(micro_batches[0]))
     return jax.lax.scan(add, optax.tree.zeros_like(wide), (*micro_batches, keys))
@@ -52,7 +56,7 @@ def _add_up(
 def _by_replica(
     model: YaLM, narrow: Params, wide: Params, micro_batches: Any, key: jax.Array
 ) -> tuple[Params, Any]:
-    """Each replica adds up its own gradients first, so they cross the slowest links once a step."""
+    """`_add_up` inside each replica first, so that gradients cross the slowest links once a step."""
     layout = model.compute.layout
     axes = layout.replica_axes()
 
@@ -76,14 +80,14 @@ def _by_replica(
 
 
 def _weighted(batch: Batch, scale: jax.Array | None = None) -> tuple[Any, ...]:
-    """Every live token of the whole batch weighs the same, however the batch is cut."""
+    """The arguments of the model's loss. Every live token weighs the same, however the batch is cut."""
     weights = batch.live.astype(jnp.float32) / batch.live.sum().astype(jnp.float32)
     return batch.inputs, batch.targets, weights if scale is None else weights * scale, batch.documents
 
 
-def _pin(model: YaLM, gradients: Params) -> Params:
-    def pin(spec: Any, gradient: Any) -> Any:
+def _constrain(model: YaLM, gradients: Params) -> Params:
+    def constrain(spec: ParamSpec, gradient: Any) -> Any:
         axes = spec.unstacked.axes if isinstance(gradient, list) else spec.axes
         return jax.tree.map(lambda array: model.compute.constrain(array, axes), gradient)
 
-    return jax.tree.map(pin, model.specs(), gradients)
+    return jax.tree.map(constrain, model.specs(), gradients)

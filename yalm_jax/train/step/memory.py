@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, Mesh
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import require
-from yalm_jax.excp.arrays import collectives
-from yalm_jax.model.attention import expected_kernel
 from yalm_jax.parallel.mesh import device_memory
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.programs import TrainingPrograms
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class DeviceBytes:
+    """The memory that training takes on one device."""
+
     weights: int
     """The master, its working copy, and what is gathered at one time."""
     gradients: int
@@ -42,25 +44,32 @@ class DeviceBytes:
 
 
 def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
-    config, model, specs = blueprint.config, blueprint.config.model, jax.tree.leaves(blueprint.specs)
-    narrow = blueprint.narrow_bytes
-    stored = sum(blueprint.sizes(spec).stored for spec in specs)
-    working = sum(blueprint.sizes(spec).working for spec in specs)
-    stacked = sum(blueprint.sizes(spec).working for spec in specs if spec.stacked)
-    layer = [blueprint.sizes(spec).gathered // model.layers for spec in specs if spec.stacked]
-    is_gathered = blueprint.gathers_layers
-    table = blueprint.sizes(blueprint.specs["embedding"]).gathered
+    """An estimate from the shapes alone, at the final batch shape."""
+    config, model, narrow = blueprint.config, blueprint.config.model, blueprint.narrow_bytes
+    specs = jax.tree.leaves(blueprint.specs)
+    stacks = [blueprint.sizes(spec) for spec in specs if spec.stacked]
+    ends = [blueprint.sizes(spec) for spec in specs if not spec.stacked]
+    stored, working = sum(size.stored for size in stacks + ends), sum(size.working for size in stacks + ends)
+    largest_end = max(size.gathered for size in ends)
 
-    # A scan gives each micro-batch's gradient whole, and only then can it be added to the sum.
-    gradients = 4 * (working + stacked * (model.scan and blueprint.micro_batches > 1))
-    kept, passing = _activation_bytes(blueprint, narrow, platform)
-    in_layer = (2 * narrow * sum(layer) + 4 * max(layer)) * is_gathered + passing
-    in_loss = _logit_bytes(blueprint, narrow) + 4 * table
+    weights, gradients = 4 * stored + narrow * working, 4 * working
+    if model.scan and blueprint.micro_batches > 1:
+        # A scan gives each micro-batch's gradient whole, and only then can it be added to the sum.
+        gradients += 4 * sum(size.working for size in stacks)
+
+    costs = blueprint.model.token_costs(config.seq_len, platform, config.data.mask_documents)
+    tokens = blueprint.micro_batch * config.seq_len // blueprint.layout.ways("sequence")
+    chunk = math.ceil(tokens / math.ceil(tokens / model.loss_chunk))
+    in_layer, in_loss = tokens * costs.layer_bytes, chunk * costs.logit_bytes + 4 * largest_end
+    if blueprint.gathers_layers:
+        layer = [size.gathered // model.layers for size in stacks]
+        weights += narrow * largest_end
+        in_layer += 2 * narrow * sum(layer) + 4 * max(layer)
     return DeviceBytes(
-        weights=4 * stored + narrow * working + narrow * table * is_gathered,
+        weights=weights,
         gradients=gradients,
         optimizer=8 * stored,
-        activations=kept + max(in_layer, in_loss),
+        activations=tokens * costs.kept_bytes + max(in_layer, in_loss),
         checkpoint=4 * stored if config.checkpoint.chosen_codec().is_lossy else 0,
     )
 
@@ -81,7 +90,7 @@ def micro_batch_choices(device_rows: int) -> list[int]:
 
 
 def largest_estimated(
-    config: Config, mesh: object, platform: str, limit: float, error: float = 1
+    config: Config, mesh: Mesh | AbstractMesh, platform: str, limit: float, error: float = 1
 ) -> int | None:
     """The largest micro-batch whose estimate fits, if the step takes `error` times its estimate."""
     for rows in reversed(micro_batch_choices(Blueprint(config, mesh).device_rows)):
@@ -92,13 +101,11 @@ def largest_estimated(
 
 
 def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingPrograms]) -> TrainingPrograms:
-    """With the largest micro-batch that fits. The estimate steers, and the compiler's count decides."""
+    """The programs with the largest micro-batch that fits. The estimate steers; the compiler decides."""
     config, mesh = whole.config, whole.layout.mesh
     # Processes with unequal memory must still compile one program.
-    memories = collectives.add_up(
-        device_memory(mesh) * (np.arange(jax.process_count()) == jax.process_index())
-    )
-    platform, limit = mesh.devices.flat[0].platform, HEADROOM * int(memories.min())
+    smallest = multihost_utils.process_allgather(np.float32(device_memory(mesh))).min()
+    platform, limit = mesh.devices.flat[0].platform, HEADROOM * float(smallest)
     fitting, untried, error = None, micro_batch_choices(whole.blueprint.device_rows), 1.0
     while untried:
         guess = largest_estimated(config, mesh, platform, limit, error) or 1
@@ -126,29 +133,3 @@ def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingP
     assert fitting
     log.info("micro_batch=auto takes %d row(s) at a time.", fitting.blueprint.micro_batch)
     return fitting
-
-
-def _activation_bytes(blueprint: Blueprint, narrow: int, platform: str) -> tuple[int, int]:
-    """What the forward pass keeps for the backward one, and what one layer's backward pass adds."""
-    config, model, ways = blueprint.config, blueprint.config.model, blueprint.layout.ways
-    tokens = blueprint.micro_batch * config.seq_len // ways("sequence")
-    stream = 4 * model.hidden * ways("sequence") // ways("stream")
-    normed, head = narrow * model.hidden, narrow * model.hidden // ways("heads")
-    ffn = narrow * model.ffn // ways("ffn")
-    kernel = expected_kernel(model, config.precision, platform, config.seq_len)
-    scores = (4 + narrow) * config.seq_len * model.heads // ways("heads") if kernel == "xla" else 0
-    mask = (
-        narrow * config.seq_len * ways("sequence") if kernel == "cudnn" and config.data.mask_documents else 0
-    )
-    whole = 2 * stream + 2 * normed + 4 * head + 3 * ffn + scores
-    kept = {"none": whole, "matmuls": stream + normed + 3 * head + 2 * ffn, "full": stream}[model.remat]
-    passing = whole * (model.remat != "none") + 2 * stream + 2 * ffn + scores
-    ends = stream + normed + 4 * narrow * model.embed
-    return tokens * (model.layers * kept + ends + mask), tokens * passing
-
-
-def _logit_bytes(blueprint: Blueprint, narrow: int) -> int:
-    config, layout = blueprint.config, blueprint.layout
-    tokens = blueprint.micro_batch * config.seq_len // layout.ways("sequence")
-    chunk = math.ceil(tokens / math.ceil(tokens / config.model.loss_chunk))
-    return (4 + narrow) * chunk * blueprint.sizes(blueprint.specs["vocab_bias"]).gathered
