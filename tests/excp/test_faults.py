@@ -11,13 +11,12 @@ from orbax.checkpoint.checkpoint_managers import LatestN
 from tests.excp.helpers import history, kinds, manifest_of, save_all
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp.chain import verify
+from yalm_jax.excp.chain import restore_item, verify
 from yalm_jax.excp.chain.chain import encode_item
-from yalm_jax.excp.chain.restore import restore
 from yalm_jax.excp.errors import DamagedError, StorageError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import COMMIT_MARKER, list_steps
-from yalm_jax.excp.tools.thin import thin
+from yalm_jax.excp.tools import thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
 LISTINGS = ("children", "files", "sizes")
@@ -85,7 +84,7 @@ def test_no_save_builds_on_a_link_that_has_rotted(tmp_path, rotten):
     assert [kinds(tmp_path)[number] for number in (5, 6)] == ["key", "delta"]
     assert "weights.0 fails its checksum" in manifest_of(tmp_path, 5).note
     assert not (tmp_path / "5/default/ancestors").exists()
-    assert restore(f"{tmp_path}/6/default")["step"] == 6
+    assert restore_item(f"{tmp_path}/6/default")["step"] == 6
 
 
 def test_a_failed_read_of_the_parent_is_not_called_damage(tmp_path, intercept):
@@ -94,7 +93,7 @@ def test_a_failed_read_of_the_parent_is_not_called_damage(tmp_path, intercept):
     intercept(failing(["read"], "/2/default"))
     save(tmp_path, [3], chain)
     with pytest.raises(StorageError):
-        restore(f"{tmp_path}/2/default")
+        restore_item(f"{tmp_path}/2/default")
     assert manifest_of(tmp_path, 3).note.startswith("the storage failed")
 
 
@@ -129,14 +128,14 @@ def test_falling_back_past_a_damaged_link_reads_little(tmp_path, monkeypatch):
     save(tmp_path, states, excp.Chain())
     sizes, real = [], storage.read
     monkeypatch.setattr(storage, "read", lambda *args: sizes.append(len(data := real(*args))) or data)
-    restore(f"{tmp_path}/16/default")
+    restore_item(f"{tmp_path}/16/default")
     sound = sum(sizes)
 
     flip_byte(tmp_path / "2/default/weights.0")
     sizes.clear()
     for number in range(16, 1, -1):
         with pytest.raises(DamagedError, match=r"weights.0 fails its checksum.* still restores is 1\."):
-            restore(f"{tmp_path}/{number}/default")
+            restore_item(f"{tmp_path}/{number}/default")
     assert sum(sizes) < 2.5 * sound
 
 
@@ -145,9 +144,9 @@ def test_a_file_that_was_put_back_is_not_held_against_a_step(tmp_path):
     content = (file := tmp_path / "2/default/weights.0").read_bytes()
     flip_byte(file)
     with pytest.raises(DamagedError):
-        restore(f"{tmp_path}/3/default")
+        restore_item(f"{tmp_path}/3/default")
     file.write_bytes(content)
-    assert restore(f"{tmp_path}/2/default")["step"] == 2
+    assert restore_item(f"{tmp_path}/2/default")["step"] == 2
 
 
 def test_advice_that_would_take_long_to_find_is_left_to_the_command(tmp_path, monkeypatch):
@@ -155,7 +154,7 @@ def test_advice_that_would_take_long_to_find_is_left_to_the_command(tmp_path, mo
     save(tmp_path, [1, 2, 3], excp.Chain())
     flip_byte(tmp_path / "3/default/weights.0")
     with pytest.raises(DamagedError, match=r"fails its checksum\. `yalm ckpt verify"):
-        restore(f"{tmp_path}/3/default")
+        restore_item(f"{tmp_path}/3/default")
 
 
 def test_listings_do_not_grow_with_the_steps(tmp_path, yalm, intercept):
@@ -181,7 +180,7 @@ def test_listings_do_not_grow_with_the_steps(tmp_path, yalm, intercept):
 @pytest.mark.parametrize("fault", [StorageError("outage"), Death()], ids=["failure", "death"])
 def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept, fault):
     save(tmp_path / "whole", range(1, 6), excp.Chain(keyframe_every=3))
-    expected = {number: restore(f"{tmp_path}/whole/{number}/default") for number in range(1, 6)}
+    expected = {number: restore_item(f"{tmp_path}/whole/{number}/default") for number in range(1, 6)}
     survivors = [5] if semantics == "disk" else [4, 5]
     checked = {}
 
@@ -198,7 +197,7 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
 
         intercept(strike)
         try:
-            thin(str(folder), 1, None)
+            thin_series(str(folder), 1, None)
         except type(fault):
             intercept(failing([]))
         else:
@@ -209,8 +208,8 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
         left = [number for number, step in list_steps(str(folder)).items() if step.is_committed()]
         assert left[-len(survivors) :] == survivors
         for number in left:
-            assert_same_bits(restore(f"{folder}/{number}/default"), expected[number])
-        thin(str(folder), 1, None)
+            assert_same_bits(restore_item(f"{folder}/{number}/default"), expected[number])
+        thin_series(str(folder), 1, None)
         assert {path.partition("/")[0] for path in storage.files(str(folder))} == set(map(str, survivors))
         checked[k] = left
         shutil.rmtree(folder)
@@ -221,7 +220,7 @@ def test_thin_clears_an_old_temporary_step_but_not_a_save_in_progress(tmp_path):
     save(tmp_path, [1, 2, 3], excp.Chain())
     for name in ("1", "3"):
         (tmp_path / name).rename(tmp_path / f"{name}.orbax-checkpoint-tmp")
-    thin(str(tmp_path), 1, None)
+    thin_series(str(tmp_path), 1, None)
     assert storage.children(str(tmp_path)) == ["2", "3.orbax-checkpoint-tmp"]
 
 

@@ -16,7 +16,7 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.run.step_selection import select_steps
 
 if TYPE_CHECKING:
-    from yalm_jax.excp.format.steps import Step
+    from yalm_jax.excp.format import Step
 
 CHAIN, EXACT = "default", "exact"
 """A run's two items. Importing the names from `run` would load JAX for `--help`."""
@@ -38,7 +38,7 @@ def ls(
     run: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 ) -> None:
     """List checkpoints, with their sizes, their fidelity and what each needs."""
-    from yalm_jax.excp.tools.inventory import take_inventory
+    from yalm_jax.excp.tools import take_inventory
 
     inventory = take_inventory(_directory(run))
     if as_json:
@@ -80,7 +80,7 @@ def ls(
 @app.command()
 def verify(run: Folder) -> None:
     """Check every stored byte. Exits with 1 if any checkpoint would not restore."""
-    from yalm_jax.excp.chain.verify import Verifier
+    from yalm_jax.excp.chain import Verifier
 
     steps, verifier, sound = _steps(run), Verifier(), []
     for number, step in steps.items():
@@ -106,9 +106,8 @@ def export(
     item: Item = None,
 ) -> None:
     """Write steps as stock Orbax checkpoints or as safetensors, in one pass over the chain."""
-    from yalm_jax.excp.format import storage
-    from yalm_jax.excp.format.steps import list_steps
-    from yalm_jax.excp.tools import export as exporting
+    from yalm_jax.excp.format import list_steps, storage
+    from yalm_jax.excp.tools import open_manager, replay, write_safetensors, write_stock
 
     chosen, out = _select(run, steps, item), storage.absolute(out)
     sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
@@ -124,12 +123,12 @@ def export(
         messages.print(f"Warning: These items are not exported: {_listed(sorted(others))}.")
 
     with contextlib.ExitStack() as stack:
-        manager = stack.enter_context(exporting.open_manager(out)) if to is Format.ORBAX else None
-        for number, (state, kind) in zip(chosen, exporting.replay(sources, weights_only), strict=True):
+        manager = stack.enter_context(open_manager(out)) if to is Format.ORBAX else None
+        for number, (state, kind) in zip(chosen, replay(sources, weights_only), strict=True):
             if manager:
-                exporting.write_stock(manager, number, state)
+                write_stock(manager, number, state)
             else:
-                exporting.write_safetensors(files[number], state)
+                write_safetensors(files[number], state)
             results.print(f"Step {number} ({kind}): {f'{out}/{number}' if manager else files[number]}")
 
 
@@ -151,14 +150,14 @@ def compress(
     """Turn a series of stock Orbax checkpoints into a chain."""
     from yalm_jax import excp
     from yalm_jax.excp.format import storage
-    from yalm_jax.excp.tools import compress as compressing
+    from yalm_jax.excp.tools import compress_series
 
     require(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
     roles = None if weights is None else excp.Roles(weights, first_moment, second_moment)
     chain = excp.Chain(*([codec.lower()] if codec else []), bits=bits, roles=roles)
-    for step in compressing.compress(storage.absolute(source), storage.absolute(out), chain, item):
+    for step in compress_series(storage.absolute(source), storage.absolute(out), chain, item):
         results.print(f"Compressed step {step}.")
     ls(out)
 
@@ -177,16 +176,17 @@ def thin(
     ] = False,
 ) -> None:
     """Drop steps. Every step that stays restores as before."""
-    from yalm_jax.excp.format import locking, storage
-    from yalm_jax.excp.tools import thin as thinning
+    from yalm_jax import excp
+    from yalm_jax.excp.format import LOCK_FILE, storage
+    from yalm_jax.excp.tools import thin_series
 
     require(keep_every or keep_last, "Say what to keep, with --keep-every, --keep-last or both.")
     directory = _directory(run)
     is_run = storage.is_file(f"{posixpath.dirname(directory)}/config.yaml")
-    has_lock = storage.is_file(f"{directory}/{locking.LOCK_FILE}")
-    with locking.lock(directory) if has_lock else contextlib.nullcontext():
+    has_lock = storage.is_file(f"{directory}/{LOCK_FILE}")
+    with excp.lock(directory) if has_lock else contextlib.nullcontext():
         exact_item = EXACT if is_run and not drop_exact else None
-        outcome = thinning.thin(directory, keep_last or 1, keep_every, dry_run, exact_item)
+        outcome = thin_series(directory, keep_last or 1, keep_every, dry_run, exact_item)
     results.print(f"{'Would drop' if dry_run else 'Dropped'} steps: {_listed(outcome.dropped)}.")
     if outcome.needed:
         results.print(f"Kept, because later steps are decoded from them: {_listed(outcome.needed)}.")
@@ -198,8 +198,7 @@ def thin(
 
 
 def _directory(run: str) -> str:
-    from yalm_jax.excp.format import storage
-    from yalm_jax.excp.format.steps import Step, find_steps
+    from yalm_jax.excp.format import Step, find_steps, storage
 
     address = storage.absolute(run)
     names = storage.children(address)
@@ -216,7 +215,7 @@ def _directory(run: str) -> str:
 
 
 def _steps(run: str) -> dict[int, "Step"]:
-    from yalm_jax.excp.format.steps import find_steps
+    from yalm_jax.excp.format import find_steps
 
     steps = find_steps(_directory(run))
     require(steps, f"{run} has no checkpoint yet.")

@@ -9,7 +9,7 @@ from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import Chain, CheckpointError
-from yalm_jax.excp.chain.chain import KEYFRAME_EVERY
+from yalm_jax.excp.chain import KEYFRAME_EVERY
 from yalm_jax.excp.codecs import Codec, CodecName, choose_codec
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import Precision

@@ -13,7 +13,7 @@ from yalm_jax import excp
 from yalm_jax.convert.release import SEQ_LEN, Release
 from yalm_jax.data.tokenizer import Tokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.format.locking import LOCK_FILE
+from yalm_jax.excp.format import LOCK_FILE
 from yalm_jax.model.specs import named_specs
 from yalm_jax.paths import is_remote, replace_file
 from yalm_jax.run import model_folder

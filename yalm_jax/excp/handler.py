@@ -12,7 +12,7 @@ from orbax.checkpoint import future
 
 from yalm_jax.excp.chain.chain import Chain
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import abstract_tree, restore
+from yalm_jax.excp.chain.restore import abstract_tree, restore_item
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.writer import PendingItem
@@ -107,7 +107,7 @@ class Restore(ocp.args.CheckpointArgs):
     weights_only: bool = False
 
     def _read(self, directory: epath.Path) -> Any:
-        return restore(storage.absolute(directory), self.target, self.weights_only)
+        return restore_item(storage.absolute(directory), self.target, self.weights_only)
 
 
 class HandlerV1:

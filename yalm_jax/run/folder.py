@@ -12,8 +12,7 @@ from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import Step, list_steps
+from yalm_jax.excp.format import Step, list_steps, storage
 from yalm_jax.run.checkpoints import is_step
 from yalm_jax.run.ledger import MAX_BYTES, Ledger, parse_ledger
 from yalm_jax.run.logs import Log, Row

@@ -7,7 +7,7 @@ import numpy as np
 import tensorstore as ts
 
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays import Box
 from yalm_jax.model.config import SHAPE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs

@@ -13,11 +13,9 @@ import numpy as np
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import assemble, require_match
-from yalm_jax.excp.chain.verify import explained
-from yalm_jax.excp.errors import DamagedError
-from yalm_jax.excp.tools.export import follow
+from yalm_jax.excp.chain import Checkpoint, assemble, explained, require_match
+from yalm_jax.excp.format import DamagedError
+from yalm_jax.excp.tools import follow
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import Params

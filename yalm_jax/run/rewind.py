@@ -5,9 +5,8 @@ import dataclasses
 from yalm_jax import excp
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import copy_step
+from yalm_jax.excp.chain import Verifier
+from yalm_jax.excp.format import copy_step, storage
 from yalm_jax.paths import folder_at
 from yalm_jax.run.batches import locate_batch
 from yalm_jax.run.checkpoints import copy_ancestors, set_aside, tiers

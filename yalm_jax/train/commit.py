@@ -9,9 +9,7 @@ import jax
 
 from yalm_jax import excp
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, TEMPORARY, Step, remove_item
-from yalm_jax.excp.format.writer import PendingItem
+from yalm_jax.excp.format import COMMIT_MARKER, METADATA, TEMPORARY, PendingItem, Step, remove_item, storage
 from yalm_jax.parallel.peers import Peers, peers
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 

@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Iterable
 
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import restore
-from yalm_jax.excp.errors import DamagedError, PeerError
+from yalm_jax.excp.arrays import PeerError
+from yalm_jax.excp.chain import Checkpoint, restore_item
+from yalm_jax.excp.format import DamagedError
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import clear_unfinished, set_aside, tiers
 from yalm_jax.run.folder import RunFolder
@@ -63,7 +63,7 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
             directory, target = f"{folder.checkpoints}/{step}/{item}", setup.programs.abstract_state
             with setup.watchdog.watching("Restoring a checkpoint"), peers.together():
                 try:
-                    tree = restore(directory, RunState.new(config, target).to_tree())
+                    tree = restore_item(directory, RunState.new(config, target).to_tree())
                 except (DamagedError, PeerError) as error:
                     log.warning("Step %d cannot be restored from its item `%s`: %s", step, item, error)
                     problems.append((step, str(error)))

@@ -10,9 +10,8 @@ from typing import Any
 from yalm_jax import excp
 from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.errors import UserError
-from yalm_jax.excp.chain.chain import encode_item
-from yalm_jax.excp.format.steps import Step, remove_item
-from yalm_jax.excp.format.writer import PendingItem
+from yalm_jax.excp.chain import encode_item
+from yalm_jax.excp.format import PendingItem, Step, remove_item
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.folder import RunFolder

@@ -23,8 +23,8 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from yalm_jax import excp
-from yalm_jax.excp.chain.chain import KEYFRAME_EVERY
-from yalm_jax.excp.tools.inventory import take_inventory
+from yalm_jax.excp.chain import KEYFRAME_EVERY
+from yalm_jax.excp.tools import take_inventory
 
 METHODS = ("stock", "resume", "archive", "paper", "lossless")
 COLUMNS = 2048

@@ -23,7 +23,7 @@ from scripts.bench.tables import print_table
 from yalm_jax import excp
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.tokenizer import Tokenizer, open_tokenizer
-from yalm_jax.excp.tools.inventory import take_inventory
+from yalm_jax.excp.tools import take_inventory
 
 CODECS = ("resume", "archive", "paper")
 ROWS, LENGTH, HEAD_SIZE, DOCUMENTS = 2, 128, 64, 120

@@ -16,9 +16,9 @@ from yalm_jax.cli.display.showcase import stock_bytes
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
-from yalm_jax.excp.chain.restore import restore
-from yalm_jax.excp.format.steps import list_steps
-from yalm_jax.excp.tools.inventory import take_inventory
+from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.format import list_steps
+from yalm_jax.excp.tools import take_inventory
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
@@ -81,7 +81,7 @@ class Protocol:
 
 def states(run: Trainer, stride: int = 1) -> Iterator[tuple[int, Any]]:
     for number, step in list(list_steps(run.folder.checkpoints).items())[stride - 1 :: stride]:
-        yield number, restore(f"{step.directory}/{CHAIN}", run.programs.abstract_state)
+        yield number, restore_item(f"{step.directory}/{CHAIN}", run.programs.abstract_state)
 
 
 def recompress(run: Trainer, stride: int, codec: str, probe: bool) -> Result:
@@ -135,7 +135,7 @@ def _measure_chain(run: Trainer, directory: str) -> Result:
     inventory, losses, steps = take_inventory(directory), true_losses(run), list_steps(directory)
     target = {"params": run.programs.abstract_state["params"]}
     rises = [
-        float(run.evaluator.validate(restore(f"{step.directory}/{CHAIN}", target)["params"])["val_loss"])
+        float(run.evaluator.validate(restore_item(f"{step.directory}/{CHAIN}", target)["params"])["val_loss"])
         / losses[number]
         - 1
         for number, step in steps.items()

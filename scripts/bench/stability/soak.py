@@ -23,9 +23,9 @@ import jax
 import numpy as np
 
 from yalm_jax.config.parse import load_config
-from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format.steps import list_steps
-from yalm_jax.excp.tools.export import replay
+from yalm_jax.excp.chain import Verifier
+from yalm_jax.excp.format import list_steps
+from yalm_jax.excp.tools import replay
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
 

@@ -7,8 +7,8 @@ import orbax.checkpoint as ocp
 from rich.filesize import decimal
 
 from yalm_jax.console import new_table, printable, results
-from yalm_jax.excp.chain.restore import restore
-from yalm_jax.excp.tools.inventory import take_inventory
+from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.tools import take_inventory
 from yalm_jax.infer.load import load
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.train.loop import Trainer
@@ -27,7 +27,7 @@ def show_run(run: Trainer) -> None:
     table = new_table("Step", "Kind", "ExCP", "Stock Orbax", "Smaller", "True loss", "Restored loss")
     for entry in inventory.checkpoints:
         if entry.item == CHAIN and not entry.problem:
-            params = restore(f"{steps[entry.step].directory}/{CHAIN}", target)["params"]
+            params = restore_item(f"{steps[entry.step].directory}/{CHAIN}", target)["params"]
             restored = run.evaluator.validate(params)["val_loss"]
             true = f"{true_losses[entry.step]:.4f}" if entry.step in true_losses else "-"
             sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"

@@ -1,1 +1,19 @@
 """Series of checkpoints: saving against a parent, retention, and restoring."""
+
+from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, encode_item
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import assemble, require_match, restore_item
+from yalm_jax.excp.chain.retention import needs_of
+from yalm_jax.excp.chain.verify import Verifier, explained
+
+__all__ = [
+    "KEYFRAME_EVERY",
+    "Checkpoint",
+    "Verifier",
+    "assemble",
+    "encode_item",
+    "explained",
+    "needs_of",
+    "require_match",
+    "restore_item",
+]

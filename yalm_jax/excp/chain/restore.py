@@ -17,7 +17,7 @@ from yalm_jax.excp.format.manifest import Manifest, StoredArray
 log = logging.getLogger(__name__)
 
 
-def restore(directory: str, target: Any = None, weights_only: bool = False) -> Any:
+def restore_item(directory: str, target: Any = None, weights_only: bool = False) -> Any:
     """The state in an item's directory. It succeeds on every process or on none."""
     request = jax.tree.structure(target), weights_only
     with explained(directory, request), collectives.all_or_none(f"restore {directory}"):

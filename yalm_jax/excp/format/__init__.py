@@ -1,1 +1,39 @@
 """The files of a checkpoint, and the storage that holds them."""
+
+from yalm_jax.excp.errors import DamagedError, StorageError
+from yalm_jax.excp.format import entropy, storage
+from yalm_jax.excp.format.locking import LOCK_FILE
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    METADATA,
+    TEMPORARY,
+    Step,
+    copy_step,
+    find_steps,
+    is_temporary,
+    list_directories,
+    list_steps,
+    move_step,
+    remove_item,
+)
+from yalm_jax.excp.format.writer import PendingItem
+
+__all__ = [
+    "COMMIT_MARKER",
+    "LOCK_FILE",
+    "METADATA",
+    "TEMPORARY",
+    "DamagedError",
+    "PendingItem",
+    "Step",
+    "StorageError",
+    "copy_step",
+    "entropy",
+    "find_steps",
+    "is_temporary",
+    "list_directories",
+    "list_steps",
+    "move_step",
+    "remove_item",
+    "storage",
+]

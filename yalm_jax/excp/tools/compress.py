@@ -20,7 +20,7 @@ from yalm_jax.excp.tools.export import open_manager
 log = logging.getLogger(__name__)
 
 
-def compress(source: str, target: str, chain: Chain, item: str | None = None) -> Iterator[int]:
+def compress_series(source: str, target: str, chain: Chain, item: str | None = None) -> Iterator[int]:
     """Saves each stock step to a chain, and yields its number. After an interruption, call it again."""
     if f"{target}/".startswith(f"{source}/"):
         raise CheckpointError(f"The output must lie outside {source}, which is never changed.")

@@ -27,7 +27,7 @@ class Thinning:
     """Kept for their exact state."""
 
 
-def thin(
+def thin_series(
     folder: str, keep_last: int, keep_every: int | None, dry_run: bool = False, exact_item: str | None = None
 ) -> Thinning:
     """Drops the committed steps that are not asked for, and clears what an interrupted call left.

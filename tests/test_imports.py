@@ -1,0 +1,134 @@
+"""Every import keeps to the layers of the design, and reaches `excp` only through what it exports."""
+
+import ast
+import functools
+import graphlib
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.helpers import ROOT
+
+LAYERS = {
+    "excp.errors": [],
+    "excp.arrays": ["excp.errors"],
+    "excp.format": ["excp.arrays"],
+    "excp.codecs": ["excp.format"],
+    "excp.chain": ["excp.codecs"],
+    "excp.handler": ["excp.chain"],
+    "excp": ["excp.handler"],
+    "excp.tools": ["excp"],
+    "root": [],
+    "parallel": ["root"],
+    "model": ["parallel"],
+    "data": ["root"],
+    "config": ["model", "data", "excp.tools"],
+    "run": ["config"],
+    "train": ["run"],
+    "infer": ["run"],
+    "convert": ["run"],
+    "report": ["run"],
+    "plan": ["train"],
+    "check": ["plan"],
+    "__init__": ["train", "infer", "convert"],
+    "cli": ["__init__", "check", "report"],
+    "__main__": ["cli"],
+}
+"""What lies directly below each part. A part may import itself and everything below it."""
+ROOT_MODULES = {"console", "errors", "paths", "zarr"}
+STORAGE = ("yalm_jax.excp.format.storage", "yalm_jax.excp.format.StorageError")
+"""All of `excp` that the parts below `config` may use."""
+
+
+def part_of(name):
+    first, second, *_ = [*name.split(".")[1:], "", ""]
+    if first in ROOT_MODULES:
+        return "root"
+    if f"{first}.{second}" in LAYERS:
+        return f"{first}.{second}"
+    return "__init__" if not first or first in exports("yalm_jax") - {"excp"} else first
+
+
+def reach_of(part):
+    return {part}.union(*map(reach_of, LAYERS[part]))
+
+
+@functools.cache
+def exports(package):
+    file = ROOT / package.replace(".", "/") / "__init__.py"
+    for node in ast.parse(file.read_text()).body if file.exists() else []:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return set(ast.literal_eval(node.value))
+    return set()
+
+
+def is_exported(name):
+    """Whether a package exports this name, or the module that holds it."""
+    *package, holder, last = name.split(".")
+    if (ROOT.joinpath(*package, holder)).is_dir():
+        return last in exports(".".join([*package, holder]))
+    return holder in exports(".".join(package))
+
+
+def names_used(module, source):
+    """The full names that a source imports from yalm_jax, at any depth, and those it takes from `excp.`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("excp", "yalm_jax.excp"):
+            yield f"yalm_jax.excp.{node.attr}"
+
+
+def violations(module, source):
+    """The names that this module may not use. A package's own file is the module PACKAGE.__init__."""
+    own = part_of(module) if module.startswith("yalm_jax.") else "cli"  # a script may use what a command may
+    if own not in LAYERS:
+        return [f"{module} has no layer"]
+
+    def is_allowed(name):
+        if own.startswith("excp"):
+            return part_of(name) in reach_of(own)
+        if part_of(name).startswith("excp") and not is_exported(name):
+            return False
+        return name.startswith(STORAGE) or part_of(name) in reach_of(own)
+
+    ours = [name for name in names_used(module, source) if name.partition(".")[0] == "yalm_jax"]
+    return [name for name in ours if not is_allowed(name)]
+
+
+def test_every_import_keeps_to_the_layers():
+    files = [*ROOT.glob("yalm_jax/**/*.py"), *ROOT.glob("scripts/**/*.py")]
+    sources = {".".join(file.relative_to(ROOT).with_suffix("").parts): file.read_text() for file in files}
+    assert {"yalm_jax.__init__", "yalm_jax.paths", "yalm_jax.excp.handler"} <= sources.keys()
+    assert not {module: found for module in sources if (found := violations(module, sources[module]))}
+
+
+def test_the_layers_have_no_cycle():
+    graphlib.TopologicalSorter(LAYERS).prepare()
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("yalm_jax.infer.load", "from yalm_jax.train.loop import Loop"),
+        ("yalm_jax.infer.load", "def late():\n    import yalm_jax.train.loop"),
+        ("yalm_jax.infer.load", "from ..train import loop"),
+        ("yalm_jax.infer.load", "from yalm_jax import fit"),
+        ("yalm_jax.paths", "from yalm_jax.run import folder"),
+        ("yalm_jax.paths", "from yalm_jax.excp.format import Step"),
+        ("yalm_jax.model.__init__", "from yalm_jax import data"),
+        ("yalm_jax.excp.handler", "from yalm_jax.errors import UserError"),
+        ("yalm_jax.excp.format.steps", "from yalm_jax.excp.chain import Checkpoint"),
+        ("yalm_jax.excp.__init__", "from yalm_jax.excp.tools import replay"),
+        ("yalm_jax.run.folder", "from yalm_jax.excp.format.steps import Step"),
+        ("yalm_jax.run.folder", "from yalm_jax.excp.format import container"),
+        ("yalm_jax.run.folder", "from yalm_jax import excp\nexcp.handler.HandlerV1"),
+        ("scripts.bench.new", "from yalm_jax.excp.chain.reader import Files"),
+        ("yalm_jax.unplaced", ""),
+    ],
+)
+def test_a_violation_is_caught(module, source):
+    assert len(violations(module, source)) == 1
