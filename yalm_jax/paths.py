@@ -1,109 +1,132 @@
-"""Folders that are either local or in a bucket, at gs:// or s3://."""
+"""Checks the addresses that users type, and builds a folder aside so that half of one never looks whole.
+
+It also hands out the storage layer, as `storage`, to code that must start without JAX.
+"""
 
 import contextlib
+import hashlib
 import importlib.util
 import os
+import re
 import secrets
-import shutil
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-
-from etils import epath
-from etils.epath import backend
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from yalm_jax.errors import require
 
+
+def _import_alone(name: str) -> ModuleType:
+    """Imports one of our modules without running the `__init__` of the packages above it."""
+    if (full_name := f"yalm_jax.{name}") not in sys.modules:
+        file = Path(__file__).parent / f"{name.replace('.', '/')}.py"
+        spec = importlib.util.spec_from_file_location(full_name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[full_name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return sys.modules[full_name]
+
+
+if TYPE_CHECKING:
+    from yalm_jax.excp.format import storage
+else:
+    # Importing `excp` registers its handler with Orbax, which would cost `yalm prepare` a second and 130 MB.
+    _import_alone("excp.errors")
+    storage = _import_alone("excp.format.storage")
+
+Address = str | os.PathLike[str]
+"""A local path, or gs://BUCKET/PATH or s3://BUCKET/PATH."""
 PARTIAL = ".partial"
-EXTRAS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
-
-
-def is_remote(address: object) -> bool:
-    return "://" in str(address)
+PLACING = f"{PARTIAL}-files"
+"""While a folder is being put in place, this file in it lists the files that are ours."""
 
 
 def require_known(key: str, address: str) -> None:
-    scheme, separator, rest = address.partition("://")
+    """Refuses a mistyped bucket or an unexpanded variable, which would pass for an odd local folder."""
+    if re.fullmatch(r"(gs|s3)://[^/].*", address):
+        return
     require(
-        not separator or (scheme in EXTRAS and rest.strip("/")),
+        storage.is_local(address) and (not re.match(r"(?i)(gs|s3):", address) or os.path.exists(address)),
         f"{key} must be a local folder, gs://BUCKET/PATH or s3://BUCKET/PATH, not {address}.",
     )
+    if variable := re.search(r"\$[{A-Za-z_][^/]*", address):
+        require(
+            os.path.exists(os.path.expanduser(address[: variable.end()])),
+            f"{key} holds {variable[0]}, but variables are not expanded. Write out {address} in full.",
+        )
 
 
-def folder_at(address: str | os.PathLike[str]) -> Path:
-    """In a bucket it has the methods of a `Path` that make sense there."""
-    if not is_remote(address):
-        return Path(address).expanduser()
-    require_known("A folder", text := str(address).rstrip("/"))
-    package, extra = EXTRAS[text.partition("://")[0]]
-    require(importlib.util.find_spec(package), f"{text} needs the extra `{extra}`: pip install '.[{extra}]'.")
-    # TensorStore and other processes write behind this client's back, so a cached listing would be wrong.
-    client = backend.fsspec_backend.fs(text)
-    client.dircache.use_listings_cache = False
-    client.invalidate_cache()
-    return epath.Path(text)  # type: ignore[return-value]
+def parse_address(address: Address) -> str:
+    """Checks an address that a user gave, expands `~`, and drops a slash at its end."""
+    require_known("A path", text := str(address))
+    return str(Path(text).expanduser()) if storage.is_local(text) else text.rstrip("/")
 
 
-def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (
-        folder.is_dir() and all(child.name.startswith(PARTIAL) for child in folder.iterdir())
+def local_path(address: Address, content: str) -> Path:
+    """The path of an input that is read by seeking or streaming. `content` names it in the refusal."""
+    require(storage.is_local(str(address)), f"{address} is not local. Copy or mount {content} first.")
+    return Path(address).expanduser()
+
+
+def require_vacant(target: str, marker: str) -> None:
+    """Refuses a target unless it is absent, empty, or left unfinished by `put_in_place`."""
+    names = storage.children(target)
+    is_unfinished = PLACING in names and marker not in names
+    is_empty = all(name.startswith(PARTIAL) or storage.is_partial(name) for name in names)
+    require(
+        (is_unfinished or is_empty) and not storage.is_file(target),
+        f"{target} already exists and is not an empty folder. Choose another --out, or remove it.",
     )
 
 
-def partial_of(target: Path) -> Path:
-    """A hidden place to build a local folder. One that exists may be a mount point, so it is inside that."""
-    target = target.resolve()
-    return target / PARTIAL if target.is_dir() else target.with_name(f".{target.name}{PARTIAL}")
+def scratch_for(target: str) -> Path:
+    """The hidden local folder in which a target is built. It is the same each time, and not yet made."""
+    if not storage.is_local(target):
+        (own := Path(tempfile.gettempdir(), f"yalm-{os.getuid()}")).mkdir(mode=0o700, exist_ok=True)
+        require(own.lstat().st_uid == os.getuid(), f"{own} is another user's. Set TMPDIR to your own folder.")
+        return own / hashlib.sha256(target.encode()).hexdigest()[:16]
+    folder = Path(target).resolve()
+    beside = folder.with_name(f".{folder.name}{PARTIAL}")
+    # A folder that the user made may be a mount point, and files cannot be moved across one.
+    return folder / PARTIAL if folder.is_dir() and not beside.exists() else beside
 
 
-def put_in_place(built: Path, target: Path, marker: str) -> None:
-    """The file `marker`, which makes the folder look whole, comes last."""
-    if not target.is_dir():
-        built.rename(target.resolve())
-        return
-    for child in sorted(built.iterdir(), key=lambda child: child.name == marker):
-        child.rename(target / child.name)
+def put_in_place(built: Path, target: str, marker: str) -> None:
+    """Moves or uploads a folder's files. `marker`, the file that makes it look whole, comes last.
+
+    No directory is renamed, since gcsfuse cannot. After an interruption, build again and call this again.
+    """
+    require_vacant(target, marker)
+    paths, listing = storage.files(str(built)), f"{target}/{PLACING}"
+    if storage.is_file(listing):
+        earlier = set(storage.read(listing).decode(errors="replace").splitlines())
+        for stale in earlier.difference(paths).intersection(storage.files(target)):
+            storage.remove(f"{target}/{stale}")
+    storage.write(listing, "\n".join(paths).encode())
+    for path in sorted(paths, key=lambda path: path == marker):
+        if not storage.rename(f"{built}/{path}", f"{target}/{path}"):
+            storage.copy(f"{built}/{path}", f"{target}/{path}")
+    with contextlib.suppress(OSError):  # the folder is whole, and some buckets allow no deleting
+        storage.remove(listing)
 
 
 @contextlib.contextmanager
-def building(target: Path, marker: str) -> Iterator[Path]:
-    (partial := Path(f"{partial_of(target)}-{secrets.token_hex(4)}")).mkdir(parents=True)
+def building(target: str, marker: str) -> Iterator[Path]:
+    """Gives an empty local folder, and puts its files in place if the block succeeds."""
+    require_vacant(target, marker)
+    (scratch := Path(f"{scratch_for(target)}-{secrets.token_hex(4)}")).mkdir(parents=True)
     try:
-        yield partial
-        put_in_place(partial, target, marker)
+        yield scratch
+        put_in_place(scratch, target, marker)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        discard(scratch)
 
 
-def replace_file(file: Path, content: bytes | memoryview, shared: bool = False) -> None:
-    """At once, and durably. `shared` is for a file that several processes may write together."""
-    partial = file.with_name(f".{file.name}.partial{secrets.token_hex(4) * shared}")
-    with partial.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
-
-
-def copy_tree(source: Path, target: Path) -> None:
-    """Between any two kinds of folder, one file at a time."""
-    if not source.is_dir():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        epath.Path(source).copy(target, overwrite=True)
-        return
-    for child in source.iterdir():
-        if not is_remote(child) or child.exists():  # some S3 servers list a folder for a while after its end
-            copy_tree(child, target / child.name)
-
-
-def remove_tree(folder: Path) -> None:
-    epath.Path(folder).rmtree(missing_ok=True)
-
-
-def move_tree(source: Path, target: Path) -> None:
-    """At once on a disk. A bucket has no renaming."""
-    if is_remote(source):
-        copy_tree(source, target)
-        remove_tree(source)
-    else:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        source.rename(target)
+def discard(scratch: Path) -> None:
+    """Deletes a scratch folder, as far as it can: what stays behind only takes room."""
+    with contextlib.suppress(OSError):
+        storage.remove_tree(str(scratch))

@@ -1,32 +1,47 @@
-"""TensorStore specs of checksummed Zarr 3 arrays, on a disk or in a bucket."""
+"""Checksummed Zarr 3 arrays in TensorStore, on a disk or in a bucket."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from yalm_jax.paths import is_remote
+import tensorstore as ts
+
+from yalm_jax.paths import Address, storage
+
+OUTAGE_SECONDS = 300.0
+"""For how long an operation is tried again, if its failure may pass."""
+_DAMAGE = ("NOT_FOUND", "DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE")
+_LASTING = ("PERMISSION_DENIED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED", "UNIMPLEMENTED", *_DAMAGE)
+_CLIENT_ERROR = re.compile(r"\[(os_error_code|curl_code|http_response_code)=")
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
-def array_spec(folder: Path) -> dict[str, Any]:
-    kvstore = {"driver": "file", "path": f"{folder.resolve()}/"} if not is_remote(folder) else _bucket(folder)
-    return {
-        "driver": "zarr3",
-        "kvstore": kvstore,
-        # Zarr would otherwise read a lost file as a run of zeros.
-        "fill_missing_data_reads": False,
-        "store_data_equal_to_fill_value": True,
-    }
+class DamagedArrayError(Exception):
+    """The storage answered, and a file of the array is missing or is not what was written."""
 
 
-def new_array_spec(
-    folder: Path, dtype: str, shape: Sequence[int], file: Sequence[int], chunk: Sequence[int], compress: bool
-) -> dict[str, Any]:
-    """`file` is the shape of what one file holds, and `chunk` of the least that can be read."""
-    codecs = [
-        {"name": "bytes", "configuration": {"endian": "little"}},
-        *[{"name": "zstd"}] * compress,
-        {"name": "crc32c"},
-    ]
+def open_array(folder: Address, cache_bytes: int = 0) -> ts.TensorStore:
+    """Opens an array that never changes, so that what it caches need not be checked again."""
+    spec = _spec(folder) | {"recheck_cached_data": False}
+    spec["context"]["cache_pool"] = {"total_bytes_limit": cache_bytes}
+    return attempt("read", folder, lambda: ts.open(spec, read=True).result())
+
+
+def create_array(
+    folder: Address,
+    dtype: str,
+    shape: Sequence[int],
+    file: Sequence[int],
+    chunk: Sequence[int],
+    compress: bool,
+) -> ts.TensorStore:
+    """Makes an array, or opens it. One file holds the shape `file`, and the least to read is `chunk`."""
+    compression = [{"name": "zstd"}] if compress else []
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, *compression, {"name": "crc32c"}]
     metadata = {
         "shape": list(shape),
         "data_type": dtype,
@@ -35,11 +50,38 @@ def new_array_spec(
             {"name": "sharding_indexed", "configuration": {"chunk_shape": list(chunk), "codecs": codecs}}
         ],
     }
-    return {**array_spec(folder), "metadata": metadata}
+    spec = _spec(folder) | {"metadata": metadata}
+    return attempt("write", folder, lambda: ts.open(spec, create=True, open=True).result())
 
 
-def _bucket(folder: Path) -> dict[str, Any]:
-    from yalm_jax.excp.format.storage import kvstore  # it brings Orbax, which is slow to import
+def attempt(verb: str, folder: Address, operation: Callable[[], T]) -> T:
+    """Runs a TensorStore operation that will "read" or "write" an array, and waits out an outage.
 
-    spec, key = kvstore(str(folder))
-    return spec | {"path": f"{key}/"}
+    Raises:
+        DamagedArrayError: A read found the array damaged.
+        StorageError: The storage refused or stayed away, which says nothing about the array.
+    """
+    deadline, pause = time.monotonic() + OUTAGE_SECONDS, 0.0
+    while True:
+        try:
+            return operation()
+        except (ValueError, NotImplementedError) as error:
+            text = str(error)
+        if verb == "read" and text.startswith(_DAMAGE) and not _CLIENT_ERROR.search(text):
+            raise DamagedArrayError(text)
+        message, transient = f"Cannot {verb} {folder}: {text.split(' [')[0]}", not text.startswith(_LASTING)
+        if not transient or time.monotonic() + pause > deadline:
+            raise storage.StorageError(message, transient)
+        if not pause:
+            log.warning("%s. Trying again for up to %.0f s.", message, OUTAGE_SECONDS)
+        time.sleep(pause := min(2 * pause + 0.05, 5))
+
+
+def _spec(folder: Address) -> dict[str, Any]:
+    return {
+        "driver": "zarr3",
+        **storage.tensorstore_spec(str(folder)),
+        # Zarr would otherwise read a lost file as a run of zeros.
+        "fill_missing_data_reads": False,
+        "store_data_equal_to_fill_value": True,
+    }

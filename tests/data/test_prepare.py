@@ -166,7 +166,7 @@ def test_a_mended_file_is_read_again_and_the_others_are_not(yalm, corpus, tmp_pa
 KILLED = """
 import os, sys
 from yalm_jax.cli import main
-from yalm_jax.data import blocks, prepare
+from yalm_jax.data.prepare import blocks, job
 job.GROUP_BYTES, blocks.BLOCK_CHARS, left, real = 30_000, 5000, [int(sys.argv[1])], os.fsync
 def fsync(descriptor):
     left[0] -= 1
@@ -179,7 +179,7 @@ main(sys.argv[2:])
 def test_kills_leave_no_store_and_lose_little(yalm, corpus, tmp_path, monkeypatch):
     command, encoded = ["prepare", corpus, "--tokenizer=bytes", "--out"], count_blocks(monkeypatch)
     (tmp_path / "out").mkdir()
-    for writes in ("4", "9"):
+    for writes in ("8", "17"):  # a file and then its directory are synced
         killed = subprocess.run([sys.executable, "-c", KILLED, writes, *command, tmp_path / "out"])
         assert killed.returncode == -signal.SIGKILL
         assert "not a token store" in yalm("data", "show", tmp_path / "out", code=1).err

@@ -44,9 +44,9 @@ def prepare(
     from yalm_jax.data.prepare.files import find_files
     from yalm_jax.data.store import TokenStore
     from yalm_jax.data.tokenizer import open_tokenizer
-    from yalm_jax.paths import folder_at
+    from yalm_jax.paths import parse_address
 
-    files, reader, folder = find_files(inputs), Reader(field, encoding, skip_bad), folder_at(out)
+    files, reader, folder = find_files(inputs), Reader(field, encoding, skip_bad), parse_address(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
     chosen = size if tokenizer is None else open_tokenizer(tokenizer)
     with preparing_progress() as show:

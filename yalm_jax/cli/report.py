@@ -16,14 +16,13 @@ def report(
 ) -> None:
     """Draw runs on one self-contained HTML page."""
     require(len(runs) <= MAX_RUNS, f"A page has colours for {MAX_RUNS} runs, not {len(runs)}. Give fewer.")
-    from yalm_jax.paths import folder_at, is_remote, replace_file
+    from yalm_jax.paths import parse_address, storage
     from yalm_jax.report.history import read_history
     from yalm_jax.report.page import render
 
-    page = out or (Path() if is_remote(runs[0]) else folder_at(runs[0]))
+    page = out or (Path(parse_address(runs[0])) if storage.is_local(runs[0]) else Path())
     page = page / PAGE if out is None or page.is_dir() else page
     require(page.suffix.lower() in (".html", ".htm"), f"--out must be a folder or end in .html, not {page}.")
     text = render([read_history(run) for run in runs])
-    page.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(page, text.encode(errors="replace"))
+    storage.write(str(page), text.encode(errors="replace"))
     results.print(f"Wrote {page}")

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from yalm_jax.model.attention import ROTARY_BASE
 from yalm_jax.model.layers import NORM_EPSILON
 from yalm_jax.model.precision import DTYPES
 from yalm_jax.model.specs import named_specs
-from yalm_jax.paths import building, is_remote, is_vacant
+from yalm_jax.paths import Address, building, parse_address
 from yalm_jax.run.model_source import ModelSource, Weights, choose_tokenizer
 
 SHARD_BYTES = 1 << 31
@@ -26,18 +25,16 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    path: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    path: Address,
+    out: Address,
     *,
     step: int | None = None,
     precision: str = "fp32",
-    vocab_file: str | os.PathLike[str] | None = None,
+    vocab_file: Address | None = None,
 ) -> None:
     """`transformers` loads the folder with trust_remote_code=True."""
     require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
-    require(not is_remote(out), "An export goes to a local folder. Copy it to the bucket afterwards.")
-    target, saved = Path(out).expanduser(), ModelSource(path)
-    require(is_vacant(target), f"{target} already exists and is not an empty folder. Choose another --out.")
+    target, saved = parse_address(out), ModelSource(path)
     weights, tokenizer = saved.weights(step), choose_tokenizer(saved, vocab_file)
     dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
     with building(target, "config.json") as folder:

@@ -11,16 +11,16 @@ from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
-from yalm_jax.paths import folder_at, is_remote
+from yalm_jax.paths import Address, parse_address, storage
 
 Store = TokenStore | MegatronStore
 
 
-def open_store(address: str, tokenizer: Tokenizer | None = None) -> Store:
-    """A token store, or Megatron's files, which are taken to have `tokenizer`."""
-    path = folder_at(address)
-    pair = None if is_remote(path) or (path / DESCRIPTION).exists() else find_pair(path)
-    return MegatronStore(*pair, tokenizer) if pair else TokenStore(path)
+def open_store(address: Address, tokenizer: Tokenizer | None = None) -> Store:
+    """Opens a token store, or Megatron's files, which are taken to have `tokenizer`."""
+    folder = parse_address(address)
+    pair = None if storage.is_file(f"{folder}/{DESCRIPTION}") else find_pair(folder)
+    return MegatronStore(*pair, tokenizer) if pair else TokenStore(folder)
 
 
 class Source(NamedTuple):

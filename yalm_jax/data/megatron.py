@@ -10,6 +10,7 @@ import numpy as np
 from yalm_jax.data.store import SPLITS, SplitSummary, require_in_vocabulary
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import UserError, require
+from yalm_jax.paths import local_path, storage
 
 HEADER = struct.Struct("<9sQBQQ")
 MAGIC = b"MMIDIDX\0\0"
@@ -18,14 +19,16 @@ HELD_OUT_SHARE, MAX_HELD_OUT = 0.01, 1 << 24
 SCAN_TOKENS = 1 << 22
 
 
-def find_pair(path: Path) -> tuple[Path, Path] | None:
-    """From the prefix or from either file. None if neither is there."""
-    prefix = str(path.with_suffix("") if path.suffix.lower() in (".bin", ".idx") else path)
+def find_pair(path: str) -> tuple[Path, Path] | None:
+    """The .bin and the .idx file, from their prefix or from either. None if neither exists."""
+    prefix = path[:-4] if path.lower().endswith((".bin", ".idx")) else path
     tokens, index = (
-        next(filter(Path.is_file, (Path(prefix + end), Path(prefix + end.upper()))), Path(prefix + end))
-        for end in (".bin", ".idx")
+        next(filter(storage.is_file, (prefix + end, prefix + end.upper())), None) for end in (".bin", ".idx")
     )
-    return (tokens, index) if tokens.is_file() or index.is_file() else None
+    if tokens is None and index is None:
+        return None
+    local = local_path(prefix, "Megatron's files")
+    return Path(tokens or f"{local}.bin"), Path(index or f"{local}.idx")
 
 
 class MegatronStore:
@@ -33,7 +36,9 @@ class MegatronStore:
 
     def __init__(self, tokens: Path, index: Path, tokenizer: Tokenizer | None = None) -> None:
         for file in (tokens, index):
-            require(file.is_file(), f"{file} is missing. Megatron's data is a .bin and an .idx file.")
+            require(
+                storage.is_file(str(file)), f"{file} is missing. Megatron's data is a .bin and an .idx file."
+            )
         self.folder, self.tokenizer = tokens, tokenizer or UnknownTokenizer()
         self._dtype, self._size, documents = _read_index(index, tokens)
         require(self._size >= 4, f"{tokens} holds no tokens, or too few to split.")

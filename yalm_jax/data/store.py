@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 import numpy as np
 import tensorstore as ts
 
+from yalm_jax import zarr
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.zarr import array_spec
+from yalm_jax.paths import PARTIAL, Address, storage
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"
@@ -26,27 +26,23 @@ class SplitSummary:
 class Split:
     """One long sequence of token ids."""
 
-    def __init__(self, folder: Path, size: int, vocab_size: int) -> None:
+    def __init__(self, folder: str, size: int, vocab_size: int) -> None:
         self.folder, self.size, self._vocab_size = folder, size, vocab_size
         try:
-            # A store never changes, so the files' indices need not be read again for each window.
-            options = {
-                "recheck_cached_data": False,
-                "context": {"cache_pool": {"total_bytes_limit": CACHE_BYTES}},
-            }
-            self._array = ts.open(array_spec(folder) | options, read=True).result()
-        except ValueError:
+            self._array = zarr.open_array(folder, CACHE_BYTES)
+        except zarr.DamagedArrayError:
             raise self._damaged("its array cannot be opened") from None
         if self._array.shape != (size,):
             raise self._damaged(f"its length differs from {DESCRIPTION}")
 
     def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
-        """The ranges end to end. They are read concurrently."""
+        """The tokens of these ranges, end to end. They are read concurrently."""
+        joined = ts.concat([self._array[start:stop] for start, stop in ranges], 0)
         try:
-            tokens = ts.concat([self._array[start:stop] for start, stop in ranges], 0).read().result()
-        except ValueError:
+            tokens = zarr.attempt("read", self.folder, lambda: joined.read().result())
+        except zarr.DamagedArrayError:
             raise self._damaged("a file is missing or fails its checksum") from None
-        require_in_vocabulary(tokens, self._vocab_size, str(self.folder))
+        require_in_vocabulary(tokens, self._vocab_size, self.folder)
         return tokens
 
     def _damaged(self, problem: str) -> UserError:
@@ -54,13 +50,23 @@ class Split:
 
 
 class TokenStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        require(folder.exists(), f"The token store {folder} does not exist. Make one with `yalm prepare`.")
-        description = folder / DESCRIPTION
-        require(description.exists(), f"{folder} is not a token store. Make one from it with `yalm prepare`.")
+    """A folder that `yalm prepare` wrote. Opening it reads its description and its tokenizer."""
+
+    def __init__(self, folder: Address) -> None:
+        self.folder, description = str(folder), f"{folder}/{DESCRIPTION}"
+        names = storage.children(self.folder)
+        require(
+            not any(name.startswith(PARTIAL) for name in names) or DESCRIPTION in names,
+            f"{folder} is not a token store yet. The same `yalm prepare` command finishes it.",
+        )
+        require(
+            names or storage.is_file(self.folder),
+            f"The token store {folder} does not exist. Make one with `yalm prepare`.",
+        )
+        require(DESCRIPTION in names, f"{folder} is not a token store. Make one from it with `yalm prepare`.")
+        content = storage.read(description)
         try:
-            data = json.loads(description.read_bytes())
+            data = json.loads(content)
             version = int(data["version"])
             if version == FORMAT_VERSION:
                 self.max_id = int(data["max_id"])
@@ -77,7 +83,7 @@ class TokenStore:
         require_in_vocabulary(np.array([self.max_id]), self.tokenizer.vocab_size, str(folder))
 
     def split(self, name: str) -> Split:
-        return Split(self.folder / name, self.summaries[name].tokens, self.tokenizer.vocab_size)
+        return Split(f"{self.folder}/{name}", self.summaries[name].tokens, self.tokenizer.vocab_size)
 
 
 def id_type(vocab_size: int) -> str:

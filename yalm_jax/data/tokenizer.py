@@ -5,14 +5,13 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sentencepiece
 
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import folder_at
+from yalm_jax.paths import Address, parse_address, storage
 
 MAX_MODEL_BYTES = 1 << 28
 TRAINED_BOS, TRAINED_EOS = 1, 2
@@ -170,20 +169,20 @@ def open_tokenizer(name: str) -> Tokenizer:
     require(name.strip(), "The tokenizer's name is empty. Give `bytes`, a file, or a name on the hub.")
     if name.lower() == "bytes":
         return ByteTokenizer()
-    path = folder_at(name)
-    if path.is_dir():
-        return load_tokenizer(path)
-    if path.is_file():
-        return _read_model(path)
+    address = parse_address(name)
+    if storage.is_file(address):
+        return _read_model(address)
+    if storage.children(address):
+        return load_tokenizer(address)
     require(
         re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-        and path.suffix.lower() not in (".model", ".sp", ".json"),
+        and not name.lower().endswith((".model", ".sp", ".json")),
         f"The tokenizer {name} does not exist. Give `bytes`, a file, or a name on the Hugging Face hub.",
     )
     import huggingface_hub
 
     try:
-        return _read_model(Path(huggingface_hub.hf_hub_download(name, HuggingFaceTokenizer.file_name)))
+        return _read_model(str(huggingface_hub.hf_hub_download(name, HuggingFaceTokenizer.file_name)))
     except UserError:
         raise
     except Exception as error:  # its errors come from whichever HTTP library it uses
@@ -191,9 +190,10 @@ def open_tokenizer(name: str) -> Tokenizer:
         raise UserError(f"{name} is not a file, and the hub gave no tokenizer.json for it: {cause}") from None
 
 
-def find_tokenizer(folder: Path) -> Tokenizer | None:
+def find_tokenizer(folder: Address) -> Tokenizer | None:
     """The tokenizer that a token store, a run or a model keeps."""
-    match next((name for name in FILE_NAMES if (folder / name).exists()), None):
+    present = storage.children(str(folder))
+    match next((name for name in FILE_NAMES if name in present), None):
         case None:
             return None
         case ByteTokenizer.file_name:
@@ -201,10 +201,10 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
         case UnknownTokenizer.file_name:
             return UnknownTokenizer()
         case name:
-            return _read_model(folder / name)
+            return _read_model(f"{folder}/{name}")
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Address) -> Tokenizer:
     if tokenizer := find_tokenizer(folder):
         return tokenizer
     raise UserError(f"{folder} has lost its tokenizer. Copy its {' or '.join(FILE_NAMES[:-1])} back into it.")
@@ -217,10 +217,9 @@ def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
     )
 
 
-def _read_model(file: Path) -> Tokenizer:
-    with file.open("rb") as stream:
-        content = stream.read(MAX_MODEL_BYTES + 1)
-    require(len(content) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
-    if file.suffix.lower() == ".json" or content.startswith(b"{"):
-        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), str(file))
-    return SentencePieceTokenizer(content, str(file))
+def _read_model(file: str) -> Tokenizer:
+    require((storage.size(file) or 0) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
+    content = storage.read(file)
+    if file.lower().endswith(".json") or content.startswith(b"{"):
+        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file)
+    return SentencePieceTokenizer(content, file)

@@ -21,10 +21,9 @@ from yalm_jax.errors import require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
 from yalm_jax.infer.score import Scorer
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.paths import folder_at, is_remote
+from yalm_jax.paths import Address, parse_address, storage
 from yalm_jax.run.model_source import ModelSource
 
-Address = str | os.PathLike[str]
 Pieces = Iterator[tuple[np.ndarray, int | None]]
 """Ids, with the bytes of their text if that is at hand."""
 READ_TOKENS = 1 << 20
@@ -95,12 +94,9 @@ def _open_data(
     placed: ShardedModel, data: Sequence[Address], split: str, reader: Reader
 ) -> tuple[Callable[[], Pieces], Tokenizer]:
     saved = placed.saved
-    require(
-        data or saved.data_path,
-        f"{saved.address} has no data of its own, or a mixture. Give a token store or text.",
-    )
-    first = folder_at(data[0] if data else str(saved.data_path))
-    if data and not (is_remote(first) or (first / DESCRIPTION).exists() or find_pair(first)):
+    first = parse_address(data[0] if data else saved.own_data())
+    may_be_text = data and storage.is_local(first)  # text is read only from a disk
+    if may_be_text and not storage.is_file(f"{first}/{DESCRIPTION}") and not find_pair(first):
         files, tokenizer = find_files(map(str, data)), placed.require_tokenizer()
 
         def read_text() -> Pieces:
@@ -110,7 +106,7 @@ def _open_data(
         return read_text, tokenizer
     require(len(data) <= 1, f"{first} is a token store. Evaluate it by itself.")
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
-    store = open_store(str(first), placed.tokenizer or UnknownTokenizer(saved.config.vocab_size))
+    store = open_store(first, placed.tokenizer or UnknownTokenizer(saved.config.vocab_size))
     require_fits(store.tokenizer, saved.config.vocab_size, f"The tokenizer of {first}")
     require(
         placed.tokenizer is None or placed.tokenizer.content == store.tokenizer.content,

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from etils import epath
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from yalm_jax.paths import storage
 
 OptionValue = bool | int | str
 Options = dict[str, OptionValue]
@@ -96,20 +97,19 @@ def _disable_unshared_cache() -> None:
     wanted = bool(folder and jax.config.values["jax_enable_compilation_cache"])
     _enable_cache(False)  # the collectives below compile too
     nonce = multihost_utils.broadcast_one_to_all(np.frombuffer(os.urandom(16), np.uint32))
-    token = epath.Path(folder or ".", f"shared-{nonce.tobytes().hex()}")
+    token = f"{folder}/shared-{nonce.tobytes().hex()}"
     is_writer, visible = wanted and jax.process_index() == 0, False
     # Any failure, of whichever storage client, must still reach the collectives. It only turns the cache off.
     with contextlib.suppress(Exception):
         if is_writer:
-            token.parent.mkdir(parents=True, exist_ok=True)
-            token.write_bytes(b"")
+            storage.write(token, b"")
     multihost_utils.sync_global_devices("cache token written")
     with contextlib.suppress(Exception):
-        visible = wanted and token.exists()
+        visible = wanted and storage.is_file(token)
     (blind,) = np.nonzero(~multihost_utils.process_allgather(np.array(visible)))
     with contextlib.suppress(Exception):
         if is_writer:
-            token.unlink()
+            storage.remove(token)
     _enable_cache(not blind.size)
     if wanted and blind.size:
         log.warning(

@@ -8,7 +8,6 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.config import SHAPE_KEYS
-from yalm_jax.paths import folder_at
 from yalm_jax.run import model_folder
 from yalm_jax.run.folder import CONFIG, RunFolder
 
@@ -52,7 +51,7 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
     if tokenizer is None:
         same_tokenizer = not changed.keys() & {"data.path", "data.stdlib_chars", "data.stdlib_vocab"}
     else:
-        same_tokenizer = tokenizer.content == load_tokenizer(folder_at(folder.address)).content
+        same_tokenizer = tokenizer.content == load_tokenizer(folder.address).content
     require(same_tokenizer, f"Cannot resume {folder.address}: its tokenizer is not this data's. {_ELSEWHERE}")
     return changed
 

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from pathlib import Path
 from typing import Any
 
 from yalm_jax.config.schema import Config, DataConfig
@@ -11,11 +10,11 @@ from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.data.prepare.stdlib import stdlib_documents
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.prepare.vocabulary import train_tokenizer
-from yalm_jax.data.store import TokenStore
+from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, open_tokenizer
 from yalm_jax.errors import require
-from yalm_jax.excp.format.storage import absolute
-from yalm_jax.paths import folder_at
+from yalm_jax.excp.format import storage
+from yalm_jax.paths import Address
 
 VOCAB_MULTIPLE = 128
 STDLIB_VALIDATION_SHARE = 0.03
@@ -28,12 +27,13 @@ def with_absolute_paths(config: Config) -> Config:
     """The run folder records them, and is later read from other directories."""
 
     def resolve(path: Any) -> Any:
-        return path and absolute(folder_at(path))
+        return path and storage.absolute(path)
 
     data = config.data
     sources = tuple(dataclasses.replace(one, path=resolve(one.path), name=one.label) for one in data.sources)
-    is_file = data.tokenizer and folder_at(data.tokenizer).exists()
-    tokenizer = resolve(data.tokenizer) if is_file else data.tokenizer
+    tokenizer = resolve(data.tokenizer)
+    if tokenizer and not (storage.is_file(tokenizer) or storage.children(tokenizer)):
+        tokenizer = data.tokenizer  # `bytes`, or a name on the hub
     data = dataclasses.replace(data, path=resolve(data.path), sources=sources, tokenizer=tokenizer)
     init = dataclasses.replace(config.init, path=resolve(config.init.path))
     return dataclasses.replace(config, data=data, init=init)
@@ -76,8 +76,10 @@ def with_known_vocabulary(config: Config) -> Config:
     return with_vocabulary(config, find_corpus(config.data))
 
 
-def stdlib_corpus(data: DataConfig, run_dir: Path) -> Corpus:
-    if not (folder := run_dir / data.stdlib_folder).exists():
+def stdlib_corpus(data: DataConfig, run_dir: Address) -> Corpus:
+    """The run's own store of the standard library's source, which is made if it is not there."""
+    folder = f"{storage.absolute(run_dir)}/{data.stdlib_folder}"
+    if not storage.is_file(f"{folder}/{DESCRIPTION}"):
         log.info("Tokenizing the source of the Python standard library.")
         documents = stdlib_documents(data.stdlib_chars)
         tokenizer = train_tokenizer(documents, data.stdlib_vocab) if data.stdlib_vocab else ByteTokenizer()

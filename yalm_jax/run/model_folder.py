@@ -1,18 +1,16 @@
 """Model folders: weights with no training state, as an import leaves them. Each tensor is a Zarr array."""
 
 import json
-from pathlib import Path
 
 import numpy as np
-import tensorstore as ts
 
+from yalm_jax import zarr
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import Box
+from yalm_jax.excp.format import storage
 from yalm_jax.model.config import SHAPE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
-from yalm_jax.paths import replace_file
-from yalm_jax.zarr import array_spec, new_array_spec
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -22,11 +20,13 @@ CHUNK_SIDE, CHUNKS_ALONG_A_FILE = 512, 8
 
 
 class ModelFolder:
-    def __init__(self, folder: Path) -> None:
-        self.folder, description = folder, folder / DESCRIPTION
+    """Reads an imported model: its sizes at once, and its tensors a part at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        content = storage.read(f"{folder}/{DESCRIPTION}", slice(MAX_DESCRIPTION_BYTES))
         try:
-            with description.open("rb") as file:
-                values = json.loads(file.read(MAX_DESCRIPTION_BYTES))
+            values = json.loads(content)
             if (version := values["version"]) == FORMAT_VERSION:
                 sizes = {key: values[key] for key in (*SHAPE_KEYS, "seq_len")}
                 require(all(type(size) is int and size > 0 for size in sizes.values()), "")
@@ -41,11 +41,12 @@ class ModelFolder:
         self._specs = named_specs(self.config)
 
     def read(self, name: str, box: Box) -> np.ndarray:
+        folder, region = f"{self.folder}/weights/{name}", tuple(slice(*span) for span in box)
         try:
-            array = ts.open(array_spec(self.folder / "weights" / name), read=True).result()
+            array = zarr.open_array(folder)
             if array.shape == self._specs[name].shape:
-                return array[tuple(slice(*span) for span in box)].read().result()
-        except ValueError:
+                return zarr.attempt("read", folder, lambda: array[region].read().result())
+        except zarr.DamagedArrayError:
             raise self._damaged(f"a file of weights/{name} is missing or fails its checksum") from None
         raise self._damaged(f"weights/{name} does not have the shape that {DESCRIPTION} gives it")
 
@@ -54,7 +55,7 @@ class ModelFolder:
 
 
 def write_weights(
-    folder: Path, name: str, spec: ParamSpec, layer: int | None, values: np.ndarray, dtype: str
+    folder: str, name: str, spec: ParamSpec, layer: int | None, values: np.ndarray, dtype: str
 ) -> None:
     """One tensor, or one layer of a stack. It is on the disk when this returns."""
     sides = spec.shape[spec.stacked :]
@@ -62,17 +63,12 @@ def write_weights(
     file = [
         part * min(CHUNKS_ALONG_A_FILE, -(-side // part)) for side, part in zip(sides, chunk, strict=True)
     ]
-    one_layer = [1] * spec.stacked
-    wanted = new_array_spec(
-        folder / "weights" / name, dtype, spec.shape, one_layer + file, one_layer + chunk, compress=False
+    one_layer, address = [1] if spec.stacked else [], f"{folder}/weights/{name}"
+    array = zarr.create_array(address, dtype, spec.shape, one_layer + file, one_layer + chunk, compress=False)
+    part, values = array if layer is None else array[layer], values.astype(dtype, copy=False)
+    zarr.attempt(
+        "write", address, lambda: part.write(values, can_reference_source_data_indefinitely=True).result()
     )
-    try:
-        array = ts.open(wanted, create=True, open=True).result()
-        (array if layer is None else array[layer]).write(
-            values.astype(dtype, copy=False), can_reference_source_data_indefinitely=True
-        ).result()
-    except ValueError as error:
-        raise OSError(f"Cannot write into {folder}: {str(error).split(' [')[0]}") from None
 
 
 def describe(config: ModelConfig, seq_len: int) -> dict[str, int]:
@@ -83,6 +79,6 @@ def describe(config: ModelConfig, seq_len: int) -> dict[str, int]:
     }
 
 
-def finish(folder: Path, description: dict[str, int]) -> None:
+def finish(folder: str, description: dict[str, int]) -> None:
     """The description comes last, and marks the folder as whole."""
-    replace_file(folder / DESCRIPTION, json.dumps(description, indent=1).encode() + b"\n")
+    storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")

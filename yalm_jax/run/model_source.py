@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,13 +14,14 @@ from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer,
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.chain import Checkpoint, assemble, explained, require_match
-from yalm_jax.excp.format import DamagedError
+from yalm_jax.excp.format import DamagedError, storage
 from yalm_jax.excp.tools import follow
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import Params
-from yalm_jax.paths import folder_at
+from yalm_jax.paths import Address, parse_address
 from yalm_jax.run.checkpoints import CHAIN, EXACT
+from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
 from yalm_jax.run.step_selection import select_steps
@@ -58,30 +59,30 @@ class Weights:
 class ModelSource:
     """A model folder counts as a run whose only step is 0."""
 
-    def __init__(self, address: str | os.PathLike[str]) -> None:
-        root = folder_at(address)
-        self.address, self._imported, self._steps = str(root), None, {}
-        require(root.is_dir(), f"{root} is not a folder. Give a run folder, or one from `yalm import-yalm`.")
-        if (root / DESCRIPTION).exists():
+    def __init__(self, address: Address) -> None:
+        root = parse_address(address)
+        self.address, self._imported, self._steps = root, None, {}
+        names = storage.children(storage.absolute(root))
+        require(
+            names, f"{root} is not a folder, or is empty. Give a run folder, or one from `yalm import-yalm`."
+        )
+        if DESCRIPTION in names:
             self._imported = ModelFolder(root)
             self.config, self.seq_len = self._imported.config, self._imported.seq_len
-            self.masks_documents, self.data_path = False, None
+            self.masks_documents = False
             self.tokenizer: Tokenizer | None = find_tokenizer(root)
             return
         require(
-            not (root / IMPORT_RECORD).exists(),
+            IMPORT_RECORD not in names,
             f"The import into {root} was not finished. The same `yalm import-yalm` command resumes it.",
         )
         require(
-            not any(root.glob("layer_*.pt")),
+            not fnmatch.filter(names, "layer_*.pt"),
             f"{root} is Yandex's release. Convert it with `yalm import-yalm`.",
         )
-        folder = RunFolder(address)
+        self._folder = folder = RunFolder(address)
         run = folder.read_config()
         self.config, self.seq_len, self.masks_documents = run.model, run.seq_len, run.data.mask_documents
-        self.data_path = (
-            None if run.data.sources else run.data.path or str(folder.path / run.data.stdlib_folder)
-        )
         tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
         self._steps = {
@@ -101,23 +102,35 @@ class ModelSource:
         """One step, by default the newest."""
         return self.select(None if step is None else [step])[0]
 
+    def own_data(self) -> str:
+        """The address of the one token store that the run trained on."""
+        data = None if self._imported else self._folder.read_config().data
+        if data is None or data.sources:
+            raise UserError(
+                f"{self.address} has no data of its own, or a mixture. Give a token store or text."
+            )
+        # A fork, or a run in a bucket, does not keep its store of the standard library.
+        return data.path or str(stdlib_corpus(data, self._folder.path).sources[0].store.folder)
+
     def weights(self, step: int | None) -> Weights:
         """From the exact tier, where the step has one."""
         number = self.choose(step)
         if self._imported:
             return Weights(0, "exact", self._imported.read)
         directory = f"{self._steps[number].directory}/{EXACT if self._steps[number].has(EXACT) else CHAIN}"
-        with _explained(directory):
+        with self._explained(number, directory):
             return self._of_checkpoint(number, Checkpoint(directory))
 
     def walk(self, steps: Sequence[int]) -> Iterator[Weights]:
         """Steps in rising order. Each is decoded from the one before, so the chain is read once."""
-        if len(steps) == 1:
-            yield self.weights(steps[0])
+        if self._imported:
+            yield self.weights(0)
             return
-        chain = follow([f"{self._steps[step].directory}/{CHAIN}" for step in steps])
-        for step, link in zip(steps, chain, strict=True):
-            yield self.weights(step) if self._steps[step].has(EXACT) else self._of_checkpoint(step, link)
+        # A step's two items commit separately, so one that has the exact item may lack the other.
+        compressed = [step for step in steps if not self._steps[step].has(EXACT)]
+        chain = follow([f"{self._steps[step].directory}/{CHAIN}" for step in compressed])
+        for step in steps:
+            yield self._of_checkpoint(step, next(chain)) if step in compressed else self.weights(step)
 
     def _of_checkpoint(self, step: int, checkpoint: Checkpoint) -> Weights:
         for name, spec in named_specs(self.config).items():
@@ -126,21 +139,20 @@ class ModelSource:
             )
 
         def read(name: str, box: boxes.Box) -> np.ndarray:
-            with _explained(checkpoint.directory):
+            with self._explained(step, checkpoint.directory):
                 return checkpoint.read(("params", *name.split("/")), box)
 
         return Weights(step, checkpoint.manifest.kind, read)
 
-
-@contextlib.contextmanager
-def _explained(directory: str) -> Iterator[None]:
-    try:
-        with explained(directory):
-            yield
-    except DamagedError as error:
-        if not directory.endswith(EXACT):
-            raise
-        raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
+    @contextlib.contextmanager
+    def _explained(self, step: int, directory: str) -> Iterator[None]:
+        try:
+            with explained(directory):
+                yield
+        except DamagedError as error:
+            if not (directory.endswith(EXACT) and self._steps[step].has(CHAIN)):
+                raise
+            raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
 
 
 def choose_tokenizer(saved: ModelSource, vocab_file: Any) -> Tokenizer | None:

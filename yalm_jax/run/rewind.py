@@ -7,7 +7,6 @@ from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
 from yalm_jax.excp.format import copy_step, storage
-from yalm_jax.paths import folder_at
 from yalm_jax.run.batches import locate_batch
 from yalm_jax.run.checkpoints import copy_ancestors, set_aside, tiers
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder, new_event
@@ -129,7 +128,7 @@ def _fork(source: RunFolder, fork: RunFolder, ledger: Ledger) -> RunFolder:
             storage.write(f"{fork.address}/{copy.path.name}", storage.read(str(original.path), slice(end)))
     fork.record_ledger(dataclasses.replace(ledger, rollbacks=0))
     config = dataclasses.replace(source.read_config(), run_dir=fork.address)
-    fork.record_setup(config, load_tokenizer(folder_at(source.address)))
+    fork.record_setup(config, load_tokenizer(source.address))
     return fork
 
 

@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +81,7 @@ def main() -> None:
         arguments.tokens,
     )
     with tempfile.TemporaryDirectory() as folder:
-        model_folder.finish(Path(folder), model_folder.describe(config, slots))
+        model_folder.finish(folder, model_folder.describe(config, slots))
         placed = ShardedModel(ModelSource(folder), arguments.precision, None, None)
     noise = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(np.float32)
     placed.fill(Weights(0, "exact", lambda _, box: np.resize(noise, boxes.shape(box))))

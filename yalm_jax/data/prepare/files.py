@@ -18,6 +18,7 @@ from typing import IO, Any
 import zstandard
 
 from yalm_jax.errors import UserError, require
+from yalm_jax.paths import local_path
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 KNOWN_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, ".parquet")
@@ -43,8 +44,7 @@ def find_files(inputs: Iterable[str | Path]) -> list[Path]:
     """Files as given, a pattern's matches, and a folder's visible files of known kinds, in order of name."""
     files: list[Path] = []
     for given in inputs:
-        require("://" not in str(given), f"{given} is not local. Copy or mount the text first.")
-        path = Path(given).expanduser()
+        path = local_path(given, "the text")
         matches = [path] if os.path.exists(path) else _matches(path)
         require(
             matches, f"{path} does not exist. Give text, JSON Lines or Parquet files, or folders of them."

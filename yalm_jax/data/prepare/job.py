@@ -13,8 +13,6 @@ import io
 import json
 import logging
 import os
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,7 +28,7 @@ from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
 from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import copy_tree, is_remote, is_vacant, partial_of, put_in_place, replace_file
+from yalm_jax.paths import discard, put_in_place, require_vacant, scratch_for, storage
 
 PARTS_VERSION = 1
 GROUP_BYTES = 1 << 24
@@ -59,7 +57,7 @@ class Group(NamedTuple):
 
 def prepare(
     files: Sequence[Path],
-    out: Path,
+    out: str,
     tokenizer: Tokenizer | int,
     reader: Reader,
     validation: float,
@@ -69,22 +67,11 @@ def prepare(
     """`tokenizer` may be the size of one to train. It is False if the store is left for another shard."""
     require(0 < validation <= 0.5, f"--validation must be above 0 and at most 0.5, not {validation}.")
     require(
-        is_vacant(out),
-        f"{out} already exists and is not an empty folder. Choose another --out, or remove it.",
+        shard.of == 1 or storage.is_local(out),
+        "Shards need a folder that all jobs share. Copy the store to the bucket afterwards.",
     )
-    if is_remote(out):
-        require(
-            shard.of == 1,
-            "Shards need a folder that all jobs share. Copy the store to the bucket afterwards.",
-        )
-        with tempfile.TemporaryDirectory(prefix="yalm-store-") as scratch:
-            prepare(files, local := Path(scratch, "store"), tokenizer, reader, validation, shard, on_progress)
-            for child in sorted(
-                local.iterdir(), key=lambda child: child.name == DESCRIPTION
-            ):  # marks it whole
-                copy_tree(child, out / child.name)
-        return True
-    (work := partial_of(out)).mkdir(parents=True, exist_ok=True)
+    require_vacant(out, DESCRIPTION)
+    (work := scratch_for(out)).mkdir(parents=True, exist_ok=True)
     with _locked(work / f"{shard.number}-of-{shard.of}.lock") as is_free:
         require(is_free, f"Another process is already preparing this part of {out}.")
         try:
@@ -92,10 +79,10 @@ def prepare(
                 on_progress("Training the vocabulary", 0, 0)
                 tokenizer = _trained(work, files, reader, tokenizer)
             job = _Job(work, files, tokenizer, reader, on_progress)
-            return job.tokenize(shard) and job.join(out, validation)
+            return job.tokenize(shard) and job.join(out, validation, shard)
         except UserError:
             if shard.of == 1 and not any(work.glob("*/*.npz")):
-                shutil.rmtree(work, ignore_errors=True)
+                discard(work)
             raise
 
 
@@ -130,7 +117,8 @@ class _Job:
             log.info("This shard is done, and %d are not. The last to finish makes the store.", waiting)
         return not waiting
 
-    def join(self, target: Path, validation: float) -> bool:
+    def join(self, target: str, validation: float, shard: Shard) -> bool:
+        """Makes the store from the parts. Returns False if another shard is making it."""
         with _locked(self._work / "join.lock") as is_free:
             if not is_free:
                 log.info("This shard is done, and another is making the store.")
@@ -141,12 +129,17 @@ class _Job:
                 log.warning(
                     "Skipped %s bad record(s). The first: %s", f"{count:,}", skipped[0]["first_skipped"]
                 )
-            shutil.rmtree(store := self._work / "store", ignore_errors=True)
+            # Where there are no locks, two shards may both get here. They make the same files.
+            storage.remove_tree(str(store := self._work / f"store-{shard.number}"))
             write_store(
                 store, self._parts([summary["blocks"] for summary in summaries]), self._tokenizer, validation
             )
-            put_in_place(store, target, DESCRIPTION)
-        shutil.rmtree(self._work, ignore_errors=True)
+            try:
+                put_in_place(store, target, DESCRIPTION)
+            except OSError:
+                log.warning("The tokens are kept in %s. The same command goes on from them.", self._work)
+                raise
+        discard(self._work)
         return True
 
     def _missing(
@@ -165,12 +158,12 @@ class _Job:
             if is_due(count - 1):
                 yield folder / f"{count - 1}.npz", block
         summary = {"blocks": count, "skipped": reader.skipped, "first_skipped": reader.first_skipped}
-        replace_file(folder / "summary.json", json.dumps(summary).encode(), shared=True)
+        storage.write(f"{folder}/summary.json", json.dumps(summary).encode())
 
     def _write_part(self, file: Path, block: list[Piece]) -> int:
         tokens, content = encode(block, self._tokenizer), io.BytesIO()
         np.savez(content, **tokens._asdict())
-        replace_file(file, content.getbuffer(), shared=True)
+        storage.write(str(file), content.getvalue())
         return len(tokens.ids)
 
     def _parts(self, counts: list[int]) -> Iterator[Tokens]:
@@ -183,7 +176,7 @@ class _Job:
                             stored["ids"], stored["whole"], int(stored["documents"]), int(stored["bytes"])
                         )
                 except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
-                    file.unlink(missing_ok=True)
+                    storage.remove(str(file))
                     raise UserError(
                         f"{file} was lost or damaged. Run the command again, without --shard."
                     ) from None
@@ -221,7 +214,7 @@ def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> To
     with _locked(work / "vocabulary.lock", wait=True):
         if not file.exists():
             trained = train_tokenizer(sample_text(files, dataclasses.replace(reader)), size)
-            replace_file(file, trained.content, shared=True)
+            storage.write(str(file), trained.content)
     return SentencePieceTokenizer(file.read_bytes(), str(file))
 
 

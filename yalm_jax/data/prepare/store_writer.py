@@ -6,23 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import tensorstore as ts
 
+from yalm_jax import zarr
 from yalm_jax.data.prepare.blocks import Tokens, blocks, encode
 from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
-from yalm_jax.paths import building, replace_file
-from yalm_jax.zarr import new_array_spec
+from yalm_jax.paths import Address, building, storage
 
 FILE_TOKENS = 1 << 24
 CHUNK_TOKENS = 1 << 13
 """What one random read decompresses."""
 
 
-def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Path, validation: float) -> TokenStore:
+def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Address, validation: float) -> TokenStore:
     """For text that is little enough to need no resuming."""
-    with building(out, DESCRIPTION) as folder:
+    with building(str(out), DESCRIPTION) as folder:
         write_store(
             folder, (encode(block, tokenizer) for block in blocks(texts, tokenizer)), tokenizer, validation
         )
@@ -46,10 +45,10 @@ def write_store(folder: Path, parts: Iterable[Tokens], tokenizer: Tokenizer, sha
         train.move_tail(wanted - held_out.summary.tokens, held_out)
     for writer in writers:
         writer.flush()
-    replace_file(folder / tokenizer.file_name, tokenizer.content)
+    storage.write(f"{folder}/{tokenizer.file_name}", tokenizer.content)
     splits = {name: dataclasses.asdict(writer.summary) for name, writer in zip(SPLITS, writers, strict=True)}
     description = {"version": FORMAT_VERSION, "max_id": max(train.max_id, held_out.max_id), **splits}
-    replace_file(folder / DESCRIPTION, json.dumps(description, indent=1).encode() + b"\n")
+    storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")
 
 
 class SplitWriter:
@@ -57,8 +56,9 @@ class SplitWriter:
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.summary, self.max_id, self._folder = SplitSummary(), 0, folder
-        spec = new_array_spec(folder, id_type(vocab_size), [0], [FILE_TOKENS], [CHUNK_TOKENS], compress=True)
-        self._array = ts.open(spec, create=True).result()
+        self._array = zarr.create_array(
+            folder, id_type(vocab_size), [0], [FILE_TOKENS], [CHUNK_TOKENS], compress=True
+        )
         self._buffer = np.empty(FILE_TOKENS, id_type(vocab_size))
         self._written = 0
 
@@ -74,13 +74,13 @@ class SplitWriter:
                 self.flush()
 
     def flush(self) -> None:
-        try:
+        def write() -> None:
             self._array = self._array.resize(exclusive_max=[self.summary.tokens]).result()
             held = self._buffer[: self.summary.tokens - self._written]
             # It saves a copy. With no cache, TensorStore lets go of the buffer once it is written.
             self._array[self._written :].write(held, can_reference_source_data_indefinitely=True).result()
-        except ValueError as error:
-            raise OSError(f"Cannot write {self._folder}: {str(error).split(' [')[0]}") from None
+
+        zarr.attempt("write", self._folder, write)
         self._written = self.summary.tokens
 
     def move_tail(self, count: int, other: "SplitWriter") -> None:

@@ -1,8 +1,10 @@
-"""Files at local, gs:// and s3:// addresses. Nothing else deletes a checkpoint or a file of a run.
+"""Files at local, gs:// and s3:// addresses. No other module deletes anything.
 
 An operation has three outcomes. It succeeds; or the storage answers that there is no such file, which is
 `FileNotFoundError` or an empty listing; or it fails, which is `StorageError` and says nothing about what
 is stored. Failures that may pass are tried again first.
+
+It imports only the standard library and `errors`, so that commands can use it without loading JAX.
 """
 
 import contextlib
@@ -166,17 +168,23 @@ def for_each(operation: Callable[[T], object], arguments: Iterable[T]) -> None:
         list(pool.map(operation, arguments))
 
 
-def kvstore(address: str) -> tuple[dict[str, Any], str]:
-    """The TensorStore spec of an address's bucket, and the address's key in it."""
-    _backend(address)
-    scheme, _, path = address.partition("://")
+def tensorstore_spec(directory: str) -> dict[str, Any]:
+    """The `kvstore` and `context` with which TensorStore reaches a directory."""
+    if _backend(directory) is _DISK:
+        kvstore = {"driver": "file", "path": f"{os.path.realpath(directory)}/"}
+        # Lustre and some NFS mounts refuse locks, and no file has two writers.
+        return {"kvstore": kvstore, "context": {"file_io_locking": {"mode": "none"}}}
+    scheme, _, path = directory.partition("://")
     bucket, _, key = path.partition("/")
-    spec = {"driver": {"gs": "gcs", "s3": "s3"}[scheme], "bucket": bucket}
+    driver = {"gs": "gcs", "s3": "s3"}[scheme]
+    kvstore = {"driver": driver, "bucket": bucket, "path": f"{key}/" if key else ""}
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if scheme == "s3" and endpoint:  # s3fs honours these, and both clients must reach the same server
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-        spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": region}
-    return spec, key
+        kvstore |= {"endpoint": endpoint.rstrip("/"), "aws_region": region}
+    # TensorStore's own retries would go on for a quarter of an hour, without a word.
+    retries = {"max_retries": 1, "initial_delay": "0.1s", "max_delay": "0.1s"}
+    return {"kvstore": kvstore, "context": {f"{driver}_request_retries": retries}}
 
 
 def _attempt(operation: str, address: str, *arguments: Any) -> Any:
@@ -290,7 +298,7 @@ class _Disk:
 
     @contextlib.contextmanager
     def _replacing(self, address: str) -> Iterator[BinaryIO]:
-        directory, name = os.path.split(address)
+        directory, name = os.path.split(os.path.abspath(address))
         os.makedirs(directory, exist_ok=True)
         partial = f"{directory}/.{name}.partial-{secrets.token_hex(4)}"
         try:
