@@ -8,6 +8,7 @@ import sys
 import typer
 
 from yalm_jax.cli import (
+    check,
     ckpt,
     data,
     evaluate,
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 app.command()(prepare.prepare)
 app.command()(plan.plan)
+app.command()(check.check)
 app.command()(train.train)
 app.command()(report.report)
 app.command()(rollback.rollback)

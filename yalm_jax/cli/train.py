@@ -17,6 +17,11 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Settings such as optimizer.lr=1e-3, or further configs such as zero1."),
 ]
+Coordinator = Annotated[str | None, typer.Option(help="HOST:PORT of process 0.")]
+Processes = Annotated[int | None, typer.Option(help="How many there are, without srun or mpirun.")]
+ProcessId = Annotated[int | None, typer.Option(help="This one's number, from 0.")]
+TpuPod = Annotated[bool, typer.Option("--tpu-pod", help="Ask the TPU's metadata for the other hosts.")]
+PeerTimeout = Annotated[int, typer.Option(help="Seconds of silence after which a process is dead.")]
 LOST_PEER_STATUS = 4
 _LOST_PEER = re.compile(r"gloo|nccl|coordination ?service|barrier|heartbeat", re.IGNORECASE)
 
@@ -24,15 +29,11 @@ _LOST_PEER = re.compile(r"gloo|nccl|coordination ?service|barrier|heartbeat", re
 def train(
     config: ConfigSource,
     overrides: Overrides = None,
-    coordinator: Annotated[str | None, typer.Option(help="HOST:PORT of process 0.")] = None,
-    processes: Annotated[int | None, typer.Option(help="How many there are, without srun or mpirun.")] = None,
-    process_id: Annotated[int | None, typer.Option(help="This one's number, from 0.")] = None,
-    tpu_pod: Annotated[
-        bool, typer.Option("--tpu-pod", help="Ask the TPU's metadata for the other hosts.")
-    ] = False,
-    peer_timeout: Annotated[
-        int, typer.Option(help="Seconds of silence after which a process is dead.")
-    ] = 100,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+    tpu_pod: TpuPod = False,
+    peer_timeout: PeerTimeout = 100,
 ) -> None:
     """Train a model. The same command resumes it."""
     started = time.monotonic()

@@ -54,6 +54,7 @@ class Chip:
     """An accelerator, as one JAX device. Speeds are in GB/s, in one direction."""
 
     kind: str
+    """Its `device_kind` in JAX."""
     memory_gib: float
     memory_speed: int
     link_speed: int
@@ -91,9 +92,9 @@ CHIPS = {
     "b200": Chip("NVIDIA B200", 178.3, 7672, 900, 50, 8, "blackwell"),
     "gb200": Chip("NVIDIA GB200", 184.3, 7928, 900, 50, 72, "blackwell"),
     "v4": Chip("TPU v4", 30.75, 1200, 90, 6.25, 4096, torus=3),
-    "v5e": Chip("TPU v5e", 15.75, 819, 90, 3.125, 256, torus=2),
-    "v5p": Chip("TPU v5p", 95.0, 2765, 180, 6.25, 6144, torus=3),
-    "v6e": Chip("TPU v6e", 31.25, 1640, 180, 12.5, 256, torus=2),
+    "v5e": Chip("TPU v5 lite", 15.75, 819, 90, 3.125, 256, torus=2),
+    "v5p": Chip("TPU v5", 95.0, 2765, 180, 6.25, 6144, torus=3),
+    "v6e": Chip("TPU v6 lite", 31.25, 1640, 180, 12.5, 256, torus=2),
     # Half a chip: each of its two cores is a device with its own memory.
     "tpu7x": Chip("TPU7x", 94.7, 3690, 90, 6.25, 18_432, torus=3),
 }

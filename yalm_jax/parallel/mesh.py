@@ -15,6 +15,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from yalm_jax.errors import require
+from yalm_jax.parallel.hardware import CHIPS, Target
 
 MeshAxis = Literal["data", "fsdp", "tensor", "context"]
 MESH_AXES: tuple[MeshAxis, ...] = ("data", "fsdp", "context", "tensor")
@@ -89,6 +90,13 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) 
         inside = [size // ways for size, ways in zip(shape, between, strict=True)]
         grid = mesh_utils.create_hybrid_device_mesh(inside, between, devices, allow_split_physical_axes=True)
     return Mesh(grid, MESH_AXES, axis_types=AXIS_TYPES)
+
+
+def target_of(mesh: Mesh) -> Target | None:
+    """The planner's description of a mesh's devices, or None if it does not know their kind."""
+    islands, kind = len(set(map(_island, mesh.devices.flat))), mesh.devices.flat[0].device_kind
+    name = next((name for name, chip in CHIPS.items() if chip.kind == kind), None)
+    return Target(name, islands, mesh.size // islands) if name else None
 
 
 def across_islands(shape: Sequence[int], islands: int) -> list[int]:

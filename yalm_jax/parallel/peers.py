@@ -56,6 +56,10 @@ class Peers:
             result = json.dumps(work(), default=vars) if jax.process_index() == 0 else None
         return json.loads(self._exchange(result)[0])
 
+    def gather(self, value: T) -> list[T]:
+        """Every process's value as JSON would carry it, by process index."""
+        return [boxed[0] for _, boxed in sorted(self._exchange([value]).items())]
+
     def _exchange(self, value: Any) -> dict[int, Any]:
         """Every process's value other than None."""
         if jax.process_count() == 1:

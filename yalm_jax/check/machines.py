@@ -1,0 +1,134 @@
+"""Checks of what each process has: software, devices, cores and memory."""
+
+import collections
+import glob
+import importlib.metadata
+import os
+import platform
+import socket
+from pathlib import Path
+from typing import TypedDict
+
+import jax
+
+from yalm_jax.check.processes import on_each_process, some
+from yalm_jax.errors import require
+from yalm_jax.parallel.cluster import GPU_FILES
+from yalm_jax.parallel.hardware import GIB
+
+PACKAGES = (
+    *("yalm-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "numpy", "libtpu"),
+    *("jax-cuda13-plugin", "nvidia-cudnn-cu13", "nvidia-nccl-cu13"),
+    *("jax-cuda12-plugin", "nvidia-cudnn-cu12", "nvidia-nccl-cu12"),
+)
+STATE_BYTES = 12
+"""Of a parameter and its moments, which a save copies to the host."""
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Resources(TypedDict):
+    """What one process may use. It shares that with the others on its host."""
+
+    host: str
+    cores: list[int]
+    memory: int
+
+
+def check_versions() -> str:
+    """All processes have the same software, with one version of CUDA at most."""
+    first, *others = on_each_process(installed_versions)
+    listed = ", ".join(f"{name} {version}" for name, version in first.items())
+    for index, versions in enumerate(others, 1):
+        differing = sorted({name for name, _ in versions.items() ^ first.items()})
+        require(
+            not differing,
+            f"Process {index} differs from process 0 in {', '.join(differing)}. "
+            f"Install the same versions on every host. Process 0 has {listed}.",
+        )
+    require(
+        not {"jax-cuda12-plugin", "jax-cuda13-plugin"} <= first.keys(),
+        "The plugins for CUDA 12 and 13 clash. Make a new environment with only one of the extras cuda13 and "
+        f"cuda12. This one has {listed}.",
+    )
+    return f"{listed}."
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"Python": platform.python_version()}
+    for name in PACKAGES:
+        for distribution in importlib.metadata.distributions(name=name):
+            versions.setdefault(name, distribution.version)
+    return versions
+
+
+def check_devices() -> str:
+    """JAX uses the hosts' accelerators, and every process has the same number of the same kind."""
+
+    def describe() -> str:
+        devices = jax.local_devices()
+        require(
+            devices[0].platform != "cpu" or os.environ.get("JAX_PLATFORMS") or not glob.glob(GPU_FILES),
+            "This host has NVIDIA GPUs, but JAX runs on the CPU. Install the extra cuda13, or cuda12 for a "
+            "driver older than 580. JAX_PLATFORMS=cuda shows why JAX cannot use them.",
+        )
+        kinds = " and ".join(sorted({device.device_kind for device in devices}))
+        limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+        return f"{len(devices)} x {kinds}" + (f" with {limit / GIB:.0f} GiB to use" if limit else "")
+
+    described = on_each_process(describe)
+    ((usual, _),) = collections.Counter(described).most_common(1)
+    odd = [f"process {index} has {own}" for index, own in enumerate(described) if own != usual]
+    require(not odd, f"The others have {usual}, but {some(odd)}. Give every process the same devices.")
+    return f"{len(described)} process(es), each with {usual}."
+
+
+def check_hosts(parameters: int) -> str:
+    """Each process has the cores and the memory to save its share of a model of this size."""
+    processes = on_each_process(resources)
+    by_host = collections.defaultdict(list)
+    for process in processes:
+        by_host[process["host"]].append(process)
+    cores = {host: len({c for one in own for c in one["cores"]}) / len(own) for host, own in by_host.items()}
+    memory = {host: min(one["memory"] for one in own) / len(own) for host, own in by_host.items()}
+    found = (
+        f"Each process has {_span(cores, 1)} core(s) and {_span(memory, GIB)} GiB, on {len(by_host)} host(s)."
+    )
+    needed = STATE_BYTES * parameters / len(processes)
+    short = [host for host, size in memory.items() if size < needed]
+    require(
+        not short,
+        f"{found} A save needs {needed / GIB:.3g} GiB, more than there is on {some(short)}. "
+        "Ask for more memory (in Slurm, --mem=0), or for more hosts.",
+    )
+    starved = [host for host, count in cores.items() if count < 2]
+    require(
+        not starved or (jax.default_backend() == "cpu" and "SLURM_JOB_ID" not in os.environ),
+        f"{found} On {some(starved)}, saves and data loading would take the core that drives the device. "
+        "Give each process several (in Slurm, --cpus-per-task; with mpirun, --bind-to none).",
+    )
+    return found
+
+
+def resources() -> Resources:
+    on_linux = hasattr(os, "sched_getaffinity")
+    cores = os.sched_getaffinity(0) if on_linux else range(os.cpu_count() or 1)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = _cgroup_memory_limits() if on_linux else []
+    return {"host": socket.gethostname(), "cores": list(cores), "memory": min([memory, *limits])}
+
+
+def _cgroup_memory_limits() -> list[int]:
+    """Those of this process's control group and its ancestors, where Slurm and containers set theirs."""
+    files = []
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):  # versions 2 and 1
+            group = Path(path.lstrip("/"))
+            files += [CGROUPS / controller / folder / name for folder in (group, *group.parents)]
+    limits = (file.read_text().strip() for file in files if file.exists())
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def _span(values: dict[str, float], unit: int) -> str:
+    ends = (f"{end(values.values()) / unit:.4g}" for end in (min, max))
+    return " to ".join(dict.fromkeys(ends))

@@ -1,0 +1,217 @@
+"""Runs the checks in order, so that no failure hides another and no process waits without a bound."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypedDict
+
+import jax
+
+from yalm_jax.check import attention, devices, machines, trial
+from yalm_jax.check.processes import check_peers, explain, some, this_process
+from yalm_jax.config.schema import Config, DataConfig, InitConfig
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.format import storage
+from yalm_jax.parallel.mesh import build_mesh, target_of
+from yalm_jax.parallel.peers import Peers
+from yalm_jax.plan.roofline import axis_speeds
+from yalm_jax.run.corpus import with_vocabulary
+from yalm_jax.train.launch import open_run
+from yalm_jax.train.loop import Trainer
+from yalm_jax.train.monitor.wandb import require_wandb
+from yalm_jax.train.step.programs import TrainingPrograms
+
+CHECKS = (
+    *("versions", "devices", "data", "mesh", "hosts", "attention", "arithmetic", "matmul_speed", "bandwidth"),
+    *("storage", "steps", "checkpoint"),
+)
+DEADLINES = {"steps": 3600, "checkpoint": 1800}
+"""Seconds, for the checks that compile a step or read a whole state."""
+DEADLINE, GRACE = 300, 120
+"""For the other checks, and for a process that has failed to wait for its peers."""
+STAND_IN_CHARS = 200_000
+
+_verdicts = Peers("verdicts")
+log = logging.getLogger(__name__)
+
+
+class Result(TypedDict):
+    name: str
+    ok: bool
+    detail: str
+
+
+class Checker:
+    """Each method `_check_NAME` is one of CHECKS. Every process runs them all, and gets the same results.
+
+    Args:
+      config: the run to be tried.
+      on_result: is called as each check ends.
+      on_end: is called with all results, also just before a hang ends the process.
+    """
+
+    def __init__(
+        self, config: Config, on_result: Callable[[Result], None], on_end: Callable[[list[Result]], None]
+    ) -> None:
+        self._config, self._on_result, self._on_end = config, on_result, on_end
+        self._results: list[Result] = []
+        self._programs: TrainingPrograms | None = None
+        self._trainer: Trainer | None = None
+        self._scratch: list[str] = []
+        self._open = contextlib.ExitStack()
+
+    def run(self) -> bool:
+        """Returns whether every check passed."""
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            with self._open:
+                for name in CHECKS:
+                    self._attempt(name)
+            _verdicts.on_first(self._remove_scratch)  # the others then find only what is theirs alone
+        finally:
+            self._remove_scratch()
+            signal.signal(signal.SIGTERM, previous)
+        self._on_end(self._results)
+        return all(result["ok"] for result in self._results)
+
+    def _attempt(self, name: str) -> None:
+        limit = DEADLINES.get(name, DEADLINE)
+        hung = (
+            f"It has not ended in {limit} s on {this_process()}, whose log has every thread's stack. "
+            "Look for an error in the other processes' logs, and for a firewall between the hosts."
+        )
+        with self._deadline(limit, name, hung):
+            try:
+                ok, detail = True, getattr(self, f"_check_{name}")()
+            except Exception as error:
+                ok, detail = False, explain(error)
+        # If this process alone has failed, the others may be waiting for it in a collective.
+        with self._deadline(limit if ok else GRACE, name, hung if ok else f"On {this_process()}: {detail}"):
+            try:
+                verdicts = _verdicts.gather((ok, detail, this_process()))
+            except jax.errors.JaxRuntimeError:
+                self._abandon(name, "Another process has died. Look for the cause in its log.")
+        failed = [(detail, where) for ok, detail, where in verdicts if not ok]
+        if not failed:
+            self._record(name, True, verdicts[0][1])
+        elif len(failed) == len(verdicts):
+            self._record(name, False, failed[0][0])
+        else:
+            self._record(name, False, f"On {some([where for _, where in failed])}: {failed[0][0]}")
+
+    @contextlib.contextmanager
+    def _deadline(self, seconds: float, name: str, detail: str) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._abandon, (name, detail))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _abandon(self, name: str, detail: str) -> NoReturn:
+        """Reports what is known, and ends the process without waiting for its threads or its peers."""
+        try:
+            faulthandler.dump_traceback(2, all_threads=True)
+            self._record(name, False, detail, is_agreed=False)
+            for later in CHECKS[len(self._results) :]:
+                self._record(later, False, _not_tried(name))
+            self._on_end(self._results)
+            self._remove_scratch()
+        finally:
+            os._exit(1)
+
+    def _record(self, name: str, ok: bool, detail: str, is_agreed: bool = True) -> None:
+        self._results.append(Result(name=name, ok=ok, detail=detail))
+        if jax.process_index() == 0 or not is_agreed:
+            self._on_result(self._results[-1])
+
+    def _remove_scratch(self) -> None:
+        for folder in self._scratch:
+            try:
+                storage.remove_tree(folder)
+            except OSError as error:
+                if self._passed("storage"):
+                    log.warning("Remove the trial's folder by hand. %s", error)
+
+    def _passed(self, name: str) -> bool:
+        return any(result["name"] == name and result["ok"] for result in self._results)
+
+    def _laid_out(self) -> TrainingPrograms:
+        if self._programs is None or not self._passed("mesh"):
+            raise UserError(_not_tried("mesh"))
+        return self._programs
+
+    def _check_versions(self) -> str:
+        require_wandb(self._config)  # the trial does not log there
+        return machines.check_versions()
+
+    def _check_devices(self) -> str:
+        return machines.check_devices()
+
+    def _check_data(self) -> str:
+        given = self._config
+        # Should it fail, the later checks go on with a text that needs no files.
+        stand_in = DataConfig(stdlib_chars=STAND_IN_CHARS, mask_documents=given.data.mask_documents)
+        self._config = dataclasses.replace(given, data=stand_in, init=InitConfig())
+        self._config, found = trial.check_data(given)
+        return found
+
+    def _check_mesh(self) -> str:
+        config = self._config if self._config.model.vocab_size else with_vocabulary(self._config, None)
+        self._programs = programs = TrainingPrograms(config, build_mesh(config.mesh))
+        axes = ", ".join(f"{axis}={size}" for axis, size in programs.layout.mesh.shape.items())
+        found = f"{programs.model.count_parameters():,} parameters and every batch divide over {axes}."
+        return " ".join([found, *programs.layout.unused_axis_warnings()])
+
+    def _check_hosts(self) -> str:
+        return machines.check_hosts(self._laid_out().model.count_parameters() if self._passed("mesh") else 0)
+
+    def _check_attention(self) -> str:
+        return attention.check_attention(self._laid_out())
+
+    def _check_arithmetic(self) -> str:
+        return devices.check_arithmetic()
+
+    def _check_matmul_speed(self) -> str:
+        return devices.check_matmul_speed()
+
+    def _check_bandwidth(self) -> str:
+        blueprint = self._laid_out().blueprint
+        target = target_of(blueprint.layout.mesh)
+        return devices.check_bandwidth(
+            blueprint.layout.mesh, axis_speeds(blueprint, target) if target else {}
+        )
+
+    def _check_storage(self) -> str:
+        self._scratch.append(trial.scratch_folder(self._config.run_dir))
+        return trial.check_storage(self._config.run_dir, self._scratch[-1])
+
+    def _check_steps(self) -> str:
+        mesh = self._laid_out().layout.mesh
+        if not self._passed("storage"):
+            hosts = check_peers.gather(socket.gethostname())
+            require(len(set(hosts)) == 1, _not_tried("storage"))
+            self._scratch.append(check_peers.on_first(lambda: tempfile.mkdtemp(prefix="yalm-check-")))
+        self._trainer = self._open.enter_context(
+            open_run(trial.trial_config(self._config, self._scratch[-1]))
+        )
+        found = trial.check_steps(self._trainer, target_of(mesh))
+        return found if self._passed("data") else f"On stand-in text: {found}"
+
+    def _check_checkpoint(self) -> str:
+        for needed in ("storage", "steps"):
+            require(self._passed(needed), _not_tried(needed))
+        assert self._trainer
+        return trial.check_checkpoint(self._trainer)
+
+
+def _not_tried(failed: str) -> str:
+    return f"Not tried. Mend what the check `{failed}` found, and check again."

@@ -1,0 +1,193 @@
+"""Checks that use the trainer itself: its data, its storage, a few steps, and their checkpoints."""
+
+import dataclasses
+import hashlib
+import math
+import os
+import resource
+import secrets
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yalm_jax.check.processes import check_peers, on_each_process, some
+from yalm_jax.config.schema import Config, ProfileConfig, WandbConfig
+from yalm_jax.data.stream import validation_rows
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.format import storage
+from yalm_jax.parallel.hardware import GIB, Target
+from yalm_jax.paths import PARTIAL
+from yalm_jax.plan.roofline import step_seconds
+from yalm_jax.run.corpus import find_corpus, with_vocabulary
+from yalm_jax.run.logs import Row
+from yalm_jax.train.commit import Committer
+from yalm_jax.train.loop import Trainer
+from yalm_jax.train.resume import restore_first, saved_items
+from yalm_jax.train.step.memory import estimate_bytes
+from yalm_jax.train.step.programs import State
+
+STEPS, SAVE_EVERY = 6, 3
+SAMPLED_TOKENS = 1 << 14
+
+
+def check_data(config: Config) -> tuple[Config, str]:
+    """Every process reads the same tokens from each split. Also returns the config with its vocabulary."""
+
+    def sample() -> tuple[int, str, str]:
+        corpus = find_corpus(config.data)
+        vocab_size = with_vocabulary(config, corpus).model.vocab_size
+        if corpus is None:
+            return vocab_size, "", "The run makes its own from the standard library"
+        digest, sizes = hashlib.sha256(), []
+        for name, _, store in corpus.sources:
+            for split in ("train", "validation"):
+                digest.update(
+                    validation_rows(store.split(split), config.seq_len, SAMPLED_TOKENS)[0].tobytes()
+                )
+            sizes.append(f"{name} has {store.summaries['train'].tokens:,} training tokens")
+        return vocab_size, digest.hexdigest(), some(sizes)
+
+    samples = on_each_process(sample)
+    odd = [f"process {index}" for index, one in enumerate(samples) if one != samples[0]]
+    require(not odd, f"The data of {some(odd)} differs from process 0's. Give every host the same files.")
+    vocab_size, _, found = samples[0]
+    model = dataclasses.replace(config.model, vocab_size=vocab_size)
+    return dataclasses.replace(config, model=model), f"{found}, for a vocabulary of {vocab_size:,}."
+
+
+def scratch_folder(run_dir: str) -> str:
+    """A new hidden name on the run's storage: in its folder, or else in the nearest folder above it."""
+
+    def choose() -> str:
+        parent = storage.absolute(run_dir)
+        while storage.is_local(parent) and not os.path.lexists(parent):
+            parent = os.path.dirname(parent)
+        return f"{parent}/{PARTIAL}-check-{secrets.token_hex(4)}"
+
+    return check_peers.on_first(choose)
+
+
+def check_storage(run_dir: str, scratch: str) -> str:
+    """The trial write and commit that every launch makes."""
+    try:
+        Committer(f"{scratch}/checkpoints")
+    except OSError as error:
+        raise UserError(
+            f"{str(error).rstrip('.')}. Set run_dir to a folder or a bucket that every host can write to."
+        ) from None
+    return f"Every process can write beside {run_dir}, and process 0 commits what they wrote."
+
+
+def trial_config(config: Config, scratch: str) -> Config:
+    """The config at its final batch shape, for a few steps and two saves, all inside `scratch`."""
+    return dataclasses.replace(
+        config,
+        run_dir=scratch,
+        steps=max(config.steps, STEPS),
+        stop_at=STEPS,
+        curriculum=(),
+        checkpoint=dataclasses.replace(config.checkpoint, every=SAVE_EVERY),
+        profile=ProfileConfig(),
+        wandb=WandbConfig(),
+        watchdog=dataclasses.replace(config.watchdog, seconds=0),  # the check has its own deadline
+    )
+
+
+def check_steps(trainer: Trainer, target: Target | None) -> str:
+    """Trains, and sets what that took beside the planner's estimates. A save that fails is left for later."""
+    rows: list[Row] = []
+
+    def note(row: Row) -> None:
+        rows.append(row)
+        require(
+            math.isfinite(row["loss"]),
+            f"The loss of step {row['step']} is {row['loss']}. Lower optimizer.lr, and see the checks above.",
+        )
+
+    try:
+        trainer.train(note)
+    except UserError:
+        if not (rows and rows[-1]["step"] == STEPS and math.isfinite(rows[-1]["loss"])):
+            raise
+    if trainer.stop.agreed:
+        raise SystemExit(128 + trainer.stop.agreed)
+
+    blueprint, shape = trainer.programs.blueprint, trainer.config.stages().final
+    middle = sorted(rows[1:], key=lambda row: row["tokens_per_second"])[len(rows) // 2 - 1]
+    speed = f"{middle['tokens_per_second']:,.0f} tokens/s"
+    if middle["mfu"]:
+        speed += f" and MFU {middle['mfu']:.1%}"
+    if target:
+        speed += (
+            f" (the planner estimates {shape.tokens / step_seconds(blueprint, target, shape):,.0f} tokens/s)"
+        )
+    else:
+        speed += " (the planner does not know this device, for an estimate)"
+    estimate = estimate_bytes(blueprint, jax.default_backend()).total
+    holder = "process" if jax.default_backend() == "cpu" else "device"
+    peak = max(on_each_process(_peak_memory))
+    return (
+        f"{STEPS} steps of {shape.batch_size} x {shape.seq_len} tokens took the loss from "
+        f"{rows[0]['loss']:.3f} to {rows[-1]['loss']:.3f}, at {speed}. Peak memory of a {holder}: "
+        f"{peak / GIB:.3g} GiB (the planner estimates {estimate / GIB:.3g} a device)."
+    )
+
+
+def check_checkpoint(trainer: Trainer) -> str:
+    """The trial's saves committed, and each tier of the last restores: the exact one to the same bits."""
+    events = check_peers.on_first(lambda: list(trainer.folder.events.rows()))
+    if failed := [event for event in events if event["event"] == "save_failed"]:
+        raise UserError(
+            f"Step {failed[0]['step']} was not saved: {failed[0]['problem']}. "
+            "Make room for run_dir or move it; if the codec failed, set checkpoint.codec=lossless."
+        )
+    true_sums = _checksums(trainer.state.arrays)
+    true_loss = trainer.evaluator.validate(trainer.state.arrays["params"])["val_loss"]
+    trainer.state.arrays = {}  # there may be no room for two
+    found = []
+    for item in saved_items(trainer.folder)[STEPS]:
+        state = restore_first(trainer.setup, {STEPS: [item]}, [STEPS])
+        if state.kind == "exact":
+            is_right = _checksums(state.arrays) == true_sums
+            found.append("The exact tier restores bit for bit.")
+        else:
+            loss = trainer.evaluator.validate(state.arrays["params"])["val_loss"]
+            is_right = math.isfinite(loss)
+            found.append(
+                f"The compressed tier restores to a validation loss of {loss:.4f}, for {true_loss:.4f}."
+            )
+        require(
+            is_right,
+            f"The item `{item}` restores to other values than were saved. Do not train here: try another "
+            "storage for run_dir, and report this with the output of --json.",
+        )
+        del state
+    # An event carries the seconds since the event before it, and `save` precedes its save.
+    first, last = (event["seconds"].get("saves", 0) for event in events[-2:])
+    return (
+        f"The first save blocked training for {first:.3g} s. The last, awaited until it had committed, as "
+        f"on SIGTERM, took {last:.3g} s. {' '.join(found)}"
+    )
+
+
+def _peak_memory() -> int:
+    if jax.default_backend() == "cpu":
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices())
+
+
+def _checksums(state: State) -> list[int]:
+    return np.asarray(_weighted_sums(jax.tree.leaves(state))).tolist()
+
+
+@jax.jit
+def _weighted_sums(arrays: list[jax.Array]) -> jax.Array:
+    """Each array's bits, summed with odd weights that follow the position, so that moved shards show too."""
+    sums = []
+    for array in arrays:
+        bits = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
+        for axis in range(bits.ndim):
+            bits *= 2 * jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + 1
+        sums.append(bits.sum())
+    return jnp.stack(sums)
