@@ -50,7 +50,7 @@ def _largest_error(programs: TrainingPrograms, length: int) -> float:
         references = _output_and_gradients(_plain_attention, documents, *tensors.astype(np.float32))
     errors = []
     for name, result, reference in zip(TENSORS, results, references, strict=True):
-        errors.append(float(np.linalg.norm(result - reference) / max(np.linalg.norm(reference), 1e-6)))
+        errors.append(float(np.linalg.norm(result - reference) / (np.linalg.norm(reference) + 1e-6)))
         fix = "another precision" if kernel == "xla" else "model.attention=xla"
         require(
             errors[-1] <= TOLERANCE[config.precision],

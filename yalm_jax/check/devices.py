@@ -123,9 +123,8 @@ def _all_reduce_speeds(mesh: Mesh, axis: str) -> dict[str, float]:
     numbers = np.arange(mesh.size, dtype=np.float32).reshape(mesh.devices.shape) % 251
     sums = np.broadcast_to(numbers.sum(mesh.axis_names.index(axis), keepdims=True), numbers.shape)
     sharding = jax.NamedSharding(mesh, jax.P(*mesh.axis_names))
-    given = jax.make_array_from_callback(
-        (*numbers.shape, entries), sharding, lambda index: numbers[index[:-1]][..., None].repeat(entries, -1)
-    )
+    whole = np.broadcast_to(numbers[..., None], (*numbers.shape, entries))  # a view, which takes no memory
+    given = jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index].copy())
     reduce = functools.partial(all_reduce(mesh, axis), given)
     seconds, shards = _seconds(reduce), reduce().addressable_shards
 
