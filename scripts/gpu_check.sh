@@ -1,27 +1,100 @@
 #!/usr/bin/env bash
-# On one GPU: the GPU-marked tests, then the speed and memory of yalm-1.3b.
+# Tries yalm-1.3b on one GPU within nine minutes, the most valuable part first: `yalm check`, the GPU tests,
+# and the comparison with PyTorch.
 #
-# It installs nothing from the network. Use a Python that has `pip install -e '.[cuda,dev]'`, or put
-# wheels of the missing packages in .wheels/. Arguments are passed on as overrides.
+#   scripts/gpu_check.sh [key=value ...]
+#   PARTS=resume scripts/gpu_check.sh data.path=tokens    # instead: two saves, a SIGTERM and a resume
+#   JAX_PLATFORMS=cpu CONFIG=tiny scripts/gpu_check.sh    # a rehearsal with no GPU
+#
+# It installs nothing from the network. Use a Python that has `pip install -e '.[cuda13,dev,bench]'`, or put
+# wheels of the missing packages in .wheels/. LIMIT is the seconds for the whole, and TMPDIR needs 50 GB.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
-export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+scratch=$(mktemp -d)
+run=$scratch/run
+part=
+trap '[ -z "$part" ] || kill -KILL -- "-$part" 2>/dev/null; rm -rf "$scratch"' EXIT
+export PYTHON=${PYTHON:-python3} PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 TMPDIR=$scratch
+export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu} CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}
+limit=${LIMIT:-540}
+read -ra parts <<<"${PARTS:-check tests pytorch}"
 
 if compgen -G '.wheels/*.whl' >/dev/null; then
-  packages=$(mktemp -d)
-  trap 'rm -rf "$packages"' EXIT
-  "$python" -m pip install --quiet --no-index --no-deps --target "$packages" .wheels/*.whl
-  PYTHONPATH="$PYTHONPATH:$packages"
+  "$PYTHON" -m pip install --quiet --no-index --no-deps --target "$scratch/packages" .wheels/*.whl
+  PYTHONPATH="$PYTHONPATH:$scratch/packages"
 fi
-
-export JAX_PLATFORMS=cuda,cpu CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}
-if ! "$python" -c 'import jax; print(jax.devices("gpu")[0].device_kind, "with JAX", jax.__version__)' 2>/dev/null; then
-  echo "JAX finds no GPU. On a machine that has one, run: pip install -e '.[cuda,dev]'" >&2
+if ! "$PYTHON" -c 'import yalm_jax.check.runner'; then
+  echo "Install what is missing, or bring its wheel: pip download --no-deps -d .wheels PACKAGE" >&2
+  exit 1
+fi
+if ! "$PYTHON" -c 'import jax; print(jax.devices()[0].device_kind, "with JAX", jax.__version__)'; then
+  echo "JAX finds no GPU. Install the extra cuda13, or cuda12 for a driver older than 580, but never both." >&2
   exit 1
 fi
 
-status=0
-"$python" -m pytest -q -m gpu tests/model/test_attention.py tests/excp/test_format.py || status=1
-"$python" scripts/bench/throughput.py --config yalm-1.3b --no-peer profile.steps=2:3 "$@" || status=1
-exit "$status"
+# Runs a command for at most its percentage of the limit, and no longer than the limit has left.
+failed=()
+run_part() {
+  local name=$1 seconds=$(($2 * limit / 100)) left=$((limit - SECONDS - 5)) status=0
+  shift 2
+  if [ "$left" -lt "$seconds" ]; then seconds=$left; fi
+  printf '\n== %s (at %d s)\n' "$name" "$SECONDS"
+  if [ "$seconds" -le 0 ]; then
+    failed+=("$name: no time was left")
+    return
+  fi
+  timeout --signal=KILL "$seconds" "$@" </dev/null & # in a process group of its own, which it ends whole
+  part=$!
+  wait "$part" || status=$?
+  kill -KILL -- "-$part" 2>/dev/null || true
+  part=
+  case $status in
+  0) ;;
+  137) failed+=("$name: killed, out of its $seconds s or of memory") ;;
+  *) failed+=("$name: status $status") ;;
+  esac
+  rm -rf "$run"
+}
+
+interrupt_and_resume() {
+  local run=$1 status=0 steps
+  local train=("$PYTHON" -m yalm_jax train "${@:2}" "run_dir=$run" checkpoint.every=3)
+  "${train[@]}" &
+  while [ ! -d "$run/checkpoints/6" ] && kill -0 $! 2>/dev/null; do sleep 0.1; done
+  kill -TERM $! 2>/dev/null
+  wait $! || status=$?
+  if [ "$status" -ne 143 ]; then
+    echo "The run ended with status $status, and not with SIGTERM's 143." >&2
+    return 1
+  fi
+  steps=$(wc -l <"$run/metrics.jsonl")
+  "${train[@]}" "stop_at=$((steps + 2))" &&
+    grep '"event": "resume"' "$run/events.jsonl" | grep "\"step\": $steps," | grep '"kind": "exact"' &&
+    "$PYTHON" -m yalm_jax ckpt ls "$run"
+}
+export -f interrupt_and_resume
+
+# Every part has the same step, which is therefore compiled once.
+config=${CONFIG:-yalm-1.3b}
+settings=(batch_size=32 'curriculum=[]' eval.tokens=16384 data.stdlib_chars=2e6 data.stdlib_vocab=2048 "$@")
+for name in "${parts[@]}"; do
+  case $name in
+  check) run_part "yalm check" 55 "$PYTHON" -m yalm_jax check "$config" "${settings[@]}" "run_dir=$run" ;;
+  tests) run_part "The GPU tests" 15 "$PYTHON" -m pytest -v -m gpu tests/model tests/excp ;;
+  pytorch)
+    run_part "The comparison with PyTorch" 100 \
+      "$PYTHON" scripts/bench/throughput.py --steps 10 --config "$config" "${settings[@]}"
+    ;;
+  resume)
+    run_part "Two saves, a SIGTERM and a resume" 100 \
+      bash -c 'interrupt_and_resume "$@"' bash "$run" "$config" "${settings[@]}"
+    ;;
+  *) failed+=("$name: PARTS takes check, tests, pytorch and resume") ;;
+  esac
+done
+
+printf '\n== %d of %d parts passed in %d s\n' $((${#parts[@]} - ${#failed[@]})) ${#parts[@]} "$SECONDS"
+if [ ${#failed[@]} -gt 0 ]; then
+  printf 'Failed. %s.\n' "${failed[@]}"
+  exit 1
+fi
