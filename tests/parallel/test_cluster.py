@@ -94,9 +94,10 @@ def test_a_stale_option_is_dropped_and_a_users_own_is_left_alone(monkeypatch, ca
     assert "refuses the option xla_no_such_option" in warning
 
 
-def test_this_xla_knows_every_gpu_option():
+def test_this_xla_knows_every_gpu_option_and_the_one_that_ends_a_hung_collective():
     tables = compiler.OPTIONS, compiler.SHARDED_OPTIONS, compiler.PROFILING_OPTIONS
     options = {name: value for table in tables for name, value in table["gpu"].items()}
+    assert "xla_gpu_execution_terminate_timeout" in options
     assert jax.jit(jax.lax.neg).lower(1.0).compile(options)(1.0) == -1
 
 

@@ -9,6 +9,7 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.hardware import parse_target
 from yalm_jax.parallel.hlo import Program
 from yalm_jax.plan.compiled import collectives, programs_for
+from yalm_jax.plan.estimate import make_plan
 
 LAYERS, HIDDEN, FFN, MICRO_BATCHES = 3, 48, 88, 2
 SIZES = (
@@ -53,6 +54,9 @@ def test_zero1_sends_each_weight_and_gradient_once_a_step(tmp_path):
         (True, "bf16", 1),
         (False, "f32", 1),
     }
+    # The partitioner still calls a reduce-scatter an all-reduce, so each result is the whole tensor.
+    planned = make_plan(programs_of(*SIZES, "zero1").config, parse_target("h100:8"))["traffic"]["data"]
+    assert planned == pytest.approx(7 / 8 * sum(one.array.bytes for one in found), rel=0.05)
 
 
 @pytest.mark.tpu_compiler

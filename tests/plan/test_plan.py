@@ -12,15 +12,15 @@ from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import CHIPS, parse_target
 from yalm_jax.plan.compiled import attention_kernel, programs_for
 from yalm_jax.train.step import memory
-from yalm_jax.train.step.programs import TrainingPrograms
 
-CLUSTERS = {
-    "yalm-1.3b-a100-8": "a100-80gb:8",
-    "yalm-13b-a100-64": "a100-80gb:64",
-    "yalm-100b-a100-800": "a100-80gb:800",
-    "yalm-100b-v4-1024": "v4-1024",
-    "yalm-100b-v5p-512": "v5p-512",
-}
+CLUSTERS = [
+    ("yalm-1.3b-a100-8", "a100-80gb:8", 8 * 312e12, 24.7),
+    ("yalm-13b-a100-64", "a100-80gb:64", 64 * 312e12, 22.2),
+    ("yalm-100b-a100-800", "a100-80gb:800", 800 * 312e12, 38.7),
+    ("yalm-100b-v4-1024", "v4-1024", 512 * 275e12, 19.4),
+    ("yalm-100b-v5p-512", "v5p-512", 256 * 459e12, 38.8),
+]
+"""With the maker's FLOP/s, and the GiB that XLA counted for a step in scripts/compile_shipped.py."""
 LAYOUTS = "data-parallel", "zero1", "zero3", "hybrid", "tensor-sequence", "context-parallel"
 
 
@@ -60,11 +60,23 @@ def test_any_target_is_read_or_refused_in_words(words):
     assert parse_target(str(target)).size == target.size
 
 
-@pytest.mark.parametrize(("config", "target"), CLUSTERS.items())
-def test_each_shipped_config_fits_its_cluster(plan, config, target):
+@pytest.mark.parametrize(("config", "target", "peak", "compiled_gib"), CLUSTERS)
+def test_each_shipped_config_fits_its_cluster(plan, config, target, peak, compiled_gib):
     result = plan(config, target)
     assert (result["fits"], result["warnings"]) == (True, [])
-    assert 0.2 < result["estimate"]["mfu"] < 0.7
+    assert result["memory"]["step"] / 2**30 == pytest.approx(compiled_gib, rel=0.15)
+    by_rule_of_thumb = 6 * result["parameters"] * result["estimate"]["tokens_per_second"] / peak
+    assert result["estimate"]["mfu"] == pytest.approx(by_rule_of_thumb, rel=0.1)  # which omits attention
+    assert 0.3 < by_rule_of_thumb < 0.65
+
+
+def test_the_shipped_100b_is_not_bound_by_the_network(plan, monkeypatch):
+    def seconds(*overrides):
+        return plan("yalm-100b-a100-800", "a100-80gb:800", *overrides)["estimate"]["step_seconds"]
+
+    shipped, with_twice_the_gathers = seconds(), seconds("micro_batch=4")
+    monkeypatch.setitem(CHIPS, "a100-80gb", dataclasses.replace(CHIPS["a100-80gb"], network_speed=300))
+    assert shipped < 1.1 * seconds() < with_twice_the_gathers
 
 
 def test_the_states_bytes_are_those_of_the_real_state(plan):
@@ -169,26 +181,32 @@ def test_the_search_gives_overrides_that_plan_as_its_best(plan, yalm):
     assert "The best: mesh.data=" in yalm("plan", "tiny", "--target=h100:2", "--search").out
 
 
+@pytest.fixture(scope="module")
+def by_micro_batch():
+    """Eight rows in micro-batches of each size. Each program compiles once, when it is first asked for."""
+    settings = "batch_size=8", "seq_len=256", "curriculum=[]", "model.layers=1", "thermometers.enabled=false"
+    settings += "precision=fp32", "checkpoint.codec=lossless"
+    return {rows: programs_of(*settings, f"micro_batch={rows}") for rows in ("auto", 1, 2, 3, 4, 8)}
+
+
 @pytest.mark.parametrize("misjudged", [0.3, 1, 3])
-def test_auto_takes_the_largest_micro_batch_that_fits(monkeypatch, misjudged):
+def test_auto_takes_the_largest_micro_batch_that_fits(monkeypatch, by_micro_batch, misjudged):
     """The compiler's count decides, however far the estimate is from it."""
-    whole = programs_of("micro_batch=auto", "batch_size=64", "checkpoint.codec=lossless")
 
-    def needs(programs):
-        return misjudged * memory.estimate_bytes(programs.blueprint, "cpu").step
+    def estimate(blueprint, platform, estimate=memory.estimate_bytes):
+        parts = dataclasses.astuple(estimate(blueprint, platform))
+        return memory.DeviceBytes(*(int(misjudged * part) for part in parts))
 
-    room = needs(programs_of("micro_batch=16", "batch_size=64")) * 1.01
-    monkeypatch.setattr(memory, "compiled_bytes", needs)
-    monkeypatch.setattr(memory, "device_memory", lambda _: room / memory.HEADROOM)
-    assert (
-        memory.fit_micro_batch(
-            whole, lambda config: TrainingPrograms(config, whole.layout.mesh)
-        ).blueprint.micro_batch
-        == 16
-    )
-    monkeypatch.setattr(memory, "device_memory", lambda _: 1000)
+    def chosen(room):
+        monkeypatch.setattr(memory, "device_memory", lambda _: room / memory.HEADROOM)
+        fitted = memory.fit_micro_batch(by_micro_batch["auto"], lambda one: by_micro_batch[one.micro_batch])
+        return fitted.blueprint.micro_batch
+
+    monkeypatch.setattr(memory, "estimate_bytes", estimate)
+    needed = memory.compiled_bytes(by_micro_batch[2])
+    assert (chosen(1.05 * needed), chosen(0.95 * needed)) == (2, 1)
     with pytest.raises(UserError, match="Even micro_batch=1 does not fit"):
-        memory.fit_micro_batch(whole, lambda config: TrainingPrograms(config, whole.layout.mesh))
+        chosen(0.95 * memory.compiled_bytes(by_micro_batch[1]))
 
 
 @pytest.mark.parametrize(("target", "setting"), [("v5p-512", "precision=fp16"), ("h100", "model.heads=512")])
