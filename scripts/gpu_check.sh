@@ -58,7 +58,8 @@ run_part() {
 
 interrupt_and_resume() {
   local run=$1 status=0 steps
-  local train=("$PYTHON" -m yalm_jax train "${@:2}" "run_dir=$run" checkpoint.every=3)
+  # The guard would keep every exact copy of so short a run, and fill the disk.
+  local train=("$PYTHON" -m yalm_jax train "${@:2}" "run_dir=$run" checkpoint.every=3 guard.enabled=false)
   "${train[@]}" &
   while [ ! -d "$run/checkpoints/6" ] && kill -0 $! 2>/dev/null; do sleep 0.1; done
   kill -TERM $! 2>/dev/null
