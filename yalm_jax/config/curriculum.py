@@ -8,6 +8,8 @@ from yalm_jax.errors import require, require_at_least
 
 
 class Shape(NamedTuple):
+    """A batch's rows, and the tokens in each."""
+
     batch_size: int
     seq_len: int
 
@@ -29,6 +31,8 @@ class Stage:
 
 
 class Curriculum:
+    """The batch shape of every step: the stages in turn, and then `final`."""
+
     def __init__(self, stages: Sequence[Stage], final: Shape) -> None:
         self.final = final
         ends = [stage.until for stage in stages]
@@ -49,11 +53,11 @@ class Curriculum:
             )
 
     def shape_at(self, step: int) -> Shape:
-        """Steps count from 1."""
+        """The shape of a step, counted from 1."""
         return next((shape for until, shape in self._stages.items() if step <= until), self.final)
 
     def stretches(self, first: int, last: int) -> Iterator[tuple[Shape, int]]:
-        """A range of steps, as each stage's shape and its number of them."""
+        """Splits a range of steps by stage, giving each stage's shape and its number of steps."""
         for end in (*(until for until in self._stages if first <= until < last), last):
             if end >= first:
                 yield self.shape_at(end), end + 1 - first

@@ -203,6 +203,8 @@ class ProfileConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """A whole run. Building it, or any of its sections, refuses values that cannot work."""
+
     version: int = FORMAT_VERSION
     run_dir: str = "runs/run"
     seed: int = 0

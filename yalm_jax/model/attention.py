@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.errors import UserError
-from yalm_jax.model.config import Kernel, ModelConfig
+from yalm_jax.model.config import AttentionKernel, ModelConfig
 from yalm_jax.model.layers import dropout
 from yalm_jax.model.precision import ComputeContext, attention_scores, matmul
 
 ROTARY_BASE = 10_000.0
-FUSED_KERNELS: dict[str, Kernel] = {"gpu": "cudnn", "tpu": "splash"}
+FUSED_KERNELS: dict[str, AttentionKernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
 CUDNN_HEAD_SIZES = range(8, 257, 8)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @functools.partial(jax.jit, static_argnums=2)  # or the program would hold the tables once for each layer
 def rotate(x: jax.Array, positions: jax.Array | None = None, length: int | None = None) -> jax.Array:
-    """Turns channel i with channel i + d/2 by an angle that grows with the position.
+    """Applies the rotary embedding (RoPE), which pairs channel i with channel i + d/2.
 
     Positions count from 0, unless each token is given its own, below `length`.
     """
@@ -40,12 +40,15 @@ def rotate(x: jax.Array, positions: jax.Array | None = None, length: int | None 
 
 
 def same_document(documents: jax.Array) -> jax.Array:
-    """[batch, 1, query, key], from each token's document number."""
+    """The mask [batch, 1, query, key] of the pairs of tokens that share a document."""
     return documents[:, None, :, None] == documents[:, None, None, :]
 
 
 def causal_scores(q: jax.Array, k: jax.Array, documents: jax.Array | None) -> jax.Array:
-    visible = jnp.tri(q.shape[1], dtype=bool) & (True if documents is None else same_document(documents))
+    """The scaled fp32 logits [batch, heads, query, key], with -inf where a key is masked."""
+    visible = jnp.tri(q.shape[1], dtype=bool)
+    if documents is not None:
+        visible &= same_document(documents)
     return jnp.where(visible, attention_scores(q, k) * q.shape[-1] ** -0.5, -jnp.inf)
 
 
@@ -100,18 +103,18 @@ def attend(
     """Rotary causal attention by `config.attention`, and a sample [batch, heads] of its largest logits."""
     mesh, spec = compute.layout.mesh, compute.layout.attention_spec()
 
-    def pin(x: jax.Array) -> jax.Array:
+    def constrain(x: jax.Array) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec)) if compute.has_mesh else x
 
     with jax.named_scope("rotary"):
-        q, k, v = rotate(pin(q)), rotate(pin(k)), pin(v)
+        q, k, v = rotate(constrain(q)), rotate(constrain(k)), constrain(v)
     with jax.named_scope("thermometers"):
         window = max(MIN_LOGIT_WINDOW, q.shape[1] // LOGIT_WINDOW_SHARE)
-        openings = jax.tree.map(lambda x: jax.lax.stop_gradient(x[:, :window]), (q, k, documents))
-        largest = causal_scores(*openings).max((2, 3))
+        prefixes = jax.tree.map(lambda x: jax.lax.stop_gradient(x[:, :window]), (q, k, documents))
+        largest = causal_scores(*prefixes).max((2, 3))
     with jax.named_scope("attention"):
         if config.attention not in _FUSED:
-            return pin(xla_attention(q, k, v, documents, config.dropout, key)), largest
+            return constrain(xla_attention(q, k, v, documents, config.dropout, key)), largest
         fused = _FUSED[config.attention]
         if compute.has_mesh:
             fused = jax.shard_map(
@@ -125,7 +128,9 @@ def attend(
         return fused(q, k, v, documents), largest
 
 
-def choose_kernel(config: ModelConfig, compute: ComputeContext, platform: str, length: int) -> Kernel:
+def choose_kernel(
+    config: ModelConfig, compute: ComputeContext, platform: str, length: int
+) -> AttentionKernel:
     """The platform's fused kernel if it can run this model at this length, and otherwise XLA's."""
     if (wanted := _wanted(config, platform)) == "xla":
         return wanted
@@ -140,13 +145,13 @@ def choose_kernel(config: ModelConfig, compute: ComputeContext, platform: str, l
     return "xla"
 
 
-def expected_kernel(config: ModelConfig, precision: str, platform: str, length: int) -> Kernel:
+def expected_kernel(config: ModelConfig, precision: str, platform: str, length: int) -> AttentionKernel:
     """What `choose_kernel` will give, as far as that is known without the devices."""
     wanted = _wanted(config, platform)
     return "xla" if any(_obstacles(wanted, config, precision, platform, length)) else wanted
 
 
-def _wanted(config: ModelConfig, platform: str) -> Kernel:
+def _wanted(config: ModelConfig, platform: str) -> AttentionKernel:
     return FUSED_KERNELS.get(platform, "xla") if config.attention == "auto" else config.attention
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from yalm_jax.errors import require, require_at_least
 
-Kernel = Literal["auto", "cudnn", "splash", "xla"]
+AttentionKernel = Literal["auto", "cudnn", "splash", "xla"]
 
 SHAPE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
 """The keys that a checkpoint depends on. The others may change from one launch to the next."""
@@ -13,7 +13,7 @@ SHAPE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """The keys under `model`, which docs/configuration.md describes."""
+    """The model's sizes and options: the config keys under `model`."""
 
     layers: int = 12
     hidden: int = 768
@@ -23,7 +23,7 @@ class ModelConfig:
     vocab_size: int = 0
     """0 takes the tokenizer's size, rounded up to a multiple of 128."""
     dropout: float = 0.0
-    attention: Kernel = "auto"
+    attention: AttentionKernel = "auto"
     scan: bool = True
     remat: Literal["none", "matmuls", "full"] = "none"
     loss_chunk: int = 1024

@@ -46,7 +46,7 @@ def extend(model: YaLM, cache: Cache, tokens_B: jax.Array, positions_B: jax.Arra
     ) -> tuple[jax.Array, LayerCache]:
         q, k = (rotate(x, positions_B[:, None], slots) for x in (q, k))
         keys, values = map(write, cache, (k, v))
-        scores = matmul("bnc,bnsc->bns", q[:, 0], keys, wide=True) * q.shape[-1] ** -0.5
+        scores = matmul("bnc,bnsc->bns", q[:, 0], keys, to_fp32=True) * q.shape[-1] ** -0.5
         weights = jax.nn.softmax(scores, where=visible_BS[:, None])
         return matmul("bns,bnsc->bnc", weights.astype(values.dtype), values), (keys, values)
 

@@ -1,4 +1,4 @@
-"""The small parts of the transformer.
+"""The layers of the transformer.
 
 Modules are built abstract: each parameter is a shape that knows its logical axes and its initial
 value. Nothing is allocated until real weights are bound, so those can be created already sharded.
@@ -32,7 +32,7 @@ class ParamSpec:
     std: float = 0.0
     fill: float = 0.0
     parts: tuple[int, ...] = ()
-    """The widths of the projections that take turns along the last dimension, if there are several."""
+    """The widths of the projections that are interleaved along the last dimension, as q, k and v are."""
 
     @property
     def stacked(self) -> bool:
@@ -57,7 +57,7 @@ def declare(spec: ParamSpec, layers: int | None = None) -> nnx.Param:
 
 
 def split_parts(x: jax.Array, parts: tuple[int, ...]) -> tuple[jax.Array, ...]:
-    """Separates the projections that take turns along the last dimension."""
+    """Separates the projections that are interleaved along the last dimension."""
     groups = x.reshape(*x.shape[:-1], -1, sum(parts))
     pieces = jnp.split(groups, list(itertools.accumulate(parts[:-1])), axis=-1)
     return tuple(piece.reshape(*x.shape[:-1], -1) for piece in pieces)
@@ -113,7 +113,7 @@ def _normalise(dtype: DTypeLike, x: jax.Array, scale: jax.Array, bias: jax.Array
 def _normalise_forward(
     dtype: DTypeLike, x: jax.Array, scale: jax.Array, bias: jax.Array
 ) -> tuple[jax.Array, Any]:
-    """Two passes over memory: XLA takes the mean as it writes `x`, and then all else in one kernel.
+    """Normalises in two passes: XLA takes the mean as it writes `x`, and then all else in one kernel.
 
     It makes that kernel only if nothing else reads the variance, so the backward pass takes its own.
     """
@@ -123,7 +123,7 @@ def _normalise_forward(
 
 
 def _normalise_backward(dtype: DTypeLike, saved: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
-    """Two passes over memory: the means along each row, and then all else.
+    """Takes the gradients in two passes: the means along each row, and then all else.
 
     The barriers make each pass read the inputs afresh. XLA would otherwise write out the terms they share.
     """
@@ -159,8 +159,8 @@ add_branch.defvjp(lambda _, stream, branch: (stream + branch, None), _add_branch
 
 def gelu(x: jax.Array) -> jax.Array:
     """The exact GELU, in fp32. In bf16, 1 + erf would cancel to nothing for negative inputs."""
-    wide = x.astype(jnp.float32)
-    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+    x32 = x.astype(jnp.float32)
+    return (0.5 * x32 * (1 + jax.lax.erf(x32 * 0.5**0.5))).astype(x.dtype)
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # or a scan would keep its fp32 terms for every layer

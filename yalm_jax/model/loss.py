@@ -19,7 +19,9 @@ from yalm_jax.model.precision import (
 LOGIT_AXES = ("batch", "sequence", "vocab")
 
 
-class Tokens(NamedTuple):
+class Chunk(NamedTuple):
+    """The tokens whose logits exist at one time."""
+
     features: jax.Array
     targets: jax.Array
     weights: jax.Array
@@ -29,12 +31,13 @@ def output_logits(
     features: jax.Array, table: jax.Array, bias: jax.Array, compute: ComputeContext
 ) -> jax.Array:
     """fp32 logits, from what `fetch_output_layer` gives."""
-    return compute.constrain(matmul("bte,ve->btv", features, table, wide=True) + bias, LOGIT_AXES)
+    return compute.constrain(matmul("bte,ve->btv", features, table, to_fp32=True) + bias, LOGIT_AXES)
 
 
 def fetch_output_layer(
     table: Matrix, bias: jax.Array, compute: ComputeContext
 ) -> tuple[jax.Array, jax.Array]:
+    """The tied embedding and the fp32 bias, gathered for `output_logits`."""
     return compute.fetch(table, EMBEDDING_AXES), compute.gather(bias, ("vocab",))
 
 
@@ -62,10 +65,10 @@ def cross_entropy(
         padding = [(0, 0), (0, -length % (chunks * sequence_ways))] + [(0, 0)] * (x.ndim - 2)
         return jnp.moveaxis(jnp.pad(x, padding).reshape(rows, -1, chunks, *x.shape[2:]), 2, 0)
 
-    return _chunked_loss(compute, jax.tree.map(chunked, Tokens(features, targets, weights)), table, bias)
+    return _chunked_loss(compute, jax.tree.map(chunked, Chunk(features, targets, weights)), table, bias)
 
 
-def _softmax_loss(logits: jax.Array, chunk: Tokens) -> tuple[tuple[jax.Array, jax.Array], Any]:
+def _softmax_loss(logits: jax.Array, chunk: Chunk) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """A chunk's loss and largest logit, and each token's softmax statistics."""
     largest = logits.max(-1, keepdims=True)
     total = jnp.exp(logits - largest).sum(-1, keepdims=True)
@@ -74,13 +77,13 @@ def _softmax_loss(logits: jax.Array, chunk: Tokens) -> tuple[tuple[jax.Array, ja
     return ((losses * chunk.weights).sum(), watched), (largest, total)
 
 
-def _is_target(logits: jax.Array, chunk: Tokens) -> jax.Array:
+def _is_target(logits: jax.Array, chunk: Chunk) -> jax.Array:
     return jnp.arange(logits.shape[-1]) == chunk.targets[..., None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked_loss(
-    compute: ComputeContext, chunks: Tokens, table: Matrix, bias: jax.Array
+    compute: ComputeContext, chunks: Chunk, table: Matrix, bias: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     output_layer = fetch_output_layer(table, bias, compute)
     losses, largest = jax.lax.map(
@@ -90,22 +93,22 @@ def _chunked_loss(
 
 
 def _forward(
-    compute: ComputeContext, chunks: Tokens, table: Matrix, bias: jax.Array
+    compute: ComputeContext, chunks: Chunk, table: Matrix, bias: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """Takes the gradients while each chunk's logits exist, so they are neither kept nor computed twice."""
     working_table, working_bias = fetch_output_layer(table, bias, compute)
 
-    def add_chunk(sums: tuple[jax.Array, ...], chunk: Tokens) -> tuple[Any, Any]:
+    def add_chunk(sums: tuple[jax.Array, ...], chunk: Chunk) -> tuple[Any, Any]:
         products = compute.constrain(matmul("bte,ve->btv", chunk.features, working_table), LOGIT_AXES)
         statistics = _softmax_loss(products + working_bias, chunk)
-        # The barrier makes the gradient's pass read the narrow products again, and not fp32 terms.
+        # The barrier makes the gradient's pass read the bf16 products again, and not fp32 terms.
         products, (measured, (largest, total)) = jax.lax.optimization_barrier((products, statistics))
         logits, weights = products + working_bias, chunk.weights[..., None]
         d_logits = jnp.exp(logits - largest) * (weights / total)
         d_logits -= jnp.where(_is_target(logits, chunk), weights, 0)
-        narrow = d_logits.astype(compute.dtype)
-        d_table = compute.constrain(weight_gradient(narrow, chunk.features), EMBEDDING_AXES)
-        d_features = matmul("btv,ve->bte", narrow, working_table)
+        d_products = d_logits.astype(compute.dtype)
+        d_table = compute.constrain(weight_gradient(d_products, chunk.features), EMBEDDING_AXES)
+        d_features = matmul("btv,ve->bte", d_products, working_table)
         return jax.tree.map(jnp.add, sums, (d_table, d_logits.sum((0, 1)))), (measured, d_features)
 
     zeros = tuple(jnp.zeros(weight.shape, jnp.float32) for weight in (working_table, bias))
@@ -118,7 +121,7 @@ def _backward(
 ) -> tuple[Any, ...]:
     d_loss, _ = cotangents  # the largest logit is only a thermometer
     d_features, d_table, d_bias = jax.tree.map(lambda x: (x * d_loss).astype(x.dtype), saved)
-    return Tokens(d_features, None, None), d_table, d_bias  # type: ignore[arg-type]
+    return Chunk(d_features, None, None), d_table, d_bias  # type: ignore[arg-type]
 
 
 _chunked_loss.defvjp(_forward, _backward)

@@ -19,25 +19,26 @@ DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32}
 EMBEDDING_AXES = ("vocab", "embed")
 
 
-class Narrowed(NamedTuple):
-    """A matrix that was cast once for the whole step. `wide` is never read: it only takes the gradient."""
+class CastMatrix(NamedTuple):
+    """A matrix that was cast once for the whole step. `fp32` is never read: it only takes the gradient."""
 
     value: jax.Array
-    wide: jax.Array
+    fp32: jax.Array
 
 
-Matrix = jax.Array | Narrowed
+Matrix = jax.Array | CastMatrix
 LinearMaps = list[tuple[Matrix, jax.Array]]
 """A kernel and a bias for each."""
 
 
 def value_of(matrix: Matrix) -> jax.Array:
-    return matrix.value if isinstance(matrix, Narrowed) else matrix
+    return matrix.value if isinstance(matrix, CastMatrix) else matrix
 
 
 def cotangent(matrix: Matrix, gradient: jax.Array) -> Matrix:
-    if isinstance(matrix, Narrowed):
-        return Narrowed(jnp.zeros_like(matrix.value), gradient)
+    """An fp32 gradient, in the form that a custom VJP must return for this matrix."""
+    if isinstance(matrix, CastMatrix):
+        return CastMatrix(jnp.zeros_like(matrix.value), gradient)
     return gradient.astype(matrix.dtype)
 
 
@@ -60,6 +61,7 @@ class ComputeContext:
         return self.layout.mesh is not None
 
     def ways(self, axis: str) -> int:
+        """The number of shards along a logical axis."""
         return self.layout.ways(axis) if self.has_mesh else 1
 
     def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:
@@ -73,17 +75,17 @@ class ComputeContext:
         return self.gather(value_of(weight).astype(self.dtype), axes)
 
 
-def matmul(subscripts: str, left: jax.Array, right: jax.Array, wide: bool = False) -> jax.Array:
-    """An einsum, with an fp32 result if `wide`. Left alone, accelerators would round fp32 operands."""
+def matmul(subscripts: str, left: jax.Array, right: jax.Array, to_fp32: bool = False) -> jax.Array:
+    """An einsum, with an fp32 result if `to_fp32`. Operands in fp32 are never rounded to TF32."""
     precision = "highest" if left.dtype == jnp.float32 else None
     return jnp.einsum(
-        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32 if wide else None
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32 if to_fp32 else None
     )
 
 
 def weight_gradient(left: jax.Array, right: jax.Array) -> jax.Array:
     """The sum over all tokens of the outer products, in fp32."""
-    return matmul("bti,bto->io", left, right, wide=True)
+    return matmul("bti,bto->io", left, right, to_fp32=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -122,7 +124,7 @@ affine.defvjp(_affine_forward, _affine_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def lookup(compute: ComputeContext, table: Matrix, tokens: jax.Array) -> jax.Array:
-    """Rows of the embedding's working copy, widened to fp32."""
+    """Rows of the embedding's working copy, cast to fp32."""
     return _lookup_forward(compute, table, tokens)[0]
 
 
@@ -146,12 +148,12 @@ lookup.defvjp(_lookup_forward, _lookup_backward)
 
 @jax.custom_vjp
 def attention_scores(q: jax.Array, k: jax.Array) -> jax.Array:
-    """fp32 scores. Their gradient is narrowed again, or the backward matmuls would run in fp32."""
+    """q · k in fp32. Its gradient is cast to q's type, or the backward matmuls would run in fp32."""
     return _scores_forward(q, k)[0]
 
 
 def _scores_forward(q: jax.Array, k: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return matmul("bqhc,bkhc->bhqk", q, k, wide=True), (q, k)
+    return matmul("bqhc,bkhc->bhqk", q, k, to_fp32=True), (q, k)
 
 
 def _scores_backward(saved: tuple[jax.Array, jax.Array], d_scores: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -5,8 +5,8 @@ import functools
 import jax
 
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.transformer import Params, build_model
+from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.layout import Layout
 
 tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
@@ -18,6 +18,7 @@ def model_specs(config: ModelConfig) -> Params:
 
 
 def named_specs(config: ModelConfig) -> dict[str, ParamSpec]:
+    """Each parameter's spec by its path, such as blocks/qkv/kernel."""
     return {tensor_name(path): spec for path, spec in jax.tree.leaves_with_path(model_specs(config))}
 
 

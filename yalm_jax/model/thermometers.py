@@ -15,7 +15,7 @@ _COUNT = "tokens"
 
 @jax.named_scope("thermometers")
 def read_block(stride: int, activations: dict[str, jax.Array]) -> Readings:
-    """Readings of every Nth token. Each stands alone, so that inside a layer no device waits for another."""
+    """Statistics of every Nth token. They stay per token, so that a layer needs no collective for them."""
     readings: Readings = {}
     for name, values in activations.items():
         sample = _sample(jax.lax.stop_gradient(values), stride).astype(jnp.float32)
@@ -28,12 +28,12 @@ def read_block(stride: int, activations: dict[str, jax.Array]) -> Readings:
 
 
 @jax.named_scope("thermometers")
-def over_tokens(stride: int, by_token: Readings, live: jax.Array) -> Readings:
-    """From [layers, rows, tokens or heads] to [layers], leaving out the tokens that are not live."""
-    sampled = _sample(live, stride)
+def over_tokens(stride: int, by_token: Readings, loss_mask: jax.Array) -> Readings:
+    """Reduces [layers, rows, tokens or heads] to [layers], over the tokens that count toward the loss."""
+    sampled = _sample(loss_mask, stride)
 
     def reduce(name: str, values: jax.Array) -> jax.Array:
-        where = live.any(-1, keepdims=True) if name == ATTENTION_LOGIT else sampled
+        where = loss_mask.any(-1, keepdims=True) if name == ATTENTION_LOGIT else sampled
         if name.endswith("_square"):
             return values.sum((1, 2), where=where)
         if name.endswith("_min"):
@@ -45,6 +45,7 @@ def over_tokens(stride: int, by_token: Readings, live: jax.Array) -> Readings:
 
 @jax.named_scope("thermometers")
 def over_micro_batches(stacked: Readings) -> Readings:
+    """Combines the micro-batches' readings into the step's."""
     readings, stacked = {}, dict(stacked)
     count = jnp.maximum(stacked.pop(_COUNT).sum(), 1)
     for name, values in stacked.items():

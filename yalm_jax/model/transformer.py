@@ -29,7 +29,7 @@ from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, lookup
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT, Readings, over_tokens, read_block
 
 Attention = Callable[..., tuple[jax.Array, Any]]
-"""(a layer's cache, q, k, v, dropout key) -> (the mixed values, a by-product such as the new cache)."""
+"""(a layer's cache, q, k, v, dropout key) -> (the attended values, an auxiliary output such as the cache)."""
 
 INIT_STD = 0.02
 STREAM_AXES = ("batch", "stream", None)
@@ -63,7 +63,7 @@ class Block(nnx.Module):
         compute: ComputeContext,
         key: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Any, Readings]]:
-        """The stream with both branches added, the attention's by-product, and the thermometers."""
+        """The stream with both branches added, the attention's auxiliary output, and the thermometers."""
         config, constrain, dtype = self.config, compute.constrain, compute.dtype
         weights_key, attention_key, ffn_key = _split_key(key, 3)
         with jax.named_scope("qkv"):
@@ -71,7 +71,7 @@ class Block(nnx.Module):
                 constrain(x, ("batch", "sequence", "heads")).reshape(*x.shape[:2], -1, config.head_size)
                 for x in self.qkv.in_parts(normed_BTH, compute)
             )
-        mixed, by_product = attention(q, k, v, weights_key)
+        mixed, aux = attention(q, k, v, weights_key)
         with jax.named_scope("attention_out"):
             mixed = constrain(mixed.reshape(stream_BTH.shape), ("batch", "sequence", "heads"))
             attended_BTH = constrain(self.attention_out(mixed, compute), STREAM_AXES)
@@ -85,11 +85,11 @@ class Block(nnx.Module):
             stream_BTH = add_branch(dtype, stream_BTH, dropout(fed_BTH, config.dropout, ffn_key))
 
         watched = {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
-        return stream_BTH, (by_product, read_block(compute.thermometer_stride, watched))
+        return stream_BTH, (aux, read_block(compute.thermometer_stride, watched))
 
 
 class YaLM(nnx.Module):
-    """The language model. Calling it maps token ids [B, T] to fp32 logits [B, T, V]."""
+    """The language model, as a Flax NNX module. `yalm_jax.init_model` and a loaded model give one."""
 
     def __init__(self, config: ModelConfig, compute: ComputeContext) -> None:
         self.config, self.compute = config, compute
@@ -117,10 +117,17 @@ class YaLM(nnx.Module):
     def bind(self, params: Params) -> "YaLM":
         """A copy of the model that has these weights."""
         graph, state = nnx.split(self)
-        nnx.replace_by_pure_dict(state := jax.tree.map(lambda leaf: leaf, state), params)  # on a copy
+        state = jax.tree.map(lambda leaf: leaf, state)  # new variables, so that this model keeps its own
+        nnx.replace_by_pure_dict(state, params)
         return nnx.merge(graph, state)
 
     def __call__(self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None) -> jax.Array:
+        """Maps token ids [B, T] to fp32 logits [B, T, V].
+
+        Args:
+          tokens_BT: the ids.
+          documents_BT: a number for each token. If given, a token attends only to those with its own.
+        """
         return self.logits(self.features(tokens_BT, documents_BT)[0])
 
     def logits(self, features_BTE: jax.Array) -> jax.Array:
@@ -173,8 +180,8 @@ class YaLM(nnx.Module):
     ) -> tuple[jax.Array, Any, Readings]:
         """The loop over the layers, for training and decoding alike.
 
-        It gives the final stream, and each layer's by-product of `attention` and thermometers.
-        The cache and the by-products are stacked if the layers are scanned, and otherwise lists.
+        It gives the final stream, and each layer's auxiliary output of `attention` and thermometers.
+        The cache and those outputs are stacked if the layers are scanned, and otherwise lists.
         """
         config = self.config
         compute = dataclasses.replace(self.compute, rematerialized=config.remat != "none")
@@ -183,7 +190,7 @@ class YaLM(nnx.Module):
             block, norm, cache, index = layer
             stream = compute.constrain(stream, STREAM_AXES)
             normed = _first_input(stream, compute) if is_first else norm(stream, compute)
-            if is_first is None:  # a scan finds out only as it runs
+            if is_first is None:  # in a scan, the index is traced
                 normed = jnp.where(index == 0, _first_input(stream, compute), normed)
             layer_key = None if key is None else jax.random.fold_in(key, index)
             normed = _for_matmul(normed, compute)
@@ -201,17 +208,18 @@ class YaLM(nnx.Module):
             return stream_BTH, outputs[0], outputs[1]
 
         run_layer = jax.jit(run_layer, static_argnums=0)  # so that it is not traced again for each layer
-        by_products, readings = [], []
+        auxes, readings = [], []
         for index in range(config.layers):
             norm = _layer_of(self.stream_norms, index - 1)
             layer = _layer_of(self.blocks, index), norm, _layer_of(cache, index), index
-            stream_BTH, (by_product, reading) = run_layer(index == 0, stream_BTH, layer)
-            by_products.append(by_product)
+            stream_BTH, (aux, reading) = run_layer(index == 0, stream_BTH, layer)
+            auxes.append(aux)
             readings.append(reading)
-        return stream_BTH, by_products, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
+        return stream_BTH, auxes, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
 
     @jax.named_scope("head")
     def read_out(self, stream_BTH: jax.Array) -> jax.Array:
+        """The head, up to the input of the tied output layer."""
         compute = self.compute
         normed_BTH = _layer_of(self.stream_norms, -1)(stream_BTH, compute)
         projected_BTE = compute.constrain(self.head(normed_BTH, compute), STREAM_AXES)
@@ -229,7 +237,7 @@ def _first_input(stream: jax.Array, compute: ComputeContext) -> jax.Array:
 
 
 def _for_matmul(normed: jax.Array, compute: ComputeContext) -> jax.Array:
-    """Under sequence parallelism, gathers the positions once they are narrow."""
+    """Under sequence parallelism, gathers the positions once they have the matmuls' type."""
     return compute.constrain(compute.constrain(normed, STREAM_AXES), ("batch", "sequence", None))
 
 

@@ -16,7 +16,7 @@ LAYER_WEIGHTS, REPLICAS, ACTIVATIONS = "layer weights", "replicas", "activations
 
 
 def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
-    layout, narrow = blueprint.layout, blueprint.narrow_bytes
+    layout, itemsize = blueprint.layout, blueprint.working_itemsize
     micro_batches = blueprint.batcher.dimensions(shape)[0]
     sent: Traffic = {purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS)}
 
@@ -32,11 +32,11 @@ def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
         sizes, working = blueprint.sizes(spec), set(itertools.chain(*mesh_axes(layout.sharding(spec.axes))))
         stored = set(itertools.chain(*mesh_axes(layout.stored(spec.shape, spec.axes))))
         # Gathered for the forward and for the backward pass; the gradient goes back in fp32.
-        add(LAYER_WEIGHTS, working & token_axes, micro_batches * sizes.gathered * (2 * narrow + 4))
+        add(LAYER_WEIGHTS, working & token_axes, micro_batches * sizes.gathered * (2 * itemsize + 4))
         deferred = set(layout.replica_axes())
         add(LAYER_WEIGHTS, token_axes - working - deferred, micro_batches * 2 * 4 * sizes.working)
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
-        add(REPLICAS, deferred & stored, (4 + narrow) * sizes.working)
+        add(REPLICAS, deferred & stored, (4 + itemsize) * sizes.working)
 
     tokens = blueprint.device_tokens(shape)
     for axis, per_token in blueprint.model.token_costs(shape.seq_len).exchanged_bytes.items():

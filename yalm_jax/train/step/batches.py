@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,19 +19,20 @@ PREFETCH = 2
 
 
 class Batch(NamedTuple):
-    """A step's tokens, each array [micro-batches, rows, length]. Only `live` tokens count toward the loss."""
+    """A step's tokens, each array [micro-batches, rows, length]."""
 
-    inputs: Any
-    targets: Any
-    live: Any
-    documents: Any = None
+    inputs: jax.Array
+    targets: jax.Array
+    loss_mask: jax.Array
+    """True for the tokens that count toward the loss."""
+    documents: jax.Array | None = None
     """Each token's document, counted within its row, if documents are masked."""
 
 
 class Batcher:
     """Makes batches in which a device takes at most `micro_tokens` at a time, or else one row.
 
-    Idle rows fill up the last micro-batch. With `end_of_document`, documents are kept apart.
+    Masked rows pad the last micro-batch. With `end_of_document`, documents are kept apart.
     """
 
     def __init__(self, layout: Layout, micro_tokens: int, end_of_document: int | None = None) -> None:
@@ -45,13 +46,14 @@ class Batcher:
         return count, math.ceil(device_rows / count) * self._ways, shape.seq_len
 
     def abstract(self, shape: Shape) -> Batch:
+        """A batch's shapes and shardings, to compile for."""
         array = functools.partial(jax.ShapeDtypeStruct, self.dimensions(shape), sharding=self._sharding)
-        return Batch(
-            array("int32"), array("int32"), array("bool"), None if self._end is None else array("int32")
-        )
+        documents = [] if self._end is None else [array("int32")]
+        return Batch(*[array("int32"), array("int32"), array("bool"), *documents])  # type: ignore[arg-type]
 
-    def place(self, inputs: np.ndarray, targets: np.ndarray, live: np.ndarray | None = None) -> Batch:
-        arrays = inputs, targets, np.ones(inputs.shape, bool) if live is None else live
+    def place(self, inputs: np.ndarray, targets: np.ndarray, loss_mask: np.ndarray | None = None) -> Batch:
+        """A batch on the devices, from arrays [rows, length] that every process has whole."""
+        arrays = inputs, targets, np.ones(inputs.shape, bool) if loss_mask is None else loss_mask
         return self._build(Shape(*inputs.shape), lambda rows: [array[rows] for array in arrays])
 
     def prefetch(
@@ -84,9 +86,9 @@ class Batcher:
         for index in self._sharding.addressable_devices_indices_map(dimensions).values():
             wanted[(index or ())[:2]] = True
         numbers = np.flatnonzero(wanted.reshape(-1)[: shape.batch_size])
-        own = Batch(*read(numbers))
+        inputs, targets, loss_mask = own = read(numbers)
         if self._end is not None:
-            own = Batch(own.inputs, own.targets, *number_documents(own.inputs, own.live, self._end))
+            own = [inputs, targets, *number_documents(inputs, loss_mask, self._end)]
 
         def distribute(values: np.ndarray) -> jax.Array:
             whole = np.zeros((count * rows, shape.seq_len), values.dtype)
@@ -95,4 +97,4 @@ class Batcher:
                 dimensions, self._sharding, whole.reshape(dimensions).__getitem__
             )
 
-        return jax.tree.map(distribute, own)
+        return Batch(*map(distribute, own))

@@ -19,7 +19,7 @@ from yalm_jax.parallel.layout import Layout
 from yalm_jax.train.step.batches import Batcher
 
 
-class Sizes(NamedTuple):
+class ShardSizes(NamedTuple):
     """A tensor's entries on one device: of the master, of the working copy, and of that once gathered."""
 
     stored: int
@@ -45,7 +45,7 @@ class Blueprint:
             what = f"A batch with batch_size={shape.batch_size} and seq_len={shape.seq_len}"
             self.layout.require_divisible(what, shape, ("batch", "stream"))
 
-        self.narrow_bytes = np.dtype(DTYPES[config.precision]).itemsize
+        self.working_itemsize = np.dtype(DTYPES[config.precision]).itemsize
         self.device_rows = config.batch_size // self.layout.ways("batch")
         limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
         end = end_of_document if config.data.mask_documents else None
@@ -61,21 +61,21 @@ class Blueprint:
         )
 
     def device_tokens(self, shape: Shape) -> float:
-        """The tokens that one device takes in a step, with those of any idle rows."""
+        """The tokens that one device takes in a step, with those of any padding rows."""
         return (
             math.prod(self.batcher.dimensions(shape))
             / self.layout.ways("batch")
             / self.layout.ways("sequence")
         )
 
-    def sizes(self, spec: ParamSpec) -> Sizes:
+    def sizes(self, spec: ParamSpec) -> ShardSizes:
         return _sizes(self.layout, spec)
 
 
 @functools.lru_cache(1024)
-def _sizes(layout: Layout, spec: ParamSpec) -> Sizes:
+def _sizes(layout: Layout, spec: ParamSpec) -> ShardSizes:
     padded = layout.padded(spec.shape, spec.axes)
-    return Sizes(
+    return ShardSizes(
         math.prod(layout.stored(spec.shape, spec.axes).shard_shape(spec.shape)),
         *(
             math.prod(sharding(spec.axes).shard_shape(padded))

@@ -45,14 +45,14 @@ class DeviceBytes:
 
 def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
     """An estimate from the shapes alone, at the final batch shape."""
-    config, model, narrow = blueprint.config, blueprint.config.model, blueprint.narrow_bytes
+    config, model, itemsize = blueprint.config, blueprint.config.model, blueprint.working_itemsize
     specs = jax.tree.leaves(blueprint.specs)
     stacks = [blueprint.sizes(spec) for spec in specs if spec.stacked]
     ends = [blueprint.sizes(spec) for spec in specs if not spec.stacked]
     stored, working = sum(size.stored for size in stacks + ends), sum(size.working for size in stacks + ends)
     largest_end = max(size.gathered for size in ends)
 
-    weights, gradients = 4 * stored + narrow * working, 4 * working
+    weights, gradients = 4 * stored + itemsize * working, 4 * working
     if model.scan and blueprint.micro_batches > 1:
         # A scan gives each micro-batch's gradient whole, and only then can it be added to the sum.
         gradients += 4 * sum(size.working for size in stacks)
@@ -63,8 +63,8 @@ def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
     in_layer, in_loss = tokens * costs.layer_bytes, chunk * costs.logit_bytes + 4 * largest_end
     if blueprint.gathers_layers:
         layer = [size.gathered // model.layers for size in stacks]
-        weights += narrow * largest_end
-        in_layer += 2 * narrow * sum(layer) + 4 * max(layer)
+        weights += itemsize * largest_end
+        in_layer += 2 * itemsize * sum(layer) + 4 * max(layer)
     return DeviceBytes(
         weights=weights,
         gradients=gradients,

@@ -12,14 +12,16 @@ from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import Params, ParamSpec
 
 OptimizerState = collections.OrderedDict[str, optax.OptState]
-"""Each stage's state. The stages' names are paths in every checkpoint."""
+"""Each transformation's state. Their names are paths in every checkpoint."""
 RATE = "rate"
-"""The last stage. It counts all steps, skipped or not, so that the schedule depends on the step alone."""
+"""The last transformation. It also counts skipped steps, so that the rate depends on the step alone."""
 VECTOR_MIN_RMS = 0.02
 """The floor under the size of a norm's or a bias's parameters, in the trust ratio."""
 
 
 class Update(NamedTuple):
+    """What an optimizer step gives. Only LAMB has trust ratios."""
+
     updates: Params
     state: OptimizerState
     trust_ratios: Params | None
@@ -29,7 +31,7 @@ class Optimizer:
     """A chain of named Optax transformations, whose state a skipped step leaves untouched.
 
     Args:
-      config: chooses the stages and the schedule.
+      config: chooses the transformations and the schedule.
       steps: the length of the schedule.
       specs: a `ParamSpec` for each parameter.
       custom: a whole optimizer with its own learning rate, such as `optax.lion(1e-4)`, to use instead.
@@ -45,10 +47,10 @@ class Optimizer:
         self.schedule, self._specs = learning_rate(config, steps), specs
         self._is_lamb = custom is None and config.name == "lamb"
         if custom is not None:
-            self._stages = {"custom": custom, RATE: optax.scale_by_schedule(optax.constant_schedule(1))}
+            self._chain = {"custom": custom, RATE: optax.scale_by_schedule(optax.constant_schedule(1))}
             return
         matrices = jax.tree.map(lambda spec: spec.is_matrix, specs)
-        self._stages = {
+        self._chain = {
             "clip": clip_to_norm(config.clip, specs) if config.clip else optax.identity(),
             "adam": optax.scale_by_adam(config.beta1, config.beta2, config.eps),
             "decay": optax.add_decayed_weights(config.weight_decay, matrices),
@@ -57,17 +59,17 @@ class Optimizer:
         }
 
     def init(self, params: Params) -> OptimizerState:
-        return collections.OrderedDict((name, stage.init(params)) for name, stage in self._stages.items())
+        return collections.OrderedDict((name, one.init(params)) for name, one in self._chain.items())
 
     def update(
         self, updates: Params, state: OptimizerState, params: Params, accepted: ArrayLike = True
     ) -> Update:
         """Turns gradients into updates, which the caller must drop unless the step is `accepted`."""
         state, ratios = state.copy(), None
-        for name, stage in self._stages.items():
-            if name == "trust" and self._is_lamb:  # XLA computes these and the stage's own only once
+        for name, transformation in self._chain.items():
+            if name == "trust" and self._is_lamb:  # XLA computes these and the transformation's own only once
                 ratios = trust_ratios(updates, params, self._specs)
-            updates, updated = stage.update(updates, state[name], params)
+            updates, updated = transformation.update(updates, state[name], params)
             state[name] = updated if name == RATE else optax.tree.where(accepted, updated, state[name])
         return Update(updates, state, ratios)
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +16,27 @@ from jax.typing import ArrayLike
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.model.attention import choose_kernel
-from yalm_jax.model.thermometers import read_gradients, read_trust
-from yalm_jax.model.transformer import Params, YaLM, build_model
+from yalm_jax.model.layers import Params
+from yalm_jax.model.thermometers import Readings, read_gradients, read_trust
+from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.run.initial import draw_weights, initial_values
 from yalm_jax.train.step.batches import Batch
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.gradients import accumulate, mean_loss
-from yalm_jax.train.step.optimizer import Optimizer, global_norm, squares_by_layer
+from yalm_jax.train.step.optimizer import Optimizer, OptimizerState, global_norm, squares_by_layer
 
-State = dict[str, Any]
-"""`params`, the fp32 master weights, and `opt_state`."""
-Metrics = dict[str, Any]
+Metrics = dict[str, ArrayLike | Readings]
 """A step's scalars by name, and its `thermometers`."""
 COMPILER_THREADS = 4
+
+
+class State(TypedDict):
+    """The arrays that a step updates. The keys are paths in every checkpoint."""
+
+    params: Params
+    """The fp32 master weights."""
+    opt_state: OptimizerState
 
 
 class Controls(NamedTuple):
@@ -100,7 +107,7 @@ class TrainingPrograms:
         return self._compiled[shape]
 
     def evaluate(self, params: Params, batch: Batch) -> jax.Array:
-        """The mean loss of the live tokens."""
+        """The mean loss of the unmasked tokens."""
         if batch.inputs.shape not in self._compiled:
             self.compile_all([], [batch])
         return self._compiled[batch.inputs.shape](params, batch)
