@@ -55,7 +55,7 @@ class Workload:
         self.noise, self.gradient = (noise + left @ right / RANK**0.5) / 2**0.5, gradient
         self.tensors = [
             (0.02 * self.noise[:rows], jnp.zeros((rows, COLUMNS)), jnp.zeros((rows, COLUMNS)))
-            for rows in [max_rows] * whole + [rest] * bool(rest)
+            for rows in [max_rows] * whole + ([rest] if rest else [])
         ]
         self.parameters = sum(tensor[0].size for tensor in self.tensors)
 

@@ -53,7 +53,8 @@ def measure_loop(config: Config) -> None:
             nonlocal resumed
             if run.state.progress.step >= first and run.state.progress.step % BLOCK == first % BLOCK:
                 jax.block_until_ready(run.state.arrays)
-                loop_seconds.extend([(time.perf_counter() - resumed) / BLOCK] * bool(resumed))
+                if resumed:
+                    loop_seconds.append((time.perf_counter() - resumed) / BLOCK)
                 bare_times.append(bare.seconds(BARE_STEPS))
                 resumed = time.perf_counter()
             return launch(*arguments)
@@ -106,7 +107,7 @@ def main() -> None:
             arguments.config, [*arguments.overrides, "steps=1e6"], arguments.tokens, folder
         )
         if not arguments.run_dir:  # this process stays off the GPU, which the restart needs
-            subprocess.run([sys.executable, *sys.argv, "--run-dir", scratch], check=True)
+            subprocess.run([sys.executable, *sys.orig_argv[1:], "--run-dir", scratch], check=True)
             times = ", ".join(f"{seconds_to_restart(config):.1f}" for _ in range(3))
             print(f"restart to first step     {times} s")
             return
