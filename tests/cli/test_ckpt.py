@@ -1,5 +1,8 @@
+import errno
 import json
+import os
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +14,7 @@ from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, shard
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp.codecs import table
+from yalm_jax.excp.format import StorageError, storage
 
 STATES = history(6)
 
@@ -116,6 +120,62 @@ def test_compress_equals_saving_directly_and_leaves_its_source_alone(yalm, stock
     save_all(tmp_path / "direct", {step: STATES[step] for step in (1, 2, 3)})
     assert kinds(tmp_path / "out") == {1: "key", 2: "delta", 3: "delta"}
     assert_same_bits(restore(tmp_path / "out", 3, STATES[3]), restore(tmp_path / "direct", 3, STATES[3]))
+
+
+def test_compress_and_export_where_directories_cannot_be_renamed(yalm, stock, tmp_path, monkeypatch):
+    def rename(source, target, real=os.rename):
+        if os.path.isdir(source):
+            raise OSError(errno.EMFILE, "Too many open files")  # as gcsfuse answers
+        real(source, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    out = tmp_path / "out"
+    yalm("ckpt", "compress", stock, "--out", out)
+    for name in ("commit_success.txt", "default/manifest"):  # as if it had been interrupted
+        (out / "3" / name).unlink()
+    assert yalm("ckpt", "compress", stock, "--out", out).out.count("Compressed step") == 1
+    assert sorted(os.listdir(out)) == ["1", "2", "3"]
+    yalm("ckpt", "export", out, "--steps=1,3", "--out", tmp_path / "back")
+    manager = ocp.CheckpointManager(tmp_path / "back")
+    assert manager.all_steps() == [1, 3]
+    assert_same_bits(manager.restore(3)["params"], restore(out, 3)["params"])
+
+
+def test_compress_replaces_no_step_but_its_own_unfinished_last_one(yalm, stock, chain, tmp_path, monkeypatch):
+    def assert_refused(out, message, code=1):
+        before = fingerprint(out)
+        assert message in yalm("ckpt", "compress", stock, "--out", out, code=code).err
+        assert fingerprint(out) == before
+
+    shutil.copytree(chain / "1", tmp_path / "foreign/1", ignore=shutil.ignore_patterns("commit_success.txt"))
+    assert_refused(tmp_path / "foreign", "step 1 from elsewhere")
+    yalm("ckpt", "compress", stock, "--out", out := tmp_path / "out")
+    (out / "3/commit_success.txt").unlink()
+    for operation in ("files", "read"):
+        with monkeypatch.context() as patch:
+            patch.setattr(storage, operation, fails_under(str(out), getattr(storage, operation)))
+            assert_refused(out, "outage", code=7)
+    (out / "2/commit_success.txt").unlink()
+    assert_refused(out, "2 has lost its commit_success.txt")
+
+
+def fails_under(folder, operation):
+    def failing(address, *arguments, **options):
+        if address.startswith(folder):
+            raise StorageError("outage", transient=True)
+        return operation(address, *arguments, **options)
+
+    return failing
+
+
+def test_an_error_of_a_buckets_client_is_said_in_words(yalm, chain, tmp_path, monkeypatch):
+    monkeypatch.setattr(ocp.CheckpointManager, "save", mock.Mock(side_effect=Exception("HTTP 503")))
+    assert "out: HTTP 503" in yalm("ckpt", "export", chain, "--out", tmp_path / "out", code=1).err
+
+
+def test_an_output_that_is_a_file_is_refused(yalm, stock, tmp_path):
+    (tmp_path / "file").touch()
+    assert "Cannot write" in yalm("ckpt", "compress", stock, "--out", tmp_path / "file", code=1).err
 
 
 def test_thin_keeps_the_survivors_bit_for_bit(yalm, chain):

@@ -15,7 +15,7 @@ from yalm_jax.excp.arrays import collectives, pieces, trees
 from yalm_jax.excp.chain import chain as chain_module
 from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.codecs.tiled import budget, quantizer
-from yalm_jax.excp.format import storage
+from yalm_jax.excp.format import COMMIT_MARKER, storage
 
 FLOOR = 100
 
@@ -113,6 +113,11 @@ if __name__ == "__main__":
         save_all(directory, {4: states[4]}, chain)
     elif action == "fail":
         fail_everywhere_in_turn(directory, states)
+        try:
+            with excp.lock(f"{directory}/1/{COMMIT_MARKER}/below a file"):
+                pass
+        except (OSError, excp.CheckpointError) as error:
+            print("failed", "lock", type(error).__name__)
     elif action == "restore":
         try:
             restore(directory, 4, states[4])

@@ -1,6 +1,7 @@
 """Roots, keyframes, retention and rollback."""
 
 import errno
+import fcntl
 import os
 import shutil
 
@@ -254,3 +255,14 @@ def test_a_lock_refuses_a_second_holder_until_it_is_freed(tmp_path):
     with excp.lock(tmp_path):
         save_all(tmp_path, steps(1))
     assert assert_all_restore(tmp_path) == [1]
+
+
+def test_without_file_locks_saving_goes_on_with_a_warning(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")  # as Lustre answers
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with excp.lock(tmp_path):
+        save_all(tmp_path, steps(1, 2))
+    assert "has no locks" in caplog.text
+    assert assert_all_restore(tmp_path) == [1, 2]

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint.checkpoint_managers import LatestN
 from orbax.checkpoint.path import atomicity
@@ -80,6 +81,10 @@ def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
 
 def test_an_error_on_one_process_fails_that_save_on_both_and_no_other(tmp_path):
     first, second = (re.findall(r"failed \S+ (.*)", out) for out in run_job(2, 1, tmp_path, "fail", "resume"))
+    assert (first.pop(), second.pop()) == (
+        "NotADirectoryError",
+        "PeerError",
+    )  # from a lock that cannot be made
     assert second == ["LinAlgError injected"] * 8
     assert first == [
         f"PeerError Another process could not encode step {step}. The log of process 1 names the cause."
@@ -114,6 +119,23 @@ def test_a_chain_on_s3(bucket, yalm):
     storage.write(file, storage.read(file)[:10])
     with pytest.raises(excp.CheckpointError, match=f"{file} is cut short.* still restores is 4"):
         restore(directory, 6)
+
+
+@pytest.mark.xdist_group("s3")
+def test_compress_and_export_on_s3_with_tensorflow_installed(bucket, yalm, tmp_path):
+    with ocp.CheckpointManager(tmp_path / "stock") as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.StandardSave(STATES[step]))
+    (tmp_path / "tensorflow.py").write_text("raise RuntimeError('TensorFlow was asked to open a bucket')")
+    environment = {name: value for name, value in os.environ.items() if name != "EPATH_USE_TF"}
+    command = [sys.executable, "-m", "yalm_jax", "ckpt", "compress", "stock", "--out", f"{bucket}/compressed"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+
+    storage.remove(f"{bucket}/compressed/2/commit_success.txt")  # as if it had been interrupted
+    assert yalm(*command[3:5], tmp_path / "stock", *command[6:]).out.count("Compressed step") == 1
+    assert kinds(f"{bucket}/compressed") == {1: "key", 2: "delta"}
+    yalm("ckpt", "export", f"{bucket}/compressed", "--out", tmp_path / "out")
+    assert weight_error(ocp.CheckpointManager(tmp_path / "out").restore(2), STATES[2]) < NEAR
 
 
 @pytest.mark.xdist_group("s3")

@@ -222,9 +222,17 @@ class Chain:
             log.warning("%s", message)
 
 
+def promise_to_keep_ancestors(chain: Chain, folder: str) -> None:
+    """Tells a chain that no step of this folder is deleted while another needs it.
+
+    Where the storage has no hard links, the chain writes deltas only after this.
+    """
+    chain._protected_folder = folder
+
+
 def encode_item(chain: Chain, state: Any, directory: str) -> PendingItem:
     """Encodes a state for a caller that commits steps itself, and deletes none that another needs."""
-    chain._protected_folder = locate(directory)[0].folder
+    promise_to_keep_ancestors(chain, locate(directory)[0].folder)
     return chain._prepare(state, directory)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from yalm_jax.excp.chain import lineage
-from yalm_jax.excp.chain.chain import Chain
+from yalm_jax.excp.chain.chain import Chain, promise_to_keep_ancestors
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.steps import Step, siblings
@@ -37,7 +37,7 @@ class KeepAncestors:
         everything, newest = [True] * len(checkpoints), self._chain._newest_step
         if newest is None:
             return everything
-        self._protect(newest.folder)
+        promise_to_keep_ancestors(self._chain, newest.folder)
         wanted = (
             everything if self._policy is None else self._policy.should_preserve(checkpoints, context=context)
         )
@@ -59,9 +59,6 @@ class KeepAncestors:
             log.warning("Deleting nothing, because a kept step's needs are unknown: %s", error)
             return everything
         return [info.step in needed for info in checkpoints]
-
-    def _protect(self, directory: str) -> None:
-        self._chain._protected_folder = directory
 
 
 def needs_of(step: Step) -> set[int]:

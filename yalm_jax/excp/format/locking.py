@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 from collections.abc import Iterator
+from typing import TextIO
 
 import jax
 
@@ -33,21 +34,25 @@ def lock(directory: str | os.PathLike[str]) -> Iterator[None]:
     """
     address, taken = storage.absolute(directory), False
     with contextlib.ExitStack() as stack:
-        if not storage.is_local(address):
-            log.warning("An object store has no locks. Never start two trainers on %s.", address)
-        elif jax.process_index() == 0:
-            os.makedirs(address, exist_ok=True)
-            file = stack.enter_context(open(f"{address}/{LOCK_FILE}", "a"))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                taken = True
-            except OSError as error:
-                log.warning(
-                    "This file system has no locks (%s). Never start two trainers on %s.", error, address
-                )
+        with collectives.all_or_none(f"lock {address}"):
+            if not storage.is_local(address):
+                log.warning("An object store has no locks. Never start two trainers on %s.", address)
+            elif jax.process_index() == 0:
+                os.makedirs(address, exist_ok=True)
+                taken = _is_taken(stack.enter_context(open(f"{address}/{LOCK_FILE}", "a")), address)
         if collectives.anywhere(taken):
             raise CheckpointError(
                 f"Another process is already using {address}. Stop it, or use another folder."
             )
         yield
+
+
+def _is_taken(file: TextIO, address: str) -> bool:
+    """Tries to lock a file, and returns whether another process holds it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        log.warning("This file system has no locks (%s). Never start two trainers on %s.", error, address)
+    return False

@@ -1,6 +1,7 @@
 """From a series of stock Orbax checkpoints to a chain."""
 
 import hashlib
+import json
 import logging
 import posixpath
 from collections.abc import Iterator
@@ -9,11 +10,10 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from yalm_jax.excp.chain.chain import Chain
-from yalm_jax.excp.chain.retention import KeepAncestors
+from yalm_jax.excp.chain.chain import Chain, promise_to_keep_ancestors
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import METADATA, Step, find_steps, list_steps
+from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, Step, find_steps, list_steps
 from yalm_jax.excp.handler import Save
 from yalm_jax.excp.tools.export import open_manager
 
@@ -39,15 +39,21 @@ def compress_series(source: str, target: str, chain: Chain, item: str | None = N
     def origin(number: int) -> dict[str, str]:
         return {"compressed_from": _fingerprint(steps[number], names[number])}
 
-    done = [number for number, step in list_steps(target).items() if step.is_committed()]
-    for number, expected in zip(done, [*steps, None], strict=False):
-        if number != expected or _origin_of(target, number) != origin(number):
+    written = list_steps(target)
+    for (number, step), expected in zip(written.items(), [*steps, None], strict=False):
+        if number != expected or _origin_of(step) != origin(number):
             raise CheckpointError(
                 f"{target} already holds a step {number} from elsewhere. Choose an empty folder."
             )
+        if not step.is_committed() and number != max(written):
+            raise CheckpointError(f"{step.directory} has lost its {COMMIT_MARKER}. Choose an empty folder.")
+    remaining = [number for number in steps if number not in written or not written[number].is_committed()]
+    if remaining:  # what an interrupted call left of this step, where it could not use a temporary name
+        storage.remove_tree(f"{target}/{remaining[0]}")
 
-    with open_manager(target, preservation_policy=KeepAncestors(chain)) as manager:
-        for number in list(steps)[len(done) :]:
+    promise_to_keep_ancestors(chain, target)
+    with open_manager(target) as manager:
+        for number in remaining:
             state = _read_stock(posixpath.join(steps[number].directory, names[number]))
             args = ocp.args.Composite(**{names[number] or "default": Save(state, chain)})
             manager.save(number, args=args, force=True, custom_metadata=origin(number))
@@ -55,9 +61,12 @@ def compress_series(source: str, target: str, chain: Chain, item: str | None = N
             yield number
 
 
-def _origin_of(target: str, number: int) -> Any:
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        return checkpointer.metadata(f"{target}/{number}").custom_metadata
+def _origin_of(step: Step) -> object:
+    """The custom metadata that a step was saved with. Orbax writes it first, so an unfinished one has it."""
+    try:
+        return json.loads(storage.read(f"{step.directory}/{METADATA}"))["custom_metadata"]
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return None
 
 
 def _stock_item(step: Step, item: str | None) -> str:
