@@ -1,8 +1,10 @@
 """Rot, failing storage, and what looking at a long folder costs."""
 
 import collections
+import contextlib
 import itertools
 import shutil
+from pathlib import Path
 
 import orbax.checkpoint as ocp
 import pytest
@@ -16,7 +18,7 @@ from yalm_jax.excp.chain.chain import encode_item
 from yalm_jax.excp.errors import DamagedError, StorageError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import COMMIT_MARKER, list_steps
-from yalm_jax.excp.tools import thin_series
+from yalm_jax.excp.tools import compress, compress_series, thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
 LISTINGS = ("children", "files", "sizes")
@@ -214,6 +216,33 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
         checked[k] = left
         shutil.rmtree(folder)
     assert {len(left) for left in checked.values()} == set(range(len(survivors), 6))
+
+
+def test_compress_goes_on_after_dying_at_any_operation(tmp_path, semantics, intercept, monkeypatch):
+    source, states = str(tmp_path / "stock"), history(2, shapes={"w": (16, 16)})
+    for number in states:
+        storage.write(f"{source}/{number}/_METADATA", b"")
+    monkeypatch.setattr(compress, "_read_stock", lambda directory: states[int(Path(directory).name)])
+    list(compress_series(source, f"{tmp_path}/whole", excp.Chain()))
+    expected = restore_item(f"{tmp_path}/whole/2/default")
+
+    for k in itertools.count():
+        target, turns = f"{tmp_path}/{k}", itertools.count()
+
+        def strike(operation, _, k=k, turns=turns):
+            if operation in ("write", "link", "rename", "remove", "remove_tree") and next(turns) >= k:
+                raise Death
+
+        intercept(strike)
+        with contextlib.suppress(Death):
+            list(compress_series(source, target, excp.Chain()))
+            break
+        intercept(failing([]))
+        list(compress_series(source, target, excp.Chain()))
+        assert storage.children(target) == ["1", "2"]
+        assert kinds(target) == {1: "key", 2: "delta"}
+        assert_same_bits(restore_item(f"{target}/2/default"), expected)
+    assert k > 10
 
 
 def test_thin_clears_an_old_temporary_step_but_not_a_save_in_progress(tmp_path):

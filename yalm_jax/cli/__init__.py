@@ -48,9 +48,7 @@ app.add_typer(ckpt.app, name="ckpt")
 def main(arguments: list[str] | None = None) -> None:
     debugging = bool(os.environ.get("YALM_DEBUG"))
     _route_logs(debugging)
-    os.environ.setdefault(
-        "EPATH_USE_TF", "0"
-    )  # or Orbax would reach buckets through TensorFlow, if it is there
+    os.environ.setdefault("EPATH_USE_TF", "0")  # or Orbax would reach buckets through TensorFlow
     if isinstance(sys.stdout, io.TextIOWrapper):  # paths and generated text may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

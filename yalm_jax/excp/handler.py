@@ -15,10 +15,8 @@ from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import abstract_tree, restore_item
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.steps import HANDLER_NAME
 from yalm_jax.excp.format.writer import PendingItem
-
-TYPE_NAME = "yalm_jax.excp.handler.HandlerV1"
-"""Orbax writes this into every step to find the handler again. It can never change."""
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +46,7 @@ class Handler(ocp.AsyncCheckpointHandler):
 
     @classmethod
     def typestr(cls) -> str:
-        return TYPE_NAME
+        return HANDLER_NAME
 
     def _start(self, directory: epath.Path, args: "Save") -> list[future.Future]:
         # The parent's files are linked before returning, since the caller may delete it at once.

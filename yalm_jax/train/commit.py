@@ -1,15 +1,20 @@
 """Commits an item into a step, on every process together, in the layout that Orbax's managers read."""
 
 import contextlib
-import json
 import secrets
-import time
 
 import jax
 
-from yalm_jax import excp
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import COMMIT_MARKER, METADATA, TEMPORARY, PendingItem, Step, remove_item, storage
+from yalm_jax.excp.format import (
+    COMMIT_MARKER,
+    TEMPORARY,
+    PendingItem,
+    Step,
+    remove_item,
+    storage,
+    write_metadata,
+)
 from yalm_jax.parallel.peers import Peers, peers
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 
@@ -61,7 +66,7 @@ class Committer:
     def _seal(self, step: Step, item: str, pending: PendingItem, is_new_step: bool) -> None:
         staged_step = pending.directory.rpartition("/")[0]
         if is_new_step:
-            storage.write(f"{staged_step}/{METADATA}", _metadata())
+            write_metadata(staged_step, (CHAIN, EXACT))
         pending.write_manifest()
         storage.write(f"{pending.directory}/{COMMIT_MARKER}", b"")
         if is_new_step:
@@ -98,18 +103,3 @@ def _try_commit(trial: str) -> bool:
     finally:
         storage.remove_tree(directory)
     return renames
-
-
-def _metadata() -> bytes:
-    """What a manager needs to find each item's handler."""
-    now = time.time_ns()
-    return json.dumps(
-        {
-            "item_handlers": dict.fromkeys((CHAIN, EXACT), excp.Handler.typestr()),
-            "metrics": {},
-            "performance_metrics": {},
-            "init_timestamp_nsecs": now,
-            "commit_timestamp_nsecs": now,
-            "custom_metadata": {},
-        }
-    ).encode()

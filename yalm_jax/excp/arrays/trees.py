@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from yalm_jax.excp.errors import CheckpointError
 
 Path = tuple[str, ...]
+PyTree: TypeAlias = Any
 MAX_DEPTH = 100
 _SEQUENCES = {"list": list, "tuple": tuple}
 _LEAF = "leaf"

@@ -5,7 +5,6 @@ from yalm_jax.excp.format import entropy, storage
 from yalm_jax.excp.format.locking import LOCK_FILE
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
-    METADATA,
     TEMPORARY,
     Step,
     copy_step,
@@ -15,13 +14,13 @@ from yalm_jax.excp.format.steps import (
     list_steps,
     move_step,
     remove_item,
+    write_metadata,
 )
 from yalm_jax.excp.format.writer import PendingItem
 
 __all__ = [
     "COMMIT_MARKER",
     "LOCK_FILE",
-    "METADATA",
     "TEMPORARY",
     "DamagedError",
     "PendingItem",
@@ -36,4 +35,5 @@ __all__ = [
     "move_step",
     "remove_item",
     "storage",
+    "write_metadata",
 ]

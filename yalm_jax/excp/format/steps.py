@@ -7,8 +7,11 @@ half of a step is never taken for a whole one, even where directories cannot be 
 import collections
 import dataclasses
 import functools
+import json
 import posixpath
 import re
+import time
+from collections.abc import Iterable, Mapping
 
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
@@ -17,6 +20,8 @@ from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS
 COMMIT_MARKER = "commit_success.txt"
 METADATA = "_CHECKPOINT_METADATA"
 TEMPORARY = ".orbax-checkpoint-tmp"
+HANDLER_NAME = "yalm_jax.excp.handler.HandlerV1"
+"""Every step stores this, for Orbax to find the handler again. It can never change."""
 _OWN_FILES = (MANIFEST, f"{WEIGHTS}.0", f"{STATE}.0")
 _TEMPORARY_SUFFIX = re.compile(rf"{re.escape(TEMPORARY)}(-\d+)?$")
 _STEP_NAME = re.compile(r"(.*?)([0-9]+)")
@@ -113,6 +118,34 @@ def are_siblings(first: str, second: str) -> bool:
 def is_temporary(name: str) -> bool:
     """Whether this is what a step or an item is called while it is written or removed."""
     return bool(_TEMPORARY_SUFFIX.search(name))
+
+
+def write_metadata(directory: str, items: Iterable[str], custom: Mapping[str, str] | None = None) -> None:
+    """Writes the file from which an Orbax manager learns the handler of a step's items."""
+    now = time.time_ns()
+    metadata = {
+        "item_handlers": dict.fromkeys(items, HANDLER_NAME),
+        "metrics": {},
+        "performance_metrics": {},
+        "init_timestamp_nsecs": now,
+        "commit_timestamp_nsecs": now,
+        "custom_metadata": custom or {},
+    }
+    storage.write(f"{directory}/{METADATA}", json.dumps(metadata).encode())
+
+
+def can_rename(folder: str) -> bool:
+    """Whether a folder's storage renames directories, by a trial that fails if it is not writable."""
+    trial = f"{folder}/trial{TEMPORARY}"
+    renamed = f"{trial}-0"
+    storage.remove_tree(renamed)
+    try:
+        storage.write(f"{trial}/file", b"")
+    except FileNotFoundError:
+        raise CheckpointError(f"Cannot write {folder}: it is a file, or lies below one.") from None
+    was_renamed = storage.rename(trial, renamed)
+    storage.remove_tree(renamed if was_renamed else trial)
+    return was_renamed
 
 
 def copy_step(step: Step, folder: str, without: str | None = None) -> None:

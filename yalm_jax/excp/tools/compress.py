@@ -10,12 +10,21 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from yalm_jax.excp.chain.chain import Chain, promise_to_keep_ancestors
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.arrays.trees import PyTree
+from yalm_jax.excp.chain.chain import Chain, encode_item
+from yalm_jax.excp.errors import CheckpointError, StorageError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, Step, find_steps, list_steps
-from yalm_jax.excp.handler import Save
-from yalm_jax.excp.tools.export import open_manager
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    METADATA,
+    TEMPORARY,
+    Step,
+    can_rename,
+    find_steps,
+    list_steps,
+    remove_item,
+    write_metadata,
+)
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +48,10 @@ def compress_series(source: str, target: str, chain: Chain, item: str | None = N
     def origin(number: int) -> dict[str, str]:
         return {"compressed_from": _fingerprint(steps[number], names[number])}
 
-    written = list_steps(target)
+    # A kill in the middle of a step's first file leaves nothing that tells whose it is, or that matters.
+    written = {
+        n: step for n, step in list_steps(target).items() if not all(map(storage.is_partial, step.files))
+    }
     for (number, step), expected in zip(written.items(), [*steps, None], strict=False):
         if number != expected or _origin_of(step) != origin(number):
             raise CheckpointError(
@@ -47,22 +59,33 @@ def compress_series(source: str, target: str, chain: Chain, item: str | None = N
             )
         if not step.is_committed() and number != max(written):
             raise CheckpointError(f"{step.directory} has lost its {COMMIT_MARKER}. Choose an empty folder.")
-    remaining = [number for number in steps if number not in written or not written[number].is_committed()]
-    if remaining:  # what an interrupted call left of this step, where it could not use a temporary name
-        storage.remove_tree(f"{target}/{remaining[0]}")
-
-    promise_to_keep_ancestors(chain, target)
-    with open_manager(target) as manager:
-        for number in remaining:
-            state = _read_stock(posixpath.join(steps[number].directory, names[number]))
-            args = ocp.args.Composite(**{names[number] or "default": Save(state, chain)})
-            manager.save(number, args=args, force=True, custom_metadata=origin(number))
-            manager.wait_until_finished()
+    for number, step in steps.items():
+        if number not in written or not written[number].is_committed():
+            state = _read_stock(posixpath.join(step.directory, names[number]))
+            _save(chain, state, Step(target, str(number)), names[number] or "default", origin(number))
             yield number
 
 
+def _save(chain: Chain, state: PyTree, step: Step, item: str, origin: dict[str, str]) -> None:
+    """Commits a step in place of what an interrupted call left of it."""
+    staged = step.directory + TEMPORARY if can_rename(step.folder) else step.directory
+    if step.files:  # its metadata stays, to show whose it is after another interruption
+        remove_item(step, item)
+        staged = step.directory
+    else:
+        storage.remove_tree(staged)
+    write_metadata(staged, [item], origin)
+    pending = encode_item(chain, state, f"{staged}/{item}")
+    pending.write_blobs()
+    pending.write_manifest()
+    storage.write(f"{staged}/{item}/{COMMIT_MARKER}", b"")
+    storage.write(f"{staged}/{COMMIT_MARKER}", b"")
+    if staged != step.directory and not storage.rename(staged, step.directory):
+        raise StorageError(f"Cannot rename {staged}, although a trial worked")
+
+
 def _origin_of(step: Step) -> object:
-    """The custom metadata that a step was saved with. Orbax writes it first, so an unfinished one has it."""
+    """The custom metadata that a step was saved with. It is written first, so an unfinished step has it."""
     try:
         return json.loads(storage.read(f"{step.directory}/{METADATA}"))["custom_metadata"]
     except (FileNotFoundError, ValueError, LookupError, TypeError):

@@ -16,7 +16,7 @@ from yalm_jax.excp.chain.restore import restore_checkpoint
 from yalm_jax.excp.chain.verify import explained
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import TEMPORARY
+from yalm_jax.excp.format.steps import can_rename
 
 
 def follow(directories: Sequence[str]) -> Iterator[Checkpoint]:
@@ -46,7 +46,7 @@ def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[t
 def open_manager(directory: str) -> Iterator[ocp.CheckpointManager]:
     """A manager that keeps every step, and commits in a way that the directory's storage supports."""
     options = ocp.CheckpointManagerOptions()
-    if not _can_rename(directory):
+    if not can_rename(directory):
         options.temporary_path_class = ocp.path.atomicity.CommitFileTemporaryPath
     try:
         with ocp.CheckpointManager(directory, options=options) as manager:
@@ -84,17 +84,3 @@ def write_safetensors(address: str, state: Any) -> None:
         storage.write(address, safetensors.numpy.save(arrays, metadata))
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"Cannot write {address}: {error}. Export to Orbax instead.") from None
-
-
-def _can_rename(directory: str) -> bool:
-    """Whether directories can be renamed there, by a trial that also finds a place that is not writable."""
-    trial = f"{directory}/trial{TEMPORARY}"
-    renamed = f"{trial}-0"
-    storage.remove_tree(renamed)
-    try:
-        storage.write(f"{trial}/file", b"")
-    except FileNotFoundError:
-        raise CheckpointError(f"Cannot write {directory}: it is a file, or lies below one.") from None
-    can_rename = storage.rename(trial, renamed)
-    storage.remove_tree(renamed if can_rename else trial)
-    return can_rename
