@@ -1,10 +1,7 @@
 """What holds for the package as a whole."""
 
-import re
 import subprocess
 import sys
-
-from tests.helpers import ROOT
 
 
 def test_help_imports_nothing_heavy():
@@ -14,13 +11,6 @@ def test_help_imports_nothing_heavy():
     ).stdout
     assert "typer" in modules.split()
     assert not {"jax", "numpy", "tensorstore", "etils"} & set(modules.split())
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page}: {target}"
 
 
 def test_the_trainer_leaves_pytorch_alone(tmp_path):

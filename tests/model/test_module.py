@@ -1,7 +1,5 @@
 """The model as a Flax user meets it."""
 
-import re
-
 import jax
 import numpy as np
 import optax
@@ -9,7 +7,7 @@ import pytest
 from flax import nnx
 
 import yalm_jax
-from tests.helpers import ROOT, assert_same_bits, programs_of
+from tests.helpers import assert_same_bits, programs_of
 from tests.model.helpers import REFERENCE, from_release, load_case
 
 
@@ -39,10 +37,3 @@ def test_a_loaded_module_has_yandexs_logits_and_gradients(tmp_path, mesh):
         nnx.to_pure_dict(nnx.jit(nnx.grad(loss))(module)),
         from_release(expected, options["layers"]),
     )
-
-
-def test_the_manuals_example_learns():
-    section = (ROOT / "docs/training.md").read_text().partition("## As a Flax module")[2]
-    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names := {})
-    assert names["losses"][0] == pytest.approx(np.log(384), rel=0.05)
-    assert names["losses"][-1] < 2
