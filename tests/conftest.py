@@ -10,10 +10,11 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from tests.bucket import bucket  # noqa: F401
+from tests.bucket import bucket, gcs_bucket  # noqa: F401
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # its gRPC client cannot be pointed at an emulator
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")

@@ -1,22 +1,30 @@
+import contextlib
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.bucket import point_clients
 from tests.helpers import fingerprint, flip_byte
+from tests.proxy import Proxy
 from yalm_jax.data import store as store_module
 from yalm_jax.data.prepare import blocks, job, store_writer
+from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
+from yalm_jax.excp.format import StorageError, storage
+from yalm_jax.paths import PLACING
 
 HERE = Path(__file__).parent
 
@@ -192,6 +200,57 @@ def test_kills_leave_no_store_and_lose_little(yalm, corpus, tmp_path, monkeypatc
     assert content_of(tmp_path / "out") == content_of(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("can_rename", [True, False])
+def test_whichever_storage_operation_fails_the_same_command_finishes(yalm, tmp_path, monkeypatch, can_rename):
+    (text := tmp_path / "a.txt").write_text("abcdefghij" * 20)
+    yalm("prepare", text, "--tokenizer=bytes", "--out", tmp_path / "whole")
+    if not can_rename:
+        monkeypatch.setattr(storage, "rename", lambda *_: False)
+    for failing in itertools.count():
+        out, calls = tmp_path / str(failing), itertools.count()
+
+        def attempt(*arguments, real=storage._attempt):
+            if next(calls) >= failing:  # noqa: B023
+                raise StorageError("outage")
+            return real(*arguments)
+
+        with monkeypatch.context() as patch, contextlib.suppress(StorageError):
+            patch.setattr(storage, "_attempt", attempt)
+            job.prepare([text], str(out), ByteTokenizer(), Reader(), 0.01)
+        if not (out / "store.json").exists():
+            yalm("prepare", text, "--tokenizer=bytes", "--out", out)
+        (out / PLACING).unlink(missing_ok=True)
+        assert content_of(out) == content_of(tmp_path / "whole")
+        if next(calls) <= failing:
+            break
+    assert failing > 12
+
+
+@pytest.mark.xdist_group("s3")
+def test_a_failed_upload_keeps_the_tokens_and_a_refused_read_is_not_damage(
+    yalm, bucket, corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    encoded, out = count_blocks(monkeypatch), f"{bucket}/uploaded"
+    command = "prepare", corpus, "--tokenizer=bytes", "--out"
+    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
+        point_clients(monkeypatch, "s3", proxy.url)
+        with proxy.answering(403, "PUT .*validation"):
+            assert "The tokens are kept" in yalm(*command, out, code=1).err
+        assert "not a token store yet" in yalm("data", "show", out, code=1).err
+        encoded.clear()
+        yalm(*command, out)
+        assert not encoded
+        store = TokenStore(out)
+        with proxy.answering(403, "GET .*train/c/"), pytest.raises(StorageError, match="Cannot read"):
+            tokens_of(store, "train")
+        with proxy.answering(503, "GET .*train/c/", times=3):
+            tokens = tokens_of(store, "train")
+        yalm(*command, tmp_path / "local")
+        assert tokens == tokens_of(TokenStore(tmp_path / "local"), "train")
+        assert storage.files(out) == storage.files(f"{tmp_path}/local")
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [
@@ -199,7 +258,10 @@ def test_kills_leave_no_store_and_lose_little(yalm, corpus, tmp_path, monkeypatc
         ("--tokenizer=", "name is empty"),
         ("--encoding=rot13", "no encoding"),
         ("--tokenizer=a.model", "does not exist"),
+        ("--out=gs:/bucket/tokens", "must be a local folder"),
+        ("--out=${HOME}/tokens", "variables are not expanded"),
     ],
 )
-def test_refusals(yalm, corpus, tmp_path, option, message):
+def test_refusals(yalm, corpus, tmp_path, monkeypatch, option, message):
+    monkeypatch.chdir(tmp_path)
     assert message in yalm("prepare", corpus, "--out", tmp_path / "out", option, code=1).err

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import yalm_jax
-from tests.helpers import json_lines
+from tests.helpers import flip_byte, json_lines
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.codecs import table
 from yalm_jax.infer.evaluate import _batches, _measured
@@ -70,6 +71,18 @@ def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm,
     true = [row["val_loss"] for row in json_lines(run / "metrics.jsonl") if "val_loss" in row]
     assert walked[-1]["loss"] == pytest.approx(true[-1], rel=1e-5)
     assert [row["loss"] for row in walked] == pytest.approx(true, rel=0.02)
+
+
+def test_a_step_with_only_its_exact_copy_opens(yalm, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("stdlib-*"))
+    shutil.rmtree(copy / "checkpoints/12/default")
+    evaluate = "eval", "--steps=8,12", "--json"
+    assert yalm(*evaluate, copy).out == yalm(*evaluate, run).out
+    assert (yalm_jax.load(copy).step, yalm_jax.load(copy).kind) == (12, "exact")
+    flip_byte(copy / "checkpoints/12/exact/weights.0")
+    refusal = yalm("export", copy, "--out", tmp_path / "out", code=1).err
+    assert "weights.0" in refusal
+    assert "compressed copy is used" not in refusal
 
 
 @given(

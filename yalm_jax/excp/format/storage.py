@@ -52,6 +52,7 @@ _LASTING = frozenset(
         "EXDEV",
     ]
 )
+_ABSENT = FileNotFoundError, NotADirectoryError
 _VERBS = dict.fromkeys(("children", "files", "sizes"), "list") | {
     "size": "look up",
     "identity": "look up",
@@ -193,9 +194,9 @@ def _attempt(operation: str, address: str, *arguments: Any) -> Any:
     while True:
         try:
             return run(address, *arguments)
-        except (FileNotFoundError, NotADirectoryError):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address) from None
         except Exception as error:  # each client has errors of its own, and not all are an OSError
+            if isinstance(error, _ABSENT) and operation != "write":
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address) from None
             transient = _is_transient(error)
             if not transient or time.monotonic() + pause > deadline:
                 cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
@@ -206,8 +207,18 @@ def _attempt(operation: str, address: str, *arguments: Any) -> Any:
 
 
 def _is_transient(error: Exception) -> bool:
-    forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # gcsfs's 403
-    return not forbidden and getattr(error, "errno", None) not in _LASTING
+    if isinstance(error, (PermissionError, *_ABSENT)) or type(error) is ValueError:  # a malformed address
+        return False
+    refused = _http_status(error) in (401, 403) or str(error).startswith("Forbidden")  # gcsfs's 403
+    return not refused and getattr(error, "errno", None) not in _LASTING
+
+
+def _http_status(error: Exception) -> int | None:
+    """gcsfs keeps it on its error, and s3fs on botocore's error behind its own."""
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(error, "code", None)
 
 
 def _if_supported(operation: str, source: str, target: str) -> bool:
@@ -255,7 +266,7 @@ class _Disk:
     def files(self, directory: str, depth: int) -> list[str]:
         found = []
         # A live run renames and deletes while a reader looks.
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory) as entries:
+        with contextlib.suppress(*_ABSENT), os.scandir(directory) as entries:
             for entry in entries:
                 if not entry.is_dir():
                     found.append(entry.name)
@@ -271,11 +282,11 @@ class _Disk:
         return found
 
     def link(self, source: str, target: str) -> None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        self._make_directory(os.path.dirname(target))
         os.link(source, target)
 
     def rename(self, source: str, target: str) -> None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        self._make_directory(os.path.dirname(target))
         os.rename(source, target)
         self.sync(os.path.dirname(target))
 
@@ -293,13 +304,24 @@ class _Disk:
         os.unlink(address)
 
     def remove_tree(self, directory: str) -> None:
-        # Of a step that the user keeps elsewhere, only the link is ours.
-        (os.unlink if os.path.islink(directory) else shutil.rmtree)(directory)
+        def unless_gone(_function: object, _path: str, failure: Any) -> None:
+            if not isinstance(failure[1], FileNotFoundError):
+                raise failure[1]
+
+        if os.path.islink(directory):
+            os.unlink(directory)  # of a step that the user keeps elsewhere, only the link is ours
+        else:
+            shutil.rmtree(directory, onerror=unless_gone)
+
+    def _make_directory(self, directory: str) -> None:
+        # `exist_ok` would report a failed `stat` as "File exists". The next call names the real cause.
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(directory)
 
     @contextlib.contextmanager
     def _replacing(self, address: str) -> Iterator[BinaryIO]:
         directory, name = os.path.split(os.path.abspath(address))
-        os.makedirs(directory, exist_ok=True)
+        self._make_directory(directory)
         partial = f"{directory}/.{name}.partial-{secrets.token_hex(4)}"
         try:
             with open(partial, "wb") as file:
@@ -328,7 +350,12 @@ class _Bucket:
             start, stop, _ = part.indices(length)
         if stop <= (start := start or 0):
             return b""
-        return self._client.cat_file(address, start=start, end=stop, timeout=_timeout(stop - start))
+        try:
+            return self._client.cat_file(address, start=start, end=stop, timeout=_timeout(stop - start))
+        except Exception as error:
+            if _http_status(error) == 416:  # the file ends before the range starts
+                return b""
+            raise
 
     def write(self, address: str, content: bytes) -> None:
         self._client.pipe_file(address, content, timeout=_timeout(len(content)))
