@@ -35,7 +35,7 @@ LAYERS = {
     "__main__": ["cli"],
 }
 """What lies directly below each part. A part may import itself and everything below it."""
-ROOT_MODULES = {"console", "errors", "paths", "zarr"}
+ROOT_MODULES = {"console", "errors", "paths", "staging", "zarr"}
 STORAGE = ("yalm_jax.excp.format.storage", "yalm_jax.excp.format.StorageError")
 """All of `excp` that the parts below `config` may use."""
 

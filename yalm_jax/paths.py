@@ -1,17 +1,9 @@
-"""Checks the addresses that users type, and builds a folder aside so that half of one never looks whole.
+"""Checks the addresses that users type, and hands the storage layer to code that starts without JAX."""
 
-It also hands out the storage layer, as `storage`, to code that must start without JAX.
-"""
-
-import contextlib
-import hashlib
 import importlib.util
 import os
 import re
-import secrets
 import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -40,9 +32,6 @@ else:
 
 Address = str | os.PathLike[str]
 """A local path, or gs://BUCKET/PATH or s3://BUCKET/PATH."""
-PARTIAL = ".partial"
-PLACING = f"{PARTIAL}-files"
-"""While a folder is being put in place, this file in it lists the files that are ours."""
 
 
 def require_known(key: str, address: str) -> None:
@@ -63,70 +52,10 @@ def require_known(key: str, address: str) -> None:
 def parse_address(address: Address) -> str:
     """Checks an address that a user gave, expands `~`, and drops a slash at its end."""
     require_known("A path", text := str(address))
-    return str(Path(text).expanduser()) if storage.is_local(text) else text.rstrip("/")
+    return str(Path(os.path.expanduser(text))) if storage.is_local(text) else text.rstrip("/")
 
 
 def local_path(address: Address, content: str) -> Path:
     """The path of an input that is read by seeking or streaming. `content` names it in the refusal."""
     require(storage.is_local(str(address)), f"{address} is not local. Copy or mount {content} first.")
-    return Path(address).expanduser()
-
-
-def require_vacant(target: str, marker: str) -> None:
-    """Refuses a target unless it is absent, empty, or left unfinished by `put_in_place`."""
-    names = storage.children(target)
-    is_unfinished = PLACING in names and marker not in names
-    is_empty = all(name.startswith(PARTIAL) or storage.is_partial(name) for name in names)
-    require(
-        (is_unfinished or is_empty) and not storage.is_file(target),
-        f"{target} already exists and is not an empty folder. Choose another --out, or remove it.",
-    )
-
-
-def scratch_for(target: str) -> Path:
-    """The hidden local folder in which a target is built. It is the same each time, and not yet made."""
-    if not storage.is_local(target):
-        (own := Path(tempfile.gettempdir(), f"yalm-{os.getuid()}")).mkdir(mode=0o700, exist_ok=True)
-        require(own.lstat().st_uid == os.getuid(), f"{own} is another user's. Set TMPDIR to your own folder.")
-        return own / hashlib.sha256(target.encode()).hexdigest()[:16]
-    folder = Path(target).resolve()
-    beside = folder.with_name(f".{folder.name}{PARTIAL}")
-    # A folder that the user made may be a mount point, and files cannot be moved across one.
-    return folder / PARTIAL if folder.is_dir() and not beside.exists() else beside
-
-
-def put_in_place(built: Path, target: str, marker: str) -> None:
-    """Moves or uploads a folder's files. `marker`, the file that makes it look whole, comes last.
-
-    No directory is renamed, since gcsfuse cannot. After an interruption, build again and call this again.
-    """
-    require_vacant(target, marker)
-    paths, listing = storage.files(str(built)), f"{target}/{PLACING}"
-    if storage.is_file(listing):
-        earlier = set(storage.read(listing).decode(errors="replace").splitlines())
-        for stale in earlier.difference(paths).intersection(storage.files(target)):
-            storage.remove(f"{target}/{stale}")
-    storage.write(listing, "\n".join(paths).encode())
-    for path in sorted(paths, key=lambda path: path == marker):
-        if not storage.rename(f"{built}/{path}", f"{target}/{path}"):
-            storage.copy(f"{built}/{path}", f"{target}/{path}")
-    with contextlib.suppress(OSError):  # the folder is whole, and some buckets allow no deleting
-        storage.remove(listing)
-
-
-@contextlib.contextmanager
-def building(target: str, marker: str) -> Iterator[Path]:
-    """Gives an empty local folder, and puts its files in place if the block succeeds."""
-    require_vacant(target, marker)
-    (scratch := Path(f"{scratch_for(target)}-{secrets.token_hex(4)}")).mkdir(parents=True)
-    try:
-        yield scratch
-        put_in_place(scratch, target, marker)
-    finally:
-        discard(scratch)
-
-
-def discard(scratch: Path) -> None:
-    """Deletes a scratch folder, as far as it can: what stays behind only takes room."""
-    with contextlib.suppress(OSError):
-        storage.remove_tree(str(scratch))
+    return Path(os.path.expanduser(address))

@@ -24,7 +24,7 @@ from yalm_jax.data.store import TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import StorageError, storage
-from yalm_jax.paths import PLACING
+from yalm_jax.staging import PLACING
 
 HERE = Path(__file__).parent
 
@@ -258,6 +258,8 @@ def test_a_failed_upload_keeps_the_tokens_and_a_refused_read_is_not_damage(
         ("--tokenizer=", "name is empty"),
         ("--encoding=rot13", "no encoding"),
         ("--tokenizer=a.model", "does not exist"),
+        ("--tokenizer=~no-such-user/a.model", "does not exist"),
+        ("~no-such-user/text", "does not exist"),
         ("--out=gs:/bucket/tokens", "must be a local folder"),
         ("--out=${HOME}/tokens", "variables are not expanded"),
     ],

@@ -17,10 +17,10 @@ from yalm_jax.data.stream import validation_rows
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.format import storage
 from yalm_jax.parallel.hardware import GIB, Target
-from yalm_jax.paths import PARTIAL
 from yalm_jax.plan.roofline import step_seconds
 from yalm_jax.run.corpus import find_corpus, with_vocabulary
 from yalm_jax.run.logs import Row
+from yalm_jax.staging import PARTIAL
 from yalm_jax.train.commit import Committer
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.resume import restore_first, saved_items

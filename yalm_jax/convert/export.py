@@ -15,8 +15,9 @@ from yalm_jax.model.attention import ROTARY_BASE
 from yalm_jax.model.layers import NORM_EPSILON
 from yalm_jax.model.precision import DTYPES
 from yalm_jax.model.specs import named_specs
-from yalm_jax.paths import Address, building, parse_address
+from yalm_jax.paths import Address, parse_address
 from yalm_jax.run.model_source import ModelSource, Weights, choose_tokenizer
+from yalm_jax.staging import building
 
 SHARD_BYTES = 1 << 31
 CODE = Path(__file__).with_name("hugging_face")

@@ -9,7 +9,8 @@ import tensorstore as ts
 from yalm_jax import zarr
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import PARTIAL, Address, storage
+from yalm_jax.paths import Address, storage
+from yalm_jax.staging import PARTIAL
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"

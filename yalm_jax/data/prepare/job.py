@@ -28,7 +28,8 @@ from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
 from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import discard, put_in_place, require_vacant, scratch_for, storage
+from yalm_jax.paths import storage
+from yalm_jax.staging import discard, put_in_place, require_vacant, scratch_for
 
 PARTS_VERSION = 1
 GROUP_BYTES = 1 << 24

@@ -12,7 +12,8 @@ from yalm_jax.data.prepare.blocks import Tokens, blocks, encode
 from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
-from yalm_jax.paths import Address, building, storage
+from yalm_jax.paths import Address, storage
+from yalm_jax.staging import building
 
 FILE_TOKENS = 1 << 24
 CHUNK_TOKENS = 1 << 13
