@@ -103,14 +103,14 @@ def test_a_book_on_one_line_is_cut_without_changing_a_token(kind, gap, monkeypat
         "yalm": lambda: open_tokenizer(str(REFERENCE / "tiny.sp")),
         "json": lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "a test's"),
     }[kind]()
-    for name, size in {"PIECE_CHARS": 500, "SEARCH_CHARS": 300, "BLOCK_CHARS": 2000}.items():
+    for name, size in {"FRAGMENT_CHARS": 500, "SEARCH_CHARS": 300, "BLOCK_CHARS": 2000}.items():
         monkeypatch.setattr(blocks, name, size)
     words = ["return", "the", "number", "ab", "self.", "мир", "…", "世界", "  ", "▁"]
     book = gap.join(random.Random(0).choices(words, k=6000))
     chunks = (book[start : start + 77] for start in range(0, len(book), 77))
     cut = list(blocks.blocks([chunks], tokenizer))
     assert cut == list(blocks.blocks([book], tokenizer))
-    assert max(len(piece.text) for block in cut for piece in block) <= 800
+    assert max(len(fragment.text) for block in cut for fragment in block) <= 800
     parts = [blocks.encode(block, tokenizer) for block in cut]
     begin = [tokenizer.bos] * (kind != "json")
     assert np.concatenate([part.ids for part in parts]).tolist() == [

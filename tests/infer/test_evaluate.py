@@ -1,3 +1,4 @@
+import filecmp
 import json
 import math
 import shutil
@@ -78,7 +79,12 @@ def test_a_step_with_only_its_exact_copy_opens(yalm, run, tmp_path):
     shutil.rmtree(copy / "checkpoints/12/default")
     evaluate = "eval", "--steps=8,12", "--json"
     assert yalm(*evaluate, copy).out == yalm(*evaluate, run).out
-    assert (yalm_jax.load(copy).step, yalm_jax.load(copy).kind) == (12, "exact")
+    generated = yalm("generate", copy, "--prompt=def ", "--out-seq-length=4")
+    assert generated.out.startswith("def ")
+    assert "Loaded step 12" in generated.err
+    for folder, out in {copy: "alone", run: "both"}.items():
+        yalm("export", folder, "--out", tmp_path / out)
+    assert filecmp.cmp(tmp_path / "alone/model.safetensors", tmp_path / "both/model.safetensors", False)
     flip_byte(copy / "checkpoints/12/exact/weights.0")
     refusal = yalm("export", copy, "--out", tmp_path / "out", code=1).err
     assert "weights.0" in refusal

@@ -130,7 +130,7 @@ def test_a_compressed_step_generates_in_bf16_and_only_ids_that_the_tokenizer_has
 
 def test_weights_that_are_not_finite_give_an_error_and_no_text(case_b):
     model = yalm_jax.load(case_b, precision="fp32")
-    model._placed.params["vocab_bias"] *= np.nan
+    model._sharded.params["vocab_bias"] *= np.nan
     (completion,) = model.generate(["a"], greedy=True, out_seq_length=4)
     assert completion.text is None
     assert "not finite" in completion.error

@@ -1,5 +1,6 @@
 """Exports in the real `transformers`, and the adapter in the real lm-evaluation-harness."""
 
+import doctest
 import json
 import re
 import shutil
@@ -169,3 +170,7 @@ def test_the_manuals_examples_run(yalm, run, tasks, monkeypatch):
         exec(block, names)
     assert names["completion"].tokens
     assert (tasks / "tiny-hf/model.safetensors").exists()
+    for name in ("load", "evaluate", "export", "import_yalm", "HarnessModel"):
+        example = doctest.DocTestParser().get_doctest(getattr(yalm_jax, name).__doc__, names, name, None, 0)
+        failed, attempted = doctest.DocTestRunner().run(example)
+        assert attempted > failed == 0

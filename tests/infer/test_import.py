@@ -41,7 +41,7 @@ def test_an_import_gives_yandexs_logits_on_a_mesh(yalm, tmp_path, case, heads, m
     yalm("import-yalm", REFERENCE / case / "weights", "--heads", heads, "--out", tmp_path / "model")
     model = yalm_jax.load(tmp_path / "model", precision="fp32", mesh=mesh)
     assert_golden(model, case)
-    matrices = [leaf for leaf in jax.tree.leaves(model._placed.params["blocks"]) if leaf.ndim == 2]
+    matrices = [leaf for leaf in jax.tree.leaves(model._sharded.params["blocks"]) if leaf.ndim == 2]
     assert all(2 * leaf.addressable_data(0).size <= leaf.size for leaf in matrices)
 
 

@@ -49,7 +49,7 @@ def generate(
         0 <= num_samples <= MAX_SAMPLES, f"--num-samples must be from 0 to {MAX_SAMPLES}, not {num_samples}."
     )
     require(
-        (prompt is not None) + (sample_input_file is not None) + (num_samples > 0) <= 1,
+        [prompt, sample_input_file, num_samples or None].count(None) >= 2,
         "Give only one of --prompt, --sample-input-file and --num-samples.",
     )
     require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
@@ -65,13 +65,13 @@ def generate(
         greedy, temperature, top_k, top_p, seed, seq_length, out_seq_length, batch_size, recompute
     )
     use_compilation_cache()
-    saved = ModelSource(str(model or load))
-    weights, placed = saved.weights(step), ShardedModel(saved, precision, parse_mesh(mesh), vocab_file)
-    placed.require_tokenizer()
+    source = ModelSource(str(model or load))
+    weights, sharded = source.weights(step), ShardedModel(source, precision, parse_mesh(mesh), vocab_file)
+    sharded.require_tokenizer()
 
     def ready() -> Generator:  # as late as may be, since a large model takes minutes to load
-        placed.fill(weights)
-        return Generator(placed)
+        sharded.fill(weights)
+        return Generator(sharded)
 
     if sample_input_file:
         reader = Reader(sample_context_field, encoding, field_flag="--sample-context-field")

@@ -33,25 +33,36 @@ def export(
     precision: str = "fp32",
     vocab_file: Address | None = None,
 ) -> None:
-    """`transformers` loads the folder with trust_remote_code=True."""
+    """Writes a model as a Hugging Face folder, which `transformers` loads with trust_remote_code=True.
+
+    Args:
+      path: a run folder or a model folder.
+      out: a folder that is new or empty.
+      step: by default the newest.
+      precision: of the stored weights: "fp32", "bf16" or "fp16".
+      vocab_file: a tokenizer, for a model that has none.
+
+    Example:
+      >>> yalm_jax.export("runs/tiny", "tiny-bf16", precision="bf16")
+    """
     require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
-    target, saved = parse_address(out), ModelSource(path)
-    weights, tokenizer = saved.weights(step), choose_tokenizer(saved, vocab_file)
+    target, source = parse_address(out), ModelSource(path)
+    weights, tokenizer = source.weights(step), choose_tokenizer(source, vocab_file)
     dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
     with building(target, "config.json") as folder:
-        _write_shards(folder, _tensors(saved, weights, dtype))
-        _write_json(folder / "config.json", _model_config(saved, tokenizer, dtype))
+        _write_shards(folder, _tensors(source, weights, dtype))
+        _write_json(folder / "config.json", _model_config(source, tokenizer, dtype))
         (folder / "modeling_yalm.py").write_bytes((CODE / "modeling_yalm.py").read_bytes())
         if tokenizer:
-            _write_tokenizer(folder, tokenizer, saved.seq_len)
+            _write_tokenizer(folder, tokenizer, source.seq_len)
         else:
             log.warning("The export has no tokenizer. --vocab-file would add one.")
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
 
 
-def _tensors(saved: ModelSource, weights: Weights, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
-    """Under PyTorch's names, with matrices as [outputs, inputs]."""
-    for name, spec in named_specs(saved.config).items():
+def _tensors(source: ModelSource, weights: Weights, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each layer's tensors under PyTorch's names, with matrices as [outputs, inputs]."""
+    for name, spec in named_specs(source.config).items():
         owner, *rest = ("embedding/weight" if name == "embedding" else name).split("/")
         rest = ["weight" if word in ("kernel", "scale") else word for word in rest]
         for layer, part in enumerate(weights.parts(name, spec)):
@@ -61,7 +72,7 @@ def _tensors(saved: ModelSource, weights: Weights, dtype: np.dtype) -> Iterator[
                 dtype != np.float16 or np.isfinite(values).all(),
                 f"{name} overflows fp16. Use --precision bf16.",
             )
-            yield ".".join([owner, *[str(layer)] * spec.stacked, *rest]), values
+            yield ".".join([owner, str(layer), *rest] if spec.stacked else [owner, *rest]), values
 
 
 def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> None:
@@ -92,8 +103,8 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> No
         _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _model_config(saved: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> dict[str, Any]:
-    config = saved.config
+def _model_config(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> dict[str, Any]:
+    config = source.config
     begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else (TRAINED_BOS, TRAINED_EOS)
     return {
         "model_type": "yalm",
@@ -108,7 +119,7 @@ def _model_config(saved: ModelSource, tokenizer: Tokenizer | None, dtype: np.dty
         "num_attention_heads": config.heads,
         "intermediate_size": config.ffn,
         "vocab_size": config.vocab_size,
-        "max_position_embeddings": saved.seq_len,
+        "max_position_embeddings": source.seq_len,
         "layer_norm_eps": NORM_EPSILON,
         "rotary_base": ROTARY_BASE,
         "bos_token_id": begin,

@@ -29,7 +29,17 @@ def import_yalm(
     heads: int | None = None,
     vocab_file: Address | None = None,
 ) -> None:
-    """The same call resumes an import that was cut short."""
+    """Converts Yandex's release into a model folder. The same call resumes it.
+
+    Args:
+      source: the local folder of layer_NN-model_00-model_states.pt files.
+      out: the model folder to write.
+      heads: the number of attention heads. It may be left out only for YaLM-100B.
+      vocab_file: by default the one .sp file in `source`, or in the folder `vocab` beside it.
+
+    Example:
+      >>> yalm_jax.import_yalm("download/weights", "small", heads=6)
+    """
     require(heads is None or heads >= 1, f"--heads must be at least 1, not {heads}.")
     release, folder = Release(local_path(source, "the release"), heads), storage.absolute(parse_address(out))
     kept = find_tokenizer(folder) if storage.is_file(f"{folder}/{IMPORT_RECORD}") else None

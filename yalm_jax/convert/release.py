@@ -23,6 +23,8 @@ BLOCK_LINEARS = {
 
 
 class Entry(NamedTuple):
+    """Where one of our tensors, or one layer of it, lies in the release."""
+
     file: int
     key: str
     sizes: tuple[str, ...]
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
 
 
 class Release:
-    """Opening it checks every file's keys and shapes, and reads no weights."""
+    """The release's files. Opening it checks their keys and shapes, and reads no weights."""
 
     def __init__(self, source: Path, heads: int | None) -> None:
         self.folder = source / "weights" if (source / "weights").is_dir() else source
@@ -89,7 +91,7 @@ class Release:
         sizes["3*hidden"] = 3 * sizes["hidden"]
         for entry in self.entries:
             shape, expected = list(self.tensor(entry).shape), [sizes.get(symbol) for symbol in entry.sizes]
-            rival = f", going by {FILE_NAME.format(0)}" * (entry.sizes == ("vocab_size",))
+            rival = f", going by {FILE_NAME.format(0)}" if entry.sizes == ("vocab_size",) else ""
             require(
                 shape == expected,
                 f"{self.files[entry.file].path}: {entry.key} has the shape {shape}, not {expected}{rival}. "

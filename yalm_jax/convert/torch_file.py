@@ -65,7 +65,7 @@ class Tensor(NamedTuple):
 
 
 class TorchFile:
-    """Opening it reads only the table of contents. It takes the zip format and the one before it."""
+    """A file in PyTorch's zip or legacy format. Opening it reads only the table of contents."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._storages = path, dict[str, Storage]()

@@ -30,8 +30,9 @@ class Source(NamedTuple):
 
 
 class Corpus:
+    """Weighted sources with one tokenizer. Megatron's files take the given one, or else the stores'."""
+
     def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer | None = None) -> None:
-        """Megatron's files take the given tokenizer, or else that of the token stores."""
         self.sources, self.mixture = sources, Mixture([source.weight for source in sources])
         stores = [source.store for source in sources if isinstance(source.store, TokenStore)]
         self.tokenizer = tokenizer or (stores[0].tokenizer if stores else UnknownTokenizer())
@@ -51,7 +52,7 @@ class Corpus:
         )
 
     def rows(self, split: str, length: int, max_tokens: int) -> tuple[np.ndarray, ...]:
-        """As `validation_rows`, from each source by its weight."""
+        """Fixed rows of a split, as `validation_rows` gives them, from each source by its weight."""
         counts = self.mixture.counts(-(-max_tokens // length))
         parts = [
             validation_rows(source.store.split(split), length, count * length)
@@ -61,7 +62,7 @@ class Corpus:
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     def by_source(self, figure: str, values: Sequence[object]) -> dict[str, object]:
-        """Keys for a row of metrics."""
+        """Metrics under the keys FIGURE/SOURCE, or under FIGURE if there is one source."""
         if len(self.sources) == 1:
             return {figure: values[0]}
         return {f"{figure}/{source.name}": value for source, value in zip(self.sources, values, strict=True)}

@@ -32,7 +32,7 @@ def find_pair(path: str) -> tuple[Path, Path] | None:
 
 
 class MegatronStore:
-    """It has a `TokenStore`'s attributes. The end of the tokens is held out."""
+    """Megatron's two files, with a `TokenStore`'s interface. The last tokens are held out."""
 
     def __init__(self, tokens: Path, index: Path, tokenizer: Tokenizer | None = None) -> None:
         for file in (tokens, index):
@@ -48,16 +48,15 @@ class MegatronStore:
 
     @functools.cached_property
     def max_id(self) -> int:
-        """It takes reading every token."""
+        """The largest id, found by reading every token."""
         ranges = (
             (start, min(start + SCAN_TOKENS, self._size)) for start in range(0, self._size, SCAN_TOKENS)
         )
         return max(int(self.read([span]).max()) for span in ranges)
 
     def split(self, name: str) -> "MegatronSplit":
-        return MegatronSplit(
-            self, self.summaries["train"].tokens * (name != "train"), self.summaries[name].tokens
-        )
+        start = 0 if name == "train" else self.summaries["train"].tokens
+        return MegatronSplit(self, start, self.summaries[name].tokens)
 
     def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
         width, parts = self._dtype.itemsize, []
@@ -102,10 +101,11 @@ def _read_index(index: Path, tokens: Path) -> tuple[np.dtype, int, int]:
         if code not in TYPES or index.stat().st_size < HEADER.size + 12 * sequences + 8 * boundaries:
             raise damaged
         dtype, size = np.dtype(TYPES[code]), tokens.stat().st_size
-        end = (
-            sequences and number("<q", 12 * sequences - 8) + number("<i", 4 * sequences - 4) * dtype.itemsize
-        )
-        bounded = boundaries and number("<q", 12 * sequences + 8 * boundaries - 8)
+        end, bounded = 0, 0
+        if sequences:  # the last one's offset and length
+            end = number("<q", 12 * sequences - 8) + number("<i", 4 * sequences - 4) * dtype.itemsize
+        if boundaries:
+            bounded = number("<q", 12 * sequences + 8 * boundaries - 8)
     require(
         end == size and size % dtype.itemsize == 0,
         f"{tokens} has {size:,} bytes, but {index.name} describes {end:,}. Copy both again.",

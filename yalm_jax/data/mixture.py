@@ -7,7 +7,7 @@ from fractions import Fraction
 
 
 class Mixture:
-    """Halves of the sources take turns by their weights, as do the halves of each half."""
+    """Deterministic weighted interleaving of the sources, by recursive bisection."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
@@ -28,7 +28,7 @@ class Mixture:
         return low, number
 
     def counts(self, windows: int) -> list[int]:
-        """How many of the first so many windows each source gives."""
+        """How many of the stream's first `windows` windows each source gives."""
 
         def divide(count: int, low: int, high: int) -> list[int]:
             if high - low == 1:

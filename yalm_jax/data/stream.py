@@ -1,9 +1,8 @@
 """The order in which a run reads its tokens: a pure function of the seed and the position.
 
 A split is cut into windows of the full sequence length, and each epoch visits them in a fresh random
-order. The stream is those windows end to end, the sources taking turns.
-A batch is any stretch of it, cut into rows, so short
-rows drop no token and nothing depends on the batch size, the mesh or the number of processes.
+order. The stream is those windows end to end, the sources taking turns. A batch is any stretch of it, cut
+into rows, so short rows drop no token and nothing depends on the batch size, the mesh or the processes.
 """
 
 import hashlib
@@ -61,7 +60,7 @@ class TokenStream:
         return cut(windows[:, :-1]), cut(windows[:, 1:])
 
     def locate(self, window: int) -> tuple[int, int]:
-        """Its source, and its start there."""
+        """A window's source, and the token at which it starts there."""
         source, number = self._mixture.locate(window)
         epoch, index = divmod(number, self._windows[source])
         return source, shuffle(index, self._windows[source], f"{self._seed}/{epoch}") * self._window
@@ -85,7 +84,7 @@ def validation_rows(
 
 
 def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray:
-    """[windows, length + 1]. The split's last window runs on into its beginning."""
+    """Reads tokens as [windows, length + 1]. The split's last window wraps around to its beginning."""
     ranges = []
     for start in starts:
         left = length + 1
@@ -97,6 +96,6 @@ def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray
 
 
 def number_documents(inputs: np.ndarray, live: np.ndarray, end: int) -> tuple[np.ndarray, np.ndarray]:
-    """A batch's `live` and `documents`. Nothing is predicted from a document's end."""
+    """Which targets count, and each token's document number. No target follows a document's end."""
     ends = inputs == end
     return live & ~ends, ends.cumsum(-1, np.int32) - ends

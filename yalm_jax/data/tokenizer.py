@@ -81,7 +81,7 @@ class SentencePieceTokenizer:
 
 @functools.cache
 def _thread_pool(process: int) -> sentencepiece.ThreadPool:
-    """One for each process, since threads do not survive a fork."""
+    """The encoders' threads. Each process has its own, since threads do not survive a fork."""
     return sentencepiece.ThreadPool(CORES)
 
 
@@ -129,7 +129,7 @@ class HuggingFaceTokenizer:
 
 
 def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
-    """Without padding or truncation, and with a special token's name in a text as ordinary text."""
+    """Turns off padding, truncation and special tokens in text. Also returns options for encoding."""
     if hasattr(model, "compile"):  # from version 1.0 on
         model.padding = model.truncation = None
         return model.compile(), {"add_special_tokens": False, "encode_special_tokens": True}
@@ -140,7 +140,7 @@ def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
 
 
 class UnknownTokenizer:
-    """Stands in for that of Megatron's files, which do not record one. It shows ids as numbers."""
+    """Shows ids as numbers, for Megatron's files, which do not record their tokenizer."""
 
     file_name = "tokenizer.unknown"
     content = b"The data came as token ids, without its tokenizer.\n"
@@ -165,7 +165,7 @@ FILE_NAMES = [
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a tokenizer's file, a folder that keeps one, or a model's name on the Hugging Face hub."""
+    """Opens `bytes`, a tokenizer's file, a folder that keeps one, or a name on the Hugging Face hub."""
     require(name.strip(), "The tokenizer's name is empty. Give `bytes`, a file, or a name on the hub.")
     if name.lower() == "bytes":
         return ByteTokenizer()

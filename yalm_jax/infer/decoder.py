@@ -18,13 +18,15 @@ MIN_BUCKET = 16
 
 class Request(NamedTuple):
     number: int
-    """It decides the random draws, so that the batch does not."""
+    """The prompt's place in the input, which seeds its draws whatever the batch."""
     prompt: Sequence[int]
     limit: int
     """On the prompt and the new tokens together."""
 
 
 class Rows(NamedTuple):
+    """A batch while it is being decoded."""
+
     tokens: Any
     """[rows, slots]. Each row is filled from the left."""
     lengths: Any
@@ -35,19 +37,19 @@ class Rows(NamedTuple):
 
 
 def bucket(length: int, most: int) -> int:
-    """Few lengths, so few compilations."""
+    """Rounds a length up to a power of two, at most `most`, so that few shapes are compiled."""
     return min(most, max(MIN_BUCKET, 1 << (length - 1).bit_length()))
 
 
 class Decoder:
-    def __init__(self, placed: ShardedModel) -> None:
-        self._placed, tokenizer = placed, placed.tokenizer
+    def __init__(self, sharded: ShardedModel) -> None:
+        self._sharded, tokenizer = sharded, sharded.tokenizer
         self.end = tokenizer.eos if tokenizer else TRAINED_EOS
-        self._known_ids = (tokenizer or placed.model.config).vocab_size
-        self._prefill = placed.jit(
-            lambda params, tokens, slots: prefill(placed.model.bind(params), tokens, slots), static_argnums=2
+        self._known_ids = (tokenizer or sharded.model.config).vocab_size
+        self._prefill = sharded.jit(
+            lambda params, tokens, slots: prefill(sharded.model.bind(params), tokens, slots), static_argnums=2
         )
-        self._loop = placed.jit(self._advance, static_argnums=0, donate_argnums=2)
+        self._loop = sharded.jit(self._advance, static_argnums=0, donate_argnums=2)
 
     def run(
         self,
@@ -58,14 +60,14 @@ class Decoder:
         recompute: bool = False,
         streaming: bool = False,
     ) -> Iterator[Rows]:
-        """The rows once they are finished, or if `streaming` after every token. `shape` is [rows, slots]."""
+        """Yields the finished rows, or if `streaming` the rows after each token. `shape` is [rows, slots]."""
         count, slots = shape
         padded = [*requests, *[Request(0, [0], 1)] * (count - len(requests))]
         tokens = np.array([np.pad(one.prompt, (0, slots - len(one.prompt))) for one in padded], np.int32)
         lengths, limits, numbers = np.array(
             [(len(one.prompt), one.limit, one.number) for one in padded], np.int32
         ).T
-        rows, params = Rows(tokens, lengths, limits, numbers, np.zeros(count, bool)), self._placed.params
+        rows, params = Rows(tokens, lengths, limits, numbers, np.zeros(count, bool)), self._sharded.params
         cache = (
             None
             if recompute
@@ -80,7 +82,7 @@ class Decoder:
     def _advance(
         self, sampling: Sampling, params: Params, cache: Cache | None, rows: Rows, seed: Any, steps: Any
     ) -> tuple[Cache | None, Rows]:
-        model, key = self._placed.model.bind(params), jax.random.key(seed)
+        model, key = self._sharded.model.bind(params), jax.random.key(seed)
 
         def draw(logits: jax.Array, number: jax.Array, length: jax.Array) -> jax.Array:
             return sampling.choose(logits, jax.random.fold_in(jax.random.fold_in(key, number), length))

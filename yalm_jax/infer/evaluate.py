@@ -24,7 +24,7 @@ from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.paths import Address, parse_address, storage
 from yalm_jax.run.model_source import ModelSource
 
-Pieces = Iterator[tuple[np.ndarray, int | None]]
+Chunks = Iterator[tuple[np.ndarray, int | None]]
 """Ids, with the bytes of their text if that is at hand."""
 READ_TOKENS = 1 << 20
 
@@ -58,27 +58,45 @@ def evaluate(
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,
 ) -> Iterator[Evaluation]:
-    """Each step's figures as they are ready. By default: the newest step, on the run's own store."""
+    """Measures loss, perplexity and bits per byte, and yields each step's result as it is ready.
+
+    Args:
+      path: a run folder or a model folder.
+      data: a token store, or text as `yalm prepare` takes it. By default the run's own store.
+      steps: step numbers, or text such as "100:900" or "all". By default the newest.
+      split: of a token store: "validation" or "train".
+      field: the field or column that holds the text.
+      encoding: of the files that are not UTF-8.
+      seq_length: tokens in a row. By default the model's.
+      max_tokens: predict only the first N tokens.
+      batch_size: rows at a time.
+      precision: as for `load`, like `mesh` and `vocab_file`.
+
+    Example:
+      >>> (result,) = yalm_jax.evaluate("runs/tiny", "book.txt", max_tokens=10)
+      >>> result.tokens
+      10
+    """
     require(1 <= batch_size <= MAX_BATCH_SIZE, f"batch_size must be from 1 to {MAX_BATCH_SIZE}.")
     require(
         seq_length is None or 1 <= seq_length <= MAX_LENGTH, f"seq_length must be from 1 to {MAX_LENGTH}."
     )
     require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
-    saved = ModelSource(path)
-    chosen = saved.select(steps)
-    placed = ShardedModel(saved, precision, mesh, vocab_file)
+    source = ModelSource(path)
+    chosen = source.select(steps)
+    sharded = ShardedModel(source, precision, mesh, vocab_file)
     addresses = [data] if isinstance(data, str | os.PathLike) else data
-    read, tokenizer = _open_data(placed, addresses, split, Reader(field, encoding))
+    read, tokenizer = _open_data(sharded, addresses, split, Reader(field, encoding))
     require(next(read(), None), "The data holds no text.")  # before a large model takes minutes to load
-    scorer, shape = Scorer(placed), (placed.batch_rows(batch_size), seq_length or saved.seq_len)
+    scorer, shape = Scorer(sharded), (sharded.batch_rows(batch_size), seq_length or source.seq_len)
 
     def walk() -> Iterator[Evaluation]:
-        for weights in saved.walk(chosen):
-            placed.fill(weights)
+        for weights in source.walk(chosen):
+            sharded.fill(weights)
             nats, tokens, sizes = 0.0, 0, list[int]()
             for inputs, targets, live in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
                 documents = None
-                if saved.masks_documents:
+                if source.masks_documents:
                     live, documents = number_documents(inputs, live, tokenizer.eos)
                 nats += float(scorer(inputs, targets, documents)[0].sum(where=live))
                 tokens += int(live.sum())
@@ -91,31 +109,31 @@ def evaluate(
 
 
 def _open_data(
-    placed: ShardedModel, data: Sequence[Address], split: str, reader: Reader
-) -> tuple[Callable[[], Pieces], Tokenizer]:
-    saved = placed.saved
-    first = parse_address(data[0] if data else saved.own_data())
+    sharded: ShardedModel, data: Sequence[Address], split: str, reader: Reader
+) -> tuple[Callable[[], Chunks], Tokenizer]:
+    source = sharded.source
+    first = parse_address(data[0] if data else source.own_data())
     may_be_text = data and storage.is_local(first)  # text is read only from a disk
     if may_be_text and not storage.is_file(f"{first}/{DESCRIPTION}") and not find_pair(first):
-        files, tokenizer = find_files(map(str, data)), placed.require_tokenizer()
+        files, tokenizer = find_files(map(str, data)), sharded.require_tokenizer()
 
-        def read_text() -> Pieces:
+        def read_text() -> Chunks:
             for block in blocks(reader.documents(files), tokenizer):
                 yield (tokens := encode(block, tokenizer)).ids, tokens.bytes
 
         return read_text, tokenizer
     require(len(data) <= 1, f"{first} is a token store. Evaluate it by itself.")
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
-    store = open_store(first, placed.tokenizer or UnknownTokenizer(saved.config.vocab_size))
-    require_fits(store.tokenizer, saved.config.vocab_size, f"The tokenizer of {first}")
+    store = open_store(first, sharded.tokenizer or UnknownTokenizer(source.config.vocab_size))
+    require_fits(store.tokenizer, source.config.vocab_size, f"The tokenizer of {first}")
     require(
-        placed.tokenizer is None or placed.tokenizer.content == store.tokenizer.content,
-        f"{first} was made with another tokenizer than {saved.address}'s. Give the text itself.",
+        sharded.tokenizer is None or sharded.tokenizer.content == store.tokenizer.content,
+        f"{first} was made with another tokenizer than {source.address}'s. Give the text itself.",
     )
     stored = store.split(split)
     log.info("Data: the split `%s` of %s.", split, first)
 
-    def read_store() -> Pieces:
+    def read_store() -> Chunks:
         for start in range(0, stored.size, READ_TOKENS):
             yield stored.read([(start, min(start + READ_TOKENS, stored.size))]), None
 
@@ -123,11 +141,11 @@ def _open_data(
 
 
 def _measured(
-    pieces: Pieces, tokenizer: Tokenizer, most: int | None, sizes: list[int]
+    chunks: Chunks, tokenizer: Tokenizer, most: int | None, sizes: list[int]
 ) -> Iterator[np.ndarray]:
-    """The ids up to the last target. The bytes of each piece's text go to `sizes`."""
+    """The ids up to the last target. The bytes of each chunk's text go to `sizes`."""
     left = sys.maxsize if most is None else most + 1
-    for ids, size in pieces:
+    for ids, size in chunks:
         if size is None or len(ids) > left:
             ids = ids[:left]
             targets = ids if sizes else ids[1:]
@@ -140,7 +158,7 @@ def _measured(
             return
 
 
-def _batches(pieces: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[tuple[np.ndarray, ...]]:
+def _batches(chunks: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[tuple[np.ndarray, ...]]:
     """Inputs, targets and which of them count. Every token but the very first is a target once."""
     size = math.prod(shape)
 
@@ -149,8 +167,8 @@ def _batches(pieces: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[t
         return padded[:-1].reshape(shape), padded[1:].reshape(shape), live.reshape(shape)
 
     held = np.empty(0, np.int64)
-    for piece in pieces:
-        held = np.concatenate([held, piece])
+    for chunk in chunks:
+        held = np.concatenate([held, chunk])
         while len(held) > size:
             yield batch(held[: size + 1])
             held = held[size:]

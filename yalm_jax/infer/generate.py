@@ -52,14 +52,14 @@ class Completion:
 
 
 class Generator:
-    def __init__(self, placed: ShardedModel) -> None:
-        self._placed, self._decoder = placed, Decoder(placed)
+    def __init__(self, sharded: ShardedModel) -> None:
+        self._sharded, self._decoder = sharded, Decoder(sharded)
 
     def complete(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[Completion]:
-        """In the prompts' order, a batch at a time. All batches share one compiled loop."""
+        """Yields the prompts' completions in order, a batch at a time, from one compiled loop."""
         requests = [self._request(number, prompt, settings) for number, prompt in enumerate(prompts)]
         fitting = [request for request in requests if _fits(request)]
-        rows = self._placed.batch_rows(min(settings.batch_size, len(fitting)))
+        rows = self._sharded.batch_rows(min(settings.batch_size, len(fitting)))
         shape = rows, bucket(max((request.limit for request in fitting), default=1), self._length(settings))
         ready: list[Completion] = []
         done = 0
@@ -77,10 +77,10 @@ class Generator:
 
     def stream(self, prompt: Prompt, settings: Settings, number: int = 0) -> Iterator[str]:
         """Pieces of text, which together are what `complete` gives for the prompt of that number."""
-        self._placed.require_tokenizer()
+        self._sharded.require_tokenizer()
         request = self._request(number, prompt, settings)
         require(_fits(request), str(self._too_long(request).error))
-        shape, shown = (self._placed.batch_rows(1), bucket(request.limit, self._length(settings))), 0
+        shape, shown = (self._sharded.batch_rows(1), bucket(request.limit, self._length(settings))), 0
         for rows in self._decoder.run(
             [request], shape, settings.sampling, settings.seed, settings.recompute, True
         ):
@@ -94,16 +94,16 @@ class Generator:
                 shown = len(text)
 
     def _length(self, settings: Settings) -> int:
-        return settings.seq_length or self._placed.saved.seq_len
+        return settings.seq_length or self._sharded.source.seq_len
 
     def _request(self, number: int, prompt: Prompt, settings: Settings) -> Request:
-        ids = np.asarray(self._placed.encode(prompt) if isinstance(prompt, str) else prompt)
+        ids = np.asarray(self._sharded.encode(prompt) if isinstance(prompt, str) else prompt)
         require(
             ids.ndim == 1 and ids.size and np.issubdtype(ids.dtype, np.integer),
             "Each prompt must be a string, or a list of one or more token ids.",
         )
         require_in_vocabulary(
-            ids, (self._placed.tokenizer or self._placed.model.config).vocab_size, "A prompt"
+            ids, (self._sharded.tokenizer or self._sharded.model.config).vocab_size, "A prompt"
         )
         return Request(number, ids.tolist(), min(self._length(settings), ids.size + settings.out_seq_length))
 
@@ -116,7 +116,7 @@ class Generator:
     def _completion(self, request: Request, rows: Rows, row: int) -> Completion:
         if rows.broken[row]:
             return Completion(error="The logits are not finite. Try --precision fp32, or an earlier step.")
-        ids, tokenizer = rows.tokens[row, : rows.lengths[row]].tolist(), self._placed.tokenizer
+        ids, tokenizer = rows.tokens[row, : rows.lengths[row]].tolist(), self._sharded.tokenizer
         # Alone, a continuation would lose its first space. The prompt as typed may differ from its decoding.
         text = tokenizer.decode(ids)[len(tokenizer.decode(request.prompt)) :] if tokenizer else None
         return Completion(text, ids[len(request.prompt) :], ids[-1] == self._decoder.end)

@@ -18,14 +18,24 @@ NEW_TOKENS = 256
 
 
 class HarnessModel(TemplateLM):
-    """For `lm_eval.simple_evaluate`. A context that is too long loses its beginning."""
+    """A model for `lm_eval.simple_evaluate`. A context that is too long loses its beginning.
+
+    Args:
+      model: from `yalm_jax.load`.
+      batch_size: rows at a time.
+      seq_length: the most tokens of a context and its answer. By default the model's.
+
+    Example:
+      >>> yalm_jax.HarnessModel(yalm_jax.load("runs/tiny"), seq_length=32).max_length
+      32
+    """
 
     def __init__(self, model: Model, batch_size: int = 8, seq_length: int | None = None) -> None:
         super().__init__()
-        Settings(batch_size=batch_size, seq_length=seq_length)
-        self._model, self._scorer, self._rows = model, Scorer(model._placed), batch_size
-        self._tokenizer = model._placed.require_tokenizer()
-        self.max_length = seq_length or model._placed.saved.seq_len
+        Settings(batch_size=batch_size, seq_length=seq_length)  # it refuses bad values
+        self._model, self._scorer, self._rows = model, Scorer(model._sharded), batch_size
+        self._tokenizer = model._sharded.require_tokenizer()
+        self.max_length = seq_length or model._sharded.source.seq_len
 
     @property
     def eot_token_id(self) -> int:
@@ -36,7 +46,8 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.bos
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._model.encode(string)[add_special_tokens is False :]
+        ids = self._model.encode(string)
+        return ids[1:] if add_special_tokens is False else ids
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         by_text = [

@@ -27,7 +27,7 @@ def continue_file(
     reader: Reader,
     suffix: str,
 ) -> None:
-    """Every input row gets an output row, in order."""
+    """Continues each prompt of a JSON Lines file. Every input row gets an output row, in order."""
     out = out or source.with_name(f"{source.name}.out")
     require(source.is_file(), f'{source} is not a file. Give JSON lines such as {{"{reader.field}": "..."}}.')
     require(not (out.exists() and out.samefile(source)), f"{out} is the input. Choose another output file.")
@@ -92,7 +92,7 @@ def converse(generator: Generator, settings: Settings) -> None:
 
 @contextlib.contextmanager
 def _rows_to(out: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """The path is tried at once, but what it holds stays until there is a row to write."""
+    """Gives a function that writes a JSON line. A file's old content stays until the first call."""
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("ab") if out else contextlib.nullcontext(sys.stdout.buffer) as file:
@@ -101,7 +101,8 @@ def _rows_to(out: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
         def write(row: dict[str, Any]) -> None:
             nonlocal is_stale
             if is_stale:
-                is_stale = bool(file.truncate(0))
+                file.truncate(0)
+                is_stale = False
             file.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
             file.flush()
 

@@ -1,7 +1,6 @@
 """How likely a model finds each of some given tokens."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +12,28 @@ from yalm_jax.model.transformer import Params, build_model
 
 
 class Scorer:
-    def __init__(self, placed: ShardedModel) -> None:
-        self._placed, self._program = placed, placed.jit(self._score)
+    def __init__(self, sharded: ShardedModel) -> None:
+        self._sharded, self._program = sharded, sharded.jit(self._score)
 
     def __call__(
-        self, inputs: np.ndarray, targets: np.ndarray, documents: Any = None
+        self, inputs: np.ndarray, targets: np.ndarray, documents: np.ndarray | None = None
     ) -> tuple[np.ndarray, ...]:
         """Each target's loss in float64, and whether it is the most likely token. All are [rows, length]."""
         rows, length = inputs.shape
         padding = (
-            (0, self._placed.batch_rows(rows) - rows),
-            (0, -length % self._placed.layout.ways("sequence")),
+            (0, self._sharded.batch_rows(rows) - rows),
+            (0, -length % self._sharded.layout.ways("sequence")),
         )
         arrays = jax.tree.map(lambda x: np.pad(x, padding).astype(np.int32), (inputs, targets, documents))
         losses, is_best = (
-            x[:rows, :length] for x in jax.device_get(self._program(self._placed.params, *arrays))
+            x[:rows, :length] for x in jax.device_get(self._program(self._sharded.params, *arrays))
         )
         return losses.astype(np.float64), is_best
 
-    def _score(self, params: Params, inputs: jax.Array, targets: jax.Array, documents: Any) -> Any:
-        config, compute = self._placed.model.config, self._placed.model.compute
+    def _score(
+        self, params: Params, inputs: jax.Array, targets: jax.Array, documents: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        config, compute = self._sharded.model.config, self._sharded.model.compute
         platform, (rows, length) = compute.layout.mesh.devices.flat[0].platform, inputs.shape
         kernel = choose_kernel(dataclasses.replace(config, attention="auto"), compute, platform, length)
         model = build_model(dataclasses.replace(config, attention=kernel), compute).bind(params)

@@ -1,10 +1,10 @@
-"""A saved model's weights on a mesh, laid out for the forward pass alone."""
+"""A stored model's weights on a mesh, laid out for the forward pass alone."""
 
 import dataclasses
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,26 +12,27 @@ import numpy as np
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import DTYPES, ComputeContext
+from yalm_jax.model.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
 from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
+from yalm_jax.paths import Address
 from yalm_jax.run.model_source import ModelSource, Weights, choose_tokenizer
 
 log = logging.getLogger(__name__)
 
 
 class ShardedModel:
-    """Each layer is an array of its own, so that a matmul reads it in place. `fill` brings the weights."""
+    """A model on a mesh, with an array for each layer so that a matmul reads it in place."""
 
     params: Params
     step: int
     kind: str
 
     def __init__(
-        self, saved: ModelSource, precision: Any, mesh: Mapping[str, int] | None, vocab_file: Any
+        self, source: ModelSource, precision: str, mesh: Mapping[str, int] | None, vocab_file: Address | None
     ) -> None:
         layout = Layout(_local_mesh(mesh or {}))
         if precision == "auto":  # most CPUs only emulate bf16
@@ -39,28 +40,24 @@ class ShardedModel:
         require(
             precision in DTYPES, f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}."
         )
-        config = dataclasses.replace(saved.config, attention="xla", scan=False, remat="none", dropout=0.0)
+        config = dataclasses.replace(source.config, attention="xla", scan=False, remat="none", dropout=0.0)
         require_divisible_model(layout, config)
-        self.saved, self.layout, self.model = (
-            saved,
-            layout,
-            build_model(config, ComputeContext(layout, precision)),
+        self.source, self.layout, self.tokenizer = source, layout, choose_tokenizer(source, vocab_file)
+        self.model = build_model(config, ComputeContext(layout, cast(Precision, precision)))
+        entries = sum(
+            math.prod(layout.sharding(spec.axes).shard_shape(layout.padded(spec.shape, spec.axes)))
+            for spec in jax.tree.leaves(model_specs(config))
         )
-        self.tokenizer = choose_tokenizer(saved, vocab_file)
-        needed = (
-            sum(
-                math.prod(layout.sharding(spec.axes).shard_shape(layout.padded(spec.shape, spec.axes)))
-                for spec in jax.tree.leaves(model_specs(config))
-            )
-            * np.dtype(self.model.compute.dtype).itemsize
-        )
+        needed = entries * np.dtype(self.model.compute.dtype).itemsize
+        or_narrower = ", or use --precision bf16" if precision == "fp32" else ""
         require(
             needed <= (room := device_memory(layout.mesh, host_share=1)),
             f"The weights take {needed / 2**30:.1f} GiB of a device that has {room / 2**30:.1f}. "
-            "Spread them, as with --mesh tensor=8" + ", or use --precision bf16." * (precision == "fp32"),
+            f"Spread them, as with --mesh tensor=8{or_narrower}.",
         )
 
     def fill(self, weights: Weights) -> None:
+        """Puts a step's weights on the devices, in place of any that were there."""
         self.params = {}  # there may be no room for two
         layout, dtype = self.layout, self.model.compute.dtype
 
@@ -75,23 +72,23 @@ class ShardedModel:
 
         self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
         self.step, self.kind = weights.step, weights.kind
-        log.info("Loaded step %d of %s (%s).", weights.step, self.saved.address, weights.kind)
+        log.info("Loaded step %d of %s (%s).", weights.step, self.source.address, weights.kind)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise UserError(f"{self.saved.address} has no tokenizer. Give one with --vocab-file.")
+            raise UserError(f"{self.source.address} has no tokenizer. Give one with --vocab-file.")
         return self.tokenizer
 
     def encode(self, text: str) -> list[int]:
-        """With the id that begins a document."""
+        """The id that begins a document, and then the text's ids."""
         tokenizer = self.require_tokenizer()
         return [tokenizer.bos, *tokenizer.encode([text])[0].tolist()]
 
     def batch_rows(self, rows: int) -> int:
-        """The nearest number above that divides over the mesh."""
+        """Rounds a number of rows up, so that they divide over the mesh."""
         return rows + -rows % self.layout.ways("batch")
 
 

@@ -28,8 +28,8 @@ def run_tasks(
         importlib.util.find_spec("lm_eval"), "--tasks needs the extra `harness`: pip install '.[harness]'."
     )
     require(include_path is None or include_path.is_dir(), f"--include-path {include_path} is not a folder.")
-    saved = ModelSource(path)
-    chosen, placed = saved.select(steps), ShardedModel(saved, precision, mesh, vocab_file)
+    source = ModelSource(path)
+    chosen, sharded = source.select(steps), ShardedModel(source, precision, mesh, vocab_file)
     import lm_eval
     from lm_eval.tasks import TaskManager
 
@@ -47,9 +47,9 @@ def run_tasks(
         raise UserError(
             f"The harness cannot load {', '.join(tasks)}: {type(error).__name__}: {error}"
         ) from None
-    adapter = HarnessModel(Model(placed), batch_size, seq_length)
-    for weights in saved.walk(chosen):
-        placed.fill(weights)
+    adapter = HarnessModel(Model(sharded), batch_size, seq_length)
+    for weights in source.walk(chosen):
+        sharded.fill(weights)
         outcome = lm_eval.simple_evaluate(
             adapter, tasks=tasks, task_manager=manager, limit=limit, log_samples=False
         )

@@ -47,7 +47,7 @@ class Weights:
             yield from self.read(name, ((first, min(first + at_once, layers)), *whole[1:]))
 
     def restore(self, target: Params) -> Params:
-        """Each process reads only its own shards."""
+        """Reads the weights into a tree's shapes and shardings. Each process reads only its own shards."""
 
         def one(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
             name = tensor_name(path)
@@ -57,7 +57,7 @@ class Weights:
 
 
 class ModelSource:
-    """A model folder counts as a run whose only step is 0."""
+    """The config, tokenizer and weights of a run folder, or of a model folder, whose only step is 0."""
 
     def __init__(self, address: Address) -> None:
         root = parse_address(address)
@@ -113,7 +113,7 @@ class ModelSource:
         return data.path or str(stdlib_corpus(data, self._folder.path).sources[0].store.folder)
 
     def weights(self, step: int | None) -> Weights:
-        """From the exact tier, where the step has one."""
+        """A step's weights, from its exact copy if it has one."""
         number = self.choose(step)
         if self._imported:
             return Weights(0, "exact", self._imported.read)
@@ -122,7 +122,7 @@ class ModelSource:
             return self._of_checkpoint(number, Checkpoint(directory))
 
     def walk(self, steps: Sequence[int]) -> Iterator[Weights]:
-        """Steps in rising order. Each is decoded from the one before, so the chain is read once."""
+        """Yields the weights of rising steps, decoding each from the one before."""
         if self._imported:
             yield self.weights(0)
             return
@@ -155,13 +155,13 @@ class ModelSource:
             raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
 
 
-def choose_tokenizer(saved: ModelSource, vocab_file: Any) -> Tokenizer | None:
+def choose_tokenizer(source: ModelSource, vocab_file: Address | None) -> Tokenizer | None:
     if vocab_file is None:
-        return saved.tokenizer
+        return source.tokenizer
     tokenizer = open_tokenizer(str(vocab_file))
-    require_fits(tokenizer, saved.config.vocab_size, str(vocab_file))
+    require_fits(tokenizer, source.config.vocab_size, str(vocab_file))
     require(
-        saved.tokenizer is None or saved.tokenizer.content == tokenizer.content,
-        f"{vocab_file} is not the tokenizer that {saved.address} has. Leave --vocab-file out.",
+        source.tokenizer is None or source.tokenizer.content == tokenizer.content,
+        f"{vocab_file} is not the tokenizer that {source.address} has. Leave --vocab-file out.",
     )
     return tokenizer

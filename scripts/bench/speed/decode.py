@@ -82,12 +82,12 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         model_folder.finish(folder, model_folder.describe(config, slots))
-        placed = ShardedModel(ModelSource(folder), arguments.precision, None, None)
+        sharded = ShardedModel(ModelSource(folder), arguments.precision, None, None)
     noise = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(np.float32)
-    placed.fill(Weights(0, "exact", lambda _, box: np.resize(noise, boxes.shape(box))))
-    decoder, speed, size = Decoder(placed), reading_speed(), np.dtype(placed.model.compute.dtype).itemsize
+    sharded.fill(Weights(0, "exact", lambda _, box: np.resize(noise, boxes.shape(box))))
+    decoder, speed, size = Decoder(sharded), reading_speed(), np.dtype(sharded.model.compute.dtype).itemsize
     decoder.end = -1
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(placed.params))
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(sharded.params))
     print(
         f"{jax.devices()[0].device_kind}: {weights / 1e9:.2f} GB of weights, read at {speed / 1e9:.1f} GB/s\n"
     )

@@ -12,22 +12,24 @@ from yalm_jax.data.prepare.documents import Document
 from yalm_jax.data.store import id_type, require_in_vocabulary
 from yalm_jax.data.tokenizer import Tokenizer
 
-BLOCK_CHARS, BLOCK_PIECES = 1 << 21, 1 << 15
-PIECE_CHARS, SEARCH_CHARS, CONTEXT_CHARS, MAX_TRIES = 1 << 15, 1 << 12, 128, 32
+BLOCK_CHARS, BLOCK_FRAGMENTS = 1 << 21, 1 << 15
+FRAGMENT_CHARS, SEARCH_CHARS, CONTEXT_CHARS, MAX_TRIES = 1 << 15, 1 << 12, 128, 32
 """A tokenizer takes some 45 bytes for each character of a text, and one core."""
 _WORD_END = re.compile(r"(?<=\w)(?= \w)")
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
+    """A document, or a stretch of one that is too long to encode at once."""
+
     text: str
     begins: bool
     ends: bool
     context_chars: int = 0
     context_tokens: int = 0
-    """The text starts with the end of the piece before, so that the tokenizer sees no beginning here."""
+    """The text starts with the end of the fragment before, so that the tokenizer sees no beginning here."""
 
 
-class Tokens(NamedTuple):
+class EncodedBlock(NamedTuple):
     ids: np.ndarray
     whole: np.ndarray
     """The start, the stop and the text's CRC-32 of each document that lies wholly in the block."""
@@ -36,55 +38,53 @@ class Tokens(NamedTuple):
     bytes: int
 
 
-def blocks(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[Piece]]:
+def blocks(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[Fragment]]:
     block, chars = [], 0
     for document in documents:
-        is_short = isinstance(document, str) and len(document) <= PIECE_CHARS
-        for piece in [Piece(document, True, True)] if is_short else _pieces(document, tokenizer):  # type: ignore[arg-type]
-            block.append(piece)
-            chars += len(piece.text)
-            # A block rather ends with a document, which can then be held out.
-            if chars >= BLOCK_CHARS * (1 if piece.ends else 2) or len(block) >= BLOCK_PIECES:
+        is_short = isinstance(document, str) and len(document) <= FRAGMENT_CHARS
+        for fragment in [Fragment(document, True, True)] if is_short else _fragments(document, tokenizer):  # type: ignore[arg-type]
+            block.append(fragment)
+            chars += len(fragment.text)
+            # Only a document that lies in one block can be held out, so prefer to end with one.
+            if chars >= BLOCK_CHARS * (1 if fragment.ends else 2) or len(block) >= BLOCK_FRAGMENTS:
                 yield block
                 block, chars = [], 0
     if block:
         yield block
 
 
-def encode(block: list[Piece], tokenizer: Tokenizer) -> Tokens:
-    """Each document lies between a begin id and an end id, unless one id is both."""
-    begin, end = (
-        np.array(ids, np.int32)
-        for ids in ([tokenizer.bos] * (tokenizer.bos != tokenizer.eos), [tokenizer.eos])
-    )
+def encode(block: list[Fragment], tokenizer: Tokenizer) -> EncodedBlock:
+    """Tokenizes a block. A document lies between a begin id and an end id, unless one id is both."""
+    begin = np.array([] if tokenizer.bos == tokenizer.eos else [tokenizer.bos], np.int32)
+    end = np.array([tokenizer.eos], np.int32)
     arrays, whole, count, size, start, checksum = [], [], 0, 0, None, 0
-    for piece, ids in zip(block, tokenizer.encode([piece.text for piece in block]), strict=True):
-        if piece.begins:
+    for fragment, ids in zip(block, tokenizer.encode([fragment.text for fragment in block]), strict=True):
+        if fragment.begins:
             arrays.append(begin)
             start, checksum, count = count, 0, count + len(begin)
-        content = piece.text[piece.context_chars :].encode()
-        arrays.append(ids := ids[piece.context_tokens :])
+        content = fragment.text[fragment.context_chars :].encode()
+        arrays.append(ids := ids[fragment.context_tokens :])
         count, size, checksum = count + len(ids), size + len(content), zlib.crc32(content, checksum)
-        if piece.ends:
+        if fragment.ends:
             arrays.append(end)
             count += 1
             if start is not None:
                 whole.append((start, count, checksum))
     require_in_vocabulary(joined := np.concatenate(arrays), tokenizer.vocab_size, "The tokenizer's output")
-    spans, documents = np.array(whole, np.int64).reshape(-1, 3), sum(piece.begins for piece in block)
-    return Tokens(joined.astype(id_type(tokenizer.vocab_size)), spans, documents, size)
+    spans, documents = np.array(whole, np.int64).reshape(-1, 3), sum(fragment.begins for fragment in block)
+    return EncodedBlock(joined.astype(id_type(tokenizer.vocab_size)), spans, documents, size)
 
 
-def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
+def _fragments(document: Document, tokenizer: Tokenizer) -> Iterator[Fragment]:
     held, begins, context = "", True, (0, 0)
     for chunk in [document] if isinstance(document, str) else document:
         held, start = held + chunk, 0
-        while len(held) - start > PIECE_CHARS + SEARCH_CHARS:
-            cut, next_context = _find_cut(held, start + PIECE_CHARS, tokenizer)
-            yield Piece(held[start:cut], begins, False, *context)
+        while len(held) - start > FRAGMENT_CHARS + SEARCH_CHARS:
+            cut, next_context = _find_cut(held, start + FRAGMENT_CHARS, tokenizer)
+            yield Fragment(held[start:cut], begins, False, *context)
             start, begins, context = cut - next_context[0], False, next_context
         held = held[start:]
-    yield Piece(held, begins, True, *context)
+    yield Fragment(held, begins, True, *context)
 
 
 def _find_cut(text: str, near: int, tokenizer: Tokenizer) -> tuple[int, tuple[int, int]]:

@@ -28,6 +28,8 @@ _BLANK_LINES = re.compile(r"\A\s*\n")
 
 @dataclasses.dataclass
 class Reader:
+    """Reads files as documents, and counts the bytes read and the records skipped."""
+
     field: str = "text"
     encoding: str | None = None
     skip_bad: bool | None = None
@@ -44,11 +46,11 @@ class Reader:
 
     @property
     def bytes_read(self) -> int:
-        """As they lie on the disk."""
+        """The bytes read so far, before decompression."""
         return self._earlier_bytes + (self._raw.tell() if self._raw and not self._raw.closed else 0)
 
     def documents(self, files: Iterable[Path]) -> Iterator[Document]:
-        """A text file is one document, as is each record or row of the others. Blank ones are left out."""
+        """Yields each text file, record or row as a document, unless it is blank."""
         for file in files:
             with file.open("rb", 1 << 16) as raw:
                 self._raw = raw  # type: ignore[assignment]
@@ -72,7 +74,7 @@ class Reader:
             yield from self._records(raw)
 
     def _is_json(self, raw: Any) -> bool:
-        """For a name that does not say, such as part-00000.gz."""
+        """Whether a file begins as JSON records do. It decides for names such as part-00000.gz."""
         with decoded(raw, self.encoding) as stream:
             return bool(_RECORD_START.match(stream.read(CHUNK_CHARS)))
 
@@ -139,7 +141,7 @@ class Reader:
             raise UserError(f"Cannot read {raw.name} as Parquet: {error} Check that it is whole.") from None
 
     def _chunks(self, raw: Any) -> Iterator[str]:
-        """Editors differ in how a file begins and ends, so blank lines there give way to one line feed."""
+        """Yields a text file in chunks. Editors differ at its ends, so it is trimmed to one line feed."""
         line, blank, has_begun = 1, "", False
         with decoded(raw, self.encoding) as stream:
             while chunk := stream.read(CHUNK_CHARS):
@@ -171,7 +173,8 @@ class Reader:
         if not isinstance(text, str):
             raise UserError(f"{place}: the field {self.field!r} is not a string. Mend or remove it.")
         try:
-            text.isascii() or text.encode()
+            if not text.isascii():
+                text.encode()
         except UnicodeEncodeError:
             raise UserError(f"{place} has half of a surrogate pair. Mend it.") from None
         return text

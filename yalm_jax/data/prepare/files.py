@@ -72,7 +72,7 @@ def require_encoding(encoding: str | None) -> None:
 
 @contextlib.contextmanager
 def decoded(raw: io.BufferedReader, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """Its text, with every kind of line ending as a line feed. The content tells the compression."""
+    """Opens a file as text, with line feeds for all line endings. Its content tells the compression."""
     try:
         chosen = _choose_encoding(_decompressed(raw), encoding)
         text = io.TextIOWrapper(_decompressed(raw), chosen, "yalm-mark")
@@ -91,11 +91,12 @@ def _decompressed(raw: io.BufferedReader) -> io.BufferedReader:
 
 
 def _choose_encoding(binary: io.BufferedReader, given: str | None) -> str:
-    """Nearly any bytes decode as cp1251, so a corpus's UTF-8 files would be misread without a word."""
+    """The byte-order mark's encoding, or else the given one, unless the text is plainly UTF-8."""
     sample = binary.read(BUFFER_BYTES)
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if sample.startswith(mark)), None)
     if marked or not given:
         return marked or "UTF-8"
+    # Nearly any bytes decode as cp1251, so a corpus's UTF-8 files would be misread without a word.
     while sample and sample.isascii():
         sample = binary.read(BUFFER_BYTES)
     text = codecs.utf_8_decode(sample + binary.read(BUFFER_BYTES), "yalm-mark", False)[0]
@@ -104,7 +105,7 @@ def _choose_encoding(binary: io.BufferedReader, given: str | None) -> str:
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """Folders that exist are names, even with brackets. A matched folder stands for what is inside it."""
+    """Expands a pattern. Folders that exist are literal, and matches inside a match are dropped."""
     root = next(folder for folder in pattern.parents if folder.is_dir())
     found = set(map(Path, glob.glob(str(glob.escape(str(root)) / pattern.relative_to(root)), recursive=True)))
     return sorted(match for match in found if found.isdisjoint(match.parents))
@@ -125,7 +126,7 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, but not in circles."""
+    """Yields the files below a folder that are not hidden. It follows links, but not in circles."""
     if folder.resolve() not in above:
         for child in folder.iterdir():
             if not child.name.startswith("."):
@@ -133,7 +134,7 @@ def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 class _Zstandard(io.RawIOBase):
-    """The library's own reader takes a file that is cut short for a whole one."""
+    """Decompresses zstd, and notices a file that is cut short, which the library's reader does not."""
 
     def __init__(self, raw: IO[bytes]) -> None:
         self._raw, self._ready = raw, memoryview(b"")

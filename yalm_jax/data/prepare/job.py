@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yalm_jax.data.prepare.blocks import Piece, Tokens, blocks, encode
+from yalm_jax.data.prepare.blocks import EncodedBlock, Fragment, blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.store_writer import write_store
 from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
@@ -48,7 +48,7 @@ class Shard(NamedTuple):
     of: int = 1
 
 
-class Group(NamedTuple):
+class FileGroup(NamedTuple):
     """Files that are read in turn, and where they lie among the bytes of all."""
 
     files: list[Path]
@@ -65,7 +65,10 @@ def prepare(
     shard: Shard = Shard(),  # noqa: B008
     on_progress: Progress = lambda *_: None,
 ) -> bool:
-    """`tokenizer` may be the size of one to train. It is False if the store is left for another shard."""
+    """Makes a token store at `out`. Returns False if that is left to another shard.
+
+    `tokenizer` may be a number, which is the size of a vocabulary to train.
+    """
     require(0 < validation <= 0.5, f"--validation must be above 0 and at most 0.5, not {validation}.")
     require(
         shard.of == 1 or storage.is_local(out),
@@ -97,7 +100,7 @@ class _Job:
         self._name, self._size = _name(files, reader, vocabulary), groups[-1].start + groups[-1].size
 
     def tokenize(self, shard: Shard) -> bool:
-        """Whether all shards are now done."""
+        """Writes this shard's missing parts. Returns whether all shards are now done."""
         first, last = (self._size * number / shard.of for number in (shard.number, shard.number + 1))
         own = [(folder, g) for folder, g in self._groups if g.start < last and first < g.start + g.size]
         total, done, tokens = sum(group.size for _, group in own), 0, 0
@@ -144,10 +147,10 @@ class _Job:
         return True
 
     def _missing(
-        self, folder: Path, group: Group, reader: Reader, shard: Shard
-    ) -> Iterator[tuple[Path, list[Piece]]]:
+        self, folder: Path, group: FileGroup, reader: Reader, shard: Shard
+    ) -> Iterator[tuple[Path, list[Fragment]]]:
         def is_due(number: int) -> bool:
-            # A group's blocks are spread evenly over its bytes, so shards that share it get their due of it.
+            # A group's blocks are spread evenly over its bytes, so shards that share it get equal work.
             place = group.start + (group.size * (number * GOLDEN_RATIO % 2**32) >> 32)
             return place * shard.of // self._size == shard.number and not (folder / f"{number}.npz").exists()
 
@@ -161,19 +164,19 @@ class _Job:
         summary = {"blocks": count, "skipped": reader.skipped, "first_skipped": reader.first_skipped}
         storage.write(f"{folder}/summary.json", json.dumps(summary).encode())
 
-    def _write_part(self, file: Path, block: list[Piece]) -> int:
+    def _write_part(self, file: Path, block: list[Fragment]) -> int:
         tokens, content = encode(block, self._tokenizer), io.BytesIO()
         np.savez(content, **tokens._asdict())
         storage.write(str(file), content.getvalue())
         return len(tokens.ids)
 
-    def _parts(self, counts: list[int]) -> Iterator[Tokens]:
+    def _parts(self, counts: list[int]) -> Iterator[EncodedBlock]:
         done, tokens = 0, 0
         for (folder, _), count in zip(self._groups, counts, strict=True):
             for file in (folder / f"{number}.npz" for number in range(count)):
                 try:
                     with np.load(file) as stored:
-                        part = Tokens(
+                        part = EncodedBlock(
                             stored["ids"], stored["whole"], int(stored["documents"]), int(stored["bytes"])
                         )
                 except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
@@ -186,12 +189,12 @@ class _Job:
                 self._on_progress("Joining", done / sum(counts), tokens)
 
 
-def _groups(files: Sequence[Path]) -> Iterator[Group]:
-    group = Group([], 0, 0)
+def _groups(files: Sequence[Path]) -> Iterator[FileGroup]:
+    group = FileGroup([], 0, 0)
     for file in files:
         if group.size >= GROUP_BYTES:
             yield group
-            group = Group([], group.start + group.size, 0)
+            group = FileGroup([], group.start + group.size, 0)
         group.files.append(file)
         group = group._replace(size=group.size + max(1, file.stat().st_size))
     yield group
@@ -210,7 +213,7 @@ def _summary(folder: Path) -> dict[str, Any]:
 
 
 def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> Tokenizer:
-    """The first shard to come trains it for all."""
+    """Trains a vocabulary, or reads the one that an earlier shard or attempt trained."""
     file = work / f"{_name(files, reader, size)}.model"
     with _locked(work / "vocabulary.lock", wait=True):
         if not file.exists():
@@ -221,7 +224,7 @@ def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> To
 
 @contextlib.contextmanager
 def _locked(path: Path, wait: bool = False) -> Iterator[bool]:
-    """Whether it was free. On a file system without locks it always is."""
+    """Takes an flock. Yields False if another process holds it, and True where there are no locks."""
     with path.open("a") as file:
         is_free = True
         try:

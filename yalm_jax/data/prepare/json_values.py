@@ -26,7 +26,7 @@ class Value(NamedTuple):
 
 
 def json_values(stream: IO[str], name: str) -> Iterator[Value]:
-    """A bad line is a value with a `problem`. A bad array is an error, as nothing says where it goes on."""
+    """Yields each value. A bad line has a `problem`; a bad array is an error, as it cannot be skipped."""
     head = stream.read(CHUNK_CHARS)
     if _SPREAD.match(head):
         yield from _spread_values(head, stream, name)

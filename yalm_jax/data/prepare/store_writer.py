@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from yalm_jax import zarr
-from yalm_jax.data.prepare.blocks import Tokens, blocks, encode
+from yalm_jax.data.prepare.blocks import EncodedBlock, blocks, encode
 from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
@@ -21,7 +21,7 @@ CHUNK_TOKENS = 1 << 13
 
 
 def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Address, validation: float) -> TokenStore:
-    """For text that is little enough to need no resuming."""
+    """Makes a token store from a little text, in one pass that cannot be resumed."""
     with building(str(out), DESCRIPTION) as folder:
         write_store(
             folder, (encode(block, tokenizer) for block in blocks(texts, tokenizer)), tokenizer, validation
@@ -29,7 +29,7 @@ def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Address, valida
     return TokenStore(out)
 
 
-def write_store(folder: Path, parts: Iterable[Tokens], tokenizer: Tokenizer, share: float) -> None:
+def write_store(folder: Path, parts: Iterable[EncodedBlock], tokenizer: Tokenizer, share: float) -> None:
     train, held_out = writers = [SplitWriter(folder / name, tokenizer.vocab_size) for name in SPLITS]
     for part in parts:
         done, held = 0, 0

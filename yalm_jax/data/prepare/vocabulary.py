@@ -35,7 +35,7 @@ def sample_text(files: Sequence[Path], reader: Reader) -> Iterator[str]:
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
-    """BPE that keeps whitespace and falls back to bytes. Too little text gives fewer pieces."""
+    """Trains a BPE that keeps whitespace and falls back to bytes. Little text gives fewer pieces."""
     require(
         vocab_size in VOCAB_RANGE, f"The vocabulary size must be from 300 to 1,000,000, not {vocab_size}."
     )
