@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 
 from tests.helpers import fingerprint
 from yalm_jax.config.parse import dump_config, load_config
+from yalm_jax.config.schema import DataConfig
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
 from yalm_jax.run.ledger import Ledger
@@ -40,7 +42,8 @@ def run(tmp_path):
         folder / "events.jsonl", [{"event": "rollback", "step": 7399, "to_step": 7000, "cause": HOSTILE}]
     )
     (folder / "rollbacks.json").write_bytes(Ledger(rollbacks=1).dump())
-    (folder / "config.yaml").write_text(dump_config(load_config("tiny", [f"data.path={HOSTILE}"])))
+    config = dataclasses.replace(load_config("tiny"), data=DataConfig(path=HOSTILE))
+    (folder / "config.yaml").write_text(dump_config(config))
     return folder
 
 

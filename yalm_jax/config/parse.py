@@ -19,6 +19,7 @@ import yaml
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
+from yalm_jax.paths import require_known
 
 LAST_LAUNCH = "last-launch.yaml"
 """The trainer's own copy of the config, which marks a folder as a run."""
@@ -49,7 +50,12 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             values = _merge(values, _read_extended(_find(override, Path())))
         else:
             _apply(override, values)
-    return _convert(values, Config, "")
+    config = _convert(values, Config, "")
+    # Here and not in the schema, because a stored config must open wherever its paths have gone.
+    paths = [("run_dir", config.run_dir), ("data.path", config.data.path), ("init.path", config.init.path)]
+    for key, path in paths + [("A source's path", source.path) for source in config.data.sources]:
+        require_known(key, path or "")
+    return config
 
 
 def parse_config(content: bytes, source: str) -> Config:

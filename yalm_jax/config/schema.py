@@ -15,7 +15,6 @@ from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import Precision
 from yalm_jax.parallel.layout import ShardingRules
 from yalm_jax.parallel.mesh import MeshConfig
-from yalm_jax.paths import require_known
 
 FORMAT_VERSION = 1
 MAX_CPU_DEVICES = MAX_SOURCES = 1024
@@ -30,7 +29,6 @@ class SourceConfig:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        require_known("A source's path", self.path)
         require(self.weight > 0, f"The weight of {self.path} must be positive, not {self.weight}.")
 
     @property
@@ -243,12 +241,6 @@ class Config:
         )
         require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
         require(self.steps <= MAX_STEPS, f"steps must be at most {MAX_STEPS}, not {self.steps}.")
-        for key, path in (
-            ("run_dir", self.run_dir),
-            ("data.path", self.data.path),
-            ("init.path", self.init.path),
-        ):
-            require_known(key, path or "")
         self.stages()
 
     @property
