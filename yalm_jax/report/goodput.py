@@ -24,7 +24,7 @@ def account(events: Iterable[Row]) -> dict[str, float]:
     surviving: list[tuple[int, float]] = []  # the seconds of steps, by the step at which they ended
     last_time, gap = None, "kills"
     for event in events:
-        name = event.get("event")
+        name, was_stopped = event.get("event"), gap == "stopped"
         with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):  # it has no timing
             spent = {part: float(event["seconds"].get(part, 0)) for part in PARTS}
             time = datetime.datetime.fromisoformat(event["time"]).timestamp()
@@ -35,9 +35,10 @@ def account(events: Iterable[Row]) -> dict[str, float]:
                 seconds[part] += value
             last_time, gap = time, "stopped" if name in _ENDINGS else "kills"
         back_to = event["step"] if name in _LAUNCHES else event.get("to_step")
-        while isinstance(back_to, int) and surviving and surviving[-1][0] > back_to:
-            is_rollback = name == "rollback" or gap == "stopped"
-            seconds["rollbacks" if is_rollback else "kills"] += surviving.pop()[1]
+        if isinstance(back_to, int):
+            cause = "rollbacks" if name == "rollback" or was_stopped else "kills"
+            seconds[cause] += sum(spent for step, spent in surviving if step > back_to)
+            surviving = [(step, spent) for step, spent in surviving if step <= back_to]
     return seconds | {"steps": sum(spent for _, spent in surviving)}
 
 
