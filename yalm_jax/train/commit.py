@@ -73,7 +73,9 @@ class Committer:
             storage.write(f"{staged_step}/{COMMIT_MARKER}", b"")
         if not self._renames:
             return
-        # A rename that reported a failure may still have made the step.
+        # A rename that reported a failure may still have made the step, and this very item.
+        if step.has(item):
+            remove_item(step, item)
         if is_new_step and not step.files:
             renamed = storage.rename(staged_step, step.directory)
         elif renamed := storage.rename(pending.directory, f"{step.directory}/{item}"):

@@ -171,10 +171,11 @@ def for_each(operation: Callable[[T], object], arguments: Iterable[T]) -> None:
 
 def tensorstore_spec(directory: str) -> dict[str, Any]:
     """The `kvstore` and `context` with which TensorStore reaches a directory."""
-    if _backend(directory) is _DISK:
+    if is_local(directory):
         kvstore = {"driver": "file", "path": f"{os.path.realpath(directory)}/"}
         # Lustre and some NFS mounts refuse locks, and no file has two writers.
         return {"kvstore": kvstore, "context": {"file_io_locking": {"mode": "none"}}}
+    _backend(directory)  # it refuses a bad address
     scheme, _, path = directory.partition("://")
     bucket, _, key = path.partition("/")
     driver = {"gs": "gcs", "s3": "s3"}[scheme]
@@ -283,11 +284,18 @@ class _Disk:
 
     def link(self, source: str, target: str) -> None:
         self._make_directory(os.path.dirname(target))
-        os.link(source, target)
+        try:
+            os.link(source, target)
+        except FileExistsError:  # an earlier try may have worked, although it reported a failure
+            if not os.path.samefile(source, target):
+                raise
 
     def rename(self, source: str, target: str) -> None:
         self._make_directory(os.path.dirname(target))
-        os.rename(source, target)
+        try:
+            os.rename(source, target)
+        except FileNotFoundError:  # likewise
+            os.stat(target)
         self.sync(os.path.dirname(target))
 
     def sync(self, directory: str) -> None:

@@ -1,0 +1,369 @@
+"""Makes each storage operation of the real trainer fail in turn, and kills it between each two changes.
+
+After every fault the invariants of docs/stability.md must hold, and the same command, run again, must
+lead to the bits of an undisturbed run. Threads run inline, so that the k-th operation is always the same.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import free_ports
+from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
+from yalm_jax.cli.advice import advice_for
+from yalm_jax.config.parse import dump_config, load_config, parse_config
+from yalm_jax.data.prepare.store_writer import store_texts
+from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.excp.chain import Verifier
+from yalm_jax.excp.format import list_directories, list_steps, remove_item, storage
+from yalm_jax.excp.tools import thin_series
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.rewind import roll_back_by_hand
+from yalm_jax.train import setup
+from yalm_jax.train.commit import Committer
+from yalm_jax.train.launch import open_run
+from yalm_jax.train.loop import Trainer
+from yalm_jax.train.step.programs import TrainingPrograms
+
+TOKENS_A_STEP, NEWEST, PATIENCE = 8, 28, 2
+SETTINGS = (
+    "model={layers: 1, hidden: 4, embed: 4, heads: 1, ffn: 2}",
+    *("precision=fp32", "curriculum=[]", "batch_size=1", "seq_len=8", "micro_batch=1", "mesh.fsdp=1"),
+    *("steps=1000", "optimizer.lr=1e-3", "eval={every: 1000, tokens: 8}", "thermometers.enabled=false"),
+    *(
+        "checkpoint={every: 4, keyframe_every: 3, probe_tokens: 0}",
+        f"guard.patience={PATIENCE}",
+        "watchdog.seconds=0",
+    ),
+)
+ITEM = re.compile(r".*/([0-9]+)/(default|exact)(?=/manifest$)")
+
+
+class World:
+    """A medium with a run on it, and a record of what the trainer has done there."""
+
+    def __init__(self, medium, tokens, patch):
+        self.medium, self.faulty, self._tokens = medium, Faulty(medium), tokens
+        self.run, self.fork = f"{medium.root}/run", f"{medium.root}/fork"
+        self.committed, self.last_sound_step = set(), 0
+        self.poisoned_position = self.trainer = None
+
+        def backend(address, real=storage._backend):
+            is_ours = storage.is_local(address) == storage.is_local(medium.root)
+            return self.faulty if is_ours else real(address)
+
+        def commit(committer, step, item, *arguments, real=Committer.commit, **options):
+            real(committer, step, item, *arguments, **options)
+            manifest = medium.backend.read(f"{committer.checkpoints}/{step}/{item}/manifest", slice(None))
+            self.committed = self.committed | {(step, item, manifest)}
+
+        def launch(trainer, position, *arguments, real=Trainer._launch):
+            if position == self.poisoned_position:
+                arrays = trainer.state.arrays
+                arrays["params"] = jax.tree.map(lambda leaf: leaf * math.nan, arrays["params"])
+            row = real(trainer, position, *arguments)
+            if not row["skipped"]:
+                self.last_sound_step = max(self.last_sound_step, row["step"])
+            return row
+
+        patch.setattr(storage, "_backend", backend)
+        patch.setattr(Committer, "commit", commit)
+        patch.setattr(Trainer, "_launch", launch)
+
+    def train(self, stop_at, run=None):
+        with open_run(configure(run or self.run, self._tokens, stop_at)) as self.trainer:
+            is_seed = self.trainer.state.kind == "seed"
+            assert not (is_seed and self.committed), "it began again from the seed"
+            self.trainer.train()
+            assert is_seed or self.trainer.state.kind != "seed", "it went back to the seed"
+
+    def save(self):
+        return self.medium.snapshot(), self.committed, self.last_sound_step
+
+    def load(self, saved):
+        files, self.committed, self.last_sound_step = saved
+        self.medium.load(files)
+        self.faulty.arm()
+
+    def items(self):
+        """The directory of each item, wherever it now lies, by its step, name and manifest."""
+        found = {}
+        for path, content in self.medium.snapshot().items():
+            if match := ITEM.match(path):
+                found.setdefault((int(match[1]), match[2], bytes(content)), []).append(match[0])
+        return found
+
+    def damage(self, step):
+        files = self.medium.snapshot()
+        for path in filter(re.compile(rf"/{step}/(default|exact)/state").search, files):
+            files[path] = files[path][:-1]
+        self.medium.load(files)
+        self.committed = {key for key in self.committed if key[0] != step}
+
+
+@functools.cache
+def configure(run, tokens, stop_at):
+    return load_config("tiny", [*SETTINGS, f"run_dir={run}", f"data.path={tokens}", f"stop_at={stop_at}"])
+
+
+@dataclasses.dataclass
+class Scenario:
+    """`action` is struck by faults. It begins with a run that has saved every 4th step up to NEWEST."""
+
+    action: Callable
+    saved_afterwards: str
+    """Each step of the run that goes on, with a star if it has its exact tier."""
+    prepare: Callable = lambda _: None
+    goes_on_in: str = "run"
+    may_delete: frozenset = frozenset()
+    """Steps. Besides them, an exact tier may go once a later one has proved healthy."""
+
+
+def begin_empty(world):
+    world.load(({}, set(), 0))
+
+
+def poison_the_next_step(world):
+    world.poisoned_position = NEWEST * TOKENS_A_STEP
+
+
+SCENARIOS = {
+    "first_save": Scenario(lambda world: world.train(4), "4*", begin_empty),
+    "resume_and_save": Scenario(lambda world: world.train(32), "4 8 12 16 20 24 28* 32*"),
+    "resume_past_damage": Scenario(
+        lambda world: world.train(25),
+        "4 8 12 16 20 24* 25*",
+        lambda world: world.damage(NEWEST),
+    ),
+    "rollback": Scenario(lambda world: world.train(32), "4 8 12 16 20 24 28* 32*", poison_the_next_step),
+    "rollback_by_hand": Scenario(
+        lambda world: roll_back_by_hand(world.run, 24, [(25, 26)], 0.5, None), "4 8 12 16 20 24*"
+    ),
+    "fork": Scenario(
+        lambda world: roll_back_by_hand(world.run, 24, [], None, world.fork), "24*", goes_on_in="fork"
+    ),
+    "thin": Scenario(
+        lambda world: thin_series(f"{world.run}/checkpoints", 1, None, exact_item="exact"),
+        "24* 28*",
+        may_delete=frozenset(range(24)),
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=["disk", "bucket"])
+def prepared(request, tmp_path_factory):
+    folder, programs = tmp_path_factory.mktemp("faults"), []
+    store_texts([f"{n} and {n} make {2 * n}." for n in range(400)], ByteTokenizer(), folder / "tokens", 0.1)
+
+    def same_programs(*arguments, **options):
+        programs[:] = programs or [TrainingPrograms(*arguments, **options)]
+        return programs[0]
+
+    def dump_once(texts, config):
+        return texts.get(key := repr(config)) or texts.setdefault(key, dump_config(config))
+
+    def inline(_, work, *arguments):
+        future = Future()
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(setup, "TrainingPrograms", same_programs)
+        patch.setattr("yalm_jax.run.folder.parse_config", functools.cache(parse_config))
+        patch.setattr("yalm_jax.run.folder.dump_config", functools.partial(dump_once, {}))
+        patch.setattr(ThreadPoolExecutor, "submit", inline)
+        patch.setattr(storage, "RETRY_SECONDS", 0)  # so that every fault is one that outlasts the retries
+        patch.setattr("os.fsync", lambda _: None)
+        # Code that went round the storage layer would reach nothing.
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+        medium = Disk(folder / "disk") if request.param == "disk" else Bucket()
+        world = World(medium, folder / "tokens", patch)
+        world.train(NEWEST)
+        yield world, world.save()
+
+
+@pytest.fixture
+def world(prepared):
+    world, saved = prepared
+    world.load(saved)
+    world.poisoned_position = None
+    return world
+
+
+def check_invariants(world, scenario):
+    items, verifier = world.items(), Verifier()
+    exact = {step for step, item, _ in items if item == "exact"}
+    healthy_until = world.last_sound_step - PATIENCE
+    for key in world.committed:
+        step, item, _ = key
+        if not any(verifier.problem(directory) is None for directory in items.get(key, ())):
+            is_replaced = item == "exact" and any(step < later <= healthy_until for later in exact)
+            assert is_replaced or step in scenario.may_delete, f"{step}/{item} was lost"
+
+
+def go_on(world, scenario):
+    """Repeats the action and trains a step further. Returns the bits of the state, and the metrics."""
+    run = getattr(world, scenario.goes_on_in)
+    if not (scenario.goes_on_in == "fork" and storage.is_file(f"{run}/config.yaml")):
+        scenario.action(world)
+    world.train(last_step(scenario) + 1, run)
+    check_invariants(world, scenario)
+    rows = map(json.loads, storage.read(f"{run}/metrics.jsonl").splitlines())
+    return (
+        [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(world.trainer.state.to_tree())],
+        [row | {"tokens_per_second": None} for row in rows],
+    )
+
+
+def last_step(scenario):
+    return int(scenario.saved_afterwards.split()[-1].rstrip("*"))
+
+
+def outline(world):
+    """What a later command can depend on: the files, without their random names, and the ledgers."""
+    files = {path: content for path, content in world.medium.snapshot().items() if "tensorboard" not in path}
+    return frozenset(
+        (
+            re.sub("[0-9a-f]{8,}", "", path),
+            bytes(content) if path.endswith("rollbacks.json") else None,
+            content.count(b"\n") if path.endswith("metrics.jsonl") else None,
+        )
+        for path, content in files.items()
+    )
+
+
+def outcomes(world, scenario):
+    """Yields each fault's description, with the world as that fault has left it."""
+    start, deaths = world.save(), []
+    world.faulty.arm(before_change=lambda: deaths.append((len(world.faulty.operations) - 1, world.save())))
+    scenario.action(world)
+    operations = world.faulty.operations
+    for k, saved in deaths:
+        world.load(saved)
+        yield f"death at {k}, {operations[k]}"
+
+    def strike(*fault):
+        """Returns the number of operations that the action came to."""
+        world.load(start)
+        world.faulty.arm(*fault)
+        try:
+            scenario.action(world)
+        except (OSError, ValueError) as error:
+            assert "Simulated" in advice_for(error)  # noqa: PT017
+        made = world.faulty.operations
+        world.faulty.arm()
+        assert made[fault[0][0]][0] == operations[fault[0][0]][0]
+        return len(made)
+
+    for k, operation in enumerate(operations):
+        went_on = strike([k]) > k + 1
+        yield f"a failure at {k}, {operation}"
+        if went_on:  # the second strikes the code that deals with the first
+            strike([k, k + 1])
+            yield f"two failures from {k}, {operation}"
+        if operation[0] in CHANGES:
+            strike([k], True)
+            yield f"a lost answer at {k}, {operation}"
+
+
+def survive(world, scenario):
+    scenario.prepare(world)
+    start = world.save()
+    scenario.action(world)
+    steps = RunFolder(getattr(world, scenario.goes_on_in)).steps()
+    assert " ".join(f"{n}{'*' * step.has('exact')}" for n, step in steps.items()) == scenario.saved_afterwards
+    world.load(start)
+    expected = go_on(world, scenario)
+    world.load(start)
+    checked, seen, count = set(), set(), 0
+    for fault in outcomes(world, scenario):
+        count += 1
+        try:
+            files, promised = outline(world), frozenset(key[:2] for key in world.committed)
+            if (key := (files, promised, world.last_sound_step)) not in checked:
+                checked.add(key)
+                check_invariants(world, scenario)
+            if files not in seen:
+                seen.add(files)
+                state, rows = go_on(world, scenario)
+                assert state == expected[0], "the state differs from the undisturbed run's"
+                assert rows == expected[1], "the metrics differ from the undisturbed run's"
+        except Exception as error:
+            error.add_note(f"After {fault}.")
+            raise
+    print(f"{count} faults, {len(seen)} different outcomes")
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_no_fault_costs_a_checkpoint_or_a_bit(world, name):
+    survive(world, SCENARIOS[name])
+
+
+def test_with_retries_a_lost_answer_goes_unnoticed(world, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_SECONDS", 30)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    start = world.save()
+    world.train(32)
+    expected = outline(world)
+    for k in [k for k, (operation, _) in enumerate(world.faulty.operations) if operation in CHANGES]:
+        world.load(start)
+        world.faulty.arm([k], takes_effect=True)
+        world.train(32)
+        assert outline(world) == expected, world.faulty.operations[k]
+
+
+def clear_what_is_not_listed(patch):
+    """It took a listing that failed for an empty one, and cleared away all that was not on it."""
+
+    def clear(checkpoints):
+        try:
+            known = list_steps(checkpoints)
+        except OSError:
+            known = {}
+        for directory in list_directories(checkpoints):
+            if directory.number not in known:
+                storage.remove_tree(directory.directory)
+
+    patch.setattr("yalm_jax.train.resume.clear_unfinished", clear)
+
+
+def drop_exact_copies_in_a_rollback(patch):
+    def drop(steps, *_):
+        for step in steps.values():
+            remove_item(step, "exact")
+
+    patch.setattr("yalm_jax.run.rewind.set_aside", drop)
+
+
+def go_back_to_the_seed(patch):
+    patch.setattr("yalm_jax.train.rollback.by_preference", lambda *_: [])
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "name", "complaint"),
+    [
+        (clear_what_is_not_listed, "resume_and_save", "was lost"),
+        (drop_exact_copies_in_a_rollback, "rollback", "28/exact was lost"),
+        (go_back_to_the_seed, "rollback", "back to the seed"),
+    ],
+)
+def test_the_first_releases_behaviour_is_caught(world, monkeypatch, behaviour, name, complaint):
+    behaviour(monkeypatch)
+    scenario = SCENARIOS[name]
+    scenario.prepare(world)
+    with pytest.raises(AssertionError, match=complaint):  # noqa: PT012
+        for _ in outcomes(world, scenario):
+            check_invariants(world, scenario)
