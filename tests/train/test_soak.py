@@ -8,12 +8,14 @@ import pytest
 from tests.helpers import ROOT
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the soak limits another process's file size")
-def test_a_short_soak():
+@pytest.mark.skipif(sys.platform != "linux", reason="the soak needs Linux's limits on other processes")
+@pytest.mark.xdist_group("s3")
+def test_a_short_soak_in_a_bucket(bucket):
     output = subprocess.check_output(
-        [sys.executable, "-m", "scripts.bench.stability.soak", "--kills=6"],
+        [sys.executable, "-m", "scripts.bench.stability.soak", "--kills=3", f"--bucket={bucket}"],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
     )
     counts = json.loads(output)
-    assert counts["kills"] == 6
-    assert counts["committed steps"] > 0
+    assert counts["kills"] == 3
+    assert counts["outages"] > 0
+    assert counts["committed steps"] > 1

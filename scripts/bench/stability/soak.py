@@ -1,120 +1,129 @@
-"""Kills the trainer at random moments, makes its writes fail, and checks that nothing is lost.
+"""Kills a job at random moments, makes its storage fail, and checks that nothing is lost.
 
-After every kill, each step that was ever committed must still be there with the same bytes, and each new
-one must verify and decode. At the end every step must decode as it did when it was first seen, and the
-metrics must equal an unbroken run's, bit for bit. Linux only.
+After every kill, each step that was ever committed must still be there, and each new one must verify and
+decode. At the end every step must decode as it did when it was first seen, and the metrics must equal an
+unbroken run's, bit for bit. A launch is one process with two devices, or two with one each. Linux only.
 """
 
 import argparse
 import collections
+import contextlib
 import hashlib
 import json
-import multiprocessing
 import os
 import random
 import resource
+import secrets
 import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from yalm_jax.config.parse import load_config
+from scripts.bench.stability.soak_job import Job, check
+from tests.proxy import Proxy
+from yalm_jax.data.prepare.store_writer import store_texts
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import list_steps
+from yalm_jax.excp.format import storage
 from yalm_jax.excp.tools import replay
+from yalm_jax.run.checkpoints import CHAIN, EXACT, tiers
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.train.launch import open_run
+from yalm_jax.run.logs import Row
+from yalm_jax.run.rewind import roll_back_by_hand
 
 SETTINGS = [
-    "model.layers=1",
-    "steps=100000",
-    "curriculum=[{until: 30, batch_size: 2, seq_len: 16}]",
-    "batch_size=4",
-    "seq_len=16",
-    "micro_batch=2",
-    "optimizer.lr=1e-3",
-    "data.stdlib_chars=50000",
+    *("model.layers=1", "mesh.fsdp=2", "steps=100000", "optimizer.lr=1e-3", "thermometers.enabled=false"),
+    *("precision=fp32", "curriculum=[]", "batch_size=2", "seq_len=16", "micro_batch=1", "eval.tokens=128"),
     "checkpoint={every: 2, keyframe_every: 8, probe_tokens: 128}",
 ]
-FILE_LIMIT = 400_000
-"""A launch under this limit can write its logs and its deltas, but not its exact tier."""
-PATIENCE_SECONDS = 300
-
-
-def train(run: Path, log: Path, *overrides: str) -> None:
-    with log.open("w") as file:
-        os.dup2(file.fileno(), sys.stderr.fileno())
-    with open_run(load_config("tiny", [f"run_dir={run}", *SETTINGS, *overrides])) as opened:
-        opened.train(lambda row: log.with_suffix(".training").touch())
+FILE_LIMIT = 200_000
+"""A process under this limit can write its deltas, but not its exact tier."""
+GAVE_UP = {6, 7}
+"""The exit statuses of a job whose storage has failed for too long."""
 
 
 class Soak:
-    def __init__(self, home: Path, seed: int) -> None:
-        self.run, self.log, self.rng = RunFolder(home / "run"), home / "log", random.Random(seed)
-        self.stored: dict[int, str] = {}
+    def __init__(self, home: Path, root: str, proxy: Proxy | None, seed: int) -> None:
+        self.home, self.root, self.proxy = home, root, proxy
+        self.run, self.rng = RunFolder(f"{root}/run"), random.Random(seed)
         self.decoded: dict[int, str] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.startup_seconds = 5.0
-        # The launches fork from a process that has only imported the trainer, which saves most of their time.
-        self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["yalm_jax.train.launch", "yalm_jax.config.parse"])
+        store_texts(
+            [f"{n} times {n} is {n * n}." for n in range(5000)], ByteTokenizer(), home / "tokens", 0.1
+        )
 
-    def launch(self, run: Path, *overrides: str) -> multiprocessing.process.BaseProcess:
-        self.log.with_suffix(".training").unlink(missing_ok=True)
-        process = self.processes.Process(target=train, args=(run, self.log, *overrides), daemon=True)
-        process.start()
-        return process
+    def launch(self, name: str, processes: int, *overrides: str) -> Job:
+        settings = [*SETTINGS, f"run_dir={self.root}/{name}", f"data.path={self.home}/tokens", *overrides]
+        return Job(settings, processes, self.home, self.proxy.url if self.proxy else None)
 
-    def finish(self, run: Path, *overrides: str) -> None:
-        process = self.launch(run, *overrides)
-        process.join()
-        check(process.exitcode == 0, f"an undisturbed launch failed:\n{self.log.read_text()}")
+    def finish(self, name: str, *overrides: str) -> None:
+        with contextlib.closing(self.launch(name, 1, *overrides)) as job:
+            check(set(job.wait()) == {0}, f"an undisturbed launch failed:\n{job.log()}")
 
     def kill_once(self) -> None:
-        during_startup, with_errors = self.rng.random() < 0.15, self.rng.random() < 0.4
-        delays = [self.rng.random() for _ in range(3)]
-        process, start = self.launch(self.run.path), time.time()
-        if during_startup:
-            time.sleep(delays[0] * self.startup_seconds)
-        else:
-            while process.is_alive() and not self.log.with_suffix(".training").exists():
-                check(time.time() - start < PATIENCE_SECONDS, "a launch hangs")
-                time.sleep(0.01)
-            self.startup_seconds = time.time() - start
-            if with_errors and process.is_alive():
-                limits = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
-                resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (FILE_LIMIT, limits[1]))
-                time.sleep(0.3 + 0.5 * delays[1])
-                resource.prlimit(process.pid, resource.RLIMIT_FSIZE, limits)
-            time.sleep(0.8 * delays[2])
-        process.kill()
-        process.join()
-        check(process.exitcode == -signal.SIGKILL, f"a launch ended by itself:\n{self.log.read_text()}")
-        self.counts["kills"] += 1
-        self.counts["kills after a commit"] += bool(list_steps(str(self.run.checkpoints)))
-        self.counts["kills during start-up"] += during_startup
-        remains = self.run.checkpoints.glob("*-tmp")
-        self.counts["kills during a save"] += any(path.stat().st_mtime > start for path in remains)
+        during_startup, with_fault = self.rng.random() < 0.15, self.rng.random() < 0.5
+        processes = 2 - self.counts["kills"] % 2
+        with contextlib.closing(self.launch("run", processes)) as job:
+            if during_startup:
+                time.sleep(self.rng.random() * self.startup_seconds)
+            else:
+                self.startup_seconds = job.wait_for_a_step()
+            if with_fault:
+                with self.fault(job, self.rng.randrange(processes)):
+                    time.sleep(self.rng.uniform(0.3, 3))
+            time.sleep(self.rng.uniform(0, 2))
+            statuses = job.kill(self.rng.randrange(processes), self.rng.uniform(0, 0.3))
+        is_killed = -signal.SIGKILL in statuses and not GAVE_UP.intersection(statuses)
+        check(is_killed or (with_fault and GAVE_UP.intersection(statuses)), f"a launch failed:\n{job.log()}")
+        self.counts["kills" if is_killed else "launches that gave up"] += 1
+        self.counts["kills during start-up"] += is_killed and during_startup
         self.audit()
 
+    @contextlib.contextmanager
+    def fault(self, job: Job, rank: int) -> Iterator[None]:
+        if not self.proxy:
+            self.counts["full disks"] += 1
+            with job.limited(rank, resource.RLIMIT_FSIZE, FILE_LIMIT):
+                yield
+        elif self.rng.random() < 0.4:
+            self.counts["outages"] += 1
+            with self.proxy.refusing():
+                yield
+        else:
+            self.counts["spells of 5xx replies"] += 1
+            requests = self.rng.choice(["", "^PUT", "^PUT .*/exact/", "^(GET|HEAD)", "^(DELETE|POST)"])
+            with self.proxy.answering(self.rng.choice([500, 503]), requests):
+                yield
+
     def audit(self) -> None:
-        steps, verifier = list_steps(str(self.run.checkpoints)), Verifier()
-        stored = {number: digest_files(Path(step.directory, "default")) for number, step in steps.items()}
-        for number, digest in self.stored.items():
-            check(stored.get(number) == digest, f"step {number} was lost or changed")
-        new = [number for number in steps if number not in self.stored]
-        for number in new:
-            for item in steps[number].items():
+        steps, verifier = self.run.steps(), Verifier()
+        chain = [number for number, step in steps.items() if step.has(CHAIN)]
+        check(self.decoded.keys() <= set(chain), f"steps {self.decoded.keys() - set(chain)} were lost")
+        for number in steps.keys() - self.decoded.keys():
+            check(tiers(steps[number]), f"step {number} is listed, and has no tier")
+            for item in tiers(steps[number]):
                 verifier.check(f"{steps[number].directory}/{item}")
-        self.stored = stored
-        self.decoded |= self.decode(new)
+        self.decoded |= self.decode([number for number in chain if number not in self.decoded])
+        self.counts["launches cut inside a save"] += any(
+            (name.isdecimal() and int(name) not in chain) or "-tmp" in name
+            for name in storage.children(self.run.checkpoints)
+        )
+
+        exact = max((number for number, step in steps.items() if step.has(EXACT)), default=None)
+        check(exact, "no exact state is left")
+        if exact != max(steps):  # a resume would take the newer, lossy step, and so change the bits
+            self.counts["rollbacks to the newest exact step"] += 1
+            roll_back_by_hand(self.run.address, exact, [], None, None)
+            self.decoded = {number: digest for number, digest in self.decoded.items() if number <= exact}
 
     def decode(self, steps: list[int]) -> dict[int, str]:
-        states = replay(f"{self.run.checkpoints}/{step}/default" for step in steps)
+        states = replay(f"{self.run.checkpoints}/{step}/{CHAIN}" for step in steps)
         contents = (
             b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)) for state, _ in states
         )
@@ -123,56 +132,52 @@ class Soak:
         }
 
     def conclude(self) -> dict[str, int]:
-        last = f"stop_at={max(self.stored, default=0) + 3}"
-        self.finish(self.run.path, last)
+        last = f"stop_at={max(self.run.steps()) + 3}"
+        self.finish("run", last)
         self.audit()
         check(self.decode(list(self.decoded)) == self.decoded, "a step no longer decodes as it did")
-        unbroken = RunFolder(self.run.path.with_name("unbroken"))
-        self.finish(unbroken.path, last, "checkpoint.every=100000")
-        ours, expected = (
-            [row | {"tokens_per_second": 0} for row in run.metrics.rows()] for run in (self.run, unbroken)
+        self.finish("unbroken", last, "checkpoint.every=100000")
+        rows = metrics_of(self.run)
+        check(
+            rows == metrics_of(RunFolder(f"{self.root}/unbroken")),
+            "the metrics differ from an unbroken run's",
         )
-        check(ours == expected, "the metrics differ from the unbroken run's")
-
-        events = [json.loads(line) for line in (self.run.path / "events.jsonl").read_text().splitlines()]
+        events = list(self.run.events.rows())
         check(all(event.get("kind", "exact") == "exact" for event in events), "a resume was not exact")
-        failed = sum(event["event"] == "save_failed" for event in events)
         return {
             **self.counts,
-            "failed saves": failed,
-            "committed steps": len(self.stored),
-            "steps": len(ours),
+            "failed saves on record": sum(event["event"] == "save_failed" for event in events),
+            "committed steps": len(self.decoded),
+            "steps": len(rows),
         }
 
 
-def digest_files(directory: Path) -> str:
-    """Of a step's own files and the names of its links. Linked content is some earlier step's own."""
-    parts = [file.read_bytes() for file in sorted(directory.iterdir()) if file.is_file()]
-    return hashlib.sha256(b"".join(parts) + str(sorted(directory.glob("*/*"))).encode()).hexdigest()
-
-
-def check(condition: bool, problem: str) -> None:
-    if not condition:
-        sys.exit(f"FAILED: {problem}")
+def metrics_of(folder: RunFolder) -> list[Row]:
+    folder.fetch()
+    return [row | {"tokens_per_second": 0} for row in folder.metrics.rows()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--bucket", help="s3://NAME on the plain HTTP server that AWS_ENDPOINT_URL names")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="yalm-soak-") as home:
-        os.environ |= {
-            "JAX_PLATFORMS": "cpu",
-            "JAX_NUM_CPU_DEVICES": "1",
-            "JAX_COMPILATION_CACHE_DIR": f"{home}/cache",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-        soak = Soak(Path(home), arguments.seed)
-        soak.finish(Path(home, "warm-up"), "stop_at=31")  # fills the compilation cache
-        for _ in range(arguments.kills):
+    if arguments.bucket and not os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+        parser.error("--bucket needs AWS_ENDPOINT_URL=http://HOST:PORT, for the proxy to forward to")
+    with contextlib.ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="yalm-soak-"))
+        os.environ.pop("JAX_NUM_CPU_DEVICES", None)
+        os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        os.environ |= {"JAX_COMPILATION_CACHE_DIR": f"{home}/cache"}
+        os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        proxy = stack.enter_context(Proxy(os.environ["AWS_ENDPOINT_URL"])) if arguments.bucket else None
+        root = f"{arguments.bucket}/soak-{secrets.token_hex(4)}" if proxy else home
+        soak = Soak(Path(home), root, proxy, arguments.seed)
+        soak.finish("run", "stop_at=2")
+        while soak.counts["kills"] < arguments.kills:
             soak.kill_once()
-            print(f"kill {soak.counts['kills']}: {len(soak.stored)} committed steps", file=sys.stderr)
+            print(f"kill {soak.counts['kills']}: {len(soak.decoded)} committed steps", file=sys.stderr)
         print(json.dumps(soak.conclude()))
 
 
