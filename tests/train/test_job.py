@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import events, free_ports, json_lines, programs_of
+from tests.hosts import make_hosts
 from yalm_jax.config.parse import load_config
 from yalm_jax.excp.format import storage
 from yalm_jax.train.launch import open_run
@@ -20,12 +22,36 @@ SETTINGS = (
     *("steps=3000", "data.stdlib_chars=100000", "eval.every=3000", "checkpoint={every: 10, probe_tokens: 0}"),
 )
 DEADLINE = 240
+NOT_RELAUNCHED = 0, 1, 2, 3, 6, 130
+
+
+STALLS_AT_STEP_15 = """
+import sys, threading
+from yalm_jax.cli import main
+from yalm_jax.train.loop import Trainer
+
+def stall_for_ever(trainer, *arguments, real=Trainer._launch):
+    if trainer.state.progress.step == 15 and "--process-id=1" in sys.argv:
+        threading.Event().wait()
+    return real(trainer, *arguments)
+
+Trainer._launch = stall_for_ever
+main()
+"""
+
+
+def wait_until(condition, processes, log):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, log()
+        assert all(process.poll() is None for process in processes), log()
+        time.sleep(0.02)
 
 
 class Job:
-    def __init__(self, count, run, *overrides, logs, peer_timeout=60):
+    def __init__(self, count, run, *overrides, logs, peer_timeout=60, program=("-m", "yalm_jax")):
         (port,) = free_ports(1)
-        command = [sys.executable, "-m", "yalm_jax", "train", "tiny", f"run_dir={run}", *SETTINGS, *overrides]
+        command = [sys.executable, *program, "train", "tiny", f"run_dir={run}", *SETTINGS, *overrides]
         command += [
             f"--coordinator=127.0.0.1:{port}",
             f"--processes={count}",
@@ -43,11 +69,7 @@ class Job:
         return self._logs[rank].read_text()
 
     def until(self, path):
-        deadline = time.monotonic() + DEADLINE
-        while not path.exists():
-            assert time.monotonic() < deadline
-            assert all(process.poll() is None for process in self.processes), self.log(0) + self.log(1)
-            time.sleep(0.02)
+        wait_until(path.exists, self.processes, lambda: self.log(0) + self.log(1))
 
     def statuses(self):
         return [process.wait(DEADLINE) for process in self.processes]
@@ -115,6 +137,37 @@ def test_a_frozen_peer_ends_the_job(job, tmp_path):
     two.processes[1].send_signal(signal.SIGSTOP)
     assert two.processes[0].wait(DEADLINE) != 0
     assert "heartbeat" in two.log(0)
+
+
+def test_a_failed_write_on_process_1_is_reported_and_both_go_on(job, tmp_path):
+    two = job(2, tmp_path, "hybrid")
+    two.until(tmp_path / "checkpoints/10/default")
+    usual = resource.prlimit(two.processes[1].pid, resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+    wait_until(lambda: "was not saved" in two.log(0), two.processes, lambda: two.log(0))
+    resource.prlimit(two.processes[1].pid, resource.RLIMIT_FSIZE, usual)
+    failed = events(tmp_path, "save_failed")[0]
+    assert "In process 1" in failed["problem"]
+    assert "too large" in failed["problem"]
+    two.until(tmp_path / f"checkpoints/{failed['step'] + 30}/exact")
+
+
+def test_the_watchdog_ends_a_job_whose_live_peer_never_enters_the_collective(job, tmp_path):
+    two = job(2, tmp_path, "hybrid", "watchdog.seconds=5", program=("-c", STALLS_AT_STEP_15))
+    assert two.processes[0].wait(DEADLINE) == 5
+    assert "A step has taken over" in two.log(0)
+    assert "in _train_until_alarm" in two.log(0)
+    assert two.processes[1].wait(DEADLINE) not in NOT_RELAUNCHED
+
+
+def test_a_network_partition_ends_both_sides(tmp_path):
+    run = tmp_path / "run"
+    with make_hosts(2, tmp_path) as hosts:
+        processes = hosts.launch("train", "tiny", f"run_dir={run}", *SETTINGS, "watchdog.seconds=5")
+        wait_until((run / "checkpoints/10/default").exists, processes, hosts[0].log)
+        hosts[1].disconnect()
+        statuses = [process.wait(DEADLINE) for process in processes]
+        assert statuses == [5, 5], hosts[0].log() + hosts[1].log()
+        assert all("Every thread's stack is above" in host.log() for host in hosts)
 
 
 @pytest.mark.xdist_group("s3")
