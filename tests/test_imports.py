@@ -37,7 +37,7 @@ LAYERS = {
 """What lies directly below each part. A part may import itself and everything below it."""
 ROOT_MODULES = {"console", "errors", "paths", "staging", "zarr"}
 STORAGE = ("yalm_jax.excp.format.storage", "yalm_jax.excp.format.StorageError")
-"""All of `excp` that the parts below `config` may use."""
+"""All of `excp` that the root modules may use. The other parts below `config` get it from them."""
 
 
 def part_of(name):
@@ -93,7 +93,7 @@ def violations(module, source):
             return part_of(name) in reach_of(own)
         if part_of(name).startswith("excp") and not is_exported(name):
             return False
-        return name.startswith(STORAGE) or part_of(name) in reach_of(own)
+        return (own == "root" and name.startswith(STORAGE)) or part_of(name) in reach_of(own)
 
     ours = [name for name in names_used(module, source) if name.partition(".")[0] == "yalm_jax"]
     return [name for name in ours if not is_allowed(name)]
@@ -119,6 +119,7 @@ def test_the_layers_have_no_cycle():
         ("yalm_jax.infer.load", "from yalm_jax import fit"),
         ("yalm_jax.paths", "from yalm_jax.run import folder"),
         ("yalm_jax.paths", "from yalm_jax.excp.format import Step"),
+        ("yalm_jax.data.store", "from yalm_jax.excp.format import storage"),
         ("yalm_jax.model.__init__", "from yalm_jax import data"),
         ("yalm_jax.excp.handler", "from yalm_jax.errors import UserError"),
         ("yalm_jax.excp.format.steps", "from yalm_jax.excp.chain import Checkpoint"),

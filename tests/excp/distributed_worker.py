@@ -83,7 +83,7 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
     )
 
-    def add_up(counts, real=collectives._add_up):
+    def all_sum(counts, real=collectives._all_sum):
         assert threading.current_thread() is threading.main_thread()
         return real(counts)
 
@@ -91,7 +91,7 @@ if __name__ == "__main__":
         print("wrote", "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:]), len(content))
         real(file, content)
 
-    collectives._add_up, storage.write = add_up, write
+    collectives._all_sum, storage.write = all_sum, write
     mesh = (jax.process_count(), jax.local_device_count())
     states = {
         step: sharded(state, *mesh) | {"key": jax.random.key(step)} for step, state in history(4).items()

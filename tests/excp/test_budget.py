@@ -252,7 +252,8 @@ from tests.excp import test_budget, test_paper
 assert not jax.config.read("jax_disable_most_optimizations")
 folder, patch = pathlib.Path(sys.argv[1]), pytest.MonkeyPatch()
 test_paper.test_seeded_noise_is_nearly_normal_and_the_same_in_xla_and_numpy()
-test_budget.test_the_encoders_reference_is_the_decoders_to_the_bit(folder, patch, ())
+test_paper.test_neither_the_mesh_nor_the_kernels_change_a_bit(folder / "paper", patch, ())
+test_budget.test_the_encoders_reference_is_the_decoders_to_the_bit(folder / "tiled", patch, ())
 """
     environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
     subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, env=environment, check=True)

@@ -1,4 +1,4 @@
-"""What saving and restoring can raise."""
+"""The errors of saving and restoring."""
 
 
 class CheckpointError(ValueError):
@@ -12,7 +12,7 @@ class CheckpointError(ValueError):
 
 
 class PeerError(CheckpointError):
-    """This process did its part, but another did not."""
+    """Another process failed at what this one was doing with it."""
 
 
 class DamagedError(CheckpointError):
@@ -32,5 +32,5 @@ class StorageError(OSError):
     def __init__(self, message: str, transient: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
-        """Whether it may pass, as an outage does and a lack of permission or room does not."""
+        """Whether a retry may succeed: true of an outage, false of a lack of permission or room."""
         self.exit_status = 7 if transient else 1

@@ -1,15 +1,16 @@
-"""The adapters for both of Orbax's APIs. Each reads what the other wrote."""
+"""The checkpoint handlers for Orbax's v0 and v1 APIs. Each reads what the other wrote."""
 
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import future
 
+from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain.chain import Chain
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import abstract_tree, restore_item
@@ -38,10 +39,10 @@ class Handler(ocp.AsyncCheckpointHandler):
         for writing in self._start(directory, args):
             writing.result()
 
-    def restore(self, directory: epath.Path, args: "Restore | None" = None) -> Any:
+    def restore(self, directory: epath.Path, args: "Restore | None" = None) -> PyTree:
         return (args or Restore())._read(directory)
 
-    def metadata(self, directory: epath.Path) -> Any:
+    def metadata(self, directory: epath.Path) -> PyTree:
         return _metadata(directory)
 
     @classmethod
@@ -69,7 +70,7 @@ class Save(ocp.args.CheckpointArgs):
       True
     """
 
-    state: Any
+    state: PyTree
     chain: Chain = dataclasses.field(default_factory=Chain)
 
     # Having these two methods keeps v1 from handing an item named "state" to its own pytree handler.
@@ -79,7 +80,7 @@ class Save(ocp.args.CheckpointArgs):
     async def load(self, directory: epath.Path) -> Awaitable[None]:
         raise CheckpointError("excp.Save only saves. Load with excp.Restore.")
 
-    def _start(self, directory: epath.Path) -> Any:
+    def _start(self, directory: epath.Path) -> Coroutine[Any, Any, None]:
         return asyncio.to_thread(_write, self.chain._prepare(self.state, storage.absolute(directory)))
 
 
@@ -101,10 +102,10 @@ class Restore(ocp.args.CheckpointArgs):
       ['params']
     """
 
-    target: Any = None
+    target: PyTree = None
     weights_only: bool = False
 
-    def _read(self, directory: epath.Path) -> Any:
+    def _read(self, directory: epath.Path) -> PyTree:
         return restore_item(storage.absolute(directory), self.target, self.weights_only)
 
 
@@ -116,17 +117,17 @@ class HandlerV1:
 
     async def load(
         self, directory: epath.Path, abstract_checkpointable: Restore | None = None
-    ) -> Awaitable[Any]:
+    ) -> Awaitable[PyTree]:
         # Read before returning, because agreeing on the outcome takes a collective.
         return asyncio.sleep(0, (abstract_checkpointable or Restore())._read(directory))
 
-    async def metadata(self, directory: epath.Path) -> Any:
+    async def metadata(self, directory: epath.Path) -> PyTree:
         return _metadata(directory)
 
-    def is_handleable(self, checkpointable: Any) -> bool:
+    def is_handleable(self, checkpointable: object) -> bool:
         return isinstance(checkpointable, Save)
 
-    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+    def is_abstract_handleable(self, abstract_checkpointable: object) -> bool:
         return isinstance(abstract_checkpointable, Restore)
 
 
@@ -136,7 +137,7 @@ except Exception as error:  # v1 is experimental, and a change to it must not ta
     log.info("This Orbax's v1 API is not supported: %r", error)
 
 
-def _metadata(directory: epath.Path) -> Any:
+def _metadata(directory: epath.Path) -> PyTree:
     return abstract_tree(Checkpoint(storage.absolute(directory)).manifest)
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.chain import Checkpoint, assemble, explained, require_match
+from yalm_jax.excp.chain import Checkpoint, assemble, explain_damage, require_match
 from yalm_jax.excp.format import DamagedError, storage
-from yalm_jax.excp.tools import follow
+from yalm_jax.excp.tools import open_in_order
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import Params
@@ -128,7 +128,7 @@ class ModelSource:
             return
         # A step's two items commit separately, so one that has the exact item may lack the other.
         compressed = [step for step in steps if not self._steps[step].has(EXACT)]
-        chain = follow([f"{self._steps[step].directory}/{CHAIN}" for step in compressed])
+        chain = open_in_order([f"{self._steps[step].directory}/{CHAIN}" for step in compressed])
         for step in steps:
             yield self._of_checkpoint(step, next(chain)) if step in compressed else self.weights(step)
 
@@ -147,7 +147,7 @@ class ModelSource:
     @contextlib.contextmanager
     def _explained(self, step: int, directory: str) -> Iterator[None]:
         try:
-            with explained(directory):
+            with explain_damage(directory):
                 yield
         except DamagedError as error:
             if not (directory.endswith(EXACT) and self._steps[step].has(CHAIN)):

@@ -35,13 +35,13 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
 
 
 def merge(disjoint: Collection[Box]) -> list[Box]:
-    """The one box that these fill together, or else themselves."""
+    """Merges disjoint boxes into one if they fill it, and otherwise returns them as they are."""
     spans = zip(*disjoint, strict=True)
     around = tuple((min(start for start, _ in span), max(stop for _, stop in span)) for span in spans)
     return [around] if size(around) == sum(map(size, disjoint)) else list(disjoint)
 
 
-def meet(first: Box, second: Box) -> bool:
+def intersect(first: Box, second: Box) -> bool:
     return all(start < stop for start, stop in overlap(first, second))
 
 

@@ -10,7 +10,6 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -57,7 +56,7 @@ def all_or_none(action: str) -> Iterator[None]:
 
 
 def raise_if_peer_failed() -> None:
-    """A collective inside `all_or_none`, and nothing outside it."""
+    """Raises `PeerError` if another process has failed. Outside `all_or_none` it does nothing."""
     if block := _block.get():
         block.failed = block.failed or _who_failed(False)
         if block.failed:
@@ -67,32 +66,32 @@ def raise_if_peer_failed() -> None:
             )
 
 
-def add_up(counts: np.ndarray) -> np.ndarray:
+def all_sum(counts: np.ndarray) -> np.ndarray:
     """The sum over all processes of non-negative integers below 2**48."""
     raise_if_peer_failed()
-    return _add_up(counts)
+    return _all_sum(counts)
 
 
-def anywhere(flag: bool) -> bool:
+def on_any_process(flag: bool) -> bool:
     """Whether the flag is true on any process."""
-    return bool(add_up(np.array([flag], np.int64))[0])
+    return bool(all_sum(np.array([flag], np.int64))[0])
 
 
-def from_first(name: str) -> str:
-    """Process 0's name, on every process. It may be as long as a file's."""
+def broadcast(name: str) -> str:
+    """Sends process 0's string, of at most 1,024 characters, to every process."""
     codes = [ord(char) for char in name] if jax.process_index() == 0 else []
-    shared = add_up(np.pad(np.array(codes, np.int64), (0, _MAX_NAME - len(codes))))
+    shared = all_sum(np.pad(np.array(codes, np.int64), (0, _MAX_NAME - len(codes))))
     return "".join(chr(code) for code in shared if code)
 
 
-def collect(own: np.ndarray) -> np.ndarray:
-    """Merges floats of which each is given by one process, and is zero on the others. They travel as fp32."""
+def all_gather(own: np.ndarray) -> np.ndarray:
+    """Gathers floats, as fp32, of which each is given by one process and is zero on the others."""
     with np.errstate(over="ignore"):
         bits = own.astype(np.float32).view(np.uint32)
-    return add_up(bits.astype(np.int64)).astype(np.uint32).view(np.float32).astype(np.float64)
+    return all_sum(bits.astype(np.int64)).astype(np.uint32).view(np.float32).astype(np.float64)
 
 
-def reshard(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+def reshard(array: jax.Array | np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
     """`jax.device_put`, which is a collective if the array is not yet laid out that way."""
     if not (isinstance(array, jax.Array) and array.sharding.is_equivalent_to(sharding, array.ndim)):
         raise_if_peer_failed()
@@ -102,10 +101,10 @@ def reshard(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
 def _who_failed(has_failed: bool) -> list[int]:
     flags = np.zeros(jax.process_count(), np.int64)
     flags[jax.process_index()] = has_failed
-    return np.flatnonzero(_add_up(flags)).tolist()
+    return np.flatnonzero(_all_sum(flags)).tolist()
 
 
-def _add_up(counts: np.ndarray) -> np.ndarray:
+def _all_sum(counts: np.ndarray) -> np.ndarray:
     return counts if jax.process_count() == 1 else _summation(counts.shape)(counts)
 
 

@@ -12,7 +12,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ import threadpoolctl
 
 from yalm_jax.excp.arrays import boxes, collectives
 from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays.trees import Leaf
 
 MAX_PIECE = 1 << 24
 """Entries in a piece: the format's limit, and the size on accelerators, where launches are what costs."""
@@ -31,12 +32,17 @@ HOST_PLATFORMS = ("cpu",)
 MAX_THREADS = 16
 OWN_PAGES_FROM = 1 << 16
 
+Array: TypeAlias = np.ndarray | jax.Array
+"""A piece's values are NumPy's on the host, and JAX's on an accelerator."""
+SameArray = TypeVar("SameArray", bound=Array)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
+    """A box of an array, with the process that writes it and the device that holds it."""
+
     box: Box
     process: int
     device: Any
@@ -56,7 +62,7 @@ class Piece:
         return self.device is None or self.device.platform in HOST_PLATFORMS
 
 
-def holders(array: Any) -> dict[Box, list[Any]]:
+def devices_by_shard(array: Array) -> dict[Box, list[Any]]:
     """The devices that hold each shard, in the same order on every process."""
     if not isinstance(array, jax.Array):
         return {boxes.whole(array.shape): [None]}
@@ -66,12 +72,12 @@ def holders(array: Any) -> dict[Box, list[Any]]:
     return {shard: sorted(found[shard], key=lambda device: device.id) for shard in sorted(found)}
 
 
-def plan(array: Any, by_layer: bool = False) -> list[Piece]:
-    """Covers an array once. With `by_layer`, no piece spans two indices of the first dimension."""
+def plan(array: Array, by_layer: bool = False) -> list[Piece]:
+    """Cuts an array into pieces that cover it once. With `by_layer`, none spans two layers."""
     # An array that each process holds whole is taken to be the same on all, as Orbax takes it.
     is_global = isinstance(array, jax.Array) and not array.is_fully_addressable
     pieces = []
-    for shard, devices in holders(array).items():
+    for shard, devices in devices_by_shard(array).items():
         limit = HOST_PIECE if Piece(shard, 0, devices[0]).on_host else MAX_PIECE
         if by_layer:
             limit = min(limit, boxes.size(shard[1:]))
@@ -81,7 +87,7 @@ def plan(array: Any, by_layer: bool = False) -> list[Piece]:
     return pieces
 
 
-def align(arrays: Sequence[Any]) -> list[Any]:
+def align(arrays: Sequence[Leaf]) -> list[Leaf]:
     """Gives arrays of one shape the finest sharding among them, so that their pieces lie together."""
     shardings = [array.sharding for array in arrays if isinstance(array, jax.Array)]
     if not shardings:
@@ -91,7 +97,7 @@ def align(arrays: Sequence[Any]) -> list[Any]:
         shardings, key=lambda sharding: (np.prod(sharding.shard_shape(shape)), -sharding.num_devices)
     )
 
-    def lies_there(array: Any) -> bool:
+    def lies_there(array: Array) -> bool:
         return isinstance(array, jax.Array) and array.sharding.is_equivalent_to(finest, len(shape))
 
     return [
@@ -100,20 +106,18 @@ def align(arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
-def take(array: Any, piece: Piece) -> Any:
-    """A held piece as a vector. On the host it may be a view, which blocks donation while it lives."""
-    if array is None:
-        return None
-    if piece.device is None:
+def take(array: Array, piece: Piece) -> Array:
+    """Returns a piece's values as a vector. On the host it may be a view, which blocks donation."""
+    if not isinstance(array, jax.Array):
         return join({boxes.whole(array.shape): array}, piece).reshape(-1)
     nearest_last = sorted(array.addressable_shards, key=lambda shard: shard.device == piece.device)
     shards = {boxes.from_slices(shard.index, array.shape): shard.data for shard in nearest_last}
     return join(shards, piece).reshape(-1)
 
 
-def join(parts: Mapping[Box, Any], piece: Piece) -> Any:
-    """The piece's box, on its device, from disjoint parts that cover it."""
-    shared = {box: boxes.overlap(box, piece.box) for box in parts if boxes.meet(box, piece.box)}
+def join(parts: Mapping[Box, Array], piece: Piece) -> Array:
+    """Puts a piece's values together, on its device, from disjoint parts that cover it."""
+    shared = {box: boxes.overlap(box, piece.box) for box in parts if boxes.intersect(box, piece.box)}
     cuts = [_cut(parts[box], boxes.within(part, box), piece) for box, part in shared.items()]
     if len(cuts) == 1:
         return cuts[0]
@@ -127,8 +131,8 @@ def join(parts: Mapping[Box, Any], piece: Piece) -> Any:
     return joined
 
 
-def assemble(like: Any, parts: Mapping[Box, Any]) -> Any:
-    """An array placed as `like` is, from parts that cover this process's shards of it."""
+def assemble_like(like: Array, parts: Mapping[Box, Array]) -> Array:
+    """Builds an array that is sharded as `like` is, from parts that cover this process's shards."""
     if not isinstance(like, jax.Array):
         return join(parts, Piece(boxes.whole(like.shape), 0, None))
 
@@ -140,12 +144,12 @@ def assemble(like: Any, parts: Mapping[Box, Any]) -> Any:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
-def snapshot(array: Any, piece: Piece) -> Any:
-    """A copy of a local piece, where it lives, that outlasts the array's donation."""
+def snapshot(array: Array, piece: Piece) -> Array:
+    """Copies a local piece, on its device, so that it outlasts the array's donation."""
     return off_heap(take(array, piece))
 
 
-def off_heap(values: Any) -> Any:
+def off_heap(values: SameArray) -> SameArray:
     """Copies a host array into pages of its own, which go back to the system when it is dropped.
 
     On the heap, among short-lived temporaries, such arrays end up costing twice their size.
@@ -154,20 +158,23 @@ def off_heap(values: Any) -> Any:
         return values
     if values.nbytes < OWN_PAGES_FROM:
         return values.copy()
-    copy = np.frombuffer(mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE), values.dtype).reshape(values.shape)
+    copy: Any = np.frombuffer(mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE), values.dtype).reshape(
+        values.shape
+    )
     copy[:] = values
     return copy
 
 
-def place(values: np.ndarray, piece: Piece) -> Any:
+def place(values: np.ndarray, piece: Piece) -> Array:
+    """Copies a piece's values from the host to its device, as a vector."""
     return off_heap(values.reshape(-1)) if piece.on_host else jax.device_put(values.reshape(-1), piece.device)
 
 
-def wide(values: Any) -> Any:
+def as_float32(values: Array) -> Array:
     return values.astype(np.float32, copy=False)
 
 
-def narrow(values: Any, dtype: np.dtype) -> Any:
+def round_to(values: Array, dtype: np.dtype) -> Array:
     """Rounds a reconstruction to its type. It came from finite values, so it must stay finite."""
     if dtype == np.float16:
         values = values.clip(np.finfo(dtype).min, np.finfo(dtype).max)
@@ -178,7 +185,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs `function(xp, *arrays)` in NumPy for pieces on the host, and compiled for those on a device."""
     compiled = jax.jit(functools.partial(function, jnp))
 
-    def run(*arrays: Any) -> Any:
+    def run(*arrays: Array) -> Any:
         if any(isinstance(array, jax.Array) for array in arrays):
             return compiled(*arrays)
         with np.errstate(all="ignore"):  # callers look for non-finite results themselves
@@ -205,7 +212,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 
 
 class _OneBlasThread:
-    """Our threads do their own linear algebra; with BLAS's threads as well, it all takes twice as long.
+    """Limits BLAS to one thread while ours run, since both together take twice as long.
 
     The limit is the whole process's, so it lasts from the first user's entry to the last one's exit.
     """
@@ -235,7 +242,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _cut(data: Any, index: tuple[slice, ...], destination: Piece) -> Any:
+def _cut(data: Array, index: tuple[slice, ...], destination: Piece) -> Array:
     if not destination.on_host:
         shape = tuple(part.stop - part.start for part in index)
         return jax.device_put(_slice_on_device(data, _starts(index), shape), destination.device)

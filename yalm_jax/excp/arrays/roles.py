@@ -62,7 +62,7 @@ def _by_name(roles: Roles, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
     def root_of(name: str) -> Path:
         root = tuple(part for part in name.split("/") if part)
         if not _under(root, shapes):
-            present = ", ".join(sorted({trees.show(path[:2]) for path in shapes})[:8])
+            present = ", ".join(sorted({trees.path_name(path[:2]) for path in shapes})[:8])
             raise CheckpointError(f"The state has no floating-point array under {name!r}. It has: {present}.")
         return root
 
@@ -72,19 +72,19 @@ def _by_name(roles: Roles, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
     for _, root in moments:
         if root == weight_root or not _mirrors(_under(root, shapes), weight_root, shapes):
             raise CheckpointError(
-                f"{trees.show(root)} does not mirror the names and shapes of {trees.show(weight_root)}, "
-                "so it cannot hold its moments. Check the roles."
+                f"{trees.path_name(root)} does not mirror the names and shapes of "
+                f"{trees.path_name(weight_root)}, so it cannot hold its moments. Check the roles."
             )
     weights = {weight_root + suffix for suffix in _under(weight_root, shapes)}
     return moments, {path for path in weights if not any(path[: len(root)] == root for _, root in moments)}
 
 
 def _by_structure(flat: trees.Flat, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
-    """Optax keeps each moment in a field `mu`, `nu` or `trace` that mirrors the weights' tree."""
+    """Finds moments as Optax keeps them: in a field `mu`, `nu` or `trace` that mirrors the weights."""
     nodes = {path[:length] for path in flat.leaves for length in range(len(path) + 1)}
 
     def is_moment_field(field: Path) -> bool:
-        """The name alone proves nothing: a model or a normaliser may have a `mu` too."""
+        """Whether this is an optimizer's field. A model or a normaliser may have a `mu` too."""
         parent = field[:-1]
         if field[-1] not in MOMENT_FIELDS or "params" in parent:
             return False
@@ -123,7 +123,7 @@ def _by_structure(flat: trees.Flat, shapes: Shapes) -> tuple[Mirrors, set[Path]]
 
 
 def _mirrored_root(moment_root: Path, members: Shapes, others: Shapes) -> Path | None:
-    """Where the weights of a moment tree are. An average or a gradient sum may mirror them too."""
+    """Finds the weights of a moment tree, or None if several trees fit equally well."""
     sample = next(iter(members))
     roots = [path[: len(path) - len(sample)] for path in others if path[len(path) - len(sample) :] == sample]
     # The optimizer's other fields, such as a running maximum, have the same shapes but are no weights.

@@ -73,6 +73,7 @@ Initial = Normal | float
 
 
 def initial_values(initial: Initial, shape: tuple[int, ...], box: boxes.Box) -> np.ndarray:
+    """A box of a tensor's initial values, in fp32 on the host."""
     if isinstance(initial, Normal):
         return initial._draw(np, shape, box)
     return np.full(boxes.shape(box), initial, np.float32)

@@ -10,7 +10,12 @@ import numpy as np
 from yalm_jax.excp.errors import CheckpointError
 
 Path = tuple[str, ...]
+"""The keys from a tree's root to one of its nodes."""
 PyTree: TypeAlias = Any
+Leaf: TypeAlias = Any
+"""An array, a random key or a Python value."""
+Skeleton: TypeAlias = Any
+"""A tree's structure as JSON: None, "leaf", or a kind of node with its children by key."""
 MAX_DEPTH = 100
 _SEQUENCES = {"list": list, "tuple": tuple}
 _LEAF = "leaf"
@@ -18,13 +23,15 @@ _LEAF = "leaf"
 
 @dataclasses.dataclass
 class Flat:
-    skeleton: Any = None
-    leaves: dict[Path, Any] = dataclasses.field(default_factory=dict)
+    """A flattened pytree, with the nodes whose types tell weights from optimizer state."""
+
+    skeleton: Skeleton = None
+    leaves: dict[Path, Leaf] = dataclasses.field(default_factory=dict)
     nnx_params: set[Path] = dataclasses.field(default_factory=set)
     optax_nodes: set[Path] = dataclasses.field(default_factory=set)
 
 
-def show(path: Path) -> str:
+def path_name(path: Path) -> str:
     return "/".join(path) or "the root"
 
 
@@ -32,18 +39,20 @@ def path_of(keys: tuple[Any, ...]) -> Path:
     return tuple(str(_plain_key(key)) for key in keys)
 
 
-def flatten(tree: Any) -> Flat:
+def flatten(tree: PyTree) -> Flat:
     flat = Flat()
 
-    def visit(node: Any, path: Path) -> Any:
+    def visit(node: PyTree, path: Path) -> Skeleton:
         if len(path) > MAX_DEPTH:
-            raise CheckpointError(f"The state nests deeper than {MAX_DEPTH} levels at {show(path[:5])}.")
+            raise CheckpointError(f"The state nests deeper than {MAX_DEPTH} levels at {path_name(path[:5])}.")
         if node is None:
             return None
         children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if children and not children[0][0]:
             if path in flat.leaves:
-                raise CheckpointError(f"Two leaves of the state are both named {show(path)}. Rename one.")
+                raise CheckpointError(
+                    f"Two leaves of the state are both named {path_name(path)}. Rename one."
+                )
             flat.leaves[path] = node
             return _LEAF
         # By name, because this package does not import Flax.
@@ -60,8 +69,8 @@ def flatten(tree: Any) -> Flat:
     return flat
 
 
-def leaf_paths(skeleton: Any, path: Path = ()) -> list[Path]:
-    """The paths in stored order. A skeleton that passes is safe to rebuild."""
+def leaf_paths(skeleton: Skeleton, path: Path = ()) -> list[Path]:
+    """The leaves' paths in stored order. It raises `ValueError` for a skeleton that is unsafe to rebuild."""
     if skeleton is None or skeleton == _LEAF:
         return [path] if skeleton else []
     kind, entries = skeleton
@@ -72,8 +81,8 @@ def leaf_paths(skeleton: Any, path: Path = ()) -> list[Path]:
     return [leaf for key, child in entries for leaf in leaf_paths(child, (*path, str(key)))]
 
 
-def rebuild(skeleton: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
-    """Plain dicts, lists and tuples. Any other node becomes a dict of its fields."""
+def rebuild(skeleton: Skeleton, leaves: Mapping[Path, Leaf], path: Path = ()) -> PyTree:
+    """Builds the tree from dicts, lists and tuples. Any other node becomes a dict of its fields."""
     if skeleton is None or skeleton == _LEAF:
         return leaves[path] if skeleton else None
     kind, entries = skeleton
@@ -81,7 +90,7 @@ def rebuild(skeleton: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
     return children if kind == "dict" else _SEQUENCES[kind](children.values())
 
 
-def prune(skeleton: Any, keep: set[Path], path: Path = ()) -> Any:
+def prune(skeleton: Skeleton, keep: set[Path], path: Path = ()) -> Skeleton:
     """Drops branches without a kept leaf. In a sequence they become None, so that positions hold."""
     if skeleton is None or skeleton == _LEAF:
         return skeleton if path in keep else None
@@ -91,11 +100,11 @@ def prune(skeleton: Any, keep: set[Path], path: Path = ()) -> Any:
     return [kind, kept if kind == "dict" else pruned] if kept else None
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: Leaf) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: Leaf) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 

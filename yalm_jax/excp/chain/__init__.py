@@ -4,7 +4,7 @@ from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, encode_item
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import assemble, require_match, restore_item
 from yalm_jax.excp.chain.retention import needs_of
-from yalm_jax.excp.chain.verify import Verifier, explained
+from yalm_jax.excp.chain.verify import Verifier, explain_damage
 
 __all__ = [
     "KEYFRAME_EVERY",
@@ -12,7 +12,7 @@ __all__ = [
     "Verifier",
     "assemble",
     "encode_item",
-    "explained",
+    "explain_damage",
     "needs_of",
     "require_match",
     "restore_item",

@@ -1,4 +1,4 @@
-"""The caller's side of a series of saves: its options, and the reference that residuals are taken against."""
+"""`Chain`, which encodes each save of a series against its parent's reconstruction."""
 
 import dataclasses
 import functools
@@ -7,15 +7,16 @@ import numbers
 import os
 import secrets
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from yalm_jax.excp.arrays import collectives, pieces, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.roles import Roles, find_parameters
 from yalm_jax.excp.arrays.seeded import Initial, Normal, initial_values
+from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.lineage import NoParent
 from yalm_jax.excp.chain.reader import Checkpoint
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 class _Parent:
     ancestors: list[Ancestor] = dataclasses.field(default_factory=list)
     note: str = ""
-    """Why there is none."""
+    """Why there is no parent."""
     measured: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -73,10 +74,10 @@ class Chain:
         codec: str = "resume",
         *,
         bits: float | None = None,
-        probe: Callable[[Any], Any] | None = None,
+        probe: Callable[[PyTree], ArrayLike] | None = None,
         max_loss_rise: float | None = None,
         keyframe_every: int = KEYFRAME_EVERY,
-        initial: Any = None,
+        initial: PyTree = None,
         base: str | os.PathLike[str] | None = None,
         roles: Roles | None = None,
     ) -> None:
@@ -96,14 +97,14 @@ class Chain:
         self._base = None if base is None else storage.absolute(base)
         self._cached_id: str | None = None
         self._cache: dict[trees.Path, Reference] = {}
-        self._said: set[str] = set()
+        self._warnings: set[str] = set()
         # Shared with KeepAncestors, which Orbax calls before the newest manifest exists.
         self._newest_step: Step | None = None
         self._newest_needs: set[int] = set()
         self._protected_folder: str | None = None
 
-    def _prepare(self, state: Any, directory: str) -> PendingItem:
-        """The blocking half of a save. It succeeds on every process or on none, and writes no record."""
+    def _prepare(self, state: PyTree, directory: str) -> PendingItem:
+        """Encodes a state, which is the blocking half of a save. It succeeds on all processes or on none."""
         step = locate(directory)[0]
         with collectives.all_or_none(f"encode step {step.name}"):
             pending, parameters = self._encode(state, directory)
@@ -114,12 +115,12 @@ class Chain:
         self._newest_step = step
         return pending
 
-    def _encode(self, state: Any, directory: str) -> tuple[PendingItem, list[Parameter]]:
+    def _encode(self, state: PyTree, directory: str) -> tuple[PendingItem, list[Parameter]]:
         flat = trees.flatten(state)
         require_storable(flat.leaves)
         found = find_parameters(flat, self._roles)
         if self._codec.is_lossy and not found:
-            self._say_once("Found no weights in the state, so all of it is stored exactly. Pass excp.Roles.")
+            self._warn_once("Found no weights in the state, so all of it is stored exactly. Pass excp.Roles.")
         parameters = [parameter for paths in found if (parameter := self._codec.cut(paths, flat.leaves))]
         parent = self._find_parent(parameters, directory) if parameters else _Parent()
         self._cached_id, self._cache = None, {}
@@ -130,7 +131,7 @@ class Chain:
             encoded = self._codec.encode(parameters, draft, probe, parent.measured)
             measured = encoded.measured
             if encoded.warning:
-                self._say_once(encoded.warning)
+                self._warn_once(encoded.warning)
         weights = {paths.weight for paths in found}
         for path, leaf in flat.leaves.items():
             if path not in draft.leaves:
@@ -145,7 +146,7 @@ class Chain:
             lineage.discard_links(directory)
         step, item = locate(directory)
         manifest = Manifest(
-            id=collectives.from_first(secrets.token_hex(6)),
+            id=collectives.broadcast(secrets.token_hex(6)),
             step=step.name,
             item=item,
             codec=self._codec_name,
@@ -167,7 +168,7 @@ class Chain:
             for parameter in parameters:
                 parameter.has_reference, parameter.reference = False, {}
             if not reason.expected:
-                self._say_once(f"Writing a keyframe, because {reason}.")
+                self._warn_once(f"Writing a keyframe, because {reason}.")
             return _Parent(note=str(reason))
 
     def _find_references(self, parameters: list[Parameter], directory: str) -> _Parent:
@@ -187,13 +188,14 @@ class Chain:
             parent = Checkpoint(source)
             if len(parent.manifest.ancestors) + 2 > self._keyframe_every:
                 raise NoParent(f"keyframe_every is {self._keyframe_every}", expected=True)
-            ancestors = lineage.adopt(parent, directory, may_use_root, self._protected_folder == step.folder)
+            is_protected = self._protected_folder == step.folder
+            ancestors = lineage.secure_ancestors(parent, directory, may_use_root, is_protected)
             self._continue_from(parent, parameters)
         return _Parent(ancestors, measured=parent.manifest.measured)
 
     def _start_from_seed(self, parameters: list[Parameter]) -> None:
         if not any(parameter.path in self._initial for parameter in parameters):
-            example = trees.show(parameters[0].path)
+            example = trees.path_name(parameters[0].path)
             raise CheckpointError(
                 f"`initial` names no weight of the state. It must use the same paths: {example}."
             )
@@ -205,10 +207,10 @@ class Chain:
     def _continue_from(self, parent: Checkpoint, parameters: list[Parameter]) -> None:
         cache = self._cache if self._cached_id == parent.manifest.id else {}
         self._cached_id, self._cache = None, {}  # the codec consumes the reference as it goes
-        stored = parent.manifest.arrays()
+        stored = parent.manifest.weights()
         for parameter in parameters:
             cached, leaf = cache.pop(parameter.path, {}), stored.get(parameter.path)
-            if leaf is None or (leaf.role, leaf.shape) != ("weight", parameter.weight.shape):
+            if leaf is None or leaf.shape != parameter.weight.shape:
                 continue
             if cached.keys() == set(parameter.local):
                 parameter.has_reference, parameter.reference = True, cached
@@ -216,9 +218,9 @@ class Chain:
                 cached.clear()
                 _fill(parameter, functools.partial(parent.reference, parameter.path))
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
             log.warning("%s", message)
 
 
@@ -230,15 +232,19 @@ def promise_to_keep_ancestors(chain: Chain, folder: str) -> None:
     chain._protected_folder = folder
 
 
-def encode_item(chain: Chain, state: Any, directory: str) -> PendingItem:
+def encode_item(chain: Chain, state: PyTree, directory: str) -> PendingItem:
     """Encodes a state for a caller that commits steps itself, and deletes none that another needs."""
     promise_to_keep_ancestors(chain, locate(directory)[0].folder)
     return chain._prepare(state, directory)
 
 
-def _probe_with(probe: Callable[[Any], Any], state: Any, replaced: dict[trees.Path, Any]) -> float:
+def _probe_with(
+    probe: Callable[[PyTree], ArrayLike], state: PyTree, replaced: dict[trees.Path, Leaf]
+) -> float:
     collectives.raise_if_peer_failed()  # the probe has collectives of its own
-    loss = probe(jax.tree.map_with_path(lambda keys, leaf: replaced.get(trees.path_of(keys), leaf), state))
+    loss: Leaf = probe(
+        jax.tree.map_with_path(lambda keys, leaf: replaced.get(trees.path_of(keys), leaf), state)
+    )
     if not (isinstance(loss, numbers.Real) or (trees.is_array(loss) and loss.shape == ())):
         raise CheckpointError(f"The probe must return one number, the loss, not a {type(loss).__name__}.")
     return float(loss)
@@ -249,12 +255,12 @@ def _fill(parameter: Parameter, values_of: Callable[[Box], np.ndarray]) -> None:
     parameter.reference = parameter.map(lambda piece: pieces.place(values_of(piece.box), piece))
 
 
-def _as_initial(path: trees.Path, leaf: Any) -> Initial:
+def _as_initial(path: trees.Path, leaf: Leaf) -> Initial:
     if isinstance(leaf, Normal):
         return leaf
     if isinstance(leaf, int | float) and abs(leaf) <= 1e20:
         return float(leaf)
     raise CheckpointError(
-        f"`initial` must hold an excp.Normal or a finite number at {trees.show(path)}. "
+        f"`initial` must hold an excp.Normal or a finite number at {trees.path_name(path)}. "
         "For weights that came from elsewhere, leave it out or use `base`."
     )

@@ -17,11 +17,11 @@ from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import WEIGHTS, Ancestor
-from yalm_jax.excp.format.steps import Step, list_steps, locate, siblings
+from yalm_jax.excp.format.steps import Step, list_steps, locate, siblings, step_number
 
 LINKS = "ancestors"
 LOOKS_BACK = 3
-"""Steps that are listed one by one. Beyond them, one listing of the whole folder is cheaper."""
+"""How many steps are listed one by one. For more, one listing of the whole folder is cheaper."""
 
 
 class NoParent(Exception):
@@ -32,7 +32,7 @@ class NoParent(Exception):
         self.expected = expected
 
 
-def holders_of(item: str, step: Step, earlier_only: bool) -> Iterator[Step]:
+def steps_with(item: str, step: Step, earlier_only: bool) -> Iterator[Step]:
     """The other committed steps of a series that have the item, newest first. A failed listing raises."""
     others = siblings(step)
     numbers = [number for number in reversed(others) if not earlier_only or number < (step.number or 0)]
@@ -47,8 +47,8 @@ def newest_earlier(step: Step, item: str) -> str | None:
     """The directory of the item in the newest committed step before this one."""
     name = ""
     if jax.process_index() == 0:  # alone, because a deletion or a cache can change what another would list
-        name = next((other.name for other in holders_of(item, step, earlier_only=True)), "")
-    name = collectives.from_first(name)
+        name = next((other.name for other in steps_with(item, step, earlier_only=True)), "")
+    name = collectives.broadcast(name)
     return f"{Step(step.folder, name).directory}/{item}" if name else None
 
 
@@ -70,8 +70,8 @@ def using_parent() -> Iterator[None]:
         raise NoParent(f"the parent is unusable: {str(error).rstrip('.')}") from None
 
 
-def adopt(parent: Checkpoint, directory: str, is_base: bool, is_protected: bool) -> list[Ancestor]:
-    """The ancestors of a child that is being written into `directory`, with every byte of them checked."""
+def secure_ancestors(parent: Checkpoint, directory: str, is_base: bool, is_protected: bool) -> list[Ancestor]:
+    """Checks every byte of a new checkpoint's ancestors, links them into `directory`, and lists them."""
     manifest, folder = parent.manifest, locate(directory)[0].folder
     newest = Ancestor(manifest.id, parent.own.head.checksum, manifest.step, manifest.files[WEIGHTS], "")
     inherited = [*parent.ancestors, Files(parent.own.prefix, newest)]
@@ -105,11 +105,11 @@ def steps_needed(ancestors: list[Ancestor]) -> set[int]:
     names = [
         ancestor.location.split("/")[2] for ancestor in ancestors if ancestor.location.startswith("../../")
     ]
-    return {number for name in names if (number := Step("", name).number) is not None}
+    return {number for name in names if (number := step_number(name)) is not None}
 
 
 def discard_links(directory: str) -> None:
-    """For a save that turned out to need no ancestor. All processes have finished linking by then."""
+    """Removes the links of a save that needs no ancestor after all. No process is still linking."""
     if jax.process_index() == 0:
         storage.remove_tree(f"{directory}/{LINKS}")
 
@@ -121,9 +121,9 @@ def _share(ancestors: list[Files]) -> list[tuple[Files, str]]:
 
 
 def _link(ancestors: list[Files], directory: str) -> bool:
-    """Whether every process linked its share."""
+    """Hard-links this process's share of the files, and returns whether every process could."""
     share, links = _share(ancestors), f"{directory}/{LINKS}"
     linked = all(storage.link(files.prefix + name, f"{links}/{files.id}.{name}") for files, name in share)
     if share and linked:
         storage.sync_directory(links)
-    return not collectives.anywhere(not linked)
+    return not collectives.on_any_process(not linked)

@@ -48,11 +48,11 @@ class Files:
 
     @property
     def checksum(self) -> str:
-        """The one that the manifest should have."""
+        """The checksum that the manifest should have."""
         return (self.ancestor or self.head).checksum
 
     def names(self) -> list[str]:
-        """The manifest and the blobs. Of an ancestor, descendants need only the weights' blobs."""
+        """The names of the manifest and the blobs. Of an ancestor, only the weights' blobs count."""
         counts = {WEIGHTS: self.ancestor.weight_files} if self.ancestor else self.manifest.files
         return [
             MANIFEST,
@@ -108,15 +108,19 @@ class Checkpoint:
             Files(storage.resolve(directory, ancestor.location + MANIFEST).removesuffix(MANIFEST), ancestor)
             for ancestor in self.manifest.ancestors
         ]
-        self.shortcut: tuple[str, Mapping[trees.Path, np.ndarray]] = ("", {})
-        """An ancestor's id and its whole references, if they are at hand: decoding then starts there."""
+        self._known_id: str | None = None
+        self._known_weights: Mapping[trees.Path, np.ndarray] = {}
+
+    def start_from(self, checkpoint_id: str | None, weights: Mapping[trees.Path, np.ndarray]) -> None:
+        """Has decoding start from another checkpoint's references, if that one is an ancestor."""
+        self._known_id, self._known_weights = checkpoint_id, weights
 
     def read(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
-        """A box of an array as it is restored, by default the whole of it."""
+        """Decodes a box of an array, by default the whole of it, as a restore gives it."""
         return self._decode(path, box, restoring=True)
 
     def reference(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
-        """A box of a weight as a child builds on it, in fp32."""
+        """Decodes a box of a weight, in fp32, as the next step's residual is taken against it."""
         return self._decode(path, box, restoring=False)
 
     def _decode(self, path: trees.Path, box: Box | None, restoring: bool) -> np.ndarray:
@@ -133,7 +137,7 @@ class Checkpoint:
                 if files and link:
                     files.fill(link, part, values, restoring and files is self.own)
             result[boxes.within(part, box)] = (
-                values if leaf.coding == EXACT else pieces.narrow(values, result.dtype)
+                values if leaf.coding == EXACT else pieces.round_to(values, result.dtype)
             )
 
         # One piece goes through the whole chain at a time, so it stays in the cache.
@@ -145,7 +149,7 @@ class Checkpoint:
         """An array's stored forms, from this checkpoint back to the one that stands alone."""
         shape = None
         for files in [self.own, *reversed(self.ancestors)]:
-            if files.ancestor and files.ancestor.id == self.shortcut[0] and path in self.shortcut[1]:
+            if files.ancestor and files.ancestor.id == self._known_id and path in self._known_weights:
                 yield None, None
                 return
             leaf = files.manifest.leaves.get(path)
@@ -157,11 +161,11 @@ class Checkpoint:
             if not leaf.needs_parent:
                 return
             shape = leaf.shape
-        raise DamagedError(self.own.head.address, f"is malformed: {trees.show(path)} has no predecessor")
+        raise DamagedError(self.own.head.address, f"is malformed: {trees.path_name(path)} has no predecessor")
 
     def _start(self, path: trees.Path, root: StoredArray | None, box: Box) -> np.ndarray:
         if root is None:
-            known = self.shortcut[1][path]
+            known = self._known_weights[path]
             return known[boxes.within(box, boxes.whole(known.shape))].copy()
         if root.initial is not None:
             return initial_values(root.initial, root.shape, box)

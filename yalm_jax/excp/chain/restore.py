@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.excp.arrays import boxes, collectives, trees
+from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.verify import explained, recheck
+from yalm_jax.excp.chain.verify import explain_damage, recheck
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import Manifest, StoredArray
 
 log = logging.getLogger(__name__)
 
 
-def restore_item(directory: str, target: Any = None, weights_only: bool = False) -> Any:
-    """The state in an item's directory. It succeeds on every process or on none."""
+def restore_item(directory: str, target: PyTree = None, weights_only: bool = False) -> PyTree:
+    """Restores the state in an item's directory. It succeeds on every process or on none."""
     request = jax.tree.structure(target), weights_only
-    with explained(directory, request), collectives.all_or_none(f"restore {directory}"):
+    with explain_damage(directory, request), collectives.all_or_none(f"restore {directory}"):
         checkpoint = Checkpoint(directory)
         recheck(checkpoint, request)
         collectives.raise_if_peer_failed()  # before the slow part
@@ -30,17 +32,18 @@ def restore_item(directory: str, target: Any = None, weights_only: bool = False)
     return state
 
 
-def abstract_tree(manifest: Manifest) -> Any:
+def abstract_tree(manifest: Manifest) -> PyTree:
     """The stored tree with a `jax.ShapeDtypeStruct` for each array."""
     return trees.rebuild(
         manifest.skeleton, manifest.leaves | {p: _abstract(a) for p, a in manifest.arrays().items()}
     )
 
 
-def restore_checkpoint(checkpoint: Checkpoint, target: Any, weights_only: bool) -> Any:
+def restore_checkpoint(checkpoint: Checkpoint, target: PyTree, weights_only: bool) -> PyTree:
+    """Decodes an opened checkpoint, with the arguments of `Restore`. It uses no collective."""
     manifest = checkpoint.manifest
     if weights_only:
-        weights = {path for path, leaf in manifest.arrays().items() if leaf.role == "weight"}
+        weights = set(manifest.weights())
         if not weights:
             raise CheckpointError(
                 f"No leaf of {checkpoint.directory} was saved as a weight. Give a target tree."
@@ -61,10 +64,11 @@ def restore_checkpoint(checkpoint: Checkpoint, target: Any, weights_only: bool) 
     return jax.tree.unflatten(structure, restored)
 
 
-def require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None:
-    name, leaves = trees.show(path), checkpoint.manifest.leaves
+def require_match(checkpoint: Checkpoint, path: trees.Path, target: Leaf) -> None:
+    """Refuses a target leaf that the checkpoint lacks, or holds in another shape or kind of type."""
+    name, leaves = trees.path_name(path), checkpoint.manifest.leaves
     if path not in leaves:
-        nearest = difflib.get_close_matches(name, [trees.show(stored) for stored in leaves], 1, 0)
+        nearest = difflib.get_close_matches(name, [trees.path_name(stored) for stored in leaves], 1, 0)
         hint = f" The nearest is {nearest[0]}." if nearest else ""
         raise CheckpointError(f"{checkpoint.directory} has no leaf {name}, which the target asks for.{hint}")
     stored: Any = leaves[path]
@@ -86,7 +90,7 @@ def require_match(checkpoint: Checkpoint, path: trees.Path, target: Any) -> None
         )
 
 
-def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
+def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Leaf) -> Leaf:
     leaf = checkpoint.manifest.leaves[path]
     sharding: Any = getattr(target, "sharding", None)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
@@ -100,7 +104,7 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
             number = np.asarray(leaf).astype(target.dtype)
         if not jnp.issubdtype(target.dtype, jnp.inexact) and number.item() != leaf:
             raise CheckpointError(
-                f"{trees.show(path)} is {leaf}, which the target's {target.dtype} cannot hold."
+                f"{trees.path_name(path)} is {leaf}, which the target's {target.dtype} cannot hold."
             )
         return assemble((), sharding, lambda _: number) if sharding else jax.device_put(number)
 
@@ -125,8 +129,10 @@ def _restore_leaf(checkpoint: Checkpoint, path: trees.Path, target: Any) -> Any:
     return read()[()] if leaf.container == "scalar" else read()
 
 
-def assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any) -> jax.Array:
-    """Decodes this process's shards together, since one stored piece may reach into all of them."""
+def assemble(
+    shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Callable[[boxes.Box], np.ndarray]
+) -> jax.Array:
+    """Builds a sharded array from `read(box)`. Adjacent shards are read together, as they share pieces."""
     indices = sharding.addressable_devices_indices_map(shape).values()
     shards = {boxes.from_slices(index or (), shape) for index in indices}
     regions = {region: read(region) for region in boxes.merge(shards)}
@@ -139,7 +145,7 @@ def assemble(shape: tuple[int, ...], sharding: jax.sharding.Sharding, read: Any)
     return jax.make_array_from_callback(shape, sharding, cut)
 
 
-def _abstract(leaf: StoredArray) -> Any:
+def _abstract(leaf: StoredArray) -> jax.ShapeDtypeStruct:
     data = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
     if leaf.container == "key":
         return jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=leaf.key_impl), data)

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
+
+from orbax.checkpoint.checkpoint_managers import PreservationPolicy
 
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.chain import Chain, promise_to_keep_ancestors
@@ -29,11 +32,12 @@ class KeepAncestors:
       >>> options = ocp.CheckpointManagerOptions(preservation_policy=policy)
     """
 
-    def __init__(self, chain: Chain, policy: Any = None) -> None:
+    def __init__(self, chain: Chain, policy: PreservationPolicy | None = None) -> None:
         self._chain, self._policy = chain, policy
-        self._needs: dict[tuple[Step, Any], set[int]] = {}
+        self._needs: dict[tuple[Step, datetime], set[int]] = {}
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
+        """Says for each of a manager's checkpoints whether it stays. Orbax calls it at every save."""
         everything, newest = [True] * len(checkpoints), self._chain._newest_step
         if newest is None:
             return everything

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from yalm_jax.excp.arrays import pieces
-from yalm_jax.excp.chain.lineage import holders_of
+from yalm_jax.excp.chain.lineage import steps_with
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import storage
@@ -18,7 +18,7 @@ ADVICE_BYTES = 1 << 31
 
 
 class Verifier:
-    """Reads each stored file once, sound or not, however many checkpoints need it.
+    """Checks checkpoints against their checksums, and reads a file that several need only once.
 
     It raises `OSError` if the storage fails, or once it has read more than `max_bytes`.
     """
@@ -35,6 +35,7 @@ class Verifier:
             list(pieces.in_threads(functools.partial(self._check_file, files), files.names()))
 
     def problem(self, directory: str) -> str | None:
+        """What is wrong with an item, or None if it restores."""
         try:
             self.check(directory)
         except CheckpointError as error:
@@ -65,7 +66,7 @@ class _Damage:
 
     request: object = None
     name: str = ""
-    doomed: list[str] = dataclasses.field(default_factory=list)
+    affected: list[str] = dataclasses.field(default_factory=list)
     """The ids of the file's owner and of the steps between it and the one that failed."""
     advice: str = ""
 
@@ -75,14 +76,14 @@ _latest = _Damage()
 
 def recheck(checkpoint: Checkpoint, request: object) -> None:
     """Fails at once if this request just failed for a descendant, on a file that is still damaged here."""
-    if _latest.request == request and checkpoint.manifest.id in _latest.doomed:
+    if _latest.request == request and checkpoint.manifest.id in _latest.affected:
         for files in [*checkpoint.ancestors, checkpoint.own]:
-            if files.id == _latest.doomed[0]:
+            if files.id == _latest.affected[0]:
                 files.verify(_latest.name)
 
 
 @contextlib.contextmanager
-def explained(directory: str, request: object = None) -> Iterator[None]:
+def explain_damage(directory: str, request: object = None) -> Iterator[None]:
     """Adds to a `DamagedError` which step the file belongs to, and the newest step that restores."""
     global _latest
     try:
@@ -91,12 +92,12 @@ def explained(directory: str, request: object = None) -> Iterator[None]:
         problem, found = error.problem, _Damage(request)
         with contextlib.suppress(CheckpointError, OSError):  # the manifest itself may be what is damaged
             checkpoint = Checkpoint(directory)
-            if checkpoint.manifest.id in _latest.doomed and error.address.endswith(_latest.name):
+            if checkpoint.manifest.id in _latest.affected and error.address.endswith(_latest.name):
                 found.advice = _latest.advice
             for index, files in enumerate(checkpoint.ancestors):
                 if files.ancestor and error.address.startswith(files.prefix):
                     found.name = error.address.removeprefix(files.prefix)
-                    found.doomed = [later.id for later in checkpoint.ancestors[index:]]
+                    found.affected = [later.id for later in checkpoint.ancestors[index:]]
                     problem += (
                         f" (it is {found.name} of step {files.ancestor.step}, on which this step builds)"
                     )
@@ -109,7 +110,7 @@ def _advise(directory: str) -> str:
     step, item = locate(directory)
     verifier = Verifier(ADVICE_BYTES)
     try:
-        for other in holders_of(item, step, earlier_only=False):
+        for other in steps_with(item, step, earlier_only=False):
             if verifier.problem(f"{other.directory}/{item}") is None:
                 return f"The newest step that still restores is {other.number}"
     except OSError:

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
 from yalm_jax.excp.arrays import collectives, pieces
 from yalm_jax.excp.arrays.boxes import Box
-from yalm_jax.excp.arrays.pieces import Piece
+from yalm_jax.excp.arrays.pieces import Array, Piece
 from yalm_jax.excp.arrays.roles import ParameterPaths
 from yalm_jax.excp.arrays.seeded import Initial
-from yalm_jax.excp.arrays.trees import Path
+from yalm_jax.excp.arrays.trees import Leaf, Path
 from yalm_jax.excp.format.writer import Draft, describe
 
 MIN_LAYER_SIZE = 1 << 14
 MAX_LAYERS = 1024
 
-Reference = dict[Piece, Any]
+Reference = dict[Piece, Array]
 """This process's pieces of a weight, as the decoder will rebuild them."""
 
 
@@ -32,8 +31,8 @@ class Parameter:
     def __init__(
         self,
         paths: ParameterPaths,
-        leaves: Mapping[Path, Any],
-        plan: Callable[[Any, bool], list[Piece]] = pieces.plan,
+        leaves: Mapping[Path, Leaf],
+        plan: Callable[[Array, bool], list[Piece]] = pieces.plan,
         on_every_holder: bool = False,
     ) -> None:
         self.path, self._original = paths.weight, leaves[paths.weight]
@@ -59,19 +58,22 @@ class Parameter:
     def layer_of(self, piece: Piece) -> int:
         return piece.box[0][0] if self.layers > 1 else 0
 
-    def take(self, piece: Piece) -> list[Any]:
+    def take(self, piece: Piece) -> tuple[Array, Array | None, Array | None]:
         """A piece of the weight and of each moment, with None for a moment that it lacks."""
-        return [pieces.take(array, piece) for array in self._arrays]
+        first, second = (None if array is None else pieces.take(array, piece) for array in self._arrays[1:])
+        return pieces.take(self.weight, piece), first, second
 
-    def map(self, function: Callable[[Piece], Any]) -> dict[Piece, Any]:
+    def map(self, function: Callable[[Piece], pieces.Result]) -> dict[Piece, pieces.Result]:
+        """Calls a function for each of this process's pieces, on all cores."""
         return dict(zip(self.local, pieces.in_threads(function, self.local), strict=True))
 
-    def like_original(self, parts: Mapping[Box, Any]) -> Any:
+    def like_original(self, parts: Mapping[Box, Array]) -> Array:
         """An array that can stand in for the weight in the caller's state."""
-        array, original = pieces.assemble(self.weight, parts), self._original
+        array, original = pieces.assemble_like(self.weight, parts), self._original
+        is_addressable = not isinstance(array, jax.Array) or array.is_fully_addressable
         if not isinstance(original, jax.Array):
-            return np.asarray(array) if getattr(array, "is_fully_addressable", False) else array
-        if not original.committed and array.is_fully_addressable:  # it must stay free to join any mesh
+            return np.asarray(array) if is_addressable else array
+        if not original.committed and is_addressable:  # it must stay free to join any mesh
             return jax.device_put(np.asarray(array))
         return collectives.reshard(array, original.sharding)
 

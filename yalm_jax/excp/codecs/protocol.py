@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from yalm_jax.excp.arrays.roles import ParameterPaths
-from yalm_jax.excp.arrays.trees import Path
+from yalm_jax.excp.arrays.trees import Leaf, Path
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import Location, StoredArray
 from yalm_jax.excp.format.writer import Draft
 
-Probe = Callable[[dict[Path, Any]], float]
+Probe = Callable[[dict[Path, Leaf]], float]
 """The loss of the state with these leaves replaced. All processes must call it together."""
 
 
@@ -27,6 +27,8 @@ class Coding(NamedTuple):
 
 @dataclasses.dataclass
 class Encoded:
+    """What a codec reports about one save."""
+
     measured: dict[str, float] = dataclasses.field(default_factory=dict)
     """Stored in the manifest, and given to the next save."""
     warning: str = ""
@@ -38,17 +40,17 @@ class Codec(Protocol):
     is_lossy: bool = True
     uses_probe: bool = False
     codings: Mapping[str, Coding] = {}
-    """Those that it writes, by name."""
+    """The kinds of record that it writes, by name."""
 
     def bytes_per_parameter(self, keyframe: bool) -> float:
         """The typical size of a keyframe or a delta, for planning."""
 
     def with_limits(self, bits: float | None, max_loss_rise: float | None) -> "Codec":
-        """A copy that keeps to the user's limits, of which at least one is given."""
+        """Returns a copy that keeps to the user's limits, of which at least one is given."""
         raise CheckpointError("This codec takes neither bits nor max_loss_rise. Use resume or archive.")
 
-    def cut(self, paths: ParameterPaths, leaves: Mapping[Path, Any]) -> Parameter | None:
-        """A weight and its moments in pieces for `encode`, or None to have them stored exactly."""
+    def cut(self, paths: ParameterPaths, leaves: Mapping[Path, Leaf]) -> Parameter | None:
+        """Cuts a weight and its moments into pieces for `encode`. None has them stored exactly."""
 
     def encode(
         self, parameters: list[Parameter], draft: Draft, probe: Probe | None, previous: Mapping[str, float]

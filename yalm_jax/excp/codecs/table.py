@@ -32,6 +32,7 @@ def choose_codec(name: str, bits: float | None = None, max_loss_rise: float | No
 
 
 def require_decodable(manifest: Manifest) -> None:
+    """Refuses a manifest that names a coding which no codec of this release writes."""
     known = {(name, role) for name, coding in _codings().items() for role in coding.roles}
     for leaf in manifest.arrays().values():
         if leaf.coding != EXACT and (leaf.coding, leaf.role) not in {*known, (DROPPED, "first")}:
@@ -48,7 +49,7 @@ def add_decoded(
 
 
 def decode(leaf: StoredArray, piece: Location, record: bytes, restoring: bool) -> np.ndarray:
-    """A piece's own values, as a vector."""
+    """Decodes one piece's record into a vector. For a weight's residual, that is not yet the weight."""
     size = boxes.size(piece.box)
     if leaf.coding == EXACT:
         return entropy.unpack_exact(record, leaf.dtype, size)

@@ -21,7 +21,7 @@ _TRAILER = struct.Struct("<I16sI4s")
 
 
 def pack(header: dict[str, Any], records: Iterable[bytes] = ()) -> bytes:
-    """A file's content."""
+    """Returns the bytes of a file with this header and these records."""
     content, index = io.BytesIO(), []
     for record in records:
         index.append([content.write(record), zlib.crc32(record)])
@@ -85,6 +85,7 @@ class Container:
 
 
 def natural(value: Any, limit: int = 1 << 48) -> int:
+    """Returns a value read from a file, or raises `ValueError` unless it is an integer in range."""
     if type(value) is not int or not 0 <= value <= limit:
         raise ValueError(f"{str(value)[:40]} is not a whole number from 0 to {limit}")
     return value

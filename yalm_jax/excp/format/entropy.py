@@ -30,7 +30,7 @@ def decompress(frame: bytes | memoryview, limit: int) -> bytes:
 
 
 def pack_exact(values: np.ndarray) -> bytes:
-    """Groups the first bytes of all values, then the second, so that exponents compress together."""
+    """Compresses values losslessly, byte plane by byte plane, so that exponents lie together."""
     planes = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, values.itemsize).T
     return compress(np.ascontiguousarray(planes).reshape(-1))
 
@@ -57,7 +57,7 @@ def pack_bytes(symbols: np.ndarray) -> bytes:
 
 
 def unpack_bytes(record: bytes, count: int) -> tuple[np.ndarray | slice, np.ndarray]:
-    """Positions, and the bytes that stand there. All other positions hold zero."""
+    """Decodes a vector of bytes into positions and their values. All other positions hold zero."""
     view = memoryview(record)
     if record[:1] == bytes([DENSE]):
         return slice(None), _bytes_of(view[1:], count, exactly=True)

@@ -40,7 +40,7 @@ def lock(directory: str | os.PathLike[str]) -> Iterator[None]:
             elif jax.process_index() == 0:
                 os.makedirs(address, exist_ok=True)
                 taken = _is_taken(stack.enter_context(open(f"{address}/{LOCK_FILE}", "a")), address)
-        if collectives.anywhere(taken):
+        if collectives.on_any_process(taken):
             raise CheckpointError(
                 f"Another process is already using {address}. Stop it, or use another folder."
             )

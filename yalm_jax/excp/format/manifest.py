@@ -1,4 +1,4 @@
-"""What a checkpoint says about itself. docs/format.md is the specification."""
+"""The manifest, which describes a checkpoint's tree, arrays and ancestors. See docs/format.md."""
 
 import base64
 import dataclasses
@@ -72,6 +72,7 @@ class StoredArray:
         return self.is_residual and self.initial is None
 
     def touching(self, box: Box) -> Iterator[Location]:
+        """The pieces that overlap a box."""
         wanted = np.array(box, np.int64).reshape(-1, 2)
         hits = np.maximum(self._bounds[..., 0], wanted[:, 0]) < np.minimum(self._bounds[..., 1], wanted[:, 1])
         return (self.pieces[index] for index in np.flatnonzero(hits.all(-1)))
@@ -89,6 +90,8 @@ Value = bool | int | float | str | bytes
 
 @dataclasses.dataclass(frozen=True)
 class Ancestor:
+    """An earlier checkpoint whose weight files are needed to decode this one."""
+
     id: str
     checksum: str
     step: str
@@ -99,6 +102,8 @@ class Ancestor:
 
 @dataclasses.dataclass
 class Manifest:
+    """Everything about one item of one step except its arrays' values."""
+
     id: str
     step: str
     item: str
@@ -109,13 +114,16 @@ class Manifest:
     ancestors: list[Ancestor]
     """Oldest first; the last is the parent."""
     files: dict[str, int]
-    skeleton: Any
+    skeleton: trees.Skeleton
     leaves: dict[trees.Path, StoredArray | Value]
     measured: dict[str, float]
-    """What the encoder found. No decoder needs it."""
+    """The encoder's `MEASURES`. No decoder needs them."""
 
     def arrays(self) -> dict[trees.Path, StoredArray]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, StoredArray)}
+
+    def weights(self) -> dict[trees.Path, StoredArray]:
+        return {path: leaf for path, leaf in self.arrays().items() if leaf.role == "weight"}
 
     def to_json(self) -> dict[str, Any]:
         leaves = [_leaf_to_json(self.leaves[path]) for path in trees.leaf_paths(self.skeleton)]
@@ -123,7 +131,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        """Checks everything that a reader relies on. Call it under `container.parsing`."""
+        """Parses a header, and checks all that a reader relies on. Call it under `container.parsing`."""
         files = {series: natural(data["files"][series], MAX_FILES) for series in (WEIGHTS, STATE)}
         paths = trees.leaf_paths(data["skeleton"])
         leaves = {

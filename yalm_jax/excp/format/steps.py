@@ -41,7 +41,7 @@ class Step:
 
     @property
     def number(self) -> int | None:
-        return _parse(self.name)[1]
+        return step_number(self.name)
 
     @functools.cached_property
     def files(self) -> frozenset[str]:
@@ -67,8 +67,13 @@ class Step:
         ]
 
 
+def step_number(name: str) -> int | None:
+    """The number that ends a directory's name, or None if it is no step's."""
+    return _parse(name)[1]
+
+
 def locate(item_directory: str) -> tuple[Step, str]:
-    """The step and the item's name, as they will be once they are committed."""
+    """Splits an item's directory into its step and its name, without temporary suffixes."""
     step_directory, item = posixpath.split(item_directory)
     folder, step = posixpath.split(step_directory)
     return Step(folder, _TEMPORARY_SUFFIX.sub("", step)), _TEMPORARY_SUFFIX.sub("", item)
@@ -90,7 +95,7 @@ def list_steps(folder: str, prefix: str = "") -> dict[int, Step]:
 
 
 def find_steps(folder: str) -> dict[int, Step]:
-    """The steps of a folder whose prefix is not known. Beside plain numbers, `best_2024` is no step."""
+    """Lists the steps of a folder whose prefix is not known. Beside plain numbers, `best_2024` is none."""
     directories = list_directories(folder)
     prefixes = sorted({_parse(step.name)[0] for step in directories if step.number is not None}) or [""]
     if prefixes[0] and len(prefixes) > 1:
@@ -169,12 +174,12 @@ def move_step(step: Step, folder: str) -> None:
 
 def remove_step(step: Step) -> None:
     """Deletes a step. What an interruption leaves has a temporary name, or no marker."""
-    doomed = f"{step.directory}{TEMPORARY}"
-    storage.remove_tree(doomed)
-    if not storage.rename(step.directory, doomed):
-        doomed = step.directory
+    leftover = f"{step.directory}{TEMPORARY}"
+    storage.remove_tree(leftover)
+    if not storage.rename(step.directory, leftover):
+        leftover = step.directory
         _unmark(step, step.files)
-    storage.remove_tree(doomed)
+    storage.remove_tree(leftover)
 
 
 def remove_item(step: Step, item: str) -> None:
@@ -189,7 +194,7 @@ def _unmark(step: Step, paths: frozenset[str]) -> None:
 
 
 def _rank(path: str) -> int:
-    """A file's turn in writing a step: content, manifests, the items' markers, the step's marker."""
+    """A file's place in the order of writing: content, manifests, the items' markers, the step's marker."""
     _, inside_item, name = path.partition("/")
     if not inside_item:
         return 3 if path == COMMIT_MARKER else 0

@@ -1,4 +1,4 @@
-"""A checkpoint that is settled but not yet written. It no longer refers to the caller's arrays."""
+"""Holds an encoded checkpoint until it is written. It no longer refers to the caller's arrays."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ HOST_FILE_BYTES = 1 << 23
 """For a state in host memory, where malloc may keep a blob's worth for each of TensorStore's threads."""
 
 Packer = Callable[[np.ndarray], bytes] | None
-"""None for content that is already a record."""
+"""Compresses a piece into its record. None is for content that is a record already."""
 
 
 @dataclasses.dataclass
@@ -39,7 +39,10 @@ class _Blob:
 
 
 class Draft:
-    """Every process adds the same leaves in the same order, but holds only its own pieces' content."""
+    """The leaves and records of a checkpoint that is being encoded.
+
+    Every process adds the same leaves in the same order, but holds only its own pieces' content.
+    """
 
     def __init__(self) -> None:
         self.leaves: dict[trees.Path, StoredArray | Value] = {}
@@ -51,10 +54,11 @@ class Draft:
         self,
         series: str,
         plan: Sequence[Piece],
-        content: Mapping[Piece, Any],
+        content: Mapping[Piece, pieces.Array | bytes],
         pack: Packer,
         entry_bytes: float,
     ) -> list[Location]:
+        """Gives each piece a place in a blob. `entry_bytes` estimates the bytes of one entry."""
         locations = []
         for piece in plan:
             blob = self._open.get((series, piece.process))
@@ -68,7 +72,7 @@ class Draft:
             blob.size += int(boxes.size(piece.box) * entry_bytes)
         return locations
 
-    def add_exact(self, path: trees.Path, leaf: Any, role: str | None = None) -> None:
+    def add_exact(self, path: trees.Path, leaf: trees.Leaf, role: str | None = None) -> None:
         """Copies a leaf to the host as it is."""
         if not trees.is_array(leaf):
             self.leaves[path] = leaf
@@ -83,7 +87,11 @@ class Draft:
         self.add_copies(path, stored, plan, dict(zip(local, copies, strict=True)))
 
     def add_copies(
-        self, path: trees.Path, stored: StoredArray, plan: Sequence[Piece], copies: Mapping[Piece, Any]
+        self,
+        path: trees.Path,
+        stored: StoredArray,
+        plan: Sequence[Piece],
+        copies: Mapping[Piece, pieces.Array],
     ) -> None:
         stored.pieces = self.add_records(
             stored.series, plan, copies, entropy.pack_exact, stored.dtype.itemsize
@@ -91,7 +99,7 @@ class Draft:
         self.leaves[path] = stored
 
     def write_blobs(self, directory: str, manifest: Manifest) -> None:
-        """The slow part of a save. It touches no collective, so it may run in the background."""
+        """Compresses and writes this process's blobs. It uses no collective, so any thread may call it."""
         self._open.clear()
         while self._local:
             name, blob = self._local.popitem()  # each blob's memory is freed once it is written
@@ -120,7 +128,7 @@ class PendingItem:
             storage.write(f"{self.directory}/{MANIFEST}", container.pack(header))
 
 
-def require_storable(leaves: Mapping[trees.Path, Any]) -> None:
+def require_storable(leaves: Mapping[trees.Path, trees.Leaf]) -> None:
     for path, leaf in leaves.items():
         try:
             if trees.is_array(leaf):
@@ -129,12 +137,13 @@ def require_storable(leaves: Mapping[trees.Path, Any]) -> None:
                 raise ValueError(f"it is a {type(leaf).__name__}")
         except ValueError as error:
             raise CheckpointError(
-                f"Cannot store {trees.show(path)}: {error}. "
+                f"Cannot store {trees.path_name(path)}: {error}. "
                 "Leaves must be numeric arrays, random keys, numbers, strings or bytes."
             ) from None
 
 
-def describe(leaf: Any, role: str | None = None) -> StoredArray:
+def describe(leaf: trees.Leaf, role: str | None = None) -> StoredArray:
+    """An array's entry in the manifest, as yet with no pieces."""
     if trees.is_key(leaf):
         data = jax.eval_shape(jax.random.key_data, leaf)
         return StoredArray("key", data.dtype, data.shape, key_impl=str(jax.random.key_impl(leaf)))

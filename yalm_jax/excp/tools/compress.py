@@ -1,11 +1,10 @@
-"""From a series of stock Orbax checkpoints to a chain."""
+"""Compresses a series of stock Orbax checkpoints into a chain."""
 
 import hashlib
 import json
 import logging
 import posixpath
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -93,7 +92,7 @@ def _origin_of(step: Step) -> object:
 
 
 def _stock_item(step: Step, item: str | None) -> str:
-    """Empty for a step that a bare checkpointer saved."""
+    """The name of the item to compress. It is empty for a step that a bare checkpointer saved."""
     if item is None and "_METADATA" in step.files:
         return ""
     names = [name for name in step.all_items() if f"{name}/_METADATA" in step.files]
@@ -107,18 +106,18 @@ def _stock_item(step: Step, item: str | None) -> str:
 
 
 def _fingerprint(step: Step, item: str) -> str:
-    """Orbax's own metadata has the times of the save, to the nanosecond."""
+    """Identifies a source step by Orbax's metadata, which has the time of the save to the nanosecond."""
     identity = step.directory.encode()
     if METADATA in step.files:
         identity = storage.read(f"{step.directory}/{METADATA}")
     return hashlib.sha256(identity + item.encode()).hexdigest()[:16]
 
 
-def _read_stock(directory: str) -> Any:
-    """Onto one CPU, whatever mesh it was saved from."""
+def _read_stock(directory: str) -> PyTree:
+    """Restores a stock checkpoint onto one CPU, whatever mesh it was saved from."""
     cpu = jax.device_put(0, jax.devices("cpu")[0]).sharding
 
-    def placement(metadata: Any) -> ocp.RestoreArgs:
+    def placement(metadata: object) -> ocp.RestoreArgs:
         is_jax = getattr(metadata, "sharding", None) is not None
         return ocp.ArrayRestoreArgs(sharding=cpu) if is_jax else ocp.RestoreArgs()
 

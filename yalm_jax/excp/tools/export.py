@@ -1,9 +1,8 @@
-"""From a chain to stock Orbax or safetensors."""
+"""Exports a chain's steps to stock Orbax or safetensors."""
 
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,38 +12,37 @@ import safetensors.numpy
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import restore_checkpoint
-from yalm_jax.excp.chain.verify import explained
+from yalm_jax.excp.chain.verify import explain_damage
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import can_rename
 
 
-def follow(directories: Sequence[str]) -> Iterator[Checkpoint]:
+def open_in_order(directories: Sequence[str]) -> Iterator[Checkpoint]:
     """Opens checkpoints in order, so that each is decoded from the one before and not from its keyframe."""
-    shortcut: tuple[str, dict[trees.Path, np.ndarray]] = ("", {})
+    previous_id: str | None = None
+    weights: dict[trees.Path, np.ndarray] = {}
     for directory in directories:
-        with explained(directory):
+        with explain_damage(directory):
             checkpoint = Checkpoint(directory)
-            checkpoint.shortcut = shortcut
+            checkpoint.start_from(previous_id, weights)
             yield checkpoint
             if directory != directories[-1]:
-                weights = [
-                    path for path, leaf in checkpoint.manifest.arrays().items() if leaf.role == "weight"
-                ]
-                shortcut = checkpoint.manifest.id, {path: checkpoint.reference(path) for path in weights}
+                previous_id = checkpoint.manifest.id
+                weights = {path: checkpoint.reference(path) for path in checkpoint.manifest.weights()}
 
 
-def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[Any, str]]:
-    """Each checkpoint's state and kind."""
-    for checkpoint in follow(list(directories)):
-        with explained(checkpoint.directory), jax.default_device(jax.devices("cpu")[0]):
+def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[trees.PyTree, str]]:
+    """Restores checkpoints in order, on the CPU, and yields each one's state and kind."""
+    for checkpoint in open_in_order(list(directories)):
+        with explain_damage(checkpoint.directory), jax.default_device(jax.devices("cpu")[0]):
             state = restore_checkpoint(checkpoint, None, weights_only)
         yield state, checkpoint.manifest.kind
 
 
 @contextlib.contextmanager
 def open_manager(directory: str) -> Iterator[ocp.CheckpointManager]:
-    """A manager that keeps every step, and commits in a way that the directory's storage supports."""
+    """Opens a manager that keeps every step, and commits in a way that the storage supports."""
     options = ocp.CheckpointManagerOptions()
     if not can_rename(directory):
         options.temporary_path_class = ocp.path.atomicity.CommitFileTemporaryPath
@@ -57,7 +55,7 @@ def open_manager(directory: str) -> Iterator[ocp.CheckpointManager]:
         raise CheckpointError(f"Orbax cannot write {directory}: {str(error)[:300]}") from error
 
 
-def write_stock(manager: ocp.CheckpointManager, step: int, state: Any) -> None:
+def write_stock(manager: ocp.CheckpointManager, step: int, state: trees.PyTree) -> None:
     """Saves a state with Orbax's own handlers, and waits for its commit."""
     # StandardSave refuses strings, and the like of them.
     plain = all(not isinstance(leaf, str | np.generic) for leaf in jax.tree.leaves(state))
@@ -71,15 +69,15 @@ def write_stock(manager: ocp.CheckpointManager, step: int, state: Any) -> None:
         ) from None
 
 
-def write_safetensors(address: str, state: Any) -> None:
+def write_safetensors(address: str, state: trees.PyTree) -> None:
     """Writes one file. Arrays are named by their paths; Python values go into the metadata, as JSON."""
     arrays, metadata = {}, {}
     for path, leaf in trees.flatten(state).leaves.items():
         if trees.is_array(leaf):
             array = jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
-            arrays[trees.show(path)] = np.asarray(array, order="C")
+            arrays[trees.path_name(path)] = np.asarray(array, order="C")
         else:
-            metadata[trees.show(path)] = json.dumps(leaf, default=bytes.hex)
+            metadata[trees.path_name(path)] = json.dumps(leaf, default=bytes.hex)
     try:
         storage.write(address, safetensors.numpy.save(arrays, metadata))
     except safetensors.SafetensorError as error:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import Step, find_steps
+from yalm_jax.excp.format.steps import find_steps, step_number
 
 UNCOMPRESSED_BYTES = 12
-"""For one parameter: an fp32 weight and two moments."""
+"""The bytes of one parameter: an fp32 weight and two moments."""
 
 
 @dataclasses.dataclass
@@ -24,15 +24,15 @@ class CheckpointSummary:
     codec: str = ""
     parameters: int = 0
     bytes: int = 0
-    """Of the files that this save wrote."""
+    """The size of the files that this save wrote."""
     needs: list[int] = dataclasses.field(default_factory=list)
     """The earlier steps whose weight files it is decoded from."""
     restore_bytes: int = 0
-    """Of its own files and those."""
+    """The size of all the files that a restore reads."""
     note: str = ""
     problem: str | None = None
     error: float | None = None
-    """Of the restored weights, against their size, both weighted by the second moment."""
+    """The restored weights' relative error, weighted by the second moment."""
     probe_loss: float | None = None
     restored_probe_loss: float | None = None
 
@@ -49,13 +49,15 @@ class CheckpointSummary:
 
 @dataclasses.dataclass
 class Inventory:
+    """The checkpoints of a folder, and its size."""
+
     checkpoints: list[CheckpointSummary]
     total_bytes: int
-    """Of every file in the folder, Orbax's own included."""
+    """The size of every file in the folder, Orbax's own included."""
 
     @property
     def uncompressed_bytes(self) -> int:
-        """Of the same steps, one copy each."""
+        """The size that one uncompressed copy of each step would have."""
         return UNCOMPRESSED_BYTES * sum(
             {summary.step: summary.parameters for summary in self.checkpoints}.values()
         )
@@ -66,7 +68,7 @@ class Inventory:
 
     @property
     def mean_delta_ratio(self) -> float | None:
-        """Against a delta's mean size. The mean of the ratios would flatter."""
+        """The ratio of the mean delta's size. The mean of the deltas' ratios would be too high."""
         deltas = [summary for summary in self.checkpoints if summary.kind == "delta" and summary.bytes]
         if not deltas:
             return None
@@ -104,10 +106,8 @@ def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int])
         summary.error, summary.probe_loss, summary.restored_probe_loss = map(
             manifest.measured.get, ("error", "loss", "restored_loss")
         )
-        summary.parameters = sum(
-            math.prod(leaf.shape) for leaf in manifest.arrays().values() if leaf.role == "weight"
-        )
-        numbers = (Step("", ancestor.step).number for ancestor in manifest.ancestors)
+        summary.parameters = sum(math.prod(leaf.shape) for leaf in manifest.weights().values())
+        numbers = (step_number(ancestor.step) for ancestor in manifest.ancestors)
         summary.needs = [number for number in numbers if number is not None]
         summary.bytes = bytes_of([checkpoint.own])
         summary.restore_bytes = summary.bytes + bytes_of(checkpoint.ancestors)

@@ -20,11 +20,13 @@ JOURNAL = ".thinning"
 
 @dataclasses.dataclass
 class Thinning:
+    """What `thin_series` did with the steps that were not asked for."""
+
     dropped: list[int]
     needed: list[int]
-    """Kept because a kept step, or the next save, is decoded from files in their directories."""
+    """The steps that stay because a kept step, or the next save, is decoded from their files."""
     spared: list[int]
-    """Kept for their exact state."""
+    """The steps that stay for their exact state."""
 
 
 def thin_series(
@@ -64,7 +66,7 @@ def thin_series(
 
 
 def _exact_steps(steps: dict[int, Step], item: str) -> set[int]:
-    """Those with the item. A trainer that saves only losslessly has none, so its newest two count."""
+    """The steps that have the exact item. A run that is saved only losslessly keeps its newest two."""
     newest, holders = steps[max(steps)], {number for number, step in steps.items() if step.has(item)}
     if newest.has(item) or Checkpoint(f"{newest.directory}/{newest.items()[0]}").manifest.kind != "exact":
         return holders

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from yalm_jax.excp.arrays import boxes, collectives, pieces, trees
-from yalm_jax.excp.arrays.pieces import Piece, kernel, off_heap, take, wide
+from yalm_jax.excp.arrays.pieces import Piece, as_float32, kernel, off_heap, take
 from yalm_jax.excp.arrays.roles import ParameterPaths
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.codecs.paper.histogram import BINS, MAGNITUDES, bin_of, count
@@ -78,18 +78,20 @@ _CODINGS = {
 
 
 class PaperCodec(Codec):
+    """The codec `paper`."""
+
     codings = _CODINGS
 
     def bytes_per_parameter(self, keyframe: bool) -> float:
         return 4 if keyframe else 0.6
 
-    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, Any]) -> Parameter | None:
+    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, trees.Leaf]) -> Parameter | None:
         return Parameter(paths, leaves) if leaves[paths.weight].size >= MIN_SIZE else None
 
     def encode(self, parameters: list[Parameter], draft: Draft, *_: object) -> Encoded:
         kept = {parameter: _encode(parameter, draft) for parameter in parameters}
         lagging = [
-            trees.show(parameter.path)
+            trees.path_name(parameter.path)
             for parameter, share in kept.items()
             if share < MIN_KEPT_ENERGY and parameter.weight.size >= MIN_SIZE_TO_WARN
         ]
@@ -182,7 +184,8 @@ def _encode_moments(
     symbols = parameter.map(quantize)
     locations = draft.add_records(STATE, parameter.plan, symbols, entropy.pack_bytes, entry_bytes=1)
     for role, (path, moment) in parameter.moments.items():
-        codebooks = np.stack([layer[role == "second"][0] for layer in books]).tobytes()
+        order = ("first", "second").index(role)
+        codebooks = np.stack([layer[order][0] for layer in books]).tobytes()
         stored = describe(moment, role)
         draft.leaves[path] = dataclasses.replace(
             stored, coding="moment", pieces=locations, codebooks=codebooks
@@ -190,11 +193,11 @@ def _encode_moments(
 
 
 def _count_pieces(parameter: Parameter, count_piece: Callable[[Piece], Any], histograms: int) -> np.ndarray:
-    """[layers, histograms, BINS], summed over all pieces on all processes."""
+    """Sums the pieces' histograms over all processes, into [layers, histograms, BINS]."""
     total = np.zeros((parameter.layers, histograms, BINS), np.int64)
     for piece, counts in zip(parameter.local, pieces.in_threads(count_piece, parameter.local), strict=True):
         total[parameter.layer_of(piece)] += np.asarray(counts)
-    return collectives.add_up(total)
+    return collectives.all_sum(total)
 
 
 def _table(centres: np.ndarray) -> np.ndarray:
@@ -208,8 +211,8 @@ def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> An
     moments = [nothing if moment is None else count(xp, moment) for moment in (first, second)]
     if reference is None:
         return xp.stack([nothing, *moments, nothing])
-    residual = wide(weight) - wide(reference)
-    outgrown = xp.count_nonzero(abs(residual) > abs(wide(weight)))
+    residual = as_float32(weight) - as_float32(reference)
+    outgrown = xp.count_nonzero(xp.abs(residual) > xp.abs(as_float32(weight)))
     return xp.stack([count(xp, residual), *moments, (xp.arange(BINS) == 0) * outgrown])
 
 
@@ -217,15 +220,15 @@ def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> An
 def _quantize_residual(
     xp: Any, weight: Any, reference: Any, symbol_of_bin: Any, table: Any
 ) -> tuple[Any, Any]:
-    reference = wide(reference)
-    symbols = symbol_of_bin.take(bin_of(wide(weight) - reference), mode="clip")
+    reference = as_float32(reference)
+    symbols = symbol_of_bin.take(bin_of(as_float32(weight) - reference), mode="clip")
     reference += table.take(symbols, mode="clip")  # in place on the host, or the heap would fragment
     even = xp.pad(symbols, (0, 1)) if symbols.size % 2 else symbols
     return even[::2] + even[1::2] * np.uint8(16), reference
 
 
 def _kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:
-    kept = xp.ones(second.size, bool) if first is None else abs(wide(first)) > limit
+    kept = xp.ones(second.size, bool) if first is None else abs(as_float32(first)) > limit
     if weight_symbols is None:  # an exact weight has lost nothing
         return kept
     halves = xp.stack([(weight_symbols & 15) != 0, weight_symbols > 15], axis=1)

@@ -33,6 +33,7 @@ def bin_of(values: Any) -> Any:
 
 
 def count(xp: Any, values: Any, where: Any = None) -> Any:
+    """The histogram of a vector, or of the entries that `where` selects."""
     if xp is np:
         return np.bincount(bin_of(values if where is None else values.compress(where)), minlength=BINS)
     bins = bin_of(values) if where is None else xp.where(where, bin_of(values), BINS)
@@ -51,7 +52,7 @@ def median_magnitude(counts: np.ndarray) -> float:
 
 
 def codebook(counts: np.ndarray, size: int = CODEBOOK_SIZE) -> tuple[np.ndarray, np.ndarray]:
-    """k-means: the bf16 centres, and for each counted bin its symbol from 1 up. Other bins get 0.
+    """Runs k-means on a histogram. Returns the bf16 centres, and each bin's symbol, 0 if it is empty.
 
     Every process repeats this, so it uses only arithmetic that all processors round alike.
     """

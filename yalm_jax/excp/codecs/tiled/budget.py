@@ -1,4 +1,4 @@
-"""The codecs `resume` and `archive`: a budget of bits, shared among all tiles, and a bound on the harm.
+"""The codecs `resume` and `archive`: a budget of bits, shared among all tiles, and a bound on the error.
 
 One number, the coarseness, sets every tile's step. It is first fitted to the budget, and then lowered for as
 long as the bound is broken. All processes decide from the same collected figures, so they stay in step.
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from yalm_jax.excp.arrays import boxes, collectives, pieces, trees
-from yalm_jax.excp.arrays.pieces import Piece, kernel, take, wide
+from yalm_jax.excp.arrays.pieces import Piece, as_float32, kernel, take
 from yalm_jax.excp.arrays.roles import ParameterPaths
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded, Probe
@@ -29,13 +29,13 @@ from yalm_jax.excp.format.writer import Draft, describe
 MIN_SIZE = 32
 BUDGET_BAND = (0.96, 1.02)
 MIN_BUDGET = 8192
-"""Bits. A manifest takes about as many, so a tiny state gains nothing from being coarse."""
+"""The least budget in bits. A manifest takes about as many, so a smaller one gains nothing."""
 MAX_TRIES = 8
 COARSENESS_RANGE = (2.0**-12, 8.0)
 ROW_STEP = 0.7
-"""Norms and biases are few and matter much, so their steps are finer."""
+"""The factor on a vector's step. Norms and biases are few and matter much."""
 MAX_STEP = 0.8
-"""Against a tile's own weights, so that one whose gradients are tiny for now still follows them roughly."""
+"""The largest step, over a tile's RMS weight. One whose gradients are tiny for now must still follow."""
 MAX_GROWTH = 16
 """A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
 BITS_RANGE = (0.05, 10)
@@ -59,11 +59,13 @@ _CODINGS = {"tiled": Coding(("weight",), _add_residual), FACTORED: Coding(("seco
 
 @dataclasses.dataclass
 class TiledCodec(Codec):
+    """Low-rank factors and a trellis-coded grid for each tile. See docs/codecs.md."""
+
     bits: float
-    """For each weight that has changed."""
+    """The budget, for each weight that has changed."""
     max_loss_rise: float
     max_error: float
-    """Without a probe: the size of the error against that of the weights, both weighted."""
+    """The bound on the weighted error, which applies where there is no probe."""
     unbiased: bool
     """Whether a restore makes up for the progress that quantizing loses, at the price of some noise."""
 
@@ -85,7 +87,7 @@ class TiledCodec(Codec):
             codec = dataclasses.replace(codec, max_loss_rise=float(max_loss_rise))
         return codec
 
-    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, Any]) -> Parameter | None:
+    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, trees.Leaf]) -> Parameter | None:
         if leaves[paths.weight].size < MIN_SIZE:
             return None
         return Parameter(paths, leaves, tiles.plan, on_every_holder=True)  # the probe needs every replica
@@ -127,7 +129,7 @@ class _Tile:
     record: bytes = b""
     code: Code | None = None
     step: float = 0.0
-    """At a coarseness of 1."""
+    """The quantization step at a coarseness of 1."""
     sensitivity: float = 1.0
 
     @property
@@ -136,11 +138,13 @@ class _Tile:
 
 
 class _Search:
+    """Finds the coarseness that meets the budget and keeps the bound."""
+
     def __init__(self, every: list[_Tile], codec: TiledCodec, probe: Probe | None) -> None:
         self._tiles, self._codec, self._probe = every, codec, probe
 
     def run(self, figures: np.ndarray, coarseness: float | None) -> dict[str, float]:
-        """Leaves its code in each tile. The result is empty if no coarseness keeps to the bound."""
+        """Encodes each tile, and returns what it measured, or nothing if no coarseness keeps the bound."""
         residual, weight, sensitivity, _, level_bits = figures.T
         sizes = np.array([tile.size for tile in self._tiles])
         sensitivity = self._share_out(sizes, residual, weight, sensitivity)
@@ -188,7 +192,7 @@ class _Search:
     def _fit_budget(
         self, budget: float, changed: np.ndarray, level_bits: np.ndarray, coarseness: float | None
     ) -> tuple[float, float]:
-        """A secant search. It starts from the parent's coarseness, which usually still fits."""
+        """Finds the budget's coarseness and its error by the secant method, starting from the parent's."""
         count = sum(tile.size for tile, counts in zip(self._tiles, changed, strict=True) if counts) or 1
         wanted, slope, before = budget / count, 1.0, None
         octaves = math.log2(np.clip(coarseness or 1.6 * 2**-wanted, *COARSENESS_RANGE))
@@ -206,7 +210,7 @@ class _Search:
         return 2**octaves, errors.sum()
 
     def _quantize(self, coarseness: float) -> np.ndarray:
-        """The bits and the weighted squared error of each tile."""
+        """Quantizes every tile, and returns each one's bits and weighted squared error."""
 
         def quantize(tile: _Tile) -> tuple[float, float]:
             assert tile.survey is not None
@@ -219,15 +223,15 @@ class _Search:
 
         return _collect(quantize, self._tiles, 2).T
 
-    def _restored(self) -> dict[trees.Path, Any]:
+    def _restored(self) -> dict[trees.Path, trees.Leaf]:
         codes = {(tile.parameter, tile.piece): tile.code for tile in self._tiles}
 
         def restore(parameter: Parameter) -> Any:
             def part(piece: Piece) -> Any:
                 code = codes[parameter, piece]
                 assert code is not None
-                values = code.residual(restoring=True) + wide(parameter.reference[piece])
-                return pieces.narrow(values, parameter.weight.dtype).reshape(boxes.shape(piece.box))
+                values = code.residual(restoring=True) + as_float32(parameter.reference[piece])
+                return pieces.round_to(values, parameter.weight.dtype).reshape(boxes.shape(piece.box))
 
             return parameter.like_original(
                 {piece.box: values for piece, values in parameter.map(part).items()}
@@ -238,20 +242,20 @@ class _Search:
             for parameter in dict.fromkeys(tile.parameter for tile in self._tiles)
         }
 
-    def _loss(self, replaced: dict[trees.Path, Any]) -> float:
+    def _loss(self, replaced: dict[trees.Path, trees.Leaf]) -> float:
         assert self._probe is not None
         loss = self._probe(replaced)
-        return float(collectives.collect(np.array([loss if jax.process_index() == 0 else 0]))[0])
+        return float(collectives.all_gather(np.array([loss if jax.process_index() == 0 else 0]))[0])
 
 
 def _collect(function: Callable[[_Tile], Sequence[float]], every: list[_Tile], width: int) -> np.ndarray:
-    """A row of figures for each tile, from the process that writes it."""
+    """Calls a function for each tile held here, and gathers every tile's row from its writer."""
     table = np.zeros((len(every), width))
     held = {number: tile for number, tile in enumerate(every) if tile.piece.is_held}
     for number, row in zip(held, pieces.in_threads(function, held.values()), strict=True):
         if held[number].piece.is_local:
             table[number] = row
-    return collectives.collect(table)
+    return collectives.all_gather(table)
 
 
 def _survey(tile: _Tile) -> tuple[float, ...]:
@@ -266,7 +270,7 @@ def _has_useful_reference(parameter: Parameter, figures: np.ndarray) -> bool:
 
 
 def _store(parameter: Parameter, own: list[_Tile], draft: Draft, as_residual: bool) -> None:
-    """The weight and its second moment list the same records. The first moment is dropped."""
+    """Adds a parameter to the draft. Its second moment shares its records, and its first is dropped."""
     held = {tile.piece: tile for tile in own if tile.survey}
 
     def finish(piece: Piece) -> bytes:
@@ -300,6 +304,6 @@ def _pack_levels(levels: Levels) -> bytes:
 
 @kernel
 def _advance(_xp: Any, reference: Any, residual: Any) -> Any:
-    reference = wide(reference)
+    reference = as_float32(reference)
     reference += residual  # in place on the host, or the heap would fragment
     return reference

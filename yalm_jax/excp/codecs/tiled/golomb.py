@@ -15,7 +15,7 @@ MAX_SHIFT = 24
 
 
 class BitWriter:
-    """A string of bits."""
+    """Builds a record in the codes of docs/format.md."""
 
     def __init__(self) -> None:
         self._parts: list[np.ndarray] = []
@@ -30,10 +30,10 @@ class BitWriter:
         self.number(int(value.view(np.uint32)), 32)
 
     def integers(self, values: np.ndarray) -> None:
-        """Which are not zero, their signs, which of those exceed one, and so on."""
+        """Writes which values are not zero, their signs, which of those exceed one, and so on."""
         if not values.size:
             return
-        values = self._keep_live(values)
+        values = self._write_nonzero(values)
         if not values.size:
             return
         self._parts.append(values < 0)
@@ -42,10 +42,10 @@ class BitWriter:
         layers = MAX_LAYERS if rest.mean() < 1.5 else 1
         self.number(layers, 2)
         for _ in range(1, layers):
-            rest = self._keep_live(rest) - 1
+            rest = self._write_nonzero(rest) - 1
         self._naturals(rest)
 
-    def _keep_live(self, values: np.ndarray) -> np.ndarray:
+    def _write_nonzero(self, values: np.ndarray) -> np.ndarray:
         """Writes which are not zero, as the gaps between those of the rarer kind, and returns them."""
         if not values.size:
             return values
@@ -55,9 +55,8 @@ class BitWriter:
         marks = np.flatnonzero(~flags) if inverted else live
         self.number(inverted, 1)
         self.number(marks.size, values.size.bit_length())
-        if (
-            marks.size and marks[-1] + 1 < 3 * marks.size
-        ):  # such short gaps, in unary, are the flags themselves
+        # Short gaps, in unary, are the flags themselves.
+        if marks.size and marks[-1] + 1 < 3 * marks.size:
             self.number(0, 5)
             self._parts.append((flags != inverted)[: marks[-1] + 1])
         else:
@@ -68,8 +67,9 @@ class BitWriter:
         if not values.size:
             return
         guess = max(0, int(values.mean()).bit_length() - 1)
-        shifts = guess - 1, guess
-        shift = guess and min(shifts, key=lambda shift: int((values >> shift).sum()) + shift * values.size)
+        shift = 0
+        if guess:
+            shift = min(guess - 1, guess, key=lambda n: int((values >> n).sum()) + n * values.size)
         self.number(shift, 5)
         self._parts += [values & (1 << place) != 0 for place in range(shift)]
         ends = np.cumsum((values >> shift) + 1, dtype=np.intp)
@@ -79,7 +79,7 @@ class BitWriter:
 
 
 class BitReader:
-    """Raises ValueError on anything that a `BitWriter` could not have written for the sizes asked."""
+    """Reads a record. It raises `ValueError` for what a `BitWriter` could not have written."""
 
     def __init__(self, record: bytes) -> None:
         self._bits, self._position = np.unpackbits(np.frombuffer(record, np.uint8)).view(bool), 0

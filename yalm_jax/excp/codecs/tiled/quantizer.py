@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from yalm_jax.excp.arrays.pieces import kernel, off_heap, wide
+from yalm_jax.excp.arrays.pieces import Array, as_float32, kernel, off_heap
 from yalm_jax.excp.codecs.tiled import tile_code, trellis
 from yalm_jax.excp.codecs.tiled.tile_code import (
     FRACTION_BITS,
@@ -51,13 +51,13 @@ class Energies(NamedTuple):
     weight: float
     sensitivity: float
     """What turns those units into weighted ones: the fourth root of the level of 0. It is 0 if unknown."""
-    moments_are_wild: float
+    moments_are_uncodable: float
     """1 if one is not finite, or too large to calculate with."""
 
 
 @dataclasses.dataclass
 class Survey:
-    """All that does not depend on the step."""
+    """A tile's statistics, which do not depend on the step and so serve every try."""
 
     grid: Grid
     energies: Energies
@@ -68,16 +68,19 @@ class Survey:
     """How much of the residual's energy lies along each."""
 
 
-def survey(shape: tuple[int, int], weight: Any, first: Any, second: Any, reference: Any) -> Survey:
+def survey(
+    shape: tuple[int, int], weight: Array, first: Array | None, second: Array | None, reference: Array | None
+) -> Survey:
+    """Measures a tile. A moment or a reference that it lacks is None."""
     peaks = [float(_peak(moment)) for moment in (first, second) if moment is not None]
-    wild = not all(peak < _LARGEST for peak in peaks)
-    if second is None or wild or not peaks[-1]:
+    uncodable = not all(peak < _LARGEST for peak in peaks)
+    if second is None or uncodable or not peaks[-1]:
         levels = Levels(np.float32(0), *(np.zeros(side, np.int16) for side in shape))
     else:
         levels = _to_levels(*map(np.asarray, _margins(second.reshape(shape))))
     grid = _lay_out(levels)
-    if reference is None or wild:
-        return Survey(grid, Energies(0, 0, 0, wild))
+    if reference is None or uncodable:
+        return Survey(grid, Energies(0, 0, 0, uncodable))
 
     residual, sums = _weigh(weight, reference, 1 / grid.row_steps, 1 / grid.column_steps)
     energy, weight_energy, peak = map(float, np.asarray(sums))
@@ -91,8 +94,10 @@ def survey(shape: tuple[int, int], weight: Any, first: Any, second: Any, referen
     return found
 
 
-def quantize(found: Survey, weight: Any, reference: Any, step: float, unbiased: bool) -> tuple[Code, float]:
-    """The code, and the squared error of what it restores, in the units of the survey."""
+def quantize(
+    found: Survey, weight: Array, reference: Array, step: float, unbiased: bool
+) -> tuple[Code, float]:
+    """Returns a tile's code, and the squared error of what that restores, in the survey's units."""
     grid = found.grid
     step = float(ml_dtypes.bfloat16(max(step, 2 * found.peak / MAX_VALUE, 2.0**-80)))
     exponents, gains = _choose_components(found.shares, found.energies.residual / step**2, grid.shape)
@@ -166,7 +171,7 @@ def _choose_components(
 
 
 def _price_of_bits(variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For normal entries, charging for bits is the same as shrinking them and charging odd integers extra."""
+    """Each class's shrinkage and cost of an odd integer. For normal entries, they charge for bits."""
     spread = np.maximum(variance - NOISE, 0.1)
     pull = NOISE / (spread + NOISE)
     integers = np.arange(-9, 10)[:, None]
@@ -181,7 +186,7 @@ def _fit_values(energy: np.ndarray, sums: np.ndarray, unbiased: bool) -> tuple[n
     shift = shifts * tile_code.SHIFT_UNIT
     product, square = product + shift * signed, square + shift * (2 * absolute + shift * count)
     # The nearest values fall short of the residual, so a run that resumed from them would lose progress.
-    shortfall = np.clip(energy / np.maximum(product, 1e-30) - 1, 0, MAX_BOOST * unbiased)
+    shortfall = np.clip(energy / np.maximum(product, 1e-30) - 1, 0, MAX_BOOST if unbiased else 0)
     boosts = np.rint(shortfall / tile_code.BOOST_UNIT)
     gain = 1 + boosts * tile_code.BOOST_UNIT
     error = np.maximum(energy - 2 * gain * product + gain**2 * square, 0).sum()
@@ -195,14 +200,14 @@ def _random_signs(rows: int, columns: int) -> np.ndarray:
 
 @kernel
 def _peak(xp: Any, values: Any) -> Any:
-    values = wide(values)
+    values = as_float32(values)
     return xp.maximum(values.max(), -values.min())
 
 
 @kernel
 def _margins(xp: Any, second: Any) -> tuple[Any, Any]:
-    """Their product fits so that second / product is 1 on average in every row: updates keep their size."""
-    second = abs(wide(second))
+    """Row and column factors such that second / product averages 1 in each row: updates keep their size."""
+    second = abs(as_float32(second))
 
     def floored(means: Any) -> Any:
         return xp.maximum(means, xp.maximum(means.max() * 2.0**-LEVEL_RANGE, _SMALLEST))
@@ -219,7 +224,8 @@ def _scaled(values: Any, rows: Any, columns: Any) -> Any:
 
 @kernel
 def _weigh(xp: Any, weight: Any, reference: Any, *gains: Any) -> tuple[Any, Any]:
-    residual, weight = _scaled(wide(weight) - wide(reference), *gains), _scaled(wide(weight), *gains)
+    residual = _scaled(as_float32(weight) - as_float32(reference), *gains)
+    weight = _scaled(as_float32(weight), *gains)
     energies = [xp.einsum("ij,ij->i", values, values).sum() for values in (residual, weight)]
     return residual, xp.stack([*energies, xp.maximum(residual.max(), -residual.min())])
 
@@ -256,7 +262,7 @@ def _take_low_rank(
     def to_integers(values: Any) -> Any:
         return xp.sign(values) * xp.minimum(xp.floor(abs(values) + FACTOR_ROUNDING), MAX_FACTOR)
 
-    residual, matmul = _scaled(wide(weight) - wide(reference), rows, columns), exact_matmul(xp)
+    residual, matmul = _scaled(as_float32(weight) - as_float32(reference), rows, columns), exact_matmul(xp)
     left, right = (xp.zeros((0, side), np.float32) for side in residual.shape)
     if gains.size:
         is_flat = rows.size <= columns.size

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from yalm_jax.excp.arrays.pieces import kernel
+from yalm_jax.excp.arrays.pieces import Array, kernel
 from yalm_jax.excp.codecs.tiled import trellis
 from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 
@@ -103,7 +103,7 @@ class Code:
     """For each class, how far the mean of what an integer stands for lies outside it."""
     boosts: np.ndarray
     """For each class, the share of the grid that a restore adds again. Descendants do not."""
-    lanes: Any
+    lanes: Array
 
     def pack(self) -> bytes:
         writer, grid, lanes = BitWriter(), self.grid, np.asarray(self.lanes).astype(np.int16)
@@ -146,8 +146,8 @@ class Code:
         lanes = lanes.take(np.argsort(np.concatenate(members)), axis=1)
         return cls(grid, step, exponents, factors[0], factors[1], shifts, boosts, lanes)
 
-    def residual(self, restoring: bool) -> Any:
-        """As a vector, where the lanes are. Add it in another program, or a compiler may fuse the two."""
+    def residual(self, restoring: bool) -> Array:
+        """Decodes the residual into a vector. Add it in another program, or a compiler may fuse the two."""
         grid, rank = self.grid, self.exponents.size
         spare = 0 if isinstance(self.lanes, np.ndarray) else -rank % 64  # few shapes, so few compilations
         with np.errstate(all="ignore"):

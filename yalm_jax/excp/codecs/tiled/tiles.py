@@ -7,7 +7,6 @@ a tile may join the shards of several devices. It never reaches into another pro
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -20,10 +19,10 @@ MIN_SIDE = 16
 """A thinner tile, such as a few layers' biases, is coded as one row."""
 
 
-def plan(array: Any, by_layer: bool) -> list[Piece]:
-    """Every process that holds a tile works on it, and they take turns at writing."""
+def plan(array: pieces.Array, by_layer: bool) -> list[Piece]:
+    """Cuts an array into tiles. Every process that holds a tile encodes it, and they share the writing."""
     is_global = isinstance(array, jax.Array) and not array.is_fully_addressable
-    holders = pieces.holders(array)
+    holders = pieces.devices_by_shard(array)
     shards_of: dict[tuple[int, ...], list[Box]] = defaultdict(list)
     for shard, devices in holders.items():
         shards_of[tuple(sorted({d.process_index for d in devices})) if is_global else (0,)].append(shard)
@@ -41,6 +40,7 @@ def plan(array: Any, by_layer: bool) -> list[Piece]:
 
 
 def matrix_shape(box: Box) -> tuple[int, int]:
+    """The rows and columns as which a box is coded."""
     rows = boxes.size(box[: _squarest_split(box)])
     columns = boxes.size(box) // rows
     return (rows, columns) if min(rows, columns) >= MIN_SIDE else (1, rows * columns)

@@ -18,7 +18,7 @@ _STATE_BITS = np.array([[1], [2], [4], [8]], np.uint8)
 
 
 def search(xp: Any, targets: Any, odd_cost: Any) -> Any:
-    """The allowed integers nearest to [length, lanes] targets. An odd one costs `odd_cost` more."""
+    """Viterbi search: the allowed integers nearest to [length, lanes] targets. Odd ones cost extra."""
 
     parities = np.array([[0], [1]], np.float32)
     surcharge = parities * odd_cost
@@ -43,7 +43,7 @@ def search(xp: Any, targets: Any, odd_cost: Any) -> Any:
 
 
 def write(writer: BitWriter, lanes: np.ndarray) -> None:
-    """The halves of the even entries; then the odd ones, as signs and the halves of their magnitudes."""
+    """Writes lanes: the even entries halved, then the odd ones as signs and halved magnitudes."""
     entries = lanes.reshape(-1)
     is_odd = (entries & 1).astype(bool)
     odd = entries.compress(is_odd)
@@ -53,7 +53,7 @@ def write(writer: BitWriter, lanes: np.ndarray) -> None:
 
 
 def read(reader: BitReader, length: int, widths: list[int]) -> np.ndarray:
-    """Several groups of lanes, side by side. They advance together, as small steps fight for the GIL."""
+    """Reads several groups of lanes. They advance together, since many small steps fight for the GIL."""
     evens, odds = [], []
     for size in (length * width for width in widths):
         odd_count = min(size, reader.number(size.bit_length()))
