@@ -38,7 +38,7 @@ def fail_everywhere_in_turn(directory, states):
         (Files, "verify"),
         (quantizer, "survey"),
         (quantizer, "quantize"),
-        (pieces, "assemble"),  # the next collective is the probe's
+        (pieces, "assemble_like"),  # the next collective is the probe's
         (budget, "_store"),
         (chain_module, "require_decodable"),  # after the last collective
     ]
