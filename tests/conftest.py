@@ -37,7 +37,7 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="yalm-test-cache-")
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     hugging_face = tempfile.TemporaryDirectory(prefix="yalm-test-hf-")
     config.add_cleanup(hugging_face.cleanup)
     os.environ["HF_HOME"] = hugging_face.name

@@ -9,6 +9,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.quick
+
 LAYERS = {
     "excp.errors": [],
     "excp.arrays": ["excp.errors"],

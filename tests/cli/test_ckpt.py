@@ -33,6 +33,7 @@ def stock(tmp_path):
     return tmp_path / "stock"
 
 
+@pytest.mark.quick
 def test_ls_shows_what_each_step_needs(yalm, chain):
     entries = json.loads(yalm("ckpt", "ls", chain, "--json").out)["checkpoints"]
     assert [entry["needs"] for entry in entries] == [[], [1], [1, 2], [1, 2, 3], [1, 2, 3, 4], []]
@@ -44,6 +45,7 @@ def test_ls_shows_what_each_step_needs(yalm, chain):
     assert "2/default/manifest is missing" in yalm("ckpt", "ls", chain).out
 
 
+@pytest.mark.quick
 def test_verify_names_every_step_that_damage_reaches(yalm, chain):
     flip_byte(chain / "4/default/weights.0")
     outcome = yalm("ckpt", "verify", chain, code=1)
@@ -178,6 +180,7 @@ def test_an_output_that_is_a_file_is_refused(yalm, stock, tmp_path):
     assert "Cannot write" in yalm("ckpt", "compress", stock, "--out", tmp_path / "file", code=1).err
 
 
+@pytest.mark.quick
 def test_thin_keeps_the_survivors_bit_for_bit(yalm, chain):
     expected, before = {step: restore(chain, step) for step in (4, 6)}, fingerprint(chain)
     assert "Would drop steps: 1, 2, 3, 5." in yalm("ckpt", "thin", chain, "--keep-every=4", "--dry-run").out

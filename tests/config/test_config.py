@@ -10,6 +10,8 @@ from yalm_jax.config.parse import dump_config, flatten_config, load_config, ship
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 CLEAN = "run_dir: прогон\nsteps: 7\nprecision: fp32\noptimizer:\n  lr: 1e-4\nguard:\n  enabled: false\n"
 KEYS = sorted(flatten_config(Config()))
 

@@ -20,6 +20,8 @@ from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 TEXTS = ["Война и мир\nтом первый", "two\u2028lines\x85here", "  spaced\ttext  "]
 RECORDS = [{"id": 1, "text": text} for text in TEXTS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)

@@ -26,6 +26,8 @@ from yalm_jax.errors import UserError
 from yalm_jax.excp.format import StorageError, storage
 from yalm_jax.staging import PLACING
 
+pytestmark = pytest.mark.quick
+
 HERE = Path(__file__).parent
 
 

@@ -23,6 +23,7 @@ SMALL = "tiny", "precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=8", 
 SMALL += "mesh.fsdp=1", "eval={every: 4, tokens: 64}", "checkpoint={every: 4, probe_tokens: 0}"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ending", ["", ".bin", ".idx"])
 def test_megatrons_own_files(yalm, ending):
     documents = json.loads(MEGATRON.with_name("documents.json").read_bytes())["documents"]
@@ -75,6 +76,7 @@ def test_a_sparse_file_is_read_past_32_bits(tmp_path, request):
     assert stream.read(1024 * window, 1, 1024)[1].tolist() == [list(range(1, 1025))]
 
 
+@pytest.mark.quick
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=7), st.sampled_from([0, 3, 10**15]))
 def test_a_mixture_is_exact_over_any_window(weights, first):
     mixture, total = Mixture([weight / 10 for weight in weights]), sum(weights)

@@ -7,6 +7,8 @@ from yalm_jax.data.prepare.store_writer import SplitWriter
 from yalm_jax.data.store import Split
 from yalm_jax.data.stream import TokenStream, shuffle, validation_rows
 
+pytestmark = pytest.mark.quick
+
 SIZE, WINDOW, EPOCH = 1000, 16, 1008
 
 

@@ -18,6 +18,8 @@ from yalm_jax.data.store import TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer
 from yalm_jax.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 
 @functools.cache
 def trained():

@@ -66,6 +66,7 @@ def test_bits_are_spent_as_asked_and_almost_as_well_as_shannon_allows(tmp_path, 
     assert 1 < weight_error(restore(tmp_path, 2), states[2], "w") / 2**-spent < (1.15 if bits < 6 else 1.25)
 
 
+@pytest.mark.quick
 def test_the_default_ratios(tmp_path):
     states = history(3, shapes={"w": (512, 768)})
     for state in states.values():

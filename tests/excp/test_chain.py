@@ -16,6 +16,8 @@ from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.tools.inventory import take_inventory
 
+pytestmark = pytest.mark.quick
+
 STATES = history(14)
 
 

@@ -74,6 +74,7 @@ def test_the_manual_covers_low_rank_parts_classes_and_padded_lanes(tmp_path, sha
     assert_decodes_as_documented(tmp_path / "3/default")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["chain_v1", "tiled_v1"])
 def test_the_frozen_version_1_chains_restore(name):
     assert kinds(FROZEN / name) == {1: "delta", 2: "delta", 3: "key", 4: "delta", 5: "exact"}

@@ -12,6 +12,8 @@ from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.codecs.tiled import golomb, tiles, trellis
 from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
 
+pytestmark = pytest.mark.quick
+
 
 def packed(write, *arguments):
     write(writer := golomb.BitWriter(), *arguments)

@@ -17,6 +17,7 @@ from yalm_jax.excp.format import StorageError, list_steps, storage
 
 pytestmark = pytest.mark.xdist_group("s3")
 
+DISK = pytest.param("disk", marks=pytest.mark.quick)
 OPERATIONS = {
     "read": lambda root: storage.read(f"{root}/a/file"),
     "read_part": lambda root: storage.read(f"{root}/a/file", slice(1, 4)),
@@ -40,7 +41,7 @@ ANSWERS = {
 LEFT = {"copy": ["a/file", "a/file.copy"], "remove": [], "remove_tree": []}
 
 
-@pytest.fixture(params=["disk", "s3", "gs"])
+@pytest.fixture(params=[DISK, "s3", "gs"])
 def root(request, tmp_path):
     """A new folder that holds a/file."""
     fixture = {"s3": "bucket", "gs": "gcs_bucket"}.get(request.param)
@@ -59,7 +60,7 @@ def proxy(root, monkeypatch):
         yield proxy
 
 
-on_a_disk = pytest.mark.parametrize("root", ["disk"], indirect=True)
+on_a_disk = pytest.mark.parametrize("root", [DISK], indirect=True)
 on_s3 = pytest.mark.parametrize("root", ["s3"], indirect=True)
 in_buckets = pytest.mark.parametrize("root", ["s3", "gs"], indirect=True)
 each_operation = pytest.mark.parametrize("operation", OPERATIONS)
@@ -237,6 +238,7 @@ def deletions(source):
         yield from (name for name in names if name.endswith(endings) or name in ("os.remove", "shutil.move"))
 
 
+@pytest.mark.quick
 def test_only_the_storage_layer_deletes():
     assert (
         len([*deletions("from os import remove\nshutil.rmtree(a)\n(a / 'b').unlink()\nitems.remove(1)")]) == 3

@@ -27,6 +27,7 @@ def text_file(tmp_path):
     return file
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("options", ["--batch-size=5", "--batch-size=3 --mesh=fsdp=2,context=2"])
 def test_every_token_of_a_text_counts_once(yalm, case_b, model_b, text_file, options):
     ids, length = np.concatenate([[*model_b.encode(text), 2] for text in TEXTS]), 11

@@ -44,6 +44,7 @@ def test_greedy_tokens_are_yandexs_under_tensor_parallelism(case_b):
     assert completion.tokens == expected["greedy"].tolist()
 
 
+@pytest.mark.quick
 def test_a_file_gives_yandexs_rows_and_one_for_the_prompt_that_is_too_long(yalm, case_b, tmp_path):
     source, out = REFERENCE / "case_b/generate_input.jsonl", tmp_path / "new/out.jsonl"
     flags = "--load", case_b, "--vocab-file", REFERENCE / "tiny.sp", "--top_k=0", "--top_p=0.9", *GREEDY

@@ -21,6 +21,7 @@ def test_a_seed_gives_the_trainers_weights():
     assert not np.array_equal(weights["embedding"], yalm_jax.init_model("tiny").embedding[...])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mesh", [None, {"tensor": 2}])
 def test_a_loaded_module_has_yandexs_logits_and_gradients(tmp_path, mesh):
     options, weights, expected = load_case("case_b")

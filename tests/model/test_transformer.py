@@ -12,6 +12,7 @@ def logits_of(model, params, tokens):
     return jax.jit(lambda params: model.bind(params)(tokens))(params)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("case", ["case_a", "case_b"])
 def test_logits_match_yandex(case):
     options, weights, expected = load_case(case)

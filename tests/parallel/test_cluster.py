@@ -10,6 +10,8 @@ from yalm_jax.parallel.cluster import Flags, initialization
 from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 
+pytestmark = pytest.mark.quick
+
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "9"}
 MPIRUN = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3"}
 MPI_SHARING = {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}

@@ -60,6 +60,7 @@ def test_any_target_is_read_or_refused_in_words(words):
     assert parse_target(str(target)).size == target.size
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("config", "target", "peak", "compiled_gib"), CLUSTERS)
 def test_each_shipped_config_fits_its_cluster(plan, config, target, peak, compiled_gib):
     result = plan(config, target)

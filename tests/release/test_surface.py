@@ -12,6 +12,8 @@ from yalm_jax import excp
 from yalm_jax.config.parse import load_config, shipped_configs
 from yalm_jax.config.schema import Config
 
+pytestmark = pytest.mark.quick
+
 RELEASED = json.loads((ROOT / "tests/data/frozen/surface_846412d.json").read_text())
 
 

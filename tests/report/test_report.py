@@ -15,6 +15,8 @@ from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
 from yalm_jax.run.ledger import Ledger
 
+pytestmark = pytest.mark.quick
+
 STEPS, SPIKE = 20_000, 12_345
 HOSTILE = '<script>alert("$x^{")</script>'
 

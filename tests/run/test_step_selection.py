@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from yalm_jax.errors import UserError
 from yalm_jax.run.step_selection import select_steps
 
+pytestmark = pytest.mark.quick
+
 NUMBERS = st.integers(0, 30)
 # Each part as it is typed, with the numbers that it means.
 PARTS = st.one_of(

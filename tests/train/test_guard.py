@@ -15,6 +15,8 @@ from yalm_jax.errors import UserError
 from yalm_jax.run.ledger import Ledger, parse_ledger
 from yalm_jax.train.guard import HORIZON, WATCHED, Guard, Memory
 
+pytestmark = pytest.mark.quick
+
 LAYERS, VOCAB, SHAPE = 4, 50_000, Shape(8, 64)
 
 

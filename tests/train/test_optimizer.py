@@ -7,6 +7,8 @@ from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.train.step.optimizer import Optimizer, learning_rate
 
+pytestmark = pytest.mark.quick
+
 SPECS = {
     "stack": ParamSpec((3, 5, 7), ("layers", None, None)),
     "stacked_bias": ParamSpec((3, 7), ("layers", None)),

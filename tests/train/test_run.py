@@ -52,6 +52,7 @@ def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
 
 
+@pytest.mark.quick
 def test_a_run_learns_and_follows_its_curriculum(unbroken):
     rows = json_lines(unbroken / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, 41))
@@ -66,6 +67,7 @@ def test_a_run_learns_and_follows_its_curriculum(unbroken):
     assert len(board.Scalars("tokens_per_second")) == 40
 
 
+@pytest.mark.quick
 def test_three_resumes_change_no_bit(train, unbroken, tmp_path):
     for stop in (7, 15, 23):
         train(tmp_path, f"stop_at={stop}")
