@@ -90,13 +90,9 @@ class ModelSource:
         }
         require(self._steps, f"{self.address} has no checkpoint yet.")
 
-    @property
-    def steps(self) -> list[int]:
-        return list(self._steps) or [0]
-
     def select(self, steps: str | Sequence[int] | None) -> list[int]:
         """The steps that `--steps` names, by default the newest."""
-        return select_steps(steps, self.steps, self.address)
+        return select_steps(steps, self._steps or [0], self.address)
 
     def choose(self, step: int | None) -> int:
         """One step, by default the newest."""
