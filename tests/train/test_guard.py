@@ -14,6 +14,7 @@ from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
 from yalm_jax.run.ledger import Ledger, parse_ledger
 from yalm_jax.train.guard import HORIZON, WATCHED, Guard, Memory
+from yalm_jax.train.loss_scale import LossScale
 
 pytestmark = pytest.mark.quick
 
@@ -153,12 +154,13 @@ def test_limits_do_not_depend_on_whether_the_last_step_is_known_yet():
 
 
 def test_the_loss_scale_falls_at_an_overflow_and_rises_after_calm():
-    guard, scales = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB), []
+    guard, scaling, scales = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB), LossScale(), []
     for step in range(1, 250):
-        scales.append(scale := guard.limits(step, SHAPE).loss_scale)
+        scales.append(scale := scaling.value)
         overflows = scale > 2**9
         row = {"step": step, "position": 0, "loss": 3.0, "grad_norm": math.inf if overflows else 1.0}
-        assert not guard.observe(row | SHAPE._asdict() | {"skipped": overflows, "loss_scale": scale})
+        row |= SHAPE._asdict() | {"skipped": overflows, "loss_scale": scale}
+        assert not guard.observe(row, is_excused=scaling.observe(row))
     assert (scales[0], scales[20], scales[-1]) == (2**16, 2**8, 2**9)
 
 
