@@ -29,6 +29,7 @@ def broken_links(page):
             yield f"{page.name}: {name}#{anchor}"
 
 
+@pytest.mark.quick
 def test_every_link_and_anchor_resolves():
     assert not [link for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for link in broken_links(page)]
 
