@@ -26,7 +26,8 @@ class DamagedArrayError(Exception):
 
 def open_array(folder: Address, cache_bytes: int = 0) -> ts.TensorStore:
     """Opens an array that never changes, so that what it caches need not be checked again."""
-    spec = _spec(folder) | {"recheck_cached_data": False}
+    spec = _spec(folder)
+    spec["recheck_cached_data"] = False
     spec["context"]["cache_pool"] = {"total_bytes_limit": cache_bytes}
     return attempt("read", folder, lambda: ts.open(spec, read=True).result())
 
