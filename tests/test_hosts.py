@@ -1,6 +1,8 @@
 """Jobs on several hosts, each with its own address, host name and home."""
 
 import json
+import os
+import signal
 import sys
 import time
 
@@ -25,10 +27,13 @@ cluster.join(cluster.Flags("host0:7000", 2, int(sys.argv[1])))
 compiler.use_compilation_cache()
 jax.jit(lambda x: x * 3)(1.0)
 """
+STEPS, EVERY = 24, 8
 SETTINGS = (
-    *("precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=32", "model.layers=1", "steps=3000"),
-    *("eval.every=3000", "checkpoint={every: 20, codec: lossless}", "thermometers.enabled=false"),
+    *("precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=32", "model.layers=1", f"steps={STEPS}"),
+    *(f"eval.every={STEPS}", f"checkpoint.every={EVERY}", "thermometers.enabled=false"),
+    *("optimizer.warmup=0", "eval.tokens=256", "checkpoint.probe_tokens=0"),
 )
+WORTH_A_RELAUNCH = 4, -signal.SIGABRT, -signal.SIGKILL
 DEADLINE = 300
 
 
@@ -57,18 +62,15 @@ def test_hosts_keep_a_compilation_cache_that_they_share(tmp_path):
     assert {file.name.partition("-")[0] for file in cache.iterdir()} == {"jit__lambda"}
 
 
-def test_four_hosts_resume_exactly_after_a_kill(yalm, tmp_path):
-    (tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(3000)))
-    yalm("prepare", tmp_path / "text.txt", "--tokenizer=bytes", f"--out={tmp_path / 'tokens'}")
-    run = tmp_path / "run"
-    train = (
-        "train",
-        "tiny",
-        *SETTINGS,
-        f"run_dir={run}",
-        f"data.path={tmp_path / 'tokens'}",
-        "--peer-timeout=15",
-    )
+def test_four_hosts_train_to_the_end_through_a_kill(yalm, tmp_path):
+    """YALM_TEST_CORPUS may name real text to train on, as `yalm prepare` takes it."""
+    tokens, run = tmp_path / "tokens", tmp_path / "run"
+    if corpus := os.environ.get("YALM_TEST_CORPUS"):
+        yalm("prepare", corpus, "--vocab-size=2048", f"--out={tokens}")
+    else:
+        (tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(3000)))
+        yalm("prepare", tmp_path / "text.txt", "--tokenizer=bytes", f"--out={tokens}")
+    train = "train", "tiny", *SETTINGS, f"run_dir={run}", f"data.path={tokens}", "--peer-timeout=15"
 
     def losses():
         lines = (run / "metrics.jsonl").read_text().split("\n")[:-1]  # the last may be half written
@@ -76,20 +78,24 @@ def test_four_hosts_resume_exactly_after_a_kill(yalm, tmp_path):
 
     with make_hosts(4, tmp_path) as hosts:
         job, deadline = hosts.launch(*train), time.monotonic() + DEADLINE
-        while not ((run / "checkpoints/20").exists() and 4 <= len(losses()) % 20 <= 10):
+        while not ((run / f"checkpoints/{EVERY}").exists() and len(losses()) >= EVERY + 2):
             assert time.monotonic() < deadline
             assert all(process.poll() is None for process in job), [host.log() for host in hosts]
             time.sleep(0.02)
         job[2].kill()
-        assert all(process.wait(DEADLINE) >= 4 or process.returncode < 0 for process in job)
+        statuses = [process.wait(DEADLINE) for process in job]
+        assert all(status in WORTH_A_RELAUNCH for status in statuses), [host.log() for host in hosts]
         before = losses()
 
-        job = hosts.launch(*train, f"stop_at={len(before) + 3}")
+        job = hosts.launch(*train)
         assert [process.wait(DEADLINE) for process in job] == [0] * 4, hosts[0].log()
         assert "process 1 does not share the cache" in hosts[0].log()
 
-    (resume,) = events(run, "resume")
-    assert 20 <= resume["step"] < len(before)
+    (resume,), (finish,) = events(run, "resume"), events(run, "finish")
+    assert (resume["kind"], finish["step"]) == ("exact", STEPS)
+    assert EVERY <= resume["step"] <= len(before) < STEPS
     assert losses()[: len(before)] == before
-    assert [row["step"] for row in json_lines(run / "metrics.jsonl")] == list(range(1, len(before) + 4))
+    assert [row["step"] for row in json_lines(run / "metrics.jsonl")] == list(range(1, STEPS + 1))
+    assert max(losses()[-4:]) < before[0]
     assert not [file for host in hosts for file in host.home.glob(".cache/yalm-jax/*")]
+    yalm("ckpt", "verify", run)
