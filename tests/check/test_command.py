@@ -12,7 +12,6 @@ import pytest
 from tests.helpers import fingerprint
 from tests.hosts import make_hosts
 from yalm_jax import excp
-from yalm_jax.check import runner
 from yalm_jax.excp.format import storage
 from yalm_jax.train import resume
 
@@ -21,6 +20,10 @@ SMALL = (
     *("data.stdlib_chars=100000", "checkpoint.probe_tokens=0"),
 )
 ALONE = *SMALL, "mesh.fsdp=1"
+CHECKS = (
+    *("versions", "devices", "data", "mesh", "hosts", "attention", "arithmetic", "matmul_speed", "bandwidth"),
+    *("storage", "steps", "checkpoint"),
+)
 QUICK_SAVES = "checkpoint.codec=lossless"
 DEADLINE = 300
 
@@ -35,7 +38,7 @@ def check(yalm, tmp_path):
         outcome = yalm("check", *arguments, "--json", code=1 if failing else 0)
         report = json.loads(outcome.out)
         assert (report["ok"], fingerprint(tmp_path)) == (not failing, before)
-        assert [one["name"] for one in report["checks"]] == list(runner.CHECKS)
+        assert [one["name"] for one in report["checks"]] == list(CHECKS)
         assert [one["name"] for one in report["checks"] if not one["ok"]] == list(failing)
         assert all(one["detail"] in outcome.err for one in report["checks"])
         return {one["name"]: one["detail"] for one in report["checks"]}
@@ -141,5 +144,5 @@ def test_a_host_that_lacks_the_data_is_named_and_the_other_checks_go_on(yalm, tm
     assert failed["detail"].startswith(
         f"On process 1 (host1): The token store {hosts[1].home}/tokens does not"
     )
-    assert "mesh.fsdp:" in checks[runner.CHECKS.index("bandwidth")]["detail"]
+    assert "mesh.fsdp:" in checks[CHECKS.index("bandwidth")]["detail"]
     assert os.listdir(shared) == []

@@ -14,13 +14,13 @@ from yalm_jax.model.precision import DTYPES
 from yalm_jax.train.step.programs import TrainingPrograms
 
 TOLERANCE = {"fp32": 5e-3, "fp16": 5e-3, "bf16": 2e-2}
-"""Of the error's norm, relative to the tensor's. Accelerators multiply fp32 matrices with fewer bits."""
+"""The largest relative error. It is loose in fp32, which accelerators multiply with fewer bits."""
 MAX_ROWS = 2
 TENSORS = ("the output", "the gradient of q", "the gradient of k", "the gradient of v")
 
 
 def check_attention(programs: TrainingPrograms) -> str:
-    """At each length of the curriculum, with the heads that one device has."""
+    """Compares outputs and gradients at each length of the curriculum, with one device's share of heads."""
     config, found = programs.config, []
     for length, kernel in programs.kernels.items():
         expected = attention.expected_kernel(config.model, config.precision, jax.default_backend(), length)
@@ -71,7 +71,7 @@ def _output_and_gradients(
 
 
 def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None) -> jax.Array:
-    """One head at a time, so that a long row's scores fit."""
+    """Unfused causal attention, one head at a time so that a long row's scores fit."""
     mask = None if documents is None else documents[:, None, :, None] == documents[:, None, None, :]
 
     @jax.checkpoint

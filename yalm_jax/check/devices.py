@@ -18,20 +18,19 @@ from yalm_jax.errors import require
 from yalm_jax.parallel.hardware import peak_flops
 
 
-class Trial(NamedTuple):
+class Benchmark(NamedTuple):
+    """The sizes of the timed work, and the shares of the median speed below which something is slow."""
+
     matrix_size: int
-    reduced_entries: int
-    """Of fp32, on each device."""
+    all_reduce_size: int
     rounds: int
-    calls: int
-    """In each round, queued as a step's kernels are."""
+    calls_per_round: int
     slow_matmul: float
     slow_link: float
-    """Below these shares of the median speed, a device or a process is named."""
 
 
-ACCELERATOR_TRIAL = Trial(4096, 1 << 25, rounds=5, calls=8, slow_matmul=0.8, slow_link=0.5)
-CPU_TRIAL = Trial(256, 1 << 16, rounds=40, calls=1, slow_matmul=0.1, slow_link=0.02)
+ON_ACCELERATORS = Benchmark(4096, 1 << 25, rounds=5, calls_per_round=8, slow_matmul=0.8, slow_link=0.5)
+ON_CPUS = Benchmark(256, 1 << 16, rounds=40, calls_per_round=1, slow_matmul=0.1, slow_link=0.02)
 """CPU devices share their cores, so their speeds vary widely, and few rounds go undisturbed."""
 MIN_SHARE_OF_PEAK, MIN_SHARE_OF_PLANNED_LINK = 0.3, 0.1
 
@@ -71,7 +70,7 @@ def check_matmul_speed() -> str:
     median = statistics.median_high(speeds.values())
     peak = (peak_flops(jax.devices()[0].device_kind) or 0) / 1e12
     found = f"Median {median:.3g} TFLOP/s" + (f", {median / peak:.0%} of the peak." if peak else ".")
-    floor = max(_trial().slow_matmul * median, MIN_SHARE_OF_PEAK * peak)
+    floor = max(_benchmark().slow_matmul * median, MIN_SHARE_OF_PEAK * peak)
     slow = [f"{name} at {speed:.3g}" for name, speed in speeds.items() if speed < floor]
     require(
         not slow,
@@ -88,7 +87,7 @@ def check_bandwidth(mesh: Mesh, planned: dict[str, float]) -> str:
         median, expected = statistics.median_high(speeds.values()), planned.get(axis, 0)
         assumption = f" (the planner assumes {expected / 1e9:.3g})" if expected else ""
         found.append(f"mesh.{axis}: {median / 1e9:.3g} GB/s{assumption}.")
-        if slow := [name for name, speed in speeds.items() if speed < _trial().slow_link * median]:
+        if slow := [name for name, speed in speeds.items() if speed < _benchmark().slow_link * median]:
             problems.append(
                 f"Over mesh.{axis}, a slow link holds up {some(slow)}. Check those hosts' cables."
             )
@@ -119,7 +118,7 @@ def all_reduce(mesh: Mesh, axis: str) -> Callable[[jax.Array], jax.Array]:
 
 def _all_reduce_speeds(mesh: Mesh, axis: str) -> dict[str, float]:
     """For each process, the bytes a second that one of its devices sends, counted as for a ring."""
-    entries, ways = _trial().reduced_entries, mesh.shape[axis]
+    entries, ways = _benchmark().all_reduce_size, mesh.shape[axis]
     numbers = np.arange(mesh.size, dtype=np.float32).reshape(mesh.devices.shape) % 251
     sums = np.broadcast_to(numbers.sum(mesh.axis_names.index(axis), keepdims=True), numbers.shape)
     sharding = jax.NamedSharding(mesh, jax.P(*mesh.axis_names))
@@ -150,8 +149,8 @@ def _on_each_device(measure: Callable[[jax.Device], T]) -> dict[str, T]:
 def _seconds(call: Callable[[], jax.Array]) -> float:
     """The time of one call in the best round."""
     call().block_until_ready()
-    calls, rounds = _trial().calls, []
-    for _ in range(_trial().rounds):
+    calls, rounds = _benchmark().calls_per_round, []
+    for _ in range(_benchmark().rounds):
         start = time.perf_counter()
         jax.block_until_ready([call() for _ in range(calls)])
         rounds.append((time.perf_counter() - start) / calls)
@@ -159,7 +158,7 @@ def _seconds(call: Callable[[], jax.Array]) -> float:
 
 
 def _matrices() -> np.ndarray:
-    size = _trial().matrix_size
+    size = _benchmark().matrix_size
     return np.random.default_rng(0).integers(-15, 16, (2, size, size), np.int8)
 
 
@@ -168,5 +167,5 @@ def _placed(device: jax.Device, *matrices: np.ndarray) -> list[jax.Array]:
     return [jax.device_put(matrix.astype(dtype), device) for matrix in matrices]
 
 
-def _trial() -> Trial:
-    return CPU_TRIAL if jax.default_backend() == "cpu" else ACCELERATOR_TRIAL
+def _benchmark() -> Benchmark:
+    return ON_CPUS if jax.default_backend() == "cpu" else ON_ACCELERATORS

@@ -15,14 +15,13 @@ from yalm_jax.check.processes import on_each_process, some
 from yalm_jax.errors import require
 from yalm_jax.parallel.cluster import GPU_FILES
 from yalm_jax.parallel.hardware import GIB
+from yalm_jax.plan.estimate import STATE_BYTES
 
 PACKAGES = (
     *("yalm-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "numpy", "libtpu"),
     *("jax-cuda13-plugin", "nvidia-cudnn-cu13", "nvidia-nccl-cu13"),
     *("jax-cuda12-plugin", "nvidia-cudnn-cu12", "nvidia-nccl-cu12"),
 )
-STATE_BYTES = 12
-"""Of a parameter and its moments, which a save copies to the host."""
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -93,7 +92,7 @@ def check_hosts(parameters: int) -> str:
     found = (
         f"Each process has {_span(cores, 1)} core(s) and {_span(memory, GIB)} GiB, on {len(by_host)} host(s)."
     )
-    needed = STATE_BYTES * parameters / len(processes)
+    needed = STATE_BYTES * parameters / len(processes)  # a save copies the state to the host
     short = [host for host, size in memory.items() if size < needed]
     require(
         not short,
@@ -118,7 +117,7 @@ def resources() -> Resources:
 
 
 def _cgroup_memory_limits() -> list[int]:
-    """Those of this process's control group and its ancestors, where Slurm and containers set theirs."""
+    """The memory limits that Slurm or a container has set on this process's cgroup and its ancestors."""
     files = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, path = line.split(":", 2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import faulthandler
 import logging
 import os
@@ -16,12 +17,13 @@ from typing import NoReturn, TypedDict
 import jax
 
 from yalm_jax.check import attention, devices, machines, trial
-from yalm_jax.check.processes import check_peers, explain, some, this_process
+from yalm_jax.check.processes import check_peers, some, this_process
 from yalm_jax.config.schema import Config, DataConfig, InitConfig
 from yalm_jax.errors import UserError, require
+from yalm_jax.excp import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.parallel.mesh import build_mesh, target_of
-from yalm_jax.parallel.peers import Peers
+from yalm_jax.parallel.peers import PeerFailure, Peers
 from yalm_jax.plan.roofline import axis_speeds
 from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.train.launch import open_run
@@ -29,10 +31,6 @@ from yalm_jax.train.loop import Trainer
 from yalm_jax.train.monitor.wandb import require_wandb
 from yalm_jax.train.step.programs import TrainingPrograms
 
-CHECKS = (
-    *("versions", "devices", "data", "mesh", "hosts", "attention", "arithmetic", "matmul_speed", "bandwidth"),
-    *("storage", "steps", "checkpoint"),
-)
 DEADLINES = {"steps": 3600, "checkpoint": 1800}
 """Seconds, for the checks that compile a step or read a whole state."""
 DEADLINE, GRACE = 300, 120
@@ -49,8 +47,16 @@ class Result(TypedDict):
     detail: str
 
 
+class _Outcome(enum.IntEnum):
+    """How a check ended on one process. The report quotes a process with the highest."""
+
+    PASSED = 0
+    PEER_FAILED = 1
+    FAILED = 2
+
+
 class Checker:
-    """Each method `_check_NAME` is one of CHECKS. Every process runs them all, and gets the same results.
+    """Runs all checks on every process, and gives each process the same results.
 
     Args:
       config: the run to be tried.
@@ -67,13 +73,27 @@ class Checker:
         self._trainer: Trainer | None = None
         self._scratch: list[str] = []
         self._open = contextlib.ExitStack()
+        self._checks: dict[str, Callable[[], str]] = {
+            "versions": self._check_versions,
+            "devices": machines.check_devices,
+            "data": self._check_data,
+            "mesh": self._check_mesh,
+            "hosts": self._check_hosts,
+            "attention": lambda: attention.check_attention(self._laid_out()),
+            "arithmetic": devices.check_arithmetic,
+            "matmul_speed": devices.check_matmul_speed,
+            "bandwidth": self._check_bandwidth,
+            "storage": self._check_storage,
+            "steps": self._check_steps,
+            "checkpoint": self._check_checkpoint,
+        }
 
     def run(self) -> bool:
         """Returns whether every check passed."""
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             with self._open:
-                for name in CHECKS:
+                for name in self._checks:
                     self._attempt(name)
             _verdicts.on_first(self._remove_scratch)  # the others then find only what is theirs alone
         finally:
@@ -90,22 +110,23 @@ class Checker:
         )
         with self._deadline(limit, name, hung):
             try:
-                ok, detail = True, getattr(self, f"_check_{name}")()
+                outcome, detail = _Outcome.PASSED, self._checks[name]()
+            except PeerFailure as error:
+                outcome, detail = _Outcome.PEER_FAILED, str(error)
             except Exception as error:
-                ok, detail = False, explain(error)
-        # If this process alone has failed, the others may be waiting for it in a collective.
-        with self._deadline(limit if ok else GRACE, name, hung if ok else f"On {this_process()}: {detail}"):
+                outcome, detail = _Outcome.FAILED, _explain(error)
+        if outcome == _Outcome.FAILED:  # the others may be waiting for this process in a collective
+            limit, hung = GRACE, f"On {this_process()}: {detail}"
+        with self._deadline(limit, name, hung):
             try:
-                verdicts = _verdicts.gather((ok, detail, this_process()))
+                verdicts = _verdicts.gather((outcome, detail, this_process()))
             except jax.errors.JaxRuntimeError:
                 self._abandon(name, "Another process has died. Look for the cause in its log.")
-        failed = [(detail, where) for ok, detail, where in verdicts if not ok]
-        if not failed:
-            self._record(name, True, verdicts[0][1])
-        elif len(failed) == len(verdicts):
-            self._record(name, False, failed[0][0])
-        else:
-            self._record(name, False, f"On {some([where for _, where in failed])}: {failed[0][0]}")
+        worst, detail, _ = max(verdicts, key=lambda verdict: verdict[0])
+        places = [place for outcome, _, place in verdicts if outcome == worst]
+        if len(places) < len(verdicts):
+            detail = f"On {some(places)}: {detail}"
+        self._record(name, worst == _Outcome.PASSED, detail)
 
     @contextlib.contextmanager
     def _deadline(self, seconds: float, name: str, detail: str) -> Iterator[None]:
@@ -121,7 +142,7 @@ class Checker:
         try:
             faulthandler.dump_traceback(2, all_threads=True)
             self._record(name, False, detail, is_agreed=False)
-            for later in CHECKS[len(self._results) :]:
+            for later in list(self._checks)[len(self._results) :]:
                 self._record(later, False, _not_tried(name))
             self._on_end(self._results)
             self._remove_scratch()
@@ -153,9 +174,6 @@ class Checker:
         require_wandb(self._config)  # the trial does not log there
         return machines.check_versions()
 
-    def _check_devices(self) -> str:
-        return machines.check_devices()
-
     def _check_data(self) -> str:
         given = self._config
         # Should it fail, the later checks go on with a text that needs no files.
@@ -174,21 +192,11 @@ class Checker:
     def _check_hosts(self) -> str:
         return machines.check_hosts(self._laid_out().model.count_parameters() if self._passed("mesh") else 0)
 
-    def _check_attention(self) -> str:
-        return attention.check_attention(self._laid_out())
-
-    def _check_arithmetic(self) -> str:
-        return devices.check_arithmetic()
-
-    def _check_matmul_speed(self) -> str:
-        return devices.check_matmul_speed()
-
     def _check_bandwidth(self) -> str:
         blueprint = self._laid_out().blueprint
-        target = target_of(blueprint.layout.mesh)
-        return devices.check_bandwidth(
-            blueprint.layout.mesh, axis_speeds(blueprint, target) if target else {}
-        )
+        mesh = blueprint.layout.mesh
+        target = target_of(mesh)
+        return devices.check_bandwidth(mesh, axis_speeds(blueprint, target) if target else {})
 
     def _check_storage(self) -> str:
         self._scratch.append(trial.scratch_folder(self._config.run_dir))
@@ -211,6 +219,18 @@ class Checker:
             require(self._passed(needed), _not_tried(needed))
         assert self._trainer
         return trial.check_checkpoint(self._trainer)
+
+
+def _explain(error: Exception) -> str:
+    """The cause of a failure, and what to do about it."""
+    if isinstance(error, UserError | CheckpointError):
+        return str(error)
+    cause = f"{type(error).__name__}: {str(error).strip()[:500].rstrip('.')}."
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+        return f"{cause} Lower micro_batch, set model.remat=full, or use more devices."
+    if isinstance(error, OSError):
+        return f"{cause} Check the path, its permissions and its free space."
+    return f"{cause} If that names no cause of yours, report it with the output of --json."
 
 
 def _not_tried(failed: str) -> str:

@@ -69,7 +69,7 @@ def scratch_folder(run_dir: str) -> str:
 
 
 def check_storage(run_dir: str, scratch: str) -> str:
-    """The trial write and commit that every launch makes."""
+    """Every process can write and commit on the run's storage, as each launch requires."""
     try:
         Committer(f"{scratch}/checkpoints")
     except OSError as error:
@@ -95,7 +95,7 @@ def trial_config(config: Config, scratch: str) -> Config:
 
 
 def check_steps(trainer: Trainer, target: Target | None) -> str:
-    """Trains, and sets what that took beside the planner's estimates. A save that fails is left for later."""
+    """A few steps run with a finite loss. Reports their speed and memory beside the planner's estimates."""
     rows: list[Row] = []
 
     def note(row: Row) -> None:
@@ -107,7 +107,7 @@ def check_steps(trainer: Trainer, target: Target | None) -> str:
 
     try:
         trainer.train(note)
-    except UserError:
+    except UserError:  # if only the last save failed, `check_checkpoint` reports it
         if not (rows and rows[-1]["step"] == STEPS and math.isfinite(rows[-1]["loss"])):
             raise
     if trainer.stop.agreed:
@@ -183,7 +183,7 @@ def _checksums(state: State) -> list[int]:
 
 @jax.jit
 def _weighted_sums(arrays: list[jax.Array]) -> jax.Array:
-    """Each array's bits, summed with odd weights that follow the position, so that moved shards show too."""
+    """A checksum of each array's bits. Entries are weighted by position, so that swapped shards show too."""
     sums = []
     for array in arrays:
         bits = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)

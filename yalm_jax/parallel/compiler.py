@@ -88,7 +88,7 @@ def use_compilation_cache() -> None:
 
 
 def _disable_unshared_cache() -> None:
-    """Keeps the cache on only if every process sees a file that process 0 writes into it.
+    """Turns the cache off unless every process sees a file that process 0 writes into it.
 
     Only process 0 writes entries. On GPUs the processes share the autotuning of each program, so those that
     missed the cache would wait for ever for one that hit it.

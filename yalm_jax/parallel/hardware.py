@@ -64,9 +64,9 @@ class Chip:
     island: int
     """The most devices that those links join: a node, an NVLink rack or a TPU pod."""
     architecture: str = ""
-    """A GPU's generation."""
+    """A GPU's generation, such as hopper."""
     torus: int = 0
-    """The dimensions of a TPU's torus."""
+    """The number of dimensions of a TPU's torus, or 0 for a GPU."""
 
     @property
     def platform(self) -> str:
@@ -109,7 +109,7 @@ class Target:
 
     name: str
     islands: int
-    """Nodes or slices."""
+    """The number of nodes or slices."""
     island_size: int
 
     @property

@@ -1,1 +1,1 @@
-"""What a configuration would need on a cluster that is not there."""
+"""`yalm plan`: predicts a run's memory, speed and storage on a cluster, without that cluster."""

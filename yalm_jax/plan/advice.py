@@ -1,4 +1,4 @@
-"""What is wasteful about a layout, and what to change."""
+"""Warnings about a wasteful layout, and ways to save memory."""
 
 import math
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from yalm_jax.plan.roofline import TPU_ROWS, is_ragged
 from yalm_jax.train.step.blueprint import Blueprint
 
 LARGE_TENSOR = 1 << 24
-"""Entries."""
+"""The number of entries from which a replicated tensor gets a warning."""
 
 
 def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
-    """Each waste that the layout has, with its fix."""
+    """A sentence for each way in which the layout wastes memory or time, with its fix."""
     layout = blueprint.layout
     yield from layout.unused_axis_warnings()
     if replicated := replicated_tensors(blueprint):
@@ -57,7 +57,7 @@ def replicated_tensors(blueprint: Blueprint) -> dict[str, int]:
 
 
 def ways_to_save_memory(blueprint: Blueprint) -> list[str]:
-    """The changes that the config has not made yet."""
+    """The settings that would save memory and that the config does not use yet."""
     ways = []
     if blueprint.micro_batch > 1:
         ways.append("a lower micro_batch")

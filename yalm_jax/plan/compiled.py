@@ -1,4 +1,4 @@
-"""What the compiler makes of the real step, for hardware that is not there."""
+"""`yalm plan --compile`: compiles the real step ahead of time, and reads its memory and collectives."""
 
 import collections
 import dataclasses
@@ -26,7 +26,7 @@ _FUSED_ATTENTION = {
     ),
     "splash": ("splash_mha_fwd", "splash_mha_dkv"),
 }
-"""How each kernel's forward and backward calls read in a compiled program."""
+"""The patterns of each kernel's forward and backward calls in a compiled program."""
 
 
 class CollectiveTotal(TypedDict):

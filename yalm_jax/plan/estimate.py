@@ -19,8 +19,8 @@ from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
 
-STOCK_BYTES = 12
-"""A checkpoint's bytes for each parameter."""
+STATE_BYTES = 12
+"""The bytes of an fp32 parameter and its two moments."""
 
 
 class TensorPlan(TypedDict):
@@ -133,6 +133,6 @@ def _storage(config: Config, parameters: int) -> dict[str, int]:
         ours += min(options.exact, count) * choose_codec("lossless").bytes_per_parameter(keyframe=True)
     return {
         "count": count,
-        "stock_bytes": count * STOCK_BYTES * parameters,
+        "stock_bytes": count * STATE_BYTES * parameters,
         "excp_bytes": int(ours * parameters),
     }

@@ -1,4 +1,4 @@
-"""An estimate of a step's time from the makers' figures. No run on real hardware has checked it."""
+"""An estimate of a step's time from the makers' figures."""
 
 import math
 
@@ -54,7 +54,10 @@ def training_days(blueprint: Blueprint, target: Target) -> float:
 
 
 def axis_speeds(blueprint: Blueprint, target: Target) -> dict[str, float]:
-    """Bytes a second for one device. A ring that leaves its island uses all its members' ports there."""
+    """The bytes a second that one device can send along each mesh axis.
+
+    A ring that leaves a node or slice uses the network ports of all its members there.
+    """
     chip, shape = target.chip, [blueprint.layout.mesh.shape[axis] for axis in MESH_AXES]
     spans = across_islands(shape, target.islands)
     inside = [size // span for size, span in zip(shape, spans, strict=True)]

@@ -1,4 +1,4 @@
-"""Devices that are not there, but for which XLA can compile."""
+"""Describes GPUs and TPUs to XLA, so that it can compile for them on a machine that has none."""
 
 import importlib.util
 import os

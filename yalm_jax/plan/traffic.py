@@ -16,6 +16,7 @@ LAYER_WEIGHTS, REPLICAS, ACTIVATIONS = "layer weights", "replicas", "activations
 
 
 def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
+    """The traffic of one step with this batch shape."""
     layout, itemsize = blueprint.layout, blueprint.working_itemsize
     micro_batches = blueprint.batcher.dimensions(shape)[0]
     sent: Traffic = {purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS)}
