@@ -14,7 +14,7 @@ from yalm_jax.plan.compiled import attention_kernel, programs_for
 from yalm_jax.train.step import memory
 
 CLUSTERS = [
-    ("yalm-1.3b-a100-8", "a100-80gb:8", 8 * 312e12, 24.7),
+    ("yalm-1.3b-a100-8", "a100-80gb:8", 8 * 312e12, 27.2),
     ("yalm-13b-a100-64", "a100-80gb:64", 64 * 312e12, 22.2),
     ("yalm-100b-a100-800", "a100-80gb:800", 800 * 312e12, 38.7),
     ("yalm-100b-v4-1024", "v4-1024", 512 * 275e12, 19.4),
