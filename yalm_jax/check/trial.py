@@ -144,7 +144,7 @@ def check_checkpoint(trainer: Trainer) -> str:
         )
     true_sums = _checksums(trainer.state.arrays)
     true_loss = trainer.evaluator.validate(trainer.state.arrays["params"])["val_loss"]
-    trainer.state.arrays = {}  # there may be no room for two
+    trainer.state.drop_arrays()
     found = []
     for item in saved_items(trainer.folder)[STEPS]:
         state = restore_first(trainer.setup, {STEPS: [item]}, [STEPS])

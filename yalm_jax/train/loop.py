@@ -64,7 +64,7 @@ class Trainer:
             while alarm := self._train_until_alarm(on_step, wandb):
                 with self._doing("rollbacks"):
                     blame_data = alarm.cause == "spikes" and self._weights_are_sound(alarm)
-                    self.state.arrays = {}  # there may be no room for two
+                    self.state.drop_arrays()
                     self.state = roll_back(self.setup, alarm, blame_data)
                     self._compile()
             step = self.state.progress.step

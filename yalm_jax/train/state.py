@@ -1,7 +1,7 @@
 """Everything that a checkpoint of a run holds, and its layout there."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class RunState:
         guard = Guard(
             config.guard, Memory(**memory, earlier_limits=np.array(limits)), config.model.vocab_size
         )
-        return cls(tree, progress, guard, scale, kind)
+        return cls(cast(State, tree), progress, guard, scale, kind)
 
     def to_tree(self) -> dict[str, Any]:
         """Its keys are paths in every stored run, among them the loss scale's place under `guard`."""
@@ -56,6 +56,10 @@ class RunState:
             "earlier_limits": np.array([*memory.earlier_limits, scale.previous]),
         }
         return self.arrays | {"progress": dataclasses.asdict(self.progress), "guard": guard}
+
+    def drop_arrays(self) -> None:
+        """Frees the devices' memory before a restore, since there may be no room for two states."""
+        self.arrays = cast(State, {})
 
     def controls(self, step: int, shape: Shape) -> Controls:
         """A step's inputs. They follow from the steps up to two before: the last may still be running."""
