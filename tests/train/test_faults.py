@@ -120,7 +120,10 @@ class Scenario:
 
     action: Callable
     saved_afterwards: str
-    """Each step of the run that goes on, with a star if it has its exact tier."""
+    """Each step of the run that goes on, with a star if it has its exact tier.
+
+    Those in brackets are ancestors, which need to stay only where there are no hard links.
+    """
     prepare: Callable = lambda _: None
     goes_on_in: str = "run"
     may_delete: frozenset = frozenset()
@@ -148,11 +151,11 @@ SCENARIOS = {
         lambda world: roll_back_by_hand(world.run, 24, [(25, 26)], 0.5, None), "4 8 12 16 20 24*"
     ),
     "fork": Scenario(
-        lambda world: roll_back_by_hand(world.run, 24, [], None, world.fork), "24*", goes_on_in="fork"
+        lambda world: roll_back_by_hand(world.run, 24, [], None, world.fork), "(16 20) 24*", goes_on_in="fork"
     ),
     "thin": Scenario(
         lambda world: thin_series(f"{world.run}/checkpoints", 1, None, exact_item="exact"),
-        "24* 28*",
+        "(16 20) 24* 28*",
         may_delete=frozenset(range(24)),
     ),
 }
@@ -284,7 +287,8 @@ def survive(world, scenario):
     start = world.save()
     scenario.action(world)
     steps = RunFolder(getattr(world, scenario.goes_on_in)).steps()
-    assert " ".join(f"{n}{'*' * step.has('exact')}" for n, step in steps.items()) == scenario.saved_afterwards
+    listed = re.sub(r"\(.*\)" if storage.is_local(world.run) else "[()]", "", scenario.saved_afterwards)
+    assert [f"{number}{'*' * step.has('exact')}" for number, step in steps.items()] == listed.split()
     world.load(start)
     expected = go_on(world, scenario)
     world.load(start)
@@ -336,6 +340,8 @@ def clear_what_is_not_listed(patch):
         for directory in list_directories(checkpoints):
             if directory.number not in known:
                 storage.remove_tree(directory.directory)
+        if not known:
+            raise OSError("Simulated stop, to look at what is left")
 
     patch.setattr("yalm_jax.train.resume.clear_unfinished", clear)
 
@@ -356,7 +362,7 @@ def go_back_to_the_seed(patch):
     ("behaviour", "name", "complaint"),
     [
         (clear_what_is_not_listed, "resume_and_save", "was lost"),
-        (drop_exact_copies_in_a_rollback, "rollback", "28/exact was lost"),
+        (drop_exact_copies_in_a_rollback, "rollback", "exact was lost"),
         (go_back_to_the_seed, "rollback", "back to the seed"),
     ],
 )

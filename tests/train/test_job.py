@@ -140,7 +140,7 @@ def test_a_frozen_peer_ends_the_job(job, tmp_path):
 
 
 def test_a_failed_write_on_process_1_is_reported_and_both_go_on(job, tmp_path):
-    two = job(2, tmp_path, "hybrid")
+    two = job(2, tmp_path, "zero3")
     two.until(tmp_path / "checkpoints/10/default")
     usual = resource.prlimit(two.processes[1].pid, resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
     wait_until(lambda: "was not saved" in two.log(0), two.processes, lambda: two.log(0))
