@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -112,12 +113,13 @@ def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, 
     assert "data=2, fsdp=2" in two.log(0)
     assert "step" not in two.log(1)
 
-    four = job(4, run, "mesh={fsdp: 2, tensor: 2}")
+    four = job(4, run, "mesh={fsdp: 2, tensor: 2}", peer_timeout=20)
     four.until(run / f"checkpoints/{stop['step'] // 10 * 10 + 10}")
     four.processes[2].kill()
-    assert 0 not in four.statuses()
+    assert set(four.statuses()).isdisjoint(NOT_RELAUNCHED)
     assert f"Resuming from step {stop['step']} (exact)" in four.log(0)
-    assert "Another process has died" in four.log(0) + four.log(1) + four.log(3)
+    # A collective notices at once. In a save the peers only wait, until JAX misses the heartbeats.
+    assert re.search("Another process has died|heartbeat", four.log(0) + four.log(1) + four.log(3))
 
     last = len(json_lines(run / "metrics.jsonl")) + 12
     assert job(2, run, "zero1", f"stop_at={last}").statuses() == [0, 0]
