@@ -62,7 +62,7 @@ def cells(by_rate: dict[float, list[float]]) -> Iterator[str]:
     best_loss, best_rate = min((statistics.mean(runs), rate) for rate, runs in by_rate.items())
     for rate, runs in by_rate.items():
         diverged = sum(rate > best_rate and not loss < DIVERGED * best_loss for loss in runs)
-        yield f"{statistics.mean(runs):.2f}" + f" ({diverged} diverged)" * bool(diverged)
+        yield f"{statistics.mean(runs):.2f}" + (f" ({diverged} diverged)" if diverged else "")
 
 
 def main() -> None:

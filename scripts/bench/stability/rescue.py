@@ -108,11 +108,14 @@ def train(work: Path, fault: str, seed: int, guarded: bool) -> None:
     config = load_config(CONFIG, settings)
     if fault == "garbage":
         settings.append(f"data.path={with_garbage(config, folder / 'tokens')}")
-    settings += [f"optimizer.lr={100 * config.optimizer.lr}"] * (fault == "rate")
-    settings += ["precision=fp16"] * fault.startswith("fp16")
+    elif fault == "rate":
+        settings.append(f"optimizer.lr={100 * config.optimizer.lr}")
+    elif fault.startswith("fp16"):
+        settings.append("precision=fp16")
     # Some healthy runs also stop and resume from the lossy chain.
     stops = [250, 450] if fault == "healthy" and seed >= 10 else []
-    settings += ["checkpoint.exact=0"] * bool(stops)
+    if stops:
+        settings.append("checkpoint.exact=0")
     for stop in (*stops, config.steps):
         with open_run(load_config(CONFIG, [*settings, f"stop_at={stop}"])) as run:
             launch, is_due = run._launch, [True]
