@@ -24,7 +24,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from scripts.bench.stability.soak_job import Job, check
+from scripts.bench.stability.soak_job import FAILED_SAVE, Job, check
 from tests.proxy import Proxy
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
@@ -43,13 +43,14 @@ SETTINGS = [
 ]
 FILE_LIMIT = 200_000
 """A process under this limit can write its deltas, but not its exact tier."""
+LONG_FAULT_SECONDS = 20
 GAVE_UP = {6, 7}
 """The exit statuses of a job whose storage has failed for too long."""
 
 
 class Soak:
-    def __init__(self, home: Path, root: str, proxy: Proxy | None, seed: int) -> None:
-        self.home, self.root, self.proxy = home, root, proxy
+    def __init__(self, home: Path, root: str, proxy: Proxy | None, seed: int, long_faults: bool) -> None:
+        self.home, self.root, self.proxy, self.long_faults = home, root, proxy, long_faults
         self.run, self.rng = RunFolder(f"{root}/run"), random.Random(seed)
         self.decoded: dict[int, str] = {}
         self.counts: collections.Counter[str] = collections.Counter()
@@ -68,6 +69,7 @@ class Soak:
 
     def kill_once(self) -> None:
         during_startup, with_fault = self.rng.random() < 0.15, self.rng.random() < 0.5
+        with_fault |= self.long_faults
         processes = 2 - self.counts["kills"] % 2
         with contextlib.closing(self.launch("run", processes)) as job:
             if during_startup:
@@ -77,11 +79,14 @@ class Soak:
             if with_fault:
                 with self.fault(job, self.rng.randrange(processes)):
                     time.sleep(self.rng.uniform(0.3, 3))
+                    if self.long_faults:
+                        job.wait_for_a_failed_save(LONG_FAULT_SECONDS)
             time.sleep(self.rng.uniform(0, 2))
             statuses = job.kill(self.rng.randrange(processes), self.rng.uniform(0, 0.3))
         is_killed = -signal.SIGKILL in statuses and not GAVE_UP.intersection(statuses)
         check(is_killed or (with_fault and GAVE_UP.intersection(statuses)), f"a launch failed:\n{job.log()}")
         self.counts["kills" if is_killed else "launches that gave up"] += 1
+        self.counts["launches with a failed save"] += FAILED_SAVE in job.log()
         self.counts["kills during start-up"] += is_killed and during_startup
         self.audit()
 
@@ -146,7 +151,6 @@ class Soak:
         check(all(event.get("kind", "exact") == "exact" for event in events), "a resume was not exact")
         return {
             **self.counts,
-            "failed saves on record": sum(event["event"] == "save_failed" for event in events),
             "committed steps": len(self.decoded),
             "steps": len(rows),
         }
@@ -161,6 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--bucket", help="s3://NAME on the plain HTTP server that AWS_ENDPOINT_URL names")
+    parser.add_argument("--long-faults", action="store_true", help="one in each launch, until a save fails")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.bucket and not os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
@@ -173,7 +178,7 @@ def main() -> None:
         os.environ |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         proxy = stack.enter_context(Proxy(os.environ["AWS_ENDPOINT_URL"])) if arguments.bucket else None
         root = f"{arguments.bucket}/soak-{secrets.token_hex(4)}" if proxy else home
-        soak = Soak(Path(home), root, proxy, arguments.seed)
+        soak = Soak(Path(home), root, proxy, arguments.seed, arguments.long_faults)
         soak.finish("run", "stop_at=2")
         while soak.counts["kills"] < arguments.kills:
             soak.kill_once()

@@ -15,6 +15,7 @@ from yalm_jax.excp.format import storage
 from yalm_jax.train.loop import Trainer
 
 PATIENCE_SECONDS = 300
+FAILED_SAVE = "was not saved"
 RETRY_SECONDS = 0.7
 """Far below the default, so that a fault of a few seconds outlasts the retries, as a long outage does."""
 
@@ -37,6 +38,7 @@ class Job:
                 *flags,
                 f"--process-id={rank}",
             ]
+            log.write_text("")
             self._processes.append(
                 _context.Process(target=_run, args=(command, log, self._stepped, endpoint))
             )
@@ -52,6 +54,11 @@ class Job:
                 check(False, f"a launch hangs:\n{self.log()}")
             time.sleep(0.02)
         return time.monotonic() - self._started
+
+    def wait_for_a_failed_save(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and FAILED_SAVE not in self.log() and self._processes[0].is_alive():
+            time.sleep(0.1)
 
     def wait(self) -> list[int | None]:
         for process in self._processes:
