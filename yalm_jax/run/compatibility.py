@@ -57,10 +57,10 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
 
 
 def is_same_start(recorded: str | None, path: str | None) -> bool:
-    """Whether a recorded `init.path` names this absolute one. The first release recorded it as typed."""
+    """Whether a recorded `init.path` names this absolute one, perhaps in a project that has been moved."""
     if recorded is None or path is None or recorded.rstrip("/") == path:
         return (recorded is None) == (path is None)
     recorded = os.path.normpath(os.path.expanduser(recorded))
-    return path == recorded or (
-        not os.path.isabs(recorded) and path.endswith(f"/{recorded.split('../')[-1]}")
-    )
+    # The first release recorded it as typed.
+    whole, relative = (recorded, os.path.relpath(path)) if os.path.isabs(recorded) else (path, recorded)
+    return path == recorded or whole.endswith(f"/{relative.split('../')[-1]}")
