@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
+from yalm_jax.run.ledger import Ledger
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.step.programs import Controls, TrainingPrograms
 
@@ -191,6 +192,29 @@ def test_a_mistyped_resume_goes_back_to_the_exact_step_that_it_began_from(train,
     train(copy, "steps=120", "optimizer.lr=20", "guard.tries=1", code=3)
     assert [(event["to_step"], event["kind"]) for event in events(copy, "rollback")] == [(90, "exact")]
     assert 90 in exact_steps(copy)
+
+
+@pytest.mark.parametrize(("steps", "poisoned"), [(91, []), (110, [107])])
+def test_an_end_that_is_untried_or_in_trouble_does_not_displace_the_exact_step_before(
+    train, poison, copy, steps, poisoned
+):
+    poison(*poisoned)
+    train(copy, f"steps={steps}", "checkpoint.every=1000")
+    assert exact_steps(copy) == [90, steps]
+
+
+def test_a_rotten_exact_tier_does_not_displace_a_sound_one(train, yalm, copy):
+    train(copy, "steps=200", "stop_at=92")
+    flip_byte(copy / "checkpoints/92/exact/weights.0")
+    assert "Resuming from step 92 (lossy" in train(copy, "steps=200", "stop_at=99").err
+    assert 90 in exact_steps(copy)
+
+
+def test_a_run_is_not_thinned_in_the_middle_of_a_rollback(yalm, copy):
+    (copy / "rollbacks.json").write_bytes(Ledger(rollbacks=1, target=40, pending=True).dump())
+    before = fingerprint(copy)
+    assert "was interrupted" in yalm("ckpt", "thin", copy, "--keep-last=1", code=1).err
+    assert fingerprint(copy) == before
 
 
 def test_a_damaged_target_is_passed_over_for_a_suspect_step_and_never_for_the_seed(train, yalm, poison, copy):

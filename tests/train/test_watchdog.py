@@ -42,3 +42,15 @@ def patience(monkeypatch):
 )
 def test_the_limit_follows_the_recent_times(patience, times, is_brief, seconds):
     assert patience(times, is_brief=is_brief) == seconds
+
+
+def test_what_nothing_watches_is_bounded_too_and_compiling_is_not(monkeypatch):
+    monkeypatch.setattr(watchdog, "_give_up", give_up := mock.Mock(side_effect=TimeoutError))
+    dog = watchdog.Watchdog(1)
+    dog._ended.wait = mock.Mock(side_effect=[False] * 1000 + [True] + [False] * 81)
+    with dog.exempt():
+        dog._patrol()
+    with pytest.raises(TimeoutError):
+        dog._patrol()
+    assert dog._ended.wait.call_count == 1082
+    give_up.assert_called_once_with("Work between steps", 40)

@@ -150,6 +150,11 @@ class Guard:
         """The last step that was followed by enough calm ones."""
         return (self._onset() or self.memory.step + 1) - 1 - self._config.patience
 
+    @property
+    def is_near_alarm(self) -> bool:
+        """Whether the newest steps count towards an alarm."""
+        return bool(self.memory.strikes or self.memory.runaway_steps)
+
     def _wide(self, level: float) -> Limits:
         # Wide layers start with logits that are far from uniform, so the first losses pass in any case.
         return Limits(-math.inf, max(self._worse_than_guessing, 1.1 * level) if level else math.inf)

@@ -94,8 +94,7 @@ class Trainer:
                 saving = stopping or progress.step % config.checkpoint.every == 0
                 if alarm := alarm or (self._judge(running, metrics, leave=0) if saving else None):
                     return alarm
-                is_final = progress.step == config.steps or not config.guard.enabled
-                saver.mark_healthy(progress.step if is_final else state.guard.healthy_until)
+                saver.mark_healthy(self._healthy_until())
                 if saving:
                     self._record("save")
                     self._save(saver)
@@ -143,6 +142,14 @@ class Trainer:
                 return alarm
         return None
 
+    def _healthy_until(self) -> int:
+        """The guard's verdict. No steps follow the run's last, so that one goes by those before it."""
+        config, guard, step = self.config, self.state.guard, self.state.progress.step
+        set_out_from = self.setup.ledger.target
+        is_tried = not set_out_from or step > set_out_from + config.guard.patience
+        ends_well = step == config.steps and is_tried and not guard.is_near_alarm
+        return step if ends_well or not config.guard.enabled else guard.healthy_until
+
     def _save(self, saver: Saver) -> None:
         with self._doing("saves"):
             saver.save(self.state.progress.step, self.state.to_tree())
@@ -165,11 +172,12 @@ class Trainer:
         )
 
     def _compile(self) -> None:
-        """Compiles all that is to come, unwatched, so that no new stage or save waits for it."""
+        """Compiles all that is to come, so that no new stage or save waits for it."""
         shapes = self.config.stages().shapes(self.state.progress.step + 1, self.config.last_step)
         log.info("Compiling the step for %s.", ", ".join(f"{rows} x {length}" for rows, length in shapes))
-        self.programs.compile_all(shapes, self.evaluator.batches)
-        peers.barrier()
+        with self.setup.watchdog.exempt():
+            self.programs.compile_all(shapes, self.evaluator.batches)
+            peers.barrier()
 
     def _new_saver(self) -> Saver:
         """Also gives the restored step its compressed tier, if the run was killed between its two."""
@@ -184,6 +192,8 @@ class Trainer:
             initial={"params": self.programs.initial_params} if is_seeded else None,
         )
         saved = saved_items(self.folder)
+        if step and options.exact and self.state.kind != "exact":
+            saved[step] = [CHAIN]  # an exact tier that did not restore must not displace an older one
         saver = Saver(self.folder, setup.committer, options, chain, setup.watchdog, saved)
         if step and CHAIN not in saved[step]:
             self._save(saver)

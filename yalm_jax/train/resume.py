@@ -33,7 +33,8 @@ def resume(setup: Setup) -> RunState:
     require(
         candidates or not (ledger.pending and ledger.target),
         f"{folder.address} was going back to step {ledger.target}, which is gone. Put it back into "
-        f"{folder.checkpoints}, or remove rollbacks.json to go on from the newest step.",
+        f'{folder.checkpoints}. Or, to go on from the newest step, set "pending" to false and "decision" to '
+        "null in rollbacks.json.",
     )
     state = restore_first(setup, saved, candidates)
     if ledger.decision:

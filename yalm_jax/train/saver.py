@@ -60,13 +60,15 @@ class Saver:
         has = set(self._saved.get(step, ()))
         self._steps.append(step)
         self._failure = ""
-        self._submit(self._folder.publish)  # a checkpoint's rows must be stored before it is
+        self._submit(
+            "Uploading the logs", self._folder.publish
+        )  # a checkpoint's rows must be stored before it is
         if self._resumes_from == EXACT and EXACT not in has:
             self._start(step, EXACT, state)
         is_encoded = CHAIN in has or self._start(step, CHAIN, state)
         if not is_encoded and self._resumes_from == CHAIN and EXACT not in has:
             self._start(step, EXACT, state)
-        self._submit(lambda: self._conclude(step))
+        self._submit("Dropping exact copies", lambda: self._conclude(step))
         if self._failed_saves == MAX_FAILED_SAVES - 1:
             self.wait()  # rather than train through another interval first
 
@@ -74,7 +76,7 @@ class Saver:
         """Says that the steps up to this one are sound, so that older exact copies may go."""
         before, self._healthy_until = self._healthy_until, max(self._healthy_until, until)
         if bisect.bisect(self._steps, before) < bisect.bisect(self._steps, until):
-            self._submit(self._drop_old_exact)
+            self._submit("Dropping exact copies", self._drop_old_exact)
 
     def wait(self) -> None:
         """Waits for the saves so far, and stops the run if they keep failing."""
@@ -111,12 +113,12 @@ class Saver:
                 pending = encode_item(self._chains[item], state, self._committer.staging(step, item))
         except Exception as error:  # whatever is wrong with a codec, the other tier and training go on
             pending = error
-        self._submit(lambda: self._commit(step, item, pending))
+        self._submit(f"Writing a checkpoint's item `{item}`", lambda: self._commit(step, item, pending))
         return isinstance(pending, PendingItem)
 
-    def _submit(self, work: Callable[[], None]) -> None:
+    def _submit(self, name: str, work: Callable[[], None]) -> None:
         def watched() -> None:
-            with self._watchdog.watching("Writing a checkpoint"):
+            with self._watchdog.watching(name):
                 work()
 
         self._pending.append(self._thread.submit(watched))

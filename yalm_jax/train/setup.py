@@ -79,7 +79,8 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
             with peers.together():
                 corpus, ledger = found or stdlib_corpus(config.data, folder.path), folder.read_ledger()
         if config.micro_batch == "auto":
-            programs = fit_micro_batch(programs, build)
+            with watchdog.exempt():
+                programs = fit_micro_batch(programs, build)
         _describe(config, programs, corpus)
         yield Setup(
             config, programs, corpus, folder, committer, ledger, changed, equivalent, watchdog, timesheet

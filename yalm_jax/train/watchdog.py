@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import faulthandler
+import math
 import os
 import threading
 import time
@@ -26,7 +27,7 @@ class Watchdog:
             lambda: collections.deque(maxlen=MAX_SAMPLES)
         )
         self._watches: dict[object, tuple[str, float, float]] = {}
-        self._clock = 0.0
+        self._clock = self._last_watched = 0.0
         self._ended = threading.Event()
 
     def __enter__(self) -> "Watchdog":
@@ -45,18 +46,30 @@ class Watchdog:
             limit *= LONG if is_brief else LONG * UNFAMILIAR
         elif not is_brief:
             limit *= LONG
-        watch, start = object(), time.monotonic()
-        self._watches[watch] = work, self._clock, max(limit, SLOWDOWN * max(recent, default=0))
+        start = time.monotonic()
+        with self._within(max(limit, SLOWDOWN * max(recent, default=0)), work):
+            yield
+        recent.append(time.monotonic() - start)
+
+    def exempt(self) -> contextlib.AbstractContextManager[None]:
+        """For compiling. Anything else that is not being watched has the longest of the least limits."""
+        return self._within(math.inf, "Compiling")
+
+    @contextlib.contextmanager
+    def _within(self, limit: float, work: str) -> Iterator[None]:
+        self._watches[watch := object()] = work, self._clock, limit
         try:
             yield
         finally:
+            self._last_watched = self._clock
             del self._watches[watch]
-            recent.append(time.monotonic() - start)
 
     def _patrol(self) -> None:
         while not self._ended.wait(TICK_SECONDS):
             self._clock += TICK_SECONDS  # not the wall clock, or a suspended job would die as it wakes
-            for work, start, limit in list(self._watches.values()):
+            watches = list(self._watches.values())
+            the_rest = "Work between steps", self._last_watched, self._least_limit * LONG * UNFAMILIAR
+            for work, start, limit in watches or [the_rest]:
                 if self._clock - start > limit:
                     _give_up(work, limit)
 
