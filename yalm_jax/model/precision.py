@@ -139,7 +139,9 @@ def _lookup_backward(compute: ComputeContext, saved: Any, d_rows: jax.Array) -> 
     d_table = jnp.zeros(value_of(table).shape, jnp.float32).at[tokens].add(d_rows)
     if compute.has_mesh:
         # Each device sums its own tokens first. Otherwise the partitioner gathers every token's gradient.
-        d_table = jax.lax.with_sharding_constraint(d_table, compute.layout.gathered(EMBEDDING_AXES))
+        # In a partly manual `shard_map`, a scatter into a split table aborts it as indexing does.
+        axes = (None, None) if compute.layout.mesh.manual_axes else EMBEDDING_AXES
+        d_table = jax.lax.with_sharding_constraint(d_table, compute.layout.gathered(axes))
     return cotangent(table, compute.constrain(d_table, EMBEDDING_AXES)), None
 
 
