@@ -280,7 +280,7 @@ def test_after_damage_the_run_resumes_from_the_newest_sound_step(train, yalm, co
     assert [row["step"] for row in values(copy)] == list(range(1, 41))
     assert values(copy)[:30] == values(unbroken)[:30]
     assert len(events(copy, "damaged_checkpoint")) == 2
-    assert list(copy.glob("damaged/40-*/exact/weights.0"))
+    assert list(copy.glob("damaged/40-*/40/exact/weights.0"))
     yalm("ckpt", "verify", copy)
 
 
@@ -348,7 +348,10 @@ def test_storage_that_cannot_be_written_is_refused_before_compiling(train, tmp_p
 @pytest.mark.parametrize("exact", [1, 0])
 def test_an_error_in_the_codec_costs_no_step(train, yalm, unbroken, tmp_path, monkeypatch, exact):
     with monkeypatch.context() as patch:
-        patch.setattr("numpy.linalg.qr", mock.Mock(side_effect=np.linalg.LinAlgError("no convergence")))
+        patch.setattr(
+            "yalm_jax.excp.codecs.tiled.budget._survey",
+            mock.Mock(side_effect=np.linalg.LinAlgError("no convergence")),
+        )
         log = train(tmp_path, "stop_at=20", f"checkpoint.exact={exact}").err
     assert "no convergence (its compressed tier)" in log
     assert "Resuming from step 20 (exact)" in train(tmp_path).err
