@@ -109,8 +109,6 @@ def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingP
     fitting, untried, error = None, micro_batch_choices(whole.blueprint.device_rows), 1.0
     while untried:
         guess = largest_estimated(config, mesh, platform, limit, error) or 1
-        if fitting and guess <= fitting.blueprint.micro_batch:
-            break
         rows = max((size for size in untried if size <= guess), default=untried[0])
         programs = build(dataclasses.replace(config, micro_batch=rows))
         estimate = estimate_bytes(programs.blueprint, platform)
