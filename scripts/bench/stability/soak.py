@@ -115,10 +115,6 @@ class Soak:
             for item in tiers(steps[number]):
                 verifier.check(f"{steps[number].directory}/{item}")
         self.decoded |= self.decode([number for number in chain if number not in self.decoded])
-        self.counts["launches cut inside a save"] += any(
-            (name.isdecimal() and int(name) not in chain) or "-tmp" in name
-            for name in storage.children(self.run.checkpoints)
-        )
 
         exact = max((number for number, step in steps.items() if step.has(EXACT)), default=None)
         check(exact, "no exact state is left")
