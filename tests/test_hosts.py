@@ -6,6 +6,9 @@ import signal
 import sys
 import time
 
+import jax
+import pytest
+
 from tests.helpers import events, json_lines
 from tests.hosts import make_hosts
 
@@ -53,6 +56,7 @@ def test_hosts_are_apart_and_can_be_cut_off(tmp_path):
     assert server.poll() == -9
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="a job of several CPU processes has no cache")
 def test_hosts_keep_a_compilation_cache_that_they_share(tmp_path):
     cache = tmp_path / "cache"
     settings = {"JAX_COMPILATION_CACHE_DIR": str(cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -85,6 +85,10 @@ def use_compilation_cache() -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
     if jax.distributed.is_initialized() and jax.process_count() > 1:
         _disable_unshared_cache()
+        # On CPUs only process 0 ever hits the cache. On JAX 0.12.1 its program then deadlocks with the
+        # others' fresh ones, and only 0.10 is known not to.
+        if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
+            _enable_cache(False)
 
 
 def _disable_unshared_cache() -> None:

@@ -29,7 +29,6 @@ from tests.proxy import Proxy
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.tools import replay
 from yalm_jax.run.checkpoints import CHAIN, EXACT, tiers
 from yalm_jax.run.folder import RunFolder
