@@ -1,25 +1,34 @@
-import os
+import functools
+import http.client
+import http.server
+import threading
 
 import pytest
-import s3fs
 
 from tests.proxy import Proxy
 
 
-def test_the_proxy_forwards_counts_and_fails(bucket):
-    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
-        client = s3fs.S3FileSystem(
-            endpoint_url=proxy.url, config_kwargs={"retries": {"total_max_attempts": 1}}
-        )
-        client.retries, file = 1, f"{bucket}/proxied"
-        client.pipe(file, b"content")
-        assert (client.cat_file(file, start=1, end=4), client.size(file)) == (b"ont", 7)
-        assert proxy.requests[:2] == ["PUT /checkpoints/proxied", "GET /checkpoints/proxied"]
-        with proxy.answering(403, "PUT", times=1):
-            assert client.cat_file(file) == b"content"
-            with pytest.raises(PermissionError):
-                client.pipe(file, b"refused")
-            client.pipe(file, b"new")
-        with proxy.refusing(), pytest.raises(Exception, match="Could not connect"):
-            client.cat_file(file)
-        assert (client.cat_file(file), proxy.failed) == (b"new", ["PUT /checkpoints/proxied"])
+@pytest.fixture
+def upstream(tmp_path):
+    (tmp_path / "file").write_bytes(b"content")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_the_proxy_forwards_counts_and_fails(upstream):
+    def ask(method):
+        connection = http.client.HTTPConnection(proxy.url.removeprefix("http://"))
+        connection.request(method, "/file")
+        with connection.getresponse() as response:
+            return response.status, response.read()
+
+    with Proxy(upstream) as proxy:
+        with proxy.answering(403, "GET", times=1):
+            assert [ask("HEAD"), ask("GET")[0], ask("GET")] == [(200, b""), 403, (200, b"content")]
+        with proxy.refusing(), pytest.raises(ConnectionRefusedError):
+            ask("GET")
+        assert ask("GET") == (200, b"content")
+    assert (proxy.requests, proxy.failed) == (["HEAD /file", *["GET /file"] * 3], ["GET /file"])
