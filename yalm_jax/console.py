@@ -55,3 +55,8 @@ def new_table(*columns: str) -> Table:
 def printable(text: str) -> str:
     """Generated or stored text can hold control characters, which a terminal would obey."""
     return _CONTROLS.sub("\ufffd", text)
+
+
+def figure(value: float | None, form: str) -> str:
+    """A table's cell for a number that may be unknown."""
+    return "-" if value is None else format(value, form)

@@ -61,12 +61,12 @@ def test_verify_names_every_step_that_damage_reaches(yalm, chain):
 
 
 def test_exporting_a_range_does_not_walk_the_chain_again_for_each_step(yalm, chain, tmp_path, monkeypatch):
-    decoded, add_decoded = [], table.add_decoded
+    decoded, apply_record = [], table.apply_record
     with monkeypatch.context() as patch:
         patch.setattr(
             table,
-            "add_decoded",
-            lambda *args: (decoded.append((args[0].role, (args[2], args[4]))), add_decoded(*args)),
+            "apply_record",
+            lambda *args: (decoded.append((args[0].role, (args[2], args[4]))), apply_record(*args)),
         )
         yalm("ckpt", "export", chain, "--steps", "1:6", "--out", tmp_path / "out")
     # A link is decoded once as a step of its own, and once for the next to build on.

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import threading
 from unittest import mock
 
 import jax
@@ -11,10 +10,11 @@ import orbax.checkpoint as ocp
 
 from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
 from yalm_jax import excp
-from yalm_jax.excp.arrays import collectives, pieces, trees
-from yalm_jax.excp.chain import chain as chain_module
+from yalm_jax.excp.arrays import host, trees
+from yalm_jax.excp.chain import pending
 from yalm_jax.excp.chain.reader import Files
-from yalm_jax.excp.codecs.tiled import budget, quantizer
+from yalm_jax.excp.codecs.tiled import codec as tiled
+from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import COMMIT_MARKER, storage
 
 FLOOR = 100
@@ -35,20 +35,22 @@ def fail_everywhere_in_turn(directory, states):
     places = [
         (trees, "flatten"),
         (storage, "link"),
-        (Files, "verify"),
-        (quantizer, "survey"),
+        (Files, "fill"),
+        (quantizer, "analyse"),
         (quantizer, "quantize"),
-        (pieces, "assemble_like"),  # the next collective is the probe's
-        (budget, "_store"),
-        (chain_module, "require_decodable"),  # after the last collective
+        (host.HostArray, "shards"),  # the next collective is the probe's
+        (tiled, "_store"),
+        (storage, "write"),  # in the background
+        (pending.PendingItem, "write_manifest"),
     ]
     with ocp.CheckpointManager(directory) as manager:
         manager.save(1, args=excp.Save(states[1], chain))
+        manager.wait_until_finished()
         for step, (owner, name) in enumerate(places, 2):
-            manager.wait_until_finished()
             try:
                 with failing_on_process_1(owner, name, np.linalg.LinAlgError("injected")):
                     manager.save(step, args=excp.Save(states[2], chain))
+                    manager.wait_until_finished()
             except Exception as error:
                 print("failed", name, type(error).__name__, error)
             assert (
@@ -56,8 +58,39 @@ def fail_everywhere_in_turn(directory, states):
             )  # training's collectives still meet
         manager.save(20, args=excp.Save(states[2], chain))
         manager.wait_until_finished()
-        with failing_on_process_1(Files, "verify", OSError("injected")):
+        with failing_on_process_1(Files, "fill", OSError("injected")):
             manager.save(21, args=excp.Save(states[3], chain))
+
+
+def save_as_replicas(directory):
+    """Two processes hold each weight's shards, and the moments are split finer, as under ZeRO-1."""
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, -1)), ("data", "model"))
+    shapes, seen = {"w": (4, 64, 128), "zero": (64, 128), "host": (64, 64)}, []
+
+    def place(path, leaf):
+        name, is_weight = getattr(path[-1], "key", None), path[0].key == "params"
+        if name not in ("w", "zero"):
+            return leaf
+        spec = jax.P(None, "model") if is_weight or name == "w" else jax.P("data", "model")
+        return jax.make_array_from_callback(
+            leaf.shape, jax.NamedSharding(mesh, spec), lambda index: leaf[index]
+        )
+
+    def probe(state):
+        seen.append(state["params"])
+        return 1 + state["params"]["w"]
+
+    states = {
+        step: jax.tree.map_with_path(place, state) for step, state in history(10, shapes=shapes).items()
+    }
+    save_all(directory, {step: states[step] for step in (1, 2)}, excp.Chain(probe=probe, bits=2))
+    restored = restore(directory, 2, states[2])["params"]
+    assert np.array_equal(seen[-1]["host"], restored.pop("host"))
+    for name, array in restored.items():
+        assert seen[-1][name].sharding == array.sharding
+        for ours, probed in zip(array.addressable_shards, seen[-1][name].addressable_shards, strict=True):
+            assert np.array_equal(ours.data, probed.data)
+    save_all(directory, {step: states[step] for step in range(3, 11)})
 
 
 def failing_on_process_1(owner, name, error):
@@ -83,15 +116,11 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
     )
 
-    def all_sum(counts, real=collectives._all_sum):
-        assert threading.current_thread() is threading.main_thread()
-        return real(counts)
-
     def write(file, content, real=storage.write):
-        print("wrote", "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:]), len(content))
         real(file, content)
+        print("wrote", "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:]), storage.size(file))
 
-    collectives._all_sum, storage.write = all_sum, write
+    storage.write = write
     mesh = (jax.process_count(), jax.local_device_count())
     states = {
         step: sharded(state, *mesh) | {"key": jax.random.key(step)} for step, state in history(4).items()
@@ -111,6 +140,8 @@ if __name__ == "__main__":
             for shard in array.addressable_shards:
                 assert np.array_equal(shard.data, np.asarray(whole[name])[shard.index])
         save_all(directory, {4: states[4]}, chain)
+    elif action == "replicas":
+        save_as_replicas(directory)
     elif action == "fail":
         fail_everywhere_in_turn(directory, states)
         try:

@@ -6,13 +6,15 @@ import optax
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tests.helpers import assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.arrays.seeded import initial_values
+from yalm_jax.excp.arrays.tiles import matrix_shape
+from yalm_jax.excp.chain import series_of
+from yalm_jax.excp.chain.probing import evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.codecs.tiled.tile_code import Code
-from yalm_jax.excp.codecs.tiled.tiles import matrix_shape
+from yalm_jax.excp.format import COMMIT_MARKER, storage
 from yalm_jax.excp.format.steps import list_steps
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
@@ -68,6 +70,19 @@ def save_all(directory, states, chain=None, **options):
             assert manager.save(step, args=excp.Save(state, chain=chain), force=True)
 
 
+def commit_all(folder, states, chain, item="default"):
+    """Saves without Orbax, as the trainer does, which is quicker."""
+    series = series_of(chain)
+    for number, state in states.items():
+        snapshot = series.snapshot(state)
+        evaluate = series.probe and evaluate_on(state, snapshot, series.probe, series.needs_each_loss)
+        pending = series.encode_protected(snapshot, f"{folder}/{number}/{item}", evaluate)
+        pending.write_blobs()
+        pending.write_manifest()
+        for directory in (f"{number}/{item}", number):
+            storage.write(f"{folder}/{directory}/{COMMIT_MARKER}", b"")
+
+
 def restore(directory, step, target=None, **options):
     return ocp.CheckpointManager(directory).restore(step, args=excp.Restore(target, **options))
 
@@ -84,14 +99,6 @@ def codes_of(directory, step, name="w"):
         )
         for piece in checkpoint.manifest.leaves["params", name].pieces
     ]
-
-
-def assert_keeps_the_decoders_reference(chain, directory, step):
-    checkpoint = Checkpoint(f"{directory}/{step}/default")
-    assert chain._cache
-    for path, reference in chain._cache.items():
-        for piece, values in reference.items():
-            assert_same_bits(np.asarray(values), checkpoint.reference(path, piece.box).reshape(-1))
 
 
 def kinds(directory):

@@ -19,14 +19,40 @@ def read_file(address):
         content = file.read()
     length, checksum, version, magic = struct.unpack("<I16sI4s", content[-28:])
     frame = content[-28 - length : -28]
-    assert (version, magic) == (1, b"ExCP")
+    assert (version in (1, 2), magic) == (True, b"ExCP")
     assert hashlib.sha256(frame + content[-8:-4]).digest()[:16] == checksum
     header, records, offset = json.loads(zstandard.decompress(frame)), [], 0
     for size, crc in header["records"]:
         records.append(content[offset : offset + size])
         assert zlib.crc32(records[-1]) == crc
         offset += size
-    return header, records, checksum.hex()
+    return header | {"version": version}, records, checksum.hex()
+
+
+def read_manifest(address):
+    """Each array gets a `series`, and `pieces` as a list of [box, file, record, mode]."""
+    manifest, records, checksum = read_file(address)
+    arrays = [leaf for leaf in manifest["leaves"] if "dtype" in leaf]
+    if manifest["version"] == 1:
+        for leaf in arrays:
+            leaf["series"] = (
+                "weights" if leaf["role"] == "weight" or leaf["coding"] == "factored" else "state"
+            )
+            leaf["pieces"] = [[*piece, int(leaf["coding"] == "exact")] for piece in leaf["pieces"]]
+        return manifest, checksum
+    numbers = iter(from_planes(records[0], np.dtype("<i8")).tolist())
+    for leaf in arrays:
+        columns = [list(itertools.islice(numbers, leaf["pieces"])) for _ in range(2 * len(leaf["shape"]) + 3)]
+        leaf["pieces"] = [
+            [list(zip(row[:-3:2], row[1:-3:2], strict=True)), *row[-3:]] for row in zip(*columns, strict=True)
+        ]
+    return manifest, checksum
+
+
+def from_planes(record, dtype):
+    planes = zstandard.decompress(record)
+    count = len(planes) // dtype.itemsize
+    return np.frombuffer(b"".join(planes[index::count] for index in range(count)), dtype)
 
 
 def paths(skeleton, prefix=()):
@@ -108,13 +134,14 @@ def sign(number):
     return (number > 0) - (number < 0)
 
 
-def tile_values(record, shape, coding, restoring):
+def tile_values(record, predecessor, leaf, restoring):
+    shape = predecessor.shape
     size = math.prod(shape)
     n = min((math.prod(shape[:k]) for k in range(len(shape) + 1)), key=lambda n: max(n, size // n))
-    n = n if min(n, size // n) >= 16 else 1
+    n = n if min(n, size // n) >= leaf.get("min_side", 16) else 1
     m, bits = size // n, Bits(record)
     scale, r, c = bits.real(), bits.integers(n), bits.integers(m)
-    if coding == "factored":
+    if leaf["coding"] == "factored":
         return np.array([float(scale) * 2.0 ** (row + column) for row in r for column in c], np.float32)
 
     step, (row_floor, column_floor, length, classes, rank) = bits.real(), bits.integers(5)
@@ -147,63 +174,64 @@ def tile_values(record, shape, coding, restoring):
         return (64, 76, 91, 108)[x % 4] / 64 * 2.0 ** (x // 4)
 
     steps = np.array([[float(step) * power(-row) * power(-column) for column in c] for row in r], np.float32)
-    return (grid + (low_rank / 1024).astype(np.float32)) * steps
+    values = predecessor.ravel() + ((grid + (low_rank / 1024).astype(np.float32)) * steps).ravel()
+    rest = list(bits.bits)
+    bits.bits, count = iter(rest), len(rest) // 64
+    for position in [bits.number(32) for _ in range(count)]:
+        values[position] = bits.real()
+    return values
 
 
-def stored_values(prefix, manifest, leaf, restoring):
-    dtype = np.dtype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))
-    array = np.zeros(leaf["shape"], dtype if leaf["coding"] == "exact" else np.float32)
-    for box, file, number in leaf["pieces"]:
-        name = f"{'weights' if leaf['role'] == 'weight' or leaf['coding'] == 'factored' else 'state'}.{file}"
-        header, records, _ = read_file(prefix + name)
-        assert (header["id"], header["name"]) == (manifest["id"], name)
-        shape = [stop - start for start, stop in box]
-        count = math.prod(shape)
-        if leaf["coding"] == "exact":
-            planes = zstandard.decompress(records[number])
-            values = np.frombuffer(b"".join(planes[index::count] for index in range(count)), dtype)
-        elif leaf["coding"] in ("tiled", "factored"):
-            values = tile_values(records[number], shape, leaf["coding"], restoring)
-        else:
-            books = np.frombuffer(base64.b64decode(leaf["codebooks"]), ml_dtypes.bfloat16).reshape(-1, 15)
-            table = np.array(
-                [-0.0, *books[box[0][0] if len(books) > 1 else 0].astype(np.float32)], np.float32
-            )
-            if leaf["coding"] == "moment":
-                symbols = [
-                    byte % 16 if leaf["role"] == "first" else byte // 16
-                    for byte in byte_vector(records[number], count)
-                ]
-            else:
-                symbols = [
-                    half
-                    for byte in byte_vector(records[number], (count + 1) // 2)
-                    for half in (byte % 16, byte // 16)
-                ]
-            values = table[symbols[:count]]
-        array[tuple(slice(*span) for span in box)] = values.reshape(shape)
-    return array
+def paper_values(record, leaf, box, count):
+    books = np.frombuffer(base64.b64decode(leaf["codebooks"]), ml_dtypes.bfloat16).reshape(-1, 15)
+    table = np.array([-0.0, *books[box[0][0] if len(books) > 1 else 0].astype(np.float32)], np.float32)
+    if leaf["coding"] == "moment":
+        return table[
+            [byte % 16 if leaf["role"] == "first" else byte // 16 for byte in byte_vector(record, count)]
+        ]
+    return table[
+        [half for byte in byte_vector(record, (count + 1) // 2) for half in (byte % 16, byte // 16)][:count]
+    ]
+
+
+def dtype_of(leaf):
+    return np.dtype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))
 
 
 def reconstruction(chain, path, restoring=False):
     prefix, manifest = chain[-1]
     leaf = dict(zip(paths(manifest["skeleton"]), manifest["leaves"], strict=True))[path]
-    values, initial = stored_values(prefix, manifest, leaf, restoring), leaf["initial"]
-    if leaf["coding"] not in ("residual", "tiled"):
-        return values if leaf["coding"] == "exact" else np.float32(0) + values
-    if initial is None:
-        return reconstruction(chain[:-1], path).astype(np.float32) + values
-    return (
-        noise(**initial, shape=leaf["shape"]) if isinstance(initial, dict) else np.float32(initial)
-    ) + values
+    modes, initial = {piece[3] for piece in leaf["pieces"]}, leaf["initial"]
+    array = np.zeros(leaf["shape"], np.float32 if leaf["role"] else dtype_of(leaf))
+    if isinstance(initial, dict):
+        array = noise(**initial, shape=leaf["shape"])
+    elif initial is not None:
+        array[...] = initial
+    elif 2 in modes or (0 in modes and leaf["role"] == "weight"):
+        array = reconstruction(chain[:-1], path)
+
+    for box, file, number, mode in leaf["pieces"]:
+        if mode == 2:
+            continue
+        header, records, _ = read_file(prefix + (name := f"{leaf['series']}.{file}"))
+        assert (header["id"], header["name"]) == (manifest["id"], name)
+        part = array[(*(slice(*span) for span in box), ...)]
+        if mode == 1:
+            values = from_planes(records[number], dtype_of(leaf))
+        elif leaf["coding"] in ("tiled", "factored"):
+            values = tile_values(records[number], part, leaf, restoring)
+        else:
+            values = part.ravel() + paper_values(records[number], leaf, box, part.size)
+        part[...] = values.reshape(part.shape)
+    return array
 
 
 def decode(directory):
     """Each leaf by its path. Random keys are given as their raw data."""
-    manifest, chain = read_file(f"{directory}/manifest")[0], []
+    manifest, chain = read_manifest(f"{directory}/manifest")[0], []
     for ancestor in manifest["ancestors"]:
-        prefix = os.path.join(directory, ancestor["location"])
-        header, _, checksum = read_file(prefix + "manifest")
+        prefix = os.path.normpath(os.path.join(directory, ancestor["location"] + "manifest"))[:-8]
+        header, checksum = read_manifest(prefix + "manifest")
         assert checksum == ancestor["checksum"]
         chain.append((prefix, header))
     chain.append((f"{directory}/", manifest))
@@ -216,9 +244,9 @@ def decode(directory):
             leaves[path] = leaf["value"] if "value" in leaf else base64.b64decode(leaf["bytes"])
         else:
             values = reconstruction(chain, path, restoring=True)
-            if leaf["dtype"] == "float16" and leaf["coding"] != "exact":
-                values = values.clip(-65504, 65504)
-            leaves[path] = values.astype(getattr(ml_dtypes, leaf["dtype"], leaf["dtype"]))
+            if leaf["dtype"] == "float16":
+                values = np.where(np.isfinite(values), values.clip(-65504, 65504), values)
+            leaves[path] = values.astype(dtype_of(leaf))
     return leaves
 
 

@@ -12,12 +12,13 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import threadpoolctl
+from scipy import special
 
 from tests.excp.helpers import (
     INITIAL,
     NEAR,
-    assert_keeps_the_decoders_reference,
     codes_of,
+    commit_all,
     history,
     kinds,
     manifest_of,
@@ -29,12 +30,10 @@ from tests.excp.helpers import (
 )
 from tests.helpers import ROOT, assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp.arrays import pieces
-from yalm_jax.excp.arrays.roles import ParameterPaths
+from yalm_jax.excp.arrays import threads, tiles
+from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.codecs.table import CODECS
-from yalm_jax.excp.codecs.tiled import budget, tiles
-from yalm_jax.excp.format.writer import Draft
 from yalm_jax.excp.tools.inventory import take_inventory
 
 SQUARE = {"w": (384, 384)}
@@ -51,6 +50,11 @@ def weighted_error(restored, state):
     )
 
 
+def nearest(directory, step):
+    """The weights that the chain goes on from, before a restore makes them unbiased."""
+    return {"params": {"w": Checkpoint(f"{directory}/{step}/default").reference(("params", "w"))}}
+
+
 def distance_to(state, floor=1.0):
     """A loss that is least at the true weights."""
     return lambda other: floor + np.mean((weights(other) - weights(state)) ** 2) / 0.002**2
@@ -63,7 +67,7 @@ def test_bits_are_spent_as_asked_and_almost_as_well_as_shannon_allows(tmp_path, 
     spent = 8 * (tmp_path / "2/default/weights.0").stat().st_size / 384**2
     assert 0.95 * bits < spent < 1.02 * bits + 0.02
     # No code of a normal variable errs by less than 2 ** -bits, and rounding to a grid by 1.19 times that.
-    assert 1 < weight_error(restore(tmp_path, 2), states[2], "w") / 2**-spent < (1.15 if bits < 6 else 1.25)
+    assert 1 < weight_error(nearest(tmp_path, 2), states[2], "w") / 2**-spent < (1.15 if bits < 6 else 1.25)
 
 
 @pytest.mark.quick
@@ -71,7 +75,7 @@ def test_the_default_ratios(tmp_path):
     states = history(3, shapes={"w": (512, 768)})
     for state in states.values():
         state["params"]["w"] += 0.05  # so that the error stays far from its bound
-    for codec, ratio in (("resume", 70), ("archive", 290)):
+    for codec, ratio in (("resume", 78), ("archive", 290)):
         save_all(tmp_path / codec, states, excp.Chain(codec))
         assert ratio < take_inventory(str(tmp_path / codec)).mean_delta_ratio < 1.15 * ratio
 
@@ -83,7 +87,7 @@ def test_a_low_rank_change_goes_into_factors(tmp_path, shape):
     (code,) = codes_of(tmp_path, 2)
     assert 6 <= code.exponents.size < 25
     # The coherent part is √6 times the noise, and a grid alone would leave half of both.
-    assert weighted_error(restore(tmp_path, 2), states[2]) < 0.3 * weighted_error(states[1], states[2])
+    assert weighted_error(nearest(tmp_path, 2), states[2]) < 0.3 * weighted_error(states[1], states[2])
 
 
 def test_entries_with_large_gradients_get_finer_steps(tmp_path):
@@ -95,15 +99,15 @@ def test_entries_with_large_gradients_get_finer_steps(tmp_path):
 
 
 def test_a_restore_to_resume_from_loses_no_progress(tmp_path):
-    states, drift = history(9, shapes=SQUARE), np.random.default_rng(1).normal(0, 0.0007, (384, 384))
+    states, drift = history(8, shapes=SQUARE), np.random.default_rng(1).normal(0, 0.0007, (384, 384))
     for step, state in states.items():
         state["params"]["w"] += step * drift
-    lag = {}
-    for codec in ("resume", "archive"):
-        save_all(tmp_path / codec, states, excp.Chain(codec, bits=1.3))
-        behind = weights(states[9]) - weights(restore(tmp_path / codec, 9))
-        lag[codec] = np.sum(behind * drift) / np.sum(drift**2)
-    assert abs(lag["resume"]) < 0.05 < 0.2 < lag["archive"]
+    commit_all(tmp_path, states, excp.Chain(bits=1.3))
+    restored, unboosted = (
+        np.sum((weights(states[8]) - weights(read(tmp_path, 8))) * drift) / np.sum(drift**2)
+        for read in (restore, nearest)
+    )
+    assert abs(restored) < 0.05 < 0.2 < unboosted
 
 
 def test_without_a_probe_the_weighted_error_is_bounded_and_recorded(tmp_path):
@@ -114,7 +118,7 @@ def test_without_a_probe_the_weighted_error_is_bounded_and_recorded(tmp_path):
     save_all(tmp_path, states)
     entry = take_inventory(str(tmp_path)).checkpoints[-1]
     assert (entry.kind, entry.probe_loss) == ("delta", None)
-    assert 0.7 * CODECS["resume"].max_error < entry.error <= CODECS["resume"].max_error
+    assert 0.7 * CODECS["resume"].goal.max_error < entry.error <= CODECS["resume"].goal.max_error
     assert entry.error == pytest.approx(weighted_error(restore(tmp_path, 2), states[2]), rel=0.1)
 
 
@@ -132,7 +136,7 @@ def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, co
         assert (0 if floor == 1000 else 0.002) < rise <= 0.005
         assert f"{rise:+.2%}" in yalm("ckpt", "ls", directory).out
         sizes.append(entry["bytes"])
-    assert sizes[0] < 384**2 / 8 * 1.1 * CODECS[codec].bits + 1000 < sizes[1] < sizes[2]
+    assert sizes[0] < 384**2 / 8 * 1.1 * CODECS[codec].goal.bits + 1000 < sizes[1] < sizes[2]
 
 
 def test_the_probe_sees_exactly_what_a_restore_gives(tmp_path):
@@ -159,7 +163,7 @@ def test_a_compiled_probe_takes_weights_that_are_on_no_mesh(tmp_path):
 
 def test_blas_gets_its_threads_back_after_work_that_overlaps():
     before = threadpoolctl.threadpool_info()
-    first, second = (pieces.in_threads(abs, range(4)) for _ in range(2))
+    first, second = (threads.in_threads(abs, range(4)) for _ in range(2))
     assert [next(first), next(second), *first, *second] == [0, 0, 1, 2, 3, 1, 2, 3]
     assert threadpoolctl.threadpool_info() == before
 
@@ -216,52 +220,76 @@ def test_the_first_updates_after_a_resume_are_of_normal_size(tmp_path, beta2):
         assert abs(resumed[name]).max() < 2 * abs(true[name]).max()
 
 
-def test_the_error_does_not_grow_over_a_chain_of_1000(monkeypatch):
-    """Through the encoder alone, since a chain on disk takes time quadratic in its length."""
-    monkeypatch.setattr(budget, "MIN_BUDGET", 0)
-    rng, path, errors = np.random.default_rng(0), ("w",), []
-    weight = rng.normal(0, 0.02, (32, 48)).astype("f4")
-    codec, reference, measured = CODECS["resume"].with_limits(1.3, None), None, {}
-    for _ in range(1001):
-        weight = weight + rng.normal(0, 0.002, weight.shape).astype("f4")
-        tensor = codec.cut(ParameterPaths(path), {path: weight})
-        tensor.has_reference, tensor.reference = reference is not None, reference or {}
-        measured = codec.encode([tensor], Draft(), None, measured).measured
-        reference = tensor.reference
-        errors.append(np.std(reference[tensor.plan[0]] - weight.reshape(-1)) / 0.002)
-    assert 0.4 < np.mean(errors[-100:]) < 1.03 * np.mean(errors[10:110]) < max(errors) < NEAR
+def test_the_error_does_not_grow_over_130_steps_without_a_keyframe(tmp_path):
+    states = history(130, shapes={"w": (96, 96)})
+    commit_all(tmp_path, states, excp.Chain(bits=1.3, keyframe_every=1000))
+    assert [manifest_of(tmp_path, step).level for step in (9, 37, 121)] == [1, 2, 3]
+    errors = [
+        weight_error(restore_item(f"{tmp_path}/{step}/default"), states[step], "w")
+        for step in (5, 36, 37, 121, 130)
+    ]
+    assert 0.4 < min(errors) < max(errors) < min(NEAR, 1.3 * min(errors))
 
 
-@pytest.mark.parametrize("host_platforms", [("cpu",), ()], ids=["numpy", "compiled"])
-def test_the_encoders_reference_is_the_decoders_to_the_bit(tmp_path, monkeypatch, host_platforms):
-    monkeypatch.setattr(pieces, "HOST_PLATFORMS", host_platforms)
-    states, seen = structured(4, (134, 260)), []
-    chain = excp.Chain(bits=1.5, probe=lambda state: seen.append(state["params"]) or 1.0)
-    with jax.set_mesh(jax.make_mesh((8,), ("ambient",))):
-        save_all(tmp_path, {step: sharded(state, 2, 2) for step, state in states.items()}, chain)
-    assert codes_of(tmp_path, 4)[0].exponents.size >= 4
-    assert_keeps_the_decoders_reference(chain, tmp_path, 4)
-    assert weighted_error(restore(tmp_path, 4), states[4]) < 0.3 * weighted_error(states[3], states[4])
-    np.testing.assert_allclose(seen[-1]["w"], weights(restore(tmp_path, 4)), atol=1e-7)
+def test_a_probe_of_each_loss_gets_the_fewest_bits_that_keep_the_divergence(tmp_path, yalm):
+    """The model is a softmax layer, and the labels are drawn from it, so that its true KL is known."""
+    rng, states = np.random.default_rng(0), history(4, shapes={"w": (128, 256)})
+    inputs = rng.normal(0, 25, (4096, 128)).astype("f4")
+
+    def log_probabilities(state):
+        return special.log_softmax(inputs @ np.asarray(state["params"]["w"]), axis=1)
+
+    def kl(true, other):
+        true, other = map(log_probabilities, (true, other))
+        return np.mean(np.sum(np.exp(true) * (true - other), axis=1))
+
+    labels = (log_probabilities(states[4]) + rng.gumbel(size=(4096, 256))).argmax(1)[:, None]
+    sizes = []
+    for bound in (0.004, 0.001):
+        chain = excp.Chain(
+            probe=lambda state: -np.take_along_axis(log_probabilities(state), labels, 1), max_divergence=bound
+        )
+        save_all(folder := tmp_path / str(bound), states, chain)
+        first, *_, last = json.loads(yalm("ckpt", "ls", folder, "--json").out)["checkpoints"]
+        assert first["divergence"] == 0
+        assert 0.8 * bound < last["divergence"] <= bound
+        assert last["divergence"] == pytest.approx(kl(states[4], restore(folder, 4)), rel=0.2)
+        assert last["previous_divergence"] == pytest.approx(kl(states[4], restore(folder, 3)), rel=0.2)
+        assert f"{last['divergence']:.2g}" in yalm("ckpt", "ls", folder).out
+        sizes.append(8 * last["bytes"] / last["parameters"])
+    assert sizes[1] - sizes[0] == pytest.approx(1, abs=0.25)  # a bit for each quartering
 
 
-def test_decoding_is_bit_identical_under_xlas_optimizations(tmp_path):
-    """The other tests turn them off, but it is fusion that could round an encoder's reference otherwise."""
+@pytest.mark.parametrize("codec", ["resume", "archive"])
+def test_a_step_that_changed_little_is_still_far_nearer_than_the_one_before(tmp_path, codec):
+    states = history(4, shapes={"w": (128, 128)})
+    commit_all(tmp_path, states, excp.Chain(codec, probe=lambda state: 1 + weights(state)))
+    true, before = weights(states[4]), weights(states[3])
+    nearness = np.mean((before - true) ** 2) / np.mean((weights(restore(tmp_path, 4)) - true) ** 2)
+    assert 0.75 < nearness / CODECS[codec].goal.nearness < 1.2
+
+
+def test_a_probe_whose_own_noise_is_all_that_it_measures_does_not_lead_to_keyframes(tmp_path):
+    rng = np.random.default_rng(0)
+    chain = excp.Chain(probe=lambda _: rng.normal(3, 0.01, 1000))
+    commit_all(tmp_path, history(3, shapes={"w": (128, 128)}), chain)
+    assert 20 < take_inventory(str(tmp_path)).checkpoints[-1].ratio < 50
+
+
+def test_the_seeds_noise_is_the_same_under_xlas_optimizations():
+    """The other tests turn them off, but fusion could round the trainer's first weights otherwise."""
     program = """
-import pathlib, sys, jax, pytest
-from tests.excp import test_budget, test_paper
+import jax
+from tests.excp import test_paper
 assert not jax.config.read("jax_disable_most_optimizations")
-folder, patch = pathlib.Path(sys.argv[1]), pytest.MonkeyPatch()
 test_paper.test_seeded_noise_is_nearly_normal_and_the_same_in_xla_and_numpy()
-test_paper.test_neither_the_mesh_nor_the_kernels_change_a_bit(folder / "paper", patch, ())
-test_budget.test_the_encoders_reference_is_the_decoders_to_the_bit(folder / "tiled", patch, ())
 """
     environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
-    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)
 
 
 def test_within_a_process_the_mesh_changes_no_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr(tiles, "HOST_TILE", 3000)
+    monkeypatch.setattr(tiles, "MAX_TILE", 3000)
     states, meshes = history(3), {1: (2, 4), 2: (8, 1), 3: (1, 8)}
     save_all(tmp_path / "plain", states, excp.Chain(initial=INITIAL))
     save_all(
@@ -271,6 +299,19 @@ def test_within_a_process_the_mesh_changes_no_bit(tmp_path, monkeypatch):
     for mesh in meshes.values():
         target = sharded(states[3], *mesh)
         assert_same_bits(restore(tmp_path / "sharded", 3, target), restore(tmp_path / "plain", 3, states[3]))
+
+
+@pytest.mark.parametrize("rows", [8, 32])
+def test_tiles_as_thin_as_a_64_way_shards_keep_the_ratio(tmp_path, monkeypatch, rows):
+    states = history(2, shapes={"w": (64, 2048)})
+    commit_all(tmp_path / "whole", states, excp.Chain())
+    thin = [tiles.Region(((start, start + rows), (0, 2048)), (0,)) for start in range(0, 64, rows)]
+    with monkeypatch.context() as patch:
+        patch.setattr(tiles, "regions", lambda _, shape, __: thin if shape else [tiles.Region((), (0,))])
+        commit_all(tmp_path / "thin", states, excp.Chain())
+    whole, thin = (take_inventory(f"{tmp_path}/{name}").checkpoints[-1] for name in ("whole", "thin"))
+    assert thin.bytes < 1.05 * whole.bytes
+    assert thin.error < 1.2 * whole.error
 
 
 def test_frozen_weights_stay_exact_and_take_no_bits_from_the_others(tmp_path):
@@ -319,6 +360,23 @@ def test_an_outlier_and_empty_rows_do_no_harm(tmp_path):
     assert errors[:120].max() < 0.005
 
 
+def test_one_huge_entry_hides_no_other_entrys_error(tmp_path):
+    states = history(4, shapes={"w": (128, 128)})
+    for step, state in states.items():
+        state["params"]["w"][3, 5] = 1e4 * step
+    commit_all(tmp_path, states, excp.Chain(keyframe_every=3))
+    for step in (3, 4):
+        assert 0.3 < weight_error(restore(tmp_path, step), states[step], "w") < NEAR
+
+
+def test_a_keyframe_is_exact_where_the_grid_cannot_be_as_fine_as_the_changes(tmp_path):
+    states = history(3, shapes={"w": (64, 64)})
+    for state in states.values():
+        state["params"]["w"] = 1 + state["params"]["w"] / 100
+    commit_all(tmp_path, states, excp.Chain(keyframe_every=2))
+    assert_same_bits(restore(tmp_path, 3)["params"], states[3]["params"])
+
+
 def test_a_weight_that_was_cleared_is_stored_exactly(tmp_path):
     states = history(2)
     states[2]["params"]["matrix"] *= 0
@@ -341,4 +399,3 @@ def test_a_probe_that_fails_loses_that_save_only(tmp_path):
             manager.save(2, args=excp.Save(states[2], chain))
     save_all(tmp_path, {3: states[3]}, chain)
     assert kinds(tmp_path) == {1: "key", 3: "delta"}
-    assert_keeps_the_decoders_reference(chain, tmp_path, 3)

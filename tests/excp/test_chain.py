@@ -5,15 +5,27 @@ import fcntl
 import os
 import shutil
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint.checkpoint_managers import BestN, LatestN
 
-from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, restore, save_all, weight_error
+from tests.excp.helpers import (
+    INITIAL,
+    NEAR,
+    commit_all,
+    history,
+    kinds,
+    manifest_of,
+    restore,
+    save_all,
+    weight_error,
+)
 from tests.helpers import assert_same_bits, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.manifest import Ancestor
 from yalm_jax.excp.tools.inventory import take_inventory
 
 pytestmark = pytest.mark.quick
@@ -45,13 +57,59 @@ def test_keyframes_bound_the_chain(tmp_path):
     assert [len(manifest_of(tmp_path, step).ancestors) for step in (3, 4, 5)] == [2, 0, 1]
 
 
-def test_a_new_chain_continues_a_folder_as_the_old_one_would(tmp_path, monkeypatch):
-    for step in (1, 2, 3):
-        save_all(tmp_path / "restarted", steps(step), excp.Chain(initial=INITIAL))
-    with monkeypatch.context() as patch:
-        patch.delattr(Checkpoint, "reference")  # a living chain decodes nothing
-        save_all(tmp_path / "living", steps(1, 2, 3), excp.Chain(initial=INITIAL))
-    assert_same_bits(restore(tmp_path / "restarted", 3), restore(tmp_path / "living", 3))
+def test_a_new_chain_continues_a_folder_as_the_old_one_would(tmp_path):
+    def new_chain(**options):
+        return excp.Chain(
+            probe=lambda state: 1 + state["params"]["matrix"] * 50, keyframe_every=11, **options
+        )
+
+    for step in STATES:
+        commit_all(tmp_path / "restarted", steps(step), new_chain(initial=INITIAL if step == 1 else None))
+    commit_all(tmp_path / "living", STATES, new_chain(initial=INITIAL))
+    assert_same_bits(restore(tmp_path / "restarted", 14), restore(tmp_path / "living", 14))
+
+
+@pytest.mark.parametrize("keyframe_every", [1, 5, 32, 1000])
+def test_no_restore_decodes_over_eight_checkpoints_and_most_deltas_span_one_interval(keyframe_every):
+    chain, position, spans = [], keyframe_every, []
+    for step in range(1000):
+        found = lineage.follow(chain, position + 1, keyframe_every, max_links=8)
+        spans += [step - int(found.ancestors[-1].step)] if found.ancestors else []
+        chain, position = [*found.ancestors, Ancestor("", "", str(step), 1, "", found.level)], found.position
+        assert len(chain) <= min(8, keyframe_every)
+        assert bool(found.ancestors) == bool(step % keyframe_every)
+    assert spans.count(1) >= (0.8 if keyframe_every <= 32 else 0.5) * len(spans)
+
+
+def test_a_delta_from_an_earlier_parent_and_a_keyframe_are_as_true_as_their_neighbours(tmp_path):
+    commit_all(tmp_path, STATES, excp.Chain(initial=INITIAL, keyframe_every=11))
+    entries = {entry.step: entry for entry in take_inventory(str(tmp_path)).checkpoints}
+    assert [entries[step].needs for step in (8, 9, 10, 12, 13)] == [[*range(1, 8)], [1], [1, 9], [], [12]]
+    assert [len(list(tmp_path.glob(f"{step}/default/ancestors/*"))) for step in (8, 9, 12)] == [14, 2, 0]
+    assert entries[12].kind == "key"
+    assert entries[8].bytes < entries[9].bytes < 2.5 * entries[8].bytes > entries[12].bytes
+    errors = [weight_error(restore(tmp_path, step), STATES[step]) for step in range(6, 15)]
+    assert 0.3 < min(errors) < max(errors) < min(NEAR, 1.3 * min(errors))
+
+
+def test_what_has_not_changed_stays_exact_and_is_stored_again_only_in_a_keyframe(tmp_path):
+    frozen = history(1, seed=1, shapes={"w": (256, 256), "b": (64,)})[1]["params"]
+    frozen["half"] = frozen["w"].astype("f2")
+    others = {"table": np.arange(50_000) ** 3, "mask": np.full((64, 64), -np.inf, "f4")}
+    states = {
+        n: state | {"params": state["params"] | frozen, "others": others} for n, state in STATES.items()
+    }
+    for state in states.values():
+        state["params"]["stack"] = np.stack([frozen["w"][:128, :128], state["params"]["stack"][1]])
+    commit_all(tmp_path, states, excp.Chain(keyframe_every=11))
+    for step in (2, 9, 12, 14):
+        restored = restore(tmp_path, step)
+        assert_same_bits({name: restored["params"][name] for name in frozen}, frozen)
+        assert_same_bits(restored["others"], others)
+        assert_same_bits(restored["params"]["stack"][0], frozen["w"][:128, :128])
+        assert weight_error(restored, states[step]) > 0.2
+    sizes = {entry.step: entry.bytes for entry in take_inventory(str(tmp_path)).checkpoints}
+    assert [step for step, size in sizes.items() if size > 20_000] == [1, 12]
 
 
 def test_weights_may_come_go_and_change_shape(tmp_path):
@@ -111,6 +169,13 @@ def test_disk_use_stays_bounded(tmp_path):
         save_all(tmp_path, steps(step), chain, max_to_keep=3)
         sizes.append(take_inventory(str(tmp_path)).total_bytes)
     assert max(sizes[8:]) < 1.02 * max(sizes[:8])
+
+
+def test_an_exact_array_that_keeps_changing_goes_with_its_step(tmp_path):
+    noise = np.random.default_rng(0).bytes
+    states = {n: STATES[n] | {"buffer": np.frombuffer(noise(1 << 20), "u1")} for n in range(1, 6)}
+    save_all(tmp_path, states, max_to_keep=1)
+    assert take_inventory(str(tmp_path)).total_bytes < 2.3 * (1 << 20)  # the keyframe's and its own
 
 
 def test_deleting_the_parent_while_its_child_is_being_written(tmp_path):
@@ -230,12 +295,15 @@ def test_a_damaged_parent_is_not_built_upon(tmp_path, caplog, restarted):
         ({"probe": lambda state: state, "initial": INITIAL}, "must return one number"),
         ({"max_loss_rise": 0.01}, "needs a probe"),
         ({"max_loss_rise": 1, "probe": len}, "must be a share"),
+        ({"max_divergence": 0.01}, "needs a probe"),
+        ({"max_divergence": 0, "probe": len}, "must be above 0"),
+        ({"max_divergence": 0.01, "probe": len, "initial": INITIAL}, "each token's loss"),
         ({"keyframe_every": 0}, "keyframe_every must be"),
         ({"initial": STATES[1]}, "must hold an excp.Normal"),
         ({"initial": INITIAL["params"]}, "names no weight of the state"),
         ({"initial": INITIAL, "base": "x"}, "one root"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(excp.CheckpointError, match=message):

@@ -71,12 +71,27 @@ def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
             assert loss(restored, STATES[step]) < 1.007 * FLOOR
 
     # A record that only the second of two processes reads fails the restore on both.
-    piece = manifest_of(job, 4).leaves["params", "stack"].pieces[-1]
+    *_, piece = manifest_of(job, 4).leaves["params", "stack"].pieces
     file = job / f"4/default/weights.{piece.file}"
     flip_byte(file, sum(size for size, _ in read_file(file)[0]["records"][: piece.record]))
     first, second = run_job(2, 1, job, "restore", codec)
-    assert "Another process could not restore" in first
+    assert "Process 1 could not restore" in first
     assert f"{file} fails its checksum. The newest step that still restores is 3" in second
+
+
+def test_replicas_divide_the_work_and_each_writes_a_file_or_two(tmp_path):
+    outputs = run_job(4, 1, tmp_path, "replicas", "resume")
+    written = [dict(re.findall(r"wrote 8/default/(\S+) (\d+)", output)) for output in outputs]
+    assert [sorted(files) for files in written] == [
+        ["manifest", "state.0", "weights.0"],
+        *([f"weights.{rank}"] for rank in (1, 2, 3)),
+    ]
+    others = [int(files[f"weights.{rank}"]) for rank, files in enumerate(written)][1:]
+    assert max(others) < 1.2 * min(others)
+    assert len(list(tmp_path.glob("8/default/ancestors/*"))) == 7 * (4 + 1)
+    states = history(10, shapes={"w": (4, 64, 128), "zero": (64, 128), "host": (64, 64)})
+    for name in states[10]["params"]:
+        assert 0.2 < weight_error(restore(tmp_path, 10), states[10], name) < NEAR
 
 
 def test_an_error_on_one_process_fails_that_save_on_both_and_no_other(tmp_path):
@@ -85,11 +100,8 @@ def test_an_error_on_one_process_fails_that_save_on_both_and_no_other(tmp_path):
         "NotADirectoryError",
         "PeerError",
     )  # from a lock that cannot be made
-    assert second == ["LinAlgError injected"] * 8
-    assert first == [
-        f"PeerError Another process could not encode step {step}. The log of process 1 names the cause."
-        for step in range(2, 10)
-    ]
+    assert second == ["LinAlgError injected"] * 9
+    assert first == [f"PeerError Process 1 could not save step {step}: injected" for step in range(2, 11)]
     assert kinds(tmp_path) == {1: "delta", 20: "delta", 21: "key"}
     assert weight_error(restore(tmp_path, 20), STATES[2]) < NEAR
     assert "could not use the parent" in manifest_of(tmp_path, 21).note
@@ -111,7 +123,7 @@ def test_a_chain_on_s3(bucket, yalm):
 
     listing = json.loads(yalm("ckpt", "ls", directory, "--json").out)
     assert listing["checkpoints"][-1]["needs"] == [4, 5]
-    assert listing["total_bytes"] > sum(entry["bytes"] for entry in listing["checkpoints"]) > 100_000
+    assert listing["total_bytes"] > sum(entry["bytes"] for entry in listing["checkpoints"]) > 20_000
     assert "decoded from them: 4, 5" in yalm("ckpt", "thin", directory, "--keep-last=1").out
     yalm("ckpt", "verify", directory)
 

@@ -10,14 +10,13 @@ import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint.checkpoint_managers import LatestN
 
-from tests.excp.helpers import history, kinds, manifest_of, save_all
+from tests.excp.helpers import commit_all, history, kinds, manifest_of, save_all
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp.chain import restore_item, verify
-from yalm_jax.excp.chain.chain import encode_item
 from yalm_jax.excp.errors import DamagedError, StorageError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import COMMIT_MARKER, list_steps
+from yalm_jax.excp.format.steps import list_steps
 from yalm_jax.excp.tools import compress, compress_series, thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
@@ -29,13 +28,7 @@ class Death(BaseException):
 
 
 def save(folder, numbers, chain, item="default"):
-    """Without Orbax, as the trainer saves, which is quicker."""
-    for number in numbers:
-        pending = encode_item(chain, STATES[number], f"{folder}/{number}/{item}")
-        pending.write_blobs()
-        pending.write_manifest()
-        for directory in (f"{number}/{item}", number):
-            storage.write(f"{folder}/{directory}/{COMMIT_MARKER}", b"")
+    commit_all(folder, {number: STATES[number] for number in numbers}, chain, item)
 
 
 @pytest.fixture
@@ -127,7 +120,7 @@ def test_retention_deletes_nothing_while_the_storage_fails(tmp_path, monkeypatch
 def test_falling_back_past_a_damaged_link_reads_little(tmp_path, monkeypatch):
     states = history(16, shapes={"a": (256, 256), "b": (256, 256)})
     monkeypatch.setitem(globals(), "STATES", states)
-    save(tmp_path, states, excp.Chain())
+    save(tmp_path, states, excp.Chain("paper"))  # whose every step needs all before it
     sizes, real = [], storage.read
     monkeypatch.setattr(storage, "read", lambda *args: sizes.append(len(data := real(*args))) or data)
     restore_item(f"{tmp_path}/16/default")

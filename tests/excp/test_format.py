@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -20,10 +21,11 @@ from hypothesis import strategies as st
 from tests.excp import spec_decoder
 from tests.excp.helpers import (
     INITIAL,
-    assert_keeps_the_decoders_reference,
     codes_of,
+    commit_all,
     history,
     kinds,
+    manifest_of,
     restore,
     save_all,
     sharded,
@@ -31,10 +33,10 @@ from tests.excp.helpers import (
 )
 from tests.helpers import ROOT, assert_same_bits, flip_byte
 from yalm_jax import excp
-from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.arrays import tiles, trees
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format import container, entropy, writer
+from yalm_jax.excp.format import container, entropy
 
 FROZEN = ROOT / "tests/data/frozen"
 EXTRAS = {"key": jax.random.key(5), "rate": 0.25, "name": "run", "raw": b"\x00", "none": None}
@@ -55,13 +57,12 @@ def assert_decodes_as_documented(directory):
 )
 @pytest.mark.parametrize("codec", ["resume", "paper"])
 def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, codec, dtype, gradient, initial):
-    monkeypatch.setattr(writer, "HOST_FILE_BYTES", 4_000)
+    monkeypatch.setattr(tiles, "MAX_TILE", 6_000)
     states = {
         step: sharded(state, 2, 2) | EXTRAS
         for step, state in history(3, dtype=dtype, gradient=gradient).items()
     }
     save_all(tmp_path, states, excp.Chain(codec, initial=initial))
-    assert (tmp_path / "3/default/weights.1").exists()
     for step in (1, 3):
         assert_decodes_as_documented(tmp_path / f"{step}/default")
 
@@ -74,10 +75,51 @@ def test_the_manual_covers_low_rank_parts_classes_and_padded_lanes(tmp_path, sha
     assert_decodes_as_documented(tmp_path / "3/default")
 
 
-@pytest.mark.quick
+def states_of_every_kind(steps):
+    """Beside a changing matrix: an outlier, a frozen layer, an infinite weight and a constant table."""
+    states, frozen = (
+        structured(steps, (24, 40), rank=1),
+        history(1, 1, {"w": (64, 64)})[1]["params"]["w"].round(2),
+    )
+    for step, state in states.items():
+        state["params"]["w"][3, 5] = 100 * step
+        state["params"]["stack"] = np.stack([frozen, frozen + np.float32(step / 100) * frozen.T])
+        state["params"]["mask"] = np.full(32, -np.inf, "f2")
+        state |= EXTRAS | {"table": np.arange(1024, dtype="i4")}
+    return states
+
+
+def test_the_manual_covers_every_kind_of_piece_and_link(tmp_path):
+    commit_all(tmp_path, states_of_every_kind(11), excp.Chain(keyframe_every=10))
+    assert codes_of(tmp_path, 2)[0].outliers.positions.tolist() == [3 * 40 + 5]
+    for step in (2, 10, 11):
+        assert_decodes_as_documented(tmp_path / f"{step}/default")
+
+
 @pytest.mark.parametrize("name", ["chain_v1", "tiled_v1"])
-def test_the_frozen_version_1_chains_restore(name):
-    assert kinds(FROZEN / name) == {1: "delta", 2: "delta", 3: "key", 4: "delta", 5: "exact"}
+def test_a_version_1_folder_goes_on_with_deltas(tmp_path, name):
+    folder = shutil.copytree(FROZEN / name, tmp_path / name, ignore=shutil.ignore_patterns("5"))
+    state = restore(folder, 4)
+    state["params"] = jax.tree.map(lambda weight: (weight * 1.1).astype(weight.dtype), state["params"])
+    save_all(folder, {5: state})
+    assert [ancestor.step for ancestor in manifest_of(folder, 5).ancestors] == ["3", "4"]
+    restored = assert_decodes_as_documented(folder / "5/default")
+    for path, weight in trees.flatten({"params": state["params"]}).leaves.items():
+        true, ours = (np.asarray(values, "f4") for values in (weight, restored[path]))
+        assert np.linalg.norm(ours - true) <= 0.08 * np.linalg.norm(true)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("chain_v1", "delta delta key delta exact"),
+        ("tiled_v1", "delta delta key delta exact"),
+        ("chain_v2", "key delta key delta exact"),
+    ],
+)
+def test_the_frozen_chains_restore(name, expected):
+    assert list(kinds(FROZEN / name).values()) == expected.split()
     for step, digest in json.loads((FROZEN / f"{name}.json").read_text()).items():
         leaves = assert_decodes_as_documented(FROZEN / f"{name}/{step}/default")
         assert spec_decoder.digest(leaves) == digest
@@ -89,12 +131,10 @@ def test_the_frozen_version_1_chains_restore(name):
 def test_a_checkpoint_made_on_a_gpu_decodes_identically_on_a_cpu(tmp_path, codec):
     states, chain = history(3), excp.Chain(codec, initial=INITIAL)
     save_all(tmp_path / "gpu", jax.device_put(states, jax.devices("gpu")[0]), chain)
-    assert_keeps_the_decoders_reference(chain, tmp_path / "gpu", 3)
     on_gpu = restore(tmp_path / "gpu", 3)["params"]
     assert on_gpu["stack"].device.platform == "gpu"
-    if codec == "paper":
-        save_all(tmp_path / "host", states, excp.Chain(codec, initial=INITIAL))
-        assert_same_bits(on_gpu, restore(tmp_path / "host", 3)["params"])
+    save_all(tmp_path / "host", states, excp.Chain(codec, initial=INITIAL))
+    assert_same_bits(on_gpu, restore(tmp_path / "host", 3)["params"])
     drawn = jax.jit(excp.Normal(1, 0.02), static_argnums=0)((3, 50))
     assert_same_bits(drawn, spec_decoder.noise(1, 0.02, (3, 50)))
 
@@ -145,11 +185,10 @@ def test_swapped_steps_are_refused(tmp_path):
         restore(tmp_path, 2)
 
 
-def test_a_newer_version_asks_for_an_upgrade(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(container, "FORMAT_VERSION", 2)
-        save_all(tmp_path, history(1))
-    with pytest.raises(excp.CheckpointError, match=r"format version 2. Upgrade"):
+def test_a_newer_version_asks_for_an_upgrade(tmp_path):
+    save_all(tmp_path, history(1))
+    (tmp_path / "1/default/manifest").write_bytes(b"".join(container.pack({}, version=3)))
+    with pytest.raises(excp.CheckpointError, match=r"format version 3. Upgrade"):
         restore(tmp_path, 1)
 
 
@@ -221,12 +260,23 @@ JUNK = st.sampled_from([*NUMBERS, *WORDS, [], [[]], [[0, 2**40]], {}, {"seed": "
 @given(st.data(), JUNK)
 def test_a_forged_manifest_gives_only_clear_errors(sample, data, junk):
     """The checksum is made right again, so that the damage reaches the parser."""
-    header = node = spec_decoder.read_file(sample / "manifest")[0]
+    header, records, _ = spec_decoder.read_file(sample / "manifest")
+    node = header
     *parents, last = data.draw(st.sampled_from(list(places(header))[1:]))
     for key in parents:
         node = node[key]
     node[last] = copy.deepcopy(junk)
-    with replaced(sample / "manifest", container.pack(header)):
+    with replaced(sample / "manifest", b"".join(container.pack(header, records))):
+        assert restores_or_refuses_in_little_memory(sample)
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from([-1, 0, 1, 2, 3, 16, 33, 2**24, 2**31, 2**62]))
+def test_a_forged_table_of_pieces_gives_only_clear_errors(sample, data, junk):
+    header, (table,), _ = spec_decoder.read_file(sample / "manifest")
+    numbers = spec_decoder.from_planes(table, np.dtype("<i8")).copy()
+    numbers[data.draw(st.integers(0, numbers.size - 1))] = junk
+    with replaced(sample / "manifest", b"".join(container.pack(header, [entropy.pack_exact(numbers)]))):
         assert restores_or_refuses_in_little_memory(sample)
 
 
@@ -249,5 +299,5 @@ def test_a_forged_record_gives_only_clear_errors(sample, data, name):
     records[index] = data.draw(
         flipped | edited | frame | frame.map(b"\0".__add__) | sparse | st.binary(max_size=9)
     )
-    with replaced(sample / name, container.pack(header, records)):
+    with replaced(sample / name, b"".join(container.pack(header, records))):
         assert restores_or_refuses_in_little_memory(sample)

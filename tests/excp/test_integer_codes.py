@@ -8,8 +8,7 @@ from hypothesis.extra import numpy as arrays
 from scipy import stats
 
 from tests.excp.spec_decoder import Bits
-from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.codecs.tiled import golomb, tiles, trellis
+from yalm_jax.excp.codecs.tiled import golomb, trellis
 from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
 
 pytestmark = pytest.mark.quick
@@ -51,7 +50,7 @@ def test_the_search_finds_what_trying_every_lane_finds(targets, odd_cost):
     def cost(lane):
         return sum((q - target) ** 2 + odd_cost * (q & 1) for q, target in zip(lane, targets, strict=True))
 
-    found = [int(q) for q in trellis.search(np, np.array(targets, "f4")[:, None], np.float32(odd_cost))[:, 0]]
+    found = [int(q) for q in trellis.search(np.array(targets, "f4")[:, None], np.float32(odd_cost))[:, 0]]
     assert is_allowed(found)
     assert cost(found) < 1e-4 + min(
         map(cost, filter(is_allowed, itertools.product(range(-4, 5), repeat=len(targets))))
@@ -61,18 +60,7 @@ def test_the_search_finds_what_trying_every_lane_finds(targets, odd_cost):
 @given(st.integers(1, 64), st.integers(1, 40), st.sampled_from([0, 0.5, 2, 1000]), st.integers(0, 99))
 def test_lanes_round_trip(length, width, spread, seed):
     targets = np.random.default_rng(seed).normal(0, spread, (length, width)).astype("f4")
-    lanes = trellis.search(np, targets, np.float32(0)).astype(np.int16)
+    lanes = trellis.search(targets, np.float32(0)).astype(np.int16)
     np.testing.assert_array_equal(
         trellis.read(golomb.BitReader(packed(trellis.write, lanes)), length, [width]), lanes
     )
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=4).map(tuple), st.integers(1, 3000), st.booleans())
-def test_tiles_cover_an_array_once_and_keep_to_their_limit(shape, limit, by_layer):
-    covered = np.zeros(shape, int)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "HOST_TILE", limit + covered.size // 500)
-        for tile in tiles.plan(covered, by_layer and len(shape) >= 3):
-            covered[boxes.within(tile.box, boxes.whole(shape))] += 1
-            assert boxes.size(tile.box) == np.prod(tiles.matrix_shape(tile.box)) <= tiles.HOST_TILE
-    assert (covered == 1).all()

@@ -9,7 +9,7 @@ from scipy import cluster, stats
 from tests.excp.helpers import INITIAL, history, kinds, manifest_of, restore, save_all, sharded, weight_error
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp.arrays import pieces
+from yalm_jax.excp.arrays import tiles
 from yalm_jax.excp.arrays.seeded import initial_values
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.format import entropy
@@ -45,7 +45,7 @@ def test_pruning_follows_the_papers_rule(tmp_path, gradient):
 @pytest.mark.parametrize("draw", ["normal", "laplace", "lognormal"])
 def test_codebooks_are_as_good_as_scipys_k_means(draw):
     values = getattr(np.random.default_rng(0), draw)(size=20_000).astype(np.float32)
-    centres, symbols = histogram.codebook(histogram.count(np, values))
+    centres, symbols = histogram.codebook(histogram.count(values))
     ours = np.mean((centres.astype(np.float32)[symbols[histogram.bin_of(values)] - 1] - values) ** 2)
     reference, labels = cluster.vq.kmeans2(values, 15, iter=100, minit="++", seed=0)
     assert ours < 1.15 * np.mean((reference[labels] - values) ** 2)
@@ -64,13 +64,10 @@ def test_the_seed_stands_in_for_the_first_weights(tmp_path):
     assert (tmp_path / "1/default/weights.0").stat().st_size < 0.5 * 38_000  # under 4 bits a weight
 
 
-@pytest.mark.parametrize("host_platforms", [("cpu",), ()], ids=["numpy", "compiled"])
-def test_neither_the_mesh_nor_the_kernels_change_a_bit(tmp_path, monkeypatch, host_platforms):
-    states = history(3)
+def test_neither_the_mesh_nor_the_tiles_change_a_bit(tmp_path, monkeypatch):
+    states, meshes = history(3), {1: (2, 4), 2: (8, 1), 3: (1, 1)}
     save_all(tmp_path / "plain", states, excp.Chain("paper", initial=INITIAL))
-    monkeypatch.setattr(pieces, "HOST_PLATFORMS", host_platforms)
-    monkeypatch.setattr(pieces, "HOST_PIECE", 999)
-    meshes = {1: (2, 1), 2: (2, 1), 3: (1, 2)} if not host_platforms else {1: (2, 4), 2: (8, 1), 3: (1, 1)}
+    monkeypatch.setattr(tiles, "MAX_TILE", 999)
     with jax.set_mesh(jax.make_mesh((8,), ("ambient",))):
         save_all(
             tmp_path / "sharded",

@@ -1,6 +1,7 @@
 """Other people's states, under both of Orbax's APIs."""
 
 import doctest
+import gc
 import re
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from flax.training.train_state import TrainState
 from orbax.checkpoint.experimental import v1
 
 from tests.excp.helpers import (
+    INITIAL,
     NEAR,
     history,
     kinds,
@@ -30,6 +32,7 @@ from tests.excp.helpers import (
 )
 from tests.helpers import ROOT, assert_same_bits
 from yalm_jax import excp
+from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import storage
 
 PARAMS = {"a": jnp.ones((16, 16)), "b": jnp.ones((16, 16))}
@@ -51,7 +54,8 @@ ODDS_AND_ENDS = {
 
 def roles_in(directory, state, chain=None):
     """The paths of what is stored lossily, by role."""
-    save_all(directory, {1: state, 2: state}, chain)
+    moved = jax.tree.map(lambda x: x + 0.01 if getattr(x, "dtype", None) == jnp.float32 else x, state)
+    save_all(directory, {1: state, 2: moved}, chain)
     found = {}
     for path, leaf in manifest_of(directory, 2).arrays().items():
         if leaf.coding != "exact":
@@ -83,7 +87,7 @@ def test_optax_moments_are_found_by_structure(tmp_path, optimizer, first, second
     assert roles_in(tmp_path, state) == {
         role: {f"{root}/a", f"{root}/b"} for role, root in roots.items() if root
     }
-    jax.tree.map(np.testing.assert_array_equal, restore(tmp_path, 2, state), state)
+    jax.tree.map(np.testing.assert_array_equal, restore(tmp_path, 1, state), state)
 
 
 def test_a_partitioned_optimizer_in_a_bare_tuple(tmp_path):
@@ -126,7 +130,7 @@ def test_a_linen_train_state(tmp_path):
     adam = optax.adam(1e-3)
     state = create()
     assert roles_in(tmp_path, state)["weight"] == {"params/params/kernel"}
-    restored = restore(tmp_path, 2, jax.eval_shape(create))
+    restored = restore(tmp_path, 1, jax.eval_shape(create))
     assert isinstance(restored, TrainState)
     assert restored.step == 0
     assert_same_bits(restored.params, state.params)
@@ -145,7 +149,7 @@ def test_an_nnx_state(tmp_path, with_optimizer):
     found = roles_in(tmp_path, state)
     assert sorted(path.split("/")[-2] for path in found["weight"]) == ["bias", "bias", "kernel", "scale"]
     assert len(found.get("second", [])) == 4 * with_optimizer
-    nnx.update(other, restore(tmp_path, 2, nnx.state(other)))
+    nnx.update(other, restore(tmp_path, 1, nnx.state(other)))
     jax.tree.map(np.testing.assert_array_equal, nnx.state(other, nnx.Param), nnx.state(create(0), nnx.Param))
     assert_same_bits(nnx.state(other, nnx.RngKey), nnx.state(create(0), nnx.RngKey))
 
@@ -264,6 +268,33 @@ def test_a_save_returns_before_writing_and_allows_donation(tmp_path, monkeypatch
         assert params["stack"].unsafe_buffer_pointer() == address
         released.set()
     assert_same_bits(restore(tmp_path, 1)["params"], expected)
+
+
+def test_a_save_returns_before_encoding_compiles_nothing_and_holds_no_array(tmp_path, monkeypatch, caplog):
+    released, lay_out = threading.Event(), quantizer.lay_out
+    monkeypatch.setattr(quantizer, "lay_out", lambda *args: released.wait(60) and lay_out(*args))
+    states, chain = {n: sharded(state, 2, 2) for n, state in history(2).items()}, excp.Chain(initial=INITIAL)
+    [getattr(leaf, "addressable_shards", None) for leaf in jax.tree.leaves(states)]  # JAX keeps these views
+    gc.collect()
+    before = len(jax.live_arrays())
+    with jax.log_compiles(), ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=excp.Save(states[1], chain))
+        early = excp.Save(states[2], chain)
+        released.set()
+        assert not caplog.text.count("still being encoded")
+        manager.save(2, args=early)
+    gc.collect()
+    assert len(jax.live_arrays()) <= before
+    assert "Compiling" not in caplog.text
+    assert caplog.text.count("still being encoded") == 1
+    assert kinds(tmp_path) == {1: "delta", 2: "delta"}
+
+
+def test_a_users_probe_runs_on_the_thread_that_saves_which_is_told_that_it_blocks(tmp_path, caplog):
+    threads = set()
+    save_all(tmp_path, history(3), excp.Chain(probe=lambda _: threads.add(threading.current_thread()) or 1.0))
+    assert threads == {threading.current_thread()}
+    assert caplog.text.count("blocks until the state is encoded") == 1
 
 
 def test_a_fresh_process_needs_only_the_import_and_never_loads_flax(tmp_path):

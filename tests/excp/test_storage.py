@@ -116,6 +116,22 @@ def test_a_write_that_has_no_place_fails(root):
     assert not raised.value.transient
 
 
+def test_a_large_file_is_streamed_and_half_of_one_never_appears(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "PART_BYTES", 5 << 20)  # the least that S3 takes
+    chunks = [bytes([number]) * (3 << 20) for number in range(4)]
+
+    def failing():
+        yield from chunks
+        raise StorageError("The source is gone")
+
+    with pytest.raises(StorageError, match="The source is gone"):
+        storage.write(f"{root}/a/file", failing)
+    assert storage.sizes(root) == {"a/file": 7}
+    storage.write(f"{root}/a/file", lambda: chunks)
+    storage.copy(f"{root}/a/file", f"{tmp_path}/back")
+    assert (tmp_path / "back").read_bytes() == b"".join(chunks)
+
+
 def test_a_copy_crosses_to_a_disk_and_back(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     storage.copy(f"{root}/a/file", "relative")

@@ -61,7 +61,7 @@ def test_a_store_has_the_bytes_of_its_text_and_another_tokenizers_is_refused(
 
 def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm, run):
     def decodes(*options):
-        with mock.patch.object(table, "add_decoded", wraps=table.add_decoded) as decode:
+        with mock.patch.object(table, "apply_record", wraps=table.apply_record) as decode:
             rows = list(map(json.loads, yalm("eval", run, "--json", *options).out.splitlines()))
         return rows, decode.call_count
 

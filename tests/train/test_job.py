@@ -16,6 +16,7 @@ from tests.helpers import events, free_ports, json_lines, programs_of
 from tests.hosts import make_hosts
 from yalm_jax.config.parse import load_config
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.tools import take_inventory
 from yalm_jax.train.launch import open_run
 
 SETTINGS = (
@@ -122,9 +123,12 @@ def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, 
     assert re.search("Another process has died|heartbeat", four.log(0) + four.log(1) + four.log(3))
 
     last = len(json_lines(run / "metrics.jsonl")) + 12
-    assert job(2, run, "zero1", f"stop_at={last}").statuses() == [0, 0]
+    assert job(2, run, "zero1", f"stop_at={last}", "checkpoint.probe_tokens=256").statuses() == [0, 0]
     assert [event["kind"] for event in events(run, "resume")] == ["exact", "exact"]
     assert_trained_as_one_process(run, tmp_path)
+    chain = [entry for entry in take_inventory(f"{run}/checkpoints").checkpoints if entry.item == "default"]
+    assert [entry.step for entry in chain] == sorted({*range(10, last, 10), stop["step"], last})
+    assert 0 < 3 * chain[-1].divergence < chain[-1].previous_divergence
     yalm("ckpt", "verify", run)
 
 
@@ -148,7 +152,7 @@ def test_a_failed_write_on_process_1_is_reported_and_both_go_on(job, tmp_path):
     wait_until(lambda: "was not saved" in two.log(0), two.processes, lambda: two.log(0))
     resource.prlimit(two.processes[1].pid, resource.RLIMIT_FSIZE, usual)
     failed = events(tmp_path, "save_failed")[0]
-    assert "In process 1" in failed["problem"]
+    assert "Process 1 could not save" in failed["problem"]
     assert "too large" in failed["problem"]
     two.until(tmp_path / f"checkpoints/{failed['step'] + 30}/exact")
 

@@ -18,18 +18,25 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboardX.record_writer import RecordWriter
 
 import yalm_jax
+from tests.excp.helpers import kinds
 from tests.helpers import assert_same_bits, events, fingerprint, flip_byte, json_lines, random_rows, values
 from yalm_jax import excp
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
+from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import storage
+from yalm_jax.run.ledger import Ledger
+from yalm_jax.train import refill
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.step.programs import TrainingPrograms
 
 pytestmark = pytest.mark.xdist_group("runs")
 
 SETTINGS = "mesh.tensor=2", "micro_batch=1", "model.dropout=0.05", "data.stdlib_chars=100000"
+SETTINGS += "eval.tokens=512", "checkpoint.probe_tokens=512"
 
 
 @pytest.fixture
@@ -90,6 +97,32 @@ def test_without_the_exact_tier_a_run_resumes_from_the_chain(train, yalm, unbrok
     assert [(row["tokens"], row["lr"]) for row in ours] == [(row["tokens"], row["lr"]) for row in expected]
     listing = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)
     assert [entry["kind"] for entry in listing["checkpoints"]] == ["delta"] * 4
+
+
+def test_a_lossy_resume_fills_the_momentum_again_and_changes_nothing_else(unbroken, copy):
+    def flat(tree):
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+    with open_run(load_config("tiny", [f"run_dir={copy}", *SETTINGS, "checkpoint.exact=0"])) as run:
+        before = jax.tree.map(np.array, run.state.arrays)
+        refill.refill(run.state, run._repeat_last_batches)
+        after = jax.tree.map(np.array, run.state.arrays)
+    adam, true = (
+        after["opt_state"]["adam"],
+        restore_item(f"{unbroken}/checkpoints/40/exact")["opt_state"]["adam"],
+    )
+    assert np.corrcoef(flat(adam.mu), flat(true["mu"]))[0, 1] > 0.8
+    after["opt_state"]["adam"] = adam._replace(mu=jax.tree.map(np.zeros_like, adam.mu))
+    assert_same_bits(after, before)
+
+
+def test_the_momentum_is_never_filled_from_text_that_was_skipped_or_is_yet_to_come():
+    ledger, shape = Ledger(skips=[(800, 1600)]), Shape(2, 50)
+    assert [at for at, _ in refill.last_batches(ledger, 2000, shape, 50)] == [
+        *range(400, 800, 100),
+        *range(1600, 2000, 100),
+    ]
+    assert [at for at, _ in refill.last_batches(ledger, 250, shape, 50)] == [0, 100]
 
 
 def test_the_checkpoint_keys_reach_the_codec(train, yalm, tmp_path):
@@ -167,6 +200,7 @@ def test_ls_and_verify(yalm, unbroken):
     assert listing["mean_delta_ratio"] > 50
     for entry in listing["checkpoints"][:4]:
         assert entry["probe_loss"] != entry["restored_probe_loss"] <= 1.007 * entry["probe_loss"]
+        assert 0 < entry["divergence"] < min(0.02, entry["previous_divergence"] / 3)
     assert yalm("ckpt", "verify", unbroken).out.count("ok") == 4
 
 
@@ -349,17 +383,70 @@ def test_storage_that_cannot_be_written_is_refused_before_compiling(train, tmp_p
 def test_an_error_in_the_codec_costs_no_step(train, yalm, unbroken, tmp_path, monkeypatch, exact):
     with monkeypatch.context() as patch:
         patch.setattr(
-            "yalm_jax.excp.codecs.tiled.budget._survey",
+            "yalm_jax.excp.codecs.tiled.quantizer.lay_out",
             mock.Mock(side_effect=np.linalg.LinAlgError("no convergence")),
         )
         log = train(tmp_path, "stop_at=20", f"checkpoint.exact={exact}").err
     assert "no convergence (its compressed tier)" in log
-    assert "Resuming from step 20 (exact)" in train(tmp_path).err
-    assert values(tmp_path) == values(unbroken)
-    listing = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)["checkpoints"]
-    kinds = [(10, "exact"), (20, "key"), (30, "delta"), (40, "delta"), (40, "exact")]
-    assert [(entry["step"], entry["kind"]) for entry in listing] == kinds
-    assert yalm_jax.load(tmp_path, 10).kind == "exact"
+    assert "Resuming from step 20 (exact)" in train(tmp_path, "stop_at=22").err
+    assert values(tmp_path) == values(unbroken)[:22]
+    assert_same_chain(tmp_path, unbroken)
+
+
+def assert_same_chain(run, unbroken):
+    for step in (10, 20):
+        ours, expected = (restore_item(f"{one}/checkpoints/{step}/default") for one in (run, unbroken))
+        assert_same_bits(ours, expected)
+
+
+@pytest.fixture
+def slow_codec(monkeypatch):
+    """Holds the codec back until it is released."""
+    released = threading.Event()
+
+    def lay_out(*arguments, real=quantizer.lay_out):
+        assert released.wait(120)
+        return real(*arguments)
+
+    monkeypatch.setattr(quantizer, "lay_out", lay_out)
+    return released
+
+
+def test_training_and_the_exact_tier_go_on_while_the_codec_is_behind(unbroken, tmp_path, slow_codec, caplog):
+    def release_after_the_second_exact_tier():
+        while not (tmp_path / "checkpoints/20/exact").exists() and not slow_codec.wait(0.02):
+            pass
+        found.extend(
+            path.relative_to(tmp_path).as_posix() for path in sorted(tmp_path.glob("checkpoints/?0/*/"))
+        )
+        slow_codec.set()
+
+    found = []
+    threading.Thread(target=release_after_the_second_exact_tier, daemon=True).start()
+    yalm_jax.fit("tiny", f"run_dir={tmp_path}", *SETTINGS, "stop_at=22")
+    assert found == ["checkpoints/10/exact", "checkpoints/20/exact"]
+    assert "Step 20 is due while an earlier one is still being compressed" in caplog.text
+    assert values(tmp_path) == values(unbroken)[:22]
+    assert_same_chain(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("exact", [1, 0])
+def test_a_stop_commits_the_exact_state_and_leaves_the_codecs_work_to_the_next_launch(
+    unbroken, tmp_path, slow_codec, exact
+):
+    def stop_at_12(row):
+        if row["step"] == 12:
+            signal.raise_signal(signal.SIGTERM)
+            slow_codec.set()
+
+    arguments = "tiny", f"run_dir={tmp_path}", *SETTINGS
+    step = yalm_jax.fit(*arguments, f"checkpoint.exact={exact}", on_step=stop_at_12).step
+    items = {(int(path.parent.name), path.name) for path in tmp_path.glob("checkpoints/*/*/")}
+    assert items == {(10, "exact"), (step, "exact")}
+    assert not events(tmp_path, "save_failed")
+    yalm_jax.fit(*arguments, "stop_at=20")
+    assert values(tmp_path) == values(unbroken)[:20]
+    assert kinds(tmp_path / "checkpoints") == dict.fromkeys((10, step, 20), "delta")
 
 
 @pytest.mark.parametrize("how", [shutil.move, shutil.copytree])
@@ -478,7 +565,8 @@ def test_the_showcase_compares_with_stock_orbax(train, copy):
         if "delta" in line.split()[1:2] and line.split()[0].isdigit()
     ]
     assert [int(row[0]) for row in rows] == [10, 20, 30, 40]
-    for *_, ratio, true, restored in rows:
+    for *_, ratio, divergence, previous, true, restored in rows:
+        assert 0 < 3 * float(divergence) < float(previous)
         assert float(ratio.removesuffix("x")) > 10
         assert float(restored) == pytest.approx(float(true), rel=0.05)
     assert len(out.partition("Generated text:")[2]) > 30

@@ -166,8 +166,8 @@ def check_checkpoint(trainer: Trainer) -> str:
     # An event carries the seconds since the event before it, and `save` precedes its save.
     first, last = (event["seconds"].get("saves", 0) for event in events[-2:])
     return (
-        f"The first save blocked training for {first:.3g} s. The last, awaited until it had committed, as "
-        f"on SIGTERM, took {last:.3g} s. {' '.join(found)}"
+        f"The first save blocked training for {first:.3g} s. The last, awaited until both tiers had "
+        f"committed, took {last:.3g} s. {' '.join(found)}"
     )
 
 

@@ -1,4 +1,4 @@
-"""`yalm ckpt`: list, verify, export, compress and thin."""
+"""`yalm ckpt`: list, verify, export, compress, copy and thin."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from yalm_jax.cli.display import DIVERGENCE_LEGEND
 from yalm_jax.cli.model_options import Steps
-from yalm_jax.console import messages, new_table, printable, results
+from yalm_jax.console import figure, messages, new_table, printable, results
 from yalm_jax.errors import UserError, require
 from yalm_jax.run.step_selection import select_steps
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 CHAIN, EXACT = "default", "exact"
 """A run's two items. Importing the names from `run` would load JAX for `--help`."""
 
-app = typer.Typer(help="List, check, convert and thin checkpoints.", no_args_is_help=True)
+app = typer.Typer(help="List, check, convert, copy and thin checkpoints.", no_args_is_help=True)
 
 Folder = Annotated[str, typer.Argument(help="A run folder, or the directory of a CheckpointManager.")]
 Out = Annotated[str, typer.Option(help="The folder to write.")]
@@ -45,29 +46,29 @@ def ls(
         totals = ("uncompressed_bytes", "folder_ratio", "mean_delta_ratio")
         print(json.dumps(dataclasses.asdict(inventory) | {name: getattr(inventory, name) for name in totals}))
         return
+    has_divergence = any(summary.previous_divergence for summary in inventory.checkpoints)
     table = new_table(
-        "Step", "Item", "Kind", "Size", "Ratio", "Error", "Probe loss", "Needs steps", "To restore"
+        "Step",
+        "Item",
+        "Kind",
+        "Size",
+        "Ratio",
+        *(["Divergence", "Previous"] if has_divergence else ["Error"]),
+        "Loss",
+        "Needs",
     )
     for summary in inventory.checkpoints:
-        needs = (
-            ", ".join(map(str, summary.needs))
-            if len(summary.needs) < 3
-            else f"{summary.needs[0]} to {summary.needs[-1]}"
-        )
-        sizes = decimal(summary.bytes), f"{summary.ratio:.1f}x"
-        error = "-" if summary.error is None else f"{summary.error:.1%}"
-        rise = "-" if summary.loss_rise is None else f"{summary.loss_rise:+.2%}"
+        divergences = [figure(value, ".2g") for value in (summary.divergence, summary.previous_divergence)]
         table.add_row(
-            str(summary.step),
-            summary.item,
-            summary.kind,
-            *sizes,
-            error,
-            rise,
-            needs or "-",
-            decimal(summary.restore_bytes),
+            *(str(summary.step), summary.item, summary.kind, decimal(summary.bytes), f"{summary.ratio:.1f}x"),
+            *(divergences if has_divergence else [figure(summary.error, ".1%")]),
+            figure(summary.loss_rise, "+.2%"),
+            str(len(summary.needs)),
         )
     results.print(table)
+    results.print("Loss is the rise in the probe's. Needs counts the earlier steps that a restore decodes.")
+    if has_divergence:
+        results.print(DIVERGENCE_LEGEND)
     for summary in inventory.checkpoints:
         if summary.problem or (summary.kind == "key" and summary.note):
             remark = summary.problem or f"a keyframe, because {summary.note}."
@@ -75,6 +76,11 @@ def ls(
     ratios = {"whole folder": inventory.folder_ratio, "mean delta": inventory.mean_delta_ratio}
     stated = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items() if ratio)
     results.print(f"{decimal(inventory.total_bytes)} on disk. Against 12 bytes a parameter: {stated or '-'}.")
+    if inventory.linked_bytes:
+        results.print(
+            f"Steps share {decimal(inventory.linked_bytes)} by hard links, which `cp -r` and uploaders copy "
+            "again for each step. `yalm ckpt copy` does not, and it shrinks such a copy."
+        )
 
 
 @app.command()
@@ -160,6 +166,30 @@ def compress(
     for step in compress_series(storage.absolute(source), storage.absolute(out), chain, item):
         results.print(f"Compressed step {step}.")
     ls(out)
+
+
+@app.command()
+def copy(
+    source: Folder, target: Annotated[str, typer.Argument(help="An empty folder, or a bucket's.")]
+) -> None:
+    """Copy a run or a history to another disk or a bucket, each byte once, and verify it there."""
+    from yalm_jax.excp.format import storage
+    from yalm_jax.excp.tools import copy_folder
+    from yalm_jax.run.folder import ABANDONED
+
+    address, histories = storage.absolute(source), [""]
+    if _directory(source) != address:
+        rollbacks = storage.children(f"{address}/{ABANDONED}")
+        histories = ["checkpoints", *(f"{ABANDONED}/{name}/checkpoints" for name in rollbacks)]
+    failed = 0
+    for step, problem in copy_folder(address, storage.absolute(target), histories):
+        name = step.directory.removeprefix(f"{address}/")
+        results.print(printable(f"{name}: not copied. {problem}" if problem else f"{name}: copied"))
+        failed += bool(problem)
+    require(
+        not failed,
+        f"{failed} step(s) are not in the copy, so keep {source}. The same command tries them again.",
+    )
 
 
 @app.command()

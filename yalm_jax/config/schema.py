@@ -10,7 +10,7 @@ from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import Chain, CheckpointError
 from yalm_jax.excp.chain import KEYFRAME_EVERY
-from yalm_jax.excp.codecs import Codec, CodecName, choose_codec
+from yalm_jax.excp.codecs import Codec, CodecName, Limits, choose_codec
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.precision import Precision
 from yalm_jax.parallel.layout import ShardingRules
@@ -95,14 +95,15 @@ class CheckpointConfig:
     bits: float | None = None
     probe_tokens: int = 16_384
     max_loss_rise: float | None = None
+    max_divergence: float | None = None
     keyframe_every: int = KEYFRAME_EVERY
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "checkpoint.", "every", "keyframe_every")
         require_at_least(0, self, "checkpoint.", "exact", "probe_tokens")
         require(
-            self.probe_tokens or self.max_loss_rise is None,
-            "checkpoint.max_loss_rise needs checkpoint.probe_tokens above 0.",
+            self.probe_tokens or (self.max_loss_rise, self.max_divergence) == (None, None),
+            "checkpoint.max_loss_rise or max_divergence needs checkpoint.probe_tokens above 0.",
         )
         try:
             self.chosen_codec()
@@ -111,7 +112,7 @@ class CheckpointConfig:
             raise UserError(f"In `checkpoint`: {error}") from None
 
     def chosen_codec(self) -> Codec:
-        return choose_codec(self.codec, self.bits, self.max_loss_rise)
+        return choose_codec(self.codec, Limits(self.bits, self.max_loss_rise, self.max_divergence))
 
     @property
     def uses_probe(self) -> bool:

@@ -2,22 +2,26 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import future
 
+from yalm_jax.excp.arrays import collectives
 from yalm_jax.excp.arrays.trees import PyTree
-from yalm_jax.excp.chain.chain import Chain
+from yalm_jax.excp.chain.chain import Chain, series_of
+from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.probing import evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import abstract_tree, restore_item
+from yalm_jax.excp.chain.series import Series
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.steps import HANDLER_NAME
-from yalm_jax.excp.format.writer import PendingItem
+from yalm_jax.excp.format.steps import HANDLER_NAME, locate
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +66,7 @@ class Save(ocp.args.CheckpointArgs):
 
     Args:
       state: any pytree. It may be donated or changed as soon as the call to Orbax returns.
-      chain: the series that it belongs to. Reuse one, or each save first decodes its parent.
+      chain: the series that it belongs to.
 
     Example:
       >>> with ocp.CheckpointManager(folder / "saved") as manager:
@@ -73,6 +77,10 @@ class Save(ocp.args.CheckpointArgs):
     state: PyTree
     chain: Chain = dataclasses.field(default_factory=Chain)
 
+    def __post_init__(self) -> None:
+        # Orbax waits for the save before, without a word, and only then calls the handler.
+        self._is_early = isinstance(self.chain, Chain) and series_of(self.chain).is_saving
+
     # Having these two methods keeps v1 from handing an item named "state" to its own pytree handler.
     async def save(self, directory: Any) -> Awaitable[None]:
         return self._start(await directory.await_creation())
@@ -81,7 +89,25 @@ class Save(ocp.args.CheckpointArgs):
         raise CheckpointError("excp.Save only saves. Load with excp.Restore.")
 
     def _start(self, directory: epath.Path) -> Coroutine[Any, Any, None]:
-        return asyncio.to_thread(_write, self.chain._prepare(self.state, storage.absolute(directory)))
+        """Does the part of a save that blocks, and returns the rest."""
+        series, address = series_of(self.chain), storage.absolute(directory)
+        if self._is_early:
+            series.warn_once(
+                "A save was due while the one before was still being encoded, and has waited for it. "
+                "To spare training that wait, save less often or give each process more cores."
+            )
+        line, name = collectives.Line(), locate(address)[0].name
+        with collectives.all_or_none(f"save step {name}"):
+            snapshot = series.snapshot(self.state)
+            encode = functools.partial(
+                series.encode, snapshot, address, series.find_lineage(snapshot, address)
+            )
+            encoded = None
+            if series.probe:
+                series.warn_once("With a probe, `save` blocks until the state is encoded.")
+                encoded = encode(evaluate_on(self.state, snapshot, series.probe, series.needs_each_loss))
+        series.is_saving = True
+        return asyncio.to_thread(_finish, series, line, name, lambda: encoded or encode(None))
 
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
@@ -118,7 +144,7 @@ class HandlerV1:
     async def load(
         self, directory: epath.Path, abstract_checkpointable: Restore | None = None
     ) -> Awaitable[PyTree]:
-        # Read before returning, because agreeing on the outcome takes a collective.
+        # Read before returning, so that all processes agree on their restores in one order.
         return asyncio.sleep(0, (abstract_checkpointable or Restore())._read(directory))
 
     async def metadata(self, directory: epath.Path) -> PyTree:
@@ -141,11 +167,15 @@ def _metadata(directory: epath.Path) -> PyTree:
     return abstract_tree(Checkpoint(storage.absolute(directory)).manifest)
 
 
-def _write(item: PendingItem) -> None:
+def _finish(series: Series, line: collectives.Line, step: str, encode: Callable[[], PendingItem]) -> None:
     try:
-        item.write_blobs()
-        item.write_manifest()
+        with line.in_use(), collectives.all_or_none(f"save step {step}"):
+            item = encode()
+            item.write_blobs()
+            item.write_manifest()
     except Exception as error:
-        # Orbax raises it only at the next wait, and with several processes only as a timeout.
-        log.error("Saving step %s failed; earlier steps are unharmed. %s", item.manifest.step, error)
+        # Orbax raises it only at the next wait.
+        log.error("Saving step %s failed; earlier steps are unharmed. %s", step, error)
         raise
+    finally:
+        series.is_saving = False

@@ -55,7 +55,30 @@ def cross_entropy(
     When it is differentiated, the matmul's result is rounded to the working type, as in Megatron.
     The bias and the softmax are fp32 either way.
     """
-    rows, length = targets.shape
+    return _chunked_loss(
+        compute, _in_chunks(Chunk(features, targets, weights), compute, chunk_tokens), table, bias
+    )
+
+
+def token_cross_entropies(
+    features: jax.Array,
+    table: Matrix,
+    bias: jax.Array,
+    targets: jax.Array,
+    compute: ComputeContext,
+    chunk_tokens: int,
+) -> jax.Array:
+    """Each token's cross-entropy."""
+    output_layer, (rows, length) = fetch_output_layer(table, bias, compute), targets.shape
+    losses = jax.lax.map(
+        lambda chunk: _token_losses(output_logits(chunk.features, *output_layer, compute), chunk)[0],
+        _in_chunks(Chunk(features, targets, jnp.ones(targets.shape)), compute, chunk_tokens),
+    )
+    return jnp.moveaxis(losses, 0, 2).reshape(rows, -1)[:, :length]
+
+
+def _in_chunks(tokens: Chunk, compute: ComputeContext, chunk_tokens: int) -> Chunk:
+    rows, length = tokens.targets.shape
     sequence_ways = compute.ways("sequence")
     local_rows = math.ceil(rows / compute.ways("batch"))
     chunks = math.ceil(length / sequence_ways / max(1, chunk_tokens // local_rows))
@@ -65,14 +88,20 @@ def cross_entropy(
         padding = [(0, 0), (0, -length % (chunks * sequence_ways))] + [(0, 0)] * (x.ndim - 2)
         return jnp.moveaxis(jnp.pad(x, padding).reshape(rows, -1, chunks, *x.shape[2:]), 2, 0)
 
-    return _chunked_loss(compute, jax.tree.map(chunked, Chunk(features, targets, weights)), table, bias)
+    return jax.tree.map(chunked, tokens)
+
+
+def _token_losses(logits: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each token's loss, and its softmax's largest logit and denominator."""
+    largest = logits.max(-1, keepdims=True)
+    total = jnp.exp(logits - largest).sum(-1, keepdims=True)
+    losses = jnp.log(total[..., 0]) - jnp.where(_is_target(logits, chunk), logits - largest, 0).sum(-1)
+    return losses, largest, total
 
 
 def _softmax_loss(logits: jax.Array, chunk: Chunk) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """A chunk's loss and largest logit, and each token's softmax statistics."""
-    largest = logits.max(-1, keepdims=True)
-    total = jnp.exp(logits - largest).sum(-1, keepdims=True)
-    losses = jnp.log(total[..., 0]) - jnp.where(_is_target(logits, chunk), logits - largest, 0).sum(-1)
+    losses, largest, total = _token_losses(logits, chunk)
     watched = largest[..., 0].max(where=chunk.weights > 0, initial=-jnp.inf)
     return ((losses * chunk.weights).sum(), watched), (largest, total)
 

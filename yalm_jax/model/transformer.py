@@ -24,7 +24,7 @@ from yalm_jax.model.layers import (
     geglu,
     gelu,
 )
-from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits
+from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits, token_cross_entropies
 from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, lookup
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT, Readings, over_tokens, read_block
 
@@ -154,6 +154,16 @@ class YaLM(nnx.Module):
             )
         readings = over_tokens(self.compute.thermometer_stride, by_token, weights_BT > 0)
         return loss, readings | {OUTPUT_LOGIT: largest_logit}
+
+    def token_losses(
+        self, tokens_BT: jax.Array, targets_BT: jax.Array, documents_BT: jax.Array | None = None
+    ) -> jax.Array:
+        """Each token's cross-entropy, without dropout. It is for evaluation, and has no cheap gradient."""
+        features_BTE, _ = self.features(tokens_BT, documents_BT)
+        table, bias = self.embedding.get_value(), self.vocab_bias[...]
+        return token_cross_entropies(
+            features_BTE, table, bias, targets_BT, self.compute, self.config.loss_chunk
+        )
 
     def features(
         self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None, key: jax.Array | None = None

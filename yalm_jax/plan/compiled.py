@@ -84,10 +84,10 @@ def compile_plan(config: Config, target: Target) -> CompiledPlan:
         counts[one.kind, one.array.dtype] += one.times
         sizes[one.kind, one.array.dtype] += one.times * one.array.bytes
     return {
-        "fits": needed + estimate.checkpoint <= memory_limit(target),
+        "fits": needed <= memory_limit(target),
         "mesh": dict(programs.layout.mesh.shape),
         "step_bytes": needed,
-        "estimate_error": estimate.step / needed - 1,
+        "estimate_error": estimate.total / needed - 1,
         "attention": attention_kernel(text),
         "seconds": time.perf_counter() - start,
         "collectives": [

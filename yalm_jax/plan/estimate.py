@@ -91,7 +91,7 @@ def make_plan(config: Config, target: Target) -> Plan:
         "micro_batches": blueprint.micro_batches,
         "tensors": _tensors(blueprint),
         "memory": dataclasses.asdict(needs)
-        | {"step": needs.step, "total": needs.total, "limit": memory_limit(target)},
+        | {"checkpoint": 0, "step": needs.total, "total": needs.total, "limit": memory_limit(target)},
         "traffic": by_axis(traffic(blueprint, final)),
         "estimate": {
             "step_seconds": seconds,

@@ -16,6 +16,7 @@ BUCKETS = 600
 MAX_MARKS = 200
 TROUBLE = "#c0392b"
 HEAT_COLUMNS = 3
+_DIVERGENCE = "Divergence, nats a token"
 
 
 def loss_chart(runs: Sequence[History]) -> Figure:
@@ -55,6 +56,7 @@ def checkpoint_charts(runs: Sequence[History]) -> Figure:
     figure = Figure((WIDTH, 2.6), layout="constrained")
     panels = {
         "Size, MB": lambda entry: entry.bytes / 1e6,
+        _DIVERGENCE: lambda entry: as_number(entry.divergence or None),
         "Error of the weights, %": lambda entry: 100 * as_number(entry.error),
         "Rise in the probe's loss, %": lambda entry: 100 * as_number(entry.loss_rise),
     }
@@ -66,7 +68,14 @@ def checkpoint_charts(runs: Sequence[History]) -> Figure:
         for number, run in enumerate(runs):
             steps, values = [entry.step for entry in run.checkpoints], list(map(value, run.checkpoints))
             axes.plot(steps, values, ".-", color=f"C{number}", linewidth=0.8)
-        axes.set_ylim(min(0, axes.get_ylim()[0]), max(1e-9, 1.1 * axes.get_ylim()[1]))
+            if title == _DIVERGENCE:
+                previous = [as_number(entry.previous_divergence or None) for entry in run.checkpoints]
+                axes.plot(steps, previous, ":", color=f"C{number}", label="Previous checkpoint")
+        if title == _DIVERGENCE:
+            axes.set_yscale("log")
+            axes.legend(handles=axes.get_legend_handles_labels()[0][:1], fontsize="small")
+        else:
+            axes.set_ylim(min(0, axes.get_ylim()[0]), max(1e-9, 1.1 * axes.get_ylim()[1]))
     return figure
 
 

@@ -6,19 +6,10 @@ import secrets
 import jax
 
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import (
-    COMMIT_MARKER,
-    TEMPORARY,
-    PendingItem,
-    Step,
-    remove_item,
-    storage,
-    write_metadata,
-)
-from yalm_jax.parallel.peers import Peers, peers
+from yalm_jax.excp.chain import PendingItem
+from yalm_jax.excp.format import COMMIT_MARKER, TEMPORARY, Step, remove_item, storage, write_metadata
+from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN, EXACT
-
-background_peers = Peers("saving")
 
 
 class Committer:
@@ -44,15 +35,11 @@ class Committer:
         suffix = f"{TEMPORARY}-{(EXACT, CHAIN).index(item)}" if self._renames else ""
         return f"{self.checkpoints}/{step}{suffix}/{item}"
 
-    def commit(self, step: int, item: str, pending: PendingItem | Exception, is_new_step: bool) -> None:
-        """Writes an encoded item, or passes on the error that came in its place. All fail or none does."""
-        with background_peers.together():
-            if isinstance(pending, Exception):
-                raise pending
-            pending.write_blobs()
-        with background_peers.together():
-            if jax.process_index() == 0:
-                self._seal(Step(self.checkpoints, str(step)), item, pending, is_new_step)
+    def commit(self, step: int, item: str, pending: PendingItem, is_new_step: bool) -> None:
+        """Writes an encoded item and makes it part of its step. Call it within `all_or_none`."""
+        pending.write_blobs()
+        if jax.process_index() == 0:
+            self._seal(Step(self.checkpoints, str(step)), item, pending, is_new_step)
 
     def discard(self, step: int, item: str, is_new_step: bool) -> None:
         """Removes what a failed `commit` wrote. On a full disk, the next item needs the room."""

@@ -2,6 +2,8 @@
 
 import operator
 
+import numpy as np
+
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.stream import validation_rows
@@ -30,6 +32,6 @@ class Evaluator:
         mean = sum(map(operator.mul, self._corpus.mixture.shares, losses))
         return {"val_loss": float(mean)} | self._corpus.by_source("val_loss", losses)
 
-    def probe(self, state: State) -> float:
-        """The loss by which a save judges its own reconstruction."""
-        return float(self._programs.evaluate(state["params"], self._probe_batch))
+    def probe(self, state: State) -> np.ndarray:
+        """The tokens' losses, by which a save judges its own reconstruction."""
+        return self._programs.token_losses(state["params"], self._probe_batch)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import jax
 
@@ -12,11 +12,13 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.logs import Row
+from yalm_jax.train import refill
 from yalm_jax.train.evaluation import Evaluator
 from yalm_jax.train.guard import Alarm
 from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.monitor.wandb import WeightsAndBiases
+from yalm_jax.train.probes import ProbeQueue
 from yalm_jax.train.resume import resume, saved_items
 from yalm_jax.train.rollback import note_changes, roll_back
 from yalm_jax.train.saver import Saver
@@ -47,6 +49,7 @@ class Trainer:
         with self._watching("Reading data"), peers.together():
             self.evaluator = Evaluator(self.config, self.programs, setup.corpus)
             self._stream = setup.corpus.stream(self.config.seq_len, self.config.seed)
+        self._probes, self._probes_asked = ProbeQueue(self.evaluator.probe), 0
         self.state = resume(setup)
 
     def train(self, on_step: OnStep | None = None) -> None:
@@ -73,11 +76,13 @@ class Trainer:
 
     def _train_until_alarm(self, on_step: OnStep | None, wandb: WeightsAndBiases) -> Alarm | None:
         config, state, progress = self.config, self.state, self.state.progress
+        if state.dropped:
+            refill.refill(state, self._repeat_last_batches)
         shapes = map(config.stages().shape_at, range(progress.step + 1, config.last_step + 1))
         plan = self.setup.ledger.place(progress.position, shapes, config.seq_len)
         with (
             self._doing("steps"),
-            contextlib.closing(self._new_saver()) as saver,
+            self._new_saver().running() as saver,
             contextlib.closing(MetricsWriter(self.setup, progress.step, on_step, wandb)) as metrics,
             contextlib.closing(self.profiler),
             contextlib.closing(self.programs.batcher.prefetch(self._stream, plan)) as batches,
@@ -85,6 +90,7 @@ class Trainer:
             # The host judges each step while the devices run the next, so that they never wait for it.
             running: list[Future[Row]] = []
             stopping = False
+            saver.catch_up(state.to_tree())
             while not stopping:
                 with self._watching("Reading data"):
                     position, shape, batch = next(batches)
@@ -95,9 +101,15 @@ class Trainer:
                 if alarm := alarm or (self._judge(running, metrics, leave=0) if saving else None):
                     return alarm
                 saver.mark_healthy(self._healthy_until())
+                if self._probes.is_due(self._probes_asked):
+                    with self._watching("A step", shape, is_brief=True):
+                        wait(running)  # the probe's weights take the memory that the step frees
+                    with self._doing("saves"), self._watching("A checkpoint's probe"):
+                        self._probes.serve_next()
                 if saving:
                     self._record("save")
-                    self._save(saver)
+                    with self._doing("saves"):
+                        saver.save(progress.step, state.to_tree())
             with self._doing("saves"):
                 saver.finish(progress.step, state.to_tree())
         return None
@@ -130,6 +142,7 @@ class Trainer:
             with self._watching("A step", shape, is_brief=True):
                 row = running.pop(0).result()
             self.stop.hear(row.pop("stop"))
+            self._probes_asked = row.pop("probes")
             with self._watching("Logging a step, with on_step,"):
                 metrics.write(row)
             if row["skipped"]:
@@ -150,10 +163,6 @@ class Trainer:
         ends_well = step == config.steps and is_tried and not guard.is_near_alarm
         return step if ends_well or not config.guard.enabled else guard.healthy_until
 
-    def _save(self, saver: Saver) -> None:
-        with self._doing("saves"):
-            saver.save(self.state.progress.step, self.state.to_tree())
-
     def _weights_are_sound(self, alarm: Alarm) -> bool:
         """Whether the last batch that passed still does. The state is about to be dropped in any case."""
         state, shape = self.state, self.config.stages().shape_at(alarm.step)
@@ -165,10 +174,23 @@ class Trainer:
             state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, controls)
             return not measured["skipped"]
 
-    def _controls(self, step: int, shape: Shape) -> jax.Array:
+    def _repeat_last_batches(self) -> None:
+        state, step = self.state, self.state.progress.step + 1
+        shape = self.config.stages().shape_at(step)
+        plan = refill.last_batches(self.setup.ledger, state.progress.position, shape, self.config.seq_len)
+        controls = self._controls(step, shape, refill.RATE)
+        log.info("Filling the momentum again, from %d earlier batches.", len(plan))
+        for _, _, batch in self.programs.batcher.prefetch(self._stream, plan):
+            with self._watching("Repeating a batch"):
+                state.arrays, _ = self.programs.compile_step(shape)(state.arrays, batch, controls)
+                jax.block_until_ready(state.arrays)
+
+    def _controls(self, step: int, shape: Shape, rate: float = 1) -> jax.Array:
         controls = self.state.controls(step, shape)
         return self.programs.place_controls(
-            controls._replace(lr_factor=self.setup.ledger.lr_factor, stop=self.stop.asked)
+            controls._replace(
+                lr_factor=rate * self.setup.ledger.lr_factor, stop=self.stop.asked, probes=self._probes.asked
+            )
         )
 
     def _compile(self) -> None:
@@ -180,24 +202,21 @@ class Trainer:
             peers.barrier()
 
     def _new_saver(self) -> Saver:
-        """Also gives the restored step its compressed tier, if the run was killed between its two."""
         setup, options, step = self.setup, self.config.checkpoint, self.state.progress.step
-        is_seeded = step == 0 and self.config.init.path is None
+        saved = saved_items(self.folder)
+        if step and options.exact and self.state.kind != "exact":
+            saved[step] = [CHAIN]  # an exact tier that did not restore must not displace an older one
+        is_seeded = self.config.init.path is None and not any(CHAIN in items for items in saved.values())
         chain = excp.Chain(
             options.codec,
             bits=options.bits,
             probe=self.evaluator.probe if options.uses_probe else None,
             max_loss_rise=options.max_loss_rise,
+            max_divergence=options.max_divergence,
             keyframe_every=options.keyframe_every,
             initial={"params": self.programs.initial_params} if is_seeded else None,
         )
-        saved = saved_items(self.folder)
-        if step and options.exact and self.state.kind != "exact":
-            saved[step] = [CHAIN]  # an exact tier that did not restore must not displace an older one
-        saver = Saver(self.folder, setup.committer, options, chain, setup.watchdog, saved)
-        if step and CHAIN not in saved[step]:
-            self._save(saver)
-        return saver
+        return Saver(setup, chain, self._probes, self.stop, saved)
 
     def _record_launch(self) -> None:
         setup, state, changed = self.setup, self.state, self.setup.changed

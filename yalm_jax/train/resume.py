@@ -69,7 +69,9 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
                     log.warning("Step %d cannot be restored from its item `%s`: %s", step, item, error)
                     problems.append((step, str(error)))
                     continue
-                state = RunState.from_tree(config, tree, Checkpoint(directory).manifest.kind)
+                manifest = Checkpoint(directory).manifest
+                state = RunState.from_tree(config, tree, manifest.kind)
+                state.dropped = manifest.dropped()
             for damaged, problem in problems:
                 folder.record_event("damaged_checkpoint", step=damaged, problem=problem)
             fidelity = (

@@ -1,22 +1,27 @@
-"""Saves a run's steps in both tiers, and gives up old exact copies."""
+"""Saves a run's steps in both tiers while training goes on, and gives up old exact copies."""
 
 import bisect
 import contextlib
+import functools
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
+import numpy as np
+
 from yalm_jax import excp
-from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.errors import UserError
-from yalm_jax.excp.chain import encode_item
-from yalm_jax.excp.format import PendingItem, Step, remove_item
-from yalm_jax.parallel.peers import peers
+from yalm_jax.excp.arrays import Box, Snapshot, collectives, host
+from yalm_jax.excp.chain import series_of, stored_snapshot
+from yalm_jax.excp.format import Step, remove_item
+from yalm_jax.parallel.peers import is_shared, peers
 from yalm_jax.run.checkpoints import CHAIN, EXACT
-from yalm_jax.run.folder import RunFolder
-from yalm_jax.train.commit import Committer
-from yalm_jax.train.watchdog import Watchdog
+from yalm_jax.train.probes import ProbeQueue
+from yalm_jax.train.setup import Setup
+from yalm_jax.train.signals import StopRequest
 
 MAX_FAILED_SAVES = 3
 """In a row, each with no tier committed."""
@@ -28,66 +33,94 @@ class SavesFailingError(UserError):
     exit_status = 6
 
 
-class Saver:
-    """Encodes on the calling thread, and writes and commits on another. Every process makes the same calls.
+class _Lane:
+    """A thread that does its jobs in order, and agrees with the same thread of the other processes."""
 
-    The exact tier is on its way to storage before the codec starts, and neither's failure touches the other.
-    A failure is reported at once, and training goes on.
+    def __init__(self, name: str) -> None:
+        self.thread, self._line = ThreadPoolExecutor(1, name), collectives.Line()
+
+    def submit(self, work: Callable[[], None]) -> Future[None]:
+        def run() -> None:
+            with self._line.in_use():
+                work()
+
+        return self.thread.submit(run)
+
+
+class Saver:
+    """Copies a state to the host once, and writes it on one thread and compresses it on another.
+
+    The exact tier commits before the codec starts, never waits for it, and is not lost with it. A failure is
+    reported at once, and training goes on. Every process makes the same calls.
     """
 
     def __init__(
         self,
-        folder: RunFolder,
-        committer: Committer,
-        config: CheckpointConfig,
+        setup: Setup,
         chain: excp.Chain,
-        watchdog: Watchdog,
+        probes: ProbeQueue,
+        stop: StopRequest,
         saved: dict[int, list[str]],
     ) -> None:
         """`saved` has the items of each step that the folder holds."""
-        self._folder, self._committer, self._config, self._watchdog = folder, committer, config, watchdog
-        self._chains = {EXACT: excp.Chain("lossless"), CHAIN: chain}
-        self._resumes_from = EXACT if config.exact and config.chosen_codec().is_lossy else CHAIN
-        self._saved = {step: set(items) for step, items in saved.items()}
-        self._thread = ThreadPoolExecutor(1, "checkpoints")
-        self._pending: list[Future[None]] = []
+        self._folder, self._committer, self._config = setup.folder, setup.committer, setup.config.checkpoint
+        self._watching, self._probes, self._stop = setup.watchdog.watching, probes, stop
+        self._series = {EXACT: series_of(excp.Chain("lossless")), CHAIN: series_of(chain)}
+        self._is_lossy = self._config.chosen_codec().is_lossy
+        self._resumes_from = EXACT if self._config.exact and self._is_lossy else CHAIN
+        self._saved, self._lock = {step: set(items) for step, items in saved.items()}, threading.RLock()
+        self._writer, self._codec = _Lane("checkpoints"), _Lane("codec")
+        self._writing: list[Future[None]] = []
+        self._compressing: list[Future[None]] = []
+        self._unconcluded: list[int] = []
         self._steps, self._healthy_until = sorted(saved), 0
-        self._failed_saves, self._failure = 0, ""
+        self._failed_saves, self._failure, self._is_closing = 0, "", False
 
     def save(self, step: int, state: Any) -> None:
         """Saves the tiers that the step does not have yet. The state may be donated afterwards."""
-        self.wait()
+        while self._writing:
+            self._writing.pop(0).result()
         has = set(self._saved.get(step, ()))
         self._steps.append(step)
-        self._failure = ""
-        self._submit(
-            "Uploading the logs", self._folder.publish
-        )  # a checkpoint's rows must be stored before it is
-        if self._resumes_from == EXACT and EXACT not in has:
-            self._start(step, EXACT, state)
-        is_encoded = CHAIN in has or self._start(step, CHAIN, state)
-        if not is_encoded and self._resumes_from == CHAIN and EXACT not in has:
-            self._start(step, EXACT, state)
-        self._submit("Dropping exact copies", lambda: self._conclude(step))
+        exact_item = EXACT if self._is_lossy else CHAIN
+        has_exact_tier = self._resumes_from == exact_item or self._stop.agreed is not None
+        if not has_exact_tier:  # nothing is gained by holding a second copy meanwhile
+            self._await_codec(step)
+        snapshot = _attempt(lambda: self._series[CHAIN].snapshot(state, whole=True))
+        # A checkpoint's rows must be stored before it is.
+        written = self._write("Uploading the logs", self._folder.publish)
+        if has_exact_tier and exact_item not in has:
+            written = self._write(
+                "Writing a checkpoint", functools.partial(self._commit, step, exact_item, snapshot)
+            )
+        self._await_codec(step)
+        self._unconcluded.append(step)
+        if self._is_lossy and CHAIN not in has:
+            if has_exact_tier and isinstance(snapshot, Snapshot):
+                snapshot = snapshot.without(self._series[CHAIN].unneeded(snapshot))
+            self._compress(step, lambda: snapshot, written, may_fall_back=not has_exact_tier)
         if self._failed_saves == MAX_FAILED_SAVES - 1:
             self.wait()  # rather than train through another interval first
+
+    def catch_up(self, state: Any) -> None:
+        """Compresses the steps that an earlier launch left with their exact tier alone, from that tier."""
+        for step in [step for step, items in self._saved.items() if items == {EXACT}]:
+            directory = f"{self._committer.checkpoints}/{step}/{EXACT}"
+            layout = self._series[CHAIN].layout(state)
+            unneeded = self._series[CHAIN].unneeded(layout)
+            self._compress(step, functools.partial(stored_snapshot, directory, layout, unneeded))
 
     def mark_healthy(self, until: int) -> None:
         """Says that the steps up to this one are sound, so that older exact copies may go."""
         before, self._healthy_until = self._healthy_until, max(self._healthy_until, until)
         if bisect.bisect(self._steps, before) < bisect.bisect(self._steps, until):
-            self._submit("Dropping exact copies", self._drop_old_exact)
+            self._write("Dropping exact copies", self._drop_old_exact)
 
     def wait(self) -> None:
         """Waits for the saves so far, and stops the run if they keep failing."""
-        while self._pending:
-            self._pending.pop(0).result()
-        if self._failed_saves >= MAX_FAILED_SAVES:
-            with peers.together():
-                raise SavesFailingError(
-                    f"The run stops, because {MAX_FAILED_SAVES} saves in a row have failed. {self._failure} "
-                    "Mend the cause and run the same command to resume."
-                )
+        while self._writing:
+            self._writing.pop(0).result()
+        self._conclude()
 
     def finish(self, step: int, state: Any) -> None:
         """Waits for the last save. No later one can make up for it, so it is tried twice if need be."""
@@ -102,58 +135,142 @@ class Saver:
             with peers.together():
                 raise UserError(f"{self._failure} Mend the cause and run the same command to resume.")
 
-    def close(self) -> None:
-        self._thread.shutdown()
-
-    def _start(self, step: int, item: str, state: Any) -> bool:
-        """Encodes an item and queues its commit. Returns whether it could be encoded."""
-        pending: PendingItem | Exception
+    @contextlib.contextmanager
+    def running(self) -> Iterator["Saver"]:
+        """Ends with no save under way. After an error, the codec leaves its work to the next launch."""
+        is_in_step = True
         try:
-            with self._watchdog.watching("Encoding a checkpoint", item):
-                pending = encode_item(self._chains[item], state, self._committer.staging(step, item))
-        except Exception as error:  # whatever is wrong with a codec, the other tier and training go on
-            pending = error
-        self._submit(f"Writing a checkpoint's item `{item}`", lambda: self._commit(step, item, pending))
-        return isinstance(pending, PendingItem)
+            yield self
+        except BaseException as error:
+            self._is_closing, is_in_step = True, jax.process_count() == 1 or is_shared(error)
+            raise
+        finally:
+            if not is_in_step:
+                self._probes.close()
+            elif self._compressing:
+                self._probes.serve_until(self._compressing[-1])
+            self._writer.thread.shutdown()
+            self._codec.thread.shutdown(wait=is_in_step)
 
-    def _submit(self, name: str, work: Callable[[], None]) -> None:
+    def _await_codec(self, step: int) -> None:
+        if not all(job.done() for job in self._compressing) and not self._stop.agreed:
+            self._series[CHAIN].warn_once(
+                f"Step {step} is due while an earlier one is still being compressed, so training waits. "
+                "To spare it that, raise checkpoint.every or give each process more cores."
+            )
+        self._conclude()
+
+    def _conclude(self) -> None:
+        """Waits for the codec, and counts the saves that it was the last part of."""
+        while self._compressing:
+            self._probes.serve_until(job := self._compressing.pop(0))
+            job.result()
+        while self._unconcluded:
+            self._failed_saves = 0 if self._unconcluded.pop(0) in self._saved else self._failed_saves + 1
+        if self._failed_saves >= MAX_FAILED_SAVES:
+            with peers.together():
+                raise SavesFailingError(
+                    f"The run stops, because {MAX_FAILED_SAVES} saves in a row have failed. {self._failure} "
+                    "Mend the cause and run the same command to resume."
+                )
+
+    def _write(self, name: str, work: Callable[[], object]) -> Future[None]:
         def watched() -> None:
-            with self._watchdog.watching(name):
+            with self._watching(name):
                 work()
 
-        self._pending.append(self._thread.submit(watched))
+        self._writing.append(self._writer.submit(watched))
+        return self._writing[-1]
 
-    def _commit(self, step: int, item: str, pending: PendingItem | Exception) -> None:
+    def _compress(
+        self,
+        step: int,
+        source: Callable[[], Snapshot | Exception],
+        after: Future[None] | None = None,
+        may_fall_back: bool = False,
+    ) -> None:
+        """Queues a step for the codec. If that fails or a stop comes, `may_fall_back` stores it exactly."""
+
+        def work() -> None:
+            if after:
+                after.result()
+            with self._watching("Compressing a checkpoint"):
+                can_wait = may_fall_back or EXACT in self._saved.get(step, ())
+                is_put_off = can_wait and collectives.on_any_process(self._is_ending())
+                if (
+                    is_put_off or not self._commit(step, CHAIN, _attempt(source), can_wait)
+                ) and may_fall_back:
+                    self._commit(step, EXACT, source())
+
+        self._compressing.append(self._codec.submit(work))
+
+    def _commit(self, step: int, item: str, snapshot: Snapshot | Exception, can_wait: bool = False) -> bool:
+        """Encodes and commits an item on all processes or on none. One that `can_wait` yields to a stop."""
+        series, is_new_step = self._series[item], step not in self._saved
         try:
-            self._committer.commit(step, item, pending, is_new_step=step not in self._saved)
-        except Exception as error:
-            tier = "exact" if item == EXACT else "compressed"
-            problem = str(error).rstrip(".") or type(error).__name__
-            self._failure = self._failure or f"Step {step} was not saved: {problem}."
-            log.error("Step %d was not saved: %s (its %s tier).", step, problem, tier)
-            self._folder.record_event("save_failed", step=step, item=item, problem=problem)
+            with collectives.all_or_none(f"save step {step}"):
+                if isinstance(snapshot, Exception):
+                    raise snapshot
+                snapshot = self._until_the_end(snapshot) if can_wait else snapshot
+                evaluate = self._probes.evaluator(snapshot) if series.probe else None
+                pending = series.encode_protected(snapshot, self._committer.staging(step, item), evaluate)
+                self._committer.commit(step, item, pending, is_new_step)
+        except Exception as error:  # whatever is wrong with one tier, the other and training go on
+            if not (can_wait and collectives.on_any_process(self._is_ending())):
+                self._report(step, item, error)
             if self._folder.is_writer:
                 with contextlib.suppress(OSError):  # the next launch clears it
-                    self._committer.discard(step, item, is_new_step=step not in self._saved)
-        else:
+                    self._committer.discard(step, item, is_new_step)
+            return False
+        with self._lock:
             self._saved.setdefault(step, set()).add(item)
-
-    def _conclude(self, step: int) -> None:
-        self._failed_saves = 0 if step in self._saved else self._failed_saves + 1
         self._drop_old_exact()
+        return True
+
+    def _report(self, step: int, item: str, error: Exception) -> None:
+        tier = "exact" if item == EXACT else "compressed"
+        problem = str(error).rstrip(".") or type(error).__name__
+        if not self._failure.startswith(f"Step {step} "):
+            self._failure = f"Step {step} was not saved: {problem}."
+        log.error("Step %d was not saved: %s (its %s tier).", step, problem, tier)
+        self._folder.record_event("save_failed", step=step, item=item, problem=problem)
+
+    def _is_ending(self) -> bool:
+        return bool(self._is_closing or self._stop.asked or self._stop.agreed)
+
+    def _until_the_end(self, snapshot: Snapshot) -> Snapshot:
+        """A snapshot that stops its encoder, at the next tile, once the launch is ending."""
+
+        def read(reader: host.Reader, box: Box) -> np.ndarray:
+            if self._is_ending():
+                raise excp.CheckpointError("The launch is ending.")
+            return reader(box)
+
+        return snapshot.reading(
+            {path: functools.partial(read, a.read) for path, a in snapshot.arrays().items()}
+        )
 
     def _drop_old_exact(self) -> None:
         """An exact copy goes once a later step that a resume would take has committed and is healthy."""
-        saved, keep = self._saved, self._config.exact
-        healthy = [
-            n for n, items in saved.items() if n <= self._healthy_until and self._resumes_from in items
-        ]
-        holders = sorted(n for n, items in saved.items() if EXACT in items)
-        for step in holders[: -keep or None] if self._resumes_from == EXACT else holders:
-            if step < max(healthy, default=0) and CHAIN in saved[step] and self._folder.is_writer:
-                try:
-                    remove_item(Step(self._committer.checkpoints, str(step)), EXACT)
-                except OSError as error:
-                    log.warning("The exact copy of step %d stays for now: %s", step, error)
-                    return
-                saved[step].remove(EXACT)
+        with self._lock:
+            saved, keep = self._saved, self._config.exact
+            healthy = [
+                n for n, items in saved.items() if n <= self._healthy_until and self._resumes_from in items
+            ]
+            holders = sorted(n for n, items in saved.items() if EXACT in items)
+            for step in holders[: -keep or None] if self._resumes_from == EXACT else holders:
+                if step < max(healthy, default=0) and CHAIN in saved[step] and self._folder.is_writer:
+                    try:
+                        remove_item(Step(self._committer.checkpoints, str(step)), EXACT)
+                    except OSError as error:
+                        log.warning("The exact copy of step %d stays for now: %s", step, error)
+                        return
+                    saved[step].remove(EXACT)
+
+
+def _attempt(work: Callable[[], Snapshot | Exception]) -> Snapshot | Exception:
+    """The error in place of the snapshot, for all processes to learn of when they commit."""
+    try:
+        return work()
+    except Exception as error:
+        return error

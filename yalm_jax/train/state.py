@@ -31,6 +31,8 @@ class RunState:
     loss_scale: LossScale
     kind: str = "seed"
     """What it was restored from: exact, key, delta or seed."""
+    dropped: frozenset[tuple[str, ...]] = frozenset()
+    """The paths of the arrays that the checkpoint did not hold, and that are still zero."""
 
     @classmethod
     def new(cls, config: Config, arrays: State) -> "RunState":

@@ -60,7 +60,7 @@ class Variant:
                 entropy.pack_exact(values[kept])
             )
             return values * kept
-        centres, symbol_of_bin = histogram.codebook(histogram.count(np, values[kept]), 2**self.bits - 1)
+        centres, symbol_of_bin = histogram.codebook(histogram.count(values[kept]), 2**self.bits - 1)
         symbols = symbol_of_bin[histogram.bin_of(values)] * kept
         # As many symbols as fit share a byte, or the Huffman stage could not go under one bit each.
         per_byte = 8 // self.bits

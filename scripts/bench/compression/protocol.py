@@ -4,14 +4,10 @@ import argparse
 import dataclasses
 import json
 import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import orbax.checkpoint as ocp
-
-from yalm_jax import excp
 from yalm_jax.cli.display.showcase import stock_bytes
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
@@ -24,6 +20,8 @@ from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
 
 CHECKPOINTS, RESUMES = 25, 4
+LONG_HISTORY = 100
+"""The checkpoints of an unbroken run, from which any chain is made again."""
 VOCABULARY = 2048
 FINAL_TOKENS = 1 << 18
 UNBROKEN = "unbroken"
@@ -35,7 +33,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("corpus", type=Path, help="a folder of JSON Lines files")
     parser.add_argument("--work", type=Path, default=Path("runs/compression"), help="keeps runs and results")
-    parser.add_argument("--size", choices=("small", "medium"), default="small")
+    parser.add_argument("--size", choices=("small", "medium", "code"), default="small")
     parser.add_argument(
         "--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes the training config"
     )
@@ -47,6 +45,11 @@ class Protocol:
         logging.getLogger("yalm_jax").setLevel(logging.ERROR)
         self._file, self._overrides = Path(__file__).with_name(f"{arguments.size}.yaml"), arguments.set
         self.work = arguments.work.absolute() / "_".join([arguments.size, *arguments.set])
+        if arguments.size == "code":  # the quickstart, with its own text and schedule
+            self._file = "quickstart"
+            self._overrides = ["cpu_devices=1", "showcase=false", "guard.enabled=false", *arguments.set]
+            self._tokens = None
+            return
         self._tokens = arguments.work.absolute() / "tokens"
         if not self._tokens.exists():
             prepare([str(arguments.corpus / "*.jsonl*")], str(self._tokens), vocab_size=VOCABULARY)
@@ -57,9 +60,13 @@ class Protocol:
         config = load_config(self._file, self._overrides)
         every = config.steps // CHECKPOINTS
         settings = [f"checkpoint.codec={codec}", f"checkpoint.bits={bits or 'null'}", "checkpoint.exact=0"]
-        settings += [f"checkpoint.every={every}", f"eval.every={every}", f"seed={seed}"]
+        settings += [
+            f"checkpoint.every={config.steps // LONG_HISTORY if name == UNBROKEN else every}",
+            f"eval.every={every}",
+            f"seed={seed}",
+        ]
         config = load_config(self._file, [*self._overrides, *settings])
-        data = dataclasses.replace(config.data, path=str(self._tokens))
+        data = dataclasses.replace(config.data, path=self._tokens and str(self._tokens))
         return dataclasses.replace(config, run_dir=str(self.work / f"{name}-{seed}"), data=data)
 
     def cached(self, name: str, measure: Callable[..., Result], *arguments: Any) -> Result:
@@ -73,26 +80,20 @@ class Protocol:
             f"{name}-{seed}", _train, self.config(name, seed), 0 if name == UNBROKEN else RESUMES
         )
 
-    def open_unbroken(self) -> Any:
-        """The finished run of seed 0, whose exact checkpoints are the cached trajectory."""
-        self.result(UNBROKEN, 0)
-        return open_run(self.config(UNBROKEN, 0))
+    def open_unbroken(self, seed: int = 0) -> Any:
+        """A finished run, whose exact checkpoints are the cached trajectory. It has a probe."""
+        self.result(UNBROKEN, seed)
+        config = self.config(UNBROKEN, seed)
+        return open_run(
+            dataclasses.replace(config, checkpoint=dataclasses.replace(config.checkpoint, codec="resume"))
+        )
 
 
-def states(run: Trainer, stride: int = 1) -> Iterator[tuple[int, Any]]:
-    for number, step in list(list_steps(run.folder.checkpoints).items())[stride - 1 :: stride]:
-        yield number, restore_item(f"{step.directory}/{CHAIN}", run.programs.abstract_state)
-
-
-def recompress(run: Trainer, stride: int, codec: str, probe: bool) -> Result:
-    """Saves every `stride`-th state of an exact run through a new chain."""
-    initial = {"params": run.programs.initial_params}
-    chain = excp.Chain(codec, probe=run.evaluator.probe if probe else None, initial=initial)
-    with tempfile.TemporaryDirectory() as directory:
-        with ocp.CheckpointManager(directory) as manager:
-            for step, state in states(run, stride):
-                manager.save(step, args=excp.Save(state, chain))
-        return _measure_chain(run, directory)
+def states(run: Trainer, count: int = CHECKPOINTS) -> Iterator[tuple[int, Any]]:
+    """So many evenly spaced states of an unbroken run."""
+    for number, step in list_steps(run.folder.checkpoints).items():
+        if number % (run.config.steps // count) == 0:
+            yield number, restore_item(f"{step.directory}/{CHAIN}", run.programs.abstract_state)
 
 
 def true_losses(run: Trainer) -> dict[int, float]:
@@ -139,6 +140,7 @@ def _measure_chain(run: Trainer, directory: str) -> Result:
         / losses[number]
         - 1
         for number, step in steps.items()
+        if number in losses
     ]
     sizes = [entry.bytes for entry in inventory.checkpoints if entry.item == CHAIN]
     exact_tier = sum(entry.bytes for entry in inventory.checkpoints) - sum(sizes)

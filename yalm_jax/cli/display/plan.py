@@ -34,7 +34,7 @@ def show_plan(plan: Plan, ranked: list[Candidate] | None, compiled: CompiledPlan
 
     memory, estimate, storage = plan["memory"], plan["estimate"], plan["checkpoints"]
     results.print("Memory of one device, estimated:")
-    for part in ("weights", "gradients", "optimizer", "activations", "checkpoint", "total", "limit"):
+    for part in ("weights", "gradients", "optimizer", "activations", "total", "limit"):
         results.print(f"  {part:<12}{_gib(memory[part]):>14}")
     sent = ", ".join(f"{axis} {decimal(size)}" for axis, size in plan["traffic"].items() if size)
     results.print(f"Sent by one device in a step: {sent or 'nothing'}.")

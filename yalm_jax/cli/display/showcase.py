@@ -6,7 +6,8 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from rich.filesize import decimal
 
-from yalm_jax.console import new_table, printable, results
+from yalm_jax.cli.display import DIVERGENCE_LEGEND
+from yalm_jax.console import figure, new_table, printable, results
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.tools import take_inventory
 from yalm_jax.infer.load import load
@@ -24,15 +25,27 @@ def show_run(run: Trainer) -> None:
     true_losses = {row["step"]: row["val_loss"] for row in run.folder.metrics.rows() if row.get("val_loss")}
     target = {"params": run.programs.abstract_state["params"]}
 
-    table = new_table("Step", "Kind", "ExCP", "Stock Orbax", "Smaller", "True loss", "Restored loss")
+    table = new_table(
+        "Step",
+        "Kind",
+        "ExCP",
+        "Stock Orbax",
+        "Smaller",
+        "Divergence",
+        "Previous",
+        "True loss",
+        "Restored loss",
+    )
     for entry in inventory.checkpoints:
         if entry.item == CHAIN and not entry.problem:
             params = restore_item(f"{steps[entry.step].directory}/{CHAIN}", target)["params"]
             restored = run.evaluator.validate(params)["val_loss"]
-            true = f"{true_losses[entry.step]:.4f}" if entry.step in true_losses else "-"
+            divergences = (figure(value, ".2g") for value in (entry.divergence, entry.previous_divergence))
+            losses = figure(true_losses.get(entry.step), ".4f"), f"{restored:.4f}"
             sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"
-            table.add_row(str(entry.step), entry.kind, *sizes, true, f"{restored:.4f}")
+            table.add_row(str(entry.step), entry.kind, *sizes, *divergences, *losses)
     results.print(table)
+    results.print(DIVERGENCE_LEGEND)
     results.print("Losses are on held-out text. Stock Orbax's size is measured on the last step.")
     if inventory.mean_delta_ratio:
         results.print(

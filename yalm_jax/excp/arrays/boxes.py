@@ -1,7 +1,9 @@
 """Rectangular index ranges of an array."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
 
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
@@ -57,3 +59,17 @@ def split(box: Box, limit: int) -> Iterator[Box]:
     for first in range(start, stop, rows):
         for tail in split(rest, limit):
             yield ((first, min(first + rows, stop)), *tail)
+
+
+def join(parts: Mapping[Box, np.ndarray], box: Box) -> np.ndarray:
+    """A box's values, from disjoint parts that cover it. It is a view if one part does."""
+    if box in parts:
+        return parts[box]
+    shared = {part: overlap(part, box) for part in parts if intersect(part, box)}
+    cuts = [parts[part][within(common, part)] for part, common in shared.items()]
+    if len(cuts) == 1:
+        return cuts[0]
+    joined = np.empty(shape(box), cuts[0].dtype)
+    for common, values in zip(shared.values(), cuts, strict=True):
+        joined[within(common, box)] = values
+    return joined

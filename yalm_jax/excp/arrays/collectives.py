@@ -1,55 +1,101 @@
-"""How the processes of a job agree, on numbers and on whether all have succeeded.
+"""How the processes of a job agree, on values and on whether all have succeeded.
 
-Call these from the thread that runs the training step: a collective that races the step's own gives wrong
-sums without any error. Under JAX 0.12, programs traced from different lines do not meet, and hang. So each
-is compiled once and kept, and its first use must come from the same line on every process.
+They talk through JAX's coordination service. No device takes part, so any thread may do so while the
+training step runs its own collectives.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import orbax.checkpoint as ocp
+import zstandard
 
 from yalm_jax.excp.errors import PeerError
 
-_MAX_NAME = 1024
-_LIMB_BITS = 16
-_LIMB_SHIFTS = np.arange(3) * _LIMB_BITS
+MAX_WAIT_MILLISECONDS = 4 * 3600 * 1000
+"""For a process that lives but never arrives. JAX itself ends a job of which one has died."""
+_VALUE, _FAILURE = b"v", b"f"
+_line_numbers = itertools.count()
+
+Combine = Callable[[Iterable[bytes]], bytes]
+"""Takes the processes' messages one at a time, since all together may not fit in memory."""
+
+
+class Line:
+    """A thread's line to the same thread of the other processes. All must make the same calls on it.
+
+    Lines are matched by the order in which they are made, so make them on the thread that trains.
+    """
+
+    def __init__(self) -> None:
+        self._name, self._rounds = f"excp/{next(_line_numbers)}", itertools.count()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Has this module's functions use the line, outside any `all_or_none` of the caller's."""
+        tokens = _line.set(self), _block.set(None)
+        try:
+            yield
+        finally:
+            _line.reset(tokens[0])
+            _block.reset(tokens[1])
+
+    def exchange(self, message: bytes, combine: Combine) -> bytes:
+        """Sends a message to process 0, and returns what that makes of everyone's, which it must all take."""
+        client, number = ocp.multihost.get_jax_distributed_client(), next(self._rounds)
+        key = f"{self._name}/{number}"
+
+        def receive(name: str) -> bytes:
+            return zstandard.decompress(
+                client.blocking_key_value_get_bytes(f"{key}/{name}", MAX_WAIT_MILLISECONDS)
+            )
+
+        if jax.process_index():
+            client.key_value_set_bytes(f"{key}/from/{jax.process_index()}", zstandard.compress(message))
+            return receive("all")
+        answer = combine(
+            itertools.chain([message], (receive(f"from/{n}") for n in range(1, jax.process_count())))
+        )
+        client.key_value_delete(f"{key}/from")
+        client.key_value_delete(f"{self._name}/{number - 1}")  # all have read it, since all have gone on
+        client.key_value_set_bytes(f"{key}/all", zstandard.compress(answer))
+        return answer
 
 
 @dataclasses.dataclass
 class _Block:
     action: str
-    failed: list[int] = dataclasses.field(default_factory=list)
-    """The processes that have reported an error. Once there is one, the block takes no more collectives."""
+    has_failed: bool = False
+    """Whether all know that one has failed. The block then takes no more exchanges."""
 
 
 _block: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
+_line = contextvars.ContextVar("line", default=Line())  # noqa: B039
 
 
 @contextlib.contextmanager
 def all_or_none(action: str) -> Iterator[None]:
     """A block that succeeds on every process or raises on every one. Blocks may nest.
 
-    Each collective in it, and its end, first asks whether anyone has failed. A process that fails answers
-    that question from wherever it was and raises its own error. The others raise `PeerError`, saying that
-    it could not `action`. Call `raise_if_peer_failed` before any collective that is not this module's.
+    A process that fails says so in place of its next message, and raises its own error. The others raise
+    `PeerError`, saying that it could not `action`. Call `raise_if_peer_failed` before a device's collective.
     """
-    raise_if_peer_failed()  # in an enclosing block, whose answer this one must not take
-    if jax.process_count() > 1:
-        _summation((jax.process_count(),))  # compiled here, since a failure comes to it from another line
+    raise_if_peer_failed()  # in an enclosing block, whose failure this one must not take for its own
     token = _block.set(block := _Block(action))
     try:
         yield
         raise_if_peer_failed()
-    except Exception:
-        if not block.failed:
-            _who_failed(True)
+    except Exception as error:
+        if not block.has_failed and jax.process_count() > 1:
+            problem = (str(error) or type(error).__name__).encode(errors="replace")
+            _line.get().exchange(_FAILURE + problem, _unless_failed(b"".join))
         raise
     finally:
         _block.reset(token)
@@ -57,79 +103,72 @@ def all_or_none(action: str) -> Iterator[None]:
 
 def raise_if_peer_failed() -> None:
     """Raises `PeerError` if another process has failed. Outside `all_or_none` it does nothing."""
-    if block := _block.get():
-        block.failed = block.failed or _who_failed(False)
-        if block.failed:
-            raise PeerError(
-                f"Another process could not {block.action}. "
-                f"The log of process {block.failed[0]} names the cause."
-            )
+    if _block.get():
+        _exchange(b"", b"".join)
 
 
-def all_sum(counts: np.ndarray) -> np.ndarray:
-    """The sum over all processes of non-negative integers below 2**48."""
-    raise_if_peer_failed()
-    return _all_sum(counts)
+def all_sum(own: np.ndarray) -> np.ndarray:
+    """The sum over all processes. Each gets the same bits."""
+
+    def add(parts: Iterable[bytes]) -> bytes:
+        return functools.reduce(np.add, (np.frombuffer(part, own.dtype) for part in parts)).tobytes()
+
+    return np.frombuffer(_exchange(own.tobytes(), add), own.dtype).reshape(own.shape)
 
 
 def on_any_process(flag: bool) -> bool:
     """Whether the flag is true on any process."""
-    return bool(all_sum(np.array([flag], np.int64))[0])
+    return bool(all_sum(np.array(flag, np.int64)))
 
 
-def broadcast(name: str) -> str:
-    """Sends process 0's string, of at most 1,024 characters, to every process."""
-    codes = [ord(char) for char in name] if jax.process_index() == 0 else []
-    shared = all_sum(np.pad(np.array(codes, np.int64), (0, _MAX_NAME - len(codes))))
-    return "".join(chr(code) for code in shared if code)
+def broadcast(content: bytes) -> bytes:
+    """Process 0's bytes."""
+    return _exchange(b"" if jax.process_index() else content, b"".join)
 
 
-def all_gather(own: np.ndarray) -> np.ndarray:
-    """Gathers floats, as fp32, of which each is given by one process and is zero on the others."""
-    with np.errstate(over="ignore"):
-        bits = own.astype(np.float32).view(np.uint32)
-    return all_sum(bits.astype(np.int64)).astype(np.uint32).view(np.float32).astype(np.float64)
+def gather(content: bytes) -> list[bytes]:
+    """On process 0, every process's bytes in order. The others get none."""
+    gathered: list[bytes] = []
+
+    def keep(parts: Iterable[bytes]) -> bytes:
+        gathered.extend(parts)
+        return b""
+
+    _exchange(content, keep)
+    return gathered
 
 
-def reshard(array: jax.Array | np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    """`jax.device_put`, which is a collective if the array is not yet laid out that way."""
-    if not (isinstance(array, jax.Array) and array.sharding.is_equivalent_to(sharding, array.ndim)):
-        raise_if_peer_failed()
-    return jax.device_put(array, sharding)
+def _exchange(value: bytes, combine: Combine) -> bytes:
+    if jax.process_count() == 1:
+        return combine([value])
+    answer = _line.get().exchange(_VALUE + value, _unless_failed(combine))
+    if answer.startswith(_VALUE):
+        return answer[1:]
+    process, problem = json.loads(answer[1:])
+    block = _block.get() or _Block("go on")
+    block.has_failed = True
+    raise PeerError(f"Process {process} could not {block.action}: {problem}")
 
 
-def _who_failed(has_failed: bool) -> list[int]:
-    flags = np.zeros(jax.process_count(), np.int64)
-    flags[jax.process_index()] = has_failed
-    return np.flatnonzero(_all_sum(flags)).tolist()
+def _unless_failed(combine: Combine) -> Combine:
+    """Answers with the first failure, if a process sends one or the values cannot be combined."""
 
+    def answer(messages: Iterable[bytes]) -> bytes:
+        failures: list[tuple[int, str]] = []
 
-def _all_sum(counts: np.ndarray) -> np.ndarray:
-    return counts if jax.process_count() == 1 else _summation(counts.shape)(counts)
+        def values() -> Iterator[bytes]:
+            for process, message in enumerate(messages):
+                if message.startswith(_FAILURE):
+                    failures.append((process, message[1:].decode()))
+                elif not failures:
+                    yield message[1:]
 
+        remaining = values()
+        try:
+            combined = combine(remaining)
+        except Exception as error:
+            failures.append((0, repr(error)))
+            list(remaining)
+        return _FAILURE + json.dumps(failures[0]).encode() if failures else _VALUE + combined
 
-@functools.cache
-def _summation(shape: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
-    mesh = Mesh(np.array(jax.devices()), ("devices",))
-    by_device, replicated = (
-        NamedSharding(mesh, PartitionSpec("devices")),
-        NamedSharding(mesh, PartitionSpec()),
-    )
-    rows = jax.ShapeDtypeStruct((mesh.size, *shape, len(_LIMB_SHIFTS)), np.int32, sharding=by_device)
-    with jax.set_mesh(mesh):
-        program = jax.jit(_sum_rows, out_shardings=replicated).lower(rows).compile()
-
-    def run(counts: np.ndarray) -> np.ndarray:
-        # Devices have no 64-bit integers by default, so the counts travel in small limbs.
-        limbs = ((counts[None, ..., None] >> _LIMB_SHIFTS) % (1 << _LIMB_BITS)).astype(np.int32)
-        first, *others = jax.local_devices()
-        with jax.set_mesh(mesh):
-            parts = [jax.device_put(limbs, first), *(jax.device_put(0 * limbs, device) for device in others)]
-            total = program(jax.make_array_from_single_device_arrays(rows.shape, by_device, parts))
-        return (np.asarray(total).astype(np.int64) << _LIMB_SHIFTS).sum(-1)
-
-    return run
-
-
-def _sum_rows(rows: jax.Array) -> jax.Array:
-    return rows.sum(0, dtype=np.int32)
+    return answer

@@ -1,6 +1,7 @@
 """Pytrees as paths and leaves, with a JSON skeleton that rebuilds them without their classes."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,9 +15,12 @@ Path = tuple[str, ...]
 PyTree: TypeAlias = Any
 Leaf: TypeAlias = Any
 """An array, a random key or a Python value."""
+Value = bool | int | float | str | bytes
+"""A Python leaf, which the manifest holds itself."""
 Skeleton: TypeAlias = Any
 """A tree's structure as JSON: None, "leaf", or a kind of node with its children by key."""
 MAX_DEPTH = 100
+NUMERIC_TYPE = re.compile(r"bool|bfloat16|(u?int|float|complex)\d+(_e\w+)?")
 _SEQUENCES = {"list": list, "tuple": tuple}
 _LEAF = "leaf"
 

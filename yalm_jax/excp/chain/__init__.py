@@ -1,19 +1,24 @@
 """Series of checkpoints: saving against a parent, retention, and restoring."""
 
-from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, encode_item
+from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, series_of
+from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.probing import Evaluate
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import assemble, require_match, restore_item
+from yalm_jax.excp.chain.restore import assemble, require_match, restore_item, stored_snapshot
 from yalm_jax.excp.chain.retention import needs_of
 from yalm_jax.excp.chain.verify import Verifier, explain_damage
 
 __all__ = [
     "KEYFRAME_EVERY",
     "Checkpoint",
+    "Evaluate",
+    "PendingItem",
     "Verifier",
     "assemble",
-    "encode_item",
     "explain_damage",
     "needs_of",
     "require_match",
     "restore_item",
+    "series_of",
+    "stored_snapshot",
 ]

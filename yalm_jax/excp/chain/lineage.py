@@ -7,14 +7,16 @@ each step links its ancestors' weight files, and needs nothing outside its own d
 
 import contextlib
 import dataclasses
+import os
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import jax
 
-from yalm_jax.excp.arrays import collectives, pieces
+from yalm_jax.excp.arrays import collectives
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.errors import CheckpointError, PeerError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import WEIGHTS, Ancestor
 from yalm_jax.excp.format.steps import Step, list_steps, locate, siblings, step_number
@@ -23,13 +25,48 @@ LINKS = "ancestors"
 LOOKS_BACK = 3
 """How many steps are listed one by one. For more, one listing of the whole folder is cheaper."""
 
+T = TypeVar("T")
+
 
 class NoParent(Exception):
-    """A keyframe must be written, for the reason given. All processes raise it together."""
+    """The chain must begin anew, with exact weights, for the reason given."""
 
-    def __init__(self, reason: str, expected: bool = False) -> None:
-        super().__init__(reason)
-        self.expected = expected
+
+@dataclasses.dataclass
+class Lineage:
+    """What a new checkpoint builds on."""
+
+    previous: list[Ancestor] = dataclasses.field(default_factory=list)
+    """The previous checkpoint, after its own ancestors."""
+    kept: int = 0
+    """How many of those are the new one's ancestors."""
+    level: int = 0
+    position: int = 0
+    note: str = ""
+    """Why it has no ancestors."""
+    is_seeded: bool = False
+    """Whether it follows the chain's initial values."""
+
+    @property
+    def ancestors(self) -> list[Ancestor]:
+        return self.previous[: self.kept]
+
+
+def follow(previous: list[Ancestor], position: int, keyframe_every: int, max_links: int) -> Lineage:
+    """Chooses the parent of the checkpoint that comes `position` places after its keyframe.
+
+    That is the previous checkpoint, unless a restore would then decode over `max_links`. The save then
+    passes over the last run of links that are of one level. These are the nested runs of binomial
+    checkpointing (Griewank, 1992): most deltas span one interval, and no chain is ever too long.
+    """
+    if position >= keyframe_every:
+        return Lineage(previous, note=f"keyframe_every is {keyframe_every}")
+    kept, level = len(previous), 0
+    while kept >= max_links:
+        level = previous[kept - 1].level + 1
+        while kept > 1 and previous[kept - 1].level == level - 1:
+            kept -= 1
+    return Lineage(previous, kept, level, position)
 
 
 def steps_with(item: str, step: Step, earlier_only: bool) -> Iterator[Step]:
@@ -48,33 +85,48 @@ def newest_earlier(step: Step, item: str) -> str | None:
     name = ""
     if jax.process_index() == 0:  # alone, because a deletion or a cache can change what another would list
         name = next((other.name for other in steps_with(item, step, earlier_only=True)), "")
-    name = collectives.broadcast(name)
+    name = os.fsdecode(collectives.broadcast(os.fsencode(name)))
     return f"{Step(step.folder, name).directory}/{item}" if name else None
 
 
 @contextlib.contextmanager
-def using_parent() -> Iterator[None]:
-    """Raises `NoParent` on all processes if one finds the parent damaged, or cannot read it.
+def reading_parent() -> Iterator[None]:
+    """Raises `NoParent` if an earlier checkpoint is damaged, or cannot be read.
 
-    A failed read is no damage, and the note says so. It gives a keyframe too, or one bad sector would fail
-    every later save.
+    A failed read is no damage, and the note says so. The chain begins anew then too, or one bad sector would
+    fail every later save.
     """
     try:
-        with collectives.all_or_none("use the parent"):
-            yield
+        yield
     except FileNotFoundError as error:
         raise NoParent(f"the parent is unusable: {error.filename} is missing") from None
     except OSError as error:
         raise NoParent(f"the storage failed while the parent was read: {str(error).rstrip('.')}") from None
+    except PeerError:
+        raise
     except CheckpointError as error:
         raise NoParent(f"the parent is unusable: {str(error).rstrip('.')}") from None
 
 
-def secure_ancestors(parent: Checkpoint, directory: str, is_base: bool, is_protected: bool) -> list[Ancestor]:
-    """Checks every byte of a new checkpoint's ancestors, links them into `directory`, and lists them."""
-    manifest, folder = parent.manifest, locate(directory)[0].folder
-    newest = Ancestor(manifest.id, parent.own.head.checksum, manifest.step, manifest.files[WEIGHTS], "")
-    inherited = [*parent.ancestors, Files(parent.own.prefix, newest)]
+def agree_on_parent(work: Callable[[], T]) -> T:
+    """Runs `work` on all processes. If it raises `NoParent` on any, and no other error, it does on all."""
+    problem = None
+    try:
+        with collectives.all_or_none("use the parent"):
+            return work()
+    except (NoParent, PeerError) as error:
+        problem = str(error)
+    collectives.raise_if_peer_failed()  # one that had another error says so now
+    raise NoParent(problem)
+
+
+def secure(checkpoint: Checkpoint, directory: str, is_base: bool, is_protected: bool) -> list[Ancestor]:
+    """Links a checkpoint and its ancestors into a new one's `directory`, and lists them."""
+    manifest, folder = checkpoint.manifest, locate(directory)[0].folder
+    newest = Ancestor(
+        manifest.id, checkpoint.own.checksum, manifest.step, manifest.files[WEIGHTS], "", manifest.level
+    )
+    inherited = [*checkpoint.ancestors, Files(checkpoint.own.prefix, newest)]
 
     # A named base may be on another disk, where it stays the user's to keep.
     own = [files for files in inherited if not is_base and files.prefix.startswith(f"{folder}/")]
@@ -85,8 +137,6 @@ def secure_ancestors(parent: Checkpoint, directory: str, is_base: bool, is_prote
             "this storage has no hard links and the manager has not called excp.KeepAncestors, "
             "so deleting an older step could break a delta"
         )
-    # The reference is cached, so nothing else would notice a file that has rotted since it was written.
-    list(pieces.in_threads(lambda file: Files.verify(*file), _share(inherited)))
 
     def relocate(files: Files) -> Ancestor:
         assert files.ancestor is not None
@@ -108,10 +158,15 @@ def steps_needed(ancestors: list[Ancestor]) -> set[int]:
     return {number for name in names if (number := step_number(name)) is not None}
 
 
-def discard_links(directory: str) -> None:
-    """Removes the links of a save that needs no ancestor after all. No process is still linking."""
-    if jax.process_index() == 0:
-        storage.remove_tree(f"{directory}/{LINKS}")
+def settle_links(directory: str, ancestors: list[Ancestor]) -> None:
+    """Removes the links to all but these ancestors, and makes the rest durable."""
+    links, needed = f"{directory}/{LINKS}", {ancestor.id for ancestor in ancestors}
+    if not any(ancestor.location.startswith(LINKS) for ancestor in ancestors):
+        storage.remove_tree(links)
+        return
+    unneeded = [name for name in storage.children(links) if name.partition(".")[0] not in needed]
+    storage.for_each(storage.remove, [f"{links}/{name}" for name in unneeded])
+    storage.sync_directory(links)
 
 
 def _share(ancestors: list[Files]) -> list[tuple[Files, str]]:
@@ -124,6 +179,4 @@ def _link(ancestors: list[Files], directory: str) -> bool:
     """Hard-links this process's share of the files, and returns whether every process could."""
     share, links = _share(ancestors), f"{directory}/{LINKS}"
     linked = all(storage.link(files.prefix + name, f"{links}/{files.id}.{name}") for files, name in share)
-    if share and linked:
-        storage.sync_directory(links)
     return not collectives.on_any_process(not linked)

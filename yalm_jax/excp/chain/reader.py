@@ -10,14 +10,16 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, pieces, trees
+from yalm_jax.excp.arrays import boxes, host, trees
 from yalm_jax.excp.arrays.boxes import Box
-from yalm_jax.excp.arrays.seeded import initial_values
+from yalm_jax.excp.arrays.seeded import Initial, initial_values
+from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.codecs import table
 from yalm_jax.excp.errors import DamagedError
-from yalm_jax.excp.format import storage
+from yalm_jax.excp.format import entropy, storage
 from yalm_jax.excp.format.container import Container, parsing
-from yalm_jax.excp.format.manifest import EXACT, MANIFEST, WEIGHTS, Ancestor, Location, Manifest, StoredArray
+from yalm_jax.excp.format.manifest import MANIFEST, WEIGHTS, Ancestor, Manifest, StoredArray
+from yalm_jax.excp.format.pieces import Mode, Piece
 from yalm_jax.excp.format.steps import are_siblings
 
 
@@ -38,7 +40,7 @@ class Files:
     @functools.cached_property
     def manifest(self) -> Manifest:
         with parsing(self.head.address):
-            manifest = Manifest.from_json(self.head.header)
+            manifest = Manifest.read(self.head)
         table.require_decodable(manifest)
         return manifest
 
@@ -74,40 +76,42 @@ class Files:
         return self._blobs[name]
 
     def fill(self, leaf: StoredArray, box: Box, values: np.ndarray, restoring: bool) -> None:
-        """Overwrites `values` with an exact leaf's box, or adds a coded leaf's box to it."""
-        for piece in leaf.touching(box):
+        """Turns the predecessor's values of a box into the leaf's."""
+        for piece in leaf.pieces.touching(box):
+            if piece.mode == Mode.SAME:
+                continue
+            shared = boxes.overlap(piece.box, box)
+            here, there = boxes.within(shared, box), boxes.within(shared, piece.box)
             blob = self.blob(f"{leaf.series}.{piece.file}")
             record = blob.record(piece.record)
             with parsing(blob.address):
-                if leaf.coding != EXACT and piece.box == box:
-                    table.add_decoded(leaf, piece, record, values.reshape(-1), restoring)
-                    continue
-                decoded = table.decode(leaf, piece, record, restoring).reshape(boxes.shape(piece.box))
-            shared = boxes.overlap(piece.box, box)
-            if leaf.coding == EXACT:
-                values[boxes.within(shared, box)] = decoded[boxes.within(shared, piece.box)]
-            else:
-                values[boxes.within(shared, box)] += decoded[boxes.within(shared, piece.box)]
+                if piece.mode == Mode.EXACT:
+                    decoded = entropy.unpack_exact(record, leaf.dtype, boxes.size(piece.box))
+                    values[here] = decoded.reshape(boxes.shape(piece.box))[there]
+                elif piece.box == box:
+                    table.apply_record(leaf, piece, record, values.reshape(-1), restoring)
+                else:
+                    whole = np.zeros(boxes.shape(piece.box), np.float32)
+                    whole[there] = values[here]
+                    table.apply_record(leaf, piece, record, whole.reshape(-1), restoring)
+                    values[here] = whole[there]
 
 
 class Checkpoint:
     """One item of one step, with the ancestors that it needs."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, links: list[Files] | None = None) -> None:
+        """With `links` it is the last of those, which are ancestors of the item in `directory`."""
         self.directory = directory
-        self.own = Files(f"{directory}/")
+        self.own = links[-1] if links else Files(f"{directory}/")
         self.manifest = self.own.manifest
+        self.ancestors = links[:-1] if links else open_ancestors(directory, self.manifest.ancestors)
         step_directory, item = posixpath.split(directory)
-        if item == self.manifest.item and are_siblings(
-            posixpath.basename(step_directory), self.manifest.step
-        ):
+        is_renamed = are_siblings(posixpath.basename(step_directory), self.manifest.step)
+        if not links and item == self.manifest.item and is_renamed:
             raise DamagedError(
                 self.own.head.address, f"was saved as step {self.manifest.step}: it was swapped or renamed"
             )
-        self.ancestors = [
-            Files(storage.resolve(directory, ancestor.location + MANIFEST).removesuffix(MANIFEST), ancestor)
-            for ancestor in self.manifest.ancestors
-        ]
         self._known_id: str | None = None
         self._known_weights: Mapping[trees.Path, np.ndarray] = {}
 
@@ -120,54 +124,66 @@ class Checkpoint:
         return self._decode(path, box, restoring=True)
 
     def reference(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
-        """Decodes a box of a weight, in fp32, as the next step's residual is taken against it."""
+        """Decodes a box of an array as a descendant's predecessor. A weight's is in fp32."""
         return self._decode(path, box, restoring=False)
+
+    def initial(self, path: trees.Path) -> Initial | None:
+        """The initial values from which an array is decoded, if it is."""
+        _, root = list(self._links(path))[-1]
+        return root.initial if root else None
 
     def _decode(self, path: trees.Path, box: Box | None, restoring: bool) -> np.ndarray:
         leaf = self.manifest.leaves[path]
         assert isinstance(leaf, StoredArray)
         box = boxes.whole(leaf.shape) if box is None else box
         links = list(self._links(path))[::-1]
-        result = np.zeros(boxes.shape(box), leaf.dtype if restoring else np.float32)
+        working_type = np.dtype(np.float32) if leaf.role else leaf.dtype
+        result = np.zeros(boxes.shape(box), leaf.dtype if restoring else working_type)
 
-        def decode(piece: Location) -> None:
+        def decode(piece: Piece) -> None:
             part = boxes.overlap(piece.box, box)
-            values = self._start(path, links[0][1], part)
+            if piece.mode == Mode.EXACT:
+                self.own.fill(leaf, part, result[boxes.within(part, box)] if box else result, restoring)
+                return
+            values = self._start(path, links[0][1], part, working_type)
             for files, link in links:
                 if files and link:
                     files.fill(link, part, values, restoring and files is self.own)
-            result[boxes.within(part, box)] = (
-                values if leaf.coding == EXACT else pieces.round_to(values, result.dtype)
-            )
+            result[boxes.within(part, box)] = host.round_to(values, result.dtype) if leaf.role else values
 
         # One piece goes through the whole chain at a time, so it stays in the cache.
-        for _ in pieces.in_threads(decode, leaf.touching(box)):
+        for _ in in_threads(decode, leaf.pieces.touching(box)):
             pass
         return result
 
     def _links(self, path: trees.Path) -> Iterator[tuple[Files | None, StoredArray | None]]:
         """An array's stored forms, from this checkpoint back to the one that stands alone."""
-        shape = None
+        later = None
         for files in [self.own, *reversed(self.ancestors)]:
-            if files.ancestor and files.ancestor.id == self._known_id and path in self._known_weights:
+            if later and files.id == self._known_id and path in self._known_weights:
                 yield None, None
                 return
             leaf = files.manifest.leaves.get(path)
-            if not isinstance(leaf, StoredArray) or (
-                shape is not None and (leaf.shape, leaf.role) != (shape, "weight")
-            ):
+            if not isinstance(leaf, StoredArray) or (later and not later.continues(leaf)):
                 break
             yield files, leaf
             if not leaf.needs_parent:
                 return
-            shape = leaf.shape
+            later = leaf
         raise DamagedError(self.own.head.address, f"is malformed: {trees.path_name(path)} has no predecessor")
 
-    def _start(self, path: trees.Path, root: StoredArray | None, box: Box) -> np.ndarray:
+    def _start(self, path: trees.Path, root: StoredArray | None, box: Box, dtype: np.dtype) -> np.ndarray:
         if root is None:
             known = self._known_weights[path]
-            return known[boxes.within(box, boxes.whole(known.shape))].copy()
+            return np.array(known[boxes.within(box, boxes.whole(known.shape))])
         if root.initial is not None:
             return initial_values(root.initial, root.shape, box)
-        stands_alone = root is self.manifest.leaves[path] and root.coding == EXACT
-        return np.zeros(boxes.shape(box), root.dtype if stands_alone else np.float32)
+        return np.zeros(boxes.shape(box), dtype)
+
+
+def open_ancestors(directory: str, ancestors: list[Ancestor]) -> list[Files]:
+    """The files of the ancestors that an item lists."""
+    return [
+        Files(storage.resolve(directory, ancestor.location + MANIFEST).removesuffix(MANIFEST), ancestor)
+        for ancestor in ancestors
+    ]

@@ -1,15 +1,19 @@
 """Turns a checkpoint back into a pytree, each array decoded straight into its shards."""
 
+import dataclasses
 import difflib
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, collectives, trees
+from yalm_jax.excp.arrays import boxes, collectives, host, trees
+from yalm_jax.excp.arrays.snapshot import Snapshot
+from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.verify import explain_damage, recheck
@@ -62,6 +66,21 @@ def restore_checkpoint(checkpoint: Checkpoint, target: PyTree, weights_only: boo
         require_match(checkpoint, path, leaf)
     restored = [_restore_leaf(checkpoint, path, leaf) if path in weights else None for path, leaf in wanted]
     return jax.tree.unflatten(structure, restored)
+
+
+def stored_snapshot(directory: str, layout: Snapshot, unneeded: Collection[trees.Path]) -> Snapshot:
+    """Reads into host memory this process's tiles of an item, whose state is laid out like another."""
+    checkpoint, arrays = Checkpoint(directory), layout.arrays()
+
+    def load(path: trees.Path) -> host.Reader:
+        tiles = arrays[path].tiles
+        return dict(
+            zip(tiles, in_threads(functools.partial(checkpoint.read, path), tiles), strict=True)
+        ).__getitem__
+
+    values = {path: checkpoint.manifest.leaves[path] for path in layout.leaves.keys() - arrays.keys()}
+    snapshot = dataclasses.replace(layout, leaves={**layout.leaves, **values})  # type: ignore[dict-item]
+    return snapshot.reading({path: load(path) for path in arrays if path not in unneeded})
 
 
 def require_match(checkpoint: Checkpoint, path: trees.Path, target: Leaf) -> None:

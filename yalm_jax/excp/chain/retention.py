@@ -8,7 +8,7 @@ from typing import Any
 from orbax.checkpoint.checkpoint_managers import PreservationPolicy
 
 from yalm_jax.excp.chain import lineage
-from yalm_jax.excp.chain.chain import Chain, promise_to_keep_ancestors
+from yalm_jax.excp.chain.chain import Chain, series_of
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.steps import Step, siblings
@@ -33,15 +33,15 @@ class KeepAncestors:
     """
 
     def __init__(self, chain: Chain, policy: PreservationPolicy | None = None) -> None:
-        self._chain, self._policy = chain, policy
+        self._series, self._policy = series_of(chain), policy
         self._needs: dict[tuple[Step, datetime], set[int]] = {}
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
         """Says for each of a manager's checkpoints whether it stays. Orbax calls it at every save."""
-        everything, newest = [True] * len(checkpoints), self._chain._newest_step
+        everything, newest = [True] * len(checkpoints), self._series.newest_step
         if newest is None:
             return everything
-        promise_to_keep_ancestors(self._chain, newest.folder)
+        self._series.protected_folder = newest.folder
         wanted = (
             everything if self._policy is None else self._policy.should_preserve(checkpoints, context=context)
         )
@@ -50,7 +50,7 @@ class KeepAncestors:
 
         needed = {info.step for info, keep in zip(checkpoints, wanted, strict=True) if keep}
         if newest.number in needed:
-            needed |= self._chain._newest_needs
+            needed |= self._series.newest_needs
         try:
             on_disk = siblings(newest)
             for info in reversed(checkpoints):

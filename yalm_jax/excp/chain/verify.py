@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from yalm_jax.excp.arrays import pieces
+from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.chain.lineage import steps_with
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
@@ -32,7 +32,7 @@ class Verifier:
         checkpoint = Checkpoint(directory)
         # Oldest first, so that the steps after a damaged one are not read at all.
         for files in [*checkpoint.ancestors, checkpoint.own]:
-            list(pieces.in_threads(functools.partial(self._check_file, files), files.names()))
+            list(in_threads(functools.partial(self._check_file, files), files.names()))
 
     def problem(self, directory: str) -> str | None:
         """What is wrong with an item, or None if it restores."""

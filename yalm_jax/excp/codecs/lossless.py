@@ -9,8 +9,5 @@ class LosslessCodec(Codec):
     def bytes_per_parameter(self, keyframe: bool) -> float:
         return 10
 
-    def cut(self, *_: object) -> None:
-        return None
-
     def encode(self, *_: object) -> Encoded:
         return Encoded()

@@ -6,23 +6,32 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from yalm_jax.excp.arrays.roles import ParameterPaths
-from yalm_jax.excp.arrays.trees import Leaf, Path
+from yalm_jax.excp.arrays.host import Reader
+from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format.manifest import Location, StoredArray
+from yalm_jax.excp.format.manifest import MAX_ANCESTORS, StoredArray
+from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft
 
-Probe = Callable[[dict[Path, Leaf]], float]
-"""The loss of the state with these leaves replaced. All processes must call it together."""
+Judge = Callable[[Mapping[Path, Reader]], dict[str, float]]
+"""The probe's measures of the state with these weights replaced. All processes must call it together."""
 
 
 class Coding(NamedTuple):
     """A kind of record, which a manifest names for each array."""
 
     roles: tuple[str, ...]
-    add: Callable[[StoredArray, Location, bytes, np.ndarray, bool], None]
-    """Adds a piece's record to a vector of fp32 values. The flag is false for an ancestor's record."""
+    apply: Callable[[StoredArray, Piece, bytes, np.ndarray, bool], None]
+    """Turns a vector of the predecessor's fp32 values into the piece's. The flag is false for an ancestor."""
+
+
+class Limits(NamedTuple):
+    """What a user may ask of a codec."""
+
+    bits: float | None = None
+    max_loss_rise: float | None = None
+    max_divergence: float | None = None
 
 
 @dataclasses.dataclass
@@ -39,23 +48,28 @@ class Codec(Protocol):
 
     is_lossy: bool = True
     uses_probe: bool = False
+    drops_first_moment: bool = False
+    min_size: int = 0
+    """A weight with fewer entries is stored exactly, with its moments."""
+    max_links: int = MAX_ANCESTORS
+    """The most checkpoints that a restore decodes. To keep to it, a save goes back to an earlier parent."""
     codings: Mapping[str, Coding] = {}
     """The kinds of record that it writes, by name."""
 
     def bytes_per_parameter(self, keyframe: bool) -> float:
         """The typical size of a keyframe or a delta, for planning."""
 
-    def with_limits(self, bits: float | None, max_loss_rise: float | None) -> "Codec":
+    def with_limits(self, limits: Limits) -> "Codec":
         """Returns a copy that keeps to the user's limits, of which at least one is given."""
-        raise CheckpointError("This codec takes neither bits nor max_loss_rise. Use resume or archive.")
-
-    def cut(self, paths: ParameterPaths, leaves: Mapping[Path, Leaf]) -> Parameter | None:
-        """Cuts a weight and its moments into pieces for `encode`. None has them stored exactly."""
+        raise CheckpointError(
+            "This codec takes neither bits nor max_loss_rise nor max_divergence. Use resume or archive."
+        )
 
     def encode(
-        self, parameters: list[Parameter], draft: Draft, probe: Probe | None, previous: Mapping[str, float]
+        self, parameters: list[Parameter], draft: Draft, judge: Judge | None, previous: Mapping[str, float]
     ) -> Encoded:
-        """Adds the parameters to the draft, and sets each one's reference to what a decoder will rebuild.
+        """Adds the parameters to the draft, with this process's tiles of them.
 
-        All processes run it, and must add the same leaves. `previous` is what the parent's save measured.
+        All processes run it, off the training thread, and must add the same arrays. `previous` is what the
+        previous save measured.
         """

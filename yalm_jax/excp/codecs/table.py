@@ -4,31 +4,41 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.codecs.lossless import LosslessCodec
 from yalm_jax.excp.codecs.paper.codec import PaperCodec
-from yalm_jax.excp.codecs.protocol import Codec, Coding
-from yalm_jax.excp.codecs.tiled.budget import TiledCodec
+from yalm_jax.excp.codecs.protocol import Codec, Coding, Limits
+from yalm_jax.excp.codecs.tiled.codec import TiledCodec
+from yalm_jax.excp.codecs.tiled.search import Goal
 from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import entropy
-from yalm_jax.excp.format.manifest import DROPPED, EXACT, Location, Manifest, StoredArray
+from yalm_jax.excp.format.manifest import DROPPED, EXACT, Manifest, StoredArray
+from yalm_jax.excp.format.pieces import Piece
 
 CODECS: dict[str, Codec] = {
-    "resume": TiledCodec(bits=1.28, max_loss_rise=0.007, max_error=0.08, unbiased=True),
-    "archive": TiledCodec(bits=0.30, max_loss_rise=0.011, max_error=0.10, unbiased=False),
+    "resume": TiledCodec(
+        Goal(
+            bits=1.15,
+            max_error=0.08,
+            max_loss_rise=0.007,
+            max_divergence=0.017,
+            nearness=15,
+            max_coarseness=1.25,
+            max_grid_step=1.8,
+        )
+    ),
+    "archive": TiledCodec(
+        Goal(bits=0.30, max_error=0.10, max_loss_rise=0.011, max_divergence=0.1, nearness=5)
+    ),
     "paper": PaperCodec(),
     "lossless": LosslessCodec(),
 }
 CodecName: TypeAlias = Literal[*CODECS]  # type: ignore[valid-type]
 
 
-def choose_codec(name: str, bits: float | None = None, max_loss_rise: float | None = None) -> Codec:
+def choose_codec(name: str, limits: Limits | None = None) -> Codec:
     """The codec of this name, with the user's limits in place of its own."""
     if not (isinstance(name, str) and name in CODECS):
         raise CheckpointError(f"Unknown codec {name!r}. Choose one of: {', '.join(CODECS)}.")
-    if bits is None and max_loss_rise is None:
-        return CODECS[name]
-    return CODECS[name].with_limits(bits, max_loss_rise)
+    return CODECS[name].with_limits(limits) if limits and limits != Limits() else CODECS[name]
 
 
 def require_decodable(manifest: Manifest) -> None:
@@ -41,21 +51,9 @@ def require_decodable(manifest: Manifest) -> None:
             )
 
 
-def add_decoded(
-    leaf: StoredArray, piece: Location, record: bytes, values: np.ndarray, restoring: bool
-) -> None:
-    """Adds a lossy piece to a vector of fp32 values. `restoring` is false for an ancestor's."""
-    _codings()[leaf.coding].add(leaf, piece, record, values, restoring)
-
-
-def decode(leaf: StoredArray, piece: Location, record: bytes, restoring: bool) -> np.ndarray:
-    """Decodes one piece's record into a vector. For a weight's residual, that is not yet the weight."""
-    size = boxes.size(piece.box)
-    if leaf.coding == EXACT:
-        return entropy.unpack_exact(record, leaf.dtype, size)
-    values = np.full(size, -0.0, np.float32)
-    add_decoded(leaf, piece, record, values, restoring)
-    return values
+def apply_record(leaf: StoredArray, piece: Piece, record: bytes, values: np.ndarray, restoring: bool) -> None:
+    """Applies a lossy piece to its predecessor's fp32 values. An ancestor's is not `restoring`."""
+    _codings()[leaf.coding].apply(leaf, piece, record, values, restoring)
 
 
 def _codings() -> dict[str, Coding]:

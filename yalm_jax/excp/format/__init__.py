@@ -1,7 +1,7 @@
 """The files of a checkpoint, and the storage that holds them."""
 
 from yalm_jax.excp.errors import DamagedError, StorageError
-from yalm_jax.excp.format import entropy, storage
+from yalm_jax.excp.format import entropy, manifest, storage, writer
 from yalm_jax.excp.format.locking import LOCK_FILE
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
@@ -16,14 +16,12 @@ from yalm_jax.excp.format.steps import (
     remove_item,
     write_metadata,
 )
-from yalm_jax.excp.format.writer import PendingItem
 
 __all__ = [
     "COMMIT_MARKER",
     "LOCK_FILE",
     "TEMPORARY",
     "DamagedError",
-    "PendingItem",
     "Step",
     "StorageError",
     "copy_step",
@@ -32,8 +30,10 @@ __all__ = [
     "is_temporary",
     "list_directories",
     "list_steps",
+    "manifest",
     "move_step",
     "remove_item",
     "storage",
     "write_metadata",
+    "writer",
 ]

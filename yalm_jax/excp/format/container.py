@@ -1,7 +1,6 @@
 """The one file layout: records, a JSON header, and a trailer that checks the header."""
 
 import hashlib
-import io
 import itertools
 import json
 import struct
@@ -13,24 +12,26 @@ from typing import Any
 from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import entropy, storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"ExCP"
 MAX_HEADER_BYTES = 1 << 28
 READ_BYTES = 1 << 23
 _TRAILER = struct.Struct("<I16sI4s")
 
 
-def pack(header: dict[str, Any], records: Iterable[bytes] = ()) -> bytes:
-    """Returns the bytes of a file with this header and these records."""
-    content, index = io.BytesIO(), []
+def pack(
+    header: dict[str, Any], records: Iterable[bytes] = (), version: int = FORMAT_VERSION
+) -> Iterator[bytes]:
+    """Yields the bytes of a file with this header and these records, without holding them all."""
+    index = []
     for record in records:
-        index.append([content.write(record), zlib.crc32(record)])
+        index.append([len(record), zlib.crc32(record)])
+        yield record
     text = json.dumps({**header, "records": index}, separators=(",", ":")).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise CheckpointError(f"The state's description exceeds {MAX_HEADER_BYTES} bytes. Save it in parts.")
     packed = entropy.compress(text, level=9)
-    content.write(packed + _TRAILER.pack(len(packed), _digest(packed, FORMAT_VERSION), FORMAT_VERSION, MAGIC))
-    return content.getvalue()
+    yield packed + _TRAILER.pack(len(packed), _digest(packed, version), version, MAGIC)
 
 
 @contextmanager
@@ -55,9 +56,9 @@ class Container:
         packed = _read_end(address, length + _TRAILER.size)[:length]
         if _digest(packed, version) != digest:
             raise DamagedError(address, "fails its checksum")
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise CheckpointError(f"{address} has format version {version}. Upgrade yalm-jax to read it.")
-        self.checksum = digest.hex()
+        self.checksum, self.version = digest.hex(), version
         with parsing(address):
             self.header: dict[str, Any] = json.loads(entropy.decompress(packed, MAX_HEADER_BYTES))
             lengths = [natural(size) for size, _ in self.header["records"]]

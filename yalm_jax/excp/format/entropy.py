@@ -29,10 +29,10 @@ def decompress(frame: bytes | memoryview, limit: int) -> bytes:
         raise ValueError(f"a zstd frame is invalid ({error})") from None
 
 
-def pack_exact(values: np.ndarray) -> bytes:
+def pack_exact(values: np.ndarray, level: int | None = None) -> bytes:
     """Compresses values losslessly, byte plane by byte plane, so that exponents lie together."""
     planes = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, values.itemsize).T
-    return compress(np.ascontiguousarray(planes).reshape(-1))
+    return compress(np.ascontiguousarray(planes).reshape(-1), level)
 
 
 def unpack_exact(record: bytes, dtype: np.dtype, count: int) -> np.ndarray:

@@ -1,24 +1,26 @@
 """The manifest, which describes a checkpoint's tree, arrays and ancestors. See docs/format.md."""
 
 import base64
+import copy
 import dataclasses
 import functools
 import math
-import re
 import struct
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, trees
-from yalm_jax.excp.arrays.boxes import Box
-from yalm_jax.excp.arrays.pieces import MAX_PIECE
+from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.seeded import Initial, Normal
-from yalm_jax.excp.format.container import natural
+from yalm_jax.excp.arrays.tiles import MIN_SIDE
+from yalm_jax.excp.arrays.trees import Value
+from yalm_jax.excp.format import pieces
+from yalm_jax.excp.format.container import Container, natural
+from yalm_jax.excp.format.pieces import Mode, Pieces
 
 MANIFEST = "manifest"
 WEIGHTS, STATE = "weights", "state"
@@ -31,16 +33,7 @@ CONTAINERS = ("jax", "numpy", "scalar", "key")
 ROLES = (None, "weight", "first", "second")
 EXACT, DROPPED, FACTORED = "exact", "dropped", "factored"
 """The codings that affect the layout: stored as it is, not stored, and read from its weight's records."""
-MEASURES = ("coarseness", "error", "loss", "restored_loss")
-_DTYPE_NAME = re.compile(r"bool|bfloat16|(u?int|float|complex)\d+(_e\w+)?")
-
-
-class Location(NamedTuple):
-    """Where one piece of an array is stored."""
-
-    box: Box
-    file: int
-    record: int
+MEASURES = ("coarseness", "error", "loss", "restored_loss", "divergence", "previous_divergence")
 
 
 @dataclasses.dataclass
@@ -52,40 +45,32 @@ class StoredArray:
     shape: tuple[int, ...]
     role: str | None = None
     coding: str = EXACT
-    pieces: list[Location] = dataclasses.field(default_factory=list)
+    series: str = STATE
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)
     codebooks: bytes | None = None
     """Tables that the array's records share. Its coding gives them their meaning."""
     initial: Initial | None = None
     """What a residual is added to, if not the parent."""
     key_impl: str | None = None
-
-    @property
-    def series(self) -> str:
-        return WEIGHTS if self.role == "weight" or self.coding == FACTORED else STATE
+    min_side: int = MIN_SIDE
+    """A tile with a shorter side is coded as one row."""
 
     @property
     def is_residual(self) -> bool:
-        return self.role == "weight" and self.coding != EXACT
+        """Whether some of it is decoded from a predecessor."""
+        return self.pieces.has(Mode.SAME) or (self.role == "weight" and self.pieces.has(Mode.CODED))
 
     @property
     def needs_parent(self) -> bool:
         return self.is_residual and self.initial is None
 
-    def touching(self, box: Box) -> Iterator[Location]:
-        """The pieces that overlap a box."""
-        wanted = np.array(box, np.int64).reshape(-1, 2)
-        hits = np.maximum(self._bounds[..., 0], wanted[:, 0]) < np.minimum(self._bounds[..., 1], wanted[:, 1])
-        return (self.pieces[index] for index in np.flatnonzero(hits.all(-1)))
-
-    @functools.cached_property
-    def _bounds(self) -> np.ndarray:
-        return np.array([piece.box for piece in self.pieces], np.int64).reshape(
-            len(self.pieces), len(self.shape), 2
+    def continues(self, earlier: "StoredArray | Value | None") -> bool:
+        """Whether an earlier checkpoint's leaf can be this array's predecessor."""
+        return (
+            isinstance(earlier, StoredArray)
+            and (earlier.shape, earlier.role, earlier.series) == (self.shape, self.role, WEIGHTS)
+            and (self.role == "weight" or (self.role is None and earlier.dtype == self.dtype))
         )
-
-
-Value = bool | int | float | str | bytes
-"""A Python leaf, which the manifest holds itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +83,8 @@ class Ancestor:
     weight_files: int
     location: str
     """Put before a file's name, it gives the file's address, absolute or relative to the checkpoint."""
+    level: int = 0
+    """That of its manifest."""
 
 
 @dataclasses.dataclass
@@ -118,6 +105,10 @@ class Manifest:
     leaves: dict[trees.Path, StoredArray | Value]
     measured: dict[str, float]
     """The encoder's `MEASURES`. No decoder needs them."""
+    position: int = 0
+    """How many checkpoints it comes after its keyframe or root."""
+    level: int = 0
+    """0 if its parent is the previous checkpoint, or else one more than that of the links it passes over."""
 
     def arrays(self) -> dict[trees.Path, StoredArray]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, StoredArray)}
@@ -125,22 +116,52 @@ class Manifest:
     def weights(self) -> dict[trees.Path, StoredArray]:
         return {path: leaf for path, leaf in self.arrays().items() if leaf.role == "weight"}
 
-    def to_json(self) -> dict[str, Any]:
-        leaves = [_leaf_to_json(self.leaves[path]) for path in trees.leaf_paths(self.skeleton)]
-        return {**vars(self), "ancestors": [vars(ancestor) for ancestor in self.ancestors], "leaves": leaves}
+    def dropped(self) -> frozenset[trees.Path]:
+        return frozenset(path for path, leaf in self.arrays().items() if leaf.coding == DROPPED)
+
+    def pack(self) -> tuple[dict[str, Any], list[bytes]]:
+        """The header and the records of its file."""
+        leaves = [self.leaves[path] for path in trees.leaf_paths(self.skeleton)]
+        header = {"ancestors": list(map(vars, self.ancestors)), "leaves": list(map(_leaf_to_json, leaves))}
+        return vars(self) | header, [pieces.pack([a.pieces for a in leaves if isinstance(a, StoredArray)])]
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        """Parses a header, and checks all that a reader relies on. Call it under `container.parsing`."""
+    def read(cls, file: Container) -> "Manifest":
+        """Parses a file of any version. Call it under `container.parsing`."""
+        if file.version > 1:
+            return cls.unpack(file.header, [file.record(0)])
+        header = copy.deepcopy(file.header)
+        arrays = [leaf for leaf in header["leaves"] if "shape" in leaf]
+        tables = iter([Pieces.of_version_1(leaf["pieces"], leaf["coding"] == EXACT) for leaf in arrays])
+        for leaf in arrays:
+            leaf["min_side"] = MIN_SIDE
+            leaf["series"] = WEIGHTS if leaf["role"] == "weight" or leaf["coding"] == FACTORED else STATE
+        for entry in [header, *header["ancestors"]]:
+            entry["level"] = 0
+        return cls._parse(header | {"position": len(header["ancestors"])}, lambda: next(tables))
+
+    @classmethod
+    def unpack(cls, header: dict[str, Any], records: list[bytes]) -> "Manifest":
+        """Reverses `pack`, and checks all that a reader relies on."""
+        sizes = [
+            (natural(leaf["pieces"]), len(leaf["shape"])) for leaf in header["leaves"] if "shape" in leaf
+        ]
+        tables = iter(pieces.unpack(records[0], sizes))
+        return cls._parse(header, lambda: next(tables))
+
+    @classmethod
+    def _parse(cls, data: dict[str, Any], next_table: Callable[[], Pieces]) -> "Manifest":
         files = {series: natural(data["files"][series], MAX_FILES) for series in (WEIGHTS, STATE)}
         paths = trees.leaf_paths(data["skeleton"])
         leaves = {
-            path: _leaf_from_json(leaf, files) for path, leaf in zip(paths, data["leaves"], strict=True)
+            path: _leaf_from_json(leaf, files, next_table)
+            for path, leaf in zip(paths, data["leaves"], strict=True)
         }
         ancestors = [
             Ancestor(
                 **{name: _text(entry[name]) for name in ("id", "checksum", "step", "location")},
                 weight_files=natural(entry["weight_files"], MAX_FILES),
+                level=natural(entry["level"]),
             )
             for entry in data["ancestors"]
         ]
@@ -160,11 +181,13 @@ class Manifest:
             skeleton=data["skeleton"],
             leaves=leaves,
             measured=measured,
+            position=natural(data["position"]),
+            level=natural(data["level"]),
         )
 
 
-def dtype_named(name: str) -> np.dtype:
-    _check(_DTYPE_NAME.fullmatch(name), f"{name[:40]} is not a numeric type")
+def _dtype_named(name: str) -> np.dtype:
+    _check(trees.NUMERIC_TYPE.fullmatch(name), f"{name[:40]} is not a numeric type")
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
@@ -181,25 +204,32 @@ def _leaf_to_json(leaf: StoredArray | Value) -> dict[str, Any]:
         "shape": leaf.shape,
         "role": leaf.role,
         "coding": leaf.coding,
-        "pieces": leaf.pieces,
+        "series": leaf.series,
+        "pieces": len(leaf.pieces),
         "codebooks": None if leaf.codebooks is None else base64.b64encode(leaf.codebooks).decode(),
         "initial": vars(leaf.initial) if isinstance(leaf.initial, Normal) else leaf.initial,
         "key_impl": leaf.key_impl,
+        "min_side": leaf.min_side,
     }
 
 
-def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> StoredArray | Value:
+def _leaf_from_json(
+    data: dict[str, Any], files: dict[str, int], next_table: Callable[[], Pieces]
+) -> StoredArray | Value:
+    if "shape" in data:
+        return _array_from_json(data, files, next_table())
     if "float" in data:
         return np.frombuffer(bytes.fromhex(data["float"]), ">f8").item()
     if "bytes" in data:
         return base64.b64decode(data["bytes"], validate=True)
-    if "value" in data:
-        _check(isinstance(data["value"], int | str), "a value is neither an integer nor text")
-        return data["value"]
+    _check(isinstance(data["value"], int | str), "a value is neither an integer nor text")
+    return data["value"]
 
+
+def _array_from_json(data: dict[str, Any], files: dict[str, int], table: Pieces) -> StoredArray:
     shape = tuple(map(natural, data["shape"]))
     leaf = StoredArray(
-        data["container"], dtype_named(data["dtype"]), shape, data["role"], _text(data["coding"])
+        data["container"], _dtype_named(data["dtype"]), shape, data["role"], _text(data["coding"])
     )
     _check(leaf.container in CONTAINERS and len(shape) <= MAX_RANK, "an array's type or rank is invalid")
     _check(leaf.container != "scalar" or not shape, "a scalar has dimensions")
@@ -210,19 +240,15 @@ def _leaf_from_json(data: dict[str, Any], files: dict[str, int]) -> StoredArray 
         wrap = functools.partial(jax.random.wrap_key_data, impl=leaf.key_impl)
         jax.eval_shape(wrap, jax.ShapeDtypeStruct(shape, leaf.dtype))
 
-    for box, file, record in data["pieces"]:
-        box = tuple(
-            (natural(start, stop - 1), natural(stop, n)) for (start, stop), n in zip(box, shape, strict=True)
-        )
-        _check(boxes.size(box) <= MAX_PIECE, "a piece is too large")
-        leaf.pieces.append(Location(box, natural(file, files[leaf.series] - 1), natural(record)))
-    covered = sum(boxes.size(piece.box) for piece in leaf.pieces)
-    _check(covered == (0 if leaf.coding == DROPPED else math.prod(shape)), "pieces do not cover an array")
+    leaf.series, leaf.pieces, leaf.min_side = _text(data["series"]), table, natural(data["min_side"])
+    leaf.pieces.check(shape, files[leaf.series], covering=leaf.coding != DROPPED)
+    _check(leaf.coding != EXACT or not leaf.pieces.has(Mode.CODED), "an exact array has a lossy piece")
 
     if data["codebooks"] is not None:
         leaf.codebooks = base64.b64decode(data["codebooks"], validate=True)
     if (initial := data["initial"]) is not None:
         leaf.initial = Normal(**initial) if isinstance(initial, dict) else float(initial)
+        _check(leaf.role == "weight", "only a weight has initial values")
     return leaf
 
 

@@ -11,6 +11,8 @@ import contextlib
 import errno
 import functools
 import importlib.util
+import io
+import itertools
 import os
 import posixpath
 import re
@@ -28,6 +30,8 @@ RETRY_SECONDS = 30.0
 REQUEST_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 1 << 20
 """Together they bound one request to a bucket, since a dropped packet gets no answer."""
 PARALLEL_REQUESTS = 16
+PART_BYTES = 1 << 26
+"""What is held in memory of a file that is uploaded or copied."""
 CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
 """Each scheme's package, and the extra that installs it."""
 _LASTING = frozenset(
@@ -60,6 +64,8 @@ _VERBS = dict.fromkeys(("children", "files", "sizes"), "list") | {
 }
 
 T = TypeVar("T")
+Stream = Callable[[], Iterable[bytes]]
+"""Yields a file's content from its start, for each try at writing it."""
 
 
 def is_local(address: str) -> bool:
@@ -84,9 +90,9 @@ def read(address: str, part: slice = slice(None)) -> bytes:
     return _attempt("read", address, part)
 
 
-def write(address: str, content: bytes) -> None:
+def write(address: str, content: bytes | Stream) -> None:
     """Replaces a file at once and durably, making its directories."""
-    _attempt("write", address, content)
+    _attempt("write", address, content if callable(content) else lambda: [content])
 
 
 def size(address: str) -> int | None:
@@ -131,8 +137,14 @@ def copy(source: str, target: str) -> None:
     """Copies a file, as `write` would make it. Between buckets of one kind, the server does the work."""
     if _backend(source) is _backend(target):
         _attempt("copy", source, target)
-    else:
-        write(target, read(source))
+        return
+
+    def parts() -> Iterator[bytes]:
+        for start in range(0, length, PART_BYTES):
+            yield read(source, slice(start, start + PART_BYTES))
+
+    length = _attempt("size", source) or 0
+    write(target, parts)
 
 
 def link(source: str, target: str) -> bool:
@@ -191,14 +203,16 @@ def tensorstore_spec(directory: str) -> dict[str, Any]:
 
 def _attempt(operation: str, address: str, *arguments: Any) -> Any:
     """Runs one of a backend's operations until it succeeds, finds no file, or has failed for good."""
-    run, deadline, pause = getattr(_backend(address), operation), time.monotonic() + RETRY_SECONDS, 0.05
+    run, deadline, pause = getattr(_backend(address), operation), None, 0.05
     while True:
         try:
             return run(address, *arguments)
+        except (CheckpointError, StorageError):  # from what a stream reads
+            raise
         except Exception as error:  # each client has errors of its own, and not all are an OSError
             if isinstance(error, _ABSENT) and operation != "write":
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address) from None
-            transient = _is_transient(error)
+            transient, deadline = _is_transient(error), deadline or time.monotonic() + RETRY_SECONDS
             if not transient or time.monotonic() + pause > deadline:
                 cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
                 message = f"Cannot {_VERBS.get(operation, operation)} {address}: {cause.splitlines()[0]}"
@@ -245,9 +259,9 @@ class _Disk:
             file.seek(start)
             return file.read(max(0, stop - start))
 
-    def write(self, address: str, content: bytes) -> None:
+    def write(self, address: str, content: Stream) -> None:
         with self._replacing(address) as file:
-            file.write(content)
+            file.writelines(content())
 
     def copy(self, source: str, target: str) -> None:
         with open(source, "rb") as original, self._replacing(target) as file:
@@ -365,8 +379,25 @@ class _Bucket:
                 return b""
             raise
 
-    def write(self, address: str, content: bytes) -> None:
-        self._client.pipe_file(address, content, timeout=_timeout(len(content)))
+    def write(self, address: str, content: Stream) -> None:
+        start, chunks = io.BytesIO(), iter(content())
+        for chunk in chunks:
+            start.write(chunk)
+            if start.tell() > PART_BYTES:
+                return self._upload_in_parts(address, itertools.chain([start.getvalue()], chunks))
+        return self._client.pipe_file(address, start.getvalue(), timeout=_timeout(start.tell()))
+
+    def _upload_in_parts(self, address: str, chunks: Iterable[bytes]) -> None:
+        file = self._client.open(address, "wb", block_size=PART_BYTES)
+        try:
+            for chunk in chunks:
+                file.write(chunk)
+            file.close()
+        except BaseException:
+            file.closed = True  # closing it, as its destructor would, makes an object of what has been sent
+            with contextlib.suppress(Exception):
+                file.discard()
+            raise
 
     def copy(self, source: str, target: str) -> None:
         self._client.cp_file(source, target, timeout=10 * REQUEST_SECONDS)
@@ -426,5 +457,7 @@ def _bucket(scheme: str) -> _Bucket:
         raise CheckpointError(f"{scheme}:// needs the extra `{extra}`: pip install '.[{extra}]'.")
     import fsspec
 
+    # The parts of an upload take no timeout of ours, and only s3fs has one of its own.
+    limits = {"requests_timeout": 10 * REQUEST_SECONDS} if scheme == "gs" else {}
     # Other processes write behind this client's back, so a cached listing would be wrong.
-    return _Bucket(fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True))
+    return _Bucket(fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True, **limits))

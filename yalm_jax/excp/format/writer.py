@@ -1,159 +1,119 @@
-"""Holds an encoded checkpoint until it is written. It no longer refers to the caller's arrays."""
+"""Holds one process's part of an encoded checkpoint, and writes it."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, pieces, trees
-from yalm_jax.excp.arrays.pieces import Piece
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.arrays import collectives, trees
+from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays.host import HostArray
+from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.format import container, entropy, storage
-from yalm_jax.excp.format.manifest import (
-    MANIFEST,
-    STATE,
-    WEIGHTS,
-    Location,
-    Manifest,
-    StoredArray,
-    Value,
-    dtype_named,
-)
+from yalm_jax.excp.format.manifest import DROPPED, EXACT, MANIFEST, STATE, WEIGHTS, Manifest, StoredArray
+from yalm_jax.excp.format.pieces import Mode, Piece, Pieces
 
-FILE_BYTES = 1 << 26
-"""Content before compression at which a blob is closed. It bounds the writer's buffer."""
-HOST_FILE_BYTES = 1 << 23
-"""For a state in host memory, where malloc may keep a blob's worth for each of TensorStore's threads."""
-
-Packer = Callable[[np.ndarray], bytes] | None
-"""Compresses a piece into its record. None is for content that is a record already."""
-
-
-@dataclasses.dataclass
-class _Blob:
-    number: int
-    size: int = 0
-    records: list[tuple[Packer, Any]] = dataclasses.field(default_factory=list)
+Record = bytes | Callable[[], bytes]
+"""A function makes its record only as that is written, so a process never holds all of its exact ones."""
 
 
 class Draft:
-    """The leaves and records of a checkpoint that is being encoded.
+    """The arrays of a checkpoint that is being encoded, with this process's pieces and records.
 
-    Every process adds the same leaves in the same order, but holds only its own pieces' content.
+    Every process adds the same arrays in the same order.
     """
 
     def __init__(self) -> None:
-        self.leaves: dict[trees.Path, StoredArray | Value] = {}
-        self.files = {WEIGHTS: 0, STATE: 0}
-        self._open: dict[tuple[str, int], _Blob] = {}
-        self._local: dict[str, _Blob] = {}
+        self.arrays: dict[trees.Path, StoredArray] = {}
+        self._pieces: dict[trees.Path, list[Piece]] = {}
+        self._records: dict[str, list[Record]] = {WEIGHTS: [], STATE: []}
 
-    def add_records(
-        self,
-        series: str,
-        plan: Sequence[Piece],
-        content: Mapping[Piece, pieces.Array | bytes],
-        pack: Packer,
-        entry_bytes: float,
-    ) -> list[Location]:
-        """Gives each piece a place in a blob. `entry_bytes` estimates the bytes of one entry."""
-        locations = []
-        for piece in plan:
-            blob = self._open.get((series, piece.process))
-            if blob is None or blob.size >= (HOST_FILE_BYTES if piece.on_host else FILE_BYTES):
-                blob = self._open[series, piece.process] = _Blob(self.files[series])
-                self.files[series] += 1
-                if piece.is_local:
-                    self._local[f"{series}.{blob.number}"] = blob
-            locations.append(Location(piece.box, blob.number, len(blob.records)))
-            blob.records.append((pack, content.get(piece)))
-            blob.size += int(boxes.size(piece.box) * entry_bytes)
-        return locations
-
-    def add_exact(self, path: trees.Path, leaf: trees.Leaf, role: str | None = None) -> None:
-        """Copies a leaf to the host as it is."""
-        if not trees.is_array(leaf):
-            self.leaves[path] = leaf
-            return
-        stored = describe(leaf, role)
-        array = jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
-        if not array.dtype.isnative:
-            array = array.astype(stored.dtype)
-        plan = pieces.plan(array)
-        local = [piece for piece in plan if piece.is_local]
-        copies = pieces.in_threads(lambda piece: np.asarray(pieces.snapshot(array, piece)), local)
-        self.add_copies(path, stored, plan, dict(zip(local, copies, strict=True)))
-
-    def add_copies(
-        self,
-        path: trees.Path,
-        stored: StoredArray,
-        plan: Sequence[Piece],
-        copies: Mapping[Piece, pieces.Array],
-    ) -> None:
-        stored.pieces = self.add_records(
-            stored.series, plan, copies, entropy.pack_exact, stored.dtype.itemsize
+    def add_array(
+        self, path: trees.Path, array: HostArray, role: str | None, series: str, coding: str = EXACT
+    ) -> StoredArray:
+        """Adds an array's entry in the manifest, as yet with no pieces."""
+        self._pieces[path] = []
+        self.arrays[path] = StoredArray(
+            array.container, array.dtype, array.shape, role, coding, series, key_impl=array.key_impl
         )
-        self.leaves[path] = stored
+        return self.arrays[path]
 
-    def write_blobs(self, directory: str, manifest: Manifest) -> None:
-        """Compresses and writes this process's blobs. It uses no collective, so any thread may call it."""
-        self._open.clear()
-        while self._local:
-            name, blob = self._local.popitem()  # each blob's memory is freed once it is written
-            header = {"id": manifest.id, "name": name}
-            storage.write(
-                f"{directory}/{name}", container.pack(header, pieces.in_threads(_pack, blob.records))
+    def add_coded(self, paths: Sequence[trees.Path], box: Box, record: Record) -> None:
+        """Adds a record that holds a piece of each of these arrays, which are of one series."""
+        self._add(paths, box, record, Mode.CODED)
+
+    def add_exact(self, path: trees.Path, array: HostArray, box: Box) -> None:
+        self._add([path], box, lambda: entropy.pack_exact(array.read(box)), Mode.EXACT)
+
+    def add_same(self, path: trees.Path, box: Box) -> None:
+        self._pieces[path].append(Piece(box, 0, 0, Mode.SAME))
+
+    def add_exact_array(self, path: trees.Path, array: HostArray, role: str | None) -> None:
+        self.add_array(path, array, role, WEIGHTS if role == "weight" else STATE)
+        for box in array.tiles:
+            self.add_exact(path, array, box)
+
+    def has_records(self, series: str) -> bool:
+        return bool(self._records[series])
+
+    def write_blobs(self, directory: str, checkpoint_id: str) -> dict[str, int]:
+        """Writes a file of each series, if this process has records for it, and returns how many all wrote.
+
+        All processes call it. Afterwards, process 0's arrays have everyone's pieces.
+        """
+        own = np.zeros((jax.process_count(), len(self._records)), np.int64)
+        own[jax.process_index()] = list(map(self.has_records, self._records))
+        writers = dict(zip(self._records, collectives.all_sum(own).T, strict=True))
+        numbers = {series: int(flags[: jax.process_index()].sum()) for series, flags in writers.items()}
+        for series, records in self._records.items():
+            if records:
+                header = {"id": checkpoint_id, "name": f"{series}.{numbers[series]}"}
+                storage.write(f"{directory}/{header['name']}", functools.partial(_pack, header, records))
+        if gathered := collectives.gather(self.own_pieces(numbers)):
+            self.set_pieces(gathered)
+        return {series: int(flags.sum()) for series, flags in writers.items()}
+
+    def own_pieces(self, numbers: dict[str, int]) -> bytes:
+        """This process's pieces, for `set_pieces`. `numbers` are those of its files."""
+        tables = [
+            Pieces.of(
+                (piece._replace(file=numbers[array.series]) for piece in self._pieces[path]), len(array.shape)
             )
+            for path, array in self.arrays.items()
+        ]
+        counts = np.array(list(map(len, tables)), np.int64)
+        return b"".join([counts.tobytes(), *(table.rows.tobytes() for table in tables)])
+
+    def set_pieces(self, gathered: list[bytes]) -> None:
+        """Gives the arrays all processes' pieces. One that has no lossy piece is exact after all."""
+        widths = np.array([2 * len(array.shape) + 3 for array in self.arrays.values()], np.int64)
+        by_process = []
+        for message in gathered:
+            counts, entries = np.split(np.frombuffer(message, np.int64), [widths.size])
+            by_process.append(np.split(entries, np.cumsum(counts * widths)))
+        for array, width, *parts in zip(self.arrays.values(), widths, *by_process, strict=False):
+            array.pieces = Pieces(np.concatenate(parts).reshape(-1, width))
+            if array.coding != DROPPED and not array.pieces.has(Mode.CODED):
+                array.coding = EXACT
+            if not array.is_residual:
+                array.initial = None
+
+    def _add(self, paths: Sequence[trees.Path], box: Box, record: Record, mode: Mode) -> None:
+        records = self._records[self.arrays[paths[0]].series]
+        for path in paths:
+            self._pieces[path].append(Piece(box, 0, len(records), mode))
+        records.append(record)
 
 
-@dataclasses.dataclass
-class PendingItem:
-    """An encoded item. Every process writes its blobs, and process 0 the manifest."""
-
-    draft: Draft
-    manifest: Manifest
-    directory: str
-
-    def write_blobs(self) -> None:
-        self.draft.write_blobs(self.directory, self.manifest)
-
-    def write_manifest(self) -> None:
-        if jax.process_index() == 0:
-            header = self.manifest.to_json()
-            with container.parsing(f"The manifest of step {self.manifest.step}"):
-                Manifest.from_json(header)  # never commit what a reader would refuse
-            storage.write(f"{self.directory}/{MANIFEST}", container.pack(header))
+def write_manifest(directory: str, manifest: Manifest) -> None:
+    header, records = manifest.pack()
+    with container.parsing(f"The manifest of step {manifest.step}"):
+        Manifest.unpack(header, records)  # never commit what a reader would refuse
+    storage.write(f"{directory}/{MANIFEST}", b"".join(container.pack(header, records)))
 
 
-def require_storable(leaves: Mapping[trees.Path, trees.Leaf]) -> None:
-    for path, leaf in leaves.items():
-        try:
-            if trees.is_array(leaf):
-                describe(leaf)
-            elif not isinstance(leaf, Value):
-                raise ValueError(f"it is a {type(leaf).__name__}")
-        except ValueError as error:
-            raise CheckpointError(
-                f"Cannot store {trees.path_name(path)}: {error}. "
-                "Leaves must be numeric arrays, random keys, numbers, strings or bytes."
-            ) from None
-
-
-def describe(leaf: trees.Leaf, role: str | None = None) -> StoredArray:
-    """An array's entry in the manifest, as yet with no pieces."""
-    if trees.is_key(leaf):
-        data = jax.eval_shape(jax.random.key_data, leaf)
-        return StoredArray("key", data.dtype, data.shape, key_impl=str(jax.random.key_impl(leaf)))
-    kind = "jax" if isinstance(leaf, jax.Array) else "numpy" if isinstance(leaf, np.ndarray) else "scalar"
-    return StoredArray(kind, dtype_named(leaf.dtype.name), leaf.shape, role)
-
-
-def _pack(record: tuple[Packer, Any]) -> bytes:
-    pack, content = record
-    if pack is None:
-        return content
-    # A device array would keep its host copy alive, and a keyframe's pieces live on as the reference.
-    return pack(np.asarray(content.copy() if isinstance(content, jax.Array) else content))
+def _pack(header: dict[str, str], records: list[Record]) -> Iterator[bytes]:
+    return container.pack(
+        header, in_threads(lambda record: record() if callable(record) else record, records, "writing")
+    )

@@ -10,7 +10,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from yalm_jax.excp.arrays.trees import PyTree
-from yalm_jax.excp.chain.chain import Chain, encode_item
+from yalm_jax.excp.chain.chain import Chain, series_of
 from yalm_jax.excp.errors import CheckpointError, StorageError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import (
@@ -74,7 +74,8 @@ def _save(chain: Chain, state: PyTree, step: Step, item: str, origin: dict[str, 
     else:
         storage.remove_tree(staged)
     write_metadata(staged, [item], origin)
-    pending = encode_item(chain, state, f"{staged}/{item}")
+    series = series_of(chain)
+    pending = series.encode_protected(series.snapshot(state), f"{staged}/{item}")
     pending.write_blobs()
     pending.write_manifest()
     storage.write(f"{staged}/{item}/{COMMIT_MARKER}", b"")

@@ -5,9 +5,11 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
+from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.manifest import EXACT
 from yalm_jax.excp.format.steps import find_steps, step_number
 
 UNCOMPRESSED_BYTES = 12
@@ -35,6 +37,10 @@ class CheckpointSummary:
     """The restored weights' relative error, weighted by the second moment."""
     probe_loss: float | None = None
     restored_probe_loss: float | None = None
+    divergence: float | None = None
+    """The probe's estimate of the KL divergence from the true model to the restored one."""
+    previous_divergence: float | None = None
+    """The same to the previous checkpoint, which is what storing nothing would give."""
 
     @property
     def ratio(self) -> float:
@@ -54,6 +60,8 @@ class Inventory:
     checkpoints: list[CheckpointSummary]
     total_bytes: int
     """The size of every file in the folder, Orbax's own included."""
+    linked_bytes: int
+    """The size of the steps' links to their ancestors, which a copy that ignores hard links adds."""
 
     @property
     def uncompressed_bytes(self) -> int:
@@ -91,7 +99,8 @@ def take_inventory(directory: str) -> Inventory:
     for address, size in sizes.items():
         with contextlib.suppress(FileNotFoundError):  # a live run renames and deletes meanwhile
             distinct[storage.identity(address)] = size
-    return Inventory(summaries, sum(distinct.values()))
+    linked = sum(size for address, size in sizes.items() if address.split("/")[-2] == LINKS)
+    return Inventory(summaries, sum(distinct.values()), linked)
 
 
 def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int]) -> CheckpointSummary:
@@ -106,6 +115,11 @@ def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int])
         summary.error, summary.probe_loss, summary.restored_probe_loss = map(
             manifest.measured.get, ("error", "loss", "restored_loss")
         )
+        is_exact = (
+            all(leaf.coding == EXACT for leaf in manifest.weights().values()) and not manifest.ancestors
+        )
+        summary.divergence = 0.0 if is_exact else manifest.measured.get("divergence")
+        summary.previous_divergence = manifest.measured.get("previous_divergence")
         summary.parameters = sum(math.prod(leaf.shape) for leaf in manifest.weights().values())
         numbers = (step_number(ancestor.step) for ancestor in manifest.ancestors)
         summary.needs = [number for number in numbers if number is not None]

@@ -19,10 +19,10 @@ Measured = tuple[jax.Array, Readings]
 """A loss and its thermometers."""
 
 
-def mean_loss(model: YaLM, params: Params, batch: Batch) -> jax.Array:
-    """The mean loss of the unmasked tokens, without dropout."""
+def token_losses(model: YaLM, params: Params, batch: Batch) -> jax.Array:
+    """Each token's loss, without dropout."""
     bound = model.bind(working_copy(model, params))
-    return jax.lax.map(lambda micro_batch: bound.loss(*micro_batch)[0], _weighted(batch)).sum()
+    return jax.lax.map(lambda rows: bound.token_losses(rows.inputs, rows.targets, rows.documents), batch)
 
 
 def accumulate(

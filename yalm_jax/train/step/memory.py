@@ -31,16 +31,10 @@ class DeviceBytes:
     gradients: int
     optimizer: int
     activations: int
-    checkpoint: int
-    """The reconstruction that the next residual is taken against."""
-
-    @property
-    def step(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations
 
     @property
     def total(self) -> int:
-        return self.step + self.checkpoint
+        return self.weights + self.gradients + self.optimizer + self.activations
 
 
 def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
@@ -70,7 +64,6 @@ def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
         gradients=gradients,
         optimizer=8 * stored,
         activations=tokens * costs.kept_bytes + max(in_layer, in_loss),
-        checkpoint=4 * stored if config.checkpoint.chosen_codec().is_lossy else 0,
     )
 
 
@@ -95,7 +88,7 @@ def largest_estimated(
     """The largest micro-batch whose estimate fits, if the step takes `error` times its estimate."""
     for rows in reversed(micro_batch_choices(Blueprint(config, mesh).device_rows)):
         needs = estimate_bytes(Blueprint(dataclasses.replace(config, micro_batch=rows), mesh), platform)
-        if error * needs.step + needs.checkpoint <= limit:
+        if error * needs.total <= limit:
             return rows
     return None
 
@@ -118,8 +111,8 @@ def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingP
             if "RESOURCE_EXHAUSTED" not in str(refusal):
                 raise
             needed = int(1.1 * limit)
-        error = needed / estimate.step
-        if needed + estimate.checkpoint <= limit:
+        error = needed / estimate.total
+        if needed <= limit:
             fitting, untried = programs, [size for size in untried if size > rows]
         else:
             untried = [size for size in untried if size < rows]

@@ -23,7 +23,7 @@ from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.run.initial import draw_weights, initial_values
 from yalm_jax.train.step.batches import Batch
 from yalm_jax.train.step.blueprint import Blueprint
-from yalm_jax.train.step.gradients import accumulate, mean_loss
+from yalm_jax.train.step.gradients import accumulate, token_losses
 from yalm_jax.train.step.optimizer import Optimizer, OptimizerState, global_norm, squares_by_layer
 
 Metrics = dict[str, ArrayLike | Readings]
@@ -48,6 +48,8 @@ class Controls(NamedTuple):
     lr_factor: ArrayLike = 1.0
     stop: ArrayLike = 0
     """The signal that this process has got. The step returns the highest of any."""
+    probes: ArrayLike = 0
+    """How many probes this process's saves have asked for. Likewise."""
 
 
 class TrainingPrograms:
@@ -108,9 +110,12 @@ class TrainingPrograms:
 
     def evaluate(self, params: Params, batch: Batch) -> jax.Array:
         """The mean loss of the unmasked tokens."""
-        if batch.inputs.shape not in self._compiled:
-            self.compile_all([], [batch])
-        return self._compiled[batch.inputs.shape](params, batch)
+        return self._compile_evaluation(batch)(params, batch)[0]
+
+    def token_losses(self, params: Params, batch: Batch) -> np.ndarray:
+        """The loss of each unmasked token."""
+        _, losses, mask = self._compile_evaluation(batch)(params, batch)
+        return np.asarray(losses)[np.asarray(mask)]
 
     def compile_all(self, shapes: Iterable[Shape], evaluated: Iterable[Batch]) -> None:
         """Compiles steps and evaluations, each while the next is traced."""
@@ -125,10 +130,17 @@ class TrainingPrograms:
             }
         self._compiled |= {key: future.result() for key, future in compiling.items()}
 
+    def _compile_evaluation(self, batch: Batch) -> jax.stages.Compiled:
+        if batch.inputs.shape not in self._compiled:
+            self.compile_all([], [batch])
+        return self._compiled[batch.inputs.shape]
+
     def _trace(self, shape: Shape, evaluated: Batch | None) -> jax.stages.Traced:
         if evaluated is None:
             return self.trace_step(shape)
-        return jax.jit(self._evaluate).trace(self.abstract_state["params"], evaluated)
+        return jax.jit(self._evaluate, out_shardings=self._replicated).trace(
+            self.abstract_state["params"], evaluated
+        )
 
     def _step(self, state: State, batch: Batch, by_device: jax.Array) -> tuple[State, Metrics]:
         config, controls = self.config, Controls(*by_device.max(0))
@@ -151,6 +163,7 @@ class TrainingPrograms:
             "grad_norm": norm,
             "skipped": jnp.logical_not(accepted),
             "stop": jnp.int32(controls.stop),
+            "probes": jnp.int32(controls.probes),
         }
         if scale is not None:
             metrics["loss_scale"] = scale
@@ -164,8 +177,9 @@ class TrainingPrograms:
             return jnp.isfinite(loss + norm) & (controls.min_loss <= loss) & (loss <= controls.max_loss)
         return jnp.isfinite(norm) if self.config.precision == "fp16" else True
 
-    def _evaluate(self, params: Params, batch: Batch) -> jax.Array:
-        return mean_loss(self._model_for(batch), params, batch)
+    def _evaluate(self, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
+        losses = token_losses(self._model_for(batch), params, batch)
+        return losses.mean(where=batch.loss_mask), losses, batch.loss_mask
 
     def _model_for(self, batch: Batch) -> YaLM:
         kernel = self.kernels[batch.inputs.shape[-1]]

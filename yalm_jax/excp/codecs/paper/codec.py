@@ -7,27 +7,27 @@ With weights W, moments m and v, and the reconstructed predecessor R, for each p
 3. Replace what is kept by the nearest of 15 k-means centres; symbol 0 stands for zero.
 """
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, collectives, pieces, trees
-from yalm_jax.excp.arrays.pieces import Piece, as_float32, kernel, off_heap, take
-from yalm_jax.excp.arrays.roles import ParameterPaths
+from yalm_jax.excp.arrays import boxes, collectives, tiles, trees
+from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays.host import off_heap
+from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.codecs.paper.histogram import BINS, MAGNITUDES, bin_of, count
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded
 from yalm_jax.excp.format import entropy
-from yalm_jax.excp.format.manifest import STATE, WEIGHTS, Location, StoredArray
-from yalm_jax.excp.format.writer import Draft, describe
+from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
+from yalm_jax.excp.format.pieces import Piece
+from yalm_jax.excp.format.writer import Draft
 
-MIN_SIZE = 128
-"""Below this a codebook saves next to nothing."""
+MAX_LAYERS = 1024
 ALPHA = 5e-5
 BETA = 2.0
 MAX_FACTOR = 2.5
@@ -37,20 +37,10 @@ MIN_KEPT_ENERGY = 0.05
 """A residual whose entries are all of one size falls under the threshold whole. That earns a warning."""
 MIN_SIZE_TO_WARN = 4096
 """A norm's few entries often move all alike for a while, and catch up later."""
+_ORDERS = ("first", "second")
 
 
-@dataclasses.dataclass
-class _Survey:
-    """Histograms, one row for each layer."""
-
-    residual: np.ndarray
-    first: np.ndarray
-    second: np.ndarray
-    outgrown: int
-    """Entries whose residual is larger than the weight itself."""
-
-
-def _add_decoded(leaf: StoredArray, piece: Location, record: bytes, values: np.ndarray, _: bool) -> None:
+def _add_decoded(leaf: StoredArray, piece: Piece, record: bytes, values: np.ndarray, _: bool) -> None:
     """Adds a piece's residual, or its moment, to a vector of fp32 values."""
     codebooks = np.frombuffer(leaf.codebooks or b"", ml_dtypes.bfloat16).reshape(-1, histogram.CODEBOOK_SIZE)
     by_layer = len(codebooks) != 1
@@ -81,15 +71,13 @@ class PaperCodec(Codec):
     """The codec `paper`."""
 
     codings = _CODINGS
+    min_size = 128  # below this a codebook saves next to nothing
 
     def bytes_per_parameter(self, keyframe: bool) -> float:
         return 4 if keyframe else 0.6
 
-    def cut(self, paths: ParameterPaths, leaves: Mapping[trees.Path, trees.Leaf]) -> Parameter | None:
-        return Parameter(paths, leaves) if leaves[paths.weight].size >= MIN_SIZE else None
-
     def encode(self, parameters: list[Parameter], draft: Draft, *_: object) -> Encoded:
-        kept = {parameter: _encode(parameter, draft) for parameter in parameters}
+        kept = {parameter: _Encoder(parameter, draft).run() for parameter in parameters}
         lagging = [
             trees.path_name(parameter.path)
             for parameter, share in kept.items()
@@ -104,150 +92,129 @@ class PaperCodec(Codec):
         )
 
 
-def _encode(parameter: Parameter, draft: Draft) -> float:
-    """Adds a weight and its moments to the draft, and returns the share of the residual's energy kept."""
-    counts = _count_pieces(
-        parameter, lambda piece: _survey(*parameter.take(piece), parameter.reference.get(piece)), 4
-    )
-    survey = _Survey(counts[:, 0], counts[:, 1], counts[:, 2], int(counts[:, 3].sum()))
-    codable_moments = not counts[:, 1:3, histogram.UNCODABLE].any()
-    # Against a predecessor that is no closer than zero, 4 bits would leave nothing of the weights.
-    helpful = (
-        survey.outgrown <= parameter.weight.size / 2 and not survey.residual[:, histogram.UNCODABLE].any()
-    )
+class _Encoder:
+    """Encodes one parameter. Stacked layers each have their own histograms and codebooks."""
 
-    symbols: dict[Piece, Any] = {}
-    kept = 1.0
-    if parameter.has_reference and helpful and codable_moments:
-        symbols, kept = _encode_residual(parameter, draft, survey)
-    else:
-        parameter.keep_exactly(draft)
-    if not codable_moments:
-        parameter.keep_moments_exactly(draft)
-    elif parameter.moments:
-        _encode_moments(parameter, draft, survey, symbols)
-    return kept
+    def __init__(self, parameter: Parameter, draft: Draft) -> None:
+        self._parameter, self._draft, self._weight = parameter, draft, parameter.weight
+        shape = self._weight.shape
+        self._layers = shape[0] if 0 in tiles.stack_axes(shape) and shape[0] <= MAX_LAYERS else 1
+        self._residuals: dict[Box, np.ndarray] = {}
+        self._kept: dict[Box, np.ndarray] = {}
+
+    def run(self) -> float:
+        """Adds the parameter to the draft, and returns the share of the residual's energy kept."""
+        parameter, draft = self._parameter, self._draft
+        # The paper takes every residual against the checkpoint before, so a keyframe has none.
+        has_residual = parameter.reference is not None and parameter.reference is parameter.previous
+        counts = self._count(functools.partial(self._survey, has_residual), 4)
+        residual, first, second, outgrown = counts.swapaxes(0, 1)
+        has_codable_moments = not counts[:, 1:3, histogram.UNCODABLE].any()
+        # Against a predecessor that is no closer than zero, 4 bits would leave nothing of the weights.
+        is_helpful = outgrown.sum() <= self._weight.size / 2 and not residual[:, histogram.UNCODABLE].any()
+
+        share = 1.0
+        if has_residual and is_helpful and has_codable_moments:
+            share = self._encode_residual(residual, second)
+        else:
+            draft.add_exact_array(parameter.path, self._weight, "weight")
+        if not has_codable_moments:
+            for role, (path, moment) in parameter.moments.items():
+                draft.add_exact_array(path, moment, role)
+        elif parameter.moments:
+            self._encode_moments(first)
+        return share
+
+    def _survey(self, has_residual: bool, box: Box) -> list[np.ndarray]:
+        """The histograms of the residual and the moments, and how many entries the residual outgrew."""
+        residual, outgrown = None, count(None)
+        if has_residual:
+            assert self._parameter.reference
+            weight = _flat(self._weight.read(box))
+            with np.errstate(all="ignore"):
+                residual = self._residuals[box] = off_heap(weight - _flat(self._parameter.reference(box)))
+            outgrown[0] = np.count_nonzero(abs(residual) > abs(weight))
+        return [count(residual), *map(count, self._moments(box)), outgrown]
+
+    def _encode_residual(self, residuals: np.ndarray, seconds: np.ndarray) -> float:
+        books = []
+        for residual, second in zip(residuals, seconds, strict=True):
+            factor = FACTOR_WITHOUT_V
+            if second.any():
+                root = math.sqrt(histogram.mean_magnitude(second))
+                factor = min(MAX_FACTOR, ALPHA / root) if root else MAX_FACTOR
+            threshold = histogram.median_magnitude(residual) * factor
+            books.append(histogram.codebook(residual * (threshold < MAGNITUDES)))
+
+        def quantize(box: Box) -> bytes:
+            symbols = books[self._layer_of(box)][1].take(bin_of(self._residuals.pop(box)))
+            self._kept[box] = symbols != 0
+            even = np.pad(symbols, (0, symbols.size % 2))
+            return entropy.pack_bytes(even[::2] + even[1::2] * np.uint8(16))
+
+        stored = self._draft.add_array(self._parameter.path, self._weight, "weight", WEIGHTS, "residual")
+        stored.codebooks = np.stack([centres for centres, _ in books]).tobytes()
+        stored.initial = self._parameter.initial
+        self._add_records([self._parameter.path], quantize)
+        energy, is_kept = residuals * MAGNITUDES**2, np.array([symbols != 0 for _, symbols in books])
+        return energy[is_kept].sum() / energy.sum() if energy.any() else 1.0
+
+    def _encode_moments(self, firsts: np.ndarray) -> None:
+        limits = [
+            np.float32(BETA * histogram.mean_magnitude(first) if first.any() else 0) for first in firsts
+        ]
+
+        def pruned(box: Box) -> tuple[list[np.ndarray | None], np.ndarray]:
+            first, _ = moments = self._moments(box)
+            kept = (
+                np.ones(boxes.size(box), bool) if first is None else abs(first) > limits[self._layer_of(box)]
+            )
+            return moments, kept & self._kept.get(box, True)  # an exact weight has lost nothing
+
+        def survey(box: Box) -> list[np.ndarray]:
+            moments, kept = pruned(box)
+            return [count(moment, kept) for moment in moments]
+
+        books = [list(map(histogram.codebook, layer)) for layer in self._count(survey, 2)]
+
+        def quantize(box: Box) -> bytes:
+            moments, kept = pruned(box)
+            symbols = np.zeros(kept.size, np.uint8)
+            for moment, (_, symbol_of_bin), place in zip(
+                moments, books[self._layer_of(box)], (1, 16), strict=True
+            ):
+                if moment is not None:
+                    symbols += symbol_of_bin.take(bin_of(moment)) * np.uint8(place)
+            return entropy.pack_bytes(symbols * kept)
+
+        for role, (path, moment) in self._parameter.moments.items():
+            centres = [layer[_ORDERS.index(role)][0] for layer in books]
+            self._draft.add_array(path, moment, role, STATE, "moment").codebooks = np.stack(centres).tobytes()
+        self._add_records([path for path, _ in self._parameter.moments.values()], quantize)
+
+    def _count(self, survey: Callable[[Box], list[np.ndarray]], histograms: int) -> np.ndarray:
+        """Sums the tiles' histograms over all processes, into [layers, histograms, BINS]."""
+        total = np.zeros((self._layers, histograms, BINS), np.int64)
+        for box, counts in zip(self._weight.tiles, in_threads(survey, self._weight.tiles), strict=True):
+            total[self._layer_of(box)] += counts
+        return collectives.all_sum(total)
+
+    def _add_records(self, paths: list[trees.Path], quantize: Callable[[Box], bytes]) -> None:
+        for box, record in zip(self._weight.tiles, in_threads(quantize, self._weight.tiles), strict=True):
+            self._draft.add_coded(paths, box, record)
+
+    def _moments(self, box: Box) -> list[np.ndarray | None]:
+        moments = self._parameter.moments
+        return [_flat(moments[role][1].read(box)) if role in moments else None for role in _ORDERS]
+
+    def _layer_of(self, box: Box) -> int:
+        return box[0][0] if self._layers > 1 else 0
 
 
-def _encode_residual(parameter: Parameter, draft: Draft, survey: _Survey) -> tuple[dict[Piece, Any], float]:
-    books = []
-    for residual, second in zip(survey.residual, survey.second, strict=True):
-        factor = FACTOR_WITHOUT_V
-        if second.any():
-            root = math.sqrt(histogram.mean_magnitude(second))
-            factor = min(MAX_FACTOR, ALPHA / root) if root else MAX_FACTOR
-        books.append(
-            histogram.codebook(residual * (histogram.median_magnitude(residual) * factor < MAGNITUDES))
-        )
-
-    energy = survey.residual * MAGNITUDES**2
-    kept = (
-        energy[np.array([symbols != 0 for _, symbols in books])].sum() / energy.sum() if energy.any() else 1.0
-    )
-
-    def quantize(piece: Piece) -> Any:
-        centres, symbol_of_bin = books[parameter.layer_of(piece)]
-        weight, reference = take(parameter.weight, piece), parameter.reference[piece]
-        packed, parameter.reference[piece] = _quantize_residual(
-            weight, reference, symbol_of_bin, _table(centres)
-        )
-        return off_heap(packed)
-
-    symbols = parameter.map(quantize)
-    draft.leaves[parameter.path] = dataclasses.replace(
-        describe(parameter.weight, "weight"),
-        coding="residual",
-        pieces=draft.add_records(WEIGHTS, parameter.plan, symbols, entropy.pack_bytes, entry_bytes=0.5),
-        codebooks=np.stack([centres for centres, _ in books]).tobytes(),
-        initial=parameter.initial,
-    )
-    return symbols, kept
-
-
-def _encode_moments(
-    parameter: Parameter, draft: Draft, survey: _Survey, weight_symbols: dict[Piece, Any]
-) -> None:
-    limits = [
-        np.float32(BETA * histogram.mean_magnitude(first) if first.any() else 0) for first in survey.first
-    ]
-
-    def operands(piece: Piece) -> tuple[Any, ...]:
-        return *parameter.take(piece)[1:], weight_symbols.get(piece), limits[parameter.layer_of(piece)]
-
-    kept = _count_pieces(parameter, lambda piece: _survey_kept(*operands(piece)), 2)
-    books = [[histogram.codebook(counts) for counts in layer] for layer in kept]
-
-    def quantize(piece: Piece) -> Any:
-        symbol_of_bin = [symbols for _, symbols in books[parameter.layer_of(piece)]]
-        return off_heap(_quantize_moments(*operands(piece), *symbol_of_bin))
-
-    symbols = parameter.map(quantize)
-    locations = draft.add_records(STATE, parameter.plan, symbols, entropy.pack_bytes, entry_bytes=1)
-    for role, (path, moment) in parameter.moments.items():
-        order = ("first", "second").index(role)
-        codebooks = np.stack([layer[order][0] for layer in books]).tobytes()
-        stored = describe(moment, role)
-        draft.leaves[path] = dataclasses.replace(
-            stored, coding="moment", pieces=locations, codebooks=codebooks
-        )
-
-
-def _count_pieces(parameter: Parameter, count_piece: Callable[[Piece], Any], histograms: int) -> np.ndarray:
-    """Sums the pieces' histograms over all processes, into [layers, histograms, BINS]."""
-    total = np.zeros((parameter.layers, histograms, BINS), np.int64)
-    for piece, counts in zip(parameter.local, pieces.in_threads(count_piece, parameter.local), strict=True):
-        total[parameter.layer_of(piece)] += np.asarray(counts)
-    return collectives.all_sum(total)
+def _flat(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32, copy=False).reshape(-1)
 
 
 def _table(centres: np.ndarray) -> np.ndarray:
     # Adding -0.0 changes no value, not even the sign of a zero.
     return np.concatenate([np.array([-0.0], np.float32), centres.astype(np.float32)])
-
-
-@kernel
-def _survey(xp: Any, weight: Any, first: Any, second: Any, reference: Any) -> Any:
-    nothing = xp.zeros(BINS, np.int32)
-    moments = [nothing if moment is None else count(xp, moment) for moment in (first, second)]
-    if reference is None:
-        return xp.stack([nothing, *moments, nothing])
-    residual = as_float32(weight) - as_float32(reference)
-    outgrown = xp.count_nonzero(xp.abs(residual) > xp.abs(as_float32(weight)))
-    return xp.stack([count(xp, residual), *moments, (xp.arange(BINS) == 0) * outgrown])
-
-
-@kernel
-def _quantize_residual(
-    xp: Any, weight: Any, reference: Any, symbol_of_bin: Any, table: Any
-) -> tuple[Any, Any]:
-    reference = as_float32(reference)
-    symbols = symbol_of_bin.take(bin_of(as_float32(weight) - reference), mode="clip")
-    reference += table.take(symbols, mode="clip")  # in place on the host, or the heap would fragment
-    even = xp.pad(symbols, (0, 1)) if symbols.size % 2 else symbols
-    return even[::2] + even[1::2] * np.uint8(16), reference
-
-
-def _kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:
-    kept = xp.ones(second.size, bool) if first is None else abs(as_float32(first)) > limit
-    if weight_symbols is None:  # an exact weight has lost nothing
-        return kept
-    halves = xp.stack([(weight_symbols & 15) != 0, weight_symbols > 15], axis=1)
-    return kept & halves.reshape(-1)[: kept.size]
-
-
-@kernel
-def _survey_kept(xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any) -> Any:
-    kept = _kept(xp, first, second, weight_symbols, limit)
-    return xp.stack([xp.zeros(BINS, np.int32) if m is None else count(xp, m, kept) for m in (first, second)])
-
-
-@kernel
-def _quantize_moments(
-    xp: Any, first: Any, second: Any, weight_symbols: Any, limit: Any, *symbol_of_bin: Any
-) -> Any:
-    halves = [
-        symbols.take(bin_of(moment), mode="clip") * np.uint8(place)
-        for moment, symbols, place in zip((first, second), symbol_of_bin, (1, 16), strict=True)
-        if moment is not None
-    ]
-    return sum(halves[1:], halves[0]) * _kept(xp, first, second, weight_symbols, limit)

@@ -5,7 +5,6 @@ add exactly across shards: what is derived from them does not depend on the mesh
 """
 
 import math
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +13,6 @@ SHIFT = 18
 BINS = 1 << (32 - SHIFT)
 CODEBOOK_SIZE = 15
 LLOYD_ROUNDS = 40
-_ATOMIC_LANES = 32
 
 _bits = np.arange(BINS, dtype=np.uint32) << SHIFT
 _exponents = (_bits >> 23) & 0xFF
@@ -28,17 +26,15 @@ MAGNITUDES = np.abs(VALUES)
 _ASCENDING = np.argsort(VALUES, kind="stable")
 
 
-def bin_of(values: Any) -> Any:
+def bin_of(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32, copy=False).view(np.uint32) >> SHIFT
 
 
-def count(xp: Any, values: Any, where: Any = None) -> Any:
-    """The histogram of a vector, or of the entries that `where` selects."""
-    if xp is np:
-        return np.bincount(bin_of(values if where is None else values.compress(where)), minlength=BINS)
-    bins = bin_of(values) if where is None else xp.where(where, bin_of(values), BINS)
-    lanes = xp.arange(bins.size) % _ATOMIC_LANES  # neighbours do not contend for one counter
-    return xp.zeros((_ATOMIC_LANES, BINS), np.int32).at[lanes, bins].add(1, mode="drop").sum(0)
+def count(values: np.ndarray | None, where: np.ndarray | None = None) -> np.ndarray:
+    """The histogram of a vector, or of the entries that `where` selects. That of None is empty."""
+    if values is None:
+        return np.zeros(BINS, np.int64)
+    return np.bincount(bin_of(values if where is None else values.compress(where)), minlength=BINS)
 
 
 def mean_magnitude(counts: np.ndarray) -> float:

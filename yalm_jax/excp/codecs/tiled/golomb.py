@@ -29,6 +29,10 @@ class BitWriter:
     def real(self, value: np.float32) -> None:
         self.number(int(value.view(np.uint32)), 32)
 
+    def words(self, values: np.ndarray) -> None:
+        """Writes the 32 bits of each value."""
+        self._parts.append(np.unpackbits(values.view(np.uint32).astype(">u4").view(np.uint8)).view(bool))
+
     def integers(self, values: np.ndarray) -> None:
         """Writes which values are not zero, their signs, which of those exceed one, and so on."""
         if not values.size:
@@ -60,7 +64,7 @@ class BitWriter:
             self.number(0, 5)
             self._parts.append((flags != inverted)[: marks[-1] + 1])
         else:
-            self._naturals(np.diff(marks, prepend=-1) - 1)
+            self._naturals(_gaps(marks))
         return values.take(live)
 
     def _naturals(self, values: np.ndarray) -> None:
@@ -82,13 +86,23 @@ class BitReader:
     """Reads a record. It raises `ValueError` for what a `BitWriter` could not have written."""
 
     def __init__(self, record: bytes) -> None:
-        self._bits, self._position = np.unpackbits(np.frombuffer(record, np.uint8)).view(bool), 0
+        self._record, self._position = record, 0
+        self._bits = np.unpackbits(np.frombuffer(record, np.uint8)).view(bool)
 
     def number(self, width: int) -> int:
-        return int.from_bytes(np.packbits(self._take(width)).tobytes(), "big") >> -width % 8
+        start = self._position
+        self._take(width)
+        around = int.from_bytes(self._record[start // 8 : (self._position + 7) // 8], "big")
+        return around >> -self._position % 8 & (1 << width) - 1
 
     def real(self) -> np.float32:
         return np.uint32(self.number(32)).view(np.float32)
+
+    def words(self, count: int) -> np.ndarray:
+        return np.packbits(self._take(32 * count)).view(">u4").astype(np.uint32)
+
+    def bits_left(self) -> int:
+        return self._bits.size - self._position
 
     def integers(self, size: int) -> np.ndarray:
         live = self._flags(size)
@@ -105,7 +119,7 @@ class BitReader:
             larger = self._flags(count)
             excess = self._excess(count if larger is None else larger.size, layers - 1)
             return _spread(excess + np.int16(1), larger, count)
-        values = np.diff(self._totals(count), prepend=-1) - 1
+        values = _gaps(self._totals(count))
         if values.max(initial=0) > MAX_MAGNITUDE - MAX_LAYERS:
             raise ValueError("a Rice code holds a number that is too large")
         return values.astype(np.int16)
@@ -120,7 +134,7 @@ class BitReader:
             raise ValueError("a run of zeros passes the end of its piece")
         if not inverted:
             return positions
-        return np.flatnonzero(_spread(np.True_, positions, size) == 0) if count else None
+        return (~_spread(np.True_, positions, size)).nonzero()[0] if count else None
 
     def _totals(self, count: int) -> np.ndarray:
         """Where each of the next naturals would end, if they were gaps between marks."""
@@ -129,7 +143,7 @@ class BitReader:
         shift = self.number(5)
         planes = self._take(count * shift).reshape(shift, count).view(np.uint8)
         # The best shift keeps the unary parts short, so there is no need to search the whole record.
-        ends = np.flatnonzero(self._bits[self._position : self._position + 3 * count])[:count]
+        ends = self._bits[self._position : self._position + 3 * count].nonzero()[0][:count]
         if ends.size < count or shift > MAX_SHIFT:
             raise ValueError("a Rice code is cut short or too long")
         self._position += int(ends[-1]) + 1
@@ -147,6 +161,13 @@ class BitReader:
             raise ValueError("a record ends early")
         self._position += count
         return bits
+
+
+def _gaps(marks: np.ndarray) -> np.ndarray:
+    """How many places lie before each mark and after the one before it."""
+    gaps = marks.copy()
+    gaps[1:] -= marks[:-1] + 1
+    return gaps
 
 
 def _spread(values: Any, positions: np.ndarray | None, size: int) -> np.ndarray:

@@ -5,12 +5,10 @@ matmul, in any order, gives the same bits; and so do the sum with the grid and t
 """
 
 import dataclasses
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from yalm_jax.excp.arrays.pieces import Array, kernel
 from yalm_jax.excp.codecs.tiled import trellis
 from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 
@@ -21,6 +19,8 @@ MAX_FACTOR = 255
 MAX_LEVEL = 100
 MAX_LANE = 64
 MAX_CLASSES = 16
+BAND = 1 << 16
+"""The entries that are decoded at a time, so that they stay in the cache."""
 SHIFT_UNIT, BOOST_UNIT = 1 / 64, 1 / 32
 _QUARTER_OCTAVES = np.array([64, 76, 91, 108], np.float32) / 64
 
@@ -76,17 +76,23 @@ class Grid:
         """Which row stands at each place of [length, blocks]; -1 fills the last block up."""
         self.place_of = np.argsort(self.row_at)[order.size - self._rows.size :].astype(np.int32)
 
-    def lanes_by_class(self) -> list[np.ndarray]:
         middles = np.minimum(np.arange(0, self.shape[0], self.length) + self.length // 2, self.shape[0] - 1)
         levels = np.add.outer(np.sort(self._rows)[middles], self._columns).reshape(-1)
-        return np.array_split(np.argsort(levels, kind="stable"), self.classes)
+        self.lanes_by_class = np.array_split(np.argsort(levels, kind="stable").astype(np.int32), classes)
 
     def per_lane(self, values: Any) -> np.ndarray:
         """Spreads one value for each class over its lanes."""
         spread = np.empty(self.row_at.size // self.length * self.shape[1], np.float32)
-        for lanes, value in zip(self.lanes_by_class(), values, strict=True):
+        for lanes, value in zip(self.lanes_by_class, values, strict=True):
             spread[lanes] = value
         return spread
+
+
+class Outliers(NamedTuple):
+    """Entries that changed far more than the rest, and are stored as they are."""
+
+    positions: np.ndarray = np.zeros(0, np.uint32)
+    values: np.ndarray = np.zeros(0, np.float32)
 
 
 @dataclasses.dataclass
@@ -103,10 +109,11 @@ class Code:
     """For each class, how far the mean of what an integer stands for lies outside it."""
     boosts: np.ndarray
     """For each class, the share of the grid that a restore adds again. Descendants do not."""
-    lanes: Array
+    lanes: np.ndarray
+    outliers: Outliers
 
     def pack(self) -> bytes:
-        writer, grid, lanes = BitWriter(), self.grid, np.asarray(self.lanes).astype(np.int16)
+        writer, grid, lanes = BitWriter(), self.grid, self.lanes
         grid.levels.write(writer)
         writer.real(self.step)
         writer.integers(np.array([*grid.floors, grid.length, grid.classes, self.exponents.size]))
@@ -115,8 +122,10 @@ class Code:
         for exponent in np.unique(self.exponents):
             for factor in (self.left, self.right):
                 writer.integers(factor[self.exponents == exponent].reshape(-1))
-        for members in grid.lanes_by_class():
+        for members in grid.lanes_by_class:
             trellis.write(writer, lanes.take(members, axis=1))
+        writer.words(self.outliers.positions)
+        writer.words(self.outliers.values)
         return writer.finish()
 
     @classmethod
@@ -141,38 +150,41 @@ class Code:
             chosen = exponents == exponent
             for factor, side in zip(factors, shape, strict=True):
                 factor[chosen] = reader.integers(int(chosen.sum()) * side).reshape(-1, side)
-        members = grid.lanes_by_class()
+        members = grid.lanes_by_class
         lanes = trellis.read(reader, length, [part.size for part in members])
-        lanes = lanes.take(np.argsort(np.concatenate(members)), axis=1)
-        return cls(grid, step, exponents, factors[0], factors[1], shifts, boosts, lanes)
+        order = np.empty(lanes.shape[1], np.intp)
+        order[np.concatenate(members)] = np.arange(order.size)
+        lanes = lanes.take(order, axis=1)
+        positions, values = reader.words(reader.bits_left() // 64 * 2).reshape(2, -1)
+        if positions.max(initial=0) >= shape[0] * shape[1]:
+            raise ValueError("an outlier lies outside its tile")
+        outliers = Outliers(positions, values.view(np.float32))
+        return cls(grid, step, exponents, factors[0], factors[1], shifts, boosts, lanes, outliers)
 
-    def residual(self, restoring: bool) -> Array:
-        """Decodes the residual into a vector. Add it in another program, or a compiler may fuse the two."""
-        grid, rank = self.grid, self.exponents.size
-        spare = 0 if isinstance(self.lanes, np.ndarray) else -rank % 64  # few shapes, so few compilations
-        with np.errstate(all="ignore"):
-            left = np.ldexp(self.left.astype(np.float32), -self.exponents[:, None])
-            row_steps = self.step * grid.row_steps
-        factors = [np.pad(side, ((0, spare), (0, 0))) for side in (left, self.right.astype(np.float32))]
-        gains = grid.per_lane(1 + BOOST_UNIT * self.boosts) if restoring and self.boosts.any() else None
-        shifts = grid.per_lane(SHIFT_UNIT * self.shifts)
-        return _expand(self.lanes, shifts, gains, grid.place_of, *factors, row_steps, grid.column_steps)
-
-
-def exact_matmul(xp: Any) -> Any:
-    return np.matmul if xp is np else functools.partial(xp.matmul, precision="highest")
-
-
-@kernel
-def _expand(
-    xp: Any, lanes: Any, shifts: Any, gains: Any, place_of: Any, left: Any, right: Any, *steps: Any
-) -> Any:
-    values = xp.sign(lanes) * shifts
-    values += lanes
-    if gains is not None:
-        values *= gains
-    values = values.reshape(-1, right.shape[1]).take(place_of, axis=0)
-    if len(left):
-        values += exact_matmul(xp)(left.T, right)
-    values *= xp.outer(*steps)
-    return values.reshape(-1)
+    @np.errstate(all="ignore")
+    def apply(self, values: np.ndarray, restoring: bool) -> None:
+        """Turns a vector of the predecessor's fp32 values into this tile's."""
+        grid, (rows, columns) = self.grid, self.grid.shape
+        matrix, lanes = values.reshape(rows, columns), self.lanes.reshape(-1, columns)
+        shifts = grid.per_lane(SHIFT_UNIT * self.shifts).reshape(-1, columns)
+        is_boosted = restoring and self.boosts.any()
+        gains = grid.per_lane(1 + BOOST_UNIT * self.boosts).reshape(-1, columns) if is_boosted else None
+        left = np.ldexp(self.left.astype(np.float32), -self.exponents[:, None]).T
+        right, row_steps, band = (
+            self.right.astype(np.float32),
+            self.step * grid.row_steps,
+            BAND // columns + 1,
+        )
+        for part in (slice(start, start + band) for start in range(0, rows, band)):
+            places = grid.place_of[part]
+            integers, blocks = lanes.take(places, axis=0).astype(np.float32), places % len(shifts)
+            residual = integers.clip(-1, 1)
+            residual *= shifts.take(blocks, axis=0)
+            residual += integers
+            if gains is not None:
+                residual *= gains.take(blocks, axis=0)
+            if self.exponents.size:
+                residual += left[part] @ right
+            residual *= row_steps[part, None] * grid.column_steps
+            matrix[part] += residual
+        values[self.outliers.positions] = self.outliers.values

@@ -1,0 +1,192 @@
+"""One process's share of an array in host memory: how it gets there, and back onto the devices."""
+
+import dataclasses
+import functools
+import mmap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from yalm_jax.excp.arrays import boxes, collectives, tiles, trees
+from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays.threads import in_threads
+from yalm_jax.excp.arrays.trees import Leaf, Path
+
+OWN_PAGES_FROM = 1 << 16
+
+Reader = Callable[[Box], np.ndarray]
+"""Gives the values of a tile. They may be a view of something that must not change."""
+Shards = dict[Box, np.ndarray]
+"""The values of this process's shards of an array, with zeros in the tiles that a replica stores."""
+
+
+@dataclasses.dataclass(frozen=True)
+class HostArray:
+    """An array's type and layout, and the tiles of it that this process stores."""
+
+    container: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    key_impl: str | None
+    tiles: list[Box]
+    read: Reader
+    sharding: Any
+    """That from which the tiles were cut. None for a NumPy array, and for one that may join any mesh."""
+    own_sharding: Any
+    """The array's own, which differs from that if its moments' is finer."""
+
+    @property
+    def size(self) -> int:
+        return boxes.size(boxes.whole(self.shape))
+
+    @property
+    def is_global(self) -> bool:
+        return self.sharding is not None and not self.sharding.is_fully_addressable
+
+    def shards(self, read: Reader) -> Shards:
+        """Gathers other values for the tiles into shards, for `to_devices`. All processes call it."""
+        held = [boxes.whole(self.shape)]
+        if self.is_global:
+            indices = self.sharding.addressable_devices_indices_map(self.shape).values()
+            held = [boxes.from_slices(index, self.shape) for index in indices]
+        shards = {shard: np.zeros(boxes.shape(shard), self.dtype) for shard in held}
+
+        def paste(tile: Box) -> None:
+            values = read(tile)
+            for shard in filter(functools.partial(boxes.intersect, tile), shards):
+                common = boxes.overlap(tile, shard)
+                shards[shard][boxes.within(common, shard)] = values[boxes.within(common, tile)]
+
+        list(in_threads(paste, self.tiles))
+        if not self.is_global and jax.process_count() > 1:
+            content = collectives.broadcast(shards[held[0]].tobytes())
+            shards[held[0]] = np.frombuffer(content, self.dtype).reshape(self.shape)
+        return shards
+
+
+def view(array: Leaf, sharding: Any, turn: int) -> tuple[HostArray, Leaf]:
+    """Describes an array without copying it. Also returns its raw data, laid out by `sharding` if given."""
+    container, key_impl = "numpy" if isinstance(array, np.ndarray) else "scalar", None
+    if trees.is_key(array):
+        container, key_impl, array = "key", str(jax.random.key_impl(array)), jax.random.key_data(array)
+    elif isinstance(array, jax.Array):
+        container = "jax"
+    own_sharding = _sharding_of(array)
+    if sharding is None or (own_sharding and own_sharding.is_equivalent_to(sharding, array.ndim)):
+        sharding = own_sharding
+    elif not sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        collectives.raise_if_peer_failed()
+        array = jax.device_put(array, sharding)
+    spread = None if sharding is None or sharding.is_fully_addressable else sharding
+    own = tiles.own_tiles(spread, array.shape, jax.process_index(), turn)
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return HostArray(container, dtype, array.shape, key_impl, own, not_copied, sharding, own_sharding), array
+
+
+def finest_sharding(arrays: list[Leaf]) -> Any:
+    """The sharding by which arrays of one shape are cut, so that their tiles lie together."""
+    shardings = [sharding for sharding in map(_sharding_of, arrays) if sharding]
+    return min(
+        shardings,
+        key=lambda one: (one.is_fully_addressable, np.prod(one.shard_shape(arrays[0].shape))),
+        default=None,
+    )
+
+
+def copy_to_host(array: HostArray, data: Leaf) -> Reader:
+    """Copies this process's tiles, so that they outlast the donation of `data`. It compiles nothing."""
+    if not array.tiles:
+        return not_copied
+    shards, is_borrowed = _fetch(data)
+    if sum(map(boxes.size, array.tiles)) < sum(map(boxes.size, shards)):  # replicas have the rest
+        shards = {tile: np.array(boxes.join(shards, tile), array.dtype) for tile in array.tiles}
+    elif is_borrowed:
+        shards = {shard: np.array(values, array.dtype) for shard, values in shards.items()}
+    return functools.partial(boxes.join, shards)
+
+
+def to_devices(arrays: Mapping[Path, HostArray], values: Mapping[Path, Shards]) -> dict[Path, Leaf]:
+    """Builds arrays that can stand in for the originals. It may launch collectives on the devices."""
+    return {path: _to_devices(arrays[path], shards) for path, shards in values.items()}
+
+
+def off_heap(values: np.ndarray) -> np.ndarray:
+    """Copies an array into pages of its own, which go back to the system when it is dropped.
+
+    On the heap, among short-lived temporaries, such arrays end up costing twice their size.
+    """
+    if values.nbytes < OWN_PAGES_FROM:
+        return values.copy()
+    copy = np.frombuffer(mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE), values.dtype).reshape(values.shape)
+    copy[:] = values
+    return copy
+
+
+def round_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounds a reconstruction to its type. What is finite stays so."""
+    if dtype == np.float16:
+        values = np.where(np.isfinite(values), values.clip(np.finfo(dtype).min, np.finfo(dtype).max), values)
+    return values.astype(dtype, copy=False)
+
+
+def have_same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.tobytes() == second.tobytes()
+
+
+def not_copied(_: Box) -> np.ndarray:
+    raise LookupError("This array was not copied to the host.")
+
+
+def _sharding_of(array: Leaf) -> Any:
+    is_placed = isinstance(array, jax.Array) and (array.committed or not array.is_fully_addressable)
+    return array.sharding if is_placed else None
+
+
+def _fetch(data: Leaf) -> tuple[Shards, bool]:
+    """This process's shards, and whether they are still in the array's own memory."""
+    if not isinstance(data, jax.Array):
+        return {boxes.whole(data.shape): np.asarray(data)}, True
+    shards: list[Any] = list(data.addressable_shards)
+    distinct = {boxes.from_slices(shard.index, data.shape): shard.data for shard in shards}
+    # An array keeps its host copy for as long as it lives, so ask short-lived aliases.
+    aliases = {
+        box: jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part])
+        for box, part in distinct.items()
+    }
+    for alias in aliases.values():
+        alias.copy_to_host_async()
+    is_on_host = "host" in str(data.sharding.memory_kind) or shards[0].device.platform == "cpu"
+    return {box: np.asarray(alias) for box, alias in aliases.items()}, is_on_host
+
+
+def _to_devices(array: HostArray, shards: Shards) -> Leaf:
+    if not array.is_global:
+        (whole,) = shards.values()
+        return jax.device_put(whole, array.own_sharding) if array.container == "jax" else whole
+    is_shared = any(
+        len(region.holders) > 1 for region in tiles.regions(array.sharding, array.shape, jax.process_index())
+    )
+    parts, unused = [], dict(shards)
+    for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
+        shard = boxes.from_slices(index, array.shape)
+        is_repeat = is_shared and unused.pop(shard, None) is None
+        parts.append(jax.device_put(np.zeros_like(shards[shard]) if is_repeat else shards[shard], device))
+    built: jax.Array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    if is_shared:
+        with jax.set_mesh(array.sharding.mesh):
+            built = _sum_over_replicas(array.sharding)(built)
+    return (
+        built if array.own_sharding in (None, array.sharding) else jax.device_put(built, array.own_sharding)
+    )
+
+
+@functools.cache
+def _sum_over_replicas(sharding: jax.NamedSharding) -> Callable[[jax.Array], jax.Array]:
+    """Gives every replica the tiles that only one has."""
+    mesh, spec = sharding.mesh, sharding.spec
+    replicas = tuple(axis for axis in mesh.axis_names if axis not in jax.tree.leaves(tuple(spec)))
+    add_up = functools.partial(jax.lax.psum, axis_name=replicas)
+    summed = jax.shard_map(add_up, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(summed, out_shardings=sharding)

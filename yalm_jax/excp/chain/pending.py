@@ -1,0 +1,67 @@
+"""An encoded checkpoint on its way to the storage."""
+
+import dataclasses
+
+import jax
+
+from yalm_jax.excp.arrays.snapshot import Snapshot
+from yalm_jax.excp.chain import lineage
+from yalm_jax.excp.chain.lineage import Lineage
+from yalm_jax.excp.codecs.table import require_decodable
+from yalm_jax.excp.format.manifest import Manifest
+from yalm_jax.excp.format.steps import locate
+from yalm_jax.excp.format.writer import Draft, write_manifest
+
+
+@dataclasses.dataclass
+class PendingItem:
+    """Every process writes its blobs, and then process 0 the manifest."""
+
+    id: str
+    directory: str
+    codec: str
+    snapshot: Snapshot
+    lineage: Lineage
+    draft: Draft
+    measured: dict[str, float]
+    files: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def write_blobs(self) -> None:
+        """Call it within `all_or_none`. When it returns, every process has written its own."""
+        self.files = self.draft.write_blobs(self.directory, self.id)
+
+    def write_manifest(self) -> None:
+        if jax.process_index() == 0:
+            manifest = self.manifest()
+            require_decodable(manifest)
+            if self.lineage.previous or self.lineage.note:  # there may be links
+                lineage.settle_links(self.directory, manifest.ancestors)
+            write_manifest(self.directory, manifest)
+
+    def manifest(self) -> Manifest:
+        found, arrays = self.lineage, self.draft.arrays.values()
+        is_seeded = found.is_seeded and any(array.is_residual for array in arrays)
+        if (
+            not any(array.needs_parent for array in arrays)
+            and (found.kept or found.is_seeded)
+            and not is_seeded
+        ):
+            found = Lineage(
+                note="the weights are too far from their parent's or not finite, or no delta kept the bound"
+            )
+        step, item = locate(self.directory)
+        return Manifest(
+            id=self.id,
+            step=step.name,
+            item=item,
+            codec=self.codec,
+            kind="delta" if found.kept or is_seeded else "key" if found.note else "exact",
+            note=found.note,
+            ancestors=found.ancestors,
+            files=self.files,
+            skeleton=self.snapshot.skeleton,
+            leaves={**self.snapshot.leaves, **self.draft.arrays},  # type: ignore[dict-item]
+            measured=self.measured,
+            position=found.position,
+            level=found.level,
+        )

@@ -1,0 +1,107 @@
+"""Finds what each array of a new checkpoint is compared with and coded against."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from yalm_jax.excp.arrays import collectives, host
+from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays.host import HostArray, Reader
+from yalm_jax.excp.arrays.roles import ParameterPaths
+from yalm_jax.excp.arrays.seeded import Initial, initial_values
+from yalm_jax.excp.arrays.snapshot import Snapshot
+from yalm_jax.excp.arrays.threads import in_threads
+from yalm_jax.excp.arrays.trees import Path
+from yalm_jax.excp.chain.lineage import Lineage, reading_parent
+from yalm_jax.excp.chain.reader import Checkpoint, open_ancestors
+from yalm_jax.excp.codecs.parameter import Parameter
+from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
+from yalm_jax.excp.format.writer import Draft
+
+MIN_REPEATED_BYTES = 1 << 12
+"""An exact array this large is compared with the parent's, and not stored again if it has not changed."""
+
+
+class Predecessors:
+    """The previous checkpoint and the parent. Reading either raises `NoParent` if it is damaged."""
+
+    @reading_parent()
+    def __init__(
+        self, snapshot: Snapshot, directory: str, found: Lineage, seed: Mapping[Path, Initial]
+    ) -> None:
+        self._snapshot, self._arrays = snapshot, snapshot.arrays()
+        self._seed = seed if found.is_seeded else {}
+        links = open_ancestors(directory, found.previous)
+        self._previous = self._parent = Checkpoint(directory, links) if links else None
+        if found.kept < len(links):
+            self._parent = Checkpoint(directory, links[: found.kept]) if found.kept else None
+        self.measured = self._previous.manifest.measured if self._previous else {}
+
+    @reading_parent()
+    def parameter(self, paths: ParameterPaths) -> Parameter:
+        """A weight and its moments, with readers of its predecessors."""
+        path, weight = paths.weight, self._arrays[paths.weight]
+        named = {"first": paths.first, "second": paths.second}
+        parameter = Parameter(
+            paths, weight, {role: (at, self._arrays[at]) for role, at in named.items() if at}
+        )
+        if path in self._seed:
+            parameter.initial = self._seed[path]
+            parameter.previous = parameter.reference = _drawing(parameter.initial, weight)
+        elif self._previous and _holds(self._previous, path, weight, "weight"):
+            parameter.previous = parameter.reference = _decoding(self._previous.reference, path)
+            if not (self._parent and _holds(self._parent, path, weight, "weight")):
+                parameter.initial = self._previous.initial(path) or 0.0
+                parameter.reference = _drawing(parameter.initial, weight)
+            elif self._parent is not self._previous:
+                parameter.reference = _decoding(self._parent.reference, path)
+        return parameter
+
+    def restored(self, parameters: list[Parameter]) -> dict[Path, Reader]:
+        """These weights as the previous checkpoint restores them, where it has them."""
+        return {
+            each.path: _decoding(self._previous.read, each.path) if self._previous else each.previous
+            for each in parameters
+            if each.previous
+        }
+
+    def add_the_rest(self, draft: Draft, may_repeat: bool) -> None:
+        """Stores every array that the draft lacks exactly. A large one may refer to the parent's instead."""
+        weights = {paths.weight for paths in self._snapshot.parameters}
+        for path, array in self._arrays.items():
+            if path in draft.arrays:
+                continue
+            role = "weight" if path in weights else None
+            if role or not may_repeat or array.size * array.dtype.itemsize < MIN_REPEATED_BYTES:
+                draft.add_exact_array(path, array, role)
+                continue
+            repeats = list(in_threads(functools.partial(self._is_repeat, path), array.tiles))
+            # Descendants hold on to the series of the weights, so what is known to change stays out of it.
+            is_new = not (self._parent and path in self._parent.manifest.leaves)
+            draft.add_array(
+                path, array, None, WEIGHTS if is_new or collectives.on_any_process(any(repeats)) else STATE
+            )
+            for box, is_repeat in zip(array.tiles, repeats, strict=True):
+                if is_repeat:
+                    draft.add_same(path, box)
+                else:
+                    draft.add_exact(path, array, box)
+
+    def _is_repeat(self, path: Path, box: Box) -> bool:
+        if not (self._parent and _holds(self._parent, path, self._arrays[path], None)):
+            return False
+        return host.have_same_bits(_decoding(self._parent.reference, path)(box), self._arrays[path].read(box))
+
+
+def _holds(checkpoint: Checkpoint, path: Path, array: HostArray, role: str | None) -> bool:
+    wanted = StoredArray(array.container, array.dtype, array.shape, role)
+    return wanted.continues(checkpoint.manifest.leaves.get(path))
+
+
+def _drawing(initial: Initial, weight: HostArray) -> Reader:
+    return functools.partial(initial_values, initial, weight.shape)
+
+
+def _decoding(decode: Callable[[Path, Box], np.ndarray], path: Path) -> Reader:
+    return reading_parent()(functools.partial(decode, path))

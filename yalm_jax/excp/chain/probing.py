@@ -1,0 +1,99 @@
+"""Measures how far weights are from the true ones, by a probe's losses.
+
+The *divergence* is half the mean squared difference of each token's loss. To second order that is the KL
+divergence from the true model, and it takes no more than the losses themselves.
+"""
+
+import numbers
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.typing import ArrayLike
+
+from yalm_jax.excp.arrays import collectives, host, trees
+from yalm_jax.excp.arrays.host import Reader, Shards
+from yalm_jax.excp.arrays.snapshot import Snapshot
+from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree
+from yalm_jax.excp.errors import CheckpointError
+
+MAX_LOSSES = 1 << 24
+
+Probe = Callable[[PyTree], ArrayLike]
+Evaluate = Callable[[dict[Path, Shards]], np.ndarray]
+"""The probe's losses for the saved state with these weights replaced. It may use the devices."""
+
+
+class Judge:
+    """Compares candidates for one save with the true state. All processes call it together.
+
+    Args:
+      snapshot: the true state.
+      evaluate: runs the probe.
+      previous: the previous checkpoint's losses, or else its weights.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, evaluate: Evaluate, previous: np.ndarray | Mapping[Path, Reader]
+    ) -> None:
+        self._arrays, self._evaluate, self._previous = snapshot.arrays(), evaluate, previous
+        self._true: np.ndarray | None = None
+        self._known: dict[str, float] = {}
+        self.losses: dict[float, np.ndarray] = {}
+        """Each candidate's, by its divergence."""
+
+    @np.errstate(all="ignore")
+    def __call__(self, candidate: Mapping[Path, Reader]) -> dict[str, float]:
+        if self._true is None:
+            self._true = self._losses({})
+            self._known["loss"] = float(self._true.mean())
+            if self._true.size > 1:
+                previous = (
+                    self._previous if isinstance(self._previous, np.ndarray) else self._losses(self._previous)
+                )
+                if np.isfinite(divergence := self._divergence(previous)):
+                    self._known["previous_divergence"] = divergence
+        if not candidate:
+            return self._known
+        losses = self._losses(candidate)
+        measured = self._known | {"restored_loss": float(losses.mean())}
+        if self._true.size > 1:
+            measured["divergence"] = self._divergence(losses)
+            self.losses[measured["divergence"]] = losses
+        return measured
+
+    def _divergence(self, losses: np.ndarray) -> float:
+        assert self._true is not None
+        return float(np.mean((losses - self._true) ** 2) / 2) if losses.shape == self._true.shape else np.nan
+
+    def _losses(self, replaced: Mapping[Path, Reader]) -> np.ndarray:
+        shards = {path: self._arrays[path].shards(read) for path, read in replaced.items()}
+        collectives.raise_if_peer_failed()  # the probe has collectives of its own
+        return np.frombuffer(collectives.broadcast(self._evaluate(shards).astype(np.float64).tobytes()))
+
+
+def evaluate_on(state: PyTree, snapshot: Snapshot, probe: Probe, needs_each_loss: bool) -> Evaluate:
+    """Runs a user's probe on their own state, so only for as long as that may not change."""
+
+    def evaluate(shards: dict[Path, Shards]) -> np.ndarray:
+        replaced = host.to_devices(snapshot.arrays(), shards)
+        losses: Leaf = probe(
+            jax.tree.map_with_path(lambda keys, leaf: replaced.get(trees.path_of(keys), leaf), state)
+        )
+        if not (
+            isinstance(losses, numbers.Real) or (trees.is_array(losses) and 0 < losses.size <= MAX_LOSSES)
+        ):
+            raise CheckpointError(
+                f"The probe must return one number, the loss, or an array of up to {MAX_LOSSES:,} losses. "
+                f"It gave a {type(losses).__name__} of shape {getattr(losses, 'shape', ())}."
+            )
+        if needs_each_loss and np.size(losses) == 1:
+            raise CheckpointError(
+                "max_divergence needs a probe that gives each token's loss, not their mean."
+            )
+        if isinstance(losses, jax.Array) and not losses.is_fully_addressable:
+            losses = multihost_utils.process_allgather(losses, tiled=True)
+        return np.asarray(losses)
+
+    return evaluate

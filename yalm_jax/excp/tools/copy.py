@@ -1,0 +1,163 @@
+"""Copies a history to another disk or a bucket, each stored byte once.
+
+Steps share their ancestors' files, by hard links or by address. The copy shares them in whichever way its
+storage can, and holds all that it needs. Each step is verified there before it is committed.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from yalm_jax.excp.chain.lineage import LINKS
+from yalm_jax.excp.chain.reader import Checkpoint, Files
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.errors import CheckpointError, DamagedError, StorageError
+from yalm_jax.excp.format import container, storage
+from yalm_jax.excp.format.locking import LOCK_FILE
+from yalm_jax.excp.format.manifest import MANIFEST, Ancestor
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    TEMPORARY,
+    Step,
+    can_rename,
+    find_steps,
+    is_temporary,
+    remove_step,
+)
+
+JOURNAL = ".copying"
+"""Names the source of a copy that has not finished. Only such a copy is ever written over."""
+
+
+def copy_folder(source: str, target: str, histories: list[str]) -> Iterator[tuple[Step, str | None]]:
+    """Copies a folder, and yields each step with its problem, if any. After an interruption, call it again.
+
+    `histories` are the paths in it of the folders of steps, with "" for the folder itself.
+    """
+    if f"{target}/".startswith(f"{source}/") or f"{source}/".startswith(f"{target}/"):
+        raise CheckpointError(f"The copy must lie outside {source}, and not hold it. Choose another folder.")
+    journal = f"{target}/{JOURNAL}"
+    is_begun = storage.is_file(journal) and storage.read(journal) == source.encode()
+    if not is_begun and (storage.is_file(target) or not all(map(storage.is_partial, storage.files(target)))):
+        raise CheckpointError(f"{target} already holds something else. Choose an empty folder.")
+    storage.write(journal, source.encode())
+
+    is_whole = True
+    for path in histories:
+        copier = _Copier(f"{target}/{path}".rstrip("/"))
+        for step in find_steps(f"{source}/{path}".rstrip("/")).values():
+            problem = copier.copy(step)
+            is_whole = is_whole and not problem
+            yield step, problem
+    # Listed again, so that a step which a live run has added meanwhile is not taken for plain files.
+    every = storage.files(source)
+    folders = (f"{source}/{path}".rstrip("/") for path in histories)
+    steps = tuple(f"{step.directory}/" for folder in folders for step in find_steps(folder).values())
+    others = [path for path in every if _is_kept(path) and not f"{source}/{path}".startswith(steps)]
+    storage.for_each(lambda path: storage.copy(f"{source}/{path}", f"{target}/{path}"), others)
+    if is_whole:
+        storage.remove(journal)
+
+
+class _Copier:
+    """Copies the steps of one folder, oldest first."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._renames, self._verifier = folder, can_rename(folder), Verifier()
+        self._homes: dict[str, Files] = {}
+        """Where the files of each checkpoint are in the copy, by its id."""
+
+    def copy(self, step: Step) -> str | None:
+        """Copies a step, or says why it cannot be."""
+        copy = Step(self._folder, step.name)
+        is_there = copy.is_committed()
+        try:
+            if not step.is_committed():
+                raise CheckpointError(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
+            if not (is_there and _is_copy_of(copy, step)):
+                is_there = False
+                self._clear(step.name)
+                self._write(step, copy)
+        except (CheckpointError, FileNotFoundError) as error:
+            if not is_there:  # a verified copy outlives its source's damage
+                self._clear(step.name)
+                self._verifier = Verifier()  # it knows files by inodes, which are now free for others
+                return f"{error.filename} is missing." if isinstance(error, FileNotFoundError) else str(error)
+        for item in Step(self._folder, step.name).items():
+            checkpoint = Checkpoint(f"{copy.directory}/{item}")
+            for files in [checkpoint.own, *checkpoint.ancestors]:
+                self._homes.setdefault(files.id, files)
+        return None
+
+    def _clear(self, name: str) -> None:
+        """Removes what an earlier try wrote of a step."""
+        if (copy := Step(self._folder, name)).files:
+            remove_step(copy)
+        storage.remove_tree(copy.directory + TEMPORARY)
+
+    def _write(self, step: Step, copy: Step) -> None:
+        staged = copy.directory + TEMPORARY if self._renames else copy.directory
+        ours = {f"{item}/{name}" for item in step.items() for name in (MANIFEST, LINKS)}
+        paths = [path for path in storage.files(step.directory) if "/".join(path.split("/")[:2]) not in ours]
+        markers = sorted((path for path in paths if path.endswith(COMMIT_MARKER)), key=len, reverse=True)
+
+        def copy_file(path: str) -> None:
+            storage.copy(f"{step.directory}/{path}", f"{staged}/{path}")
+
+        storage.for_each(copy_file, [path for path in paths if path not in markers and _is_kept(path)])
+        for item in step.items():
+            original = Checkpoint(f"{step.directory}/{item}")
+            ancestors = [self._bring(files, f"{staged}/{item}") for files in original.ancestors]
+            storage.write(f"{staged}/{item}/{MANIFEST}", _with_ancestors(original.own.head, ancestors))
+            try:
+                self._verifier.check(f"{staged}/{item}")
+            except DamagedError:
+                Verifier().check(original.directory)  # it names the source's file, if that is at fault
+                raise
+        for marker in markers:
+            copy_file(marker)
+        if self._renames and not storage.rename(staged, copy.directory):
+            raise StorageError(f"Cannot rename {staged}, although a trial worked")
+
+    def _bring(self, files: Files, directory: str) -> Ancestor:
+        """Makes an ancestor available to an item of the copy, and returns its entry for that."""
+        assert files.ancestor
+        location, home = f"{LINKS}/{files.id}.", self._homes.get(files.id)
+        if home is None:  # its step was thinned out, or is in another folder
+            storage.for_each(
+                lambda name: storage.copy(files.prefix + name, f"{directory}/{location}{name}"), files.names()
+            )
+            return dataclasses.replace(files.ancestor, location=location)
+        if all(storage.link(home.prefix + name, f"{directory}/{location}{name}") for name in files.names()):
+            storage.sync_directory(f"{directory}/{LINKS}")
+        else:
+            location = "../.." + home.prefix.removeprefix(self._folder)
+        return dataclasses.replace(files.ancestor, location=location, checksum=home.checksum)
+
+
+def _with_ancestors(manifest: container.Container, ancestors: list[Ancestor]) -> bytes:
+    """A manifest's file with its ancestors elsewhere, and all else as it was, its version too."""
+    entries = [
+        entry | {"location": ancestor.location, "checksum": ancestor.checksum}
+        for entry, ancestor in zip(manifest.header["ancestors"], ancestors, strict=True)
+    ]
+    if entries == manifest.header["ancestors"]:
+        return storage.read(manifest.address)
+    records = map(manifest.record, range(len(manifest.header["records"])))
+    return b"".join(container.pack(manifest.header | {"ancestors": entries}, records, manifest.version))
+
+
+def _is_copy_of(copy: Step, step: Step) -> bool:
+    """Whether it has each item that the step has now. A rollback may have put another in its place."""
+
+    def identities(one: Step) -> set[str]:
+        return {Checkpoint(f"{one.directory}/{item}").manifest.id for item in one.items()}
+
+    return identities(step) <= identities(copy)
+
+
+def _is_kept(path: str) -> bool:
+    """False for what only a running or an interrupted job leaves."""
+    parts = path.split("/")
+    return not (
+        parts[-1] in (LOCK_FILE, JOURNAL) or storage.is_partial(path) or any(map(is_temporary, parts))
+    )

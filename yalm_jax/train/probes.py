@@ -1,0 +1,78 @@
+"""Has the training thread run a save's probe between two steps, since no other thread may use the devices."""
+
+import contextlib
+import dataclasses
+import functools
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from yalm_jax.excp.arrays import Snapshot, collectives, host, trees
+from yalm_jax.excp.chain import Evaluate
+
+
+@dataclasses.dataclass
+class _Request:
+    snapshot: Snapshot
+    weights: dict[trees.Path, host.Shards]
+    answer: Future[np.ndarray] = dataclasses.field(default_factory=Future)
+
+
+class ProbeQueue:
+    """The codec's thread asks, and the training thread serves. Every process does both in the same order."""
+
+    def __init__(self, probe: Callable[[Any], np.ndarray]) -> None:
+        self._probe = probe
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._served, self._is_closed = 0, False
+        self.asked = 0
+        """The requests so far. A step carries the highest count of any process to all of them."""
+
+    def evaluator(self, snapshot: Snapshot) -> Evaluate:
+        """What the codec calls while it encodes this snapshot."""
+        return functools.partial(self._ask, snapshot)
+
+    def is_due(self, asked: int) -> bool:
+        return self._served < asked
+
+    def serve_next(self) -> bool:
+        """Serves one request, or returns False if the job that `serve_until` awaits has ended instead."""
+        if (request := self._requests.get()) is None:
+            return False
+        self._served += 1
+        try:
+            weights = host.to_devices(request.snapshot.arrays(), request.weights)
+            skeleton = trees.prune(request.snapshot.skeleton, set(weights))
+            request.answer.set_result(self._probe(trees.rebuild(skeleton, weights)))
+        except Exception as error:
+            request.answer.set_exception(error)
+        return True
+
+    def serve_until(self, job: Future[None]) -> None:
+        job.add_done_callback(lambda _: self._requests.put(None))
+        while self.serve_next():
+            pass
+
+    def close(self) -> None:
+        """Refuses all requests, in a process that has failed alone and so cannot join a collective."""
+        self._is_closed = True
+        with contextlib.suppress(queue.Empty):
+            while request := self._requests.get_nowait():
+                request.answer.cancel()
+
+    def _ask(self, snapshot: Snapshot, replaced: dict[trees.Path, host.Shards]) -> np.ndarray:
+        # Training has moved on, so the weights that are not replaced come from the snapshot too.
+        weights = {
+            path: replaced.get(path) or array.shards(array.read)
+            for path, array in snapshot.arrays().items()
+            if path[0] == "params"
+        }
+        collectives.raise_if_peer_failed()  # from here on, every process is sure to ask
+        self._requests.put(request := _Request(snapshot, weights))
+        self.asked += 1
+        if self._is_closed:
+            self.close()
+        return request.answer.result()
