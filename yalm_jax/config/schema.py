@@ -121,7 +121,7 @@ class CheckpointConfig:
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["lamb", "adamw"] = "lamb"
+    name: Literal["lamb", "adamw", "muon"] = "lamb"
     lr: float = 5e-3
     warmup: int = 1000
     decay: Literal["cosine", "linear"] = "cosine"

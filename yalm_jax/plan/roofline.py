@@ -7,8 +7,9 @@ import jax
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, across_islands
-from yalm_jax.plan.traffic import ACTIVATIONS, LAYER_WEIGHTS, REPLICAS, traffic
+from yalm_jax.plan.traffic import ACTIVATIONS, LAYER_WEIGHTS, MUON, REPLICAS, traffic
 from yalm_jax.train.step.blueprint import Blueprint
+from yalm_jax.train.step.muon import device_flops
 
 SUSTAINED = 0.7
 """The share of a nominal speed that matmuls, memory and links are taken to reach."""
@@ -23,7 +24,9 @@ def step_seconds(blueprint: Blueprint, target: Target, shape: Shape) -> float:
     """The time of one step. A layer's weights travel while the one before computes; nothing else overlaps."""
     chip, costs = target.chip, blueprint.model.token_costs(shape.seq_len, target.chip.platform)
     micro_batches, tokens = blueprint.batcher.dimensions(shape)[0], blueprint.device_tokens(shape)
-    flops = tokens * costs.flops
+    flops = tokens * costs.flops + sum(
+        device_flops(spec, blueprint.layout) for spec in blueprint.orthogonalised
+    )
     if blueprint.config.precision == "fp32":
         flops *= FP32_SLOWDOWN[chip.platform]
     moved = tokens * costs.moved_bytes
@@ -38,7 +41,8 @@ def step_seconds(blueprint: Blueprint, target: Target, shape: Shape) -> float:
     }
     if is_ragged(blueprint, target):
         sending[LAYER_WEIGHTS] *= 2
-    return (max(computing + sending[ACTIVATIONS], sending[LAYER_WEIGHTS]) + sending[REPLICAS]) / SUSTAINED
+    layers = max(computing + sending[ACTIVATIONS], sending[LAYER_WEIGHTS])
+    return (layers + sending[REPLICAS] + sending[MUON]) / SUSTAINED
 
 
 def is_ragged(blueprint: Blueprint, target: Target) -> bool:

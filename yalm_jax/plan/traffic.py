@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Container
 
 import jax
@@ -9,17 +10,20 @@ import jax
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel.mesh import MESH_AXES
 from yalm_jax.train.step.blueprint import Blueprint
+from yalm_jax.train.step.muon import share
 
 Traffic = dict[str, collections.Counter[str]]
 """Bytes by purpose, and then by mesh axis."""
-LAYER_WEIGHTS, REPLICAS, ACTIVATIONS = "layer weights", "replicas", "activations"
+LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, MUON = "layer weights", "replicas", "activations", "muon"
 
 
 def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
     """The traffic of one step with this batch shape."""
     layout, itemsize = blueprint.layout, blueprint.working_itemsize
     micro_batches = blueprint.batcher.dimensions(shape)[0]
-    sent: Traffic = {purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS)}
+    sent: Traffic = {
+        purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, MUON)
+    }
 
     def add(purpose: str, axes: Container[str], whole: float) -> None:
         """One gather or reduce-scatter of `whole` bytes, an axis at a time. An all-reduce is two."""
@@ -38,6 +42,13 @@ def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
         add(LAYER_WEIGHTS, token_axes - working - deferred, micro_batches * 2 * 4 * sizes.working)
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
         add(REPLICAS, deferred & stored, (4 + itemsize) * sizes.working)
+
+    for spec in blueprint.orthogonalised:
+        sharing = share(spec, layout)
+        held = itemsize * sharing.layers * math.prod(spec.unstacked.shape)
+        for _, exchanged in sharing.exchanges:  # there and back; an all-to-all sends as much as a gather
+            add(MUON, exchanged, 2 * held)
+        add(MUON, sharing.replicas, held * layout.count(sharing.replicas))
 
     tokens = blueprint.device_tokens(shape)
     for axis, per_token in blueprint.model.token_costs(shape.seq_len).exchanged_bytes.items():

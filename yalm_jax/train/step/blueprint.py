@@ -17,6 +17,7 @@ from yalm_jax.model.specs import model_specs, require_divisible_model
 from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.train.step.batches import Batcher
+from yalm_jax.train.step.muon import is_orthogonalised
 
 
 class ShardSizes(NamedTuple):
@@ -46,6 +47,12 @@ class Blueprint:
             self.layout.require_divisible(what, shape, ("batch", "stream"))
 
         self.working_itemsize = np.dtype(DTYPES[config.precision]).itemsize
+        self.orthogonalised = [
+            spec
+            for spec in jax.tree.leaves(self.specs)
+            if config.optimizer.name == "muon" and is_orthogonalised(spec)
+        ]
+        """The tensors that Muon takes."""
         self.device_rows = config.batch_size // self.layout.ways("batch")
         limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
         end = end_of_document if config.data.mask_documents else None

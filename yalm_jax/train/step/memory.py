@@ -14,10 +14,13 @@ from yalm_jax.config.schema import Config
 from yalm_jax.errors import require
 from yalm_jax.parallel.mesh import device_memory
 from yalm_jax.train.step.blueprint import Blueprint
+from yalm_jax.train.step.muon import share
 from yalm_jax.train.step.programs import TrainingPrograms
 
 HEADROOM = 0.95
 """Of a device's memory. The allocator wastes some, and evaluations need a little."""
+MUON_COPIES = 3
+"""Of the layers that a device orthogonalises: what it is sent, and the iteration's input and result."""
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +62,18 @@ def estimate_bytes(blueprint: Blueprint, platform: str) -> DeviceBytes:
         layer = [size.gathered // model.layers for size in stacks]
         weights += itemsize * largest_end
         in_layer += 2 * itemsize * sum(layer) + 4 * max(layer)
+    activations = tokens * costs.kept_bytes + max(in_layer, in_loss)
+    # Muon keeps no second moment. Its whole layers come once the activations have gone.
+    moments = 2 * stored - sum(blueprint.sizes(spec).stored for spec in blueprint.orthogonalised)
+    whole_layers = sum(
+        share(spec, blueprint.layout).layers * math.prod(spec.unstacked.shape)
+        for spec in blueprint.orthogonalised
+    )
     return DeviceBytes(
         weights=weights,
         gradients=gradients,
-        optimizer=8 * stored,
-        activations=tokens * costs.kept_bytes + max(in_layer, in_loss),
+        optimizer=4 * moments + max(0, MUON_COPIES * itemsize * whole_layers - activations),
+        activations=activations,
     )
 
 

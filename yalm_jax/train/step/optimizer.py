@@ -1,4 +1,4 @@
-"""The optimizer: LAMB (You et al., arXiv 1904.00962) for stacked layers, or any Optax transformation."""
+"""The optimizer: LAMB (arXiv 1904.00962) for stacked layers, AdamW, Muon, or any Optax transformation."""
 
 import collections
 from typing import NamedTuple
@@ -6,10 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.parallel.layout import Layout
+from yalm_jax.train.step.muon import scale_by_muon
 
 OptimizerState = collections.OrderedDict[str, optax.OptState]
 """Each transformation's state. Their names are paths in every checkpoint."""
@@ -35,6 +37,8 @@ class Optimizer:
       steps: the length of the schedule.
       specs: a `ParamSpec` for each parameter.
       custom: a whole optimizer with its own learning rate, such as `optax.lion(1e-4)`, to use instead.
+      layout: the devices that share Muon's matmuls.
+      dtype: the type of those.
     """
 
     def __init__(
@@ -43,6 +47,8 @@ class Optimizer:
         steps: int,
         specs: Params,
         custom: optax.GradientTransformation | None = None,
+        layout: Layout | None = None,
+        dtype: DTypeLike = jnp.float32,
     ) -> None:
         self.schedule, self._specs = learning_rate(config, steps), specs
         self._is_lamb = custom is None and config.name == "lamb"
@@ -50,9 +56,13 @@ class Optimizer:
             self._chain = {"custom": custom, RATE: optax.scale_by_schedule(optax.constant_schedule(1))}
             return
         matrices = jax.tree.map(lambda spec: spec.is_matrix, specs)
+        direction = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+        if config.name == "muon":
+            assert layout
+            direction = scale_by_muon(config, specs, layout, dtype)
         self._chain = {
             "clip": clip_to_norm(config.clip, specs) if config.clip else optax.identity(),
-            "adam": optax.scale_by_adam(config.beta1, config.beta2, config.eps),
+            "muon" if config.name == "muon" else "adam": direction,
             "decay": optax.add_decayed_weights(config.weight_decay, matrices),
             "trust": scale_by_trust(specs) if self._is_lamb else optax.identity(),
             RATE: optax.scale_by_learning_rate(self.schedule),

@@ -1,0 +1,153 @@
+"""Tunes LAMB, AdamW and Muon alike, and compares their final losses at equal and at fewer steps.
+
+    python -m scripts.bench.optimizers CORPUS --plot docs/optimizers.png
+
+Each rate moves by factors of √2 until the best lies between two worse ones. Results are kept in --work.
+"""
+
+import argparse
+import dataclasses
+import json
+import logging
+import shutil
+import statistics
+from pathlib import Path
+from typing import Any
+
+from scripts.bench.compression.protocol import VOCABULARY, held_out_loss, train_unless_interrupted
+from scripts.bench.tables import print_table, spread
+from yalm_jax.cli.prepare import prepare
+from yalm_jax.config.parse import load_config
+from yalm_jax.config.schema import DataConfig
+from yalm_jax.run.corpus import stdlib_corpus
+from yalm_jax.train.launch import open_run
+
+STEPS = 1000
+WIDTHS = {64: ["model.hidden=64", "model.embed=48", "model.heads=2", "model.ffn=172"], 128: []}
+RATES = [float(f"{0.01 * 2 ** (k / 2):.2g}") for k in range(-12, 9)]
+FIRST_RATES = {
+    64: {"lamb": 0.02, "adamw": 0.01, "muon": 0.014},
+    128: {"lamb": 0.014, "adamw": 0.005, "muon": 0.01},
+}
+CODE = DataConfig(stdlib_chars=10_000_000, stdlib_vocab=VOCABULARY)
+SETTINGS = ["checkpoint.codec=lossless", "checkpoint.every=100000", "thermometers.enabled=false"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    text: str
+    width: int
+    optimizer: str
+    steps: int
+    rate: float = 0
+    seed: int = 0
+
+    def result(self, work: Path) -> dict[str, Any]:
+        name = "-".join(map(str, dataclasses.astuple(self)))
+        if not (file := work / f"{name}.json").exists():
+            file.write_text(json.dumps(self._train(work, work / name)))
+            shutil.rmtree(work / name)
+        return json.loads(file.read_text())
+
+    def tuned(self, work: Path) -> "Trial":
+        """The trial at its best rate."""
+        best = dataclasses.replace(self, rate=FIRST_RATES[self.width][self.optimizer])
+        while True:
+            near = [dataclasses.replace(best, rate=RATES[RATES.index(best.rate) + k]) for k in (0, -1, 1)]
+            if (better := min(near, key=lambda trial: trial.result(work)["loss"])) == best:
+                return best
+            best = better
+
+    def _train(self, work: Path, folder: Path) -> dict[str, Any]:
+        settings = [f"run_dir={folder}", f"steps={self.steps}", f"seed={self.seed}", *SETTINGS]
+        settings += [f"optimizer.name={self.optimizer}", f"optimizer.lr={self.rate}"]
+        settings += [f"optimizer.warmup={self.steps // 10}", "eval.every=50", "eval.tokens=8192"]
+        settings += [f"data.path={work / ('prose' if self.text == 'prose' else CODE.stdlib_folder)}"]
+        file = Path(__file__).parent / "compression/small.yaml"
+        with open_run(load_config(file, [*WIDTHS[self.width], *settings])) as run:
+            train_unless_interrupted(run)
+            rows = list(run.folder.metrics.rows())
+            return {
+                "loss": held_out_loss(run, run.state.arrays["params"]),
+                "curve": [(row["step"], row["tokens"], row["val_loss"]) for row in rows if "val_loss" in row],
+                # The quick steps are those that nothing else on the machine disturbed.
+                "seconds": run.config.stages().final.tokens
+                / statistics.quantiles([row["tokens_per_second"] for row in rows], n=4)[-1],
+            }
+
+
+def prepare_texts(corpus: Path, work: Path) -> None:
+    if not (work / "prose").exists():
+        prepare([str(corpus / "*.jsonl*")], str(work / "prose"), vocab_size=VOCABULARY)
+    stdlib_corpus(CODE, work)
+
+
+def compare(work: Path, text: str, width: int, seeds: int, shares: list[float]) -> dict[Trial, list[Any]]:
+    """Each tuned trial's results by seed. Muon is tuned for its longest run, and keeps that rate."""
+    trials = [Trial(text, width, name, STEPS).tuned(work) for name in ("lamb", "adamw")]
+    muon = Trial(text, width, "muon", round(shares[0] * STEPS)).tuned(work)
+    trials += [dataclasses.replace(muon, steps=round(share * STEPS)) for share in shares]
+    return {
+        trial: [dataclasses.replace(trial, seed=seed).result(work) for seed in range(seeds)]
+        for trial in trials
+    }
+
+
+def plot(panels: dict[str, dict[Trial, list[Any]]], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((4 * len(panels), 6), layout="constrained")
+    for (by_tokens, by_time), (title, results) in zip(
+        figure.subplots(2, len(panels), squeeze=False).T, panels.items(), strict=True
+    ):
+        for trial, seeds in results.items():
+            steps, tokens, _ = zip(*seeds[0]["curve"], strict=True)
+            points = zip(*(seed["curve"] for seed in seeds), strict=True)
+            losses = [statistics.mean(loss for _, _, loss in point) for point in points]
+            seconds = min(seed["seconds"] for seed in seeds)
+            label = f"{trial.optimizer}, {trial.steps} steps"
+            by_tokens.plot([count / 1e6 for count in tokens], losses, label=label)
+            by_time.plot([seconds * step for step in steps], losses)
+        lowest = min(line.get_ydata()[-1] for line in by_time.lines)
+        by_tokens.set(title=title, xlabel="Tokens, millions")
+        by_time.set(xlabel="Seconds on one core")
+        for axes in (by_tokens, by_time):
+            axes.set(ylabel="Validation loss", ylim=(lowest - 0.05, lowest + 1.2))
+        by_tokens.legend()
+    figure.savefig(file, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder of JSON Lines files")
+    parser.add_argument("--work", type=Path, default=Path("runs/optimizers"))
+    parser.add_argument(
+        "--cases", nargs="+", default=["prose:64:3", "code:64:3", "prose:128:1"], help="TEXT:WIDTH:SEEDS"
+    )
+    parser.add_argument("--shares", nargs="+", type=float, default=[0.7, 0.5], help="of the steps, for Muon")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    logging.getLogger("yalm_jax").setLevel(logging.ERROR)
+    (work := arguments.work.absolute()).mkdir(parents=True, exist_ok=True)
+    prepare_texts(arguments.corpus, work)
+
+    panels = {
+        f"{text}, width {width}": compare(work, text, int(width), int(seeds), arguments.shares)
+        for text, width, seeds in (case.split(":") for case in arguments.cases)
+    }
+    rows = [
+        [
+            *(title, trial.optimizer, str(trial.steps), f"{trial.rate:g}"),
+            spread([seed["loss"] for seed in seeds], ".3f"),
+            f"{1000 * min(seed['seconds'] for seed in seeds):.0f}",
+        ]
+        for title, results in panels.items()
+        for trial, seeds in results.items()
+    ]
+    print_table(["Case", "Optimizer", "Steps", "Best rate", "Final loss", "ms a step"], rows)
+    if arguments.plot:
+        plot(panels, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
