@@ -91,6 +91,28 @@ def manifest_of(directory, step, item="default"):
     return Checkpoint(f"{directory}/{step}/{item}").manifest
 
 
+def lossy_in(directory, step):
+    """The paths of what a step stores lossily, by role."""
+    found = {}
+    for path, leaf in manifest_of(directory, step).arrays().items():
+        if leaf.coding != "exact":
+            found.setdefault(leaf.role, set()).add("/".join(path))
+    return found
+
+
+def roles_in(directory, state, chain=None):
+    """What is lossy once every array has moved a little. What was zero or more stays so."""
+    rng = np.random.default_rng(0)
+
+    def move(leaf):
+        if getattr(leaf, "dtype", None) != np.float32:
+            return leaf
+        return leaf * rng.normal(1, 0.05, leaf.shape).astype("f4") + np.float32(1e-9)
+
+    commit_all(directory, {1: state, 2: jax.tree.map(move, state)}, chain or excp.Chain())
+    return lossy_in(directory, 2)
+
+
 def codes_of(directory, step, name="w"):
     checkpoint = Checkpoint(f"{directory}/{step}/default")
     return [
@@ -101,8 +123,8 @@ def codes_of(directory, step, name="w"):
     ]
 
 
-def kinds(directory):
-    steps = [number for number, step in list_steps(str(directory)).items() if step.is_committed()]
+def kinds(directory, steps=None):
+    steps = steps or [number for number, step in list_steps(str(directory)).items() if step.is_committed()]
     return {step: manifest_of(directory, step).kind for step in steps}
 
 

@@ -110,7 +110,7 @@ def test_a_restore_to_resume_from_loses_no_progress(tmp_path):
     assert abs(restored) < 0.05 < 0.2 < unboosted
 
 
-def test_without_a_probe_the_weighted_error_is_bounded_and_recorded(tmp_path):
+def test_without_a_probe_the_error_is_bounded_and_recorded(tmp_path):
     states = structured(2, (200, 200))
     states[2]["params"]["w"] = np.random.default_rng(7).normal(0, 0.02, (200, 200)).astype("f4")
     for state in states.values():
@@ -119,7 +119,10 @@ def test_without_a_probe_the_weighted_error_is_bounded_and_recorded(tmp_path):
     entry = take_inventory(str(tmp_path)).checkpoints[-1]
     assert (entry.kind, entry.probe_loss) == ("delta", None)
     assert 0.7 * CODECS["resume"].goal.max_error < entry.error <= CODECS["resume"].goal.max_error
-    assert entry.error == pytest.approx(weighted_error(restore(tmp_path, 2), states[2]), rel=0.1)
+    true = weights(states[2])
+    assert entry.error == pytest.approx(
+        np.linalg.norm(weights(restore(tmp_path, 2)) - true) / np.linalg.norm(true)
+    )
 
 
 @pytest.mark.parametrize("codec", ["resume", "archive"])
@@ -182,7 +185,7 @@ def test_a_bound_that_no_delta_can_keep_gives_a_keyframe(tmp_path, failure):
 
 
 @pytest.mark.parametrize("loss", [0.0, np.nan])
-def test_a_probe_that_gives_no_scale_leaves_it_to_the_weighted_error(tmp_path, loss):
+def test_a_probe_that_gives_no_scale_leaves_it_to_the_error(tmp_path, loss):
     states = history(2)
     save_all(tmp_path / "probed", states, excp.Chain(probe=lambda _: loss))
     save_all(tmp_path / "plain", states)

@@ -25,6 +25,7 @@ from tests.excp.helpers import (
     kinds,
     manifest_of,
     restore,
+    roles_in,
     save_all,
     sharded,
     shardings,
@@ -35,7 +36,6 @@ from yalm_jax import excp
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import storage
 
-PARAMS = {"a": jnp.ones((16, 16)), "b": jnp.ones((16, 16))}
 ODDS_AND_ENDS = {
     "integers": (jnp.arange(300), np.arange(300) << 40, np.uint8(7), 10**30, True),
     "floats": [np.array([np.nan, np.inf, -0.0, 1e-320]), jnp.linspace(0, 1, 500), float("nan"), -0.0],
@@ -50,76 +50,6 @@ ODDS_AND_ENDS = {
     "text": {1: "один", 2: b"\xff\x00"},
     "a/b": {"": np.arange(6).reshape(2, 3).T},
 }
-
-
-def roles_in(directory, state, chain=None):
-    """The paths of what is stored lossily, by role."""
-    moved = jax.tree.map(lambda x: x + 0.01 if getattr(x, "dtype", None) == jnp.float32 else x, state)
-    save_all(directory, {1: state, 2: moved}, chain)
-    found = {}
-    for path, leaf in manifest_of(directory, 2).arrays().items():
-        if leaf.coding != "exact":
-            found.setdefault(leaf.role, set()).add("/".join(path))
-    return found
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "first", "second"),
-    [
-        (optax.adam(1), "0/mu", "0/nu"),
-        (optax.adamw(optax.linear_schedule(1, 0, 9)), "0/mu", "0/nu"),
-        (optax.lamb(1), "0/mu", "0/nu"),
-        (optax.sgd(1), None, None),
-        (optax.sgd(1, momentum=0.9), "0/trace", None),
-        (optax.rmsprop(1), None, "0/nu"),
-        (
-            optax.chain(optax.clip(1), optax.adam(1, mu_dtype=jnp.bfloat16), optax.ema(0.9)),
-            "1/0/mu",
-            "1/0/nu",
-        ),
-        (optax.MultiSteps(optax.adam(1), 4), "inner_opt_state/0/mu", "inner_opt_state/0/nu"),
-        (optax.inject_hyperparams(optax.adam)(1.0), "inner_state/0/mu", "inner_state/0/nu"),
-    ],
-)
-def test_optax_moments_are_found_by_structure(tmp_path, optimizer, first, second):
-    state = {"params": PARAMS, "average": PARAMS, "opt": optimizer.init(PARAMS)}
-    roots = {"weight": "params", "first": first and f"opt/{first}", "second": second and f"opt/{second}"}
-    assert roles_in(tmp_path, state) == {
-        role: {f"{root}/a", f"{root}/b"} for role, root in roots.items() if root
-    }
-    jax.tree.map(np.testing.assert_array_equal, restore(tmp_path, 1, state), state)
-
-
-def test_a_partitioned_optimizer_in_a_bare_tuple(tmp_path):
-    optimizer = optax.partition({"x": optax.adam(1), "y": optax.sgd(1, 0.9)}, {"a": "x", "b": "y"})
-    found = roles_in(tmp_path, (PARAMS, optimizer.init(PARAMS)))
-    assert (found["weight"], len(found["first"]), len(found["second"])) == ({"0/a", "0/b"}, 2, 1)
-
-
-def test_what_is_ambiguous_or_unknown_is_exact_and_said(tmp_path, caplog):
-    assert roles_in(tmp_path, {"x": PARAMS, "y": PARAMS, "opt": optax.adam(1).init(PARAMS)}) == {}
-    assert kinds(tmp_path) == {1: "exact", 2: "exact"}
-    assert caplog.text.count("Found no weights") == 1
-
-
-def test_roles_override_the_structure(tmp_path):
-    state = {
-        "net": PARAMS,
-        "params": PARAMS,
-        "adam": {"m": PARAMS, "v": PARAMS},
-        "other": {"a": jnp.ones(200)},
-    }
-    found = roles_in(tmp_path, state, excp.Chain(roles=excp.Roles("net", "adam/m", "adam/v")))
-    assert found == {
-        "weight": {"net/a", "net/b"},
-        "first": {"adam/m/a", "adam/m/b"},
-        "second": {"adam/v/a", "adam/v/b"},
-    }
-    for number, (roles, message) in enumerate(
-        [(["nett"], "no floating-point array under 'nett'"), (["net", "other"], "does not mirror")]
-    ):
-        with pytest.raises(excp.CheckpointError, match=message):
-            save_all(tmp_path / f"bad{number}", {1: state}, excp.Chain(roles=excp.Roles(*roles)))
 
 
 def test_a_linen_train_state(tmp_path):
@@ -338,32 +268,6 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         exec(block, names)
     assert kinds(tmp_path / "checkpoints") == {150: "delta", 200: "delta", 250: "delta"}
     assert names["loss"](names["restored"]["params"]) < 1.2 * names["loss"](names["state"]["params"])
-
-
-def test_a_field_named_mu_is_a_moment_only_in_an_optimizer(tmp_path):
-    class Encoder(nnx.Module):
-        def __init__(self):
-            self.mu, self.nu = (nnx.Linear(16, 16, use_bias=False, rngs=nnx.Rngs(seed)) for seed in (0, 1))
-
-    model, gaussian = Encoder(), {"mu": jnp.ones(256), "sigma": jnp.ones(256)}
-    optimizer = nnx.Optimizer(model, optax.adam(1), wrt=nnx.Param)
-    found = roles_in(
-        tmp_path / "a", {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "norm": gaussian}
-    )
-    assert found["weight"] == {"model/mu/kernel/value", "model/nu/kernel/value"}
-    assert found["first"] == {f"optimizer/opt_state/0/mu/{name}/kernel/value" for name in ("mu", "nu")}
-    found = roles_in(tmp_path / "b", (gaussian, optax.adam(1).init(gaussian)))
-    assert (found["weight"], found["first"]) == ({"0/mu", "0/sigma"}, {"1/0/mu/mu", "1/0/mu/sigma"})
-    assert roles_in(tmp_path / "c", {"params": PARAMS, "mu": PARAMS, "nu": PARAMS})["second"] == {
-        "nu/a",
-        "nu/b",
-    }
-
-
-def test_moments_that_two_optimizers_claim_are_exact(tmp_path):
-    adam = optax.adam(1).init(PARAMS)
-    state = {"params": PARAMS, "critic": PARAMS, "opt": adam, "critic_opt": adam}
-    assert roles_in(tmp_path, state) == {"weight": {"params/a", "params/b"}}
 
 
 def test_targets_that_stock_orbax_takes(tmp_path):

@@ -12,12 +12,15 @@ from etils import epath
 from orbax.checkpoint import future
 
 from yalm_jax.excp.arrays import collectives
+from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import PyTree
+from yalm_jax.excp.chain import exact_copies, stock
 from yalm_jax.excp.chain.chain import Chain, series_of
+from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.pending import PendingItem
-from yalm_jax.excp.chain.probing import evaluate_on
+from yalm_jax.excp.chain.probing import Evaluate, evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import abstract_tree, restore_item
+from yalm_jax.excp.chain.restore import abstract_tree, restore_best
 from yalm_jax.excp.chain.series import Series
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
@@ -36,6 +39,10 @@ class Handler(ocp.AsyncCheckpointHandler):
       ...     checkpointer.save(folder / "final", args=excp.Save(state))
     """
 
+    def __init__(self) -> None:
+        self._saved: dict[str, Series] = {}
+        """By item."""
+
     async def async_save(self, directory: epath.Path, args: "Save") -> list[future.Future]:
         return self._start(directory, args)
 
@@ -49,11 +56,18 @@ class Handler(ocp.AsyncCheckpointHandler):
     def metadata(self, directory: epath.Path) -> PyTree:
         return _metadata(directory)
 
+    def close(self) -> None:
+        while self._saved:
+            item, series = self._saved.popitem()
+            if series.exact and series.newest_step:
+                exact_copies.drop_old(series.newest_step, item, series.exact, is_finished=True)
+
     @classmethod
     def typestr(cls) -> str:
         return HANDLER_NAME
 
     def _start(self, directory: epath.Path, args: "Save") -> list[future.Future]:
+        self._saved[locate(storage.absolute(directory))[1]] = series_of(args.chain)
         # The parent's files are linked before returning, since the caller may delete it at once.
         future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0), name="excp_directory").result()
         return [future.CommitFutureAwaitingContractedSignals(args._start(directory), name="excp_write")]
@@ -96,18 +110,16 @@ class Save(ocp.args.CheckpointArgs):
                 "A save was due while the one before was still being encoded, and has waited for it. "
                 "To spare training that wait, save less often or give each process more cores."
             )
-        line, name = collectives.Line(), locate(address)[0].name
-        with collectives.all_or_none(f"save step {name}"):
-            snapshot = series.snapshot(self.state)
-            encode = functools.partial(
-                series.encode, snapshot, address, series.find_lineage(snapshot, address)
-            )
+        line, (step, item) = collectives.Line(), locate(address)
+        with collectives.all_or_none(f"save step {step.name}"):
+            snapshot = series.snapshot(self.state, whole=series.exact > 0, item=item)
+            encode = functools.partial(_encode, series, snapshot, address, series.find_lineage(address))
             encoded = None
             if series.probe:
                 series.warn_once("With a probe, `save` blocks until the state is encoded.")
                 encoded = encode(evaluate_on(self.state, snapshot, series.probe, series.needs_each_loss))
         series.is_saving = True
-        return asyncio.to_thread(_finish, series, line, name, lambda: encoded or encode(None))
+        return asyncio.to_thread(_finish, series, line, address, lambda: encoded or encode(None))
 
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
@@ -132,7 +144,7 @@ class Restore(ocp.args.CheckpointArgs):
     weights_only: bool = False
 
     def _read(self, directory: epath.Path) -> PyTree:
-        return restore_item(storage.absolute(directory), self.target, self.weights_only)
+        return restore_best(storage.absolute(directory), self.target, self.weights_only)
 
 
 class HandlerV1:
@@ -164,18 +176,39 @@ except Exception as error:  # v1 is experimental, and a change to it must not ta
 
 
 def _metadata(directory: epath.Path) -> PyTree:
-    return abstract_tree(Checkpoint(storage.absolute(directory)).manifest)
+    if stock.is_stock(address := storage.absolute(directory)):
+        return stock.stock_metadata(address)
+    return abstract_tree(Checkpoint(address).manifest)
 
 
-def _finish(series: Series, line: collectives.Line, step: str, encode: Callable[[], PendingItem]) -> None:
+def _encode(
+    series: Series, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+) -> list[PendingItem]:
+    """The item, and its exact copy if it has one. That is not lost with the codec."""
+    if not series.exact:
+        return [series.encode(snapshot, directory, found, evaluate)]
     try:
-        with line.in_use(), collectives.all_or_none(f"save step {step}"):
-            item = encode()
-            item.write_blobs()
-            item.write_manifest()
+        with collectives.all_or_none("compress the state"):
+            item = series.encode(snapshot, directory, found, evaluate)
+    except Exception as error:
+        log.error("Step %s is stored exactly only, as the codec failed. %s", locate(directory)[0].name, error)
+        return [exact_copies.in_place_of_item(snapshot, directory)]
+    return [exact_copies.copy_of(item), item]
+
+
+def _finish(
+    series: Series, line: collectives.Line, directory: str, encode: Callable[[], list[PendingItem]]
+) -> None:
+    step, item = locate(directory)
+    try:
+        with line.in_use(), collectives.all_or_none(f"save step {step.name}"):
+            if series.exact:
+                exact_copies.drop_old(step, item, series.exact, is_finished=False)
+            for pending in encode():
+                pending.write()
     except Exception as error:
         # Orbax raises it only at the next wait.
-        log.error("Saving step %s failed; earlier steps are unharmed. %s", step, error)
+        log.error("Saving step %s failed; earlier steps are unharmed. %s", step.name, error)
         raise
     finally:
         series.is_saving = False

@@ -42,6 +42,11 @@ class HostArray:
         return boxes.size(boxes.whole(self.shape))
 
     @property
+    def is_copied(self) -> bool:
+        """Whether its values can be read. All processes give the same answer."""
+        return self.read is not not_copied
+
+    @property
     def is_global(self) -> bool:
         return self.sharding is not None and not self.sharding.is_fully_addressable
 
@@ -85,6 +90,11 @@ def view(array: Leaf, sharding: Any, turn: int) -> tuple[HostArray, Leaf]:
     return HostArray(container, dtype, array.shape, key_impl, own, not_copied, sharding, own_sharding), array
 
 
+def on_demand(read: Reader, dtype: np.dtype, shape: tuple[int, ...], container: str = "numpy") -> HostArray:
+    """An array that a state may hold in place of its values, which stay in a file until they are read."""
+    return HostArray(container, dtype, shape, None, tiles.own_tiles(None, shape, 0, 0), read, None, None)
+
+
 def finest_sharding(arrays: list[Leaf]) -> Any:
     """The sharding by which arrays of one shape are cut, so that their tiles lie together."""
     shardings = [sharding for sharding in map(_sharding_of, arrays) if sharding]
@@ -98,7 +108,7 @@ def finest_sharding(arrays: list[Leaf]) -> Any:
 def copy_to_host(array: HostArray, data: Leaf) -> Reader:
     """Copies this process's tiles, so that they outlast the donation of `data`. It compiles nothing."""
     if not array.tiles:
-        return not_copied
+        return functools.partial(boxes.join, {})
     shards, is_borrowed = _fetch(data)
     if sum(map(boxes.size, array.tiles)) < sum(map(boxes.size, shards)):  # replicas have the rest
         shards = {tile: np.array(boxes.join(shards, tile), array.dtype) for tile in array.tiles}

@@ -1,36 +1,54 @@
-"""Which leaves are weights, and which are their moments. Only these are ever stored lossily."""
+"""Weights and their moments, which are all that is ever stored lossily, and how a user names them."""
 
 import dataclasses
-import re
-from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.errors import CheckpointError
 
 LOSSY_DTYPES = ("float32", "bfloat16", "float16")
-MOMENT_FIELDS = {"mu": "first", "trace": "first", "nu": "second"}
-WEIGHT_FIELDS = ("params", "model")
-OPTIMIZER_KEY = re.compile(r"(^|_)(opt|optim|optimi[sz]er|adamw?|lamb)s?(_|\d|$)")
+
+Tree = dict[Path, Path]
+"""A subtree's floating-point arrays: the path of each in the state, by its path within the subtree."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
-    """Says where a state's weights and moments are, if its structure does not show it.
+    """Says where a state's weights and moments are, if that cannot be found out.
+
+    Each argument is the path of a subtree, with "/" between keys, or a list of such paths. "" is the whole
+    state. All else is stored exactly, except that Optax's moments are still found beside a list of weights.
+    A save refuses roles that would code a moment as a weight, or as the other moment.
 
     Args:
-      weights: the path of the weights' subtree, with "/" between keys. "" is the whole state.
-      first_moment: the path of a subtree that mirrors the weights and holds the gradients' mean.
+      weights: the weights, and any copies of them.
+      first_moment: mirrors the weights and holds the gradients' mean.
       second_moment: likewise, for the mean of their squares.
 
     Example:
-      >>> chain = excp.Chain(roles=excp.Roles("model", "optimizer/m", "optimizer/v"))
+      >>> chain = excp.Chain(roles=excp.Roles(["model", "average"], "optimizer/m", "optimizer/v"))
     """
 
-    weights: str
-    first_moment: str | None = None
-    second_moment: str | None = None
+    weights: str | Sequence[str]
+    first_moment: str | Sequence[str] | None = None
+    second_moment: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, paths in vars(self).items():
+            if isinstance(paths, list | tuple) and paths and all(isinstance(path, str) for path in paths):
+                object.__setattr__(self, name, tuple(paths))
+            elif not (isinstance(paths, str) or (paths is None and name != "weights")):
+                raise CheckpointError(
+                    f"Roles takes a path such as 'model/layers', or a list of them, as {name}. "
+                    f"It got {paths!r:.60}."
+                )
+
+
+def roots_of(paths: str | Sequence[str] | None) -> list[Path]:
+    """The subtrees that one argument of `Roles` names."""
+    names = [paths] if isinstance(paths, str) else paths or []
+    return [tuple(filter(None, name.split("/"))) for name in names]
 
 
 class ParameterPaths(NamedTuple):
@@ -39,114 +57,71 @@ class ParameterPaths(NamedTuple):
     weight: Path
     first: Path | None = None
     second: Path | None = None
+    guide: Path | None = None
+    """For a copy of a weight, the original's second moment."""
+    is_copy: bool = False
 
 
-def find_parameters(flat: trees.Flat, roles: Roles | None) -> list[ParameterPaths]:
-    """The weights of a state with their moments, in the order of its leaves."""
-    shapes = {path: leaf.shape for path, leaf in flat.leaves.items() if _is_float(leaf)}
-    moments, weights = _by_structure(flat, shapes) if roles is None else _by_name(roles, shapes)
-    found: dict[Path, dict[str, Path]] = {path: {} for path in shapes if path in weights}
-    for (order, moment_root), weight_root in moments.items():
-        for suffix in _under(moment_root, shapes):
-            if weight_root + suffix in found:
-                found[weight_root + suffix].setdefault(order, moment_root + suffix)
-    return [ParameterPaths(weight, **paths) for weight, paths in found.items()]
+class Moment(NamedTuple):
+    """A tree of first or second moments."""
+
+    order: str
+    root: Path
+    leaves: Tree
+    hosts: list[Tree]
+    """The trees whose moments it may hold, the likeliest first."""
+    is_typed: bool = False
+    """Whether a class of Optax's says what it is, and not just a name."""
 
 
-Shapes = dict[Path, tuple[int, ...]]
-Mirrors = dict[tuple[str, Path], Path]
-"""For each moment tree, given by its order and its root, the root of the weights that it mirrors."""
+class Mirrors(NamedTuple):
+    """Trees of the same names and shapes, at least one of which holds weights."""
+
+    trees: list[Tree]
+    outside: int
+    """So many of the first lie outside any optimizer's state. The others can only be copies."""
+    optimizers: int
 
 
-def _by_name(roles: Roles, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
-    def root_of(name: str) -> Path:
-        root = tuple(part for part in name.split("/") if part)
-        if not _under(root, shapes):
-            present = ", ".join(sorted({trees.path_name(path[:2]) for path in shapes})[:8])
-            raise CheckpointError(f"The state has no floating-point array under {name!r}. It has: {present}.")
-        return root
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """What a state's keys, types and shapes tell. The rest takes a look at its values."""
 
-    weight_root = root_of(roles.weights)
-    named = {"first": roles.first_moment, "second": roles.second_moment}
-    moments = {(order, root_of(name)): weight_root for order, name in named.items() if name is not None}
-    for _, root in moments:
-        if root == weight_root or not _mirrors(_under(root, shapes), weight_root, shapes):
-            raise CheckpointError(
-                f"{trees.path_name(root)} does not mirror the names and shapes of "
-                f"{trees.path_name(weight_root)}, so it cannot hold its moments. Check the roles."
-            )
-    weights = {weight_root + suffix for suffix in _under(weight_root, shapes)}
-    return moments, {path for path in weights if not any(path[: len(root)] == root for _, root in moments)}
+    weights: frozenset[Path]
+    """Those that are certain."""
+    moments: list[Moment]
+    mirrors: list[Mirrors]
+    is_named: bool = False
+    """Whether the user has said what the moments are."""
 
-
-def _by_structure(flat: trees.Flat, shapes: Shapes) -> tuple[Mirrors, set[Path]]:
-    """Finds moments as Optax keeps them: in a field `mu`, `nu` or `trace` that mirrors the weights."""
-    nodes = {path[:length] for path in flat.leaves for length in range(len(path) + 1)}
-
-    def is_moment_field(field: Path) -> bool:
-        """Whether this is an optimizer's field. A model or a normaliser may have a `mu` too."""
-        parent = field[:-1]
-        if field[-1] not in MOMENT_FIELDS or "params" in parent:
-            return False
-        siblings = {name for name in ("mu", "nu", "count", "params") if (*parent, name) in nodes}
-        return parent in flat.optax_nodes or any(map(OPTIMIZER_KEY.search, parent)) or siblings > {"mu", "nu"}
-
-    candidates: dict[Path, Shapes] = defaultdict(dict)
-    for path, shape in shapes.items():
-        root = next(filter(is_moment_field, (path[: length + 1] for length in range(len(path)))), None)
-        if root and path[:-1] not in flat.nnx_params:
-            candidates[root][path[len(root) :]] = shape
-    in_moments = {root + suffix for root, members in candidates.items() for suffix in members}
-    others = {path: shape for path, shape in shapes.items() if path not in in_moments}
-
-    mirrored = {root: _mirrored_root(root, members, others) for root, members in candidates.items()}
-    claims = {
-        root: [found + suffix for suffix in candidates[root]]
-        for root, found in mirrored.items()
-        if found is not None
-    }
-    claimed = Counter((root[-1], path) for root, paths in claims.items() for path in paths)
-    moments: Mirrors = {}
-    weights: set[Path] = set()
-    for root, paths in claims.items():
-        if all(claimed[root[-1], path] == 1 for path in paths):  # two optimizers cannot both be right
-            moments[MOMENT_FIELDS[root[-1]], root] = mirrored[root] or ()
-            weights.update(paths)
-
-    # Frozen weights have no moments, and neither has any weight under plain SGD.
-    named = {path[: path.index("params") + 1] for path in others if "params" in path[:3]}
-    roots = [root for root in named if len(root) == min(map(len, named))]
-    if len(roots) == 1:
-        weights.update(roots[0] + suffix for suffix in _under(roots[0], others))
-    weights.update(path for path in others if path[:-1] in flat.nnx_params and "opt_state" not in path)
-    return moments, weights
+    def groups(self) -> list[list[Path]]:
+        """The arrays that are compared or coded together, and so must be cut into the same tiles."""
+        alike = [[moment.leaves, *moment.hosts] for moment in self.moments]
+        group_of: dict[Path, list[Path]] = {}
+        for trees in alike + [mirrors.trees for mirrors in self.mirrors]:
+            for name in trees[0]:
+                group = sorted({path for tree in trees for path in group_of.get(tree[name], [tree[name]])})
+                group_of |= dict.fromkeys(group, group)
+        return [group for path, group in group_of.items() if path == group[0]]
 
 
-def _mirrored_root(moment_root: Path, members: Shapes, others: Shapes) -> Path | None:
-    """Finds the weights of a moment tree, or None if several trees fit equally well."""
-    sample = next(iter(members))
-    roots = [path[: len(path) - len(sample)] for path in others if path[len(path) - len(sample) :] == sample]
-    # The optimizer's other fields, such as a running maximum, have the same shapes but are no weights.
-    outside = [root for root in roots if root[:-1] != moment_root[:-1] or root[-1:] in [(), ("params",)]]
-    roots = [root for root in outside if _mirrors(members, root, others)]
-
-    def plausibility(root: Path) -> tuple[bool, bool, int]:
-        shared = next(
-            (i for i, pair in enumerate(zip(root, moment_root, strict=False)) if len(set(pair)) > 1), 0
-        )
-        return "opt_state" not in root, bool(root) and root[-1] in WEIGHT_FIELDS, shared
-
-    best = [root for root in roots if plausibility(root) == max(map(plausibility, roots))]
-    return best[0] if len(best) == 1 else None
-
-
-def _mirrors(members: Shapes, root: Path, shapes: Shapes) -> bool:
-    return all(shapes.get(root + suffix) == shape for suffix, shape in members.items())
-
-
-def _under(root: Path, shapes: Shapes) -> Shapes:
-    return {path[len(root) :]: shape for path, shape in shapes.items() if path[: len(root)] == root}
-
-
-def _is_float(leaf: object) -> bool:
-    return trees.is_array(leaf) and str(getattr(leaf, "dtype", None)) in LOSSY_DTYPES
+def pair(
+    weights: Sequence[Path], moments: Collection[Moment]
+) -> tuple[list[ParameterPaths], dict[Path, str]]:
+    """Gives each weight its moments. Also returns the orders of the moments that are left over."""
+    found: dict[Path, dict[str, Path]] = {path: {} for path in weights}
+    loose, hosted = {}, set[Path]()
+    for moment in moments:
+        for name, path in moment.leaves.items():
+            hosts = [found[tree[name]] for tree in moment.hosts if tree[name] in found]
+            hosted.update(tree[name] for tree in moment.hosts[1:])
+            if (free := next((host for host in hosts if moment.order not in host), None)) is not None:
+                free[moment.order] = path
+            elif hosts or not moment.hosts:
+                loose[path] = moment.order
+            for host in hosts if moment.order == "second" else []:
+                host.setdefault("guide", path)
+    return [
+        ParameterPaths(weight, **paths, is_copy=weight in hosted and paths.keys() <= {"guide"})
+        for weight, paths in found.items()
+    ], loose

@@ -1,11 +1,12 @@
 """A state on the host, which is all that a save needs of it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import HostArray
-from yalm_jax.excp.arrays.roles import ParameterPaths, Roles, find_parameters
+from yalm_jax.excp.arrays.roles import ParameterPaths, Roles, Structure
+from yalm_jax.excp.arrays.structure import find_structure
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree, Value
 from yalm_jax.excp.errors import CheckpointError
 
@@ -16,7 +17,13 @@ class Snapshot:
 
     skeleton: trees.Skeleton
     leaves: Mapping[Path, HostArray | Value]
-    parameters: list[ParameterPaths]
+    structure: Structure
+    parameters: Sequence[ParameterPaths] = ()
+    """This and the rest are known once `Evidence` has settled them."""
+    loose: Mapping[Path, str] = dataclasses.field(default_factory=dict)
+    """The order of each moment that belongs to no parameter."""
+    delicate: Collection[Path] = ()
+    """The weights that must stay exact."""
 
     def arrays(self) -> dict[Path, HostArray]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, HostArray)}
@@ -33,23 +40,26 @@ class Snapshot:
 
 
 def take_snapshot(
-    state: PyTree, roles: Roles | None = None, unneeded: Callable[[Snapshot], Collection[Path]] = lambda _: ()
+    state: PyTree,
+    roles: Roles | None = None,
+    unneeded: Callable[[Snapshot], Collection[Path]] = lambda _: (),
+    item: str = "",
 ) -> Snapshot:
     """Copies a state to the host, except the values of the `unneeded` arrays. All processes call it."""
     flat = trees.flatten(state)
     for path, leaf in flat.leaves.items():
         _require_storable(path, leaf)
-    parameters = find_parameters(flat, roles)
-    groups = [[path for path in paths if path is not None] for paths in parameters]
+    structure = find_structure(flat, roles, item)
+    groups = structure.groups()
     grouped = {path for group in groups for path in group}
-    groups += [[path] for path, leaf in flat.leaves.items() if trees.is_array(leaf) and path not in grouped]
+    groups += [[path] for path in flat.leaves if path not in grouped]
 
     arrays, data = {}, {}
     for turn, group in enumerate(groups):
         sharding = host.finest_sharding([flat.leaves[path] for path in group]) if len(group) > 1 else None
-        for path in group:
+        for path in filter(lambda path: trees.is_array(flat.leaves[path]), group):
             arrays[path], data[path] = host.view(flat.leaves[path], sharding, turn)
-    snapshot = Snapshot(flat.skeleton, flat.leaves | arrays, parameters)
+    snapshot = Snapshot(flat.skeleton, flat.leaves | arrays, structure)
     needed = arrays.keys() - set(unneeded(snapshot))
     return snapshot.reading({path: host.copy_to_host(arrays[path], data.pop(path)) for path in needed})
 
@@ -57,7 +67,7 @@ def take_snapshot(
 def _require_storable(path: Path, leaf: Leaf) -> None:
     if trees.is_key(leaf) or (trees.is_array(leaf) and trees.NUMERIC_TYPE.fullmatch(leaf.dtype.name)):
         return
-    if trees.is_array(leaf) or not isinstance(leaf, Value):
+    if trees.is_array(leaf) or not isinstance(leaf, Value | HostArray):
         problem = (
             f"{leaf.dtype.name} is not a numeric type"
             if trees.is_array(leaf)

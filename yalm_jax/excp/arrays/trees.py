@@ -1,6 +1,7 @@
 """Pytrees as paths and leaves, with a JSON skeleton that rebuilds them without their classes."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -53,6 +54,8 @@ def flatten(tree: PyTree) -> Flat:
             return None
         children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if children and not children[0][0]:
+            if is_function(node):
+                return None
             if path in flat.leaves:
                 raise CheckpointError(
                     f"Two leaves of the state are both named {path_name(path)}. Rename one."
@@ -102,6 +105,11 @@ def prune(skeleton: Skeleton, keep: set[Path], path: Path = ()) -> Skeleton:
     pruned = [[key, prune(child, keep, (*path, str(key)))] for key, child in entries]
     kept = [entry for entry in pruned if entry[1] is not None]
     return [kind, kept if kind == "dict" else pruned] if kept else None
+
+
+def is_function(leaf: Leaf) -> bool:
+    """Whether this is code, such as an Equinox module's activation. A target supplies that again."""
+    return callable(leaf) and (hasattr(leaf, "__name__") or isinstance(leaf, functools.partial))
 
 
 def is_key(leaf: Leaf) -> bool:

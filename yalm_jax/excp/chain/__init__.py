@@ -1,11 +1,13 @@
 """Series of checkpoints: saving against a parent, retention, and restoring."""
 
-from yalm_jax.excp.chain.chain import KEYFRAME_EVERY, series_of
+from yalm_jax.excp.chain.chain import series_of
+from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.probing import Evaluate
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import assemble, require_match, restore_item, stored_snapshot
 from yalm_jax.excp.chain.retention import needs_of
+from yalm_jax.excp.chain.series import KEYFRAME_EVERY
 from yalm_jax.excp.chain.verify import Verifier, explain_damage
 
 __all__ = [
@@ -15,6 +17,7 @@ __all__ = [
     "PendingItem",
     "Verifier",
     "assemble",
+    "copy_within",
     "explain_damage",
     "needs_of",
     "require_match",

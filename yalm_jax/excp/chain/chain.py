@@ -10,14 +10,12 @@ from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.roles import Roles
 from yalm_jax.excp.arrays.seeded import Initial, Normal
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
-from yalm_jax.excp.chain.series import Series
+from yalm_jax.excp.chain.series import KEYFRAME_EVERY, Series
 from yalm_jax.excp.codecs.protocol import Limits
 from yalm_jax.excp.codecs.table import choose_codec
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MAX_ANCESTORS
-
-KEYFRAME_EVERY = 32
 
 
 class Chain:
@@ -36,12 +34,15 @@ class Chain:
         until the state is encoded.
       max_loss_rise: the bound on the probe's loss, as a share of the true one.
       max_divergence: the bound on half the mean squared change in the probe's losses, which estimates KL.
-      keyframe_every: one checkpoint in this many needs no other.
+      keyframe_every: one checkpoint in this many needs no other. With 32 or more, there is no new one while
+        part of the state is frozen, so that this part is stored once.
       initial: a part of the state's tree with a `Normal` or a number in the place of each weight. The
         first save into an empty folder is then a delta against those values.
       base: the directory of another ExCP checkpoint, such as "run/checkpoints/1000/default", against
         which the first save into an empty folder is a delta.
       roles: where the weights and moments are, if their structure does not show it.
+      exact: the newest so many steps are also kept losslessly, and a restore prefers that copy. With 1,
+        training goes on after a preemption as if there had been none.
 
     Example:
       >>> chain = excp.Chain("archive")
@@ -62,7 +63,12 @@ class Chain:
         initial: PyTree = None,
         base: str | os.PathLike[str] | None = None,
         roles: Roles | None = None,
+        exact: int = 0,
     ) -> None:
+        if not (isinstance(exact, numbers.Integral) and exact >= 0):
+            raise CheckpointError(f"`exact` counts steps, so it must be 0 or more, not {exact!r}.")
+        if roles is not None and not isinstance(roles, Roles):
+            raise CheckpointError(f"`roles` must be an excp.Roles, not a {type(roles).__name__}.")
         if not (isinstance(keyframe_every, numbers.Real) and 1 <= keyframe_every <= MAX_ANCESTORS):
             raise CheckpointError(f"keyframe_every must be from 1 to {MAX_ANCESTORS}, not {keyframe_every}.")
         if initial is not None and base is not None:
@@ -82,6 +88,7 @@ class Chain:
             initial={path: _as_initial(path, leaf) for path, leaf in trees.flatten(initial).leaves.items()},
             base=None if base is None else storage.absolute(base),
             roles=roles,
+            exact=exact if chosen.is_lossy else 0,
         )
 
 

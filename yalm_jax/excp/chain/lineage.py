@@ -52,7 +52,7 @@ class Lineage:
         return self.previous[: self.kept]
 
 
-def follow(previous: list[Ancestor], position: int, keyframe_every: int, max_links: int) -> Lineage:
+def follow(previous: list[Ancestor], position: int, keyframe_every: float, max_links: int) -> Lineage:
     """Chooses the parent of the checkpoint that comes `position` places after its keyframe.
 
     That is the previous checkpoint, unless a restore would then decode over `max_links`. The save then

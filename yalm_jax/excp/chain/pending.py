@@ -8,8 +8,8 @@ from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.codecs.table import require_decodable
-from yalm_jax.excp.format.manifest import Manifest
-from yalm_jax.excp.format.steps import locate
+from yalm_jax.excp.format.manifest import EXACT, Manifest
+from yalm_jax.excp.format.steps import EXACT_COPY, locate
 from yalm_jax.excp.format.writer import Draft, write_manifest
 
 
@@ -24,11 +24,24 @@ class PendingItem:
     lineage: Lineage
     draft: Draft
     measured: dict[str, float]
+    is_copy: bool = False
+    """Whether it is the exact copy within another item."""
     files: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def with_all_exact(self) -> "PendingItem":
+        """The same state, stored losslessly and on its own."""
+        draft, weights = Draft(), {paths.weight for paths in self.snapshot.parameters}
+        for path, array in self.snapshot.arrays().items():
+            draft.add_exact_array(path, array, "weight" if path in weights else None)
+        return dataclasses.replace(self, codec="lossless", lineage=Lineage(), draft=draft, measured={})
 
     def write_blobs(self) -> None:
         """Call it within `all_or_none`. When it returns, every process has written its own."""
         self.files = self.draft.write_blobs(self.directory, self.id)
+
+    def write(self) -> None:
+        self.write_blobs()
+        self.write_manifest()
 
     def write_manifest(self) -> None:
         if jax.process_index() == 0:
@@ -49,13 +62,14 @@ class PendingItem:
             found = Lineage(
                 note="the weights are too far from their parent's or not finite, or no delta kept the bound"
             )
-        step, item = locate(self.directory)
+        step, item = locate(self.directory.removesuffix(f"/{EXACT_COPY}" * self.is_copy))
+        is_exact = all(array.coding == EXACT for array in arrays) and not self.snapshot.parameters
         return Manifest(
             id=self.id,
             step=step.name,
-            item=item,
+            item=f"{item}/{EXACT_COPY}" if self.is_copy else item,
             codec=self.codec,
-            kind="delta" if found.kept or is_seeded else "key" if found.note else "exact",
+            kind="delta" if found.kept or is_seeded else "key" if found.note and not is_exact else "exact",
             note=found.note,
             ancestors=found.ancestors,
             files=self.files,

@@ -1,7 +1,8 @@
 """Finds what each array of a new checkpoint is compared with and coded against."""
 
 import functools
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from yalm_jax.excp.chain.lineage import Lineage, reading_parent
 from yalm_jax.excp.chain.reader import Checkpoint, open_ancestors
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
+from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.writer import Draft
 
 MIN_REPEATED_BYTES = 1 << 12
@@ -30,7 +32,7 @@ class Predecessors:
     def __init__(
         self, snapshot: Snapshot, directory: str, found: Lineage, seed: Mapping[Path, Initial]
     ) -> None:
-        self._snapshot, self._arrays = snapshot, snapshot.arrays()
+        self._arrays = snapshot.arrays()
         self._seed = seed if found.is_seeded else {}
         links = open_ancestors(directory, found.previous)
         self._previous = self._parent = Checkpoint(directory, links) if links else None
@@ -43,9 +45,9 @@ class Predecessors:
         """A weight and its moments, with readers of its predecessors."""
         path, weight = paths.weight, self._arrays[paths.weight]
         named = {"first": paths.first, "second": paths.second}
-        parameter = Parameter(
-            paths, weight, {role: (at, self._arrays[at]) for role, at in named.items() if at}
-        )
+        moments = {role: (at, self._arrays[at]) for role, at in named.items() if at}
+        guide = paths.second or paths.guide
+        parameter = Parameter(paths, weight, moments, self._arrays[guide] if guide else None)
         if path in self._seed:
             parameter.initial = self._seed[path]
             parameter.previous = parameter.reference = _drawing(parameter.initial, weight)
@@ -66,32 +68,43 @@ class Predecessors:
             if each.previous
         }
 
-    def add_the_rest(self, draft: Draft, may_repeat: bool) -> None:
-        """Stores every array that the draft lacks exactly. A large one may refer to the parent's instead."""
-        weights = {paths.weight for paths in self._snapshot.parameters}
-        for path, array in self._arrays.items():
-            if path in draft.arrays:
-                continue
-            role = "weight" if path in weights else None
-            if role or not may_repeat or array.size * array.dtype.itemsize < MIN_REPEATED_BYTES:
-                draft.add_exact_array(path, array, role)
-                continue
-            repeats = list(in_threads(functools.partial(self._is_repeat, path), array.tiles))
-            # Descendants hold on to the series of the weights, so what is known to change stays out of it.
-            is_new = not (self._parent and path in self._parent.manifest.leaves)
-            draft.add_array(
-                path, array, None, WEIGHTS if is_new or collectives.on_any_process(any(repeats)) else STATE
-            )
-            for box, is_repeat in zip(array.tiles, repeats, strict=True):
-                if is_repeat:
-                    draft.add_same(path, box)
-                else:
-                    draft.add_exact(path, array, box)
+    def is_frozen(self, paths: Iterable[Path]) -> bool:
+        """Whether the parent has these arrays as they are. All processes call it."""
+        has_changed = not all(self._is_repeat(p, None, box) for p in paths for box in self._arrays[p].tiles)
+        return not collectives.on_any_process(has_changed)
 
-    def _is_repeat(self, path: Path, box: Box) -> bool:
-        if not (self._parent and _holds(self._parent, path, self._arrays[path], None)):
+    def add_exact(self, draft: Draft, path: Path, role: str | None, checksums: dict[Path, int]) -> bool:
+        """Stores an array exactly, or refers to the parent's, and returns whether it is known to change.
+
+        `checksums` are those of the last save's arrays, and it brings them up to date.
+        """
+        array = self._arrays[path]
+        if array.size * array.dtype.itemsize < MIN_REPEATED_BYTES:
+            draft.add_exact_array(path, array, role)
             return False
-        return host.have_same_bits(_decoding(self._parent.reference, path)(box), self._arrays[path].read(box))
+        repeats = list(in_threads(functools.partial(self._is_repeat, path, role), array.tiles))
+        before, checksums[path] = checksums.get(path), 0
+        if not any(repeats):
+            checksums[path] = sum(in_threads(lambda box: zlib.crc32(array.read(box).tobytes()), array.tiles))
+        earlier = self._previous.manifest.leaves.get(path) if self._previous else None
+        was_still = isinstance(earlier, StoredArray) and earlier.pieces.has(Mode.SAME)
+        is_still = was_still or any(repeats) or (bool(repeats) and checksums[path] == before)
+        # Descendants hold on to the series of the weights, so what is known to change stays out of it.
+        changes = not (role or earlier is None or collectives.on_any_process(is_still))
+        draft.add_array(path, array, role, STATE if changes else WEIGHTS)
+        for box, is_repeat in zip(array.tiles, repeats, strict=True):
+            if is_repeat:
+                draft.add_same(path, box)
+            else:
+                draft.add_exact(path, array, box)
+        return changes
+
+    def _is_repeat(self, path: Path, role: str | None, box: Box) -> bool:
+        array = self._arrays[path]
+        if not (self._parent and _holds(self._parent, path, array, role)):
+            return False
+        before = host.round_to(_decoding(self._parent.reference, path)(box), array.dtype)
+        return host.have_same_bits(before, array.read(box))
 
 
 def _holds(checkpoint: Checkpoint, path: Path, array: HostArray, role: str | None) -> bool:

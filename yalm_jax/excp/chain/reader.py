@@ -106,9 +106,9 @@ class Checkpoint:
         self.own = links[-1] if links else Files(f"{directory}/")
         self.manifest = self.own.manifest
         self.ancestors = links[:-1] if links else open_ancestors(directory, self.manifest.ancestors)
-        step_directory, item = posixpath.split(directory)
+        step_directory = directory.removesuffix(f"/{self.manifest.item}")
         is_renamed = are_siblings(posixpath.basename(step_directory), self.manifest.step)
-        if not links and item == self.manifest.item and is_renamed:
+        if not links and step_directory != directory and is_renamed:
             raise DamagedError(
                 self.own.head.address, f"was saved as step {self.manifest.step}: it was swapped or renamed"
             )

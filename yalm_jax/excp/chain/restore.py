@@ -15,10 +15,13 @@ from yalm_jax.excp.arrays import boxes, collectives, host, trees
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
+from yalm_jax.excp.chain import stock
+from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.verify import explain_damage, recheck
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format.manifest import Manifest, StoredArray
+from yalm_jax.excp.format.steps import EXACT_COPY
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,28 @@ def restore_item(directory: str, target: PyTree = None, weights_only: bool = Fal
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
     log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
     return state
+
+
+def restore_best(directory: str, target: PyTree, weights_only: bool) -> PyTree:
+    """Restores any item that a manager may hold, from its exact copy if it has a sound one."""
+    with collectives.all_or_none(f"restore {directory}"):
+        is_stock = collectives.on_any_process(jax.process_index() == 0 and stock.is_stock(directory))
+        has_copy = collectives.on_any_process(jax.process_index() == 0 and bool(copy_within(directory)))
+    if is_stock:
+        return stock.restore_stock(directory, target, weights_only)
+    if has_copy:
+        copy, state, damage = f"{directory}/{EXACT_COPY}", None, None
+        with collectives.all_or_none(f"restore {directory}"):
+            try:
+                state = restore_checkpoint(Checkpoint(copy), target, weights_only)
+            except DamagedError as error:
+                damage = error
+            if not collectives.on_any_process(damage is not None):
+                log.info("Restored %s: kind exact, exact.", copy)
+                return state
+        del state
+        log.warning("The exact copy is damaged, so this restore is lossy. %s", damage or "")
+    return restore_item(directory, target, weights_only)
 
 
 def abstract_tree(manifest: Manifest) -> PyTree:
@@ -62,9 +87,14 @@ def restore_checkpoint(checkpoint: Checkpoint, target: PyTree, weights_only: boo
 
     keyed, structure = jax.tree.flatten_with_path(target)
     wanted = [(trees.path_of(keys), leaf) for keys, leaf in keyed]
+    functions = {path: leaf for path, leaf in wanted if trees.is_function(leaf)}
     for path, leaf in wanted:  # all of them before any slow decoding
-        require_match(checkpoint, path, leaf)
-    restored = [_restore_leaf(checkpoint, path, leaf) if path in weights else None for path, leaf in wanted]
+        if path not in functions:
+            require_match(checkpoint, path, leaf)
+    restored = [
+        _restore_leaf(checkpoint, path, leaf) if path in weights else functions.get(path)
+        for path, leaf in wanted
+    ]
     return jax.tree.unflatten(structure, restored)
 
 

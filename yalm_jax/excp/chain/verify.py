@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from yalm_jax.excp.arrays.threads import in_threads
+from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.lineage import steps_with
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
@@ -28,8 +29,10 @@ class Verifier:
         self._bytes_left = max_bytes
 
     def check(self, directory: str) -> None:
-        """Raises the error that restoring this item would."""
+        """Raises the error that restoring this item, or its exact copy, would."""
         checkpoint = Checkpoint(directory)
+        if copy := copy_within(directory):
+            self.check(copy)
         # Oldest first, so that the steps after a damaged one are not read at all.
         for files in [*checkpoint.ancestors, checkpoint.own]:
             list(in_threads(functools.partial(self._check_file, files), files.names()))

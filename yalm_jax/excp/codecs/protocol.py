@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from yalm_jax.excp.arrays.host import Reader
+from yalm_jax.excp.arrays.host import HostArray, Reader
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.errors import CheckpointError
@@ -73,3 +73,7 @@ class Codec(Protocol):
         All processes run it, off the training thread, and must add the same arrays. `previous` is what the
         previous save measured.
         """
+
+    def encode_moment(self, path: Path, moment: HostArray, role: str, draft: Draft) -> None:
+        """May add a moment that belongs to no parameter. One that it leaves is stored exactly."""
+        return

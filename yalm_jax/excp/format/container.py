@@ -68,6 +68,10 @@ class Container:
         with parsing(self.address):
             return self._records(range(index, index + 1))[0]
 
+    def record_size(self, index: int) -> int:
+        with parsing(self.address):
+            return self._offsets[index + 1] - self._offsets[index]
+
     def verify(self) -> int:
         """Checks all records, in a few large reads, and returns their size."""
         for _, run in itertools.groupby(

@@ -66,11 +66,22 @@ class StoredArray:
 
     def continues(self, earlier: "StoredArray | Value | None") -> bool:
         """Whether an earlier checkpoint's leaf can be this array's predecessor."""
-        return (
-            isinstance(earlier, StoredArray)
-            and (earlier.shape, earlier.role, earlier.series) == (self.shape, self.role, WEIGHTS)
-            and (self.role == "weight" or (self.role is None and earlier.dtype == self.dtype))
-        )
+        if not (
+            isinstance(earlier, StoredArray) and (earlier.shape, earlier.series) == (self.shape, WEIGHTS)
+        ):
+            return False
+        if earlier.role is None:  # it may take a second save to tell that an array is a weight
+            return self.role in (None, "weight") and earlier.dtype == self.dtype
+        return self.role == earlier.role == "weight"
+
+    @property
+    def size_in_bytes(self) -> int:
+        """Its size in memory."""
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def bytes_in(self, mode: Mode) -> int:
+        """The size in memory of the pieces that are stored in one way."""
+        return self.dtype.itemsize * self.pieces.entries(mode)
 
 
 @dataclasses.dataclass(frozen=True)

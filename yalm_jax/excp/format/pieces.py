@@ -71,6 +71,11 @@ class Pieces:
     def has(self, mode: Mode) -> bool:
         return mode in self._modes
 
+    def entries(self, mode: Mode) -> int:
+        """How many of the array's entries are stored in one way."""
+        rows = self.rows[self.rows[:, _MODE] == mode]
+        return int((rows[:, 1:_FILE:2] - rows[:, 0:_FILE:2]).prod(1, dtype=np.int64).sum())
+
     def touching(self, box: Box) -> list[Piece]:
         """The pieces that overlap a box."""
         rows = self.rows

@@ -19,6 +19,10 @@ from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS
 
 COMMIT_MARKER = "commit_success.txt"
 METADATA = "_CHECKPOINT_METADATA"
+STOCK_METADATA = "_METADATA"
+"""Stock Orbax writes it for each pytree."""
+EXACT_COPY = "exact"
+"""The directory within an item in which `Chain(exact=...)` keeps the same state losslessly."""
 TEMPORARY = ".orbax-checkpoint-tmp"
 HANDLER_NAME = "yalm_jax.excp.handler.HandlerV1"
 """Every step stores this, for Orbax to find the handler again. It can never change."""
@@ -52,8 +56,13 @@ class Step:
         return COMMIT_MARKER in self.files
 
     def has(self, item: str) -> bool:
-        """Whether the item was written to its end. It may have been damaged since."""
-        return f"{item}/{MANIFEST}" in self.files or f"{item}/{COMMIT_MARKER}" in self.files
+        """Whether the item was written to its end, and not by stock Orbax. It may have been damaged since."""
+        is_marked = f"{item}/{COMMIT_MARKER}" in self.files and item not in self.stock_items()
+        return f"{item}/{MANIFEST}" in self.files or is_marked
+
+    def stock_items(self) -> list[str]:
+        """The pytrees that stock Orbax wrote."""
+        return [item for item in self.all_items() if f"{item}/{STOCK_METADATA}" in self.files]
 
     def all_items(self) -> list[str]:
         return sorted({path.partition("/")[0] for path in self.files if "/" in path})
@@ -125,11 +134,16 @@ def is_temporary(name: str) -> bool:
     return bool(_TEMPORARY_SUFFIX.search(name))
 
 
-def write_metadata(directory: str, items: Iterable[str], custom: Mapping[str, str] | None = None) -> None:
-    """Writes the file from which an Orbax manager learns the handler of a step's items."""
+def write_metadata(
+    directory: str,
+    items: Iterable[str],
+    custom: Mapping[str, object] | None = None,
+    others: Mapping[str, str] | None = None,
+) -> None:
+    """Writes the file from which an Orbax manager learns the handlers of our items, and of `others`."""
     now = time.time_ns()
     metadata = {
-        "item_handlers": dict.fromkeys(items, HANDLER_NAME),
+        "item_handlers": {**(others or {}), **dict.fromkeys(items, HANDLER_NAME)},
         "metrics": {},
         "performance_metrics": {},
         "init_timestamp_nsecs": now,

@@ -44,7 +44,8 @@ class Draft:
         self._add(paths, box, record, Mode.CODED)
 
     def add_exact(self, path: trees.Path, array: HostArray, box: Box) -> None:
-        self._add([path], box, lambda: entropy.pack_exact(array.read(box)), Mode.EXACT)
+        level = 3 if array.dtype == np.uint8 else None  # bytes may be a file's text, which has repeats
+        self._add([path], box, lambda: entropy.pack_exact(array.read(box), level), Mode.EXACT)
 
     def add_same(self, path: trees.Path, box: Box) -> None:
         self._pieces[path].append(Piece(box, 0, 0, Mode.SAME))

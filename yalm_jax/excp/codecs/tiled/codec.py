@@ -12,17 +12,19 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from yalm_jax.excp.arrays import collectives, host, tiles
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
+from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded, Judge, Limits
-from yalm_jax.excp.codecs.tiled import search
-from yalm_jax.excp.codecs.tiled.golomb import BitReader
+from yalm_jax.excp.codecs.tiled import quantizer, search
+from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 from yalm_jax.excp.codecs.tiled.search import Goal, Trial
-from yalm_jax.excp.codecs.tiled.tile import Tile
+from yalm_jax.excp.codecs.tiled.tile import Tile, is_codable
 from yalm_jax.excp.codecs.tiled.tile_code import Code, Levels
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, StoredArray
@@ -39,6 +41,8 @@ SENSITIVITY_POWER = 0.4
 LONG_LINK_STEP, MAX_LONG_LINK_COARSENESS = 1.3, 1.6
 """The factor on a keyframe's or a longer link's steps, and its limit. Their grids are fuller, so err less."""
 BITS_RANGE = (0.05, 10)
+COPY_SHARE = 0.5
+"""Of the budget, for a copy of the weights. An average moves less than they do, and more smoothly."""
 KEYFRAME_BITS = 3.5
 """What a keyframe typically takes beyond a delta."""
 
@@ -117,6 +121,26 @@ class TiledCodec(Codec):
             _store(parameter, own, records, draft, has_exact_moment)
         return Encoded(measured)
 
+    def encode_moment(self, path: Path, moment: host.HostArray, role: str, draft: Draft) -> None:
+        if role == "first":
+            draft.add_array(path, moment, role, STATE, DROPPED)
+            return
+        stored = draft.add_array(path, moment, role, STATE, FACTORED)
+        stored.min_side = tiles.min_side(moment.shape)
+
+        def factor(box: Box) -> bytes | None:
+            second = moment.read(box).astype(np.float32).reshape(tiles.matrix_shape(box, stored.min_side))
+            if not is_codable(second, least=0):
+                return None
+            quantizer.lay_out(second.shape, second).levels.write(writer := BitWriter())
+            return writer.finish()
+
+        for box, record in zip(moment.tiles, in_threads(factor, moment.tiles), strict=True):
+            if record:
+                draft.add_coded([path], box, record)
+            else:
+                draft.add_exact(path, moment, box)
+
 
 class _Encoder:
     """Quantizes this process's changed tiles, at each coarseness that the search asks for."""
@@ -160,7 +184,10 @@ class _Encoder:
                 min(start, goal.max_coarseness) if goal.follows_divergence(known) else start
             )
         else:
-            budget = max(goal.bits, min(MIN_BUDGET / self._size, 8))
+            (copies,) = _total([tile.size for tile in self._tiles if tile.parameter.paths.is_copy])
+            budget = max(
+                goal.bits * (1 - (1 - COPY_SHARE) * copies / self._size), min(MIN_BUDGET / self._size, 8)
+            )
             # A vector has a level for each entry, which can take more than the whole budget.
             first = search.fit_budget(
                 self._attempt, start, max(budget - self._level_bits / self._size, budget * 2 / 3)
@@ -172,15 +199,33 @@ class _Encoder:
         if not (found := search.fit_bounds(self._attempt, measure, first, goal)):
             return {}, {}
         trial, measured = found
-        return trial.records, measured | {
-            "coarseness": (trial if goal.follows_divergence(known) else first).coarseness
-        }
+        measured["coarseness"] = (trial if goal.follows_divergence(known) else first).coarseness
+        if measured.get("loss") or goal.follows_divergence(known) or goal.max_error == math.inf:
+            return trial.records, measured
+        records, error = self._bound_each_tile(trial)
+        return records, measured | {"error": error}
+
+    def _bound_each_tile(self, trial: Trial) -> tuple[Records, float]:
+        """Refines the tiles that err too much, since nothing measures the harm. Gives the worst error too."""
+
+        def refine(pair: tuple[Tile, float]) -> tuple[bytes, float]:
+            return pair[0].refine(trial.records.get(pair[0], b""), pair[1], self._goal.max_error)
+
+        results = list(in_threads(refine, zip(self._tiles, self._steps_at(trial.coarseness), strict=True)))
+        worst = np.zeros(jax.process_count())
+        worst[jax.process_index()] = max((error for _, error in results), default=0)
+        records = {tile: record for tile, (record, _) in zip(self._tiles, results, strict=True) if record}
+        return records, float(collectives.all_sum(worst).max())
 
     @np.errstate(invalid="ignore")
-    def _attempt(self, coarseness: float) -> Trial:
+    def _steps_at(self, coarseness: float) -> np.ndarray:
         steps = np.fmin(coarseness * self._steps, self._goal.max_grid_step * self._noise)
         if self._is_long_link:
             steps *= np.clip(MAX_LONG_LINK_COARSENESS / coarseness, 1, LONG_LINK_STEP)
+        return steps
+
+    def _attempt(self, coarseness: float) -> Trial:
+        steps = self._steps_at(coarseness)
         results = list(in_threads(lambda pair: Tile.quantize(*pair), zip(self._tiles, steps, strict=True)))
         records = {tile: record for tile, (record, _) in zip(self._tiles, results, strict=True) if record}
         bits = [8 * (len(record) - len(tile.levels_record)) for tile, record in records.items()]

@@ -86,7 +86,7 @@ def lay_out(shape: tuple[int, int], second: np.ndarray | None) -> Grid:
 
 def energy(grid: Grid, values: np.ndarray) -> float:
     """The sum of the squares of a matrix without its outliers, in units of the grid's relative steps."""
-    return _squares(_weigh(grid, values)[0])
+    return squares(_weigh(grid, values)[0])
 
 
 def analyse(grid: Grid, weight: np.ndarray, reference: np.ndarray) -> Spectrum:
@@ -94,7 +94,7 @@ def analyse(grid: Grid, weight: np.ndarray, reference: np.ndarray) -> Spectrum:
     residual, positions = _weigh(grid, weight - reference)
     outliers = Outliers(positions.astype(np.uint32), weight.flat[positions])
     reference.flat[positions] = outliers.values
-    total, peak, side = _squares(residual), float(max(residual.max(), -residual.min())), min(grid.shape)
+    total, peak, side = squares(residual), float(max(residual.max(), -residual.min())), min(grid.shape)
     basis, shares = np.zeros((side, 0), np.float32), np.zeros(0)
     if 0 < total < math.inf and side > 1:
         residual *= np.float32(total**-0.5)
@@ -209,7 +209,7 @@ def _scaled(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.nda
     return values
 
 
-def _squares(values: np.ndarray) -> float:
+def squares(values: np.ndarray) -> float:
     return float(np.einsum("ij,ij->i", values, values).sum())
 
 

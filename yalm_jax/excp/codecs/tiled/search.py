@@ -29,7 +29,7 @@ class Goal:
     bits: float
     """Without a divergence: the budget, for each weight that has changed."""
     max_error: float
-    """Without a probe: the bound on the weighted error."""
+    """Without a probe: the bound on each tile's relative error."""
     max_loss_rise: float
     max_divergence: float
     nearness: float
@@ -50,8 +50,6 @@ class Goal:
         if measured.get("loss"):
             rise = (measured["restored_loss"] - measured["loss"]) / abs(measured["loss"])
             shares.append(rise / self.max_loss_rise)
-        elif not self.follows_divergence(measured):
-            shares.append((trial.error / self.max_error) ** 2)
         if self.follows_divergence(measured):
             by_probe = measured["divergence"] / measured["previous_divergence"]
             shares.append(self.nearness * min(by_probe, NOISY_PROBE * trial.share_of_change))

@@ -14,6 +14,7 @@ from yalm_jax.excp.codecs.tiled.tile_code import Code
 LARGEST = 2.0**100
 MAX_GROWTH = 16
 """A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
+MAX_REFINEMENTS = 8
 STEP_TOLERANCE = 1.5
 """How much coarser than asked the grid may have to be, before the tile is stored exactly instead."""
 
@@ -27,13 +28,9 @@ class Tile:
         self.shape = tiles.matrix_shape(box, tiles.min_side(parameter.weight.shape))
         true = parameter.weight.read(box)
         weight = self._matrix(true)
-        second = (
-            self._matrix(parameter.moments["second"][1].read(box)) if "second" in parameter.moments else None
-        )
-        self.is_weight_codable, self.is_moment_codable = (
-            _is_codable(weight),
-            second is None or _is_codable(second),
-        )
+        second = self._matrix(parameter.guide.read(box)) if parameter.guide else None
+        self.is_weight_codable = is_codable(weight)
+        self.is_moment_codable = second is None or is_codable(second, least=0)
 
         grid = quantizer.lay_out(self.shape, second if self.is_moment_codable else None)
         grid.levels.write(writer := BitWriter())
@@ -52,7 +49,7 @@ class Tile:
         is_unchanged = reference is not previous and host.have_same_bits(
             host.round_to(previous, true.dtype), true
         )
-        if self.is_same or is_unchanged or not (self.is_weight_codable and _is_codable(previous)):
+        if self.is_same or is_unchanged or not (self.is_weight_codable and is_codable(previous)):
             return
         self._reference = host.off_heap(self._matrix(reference))
         spectrum = quantizer.analyse(grid, weight, self._reference)
@@ -75,6 +72,21 @@ class Tile:
         code, error = quantizer.quantize(self.spectrum, residual, step)
         return code.pack(), error
 
+    @np.errstate(all="ignore")
+    def refine(self, record: bytes, step: float, max_error: float) -> tuple[bytes, float]:
+        """A record whose restore errs by no more than this share of the weights, and the share."""
+        true = self._matrix(self.parameter.weight.read(self.box))
+        allowed = np.float64(quantizer.energy(quantizer.lay_out(self.shape, None), true))
+        for _ in range(MAX_REFINEMENTS):
+            if not record:
+                break
+            error = math.sqrt(quantizer.squares(self._matrix(self.restored(record)) - true) / allowed)
+            if error <= max_error:
+                return record, error
+            step *= max(0.95 * max_error / error, 0.25)
+            record, _ = self.quantize(step)
+        return b"", 0
+
     def restored(self, record: bytes | None) -> np.ndarray:
         """What a restore gives, from this record or else from exact storage."""
         if record is None:
@@ -87,5 +99,5 @@ class Tile:
         return values.astype(np.float32, copy=False).reshape(self.shape)
 
 
-def _is_codable(values: np.ndarray) -> bool:
-    return bool(values.min() > -LARGEST and values.max() < LARGEST)
+def is_codable(values: np.ndarray, least: float = -LARGEST) -> bool:
+    return bool(values.min() >= least and values.max() < LARGEST)
