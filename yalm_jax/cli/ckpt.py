@@ -1,18 +1,20 @@
-"""`yalm ckpt`: list, verify, export, compress, copy and thin."""
+"""`yalm ckpt`: list, verify, export, compress, average, copy and thin."""
 
 import contextlib
 import dataclasses
 import enum
+import functools
 import json
+import os
 import posixpath
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.filesize import decimal
 
-from yalm_jax.cli.display import DIVERGENCE_LEGEND
+from yalm_jax.cli.display.inventory import print_inventory
 from yalm_jax.cli.model_options import Steps
-from yalm_jax.console import figure, messages, new_table, printable, results
+from yalm_jax.console import messages, printable, results
 from yalm_jax.errors import UserError, require
 from yalm_jax.run.step_selection import select_steps
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 CHAIN, EXACT = "default", "exact"
 """A run's two items. Importing the names from `run` would load JAX for `--help`."""
 
-app = typer.Typer(help="List, check, convert, copy and thin checkpoints.", no_args_is_help=True)
+app = typer.Typer(help="List, check, convert, average, copy and thin checkpoints.", no_args_is_help=True)
 
 Folder = Annotated[str, typer.Argument(help="A run folder, or the directory of a CheckpointManager.")]
 Out = Annotated[str, typer.Option(help="The folder to write.")]
@@ -32,6 +34,7 @@ Item = Annotated[str | None, typer.Option(help="Which item, if a step has severa
 class Format(enum.StrEnum):
     ORBAX = "orbax"
     SAFETENSORS = "safetensors"
+    ORIGINAL = "original"
 
 
 @app.command()
@@ -43,44 +46,10 @@ def ls(
 
     inventory = take_inventory(_directory(run))
     if as_json:
-        totals = ("uncompressed_bytes", "folder_ratio", "mean_delta_ratio")
+        totals = ("uncompressed_bytes", "folder_ratio", "mean_delta_ratio", "state_bytes", "stored_exactly")
         print(json.dumps(dataclasses.asdict(inventory) | {name: getattr(inventory, name) for name in totals}))
-        return
-    has_divergence = any(summary.previous_divergence for summary in inventory.checkpoints)
-    table = new_table(
-        "Step",
-        "Item",
-        "Kind",
-        "Size",
-        "Ratio",
-        *(["Divergence", "Previous"] if has_divergence else ["Error"]),
-        "Loss",
-        "Needs",
-    )
-    for summary in inventory.checkpoints:
-        divergences = [figure(value, ".2g") for value in (summary.divergence, summary.previous_divergence)]
-        table.add_row(
-            *(str(summary.step), summary.item, summary.kind, decimal(summary.bytes), f"{summary.ratio:.1f}x"),
-            *(divergences if has_divergence else [figure(summary.error, ".1%")]),
-            figure(summary.loss_rise, "+.2%"),
-            str(len(summary.needs)),
-        )
-    results.print(table)
-    results.print("Loss is the rise in the probe's. Needs counts the earlier steps that a restore decodes.")
-    if has_divergence:
-        results.print(DIVERGENCE_LEGEND)
-    for summary in inventory.checkpoints:
-        if summary.problem or (summary.kind == "key" and summary.note):
-            remark = summary.problem or f"a keyframe, because {summary.note}."
-            results.print(f"Step {summary.step}: {printable(remark)}")
-    ratios = {"whole folder": inventory.folder_ratio, "mean delta": inventory.mean_delta_ratio}
-    stated = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items() if ratio)
-    results.print(f"{decimal(inventory.total_bytes)} on disk. Against 12 bytes a parameter: {stated or '-'}.")
-    if inventory.linked_bytes:
-        results.print(
-            f"Steps share {decimal(inventory.linked_bytes)} by hard links, which `cp -r` and uploaders copy "
-            "again for each step. `yalm ckpt copy` does not, and it shrinks such a copy."
-        )
+    else:
+        print_inventory(inventory)
 
 
 @app.command()
@@ -88,8 +57,12 @@ def verify(run: Folder) -> None:
     """Check every stored byte. Exits with 1 if any checkpoint would not restore."""
     from yalm_jax.excp.chain import Verifier
 
-    steps, verifier, sound = _steps(run), Verifier(), []
+    steps, verifier, sound, stock = _steps(run), Verifier(), [], 0
     for number, step in steps.items():
+        if step.stock_items() and not step.items():
+            results.print(f"Step {number}: a stock Orbax checkpoint, which is not checked")
+            stock += 1
+            continue
         problems = [verifier.problem(f"{step.directory}/{item}") for item in step.items()]
         if not problems or not step.is_committed():
             problems.append(
@@ -97,9 +70,9 @@ def verify(run: Folder) -> None:
             )
         results.print(f"Step {number}: {' '.join(filter(None, problems)) or 'ok'}")
         sound += [] if any(problems) else [number]
-    if len(sound) < len(steps):
+    if damaged := len(steps) - stock - len(sound):
         way_out = f"The newest step that restores whole is {sound[-1]}." if sound else "None restores whole."
-        raise UserError(f"{len(steps) - len(sound)} of {len(steps)} steps are damaged. {way_out}")
+        raise UserError(f"{damaged} of {len(steps)} steps are damaged. {way_out}")
 
 
 @app.command()
@@ -111,21 +84,26 @@ def export(
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave the optimizer out.")] = False,
     item: Item = None,
 ) -> None:
-    """Write steps as stock Orbax checkpoints or as safetensors, in one pass over the chain."""
+    """Write steps as stock Orbax checkpoints, as safetensors, or in the layout that was compressed."""
     from yalm_jax.excp.format import list_steps, storage
     from yalm_jax.excp.tools import open_manager, replay, write_safetensors, write_stock
 
     chosen, out = _select(run, steps, item), storage.absolute(out)
-    sources = [f"{step.directory}/{_item_of(step, item)}" for step in chosen.values()]
+    if to is Format.ORIGINAL:
+        require(
+            not (weights_only or item), "--format original gives whole steps. Drop --weights-only and --item."
+        )
+        _export_original(list(chosen.values()), out)
+        return
+    items = [_item_of(step, item) for step in chosen.values()]
+    sources = [_best(step, name) for step, name in zip(chosen.values(), items, strict=True)]
     files = {number: f"{out}/{number}.safetensors" for number in chosen}
     present = list_steps(out) if to is Format.ORBAX else [n for n in chosen if storage.is_file(files[n])]
     taken = [number for number in chosen if number in present]
     require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
 
-    others = {name for step in chosen.values() for name in step.all_items()} - {
-        *map(posixpath.basename, sources)
-    }
-    if others := others - {CHAIN, EXACT}:
+    others = {name for step in chosen.values() for name in step.all_items()}
+    if others := others - {*items, CHAIN, EXACT}:
         messages.print(f"Warning: These items are not exported: {_listed(sorted(others))}.")
 
     with contextlib.ExitStack() as stack:
@@ -140,7 +118,9 @@ def export(
 
 @app.command()
 def compress(
-    source: Annotated[str, typer.Argument(help="A series of stock Orbax checkpoints. It is only read.")],
+    source: Annotated[
+        str, typer.Argument(help="A folder of Orbax, safetensors or PyTorch checkpoints. It is only read.")
+    ],
     out: Out,
     codec: Annotated[str | None, typer.Option(help="resume, archive, paper or lossless.")] = None,
     bits: Annotated[
@@ -153,19 +133,57 @@ def compress(
         str | None, typer.Option(help="With --weights: the second moments' path.")
     ] = None,
 ) -> None:
-    """Turn a series of stock Orbax checkpoints into a chain."""
+    """Turn a series of checkpoints into a chain: Orbax's, a transformers Trainer's, or any tensor files."""
     from yalm_jax import excp
+    from yalm_jax.convert.history.naming import Prefixes
+    from yalm_jax.convert.history.series import find_file_series
     from yalm_jax.excp.format import storage
-    from yalm_jax.excp.tools import compress_series
+    from yalm_jax.excp.tools import SourceStep, compress_series, find_stock_series
 
     require(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
-    roles = None if weights is None else excp.Roles(weights, first_moment, second_moment)
-    chain = excp.Chain(*([codec.lower()] if codec else []), bits=bits, roles=roles)
-    for step in compress_series(storage.absolute(source), storage.absolute(out), chain, item):
+    chain = functools.partial(excp.Chain, *([codec.lower()] if codec else []), bits=bits)
+    chain()  # it refuses a wrong option before anything is read
+    address, target = storage.absolute(source), storage.absolute(out)
+    real = [os.path.realpath(path) if storage.is_local(path) else path for path in (address, target)]
+    require(
+        not f"{real[1]}/".startswith(f"{real[0]}/"),
+        f"The output must lie outside {source}, which is never changed.",
+    )
+    steps: Mapping[int, SourceStep] = find_stock_series(address, item)
+    roles = excp.Roles(weights, first_moment, second_moment) if steps and weights is not None else None
+    if not steps and storage.is_local(address):
+        steps = find_file_series(
+            address, None if weights is None else Prefixes(weights, first_moment, second_moment)
+        )
+    require(
+        steps,
+        f"{source} holds no series of checkpoints. Give the directory of a stock Orbax manager, or a local "
+        "folder with numbered files or folders of tensors, such as checkpoint-500/ or step_500.pt.",
+    )
+    for step in compress_series(steps, target, chain(roles=roles)):
         results.print(f"Compressed step {step}.")
     ls(out)
+
+
+@app.command()
+def average(
+    run: Annotated[str, typer.Argument(help="A run folder.")],
+    steps: Annotated[str, typer.Option(help="Such as 100:900, or 100,200,300.")],
+    out: Out,
+    decay: Annotated[
+        str | None,
+        typer.Option(help="linear, cosine or sqrt: weigh the steps as that decay of the rate would."),
+    ] = None,
+) -> None:
+    """Average steps into a model that eval, generate and export open."""
+    from yalm_jax.convert.average import average_steps
+
+    chosen = average_steps(run, steps, out, decay and decay.lower())
+    results.print(
+        printable(f"{out} holds the average of {len(chosen)} steps from {chosen[0]} to {chosen[-1]}.")
+    )
 
 
 @app.command()
@@ -232,6 +250,25 @@ def thin(
         )
 
 
+def _export_original(steps: list["Step"], out: str) -> None:
+    from yalm_jax.convert.history.original import export_original
+
+    def items_of(step: "Step") -> dict[str, str]:
+        if step.items() in ([CHAIN, EXACT], [EXACT]):
+            return {CHAIN: f"{step.directory}/{EXACT}"}
+        return {item: _best(step, item) for item in step.items()}
+
+    for step, written in export_original({step: items_of(step) for step in steps}, out):
+        results.print(printable(f"Step {step.number}: {written}"))
+
+
+def _best(step: "Step", item: str) -> str:
+    """The directory of an item, or of the exact copy within it."""
+    from yalm_jax.excp.chain import copy_within
+
+    return copy_within(f"{step.directory}/{item}") or f"{step.directory}/{item}"
+
+
 def _directory(run: str) -> str:
     from yalm_jax.excp.format import Step, find_steps, storage
 
@@ -245,7 +282,7 @@ def _directory(run: str) -> str:
     step = Step(*posixpath.split(address))
     require(not step.items(), f"{run} is a single step. Give the folder that holds it, {step.folder}.")
     raise UserError(
-        f"{run} holds no ExCP checkpoints. `yalm ckpt compress` makes them from stock Orbax ones."
+        f"{run} holds no ExCP checkpoints. `yalm ckpt compress` makes them from other checkpoints."
     )
 
 
@@ -259,6 +296,7 @@ def _steps(run: str) -> dict[int, "Step"]:
 
 def _select(run: str, wanted: str | None, item: str | None) -> dict[int, "Step"]:
     steps = {number: step for number, step in _steps(run).items() if step.is_committed()}
+    steps = {number: step for number, step in steps.items() if step.items() or not step.stock_items()}
     # A run's step may hold one tier alone. If no step has the item, `_item_of` says which there are.
     steps = {number: step for number, step in steps.items() if item in step.items()} or steps
     return {number: steps[number] for number in select_steps(wanted, steps, run)}

@@ -1,6 +1,6 @@
 """Reads the tensors of a `torch.save` file one at a time, without PyTorch and without running its code.
 
-The pickle may name only mappings, tensors and their storage types, and each name gets an inert stand-in.
+Whatever the pickle names, be it a mapping, a tensor or anything else, it gets an inert stand-in.
 """
 
 import contextlib
@@ -64,18 +64,42 @@ class Tensor(NamedTuple):
         return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in steps)
 
 
-class TorchFile:
-    """A file in PyTorch's zip or legacy format. Opening it reads only the table of contents."""
+def is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start.startswith(b"PK") or LEGACY_MAGIC.to_bytes(10, "little") in start
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._storages = path, dict[str, Storage]()
+
+def data_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """Where the content of a zip file's member begins."""
+    file.seek(member.header_offset + 26)
+    return member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+
+
+class TorchFile:
+    """A file in PyTorch's zip or legacy format. Opening it reads only the table of contents.
+
+    Unless it `allows_objects`, it must be a mapping, and hold nothing but tensors and plain values.
+    """
+
+    def __init__(self, path: Path, allows_objects: bool = False) -> None:
+        self.path, self._storages, self._allows_objects = path, dict[str, Storage](), allows_objects
         self._starts: dict[str, int] = {}
         with self._reading(), path.open("rb") as file:
-            self._is_zip = file.read(2) == b"PK"
-            content = self._open_zip() if self._is_zip else self._open_legacy(file)
-            if not isinstance(content, dict):
+            self.is_zip = file.read(2) == b"PK"
+            self.content = self._open_zip() if self.is_zip else self._open_legacy(file)
+            if not (allows_objects or isinstance(self.content, dict)):
                 raise UserError(f"{path} does not hold a mapping from names to tensors.")
-            self.values: dict[str, Any] = {str(key): value for key, value in dict.items(content)}
+            named = dict.items(self.content) if not allows_objects else ()
+            self.values: dict[str, Any] = {str(key): value for key, value in named}
+
+    def storage_starts(self) -> dict[str, int]:
+        """Where in the file each storage's bytes begin, unless they are compressed."""
+        if not self.is_zip:
+            return self._starts
+        with self._reading(), zipfile.ZipFile(self.path) as archive, self.path.open("rb") as file:
+            members = {key: archive.getinfo(f"{self._root}/data/{key}") for key in self._storages}
+            return {key: data_start(file, one) for key, one in members.items() if not one.compress_type}
 
     def read(self, tensor: Tensor) -> np.ndarray:
         dtype = tensor.storage.dtype
@@ -87,7 +111,7 @@ class TorchFile:
             for start in range(0, buffer.size, BLOCK_BYTES):
                 block = buffer[start : start + BLOCK_BYTES]
                 block[:] = np.frombuffer(stream.read(block.size), np.uint8).reshape(block.size)
-            while self._is_zip and stream.read(BLOCK_BYTES):
+            while self.is_zip and stream.read(BLOCK_BYTES):
                 pass  # the checksum is compared at the member's end
             return np.ndarray(tensor.shape, dtype, buffer, 0, [n * dtype.itemsize for n in tensor.strides])
 
@@ -124,7 +148,7 @@ class TorchFile:
 
     @contextlib.contextmanager
     def _open_storage(self, storage: Storage) -> Iterator[IO[bytes]]:
-        if self._is_zip:
+        if self.is_zip:
             with (
                 zipfile.ZipFile(self.path) as archive,
                 archive.open(f"{self._root}/data/{storage.key}") as member,
@@ -142,7 +166,9 @@ class TorchFile:
             if opcode.name.endswith("PUT") and argument > MAX_PICKLE_BYTES:  # type: ignore[operator]
                 raise EOFError
         end = stream.tell()
-        return _Unpickler(io.BytesIO(stream.getbuffer()[start:end]), self.path, self._storages).load()
+        return _Unpickler(
+            io.BytesIO(stream.getbuffer()[start:end]), self.path, self._storages, self._allows_objects
+        ).load()
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -169,10 +195,31 @@ class _Mapping(dict[Any, Any]):
         pass
 
 
+class _Object(dict[Any, Any]):
+    """Stands for an object of any class. It only keeps what it is given, in which tensors may be."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *arguments: Any) -> None:
+        self.extend(arguments)
+
+    def __call__(self, *arguments: Any) -> "_Object":
+        return _Object(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        self["state"] = state
+
+    def extend(self, items: Any) -> None:
+        for item in items:
+            self[len(self)] = item
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes], path: Path, storages: dict[str, Storage]) -> None:
+    def __init__(
+        self, stream: IO[bytes], path: Path, storages: dict[str, Storage], allows_objects: bool
+    ) -> None:
         super().__init__(stream)
-        self._path, self._storages = path, storages
+        self._path, self._storages, self._allows_objects = path, storages, allows_objects
 
     def find_class(self, module: str, name: str) -> Any:
         # New functions each time, since a pickle can set attributes on what it is given.
@@ -180,18 +227,22 @@ class _Unpickler(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return lambda *items: _Mapping(*items)
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda *arguments: _tensor(*arguments[:4])
+                return lambda *arguments: _tensor(*arguments[:4]) if arguments[0] else None
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch" | "torch.cuda", _ if name in STORAGE_TYPES:
                 return name
+        if self._allows_objects:
+            return type("Object", (_Object,), {})
         raise UserError(
             f"{self._path} asks to run {module + '.' + name!r}, which is never done. "
             "A release's files hold only tensors, so download it again from a source that you trust."
         )
 
-    def persistent_load(self, identity: Any) -> Storage:
+    def persistent_load(self, identity: Any) -> Storage | None:
         _, kind, key, _, entries, *view = identity
+        if self._allows_objects and not isinstance(kind, str):  # of a type that NumPy lacks
+            return None
         storage = Storage(str(key), kind, entries)
         if any(view) or kind not in STORAGE_TYPES or type(entries) is not int:
             raise pickle.UnpicklingError

@@ -1,4 +1,4 @@
-"""Model folders: weights with no training state, as an import leaves them. Each tensor is a Zarr array."""
+"""Model folders: weights with no training state, from an import or an average. Each is a Zarr array."""
 
 import json
 
@@ -33,6 +33,7 @@ class ModelFolder:
                 require(sizes["layers"] <= MAX_LAYERS, "")
                 self.seq_len: int = sizes.pop("seq_len")
                 self.config = ModelConfig(**sizes)
+                self.masks_documents = values.get("mask_documents") is True
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._damaged(f"{DESCRIPTION} does not describe a model") from None
         require(

@@ -69,7 +69,7 @@ class ModelSource:
         if DESCRIPTION in names:
             self._imported = ModelFolder(root)
             self.config, self.seq_len = self._imported.config, self._imported.seq_len
-            self.masks_documents = False
+            self.masks_documents = self._imported.masks_documents
             self.tokenizer: Tokenizer | None = find_tokenizer(root)
             return
         require(
@@ -117,14 +117,15 @@ class ModelSource:
         with self._explained(number, directory):
             return self._of_checkpoint(number, Checkpoint(directory))
 
-    def walk(self, steps: Sequence[int]) -> Iterator[Weights]:
-        """Yields the weights of rising steps, decoding each from the one before."""
+    def walk(self, steps: Sequence[int], only: str | None = None) -> Iterator[Weights]:
+        """Yields the weights of rising steps, decoding each, or `only` one tensor, from the one before."""
         if self._imported:
             yield self.weights(0)
             return
         # A step's two items commit separately, so one that has the exact item may lack the other.
         compressed = [step for step in steps if not self._steps[step].has(EXACT)]
-        chain = open_in_order([f"{self._steps[step].directory}/{CHAIN}" for step in compressed])
+        directories = [f"{self._steps[step].directory}/{CHAIN}" for step in compressed]
+        chain = open_in_order(directories, ("params", *only.split("/")) if only else None)
         for step in steps:
             yield self._of_checkpoint(step, next(chain)) if step in compressed else self.weights(step)
 

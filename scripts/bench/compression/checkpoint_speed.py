@@ -76,7 +76,9 @@ class Workload:
 def memory_bytes(peak: bool) -> tuple[int, int]:
     """On the host and on the device."""
     host = re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s+(\d+)", Path("/proc/self/status").read_text())
-    device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use" if peak else "bytes_in_use", 0)
+    device = (jax.local_devices()[0].memory_stats() or {}).get(
+        "peak_bytes_in_use" if peak else "bytes_in_use", 0
+    )
     return 1024 * int(host[1]) if host else 0, device
 
 

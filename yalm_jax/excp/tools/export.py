@@ -18,8 +18,11 @@ from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import can_rename
 
 
-def open_in_order(directories: Sequence[str]) -> Iterator[Checkpoint]:
-    """Opens checkpoints in order, so that each is decoded from the one before and not from its keyframe."""
+def open_in_order(directories: Sequence[str], only: trees.Path | None = None) -> Iterator[Checkpoint]:
+    """Opens checkpoints in order, so that each is decoded from the one before and not from its keyframe.
+
+    That holds for all their weights, or `only` for one, which takes less memory.
+    """
     previous_id: str | None = None
     weights: dict[trees.Path, np.ndarray] = {}
     for directory in directories:
@@ -29,7 +32,8 @@ def open_in_order(directories: Sequence[str]) -> Iterator[Checkpoint]:
             yield checkpoint
             if directory != directories[-1]:
                 previous_id = checkpoint.manifest.id
-                weights = {path: checkpoint.reference(path) for path in checkpoint.manifest.weights()}
+                paths = [path for path in checkpoint.manifest.weights() if only in (None, path)]
+                weights = {path: checkpoint.reference(path) for path in paths}
 
 
 def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[trees.PyTree, str]]:
@@ -57,11 +61,21 @@ def open_manager(directory: str) -> Iterator[ocp.CheckpointManager]:
 
 def write_stock(manager: ocp.CheckpointManager, step: int, state: trees.PyTree) -> None:
     """Saves a state with Orbax's own handlers, and waits for its commit."""
+    with storing_stock(str(step)):
+        manager.save(step, args=stock_arguments(state), force=True)
+        manager.wait_until_finished()
+
+
+def stock_arguments(state: trees.PyTree) -> ocp.args.CheckpointArgs:
     # StandardSave refuses strings, and the like of them.
     plain = all(not isinstance(leaf, str | np.generic) for leaf in jax.tree.leaves(state))
+    return (ocp.args.StandardSave if plain else ocp.args.PyTreeSave)(state)
+
+
+@contextlib.contextmanager
+def storing_stock(step: str) -> Iterator[None]:
     try:
-        manager.save(step, args=(ocp.args.StandardSave if plain else ocp.args.PyTreeSave)(state), force=True)
-        manager.wait_until_finished()
+        yield
     except (ValueError, TypeError, OverflowError) as error:
         raise CheckpointError(
             f"Stock Orbax cannot store step {step}: {str(error)[:300]} "

@@ -9,8 +9,9 @@ from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.manifest import EXACT
-from yalm_jax.excp.format.steps import find_steps, step_number
+from yalm_jax.excp.format.manifest import EXACT, MANIFEST
+from yalm_jax.excp.format.steps import EXACT_COPY, find_steps, step_number
+from yalm_jax.excp.tools.subtrees import Subtree, measure_subtrees, stored_exactly
 
 UNCOMPRESSED_BYTES = 12
 """The bytes of one parameter: an fp32 weight and two moments."""
@@ -41,6 +42,10 @@ class CheckpointSummary:
     """The probe's estimate of the KL divergence from the true model to the restored one."""
     previous_divergence: float | None = None
     """The same to the previous checkpoint, which is what storing nothing would give."""
+    state_bytes: int = 0
+    """The size of the state's arrays in memory."""
+    stored_exactly: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How much of that this save stored exactly, by subtree."""
 
     @property
     def ratio(self) -> float:
@@ -62,17 +67,39 @@ class Inventory:
     """The size of every file in the folder, Orbax's own included."""
     linked_bytes: int
     """The size of the steps' links to their ancestors, which a copy that ignores hard links adds."""
+    stock_steps: list[int]
+    """Those that stock Orbax saved. They count in `total_bytes`, but in no ratio."""
+    stock_bytes: int
+    subtrees: list[Subtree]
+    """Those of `newest`."""
+
+    @property
+    def newest(self) -> CheckpointSummary | None:
+        """The largest sound item of the newest step, a lossy one if there is any."""
+        sound = [summary for summary in self.checkpoints if not summary.problem]
+        return max(sound, key=lambda one: (one.codec != "lossless", one.step, one.state_bytes), default=None)
+
+    @property
+    def stored_exactly(self) -> dict[str, int]:
+        return self.newest.stored_exactly if self.newest else {}
+
+    @property
+    def state_bytes(self) -> int:
+        """The size in memory of all steps' states. An exact copy is no other state."""
+        items = {(one.step, one.state_bytes, one.parameters) for one in self.checkpoints}
+        return sum(size for _, size, _ in items)
 
     @property
     def uncompressed_bytes(self) -> int:
         """The size that one uncompressed copy of each step would have."""
         return UNCOMPRESSED_BYTES * sum(
-            {summary.step: summary.parameters for summary in self.checkpoints}.values()
+            count for _, count in {(s.step, s.parameters) for s in self.checkpoints}
         )
 
     @property
     def folder_ratio(self) -> float | None:
-        return self.uncompressed_bytes / self.total_bytes if self.total_bytes else None
+        own = self.total_bytes - self.stock_bytes
+        return self.uncompressed_bytes / own if own else None
 
     @property
     def mean_delta_ratio(self) -> float | None:
@@ -90,17 +117,27 @@ class Inventory:
 def take_inventory(directory: str) -> Inventory:
     """Describes a folder from two listings and its manifests. It reads no record."""
     sizes = {f"{directory}/{path}": size for path, size in storage.sizes(directory).items()}
+    steps = find_steps(directory)
     summaries = [
-        _describe(CheckpointSummary(number, item), f"{step.directory}/{item}", sizes)
-        for number, step in find_steps(directory).items()
+        _describe(CheckpointSummary(number, name), f"{step.directory}/{name}", sizes)
+        for number, step in steps.items()
         for item in step.items()
+        for name in (item, f"{item}/{EXACT_COPY}")
+        if name == item or f"{step.directory}/{name}/{MANIFEST}" in sizes
     ]
     distinct = {}
     for address, size in sizes.items():
         with contextlib.suppress(FileNotFoundError):  # a live run renames and deletes meanwhile
             distinct[storage.identity(address)] = size
     linked = sum(size for address, size in sizes.items() if address.split("/")[-2] == LINKS)
-    return Inventory(summaries, sum(distinct.values()), linked)
+    stock = {number: step for number, step in steps.items() if step.stock_items() and not step.items()}
+    within = tuple(f"{step.directory}/" for step in stock.values())
+    stock_bytes = sum(size for address, size in sizes.items() if address.startswith(within))
+    inventory = Inventory(summaries, sum(distinct.values()), linked, list(stock), stock_bytes, [])
+    if newest := inventory.newest:
+        with contextlib.suppress(CheckpointError):  # `verify` is what reports damage
+            inventory.subtrees = measure_subtrees(Checkpoint(f"{steps[newest.step].directory}/{newest.item}"))
+    return inventory
 
 
 def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int]) -> CheckpointSummary:
@@ -121,6 +158,8 @@ def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int])
         summary.divergence = 0.0 if is_exact else manifest.measured.get("divergence")
         summary.previous_divergence = manifest.measured.get("previous_divergence")
         summary.parameters = sum(math.prod(leaf.shape) for leaf in manifest.weights().values())
+        summary.state_bytes = sum(array.size_in_bytes for array in manifest.arrays().values())
+        summary.stored_exactly = stored_exactly(manifest)
         numbers = (step_number(ancestor.step) for ancestor in manifest.ancestors)
         summary.needs = [number for number in numbers if number is not None]
         summary.bytes = bytes_of([checkpoint.own])

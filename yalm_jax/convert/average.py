@@ -1,0 +1,55 @@
+"""Averages a run's steps into a model folder."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from yalm_jax.errors import require
+from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.format import storage
+from yalm_jax.model.specs import named_specs
+from yalm_jax.run import model_folder
+from yalm_jax.run.model_source import ModelSource
+from yalm_jax.staging import building
+
+DECAYS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: 0.5 + 0.5 * np.cos(np.pi * progress),
+    "sqrt": lambda progress: 1 - np.sqrt(progress),
+}
+"""The share of the rate that is left."""
+
+
+def shares_of(steps: Sequence[int], decay: str | None) -> np.ndarray:
+    """Each step's share of the average: equal ones, or those that stand for a decay of the rate to zero.
+
+    A step is the first plus all updates since. So the average scales each interval's updates by the shares of
+    the steps after it, as a lower rate would (Tian et al., arXiv 2507.17634).
+    """
+    if decay is None:
+        return np.full(len(steps), 1 / len(steps))
+    progress = (np.array(steps) - steps[0]) / (steps[-1] - steps[0])
+    return -np.diff([1, *DECAYS[decay]((progress[:-1] + progress[1:]) / 2), 0])
+
+
+def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> list[int]:
+    """Writes the average of these steps, and returns them. Each tensor takes one pass over the chain."""
+    require(decay in (None, *DECAYS), f"--decay must be one of {', '.join(DECAYS)}, not {decay!r}.")
+    source = ModelSource(run)
+    steps = source.select(wanted)
+    require(len(steps) > 1, f"An average takes two steps or more, and --steps names only {steps[0]}.")
+    with building(storage.absolute(out), model_folder.DESCRIPTION) as folder:
+        for name, spec in named_specs(source.config).items():
+            total = np.zeros(spec.shape, np.float32)
+            for share, weights in zip(shares_of(steps, decay), source.walk(steps, name), strict=True):
+                values = weights.read(name, boxes.whole(spec.shape))
+                require(
+                    np.isfinite(values).all(), f"Step {weights.step} is not finite in {name}. Leave it out."
+                )
+                total += np.float32(share) * values
+            model_folder.write_weights(str(folder), name, spec, None, total, "float32")
+        if source.tokenizer:
+            storage.write(f"{folder}/{source.tokenizer.file_name}", source.tokenizer.content)
+        description = model_folder.describe(source.config, source.seq_len)
+        model_folder.finish(str(folder), description | {"mask_documents": source.masks_documents})
+    return steps

@@ -1,0 +1,122 @@
+"""Gives compressed steps back in the layout that they came in."""
+
+import contextlib
+import json
+import secrets
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from yalm_jax.convert.history.layout import gaps
+from yalm_jax.convert.history.series import LAYOUT_VERSION
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp import CheckpointError
+from yalm_jax.excp.chain import Checkpoint, explain_damage
+from yalm_jax.excp.format import COMMIT_MARKER, Step, storage
+from yalm_jax.excp.tools import ORIGINAL, custom_metadata, replay, write_stock_step
+from yalm_jax.staging import discard, scratch_for
+
+BLOCK_BYTES = 1 << 24
+
+
+def export_original(steps: Mapping[Step, Mapping[str, str]], out: str) -> Iterator[tuple[Step, str]]:
+    """Writes steps, given the directory of each of their items, and yields each with its first new entry."""
+    originals = {step: custom_metadata(step).get(ORIGINAL, {}) for step in steps}
+    entries = {step: _entries(step, original) for step, original in originals.items()}
+    taken = set(storage.children(out)).intersection(name for names in entries.values() for name in names)
+    require(not taken, f"{out} already holds {min(taken, default='')}. Choose another --out.")
+    for step, items in steps.items():
+        (scratch := Path(f"{scratch_for(f'{out}/{entries[step][0]}')}-{secrets.token_hex(4)}")).mkdir(
+            parents=True
+        )
+        try:
+            if "files" in originals[step]:
+                with explain_damage(items["default"]), _reading_layout(step):
+                    _write_files(Checkpoint(items["default"]), originals[step]["files"], scratch)
+            else:
+                states = {item: next(replay([directory]))[0] for item, directory in items.items()}
+                write_stock_step(str(scratch / entries[step][0]), step, states, originals[step])
+            for name in entries[step]:
+                _move(str(scratch / name), f"{out}/{name}")
+        finally:
+            discard(scratch)
+        yield step, f"{out}/{entries[step][0]}"
+
+
+def _entries(step: Step, original: dict[str, Any]) -> list[str]:
+    """The names of what a step was in its source's folder."""
+    with _reading_layout(step):
+        require(
+            original.get("layout_version", 1) <= LAYOUT_VERSION,
+            f"{step.directory} was compressed by a later release. Upgrade yalm-jax.",
+        )
+        paths = [
+            PurePosixPath(path)
+            for path in original.get("files", {"": original.get("name", step.name)}).values()
+        ]
+        if not paths or any(path.is_absolute() or ".." in path.parts for path in paths):
+            raise ValueError("a file lies outside the step")
+        return list(dict.fromkeys(path.parts[0] for path in paths))
+
+
+@contextlib.contextmanager
+def _reading_layout(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, CheckpointError):
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise UserError(f"The record of {step.directory}'s original layout is damaged: {error}.") from None
+
+
+def _write_files(checkpoint: Checkpoint, paths: dict[str, str], folder: Path) -> None:
+    arrays = checkpoint.manifest.arrays()
+    for key, layout in json.loads(checkpoint.read(("layout",)).tobytes()).items():
+        tensors = {start: tuple(path) for start, *path in layout["tensors"]}
+        holes = [(start, start + arrays[path].size_in_bytes) for start, path in tensors.items()]
+        holes += [(at, at + 4) for at, _, _ in layout["checksums"]]
+        size = arrays["files", key].size_in_bytes + sum(stop - start for start, stop in holes)
+        frame = gaps(holes, size)
+        if any(stop < start for start, stop in frame):
+            raise ValueError("its tensors overlap")
+
+        (file := folder / paths[key]).parent.mkdir(parents=True, exist_ok=True)
+        with file.open("w+b") as stream:
+            _write_frame(stream, frame, checkpoint, key)
+            for start, path in tensors.items():
+                stream.seek(start)
+                stream.write(checkpoint.read(path).reshape(-1).view(np.uint8).data)
+            crcs = {span: _crc(stream, *span) for span in {tuple(entry[1:]) for entry in layout["checksums"]}}
+            for at, start, stop in layout["checksums"]:
+                stream.seek(at)
+                stream.write(crcs[start, stop].to_bytes(4, "little"))
+
+
+def _write_frame(stream: IO[bytes], frame: list[tuple[int, int]], checkpoint: Checkpoint, key: str) -> None:
+    length, passed, block = sum(stop - start for start, stop in frame), 0, memoryview(b"")
+    for start, stop in frame:
+        stream.seek(start)
+        while start < stop:
+            if not block:
+                box = ((passed, passed := min(passed + BLOCK_BYTES, length)),)
+                block = memoryview(checkpoint.read(("files", key), box).tobytes())
+            start, block = start + stream.write(block[: stop - start]), block[stop - start :]
+
+
+def _crc(stream: IO[bytes], start: int, stop: int) -> int:
+    stream.seek(start)
+    crc = 0
+    for position in range(start, stop, BLOCK_BYTES):
+        crc = zlib.crc32(stream.read(min(BLOCK_BYTES, stop - position)), crc)
+    return crc
+
+
+def _move(built: str, target: str) -> None:
+    """Renames a file or a folder. Where that cannot be, what marks a folder as whole is copied last."""
+    if not storage.rename(built, target):
+        paths = sorted(storage.files(built), key=lambda path: (path.endswith(COMMIT_MARKER), -len(path)))
+        for suffix in [f"/{path}" for path in paths] or [""]:
+            storage.copy(built + suffix, target + suffix)

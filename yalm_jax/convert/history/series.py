@@ -1,0 +1,137 @@
+"""A series of safetensors or PyTorch checkpoints as the source of a chain. Each is a folder, or files."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredTensor, lay_out
+from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
+from yalm_jax.errors import require
+from yalm_jax.excp.arrays import host
+from yalm_jax.excp.format import find_steps, storage
+from yalm_jax.excp.tools import Contents
+
+LAYOUT_VERSION = 1
+MAX_FILES = 100_000
+"""In one step."""
+FINGERPRINT_BYTES = 1 << 18
+_NAMED_NUMBER = re.compile(r"(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?(\d+)", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
+
+
+def find_file_series(folder: str, prefixes: Prefixes | None) -> dict[int, "FileStep"]:
+    """The numbered folders that hold tensors, or else the numbered files, oldest first."""
+    root, entries = Path(folder), storage.children(folder)
+    paths = {
+        number: [f"{step.name}/{path}" for path in storage.files(step.directory)]
+        for number, step in find_steps(folder).items()
+    }
+    if not any(_holds_tensors(path) for files in paths.values() for path in files):
+        paths = defaultdict(list)
+        for name in entries:
+            if (root / name).is_file() and (number := _number_in(name)) is not None:
+                paths[number].append(name)
+        paths = {number: names for number, names in paths.items() if any(map(_holds_tensors, names))}
+    series = FileSeries(root, dict(sorted(paths.items())), prefixes)
+    taken = {path.partition("/")[0] for files in paths.values() for path in files}
+    if paths and (left_out := [name for name in entries if name not in taken]):
+        shown = ", ".join(left_out[:8]) + (" and more" if len(left_out) > 8 else "")
+        log.warning("These are no steps, and stay only in the source: %s.", shown)
+    return {number: FileStep(series, number) for number in series.paths}
+
+
+@dataclasses.dataclass
+class FileSeries:
+    root: Path
+    paths: dict[int, list[str]]
+    """Each step's files."""
+    prefixes: Prefixes | None
+
+    def __post_init__(self) -> None:
+        self._matches: dict[frozenset[str], dict[str, str]] = {}
+        self.layouts = functools.lru_cache(2)(self._layouts)
+
+    def sorted_tensors(self, number: int) -> Sorted:
+        tensors = [tensor for layout in self.layouts(number).values() for tensor in layout.tensors]
+        return sort_tensors(tensors, self.prefixes)
+
+    def matches(self, number: int, step: Sorted) -> dict[str, str]:
+        """The weight of each slot of moments. It is worked out again only if the names change."""
+        if (names := frozenset([*step.weights, *step.slots])) not in self._matches:
+            others = sorted(self.paths, key=lambda other: (other == number, abs(other - number)))
+            neighbour = self.sorted_tensors(others[0]).weights if step.slots else {}
+            self._matches[names] = match_slots(step, neighbour)
+        return self._matches[names]
+
+    def _layouts(self, number: int) -> dict[str, FileLayout]:
+        require(len(self.paths[number]) <= MAX_FILES, f"Step {number} has more than {MAX_FILES:,} files.")
+        return {path: lay_out(self.root / path) for path in self.paths[number]}
+
+
+@dataclasses.dataclass
+class FileStep:
+    series: FileSeries
+    number: int
+
+    def fingerprint(self) -> str:
+        """From each file's name, size, start and end."""
+        digest = hashlib.sha256()
+        for path in self.series.paths[self.number]:
+            address = str(self.series.root / path)
+            digest.update(f"{path!r} {storage.size(address)}".encode())
+            for part in (slice(FINGERPRINT_BYTES), slice(-FINGERPRINT_BYTES, None)):
+                digest.update(storage.read(address, part))
+        return digest.hexdigest()[:16]
+
+    def open(self) -> Contents:
+        layouts, step = self.series.layouts(self.number), self.series.sorted_tensors(self.number)
+        require(
+            step.weights,
+            f"Found no weights in step {self.number} of {self.series.root}. They must be in fp32, bf16 or "
+            "fp16, in safetensors or torch.save files, and begin with what --weights gives, if anything.",
+        )
+        places: dict[StoredTensor, tuple[str, ...]] = {
+            t: ("params", name) for name, t in step.weights.items()
+        }
+        places |= {tensor: ("other", name) for name, tensor in step.others.items()}
+        matches = self.series.matches(self.number, step)
+        for name, slot in step.slots.items():
+            for role, tensor in slot.items():
+                places[tensor] = (
+                    ("opt_state", role, matches[name]) if name in matches else ("other", role, name)
+                )
+
+        state: dict[str, Any] = {"files": {}}
+        for tensor, (*parents, name) in places.items():
+            node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, state)
+            node[name] = host.on_demand(tensor.read, tensor.dtype, tensor.shape)
+        described = {}
+        for path, layout in layouts.items():
+            key = re.sub(rf"(?<!\d)0*{self.number}(?!\d)", "#", path, count=1)  # the same in every step
+            key = path if key in described else key
+            state["files"][key] = host.on_demand(layout.read_frame, np.dtype(np.uint8), (layout.frame_bytes,))
+            tensors = [[tensor.start, *places[tensor]] for tensor in layout.tensors]
+            described[key] = {"tensors": tensors, "checksums": layout.checksums}
+        state["layout"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
+        files = dict(zip(described, layouts, strict=True))
+        return Contents({"default": state}, {"layout_version": LAYOUT_VERSION, "files": files})
+
+
+def _holds_tensors(path: str) -> bool:
+    return path.lower().endswith(TENSOR_SUFFIXES)
+
+
+def _number_in(name: str) -> int | None:
+    """The step in a file's name. The number of a shard, or the 32 of fp32, is none."""
+    stem = re.sub(r"-\d+-of-\d+|(fp|bf)(16|32)", "", name)
+    numbers = _NAMED_NUMBER.findall(stem) or re.findall(r"\d+", stem)
+    return int(numbers[-1]) if numbers else None
