@@ -1,6 +1,9 @@
 import struct
 
 import numpy as np
+import tokenizers
+
+from yalm_jax.data.tokenizer import HuggingFaceTokenizer
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -30,3 +33,26 @@ def write_megatron(prefix, sequences, boundaries=None, code=4, dtype="<i4"):
     prefix.with_name(f"{prefix.name}.idx").write_bytes(b"".join([header, lengths, starts, boundaries]))
     prefix.with_name(f"{prefix.name}.bin").write_bytes(np.concatenate(sequences).astype(dtype))
     return prefix
+
+
+def tokens_of(store, name):
+    split = store.split(name)
+    return split.read([(0, split.size)]).tolist()
+
+
+def documents_of(tokens):
+    return [
+        bytes(part[1:].tolist()[:-1]).decode()
+        for part in np.split(tokens, np.flatnonzero(np.equal(tokens, 256)))[1:]
+    ]
+
+
+def byte_fallback():
+    """A tokenizer.json in Llama's manner, which spells all but `a` in bytes."""
+    vocabulary = {piece: n for n, piece in enumerate([*(f"<0x{n:02X}>" for n in range(256)), "a", "▁"])}
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    model.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    model.add_special_tokens(["<s>", "</s>"])
+    return HuggingFaceTokenizer(model.to_str().encode(), "a test's")

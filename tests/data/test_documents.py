@@ -2,11 +2,16 @@
 
 import bz2
 import contextlib
+import csv
 import gzip
 import io
 import itertools
 import json
 import lzma
+import random
+import struct
+import tarfile
+import zipfile
 from unittest import mock
 
 import pyarrow.parquet
@@ -15,7 +20,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yalm_jax.data.prepare import documents, json_values
+from yalm_jax.data.prepare import compression, documents, json_values, tables
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.errors import UserError
@@ -25,6 +30,7 @@ pytestmark = pytest.mark.quick
 TEXTS = ["Война и мир\nтом первый", "two\u2028lines\x85here", "  spaced\ttext  "]
 RECORDS = [{"id": 1, "text": text} for text in TEXTS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
 def read(file, **options):
@@ -33,6 +39,28 @@ def read(file, **options):
 
 def parquet(**columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), content := io.BytesIO(), row_group_size=2)
+    return content.getvalue()
+
+
+def arrow(opener=pyarrow.ipc.new_stream, **columns):
+    table = pyarrow.table(columns)
+    with opener(content := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return content.getvalue()
+
+
+def table(texts=TEXTS, header=("id", "text"), **dialect):
+    csv.writer(content := io.StringIO(), **dialect).writerows([header, *enumerate(texts)])
+    return content.getvalue()
+
+
+def archive(kind):
+    if kind == "zip":
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as file:
+            file.writestr("a.txt", "text")
+    else:
+        with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as file:
+            file.addfile(tarfile.TarInfo("a.txt"))
     return content.getvalue()
 
 
@@ -58,10 +86,21 @@ def parquet(**columns):
             "a b [1].jsonl.GZ",
             b"".join(gzip.compress(line.encode("utf-8-sig") + b"\n") for line in LINES.split("\n")),
         ),
+        (
+            "a.jsonl.xz",
+            (lzma.compress(b"") + bytes(8)).join(lzma.compress(x) for x in (b" ", LINES.encode(), b"")),
+        ),
+        ("a.jsonl.bz2", b"".join(map(bz2.compress, (b"", LINES.encode()[:30], b"", LINES.encode()[30:])))),
+        ("a.csv", table().encode()),
+        ("a.CSV", ("\n" + table(header=("ID", " Text")) + "\r\n \r\n,\r\n").encode("utf-8-sig")),
+        ("a.tsv.gz", gzip.compress(table(delimiter="\t").rstrip().encode("utf-16"))),
+        ("a.arrow", arrow(id=[1, 2, 3], text=TEXTS)),
+        ("a.arrow", arrow(pyarrow.ipc.new_file, Text=TEXTS)),
+        ("a.pq", parquet(text=TEXTS)),
     ],
-    ids=range(16),
+    ids=range(24),
 )
-def test_json_lines_as_people_save_them(tmp_path, name, content):
+def test_records_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert read(tmp_path / name) == read(tmp_path / name, encoding="cp1251") == TEXTS
 
@@ -100,8 +139,27 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
         ("a.jsonl", b"[" * 100_000, "nests too deep"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Check that the file is whole"),
+        (
+            "a.jsonl",
+            b'{"text": [{"role": "user", "content": "a"}]}',
+            "role, content. Choose one with --field text.",
+        ),
+        ("a.csv", table(delimiter=";").encode(), "its fields are: id;text"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", "a.csv, row 2 has 3 cell(s)"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "a quote that is never closed"),
+        ("a.csv", b'text,id\n"a,1\nb,2\n', "a quote that is never closed"),
+        ("a.csv", "text\na\nмир".encode("cp1251"), "a.csv, row 2 is not UTF-8"),
+        ("a.csv.gz", gzip.compress(table(TEXTS * 5000).encode())[:-9], "Check that the file is whole"),
+        ("a.arrow", arrow(text=TEXTS)[:-20], "as Arrow"),
+        *[(name, POINTER, "is a Git LFS pointer") for name in ("a.txt", "a.jsonl.zst", "a.parquet", "a.csv")],
+        *[(name, b"", "is empty, as a failed download is") for name in ("a.txt.gz", "a.arrow")],
+        ("a.zip", archive("zip"), "is a zip archive"),
+        ("a.tar.gz", archive("tar"), "is a tar archive"),
+        ("shard", parquet(text=TEXTS), "is a Parquet file"),
+        ("shard", arrow(text=TEXTS), "is an Arrow file"),
+        ("a.txt", random.Random(0).randbytes(999), "is a binary file"),
     ],
-    ids=range(18),
+    ids=range(37),
 )
 def test_bad_input_is_named_and_leaves_no_store(yalm, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -136,6 +194,85 @@ def test_a_text_reads_the_same_however_it_is_chunked(tmp_path_factory, text, chu
     with mock.patch.object(documents, "CHUNK_CHARS", chunk):
         lines = itertools.dropwhile(str.isspace, text.splitlines(keepends=True))
         assert read(file) == ["".join(lines).rstrip() + "\n"] * bool(text.strip())
+
+
+@given(st.text("ab \n", max_size=30), st.sampled_from(["a", "aa", "aba", "\n\n"]), st.integers(1, 5))
+def test_a_text_splits_as_a_string_does(tmp_path_factory, text, separator, chunk):
+    (file := tmp_path_factory.getbasetemp() / "split.txt").write_text(text)
+    parts = [itertools.dropwhile(str.isspace, part.splitlines(True)) for part in text.split(separator)]
+    with mock.patch.object(documents, "CHUNK_CHARS", chunk):
+        assert read(file, separator=separator) == [x.rstrip() + "\n" for x in map("".join, parts) if x]
+
+
+@given(st.lists(st.text('я0NA ,"\t\n', max_size=6), max_size=5), st.sampled_from([".csv", ".tsv"]))
+def test_a_table_gives_back_what_the_csv_module_wrote(tmp_path_factory, texts, suffix):
+    file = tmp_path_factory.getbasetemp() / f"table{suffix}"
+    file.write_bytes(table(texts, delimiter=documents.TABLE_SUFFIXES[suffix]).encode())
+    with mock.patch.object(tables, "MAX_ROW_BYTES", 32):
+        assert read(file) == [text for text in texts if text.strip()]
+
+
+def test_a_tables_limit_bad_rows_and_reading_as_text(tmp_path, monkeypatch):
+    (file := tmp_path / "a.csv").write_text(content := f"id,text\n1,{'a' * 3_000_000}\n2\n3,b\n")
+    reader = Reader(skip_bad=True)
+    assert (list(map(len, reader.texts([file]))), reader.skipped) == ([3_000_000, 1], 1)
+    assert read(file, as_is=True) == [content]
+    monkeypatch.setattr(tables, "MAX_ROW_BYTES", 1000)
+    with pytest.raises(UserError, match="at most 1,000 bytes"):
+        read(file)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstandard.compress])
+def test_no_damage_to_a_later_member_loses_it_in_silence(tmp_path, monkeypatch, compress):
+    monkeypatch.setattr(compression, "READ_BYTES", 7)
+    first, second, file = compress(b"one "), compress(b"two"), tmp_path / "a.txt"
+    file.write_bytes(first + second)
+    assert read(file) == ["one two\n"]
+    for place in range(1, len(second)):
+        file.write_bytes(first + second[:place])
+        with pytest.raises(UserError, match="Check that the file is whole"):
+            read(file)
+        file.write_bytes(first + second[: place - 1] + bytes([second[place - 1] ^ 1]) + second[place:])
+        with contextlib.suppress(UserError):  # zstd need not have a checksum
+            assert len(read(file)[0]) == len("one two\n")
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-16-le", "cp1251"])
+@pytest.mark.parametrize("name", ["train.bin", "train.tokens"])
+def test_no_encoding_makes_text_of_token_ids(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(struct.pack("<4000H", *random.Random(0).choices(range(1, 50257), k=4000)))
+    with pytest.raises(UserError, match="is a binary file"):
+        read(tmp_path / name, encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "gbk"])
+def test_text_without_a_mark_is_not_called_binary(tmp_path, encoding):
+    (file := tmp_path / "a.txt").write_text(text := "Война и мир, 战争与和平\n" * 500, encoding)
+    assert read(file, encoding=encoding) == [text]
+    with pytest.raises(UserError, match="--encoding"):
+        read(file)
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow"])
+def test_nested_fields(tmp_path, suffix):
+    row = {"doc": {"Text": "inner"}, "a.b": "dotted", "a": {"b": "no"}, "chat": [{"say": "x"}, {"say": "y"}]}
+    write = {".parquet": parquet, ".arrow": arrow}.get(suffix)
+    content = write(**{key: [value] for key, value in row.items()}) if write else json.dumps(row).encode()
+    (file := tmp_path / f"a{suffix}").write_bytes(content)
+    for field, text in {"doc.text": "inner", "a.b": "dotted", "chat.say": "x\n\ny"}.items():
+        assert read(file, field=field) == [text]
+    with pytest.raises(UserError, match=r"no field 'doc\.body'; its fields are: Text"):
+        read(file, field="doc.body")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [(LINES, ".jsonl"), ("a\n<|endoftext|>\nb\n", "--separator"), ("WARC/1.0\n", "archive")],
+)
+def test_records_that_are_read_as_one_text_get_one_warning(tmp_path, caplog, text, advice):
+    (file := tmp_path / "a.txt").write_text(text)
+    assert list(Reader().texts([file, file])) == [text, text]
+    assert [advice in message for message in caplog.messages] == [True]
 
 
 def test_a_given_encoding_leaves_the_utf_8_files_alone(tmp_path):

@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 from tests.bucket import point_clients
+from tests.data.helpers import documents_of, tokens_of
 from tests.helpers import fingerprint, flip_byte
 from tests.proxy import Proxy
 from yalm_jax.data import store as store_module
 from yalm_jax.data.prepare import blocks, job, store_writer
 from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import Splits
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer
@@ -38,18 +40,6 @@ class WideTokenizer(ByteTokenizer):
 
     def encode(self, texts):
         return [np.array(text.split(), np.int64) for text in texts]
-
-
-def tokens_of(store, name):
-    split = store.split(name)
-    return split.read([(0, split.size)]).tolist()
-
-
-def documents_of(tokens):
-    return [
-        bytes(part[1:].tolist()[:-1]).decode()
-        for part in np.split(tokens, np.flatnonzero(np.equal(tokens, 256)))[1:]
-    ]
 
 
 def test_every_document_lands_whole_in_one_split(yalm, tmp_path, monkeypatch):
@@ -218,7 +208,7 @@ def test_whichever_storage_operation_fails_the_same_command_finishes(yalm, tmp_p
 
         with monkeypatch.context() as patch, contextlib.suppress(StorageError):
             patch.setattr(storage, "_attempt", attempt)
-            job.prepare([text], str(out), ByteTokenizer(), Reader(), 0.01)
+            job.prepare(Splits([text], []), str(out), ByteTokenizer(), Reader(), 0.01)
         if not (out / "store.json").exists():
             yalm("prepare", text, "--tokenizer=bytes", "--out", out)
         (out / PLACING).unlink(missing_ok=True)

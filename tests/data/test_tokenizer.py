@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.data.helpers import BYTE_LEVEL
+from tests.data.helpers import BYTE_LEVEL, byte_fallback
 from tests.model.helpers import REFERENCE
 from yalm_jax.data.prepare import blocks
 from yalm_jax.data.prepare.stdlib import stdlib_documents
@@ -87,6 +87,29 @@ def test_special_tokens_go_before_ordinary_ones_with_a_likely_name():
     assert (tokenizer.bos, tokenizer.eos) == (260, 261)
 
 
+def test_dropout_is_left_off_and_the_file_is_kept_as_it_is():
+    content = json.dumps(BYTE_LEVEL | {"model": BYTE_LEVEL["model"] | {"dropout": 0.5}}).encode()
+    tokenizer = HuggingFaceTokenizer(content, "a test's")
+    assert tokenizer.encode([" ab" * 99])[0].tolist() == [257] * 99
+    assert tokenizer.content == content
+
+
+@pytest.mark.parametrize("kind", ["bytes", "trained", "byte level", "byte fallback"])
+def test_a_cut_inside_a_character_keeps_those_before_it(kind):
+    tokenizer = {
+        "bytes": ByteTokenizer,
+        "trained": trained,
+        "byte level": lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "a test's"),
+        "byte fallback": byte_fallback,
+    }[kind]()
+    content = "a世界🙂aᚠ🙂".encode()
+    ids = tokenizer.encode([content.decode()])[0].tolist()
+    assert len(ids) == len(content)
+    for cut in range(len(ids) + 1):
+        assert tokenizer.decode(ids[:cut]).rstrip("\ufffd") == content[:cut].decode(errors="ignore")
+        assert tokenizer.decode(ids[cut:]).lstrip("\ufffd") == content[cut:].decode(errors="ignore")
+
+
 def test_what_is_no_tokenizer_is_refused(tmp_path):
     for name, content in {"a.json": b'{"a": 1}', "a.model": b"text", "b.json": b"\xff"}.items():
         (tmp_path / name).write_bytes(content)
@@ -120,7 +143,7 @@ def test_a_book_on_one_line_is_cut_without_changing_a_token(kind, gap, monkeypat
         *tokenizer.encode([book])[0],
         tokenizer.eos,
     ]
-    assert [sum(part.documents for part in parts), sum(part.bytes for part in parts)] == [
+    assert [sum(part.outline["ends"].sum() for part in parts), sum(part.bytes for part in parts)] == [
         1,
         len(book.encode()),
     ]

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import yalm_jax
+from tests.data.helpers import byte_fallback
 from tests.helpers import json_lines
 from tests.model.helpers import REFERENCE, load_case
 from yalm_jax.errors import UserError
+from yalm_jax.infer.decoder import Rows
 from yalm_jax.infer.sampling import Sampling
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -84,6 +86,28 @@ def test_samples_depend_on_the_seed_and_not_on_the_cache_the_batch_or_streaming(
     assert len({tuple(one.tokens) for one in model_b.generate(["a"] * 5, **SAMPLED)}) == 5
     # The prompt's normal form is longer than the prompt.
     assert "No 1..." + cached[3].text == model_b.decode(model_b.encode(PROMPTS[3]) + cached[3].tokens)
+
+
+@pytest.mark.parametrize("prompt_tokens", [1, 3, 5])
+@pytest.mark.parametrize("kind", ["byte fallback", "yalm"])
+def test_a_stream_takes_nothing_back(model_b, monkeypatch, kind, prompt_tokens):
+    if kind == "yalm":  # a model may spell [NL] in several tokens
+        tokenizer, text = model_b._sharded.tokenizer, "a a a a a\n a"
+        ids = [*tokenizer.encode(["a a a a a"])[0], *map(tokenizer._model.piece_to_id, [*"[NL]", "▁a"])]
+        expected = text.removeprefix(tokenizer.decode(ids[:prompt_tokens]))
+    else:
+        tokenizer = byte_fallback()
+        ids = tokenizer.encode(["a🙂世界a🙂🙂"])[0].tolist()[:-1]
+        expected = "🙂" * (prompt_tokens < 5) + "世界a🙂\ufffd"
+
+    def run(requests, shape, sampling, seed, recompute, streaming=False):
+        for length in range(prompt_tokens + 1 if streaming else len(ids), len(ids) + 1):
+            yield Rows(np.array([ids]), [length], [len(ids)], [0], [False])
+
+    monkeypatch.setattr(model_b._sharded, "tokenizer", tokenizer)
+    monkeypatch.setattr(model_b._generator._decoder, "run", run)
+    prompt = ids[:prompt_tokens]
+    assert "".join(model_b.stream(prompt)) == model_b.generate([prompt])[0].text == expected
 
 
 def test_both_limits_are_exact(model_b):

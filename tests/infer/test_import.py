@@ -194,6 +194,18 @@ def test_any_damaged_pickle_reads_or_is_refused(tmp_path_factory, changes):
         assert shapes == [tensor.shape for tensor in tensors]
 
 
+@pytest.mark.parametrize("checksums", [True, False])
+def test_tensors_with_attributes_or_without_checksums(tmp_path, checksums):
+    torch = pytest.importorskip("torch")
+    state = {"plain": torch.arange(6.0), "parameter": torch.nn.Parameter(torch.arange(6.0))}
+    for tensor in state.values():
+        tensor.model_parallel = True
+    with pytest.importorskip("torch.utils.serialization").config.patch("save.compute_crc32", checksums):
+        torch.save(state, tmp_path / "a.pt")
+    file = TorchFile(tmp_path / "a.pt")
+    assert [file.read(file.values[key]).tolist() for key in state] == [[0, 1, 2, 3, 4, 5]] * 2
+
+
 def test_the_frozen_version_1_model_opens(tmp_path):
     shutil.unpack_archive(ROOT / "tests/data/frozen/model_v1.zip", tmp_path)
     expected = json.loads((tmp_path / "expected.json").read_text())

@@ -9,14 +9,19 @@ from yalm_jax.console import printable, results
 if TYPE_CHECKING:
     from yalm_jax.data.corpus import Store
 
-Field = Annotated[str, typer.Option(help="The field or column that holds the text.")]
+Field = Annotated[str, typer.Option(help="The field or column that holds the text, such as doc.text.")]
 Encoding = Annotated[str | None, typer.Option(help="Of the files that are not UTF-8, such as cp1251.")]
+AsIs = Annotated[
+    bool, typer.Option("--as-is", help="Know no splits or metadata in a folder, and read CSV as plain text.")
+]
 app = typer.Typer(help="Look at token stores.", no_args_is_help=True)
 
 
 @app.command()
 def show(
-    path: Annotated[str, typer.Argument(help="A token store, or the prefix of Megatron's .bin and .idx.")],
+    path: Annotated[
+        str, typer.Argument(help="A token store, or Megatron's, nanoGPT's or llm.c's token files.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Count a store's documents and tokens."""
@@ -59,4 +64,5 @@ def print_store(store: "Store", as_json: bool = False) -> None:
     vocabulary += f", end id {store.tokenizer.eos}" if size else ""
     results.print(f"{store.folder}: {vocabulary}, largest id {store.max_id:,}")
     for name, split in store.summaries.items():
-        results.print(f"  {name}: {split.documents:,} documents, {split.tokens:,} tokens")
+        documents = f"{split.documents:,} documents, " if totals["documents"] else ""  # not all files say
+        results.print(f"  {name}: {documents}{split.tokens:,} tokens")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yalm_jax.cli.data import Encoding, Field
+from yalm_jax.cli.data import AsIs, Encoding, Field
 from yalm_jax.cli.model_options import BatchSize, Mesh, ModelPath, Precision, Steps, VocabFile, parse_mesh
 from yalm_jax.console import printable, results
 from yalm_jax.errors import require
@@ -20,6 +20,7 @@ def evaluate(
     split: Annotated[str, typer.Option(help="Of a token store: validation or train.")] = "validation",
     field: Field = "text",
     encoding: Encoding = None,
+    as_is: AsIs = False,
     max_tokens: Annotated[int | None, typer.Option(help="Take only the first N tokens.")] = None,
     tasks: Annotated[
         str | None,
@@ -57,6 +58,7 @@ def evaluate(
         for row in run_tasks(model, re.findall(r"[^,\s]+", tasks), include_path, limit, **options):
             print(json_line(row).decode() if as_json else _task_lines(row), end="", flush=True)
         return
+    options["as_is"] = as_is
     for one in evaluating.evaluate(
         model, data or (), split=split, field=field, encoding=encoding, max_tokens=max_tokens, **options
     ):

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from yalm_jax.cli.data import Encoding, Field, print_store
+from yalm_jax.cli.data import AsIs, Encoding, Field, print_store
 from yalm_jax.errors import UserError, require
 
 DEFAULT_VOCAB_SIZE = 32_000
@@ -11,7 +11,7 @@ DEFAULT_VOCAB_SIZE = 32_000
 
 def prepare(
     inputs: Annotated[
-        list[str], typer.Argument(help="Text, JSON Lines or Parquet: files, folders or patterns.")
+        list[str], typer.Argument(help="Text, JSON, Parquet, Arrow, CSV or TSV: files, folders or patterns.")
     ],
     out: Annotated[str, typer.Option(help="The folder of the new token store, which may be in a bucket.")],
     tokenizer: Annotated[
@@ -27,10 +27,16 @@ def prepare(
     field: Field = "text",
     encoding: Encoding = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Count bad records, and go on.")] = False,
-    validation: Annotated[float, typer.Option(help="The share of documents to hold out.")] = 0.01,
+    validation: Annotated[
+        float, typer.Option(help="The share of documents to hold out, if there is no validation split.")
+    ] = 0.01,
     shard: Annotated[
         str, typer.Option(help="I/N: do one of N parts. The last to finish makes the store.")
     ] = "0/1",
+    separator: Annotated[
+        str | None, typer.Option(help=r"Split text into documents here, such as '<|endoftext|>' or '\n\n'.")
+    ] = None,
+    as_is: AsIs = False,
 ) -> None:
     """Turn text into a token store. The same command resumes."""
     require(
@@ -41,12 +47,14 @@ def prepare(
     from yalm_jax.cli.display.progress import preparing_progress
     from yalm_jax.data.prepare import job as preparing
     from yalm_jax.data.prepare.documents import Reader
-    from yalm_jax.data.prepare.files import find_files
+    from yalm_jax.data.prepare.files import find_splits
     from yalm_jax.data.store import TokenStore
     from yalm_jax.data.tokenizer import open_tokenizer
     from yalm_jax.paths import parse_address
 
-    files, reader, folder = find_files(inputs), Reader(field, encoding, skip_bad), parse_address(out)
+    separator = separator and separator.replace(r"\n", "\n").replace(r"\t", "\t")
+    reader = Reader(field, encoding, skip_bad, separator=separator, as_is=as_is)
+    files, folder = find_splits(inputs, reader), parse_address(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
     chosen = size if tokenizer is None else open_tokenizer(tokenizer)
     with preparing_progress() as show:

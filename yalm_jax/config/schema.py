@@ -46,6 +46,8 @@ class DataConfig:
     stdlib_vocab: int = 0
     """SentencePiece pieces to train on that source; 0 uses bytes."""
     mask_documents: bool = False
+    learn_starts: bool | None = None
+    """Whether the mask gives an id that both ends and begins documents to the one that it begins."""
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "data.", "stdlib_chars")

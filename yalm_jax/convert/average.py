@@ -51,5 +51,6 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
         if source.tokenizer:
             storage.write(f"{folder}/{source.tokenizer.file_name}", source.tokenizer.content)
         description = model_folder.describe(source.config, source.seq_len)
-        model_folder.finish(str(folder), description | {"mask_documents": source.masks_documents})
+        masking = {"mask_documents": source.masks_documents, "learn_starts": source.learns_starts}
+        model_folder.finish(str(folder), description | masking)
     return steps

@@ -116,7 +116,7 @@ class TorchFile:
             return np.ndarray(tensor.shape, dtype, buffer, 0, [n * dtype.itemsize for n in tensor.strides])
 
     def _open_zip(self) -> Any:
-        with zipfile.ZipFile(self.path) as archive:
+        with _open_archive(self.path) as archive:
             self._root = archive.namelist()[0].partition("/")[0]
             if (order := f"{self._root}/byteorder") in archive.namelist():
                 with archive.open(order) as stream:
@@ -150,7 +150,7 @@ class TorchFile:
     def _open_storage(self, storage: Storage) -> Iterator[IO[bytes]]:
         if self.is_zip:
             with (
-                zipfile.ZipFile(self.path) as archive,
+                _open_archive(self.path) as archive,
                 archive.open(f"{self._root}/data/{storage.key}") as member,
             ):
                 yield member
@@ -224,6 +224,12 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # New functions each time, since a pickle can set attributes on what it is given.
         match module, name:
+            case "torch._tensor", "_rebuild_from_type_v2":  # a tensor with attributes, which are dropped
+                return lambda rebuild, _, arguments, *state: rebuild(*arguments)
+            case "torch._utils", "_rebuild_parameter_with_state":
+                return lambda tensor, *_: tensor
+            case "torch", "Tensor":
+                return lambda: None
             case "collections", "OrderedDict":
                 return lambda *items: _Mapping(*items)
             case "torch._utils", "_rebuild_tensor_v2":
@@ -257,3 +263,11 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any) -> Tensor:
     if not (isinstance(storage, Storage) and whole_numbers and offset + tensor.span <= storage.entries):
         raise pickle.UnpicklingError
     return tensor
+
+
+def _open_archive(path: Path) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(path)
+    if not any(member.CRC for member in archive.infolist()):  # saved with compute_crc32=False
+        for member in archive.infolist():
+            del member.CRC
+    return archive

@@ -5,22 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yalm_jax.data.megatron import MegatronStore, find_pair
+from yalm_jax.data.megatron import open_megatron
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
+from yalm_jax.data.token_files import TokenFiles, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
 from yalm_jax.paths import Address, parse_address, storage
 
-Store = TokenStore | MegatronStore
+Store = TokenStore | TokenFiles
 
 
 def open_store(address: Address, tokenizer: Tokenizer | None = None) -> Store:
-    """Opens a token store, or Megatron's files, which are taken to have `tokenizer`."""
+    """Opens a token store, or another trainer's token files, which are taken to have `tokenizer`."""
     folder = parse_address(address)
-    pair = None if storage.is_file(f"{folder}/{DESCRIPTION}") else find_pair(folder)
-    return MegatronStore(*pair, tokenizer) if pair else TokenStore(folder)
+    if storage.is_file(f"{folder}/{DESCRIPTION}"):
+        return TokenStore(folder)
+    return open_megatron(folder, tokenizer) or open_token_files(folder, tokenizer) or TokenStore(folder)
 
 
 class Source(NamedTuple):

@@ -95,7 +95,10 @@ def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray
     return split.read(ranges).astype(np.int32).reshape(len(starts), length + 1)
 
 
-def number_documents(inputs: np.ndarray, live: np.ndarray, end: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which targets count, and each token's document number. No target follows a document's end."""
+def number_documents(
+    inputs: np.ndarray, live: np.ndarray, end: int, end_begins: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which targets count, and each token's document number. No target follows an id that only ends."""
     ends = inputs == end
-    return live & ~ends, ends.cumsum(-1, np.int32) - ends
+    numbers = ends.cumsum(-1, np.int32)
+    return (live, numbers) if end_begins else (live & ~ends, numbers - ends)

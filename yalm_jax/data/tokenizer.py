@@ -1,7 +1,9 @@
 """Text to token ids and back."""
 
 import functools
+import itertools
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -22,6 +24,10 @@ POOLED_CHARS = 1 << 18
 SPACE_MARK = "▁"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
+SAMPLING_OPTIONS = "dropout", "alpha", "nbest_size"
+"""With these, a tokenizer.json's model draws one of a text's spellings at random."""
+
+log = logging.getLogger(__name__)
 
 
 class ByteTokenizer:
@@ -95,7 +101,12 @@ class HuggingFaceTokenizer:
 
         self.content = content
         try:
-            model: Any = tokenizers.Tokenizer.from_str(content.decode())
+            description = json.loads(text := content.decode())
+            if sampling := [key for key in SAMPLING_OPTIONS if description.get("model", {}).pop(key, None)]:
+                log.info(
+                    "%s is used without its %s, which would make it random.", source, " and ".join(sampling)
+                )
+            model: Any = tokenizers.Tokenizer.from_str(json.dumps(description) if sampling else text)
             self._model, self._options = _for_plain_text(model)
             if all(self._model.token_to_id(name) is None for name in END_NAMES):
                 model.add_special_tokens([END_NAMES[0]])
@@ -105,9 +116,7 @@ class HuggingFaceTokenizer:
         vocabulary = self._model.get_vocab()
         # Some have an ordinary </s>, for HTML, beside a special <eos>.
         special = {
-            token["content"]
-            for token in json.loads(content).get("added_tokens") or ()
-            if token.get("special")
+            token["content"] for token in description.get("added_tokens") or () if token.get("special")
         }
         names = vocabulary if special.isdisjoint(END_NAMES) else special
         self.end_name = next(name for name in END_NAMES if name in names)
@@ -115,6 +124,9 @@ class HuggingFaceTokenizer:
         self.begin_name = next((name for name in BEGIN_NAMES if is_paired and name in names), self.end_name)
         self.bos, self.eos = vocabulary[self.begin_name], vocabulary[self.end_name]
         self.vocab_size: int = max(vocabulary.values()) + 1
+        pieces = {byte: f"<0x{byte:02X}>" for byte in range(256)}
+        self._id_of_byte = {byte: vocabulary[piece] for byte, piece in pieces.items() if piece in vocabulary}
+        self._byte_of_id = {token: byte for byte, token in self._id_of_byte.items()}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._options:
@@ -125,7 +137,17 @@ class HuggingFaceTokenizer:
         return [np.array(one.ids, np.int32) for one in encoded]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._model.decode([int(token) for token in ids if token not in (self.bos, self.eos)])
+        mended: list[int] = []
+        own = (int(token) for token in ids if token not in (self.bos, self.eos))
+        for are_bytes, run in itertools.groupby(own, self._byte_of_id.__contains__):
+            tokens = list(run)
+            mended += self._whole_characters(tokens) if are_bytes else tokens
+        return self._model.decode(mended)
+
+    def _whole_characters(self, ids: Iterable[int]) -> list[int]:
+        """Respells a run of byte pieces as valid UTF-8. For one bad byte, the library would give up all."""
+        valid = bytes(self._byte_of_id[token] for token in ids).decode(errors="replace").encode()
+        return [self._id_of_byte[byte] for byte in valid if byte in self._id_of_byte]
 
 
 def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
@@ -140,7 +162,7 @@ def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
 
 
 class UnknownTokenizer:
-    """Shows ids as numbers, for Megatron's files, which do not record their tokenizer."""
+    """Shows ids as numbers, for other trainers' token files, which do not record their tokenizer."""
 
     file_name = "tokenizer.unknown"
     content = b"The data came as token ids, without its tokenizer.\n"

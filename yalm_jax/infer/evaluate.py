@@ -57,6 +57,7 @@ def evaluate(
     precision: str = "auto",
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,
+    as_is: bool = False,
 ) -> Iterator[Evaluation]:
     """Measures loss, perplexity and bits per byte, and yields each step's result as it is ready.
 
@@ -71,6 +72,7 @@ def evaluate(
       max_tokens: predict only the first N tokens.
       batch_size: rows at a time.
       precision: as for `load`, like `mesh` and `vocab_file`.
+      as_is: read a folder's metadata too, and CSV as plain text.
 
     Example:
       >>> (result,) = yalm_jax.evaluate("runs/tiny", "book.txt", max_tokens=10)
@@ -86,7 +88,7 @@ def evaluate(
     chosen = source.select(steps)
     sharded = ShardedModel(source, precision, mesh, vocab_file)
     addresses = [data] if isinstance(data, str | os.PathLike) else data
-    read, tokenizer = _open_data(sharded, addresses, split, Reader(field, encoding))
+    read, tokenizer = _open_data(sharded, addresses, split, Reader(field, encoding, as_is=as_is))
     require(next(read(), None), "The data holds no text.")  # before a large model takes minutes to load
     scorer, shape = Scorer(sharded), (sharded.batch_rows(batch_size), seq_length or source.seq_len)
 
@@ -97,7 +99,7 @@ def evaluate(
             for inputs, targets, live in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
                 documents = None
                 if source.masks_documents:
-                    live, documents = number_documents(inputs, live, tokenizer.eos)
+                    live, documents = number_documents(inputs, live, tokenizer.eos, source.learns_starts)
                 nats += float(scorer(inputs, targets, documents)[0].sum(where=live))
                 tokens += int(live.sum())
             require(tokens, "The data has no token to predict.")
@@ -115,7 +117,7 @@ def _open_data(
     first = parse_address(data[0] if data else source.own_data())
     may_be_text = data and storage.is_local(first)  # text is read only from a disk
     if may_be_text and not storage.is_file(f"{first}/{DESCRIPTION}") and not find_pair(first):
-        files, tokenizer = find_files(map(str, data)), sharded.require_tokenizer()
+        files, tokenizer = find_files(map(str, data), reader), sharded.require_tokenizer()
 
         def read_text() -> Chunks:
             for block in blocks(reader.documents(files), tokenizer):

@@ -1,11 +1,14 @@
 """From prompts to their continuations."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from yalm_jax.data.store import require_in_vocabulary
+from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require, require_at_least
 from yalm_jax.infer.decoder import Decoder, Request, Rows, bucket
 from yalm_jax.infer.sampling import Sampling
@@ -13,6 +16,8 @@ from yalm_jax.infer.sharded_model import ShardedModel
 
 Prompt = str | Sequence[int] | np.ndarray
 MAX_LENGTH, MAX_BATCH_SIZE = 1 << 20, 1 << 16
+_UNSETTLED = re.compile(r"(\ufffd{1,3}|\[|\[N|\[NL)\Z")
+"""What the next token may change: the first bytes of a character, or of YaLM's name for a line feed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +92,8 @@ class Generator:
             completion = self._completion(request, rows, 0)
             require(completion.error is None, str(completion.error))
             text = completion.text or ""
-            if rows.lengths[0] < rows.limits[0]:  # the next token may complete a character
-                text = text.rstrip("\ufffd")
+            if rows.lengths[0] < rows.limits[0]:
+                text = _UNSETTLED.sub("", text)
             if len(text) > shown:
                 yield text[shown:]
                 shown = len(text)
@@ -117,9 +122,15 @@ class Generator:
         if rows.broken[row]:
             return Completion(error="The logits are not finite. Try --precision fp32, or an earlier step.")
         ids, tokenizer = rows.tokens[row, : rows.lengths[row]].tolist(), self._sharded.tokenizer
-        # Alone, a continuation would lose its first space. The prompt as typed may differ from its decoding.
-        text = tokenizer.decode(ids)[len(tokenizer.decode(request.prompt)) :] if tokenizer else None
+        text = _continuation(tokenizer, request.prompt, ids) if tokenizer else None
         return Completion(text, ids[len(request.prompt) :], ids[-1] == self._decoder.end)
+
+
+def _continuation(tokenizer: Tokenizer, prompt: Sequence[int], whole: Sequence[int]) -> str:
+    """The text that follows a prompt's. A character that the prompt only begins belongs to it."""
+    # Alone, a continuation would lose its first space. The prompt as typed may differ from its decoding.
+    before, text = tokenizer.decode(prompt), tokenizer.decode(whole)
+    return text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071
 
 
 def _fits(request: Request) -> bool:

@@ -1,13 +1,15 @@
 """An adapter for EleutherAI's lm-evaluation-harness, which is the extra `harness`."""
 
 import itertools
+import logging
 from typing import Any
 
 import numpy as np
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
 from yalm_jax.infer.decoder import bucket
 from yalm_jax.infer.generate import Settings
 from yalm_jax.infer.load import Model
@@ -15,6 +17,9 @@ from yalm_jax.infer.score import Scorer
 
 NEW_TOKENS = 256
 """The harness's default."""
+SAMPLING = "temperature", "top_k", "top_p"
+
+log = logging.getLogger(__name__)
 
 
 class HarnessModel(TemplateLM):
@@ -49,6 +54,10 @@ class HarnessModel(TemplateLM):
         ids = self._model.encode(string)
         return ids[1:] if add_special_tokens is False else ids
 
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        require(all(any(request.args) for request in requests), "A request has no context and no answer.")
+        return super().loglikelihood(requests, disable_tqdm)
+
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         by_text = [
             list(
@@ -64,26 +73,36 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts: list[str] = []
-        for options, group in itertools.groupby(requests, lambda request: request.args[1]):
-            count = min(options.get("max_gen_toks", NEW_TOKENS), self.max_length // 2)
+        ignored: set[str] = set()
+        for given, group in itertools.groupby(requests, lambda request: request.args[1]):
+            options = normalize_gen_kwargs(given, NEW_TOKENS)
+            ignored |= options.keys() - {"until", "max_gen_toks", "do_sample", *SAMPLING}
+            count, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
+            if count >= self.max_length:  # the harness's own model refuses this
+                count = self.max_length // 2
             prompts = [self.tok_encode(request.args[0])[count - self.max_length :] for request in group]
             completions = self._model.generate(
                 prompts,
-                greedy=not options.get("do_sample", options.get("temperature", 0) > 0),
-                **{name: options[name] for name in ("temperature", "top_k", "top_p") if name in options},
+                greedy=not options["do_sample"],
+                **{name: options[name] for name in SAMPLING if options.get(name) is not None},
                 out_seq_length=count,
                 seq_length=self.max_length,
                 batch_size=self._rows,
             )
-            stops = options.get("until", [])
             for completion in completions:
                 require(completion.error is None, str(completion.error))
-                text = completion.text or ""
-                cuts = (text.find(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop)
-                texts.append(text[: min((cut for cut in cuts if cut >= 0), default=None)])
+                texts.append(postprocess_generated_text(completion.text or "", stops, None))
+        if ignored:
+            log.warning("These options of generation have no effect here: %s.", ", ".join(sorted(ignored)))
         return texts
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        # The harness takes an answer to be the tokens that it adds. None would have a probability of 1.
+        if merged := next((texts for texts, _, continuation in requests if not continuation), None):
+            raise UserError(
+                f"The answer {merged[1]!r} adds no token to the context that ends in {merged[0][-40:]!r}, "
+                "so it cannot be scored. Give the task a `target_delimiter`, such as a space."
+            )
         require(
             all(len(continuation) <= self.max_length for *_, continuation in requests),
             f"An answer is longer than {self.max_length} tokens. Raise --seq-length.",

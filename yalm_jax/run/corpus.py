@@ -90,6 +90,6 @@ def stdlib_corpus(data: DataConfig, run_dir: Address) -> Corpus:
 def _largest_id(corpus: Corpus) -> int:
     require(
         sum(source.store.summaries["train"].tokens for source in corpus.sources) <= MAX_SCANNED_TOKENS,
-        "Megatron's files do not record their vocabulary. Set data.tokenizer, or model.vocab_size.",
+        "Token files do not record their vocabulary. Set data.tokenizer, or model.vocab_size.",
     )
     return max(source.store.max_id for source in corpus.sources)

@@ -34,6 +34,7 @@ class ModelFolder:
                 self.seq_len: int = sizes.pop("seq_len")
                 self.config = ModelConfig(**sizes)
                 self.masks_documents = values.get("mask_documents") is True
+                self.learns_starts = values.get("learn_starts") is True
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._damaged(f"{DESCRIPTION} does not describe a model") from None
         require(

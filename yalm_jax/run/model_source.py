@@ -69,7 +69,10 @@ class ModelSource:
         if DESCRIPTION in names:
             self._imported = ModelFolder(root)
             self.config, self.seq_len = self._imported.config, self._imported.seq_len
-            self.masks_documents = self._imported.masks_documents
+            self.masks_documents, self.learns_starts = (
+                self._imported.masks_documents,
+                self._imported.learns_starts,
+            )
             self.tokenizer: Tokenizer | None = find_tokenizer(root)
             return
         require(
@@ -83,6 +86,7 @@ class ModelSource:
         self._folder = folder = RunFolder(address)
         run = folder.read_config()
         self.config, self.seq_len, self.masks_documents = run.model, run.seq_len, run.data.mask_documents
+        self.learns_starts = bool(run.data.learn_starts)
         tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
         self._steps = {

@@ -15,7 +15,7 @@ def loss_setting(config: Config, corpus: Corpus) -> int:
     values = [
         [[size.documents, size.tokens] for size in sizes],
         [round(share, 9) for share in corpus.mixture.shares],
-        config.data.mask_documents,
+        "starts" if config.data.learn_starts else config.data.mask_documents,
         config.model.dropout,
         config.guard.enabled,  # a guard that was off has not followed the loss
     ]

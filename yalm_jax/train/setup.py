@@ -19,6 +19,7 @@ from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths,
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.ledger import Ledger
 from yalm_jax.train.commit import Committer
+from yalm_jax.train.document_mask import with_settled_mask
 from yalm_jax.train.fine_tuning import with_checked_start
 from yalm_jax.train.loss_setting import first_release_setting
 from yalm_jax.train.monitor.wandb import require_wandb
@@ -63,6 +64,7 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
             tokenizer = found.tokenizer if found else None if config.data.stdlib_vocab else ByteTokenizer()
             config = with_checked_start(config, folder, tokenizer)
+            config = with_settled_mask(config, folder, tokenizer)
             end_of_document = tokenizer.eos if tokenizer else TRAINED_EOS
             build = functools.partial(TrainingPrograms, mesh=mesh, end_of_document=end_of_document)
             programs = build(config)

@@ -1,5 +1,6 @@
 """Cuts documents into blocks of even work, and turns a block into ids."""
 
+import hashlib
 import itertools
 import re
 import zlib
@@ -15,6 +16,8 @@ from yalm_jax.data.tokenizer import Tokenizer
 BLOCK_CHARS, BLOCK_FRAGMENTS = 1 << 21, 1 << 15
 FRAGMENT_CHARS, SEARCH_CHARS, CONTEXT_CHARS, MAX_TRIES = 1 << 15, 1 << 12, 128, 32
 """A tokenizer takes some 45 bytes for each character of a text, and one core."""
+OUTLINE = np.dtype([("stop", "i8"), ("checksum", "u4"), ("digest", "u8"), ("ends", "?")])
+"""The text's CRC-32 chooses what is held out. The digest finds copies: it is a sum over the fragments."""
 _WORD_END = re.compile(r"(?<=\w)(?= \w)")
 
 
@@ -31,10 +34,8 @@ class Fragment(NamedTuple):
 
 class EncodedBlock(NamedTuple):
     ids: np.ndarray
-    whole: np.ndarray
-    """The start, the stop and the text's CRC-32 of each document that lies wholly in the block."""
-    documents: int
-    """Those that begin in it."""
+    outline: np.ndarray
+    """An `OUTLINE` for each document, or for as much of it as lies in the block."""
     bytes: int
 
 
@@ -57,22 +58,23 @@ def encode(block: list[Fragment], tokenizer: Tokenizer) -> EncodedBlock:
     """Tokenizes a block. A document lies between a begin id and an end id, unless one id is both."""
     begin = np.array([] if tokenizer.bos == tokenizer.eos else [tokenizer.bos], np.int32)
     end = np.array([tokenizer.eos], np.int32)
-    arrays, whole, count, size, start, checksum = [], [], 0, 0, None, 0
+    arrays, outline, count, size, checksum, digest = [], [], 0, 0, 0, 0
     for fragment, ids in zip(block, tokenizer.encode([fragment.text for fragment in block]), strict=True):
         if fragment.begins:
             arrays.append(begin)
-            start, checksum, count = count, 0, count + len(begin)
+            checksum, digest, count = 0, 0, count + len(begin)
         content = fragment.text[fragment.context_chars :].encode()
         arrays.append(ids := ids[fragment.context_tokens :])
         count, size, checksum = count + len(ids), size + len(content), zlib.crc32(content, checksum)
+        digest = (digest + int.from_bytes(hashlib.sha256(content).digest()[:8])) % 2**64
         if fragment.ends:
             arrays.append(end)
             count += 1
-            if start is not None:
-                whole.append((start, count, checksum))
+            outline.append((count, checksum, digest, True))
+    if not block[-1].ends:
+        outline.append((count, checksum, digest, False))
     require_in_vocabulary(joined := np.concatenate(arrays), tokenizer.vocab_size, "The tokenizer's output")
-    spans, documents = np.array(whole, np.int64).reshape(-1, 3), sum(fragment.begins for fragment in block)
-    return EncodedBlock(joined.astype(id_type(tokenizer.vocab_size)), spans, documents, size)
+    return EncodedBlock(joined.astype(id_type(tokenizer.vocab_size)), np.array(outline, OUTLINE), size)
 
 
 def _fragments(document: Document, tokenizer: Tokenizer) -> Iterator[Fragment]:

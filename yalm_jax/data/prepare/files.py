@@ -1,107 +1,132 @@
-"""Finds a corpus's files, and opens them as people really save them."""
+"""Finds a corpus's files, and sorts a data set's into its splits."""
 
-import bz2
-import codecs
 import collections
-import contextlib
 import glob
-import gzip
-import io
 import logging
-import lzma
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import NamedTuple
 
-import zstandard
-
-from yalm_jax.errors import UserError, require
+from yalm_jax.data.prepare.documents import TABLE_SUFFIXES, TEXT_SUFFIXES, Reader, suffix
+from yalm_jax.data.signatures import TOKENS_ADVICE
+from yalm_jax.data.split_names import named_split
+from yalm_jax.errors import require
 from yalm_jax.paths import local_path
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-KNOWN_SUFFIXES = (".txt", ".text", ".md", *JSON_SUFFIXES, ".parquet")
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
-BUFFER_BYTES = 1 << 16
-MAX_DAMAGED_SHARE = 0.2
-"""Of a UTF-8 file's characters beyond ASCII. In other encodings, most are not valid UTF-8."""
-UNDECODABLE = "\udcff"
-"""Stands for bytes that are not of the encoding, so that a later error can name their line."""
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-codecs.register_error("yalm-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+_METADATA = re.compile(
+    r"(dataset_(infos?|dict)|state|config)\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
+)
+_NOTES = re.compile(r"(readme|licen[cs]e|citation|changelog)([-_.]\w+)?(\.md|\.txt)?", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
 
-def find_files(inputs: Iterable[str | Path]) -> list[Path]:
-    """Files as given, a pattern's matches, and a folder's visible files of known kinds, in order of name."""
-    files: list[Path] = []
+class Splits(NamedTuple):
+    train: list[Path]
+    validation: list[Path]
+
+
+class _Found(NamedTuple):
+    file: Path
+    split: str | None
+    """What its name says."""
+    is_sorted: bool
+    """Whether it is part of a data set, so that its name is to be believed."""
+
+
+def find_files(inputs: Iterable[str | Path], reader: Reader | None = None) -> list[Path]:
+    """Files as given, a pattern's matches, and a folder's data files, of all splits and in order of name."""
+    found = _find(inputs, reader or Reader())
+    if len(splits := sorted({one.split for one in found if one.split and one.is_sorted})) > 1:
+        log.warning("Reading the splits %s together. To read one, name its files.", " and ".join(splits))
+    return [one.file for one in found]
+
+
+def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
+    """The files to train on, and those that a data set holds out. Its test split is left out."""
+    found = _find(inputs, reader)
+    train, validation, test = (
+        [one.file for one in found if (one.split if one.is_sorted and one.split else "train") == split]
+        for split in ("train", "validation", "test")
+    )
+    if validation or test:
+        log.info("Training on %s.", _some(train))
+    if validation:
+        log.info("Holding out the validation split, in place of a share of the rest: %s.", _some(validation))
+    if test:
+        log.warning("Leaving out the test split: %s. With --as-is, it is trained on.", _some(test))
+    if doubtful := [one.file for one in found if not one.is_sorted and one.split in ("validation", "test")]:
+        log.warning("Training on %s, despite the name of a validation or test split.", _some(doubtful))
+    return Splits(train, validation)
+
+
+def _find(inputs: Iterable[str | Path], reader: Reader) -> list[_Found]:
+    found: list[_Found] = []
     for given in inputs:
         path = local_path(given, "the text")
         matches = [path] if os.path.exists(path) else _matches(path)
-        require(
-            matches, f"{path} does not exist. Give text, JSON Lines or Parquet files, or folders of them."
-        )
-        files += [file for match in matches for file in _files_at(match)]
-    counts = collections.Counter(map(os.path.realpath, files))
+        require(matches, f"{path} does not exist. Give files of text, JSON or tables, or folders of them.")
+        files = [file for match in matches for file in _files_at(match, reader)]
+        if reader.as_is:
+            found += [_Found(file, None, False) for file in files]
+        elif path.is_file():
+            found.append(_Found(path, named_split(Path(path.name)), False))
+        else:
+            found += _sorted(
+                files, next(folder for folder in (path, *path.parents) if folder.is_dir()), reader
+            )
+    counts = collections.Counter(os.path.realpath(one.file) for one in found)
     if repeated := [file for file, count in counts.items() if count > 1]:
         log.warning(
             "%d file(s) are given more than once, and will be read so: %s.", len(repeated), repeated[0]
         )
-    return files
+    if empty := [one.file for one in found if not one.file.stat().st_size]:
+        log.warning("Found nothing in %s. If a download failed, repeat it.", _some(empty))
+    return found
 
 
-def suffix(file: Path) -> str:
-    name = Path(file.name.lower())
-    return (name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix
+def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
+    """The data among the files of one folder or pattern, each with its split."""
+    splits = {
+        file: named_split(file.relative_to(root))
+        for file in files
+        if not (_METADATA.fullmatch(file.name) or _NOTES.fullmatch(file.name))
+    }
+    texts = [file for file in splits if suffix(file) in TEXT_SUFFIXES]
+    # A few books or pages may have `test` or `training` in their titles.
+    texts_are_sorted = sum(splits[file] is not None for file in texts) > len(texts) / 2
+    is_data_set = texts_are_sorted or len(texts) < len(splits) or any(map(_is_card, files))
+    if not is_data_set:
+        splits |= {file: None for file in files if _NOTES.fullmatch(file.name)}
+    if metadata := [file for file in files if file not in splits]:
+        require(splits, f"{root} holds only metadata, such as {metadata[0].name}. Download the data too.")
+        log.info("Leaving out metadata: %s.", _some(metadata))
+    tables = [file for file in splits if suffix(file) in TABLE_SUFFIXES]
+    if len(tables) < len(splits) and (catalogues := [file for file in tables if not reader.has_field(file)]):
+        log.warning("Leaving out tables that have no column %r: %s.", reader.field, _some(catalogues))
+        splits = {file: split for file, split in splits.items() if file not in catalogues}
+    found = [
+        _Found(file, splits[file], texts_are_sorted or suffix(file) not in TEXT_SUFFIXES)
+        for file in files
+        if file in splits
+    ]
+    if all(one.is_sorted and one.split in ("validation", "test") for one in found):  # it was asked for
+        return [one._replace(is_sorted=False) for one in found]
+    return found
 
 
-def require_encoding(encoding: str | None) -> None:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
-    except (LookupError, ValueError):
-        raise UserError(f"There is no encoding {encoding!r}. Give one such as cp1251 or koi8-r.") from None
+def _is_card(file: Path) -> bool:
+    """Whether this is the README of a Hugging Face data set, which begins with YAML."""
+    if file.name.lower() != "readme.md":
+        return False
+    with file.open(encoding="utf-8-sig", errors="replace") as text:
+        return text.readline(8).strip() == "---"
 
 
-@contextlib.contextmanager
-def decoded(raw: io.BufferedReader, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """Opens a file as text, with line feeds for all line endings. Its content tells the compression."""
-    try:
-        chosen = _choose_encoding(_decompressed(raw), encoding)
-        text = io.TextIOWrapper(_decompressed(raw), chosen, "yalm-mark")
-        yield text
-        text.detach()
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, UnicodeError) as error:
-        raise UserError(f"Cannot read {raw.name}: {error}. Check that the file is whole.") from None
-
-
-def _decompressed(raw: io.BufferedReader) -> io.BufferedReader:
-    raw.seek(0)
-    magic = raw.read(6)
-    raw.seek(0)
-    opener = next((one for start, one in _OPENERS.items() if magic.startswith(start)), None)
-    return io.BufferedReader(opener(raw), BUFFER_BYTES) if opener else raw
-
-
-def _choose_encoding(binary: io.BufferedReader, given: str | None) -> str:
-    """The byte-order mark's encoding, or else the given one, unless the text is plainly UTF-8."""
-    sample = binary.read(BUFFER_BYTES)
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if sample.startswith(mark)), None)
-    if marked or not given:
-        return marked or "UTF-8"
-    # Nearly any bytes decode as cp1251, so a corpus's UTF-8 files would be misread without a word.
-    while sample and sample.isascii():
-        sample = binary.read(BUFFER_BYTES)
-    text = codecs.utf_8_decode(sample + binary.read(BUFFER_BYTES), "yalm-mark", False)[0]
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return "UTF-8" if text.count(UNDECODABLE) < MAX_DAMAGED_SHARE * beyond_ascii else given
+def _some(files: Sequence[Path]) -> str:
+    return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -111,13 +136,18 @@ def _matches(pattern: Path) -> list[Path]:
     return sorted(match for match in found if found.isdisjoint(match.parents))
 
 
-def _files_at(path: Path) -> list[Path]:
+def _files_at(path: Path, reader: Reader) -> list[Path]:
     if not path.is_dir():
         require(path.is_file(), f"{path} is not a regular file. Save its content to a file first.")
         return [path]
     visible = sorted(_visible_files(path, frozenset()))
-    found, suffixes = [file for file in visible if suffix(file) in KNOWN_SUFFIXES], ", ".join(KNOWN_SUFFIXES)
-    require(found, f"{path} holds no file ending in {suffixes}. Name other text files one by one.")
+    found, suffixes = (
+        [file for file in visible if suffix(file) in reader.suffixes],
+        ", ".join(reader.suffixes),
+    )
+    has_tokens = any(suffix(file) == ".bin" for file in visible)
+    advice = TOKENS_ADVICE if has_tokens else "Name other text files one by one."
+    require(found, f"{path} holds no file ending in {suffixes}. {advice}")
     if skipped := sorted(set(visible) - set(found)):
         log.warning(
             "Leaving out %d file(s) not ending in %s, such as %s.", len(skipped), suffixes, skipped[0]
@@ -131,37 +161,3 @@ def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         for child in folder.iterdir():
             if not child.name.startswith("."):
                 yield from _visible_files(child, above | {folder.resolve()}) if child.is_dir() else [child]
-
-
-class _Zstandard(io.RawIOBase):
-    """Decompresses zstd, and notices a file that is cut short, which the library's reader does not."""
-
-    def __init__(self, raw: IO[bytes]) -> None:
-        self._raw, self._ready = raw, memoryview(b"")
-        self._frame: Any = None
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` needs
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            is_between = self._frame is None or self._frame.eof
-            if not (data := (self._frame and self._frame.unused_data) or self._raw.read(1 << 13)):
-                if is_between:
-                    return 0
-                raise EOFError("it ends inside a compressed frame")
-            self._frame = self._decompressor.decompressobj() if is_between else self._frame
-            self._ready = memoryview(self._frame.decompress(data))
-        count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
-
-
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": _Zstandard,
-    b"\x50\x2a\x4d\x18": _Zstandard,  # pzstd begins with a frame that is skipped
-    **{b"BZh%d1A" % level: bz2.open for level in range(1, 10)},
-}

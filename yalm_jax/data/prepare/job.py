@@ -21,8 +21,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yalm_jax.data.prepare.blocks import EncodedBlock, Fragment, blocks, encode
+from yalm_jax.data.prepare.blocks import Fragment, blocks, encode
 from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import Splits
+from yalm_jax.data.prepare.holdout import as_given, by_share
 from yalm_jax.data.prepare.store_writer import write_store
 from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
@@ -31,7 +33,7 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.paths import storage
 from yalm_jax.staging import discard, put_in_place, require_vacant, scratch_for
 
-PARTS_VERSION = 1
+PARTS_VERSION = 2
 GROUP_BYTES = 1 << 24
 ENCODERS = 2
 """They share all cores. The second fills the gaps in which the first is in Python."""
@@ -57,7 +59,7 @@ class FileGroup(NamedTuple):
 
 
 def prepare(
-    files: Sequence[Path],
+    files: Splits,
     out: str,
     tokenizer: Tokenizer | int,
     reader: Reader,
@@ -81,7 +83,7 @@ def prepare(
         try:
             if isinstance(tokenizer, int):
                 on_progress("Training the vocabulary", 0, 0)
-                tokenizer = _trained(work, files, reader, tokenizer)
+                tokenizer = _trained(work, files.train, reader, tokenizer)
             job = _Job(work, files, tokenizer, reader, on_progress)
             return job.tokenize(shard) and job.join(out, validation, shard)
         except UserError:
@@ -92,12 +94,15 @@ def prepare(
 
 class _Job:
     def __init__(
-        self, work: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Reader, on_progress: Progress
+        self, work: Path, files: Splits, tokenizer: Tokenizer, reader: Reader, on_progress: Progress
     ) -> None:
         self._work, self._tokenizer, self._reader, self._on_progress = work, tokenizer, reader, on_progress
-        groups, vocabulary = list(_groups(files)), hashlib.sha256(tokenizer.content).hexdigest()
+        groups, vocabulary = list(_groups(files.train, 0)), hashlib.sha256(tokenizer.content).hexdigest()
+        self._training_groups = len(groups)
+        groups += _groups(files.validation, groups[-1].start + groups[-1].size)
         self._groups = [(work / _name(group.files, reader, vocabulary), group) for group in groups]
-        self._name, self._size = _name(files, reader, vocabulary), groups[-1].start + groups[-1].size
+        self._name = _name(files.train + files.validation, reader, (vocabulary, len(files.train)))
+        self._size = groups[-1].start + groups[-1].size
 
     def tokenize(self, shard: Shard) -> bool:
         """Writes this shard's missing parts. Returns whether all shards are now done."""
@@ -135,9 +140,7 @@ class _Job:
                 )
             # Where there are no locks, two shards may both get here. They make the same files.
             storage.remove_tree(str(store := self._work / f"store-{shard.number}"))
-            write_store(
-                store, self._parts([summary["blocks"] for summary in summaries]), self._tokenizer, validation
-            )
+            self._write(store, [summary["blocks"] for summary in summaries], validation)
             try:
                 put_in_place(store, target, DESCRIPTION)
             except OSError:
@@ -166,38 +169,47 @@ class _Job:
 
     def _write_part(self, file: Path, block: list[Fragment]) -> int:
         tokens, content = encode(block, self._tokenizer), io.BytesIO()
-        np.savez(content, **tokens._asdict())
+        np.savez(content, ids=tokens.ids, outline=tokens.outline)
         storage.write(str(file), content.getvalue())
         return len(tokens.ids)
 
-    def _parts(self, counts: list[int]) -> Iterator[EncodedBlock]:
-        done, tokens = 0, 0
-        for (folder, _), count in zip(self._groups, counts, strict=True):
-            for file in (folder / f"{number}.npz" for number in range(count)):
-                try:
-                    with np.load(file) as stored:
-                        part = EncodedBlock(
-                            stored["ids"], stored["whole"], int(stored["documents"]), int(stored["bytes"])
-                        )
-                except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
-                    storage.remove(str(file))
-                    raise UserError(
-                        f"{file} was lost or damaged. Run the command again, without --shard."
-                    ) from None
-                yield part
-                done, tokens = done + 1, tokens + len(part.ids)
-                self._on_progress("Joining", done / sum(counts), tokens)
+    def _write(self, store: Path, counts: list[int], share: float) -> None:
+        train, validation = parts = list[Path](), list[Path]()
+        for number, ((folder, _), count) in enumerate(zip(self._groups, counts, strict=True)):
+            parts[number >= self._training_groups].extend(folder / f"{block}.npz" for block in range(count))
+
+        def outlines(files: list[Path]) -> Callable[[], Iterator[np.ndarray]]:
+            return lambda: (_read_part(file, "outline") for file in files)
+
+        def all_ids() -> Iterator[np.ndarray]:
+            tokens = 0
+            for done, file in enumerate(train + validation, 1):
+                yield (ids := _read_part(file, "ids"))
+                self._on_progress("Joining", done / sum(counts), tokens := tokens + len(ids))
+
+        holdout = as_given(outlines(train), outlines(validation)) or by_share(outlines(train), share)
+        write_store(store, all_ids(), self._tokenizer, holdout)
 
 
-def _groups(files: Sequence[Path]) -> Iterator[FileGroup]:
-    group = FileGroup([], 0, 0)
+def _read_part(file: Path, name: str) -> np.ndarray:
+    try:
+        with np.load(file) as stored:
+            return stored[name]
+    except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, KeyError):
+        storage.remove(str(file))
+        raise UserError(f"{file} was lost or damaged. Run the command again, without --shard.") from None
+
+
+def _groups(files: Sequence[Path], start: int) -> Iterator[FileGroup]:
+    group = FileGroup([], start, 0)
     for file in files:
         if group.size >= GROUP_BYTES:
             yield group
             group = FileGroup([], group.start + group.size, 0)
         group.files.append(file)
         group = group._replace(size=group.size + max(1, file.stat().st_size))
-    yield group
+    if group.files:
+        yield group
 
 
 def _name(files: Sequence[Path], reader: Reader, tokenizer: object) -> str:

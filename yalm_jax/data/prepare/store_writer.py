@@ -1,17 +1,17 @@
-"""Writes a token store, and chooses what it holds out."""
+"""Writes a token store."""
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from yalm_jax import zarr
-from yalm_jax.data.prepare.blocks import EncodedBlock, blocks, encode
+from yalm_jax.data.prepare.blocks import blocks, encode
+from yalm_jax.data.prepare.holdout import Holdout, by_share
 from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
 from yalm_jax.data.tokenizer import Tokenizer
-from yalm_jax.errors import require
 from yalm_jax.paths import Address, storage
 from yalm_jax.staging import building
 
@@ -22,34 +22,40 @@ CHUNK_TOKENS = 1 << 13
 
 def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Address, validation: float) -> TokenStore:
     """Makes a token store from a little text, in one pass that cannot be resumed."""
+    parts = [encode(block, tokenizer) for block in blocks(texts, tokenizer)]
+    holdout = by_share(lambda: (part.outline for part in parts), validation)
     with building(str(out), DESCRIPTION) as folder:
-        write_store(
-            folder, (encode(block, tokenizer) for block in blocks(texts, tokenizer)), tokenizer, validation
-        )
+        write_store(folder, (part.ids for part in parts), tokenizer, holdout)
     return TokenStore(out)
 
 
-def write_store(folder: Path, parts: Iterable[EncodedBlock], tokenizer: Tokenizer, share: float) -> None:
+def write_store(folder: Path, parts: Iterable[np.ndarray], tokenizer: Tokenizer, holdout: Holdout) -> None:
     train, held_out = writers = [SplitWriter(folder / name, tokenizer.vocab_size) for name in SPLITS]
-    for part in parts:
-        done, held = 0, 0
-        # By content, so that copies of a document fall on one side.
-        for start, stop, _ in part.whole[part.whole[:, 2] < share * 2**32].tolist():
-            if held_out.summary.tokens + stop - start <= train.summary.tokens + start - done:
-                train.append(part.ids[done:start], documents=0)
-                held_out.append(part.ids[start:stop])
-                done, held = stop, held + 1
-        train.append(part.ids[done:], part.documents - held)
-    require(train.summary.tokens >= 4, "The input holds no text, or too little to split.")
-    wanted = max(2, int(share * (train.summary.tokens + held_out.summary.tokens)))
-    if held_out.summary.tokens < wanted / 4:  # a few long documents, such as books
-        train.move_tail(wanted - held_out.summary.tokens, held_out)
+    train.summary.documents, held_out.summary.documents = holdout.train_documents, holdout.held_documents
+    for ids, is_trained, is_held in _sorted(parts, holdout):
+        train.append(ids[is_trained])
+        held_out.append(ids[is_held])
     for writer in writers:
         writer.flush()
     storage.write(f"{folder}/{tokenizer.file_name}", tokenizer.content)
     splits = {name: dataclasses.asdict(writer.summary) for name, writer in zip(SPLITS, writers, strict=True)}
     description = {"version": FORMAT_VERSION, "max_id": max(train.max_id, held_out.max_id), **splits}
     storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")
+
+
+def _sorted(parts: Iterable[np.ndarray], holdout: Holdout) -> Iterator[tuple[np.ndarray, ...]]:
+    """Each part, with which of its tokens are trained on and which are held out."""
+    edges, position = [np.sort(spans, axis=None) for spans in (holdout.held, holdout.dropped)], 0
+    for ids in parts:
+        is_held, is_dropped = (_covered(one, position, position + len(ids)) for one in edges)
+        yield ids, ~(is_held | is_dropped), is_held
+        position += len(ids)
+
+
+def _covered(edges: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Which positions lie in a span. `edges` are the starts and the stops, in turn."""
+    first, last = edges.searchsorted([start, stop])
+    return np.repeat(np.arange(first, last + 1) % 2 == 1, np.diff([start, *edges[first:last], stop]))
 
 
 class SplitWriter:
@@ -63,9 +69,8 @@ class SplitWriter:
         self._buffer = np.empty(FILE_TOKENS, id_type(vocab_size))
         self._written = 0
 
-    def append(self, tokens: np.ndarray, documents: int = 1) -> None:
+    def append(self, tokens: np.ndarray) -> None:
         self.max_id = max(self.max_id, int(tokens.max(initial=0)))
-        self.summary.documents += documents
         while tokens.size:
             held = self.summary.tokens - self._written
             part, tokens = tokens[: FILE_TOKENS - held], tokens[FILE_TOKENS - held :]
@@ -83,11 +88,3 @@ class SplitWriter:
 
         zarr.attempt("write", self._folder, write)
         self._written = self.summary.tokens
-
-    def move_tail(self, count: int, other: "SplitWriter") -> None:
-        self.flush()
-        end = self.summary.tokens
-        for start in range(end - count, end, FILE_TOKENS):
-            other.append(self._array[start : min(start + FILE_TOKENS, end)].read().result(), documents=0)
-        self._written = self.summary.tokens = end - count
-        self.flush()

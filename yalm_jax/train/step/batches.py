@@ -32,12 +32,16 @@ class Batch(NamedTuple):
 class Batcher:
     """Makes batches in which a device takes at most `micro_tokens` at a time, or else one row.
 
-    Masked rows pad the last micro-batch. With `end_of_document`, documents are kept apart.
+    Masked rows pad the last micro-batch. With `end_of_document`, documents are kept apart, and with
+    `end_begins` that id belongs to the next one.
     """
 
-    def __init__(self, layout: Layout, micro_tokens: int, end_of_document: int | None = None) -> None:
+    def __init__(
+        self, layout: Layout, micro_tokens: int, end_of_document: int | None = None, end_begins: bool = False
+    ) -> None:
         self._ways, self._micro_tokens, self._end = layout.ways("batch"), micro_tokens, end_of_document
         self._sharding = layout.sharding(BATCH_AXES)
+        self._end_begins = end_begins
 
     def dimensions(self, shape: Shape) -> tuple[int, int, int]:
         """The number of micro-batches, and the rows and the length of each."""
@@ -88,7 +92,7 @@ class Batcher:
         numbers = np.flatnonzero(wanted.reshape(-1)[: shape.batch_size])
         inputs, targets, loss_mask = own = read(numbers)
         if self._end is not None:
-            own = [inputs, targets, *number_documents(inputs, loss_mask, self._end)]
+            own = [inputs, targets, *number_documents(inputs, loss_mask, self._end, self._end_begins)]
 
         def distribute(values: np.ndarray) -> jax.Array:
             whole = np.zeros((count * rows, shape.seq_len), values.dtype)

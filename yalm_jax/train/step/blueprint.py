@@ -56,7 +56,7 @@ class Blueprint:
         self.device_rows = config.batch_size // self.layout.ways("batch")
         limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
         end = end_of_document if config.data.mask_documents else None
-        self.batcher = Batcher(self.layout, limit * config.seq_len, end)
+        self.batcher = Batcher(self.layout, limit * config.seq_len, end, bool(config.data.learn_starts))
         self.micro_batches, rows, _ = self.batcher.dimensions(config.stages().final)
         self.micro_batch = rows // self.layout.ways("batch")
 

@@ -1,0 +1,98 @@
+"""Data sets as they are downloaded."""
+
+import json
+
+import pytest
+
+from tests.data.helpers import documents_of, tokens_of
+from yalm_jax.data.prepare.documents import Reader
+from yalm_jax.data.prepare.files import find_splits
+from yalm_jax.data.store import SPLITS, TokenStore
+
+pytestmark = pytest.mark.quick
+
+TEXTS = {split: [f"{split} text {n}" for n in range(4)] for split in ("train", "validation", "test")}
+
+
+def write(folder, names, content="text\n"):
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+
+
+def prepared(yalm, out, *arguments):
+    said = yalm("prepare", *arguments, "--tokenizer=bytes", "--out", out).err
+    return *(documents_of(tokens_of(TokenStore(out), name)) for name in SPLITS), " ".join(said.split())
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "left_out"),
+    [
+        (
+            "data/train-00000-of-00001.parquet",
+            "data/validation-00000-of-00001.parquet",
+            "data/test-0.parquet",
+        ),
+        ("en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", "README.md"),
+        ("c4-af.tfrecord-00000.json.gz", "c4-af-validation.tfrecord-00000.json.gz", "dataset_infos.json"),
+        ("train/00.jsonl.zst train/test_1.jsonl", "val.jsonl.zst", "test.jsonl.zst LICENSE.txt"),
+        ("eval_set/Train.CSV", "eval_set/Dev.CSV", "eval_set/Test.CSV README.md"),
+        ("Stories-train.txt", "Stories-valid.txt", "README.md"),
+        ("contest.jsonl latest.jsonl", "", "cache-0123456789abcdef.arrow"),
+        ("README.md api.md faq.md install.md testing.md training.md", "", ""),
+        ("data/test-00000-of-00001.parquet", "", "README.md"),
+    ],
+)
+def test_names_decide_the_splits(tmp_path, train, validation, left_out):
+    write(folder := tmp_path / "test", f"{train} {validation} {left_out}")
+    expected = tuple([folder / name for name in names.split()] for names in (train, validation))
+    assert find_splits([folder], Reader()) == find_splits([f"{folder}/*"], Reader()) == expected
+
+
+def test_a_card_and_a_catalogue_are_not_books(tmp_path, caplog):
+    write(tmp_path, "a.txt b.csv")
+    write(tmp_path, "catalogue.csv", "id,title\n1,a\n")
+    assert find_splits([tmp_path], Reader()).train == [tmp_path / "a.txt", tmp_path / "b.csv"]
+    assert "catalogue.csv" in caplog.text
+    write(tmp_path, "cards/a.txt cards/README.md", "---\nlicense: mit\n---\n")
+    assert find_splits([tmp_path / "cards"], Reader()).train == [tmp_path / "cards/a.txt"]
+
+
+def test_named_files_and_as_is_take_every_split(tmp_path, caplog):
+    write(tmp_path, "README.md test.jsonl train.jsonl table.csv")
+    files = [tmp_path / name for name in ("README.md", "test.jsonl", "train.jsonl")]
+    assert find_splits([tmp_path], Reader(as_is=True)) == (files, [])
+    caplog.clear()
+    assert find_splits(files, Reader()) == (files, [])
+    assert "test.jsonl, despite" in caplog.text
+
+
+def test_what_the_datasets_library_writes(yalm, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in TEXTS.items()}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "arrow", num_shards=dict.fromkeys(TEXTS, 2))
+    datasets.load_from_disk(tmp_path / "arrow").map(lambda row: {"text": "a cache beside the data"})
+    for name, split in splits.items():
+        split.to_parquet(tmp_path / f"parquet/data/{name}-00000-of-00001.parquet")
+        split.to_csv(tmp_path / f"tsv/{name}.tsv", sep="\t")
+    for kind in ("arrow", "parquet", "tsv"):
+        train, validation, said = prepared(yalm, tmp_path / f"{kind}-tokens", tmp_path / kind)
+        assert (train, validation) == (TEXTS["train"], TEXTS["validation"])
+        assert "Leaving out the test split" in said
+
+
+def test_shards_keep_a_given_validation_split_and_its_copies_out_of_training(yalm, tmp_path):
+    for name, texts in {"train": ["a", "both", "b", "both"], "validation": ["both", "c"]}.items():
+        write(tmp_path, f"in/{name}.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in texts))
+    yalm("prepare", tmp_path / "in", "--tokenizer=bytes", "--out", tmp_path / "out", "--shard=1/2")
+    train, validation, said = prepared(yalm, tmp_path / "out", tmp_path / "in", "--shard=0/2")
+    assert (train, validation) == (["a", "b"], ["both", "c"])
+    assert [one.documents for one in TokenStore(tmp_path / "out").summaries.values()] == [2, 2]
+    assert "2 training document(s)" in said
+
+
+def test_a_separator_may_be_typed_with_escapes(yalm, tmp_path):
+    write(tmp_path, "in/train.txt in/valid.txt", "one\r\n\r\ntwo\r\nlines\r\n\r\n\r\n")
+    write(tmp_path, "in/valid.txt", "three")
+    train, validation, _ = prepared(yalm, tmp_path / "out", tmp_path / "in", r"--separator=\n\n")
+    assert (train, validation) == (["one\n", "two\nlines\n"], ["three\n"])

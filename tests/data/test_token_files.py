@@ -1,0 +1,120 @@
+"""nanoGPT's and llm.c's files, and the document mask over data with one special id."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import yalm_jax
+from tests.data.helpers import BYTE_LEVEL, tokens_of, write_megatron
+from tests.helpers import json_lines
+from yalm_jax.config.parse import LAST_LAUNCH, load_config
+from yalm_jax.data.corpus import open_store
+from yalm_jax.train.launch import open_run
+
+IDS = np.random.default_rng(0).integers(0, 50257, 1000)
+SMALL = "precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=8", "model.layers=1", "steps=2"
+SMALL += "mesh.fsdp=1", "eval.every=1", "checkpoint={every: 1, probe_tokens: 0, codec: lossless}"
+
+
+def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(ids)
+    return header.tobytes() + np.asarray(ids, dtype).tobytes()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("content", "ids"),
+    [
+        (IDS.astype("<u2").tobytes(), IDS),
+        ((IDS % 65).astype("<u2").tobytes(), IDS % 65),
+        (llm_c(IDS), IDS),
+        (llm_c(IDS + 70_000, 20240801, 7, "<u4"), IDS + 70_000),
+    ],
+    ids=["nanoGPT", "characters", "GPT-2", "Llama 3"],
+)
+def test_one_file(yalm, tmp_path, content, ids):
+    (file := tmp_path / "train.bin").write_bytes(content)
+    assert [tokens_of(open_store(file), name) for name in ("train", "validation")] == [
+        ids[:990].tolist(),
+        ids[990:].tolist(),
+    ]
+    assert json.loads(yalm("data", "show", file, "--json").out)["max_id"] == ids.max()
+
+
+@pytest.mark.quick
+@given(st.lists(st.integers(0, 900), min_size=2, max_size=2).map(sorted))
+def test_a_folder_is_its_training_shards_end_to_end(tmp_path_factory, span):
+    if not (folder := tmp_path_factory.getbasetemp() / "shards").exists():
+        folder.mkdir()
+        names = "web_train_000001", "web_train_000002", "web_train_000003", "web_val_000000", "web_test"
+        for name, ids in zip(names, np.split(IDS, [400, 400, 900, 950]), strict=True):
+            (folder / f"{name}.bin").write_bytes(llm_c(ids))
+        (folder / "meta.pkl").write_text("is never loaded")
+    store = open_store(folder)
+    assert store.split("train").read([tuple(span)]).tolist() == IDS[slice(*span)].tolist()
+    assert (store.split("train").size, tokens_of(store, "validation")) == (900, IDS[900:950].tolist())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.bin", llm_c(IDS)[:-2], "has 3,022 bytes, but its header describes 3,024"),
+        ("a.bin", llm_c(IDS, version=2), "version 2"),
+        ("a.bin", IDS.astype("<u2").tobytes()[:-1], "odd number of bytes"),
+        ("a.bin", IDS.astype("<i4").tobytes(), "a.idx is missing"),
+        ("a_text_document.bin", IDS.astype("<u2").tobytes(), "a_text_document.idx is missing"),
+        ("a.bin", b"", "is empty"),
+        ("a.bin", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.bin", b"plain text\n" * 10, "holds text"),
+        ("pytorch_model.bin", zipfile.stringFileHeader + bytes(100), "zip archive"),
+    ],
+    ids=range(9),
+)
+def test_what_is_not_token_ids_is_refused(yalm, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    assert message in yalm("data", "show", tmp_path / name, code=1).err
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", ["<f4", "<f8"])
+def test_both_meanings_of_megatrons_code_7(tmp_path, dtype):
+    store = open_store(write_megatron(tmp_path / "a", [IDS[:300], IDS[300:]], code=7, dtype=dtype))
+    assert tokens_of(store, "train") == IDS[:990].tolist()
+
+
+def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, caplog):
+    (tmp_path / "tokenizer.json").write_text(json.dumps(BYTE_LEVEL))
+    np.tile(np.array([258, 5, 6, 7], "<u2"), 225).tofile(tmp_path / "train.bin")
+    np.array([258, 5, 6, 258, 7, 8, 9, 258], "<u2").tofile(tmp_path / "val.bin")
+    run, row = tmp_path / "run", np.array([[5, 258, 6, 7, 258, 8, 9, 5]] * 8)
+    settings = *SMALL, f"data.path={tmp_path}", "data.mask_documents=true"
+    known = *settings, f"run_dir={run}", f"data.tokenizer={tmp_path}/tokenizer.json"
+
+    def mask(*overrides):
+        with open_run(load_config("tiny", overrides)) as trainer:
+            batch = trainer.programs.batcher.place(row, row)
+        return batch.documents[0, 0].tolist(), int(batch.loss_mask[0, 0].sum())
+
+    yalm_jax.fit("tiny", *known, "stop_at=1")
+    model, nats = yalm_jax.load(run, precision="fp32"), 0
+    for document in ([258, 5, 6, 258], [258, 7, 8, 9, 258]):  # each as a prompt has it
+        logits = np.asarray(model(np.pad(document, (0, 5 - len(document)))), np.float64)
+        nats += sum(np.log(np.exp(logits[n]).sum()) - logits[n, id] for n, id in enumerate(document[1:]))
+    logged = json_lines(run / "metrics.jsonl")[-1]["val_loss"]
+    assert [logged, next(yalm_jax.evaluate(run, precision="fp32")).loss] == pytest.approx(
+        [nats / 7] * 2, rel=1e-5
+    )
+
+    assert mask(*known) == ([0, 1, 1, 1, 2, 2, 2, 2], 8)
+    released = "".join(line for line in (run / LAST_LAUNCH).open() if "learn_starts" not in line)
+    (run / LAST_LAUNCH).write_text(released)
+    assert mask(*known) == ([0, 0, 1, 1, 1, 2, 2, 2], 6)
+    assert "data.learn_starts=true" in caplog.text
+    mask(*settings, f"run_dir={tmp_path}/unknown")
+    assert "takes id 2 for the end" in caplog.text

@@ -1,0 +1,85 @@
+"""Opens a file as text, however it was compressed and encoded, and refuses one that is not text."""
+
+import codecs
+import contextlib
+import io
+import unicodedata
+from collections.abc import Iterator
+
+from yalm_jax.data.prepare.compression import DAMAGE, decompressed
+from yalm_jax.data.signatures import HEAD_BYTES, TOKENS_ADVICE, refuse_other_formats
+from yalm_jax.errors import UserError, require
+
+MAX_UNPRINTABLE_SHARE = 0.01
+"""Of a text's characters. Binary data has more, whatever encoding it is read in."""
+BUFFER_BYTES = 1 << 16
+MAX_DAMAGED_SHARE = 0.2
+"""Of a UTF-8 file's characters beyond ASCII. In other encodings, most are not valid UTF-8."""
+UNDECODABLE = "\udcff"
+"""Stands for bytes that are not of the encoding, so that a later error can name their line."""
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+codecs.register_error("yalm-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
+
+def require_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"There is no encoding {encoding!r}. Give one such as cp1251 or koi8-r.") from None
+
+
+@contextlib.contextmanager
+def decoded(raw: io.BufferedReader, encoding: str | None, checked: bool = True) -> Iterator[io.TextIOWrapper]:
+    """Opens a file as text, with line feeds for all line endings. If `checked`, it must begin as text."""
+    try:
+        sample = (binary := decompressed(raw)).read(BUFFER_BYTES)
+        chosen = _choose_encoding(sample, binary, encoding)
+        if checked and sample:
+            _require_text(raw.name, sample[:HEAD_BYTES], chosen)
+        text = io.TextIOWrapper(decompressed(raw), chosen, "yalm-mark")
+        try:
+            yield text
+        finally:
+            text.detach()
+    except (*DAMAGE, UnicodeError) as error:
+        raise UserError(f"Cannot read {raw.name}: {error}. Check that the file is whole.") from None
+
+
+def _choose_encoding(sample: bytes, binary: io.BufferedReader, given: str | None) -> str:
+    """The byte-order mark's encoding, or else the given one, unless the text is plainly UTF-8."""
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if sample.startswith(mark)), None)
+    if marked or not given:
+        return marked or "UTF-8"
+    # Nearly any bytes decode as cp1251, so a corpus's UTF-8 files would be misread without a word.
+    while sample and sample.isascii():
+        sample = binary.read(BUFFER_BYTES)
+    text = codecs.utf_8_decode(sample + binary.read(BUFFER_BYTES), "yalm-mark", False)[0]
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return "UTF-8" if text.count(UNDECODABLE) < MAX_DAMAGED_SHARE * beyond_ascii else given
+
+
+def _require_text(name: str, head: bytes, encoding: str) -> None:
+    refuse_other_formats(name, head)
+    text = codecs.utf_8_decode(head, "yalm-mark", False)[0]
+    if head.startswith(tuple(_BYTE_ORDER_MARKS)) or not (UNDECODABLE in text or "\0" in text):
+        return
+    require(not name.lower().endswith(".bin"), f"{name} is a binary file, not text. {TOKENS_ADVICE}")
+    # The wide encodings are never chosen here. Text in them is only spared the wrong message.
+    require(
+        any(
+            _is_printable(head, one) for one in (encoding, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+        ),
+        f"{name} is a binary file, not text. Leave it out, or extract its text first.",
+    )
+
+
+def _is_printable(head: bytes, encoding: str) -> bool:
+    text = head.decode(encoding, "ignore" if encoding == "UTF-8" else "yalm-mark")
+    odd = sum(unicodedata.category(one) in ("Cc", "Cn", "Co", "Cs") and one not in "\t\n\r\f" for one in text)
+    return odd <= 2 + MAX_UNPRINTABLE_SHARE * len(text)

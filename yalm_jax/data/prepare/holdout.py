@@ -1,0 +1,130 @@
+"""Chooses the tokens that a store holds out, so that all copies of a document fall on one side."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from yalm_jax.errors import require
+
+DOCUMENT = np.dtype([("start", "i8"), ("stop", "i8"), ("checksum", "i8"), ("digest", "u8")])
+NO_CHECKSUM = 1 << 32
+"""That of a document that lies in several blocks. No share reaches it."""
+MIN_PIECE = 64
+"""The fewest tokens worth cutting from each copy of a document."""
+
+Outlines = Callable[[], Iterable[np.ndarray]]
+"""Goes through the `outline` of each block. There may be too many documents to hold at once."""
+
+log = logging.getLogger(__name__)
+
+
+class Holdout(NamedTuple):
+    """The stretches that are not trained on, each a start and a stop among all the tokens."""
+
+    held: np.ndarray
+    dropped: np.ndarray
+    train_documents: int
+    held_documents: int
+
+
+def by_share(outlines: Outlines, share: float) -> Holdout:
+    """Holds out documents by their checksums, and the ends of others if that gives too little."""
+    candidates, long, count, size = [np.empty(0, DOCUMENT)], set(), 0, 0
+    for documents in _documents(outlines):
+        candidates.append(documents[documents["checksum"] < share * NO_CHECKSUM])
+        long.update(documents["digest"][documents["checksum"] == NO_CHECKSUM].tolist())
+        count, size = count + len(documents), int(documents["stop"][-1])
+    chosen = _while_smaller(np.concatenate(candidates), long)
+    held, taken = _spans(chosen), int(_lengths(chosen).sum())
+    require(size - taken >= 4, "The input holds no text, or too little to split.")
+    wanted = max(2, int(share * size))
+    if taken < wanted / 4:  # a few long documents, such as books
+        documents = np.concatenate(list(_documents(outlines)))
+        rest = documents[~np.isin(documents["start"], chosen["start"])]
+        held = np.concatenate([held, _ends(rest, wanted - taken)])
+    return Holdout(held, held[:0], count - len(chosen), len(chosen))
+
+
+def as_given(train: Outlines, validation: Outlines) -> Holdout | None:
+    """Holds out the blocks of `validation`, which follow those of `train`. None if they have no text."""
+    given = np.concatenate([np.empty(0, DOCUMENT), *_documents(validation)])
+    if not len(given):
+        return None
+    digests, copies, count, size = np.unique(given["digest"]), [given[:0]], 0, 0
+    for documents in _documents(train):
+        nearest = digests.take(digests.searchsorted(documents["digest"]), mode="clip")
+        copies.append(documents[nearest == documents["digest"]])
+        count, size = count + len(documents), int(documents["stop"][-1])
+    dropped = np.concatenate(copies)
+    require(
+        count > len(dropped), "The training split holds no text, or only what the validation split holds."
+    )
+    if len(dropped):
+        log.warning(
+            "Leaving out %s training document(s) that are in the validation split too.", f"{len(dropped):,}"
+        )
+    held = np.array([[size, size + given["stop"][-1]]])
+    return Holdout(held, _spans(dropped), count - len(dropped), len(given))
+
+
+def _documents(outlines: Outlines) -> Iterator[np.ndarray]:
+    """The documents that end in each block, placed among all the tokens."""
+    position, start, digest = 0, 0, np.zeros(1, np.uint64)
+    for outline in outlines():
+        ended = outline[outline["ends"]]
+        if len(ended):
+            documents = np.empty(len(ended), DOCUMENT)
+            documents["stop"] = position + ended["stop"]
+            documents["start"] = np.append(start, documents["stop"][:-1])
+            documents["checksum"], documents["digest"] = ended["checksum"], ended["digest"]
+            if start < position:
+                documents["checksum"][0] = NO_CHECKSUM
+                documents["digest"][:1] += digest
+            start, digest = documents["stop"][-1], np.zeros(1, np.uint64)
+            yield documents
+        digest += outline["digest"][~outline["ends"]].sum()
+        position += int(outline["stop"][-1])
+
+
+def _while_smaller(candidates: np.ndarray, staying: set[int]) -> np.ndarray:
+    """Those that leave the held-out part smaller than the rest. Where one copy stays, all do."""
+    held = 0
+    for start, stop, _, digest in map(np.void.item, candidates):
+        if held + stop - start <= start - held:
+            held += stop - start
+        else:
+            staying.add(digest)
+    return candidates[~np.isin(candidates["digest"], np.fromiter(staying, np.uint64))]
+
+
+def _ends(documents: np.ndarray, wanted: int) -> np.ndarray:
+    """About `wanted` tokens from the last documents with the fewest copies, the same from each copy."""
+    lengths, left, spans = _lengths(documents), wanted, []
+    _, kinds, copies = np.unique(documents["digest"], return_inverse=True, return_counts=True)
+    room = max(wanted, lengths.sum() // 3)
+    by_kind = np.split(np.argsort(kinds, kind="stable"), copies.cumsum()[:-1])
+    for group in sorted(by_kind, key=lambda group: (len(group), -group[-1])):
+        length = lengths[group[0]]
+        piece = min(length, left if len(group) == 1 else max(MIN_PIECE, -(-left // len(group))))
+        if wanted - left + piece * len(group) <= room + len(group):
+            # What stays of a document keeps its end id, unless it is the last that is trained on.
+            keeps_end = piece < length and (len(group) > 1 or lengths[group[0] + 1 :].sum() > wanted - left)
+            spans += [(stop - piece, stop) for stop in documents["stop"][group] - int(keeps_end)]
+            if (left := left - piece * len(group)) <= 0:
+                break
+    if wanted - left >= max(2, wanted / 4):
+        return np.array(spans)
+    log.warning("The documents are copies of so few that the held-out text is also trained on.")
+    documents = documents.copy()
+    documents["digest"] = np.arange(len(documents))
+    return _ends(documents, wanted)
+
+
+def _lengths(documents: np.ndarray) -> np.ndarray:
+    return documents["stop"] - documents["start"]
+
+
+def _spans(documents: np.ndarray) -> np.ndarray:
+    return np.stack([documents["start"], documents["stop"]], axis=1)

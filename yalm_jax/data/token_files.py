@@ -1,0 +1,161 @@
+"""Files of bare token ids, such as nanoGPT's and llm.c's, read where they lie."""
+
+import bisect
+import functools
+import itertools
+import logging
+import os
+import re
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from yalm_jax.data.signatures import HEAD_BYTES, refuse_other_formats
+from yalm_jax.data.split_names import named_split
+from yalm_jax.data.store import SPLITS, SplitSummary, require_in_vocabulary
+from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
+from yalm_jax.errors import require
+from yalm_jax.paths import local_path, storage
+
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.01, 1 << 24
+SCAN_TOKENS = 1 << 22
+LLM_C_HEADER = struct.Struct("<3i1012x")
+LLM_C_TYPES = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
+"""The version and the type of ids that go with each magic number: GPT-2's and Llama 3's."""
+
+log = logging.getLogger(__name__)
+
+
+class TokenFile(NamedTuple):
+    path: Path
+    dtype: np.dtype
+    size: int
+    """In tokens."""
+    header_bytes: int = 0
+
+
+class TokenFiles:
+    """Files end to end, with a `TokenStore`'s interface. Without `validation`, the end is held out."""
+
+    def __init__(
+        self,
+        folder: Path,
+        train: Sequence[TokenFile],
+        validation: Sequence[TokenFile] = (),
+        tokenizer: Tokenizer | None = None,
+        documents: int = 0,
+    ) -> None:
+        self.folder, self.tokenizer = folder, tokenizer or UnknownTokenizer()
+        self._files = [*train, *validation]
+        self._starts = list(itertools.accumulate((file.size for file in self._files), initial=0))
+        self._size = self._starts[-1]
+        held_out = sum(file.size for file in validation) or max(
+            2, min(MAX_HELD_OUT, int(HELD_OUT_SHARE * self._size))
+        )
+        require(2 <= held_out <= self._size - 2, f"{folder} holds no tokens, or too few to split.")
+        summaries = SplitSummary(documents, self._size - held_out), SplitSummary(0, held_out)
+        self.summaries = dict(zip(SPLITS, summaries, strict=True))
+
+    @functools.cached_property
+    def max_id(self) -> int:
+        """The largest id, found by reading every token."""
+        ranges = (
+            (start, min(start + SCAN_TOKENS, self._size)) for start in range(0, self._size, SCAN_TOKENS)
+        )
+        return max(int(self.read([span]).max()) for span in ranges)
+
+    def split(self, name: str) -> "Stretch":
+        start = 0 if name == "train" else self.summaries["train"].tokens
+        return Stretch(self, start, self.summaries[name].tokens)
+
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+        parts = [np.empty(0, np.int32)]
+        for start, stop in ranges:
+            while start < stop:
+                number = bisect.bisect(self._starts, start) - 1
+                count = min(stop, self._starts[number + 1]) - start
+                parts.append(self._read(self._files[number], start - self._starts[number], count))
+                start += count
+        return np.concatenate(parts)
+
+    def _read(self, file: TokenFile, start: int, count: int) -> np.ndarray:
+        width = file.dtype.itemsize
+        with file.path.open("rb", 0) as raw:
+            content = os.pread(raw.fileno(), count * width, file.header_bytes + start * width)
+        require(len(content) == count * width, f"{file.path} has shrunk. Copy it again.")
+        ids = np.frombuffer(content, file.dtype)
+        require_in_vocabulary(ids, self.tokenizer.vocab_size, str(file.path))
+        require(
+            file.dtype.kind != "f" or (ids % 1 == 0).all(), f"{file.path} holds fractions, not token ids."
+        )
+        return ids.astype(np.int32)
+
+
+class Stretch:
+    """One split of `TokenFiles`."""
+
+    def __init__(self, store: TokenFiles, start: int, size: int) -> None:
+        self._store, self._start, self.size = store, start, size
+
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+        return self._store.read([(self._start + start, self._start + stop) for start, stop in ranges])
+
+
+def open_token_files(address: str, tokenizer: Tokenizer | None) -> TokenFiles | None:
+    """Opens a .bin file that has no index, or a folder of them. None if the address is neither."""
+    if is_bare(address) and storage.is_file(address):
+        path = local_path(address, "token files")
+        return TokenFiles(path, [_describe(path)], (), tokenizer)
+    names = sorted(name for name in storage.children(address) if not name.startswith("."))
+    if not (names := [name for name in names if is_bare(f"{address}/{name}")]):
+        return None
+    folder = local_path(address, "token files")
+    train, validation, test = (
+        [folder / name for name in names if (named_split(Path(name)) or "train") == split]
+        for split in (*SPLITS, "test")
+    )
+    require(train, f"{folder} has no .bin file to train on. To read one such as {names[0]}, name that file.")
+    log.info(
+        "%s: %d token file(s) to train on, %d held out, and %d of a test split left out.",
+        *(folder, len(train), len(validation), len(test)),
+    )
+    return TokenFiles(folder, [*map(_describe, train)], [*map(_describe, validation)], tokenizer)
+
+
+def is_bare(address: str) -> bool:
+    """Whether this is the name of a .bin file that is not Megatron's, even if those have lost their index."""
+    return bool(re.search(r"(?i)(?<!_document)(?<!_sentence)\.bin\Z", address)) and not any(
+        storage.is_file(address[:-4] + end) for end in (".idx", ".IDX")
+    )
+
+
+def _describe(path: Path) -> TokenFile:
+    with path.open("rb") as file:
+        head, size = file.read(HEAD_BYTES), path.stat().st_size
+    magic, version, count = LLM_C_HEADER.unpack_from(head.ljust(LLM_C_HEADER.size, b"\0"))
+    if magic in LLM_C_TYPES:
+        known, dtype = LLM_C_TYPES[magic][0], np.dtype(LLM_C_TYPES[magic][1])
+        require(version == known, f"{path} has llm.c's version {version}, and only version {known} is known.")
+        described = LLM_C_HEADER.size + count * dtype.itemsize
+        require(
+            count >= 0 and size == described,
+            f"{path} has {size:,} bytes, but its header describes {described:,}. Copy it again.",
+        )
+        return TokenFile(path, dtype, count, LLM_C_HEADER.size)
+    # nanoGPT's have no header, and any bytes would pass for them.
+    refuse_other_formats(str(path), head)
+    require(
+        size < 64 or re.search(rb"[\0-\x08\x0e-\x1f]", head),
+        f"{path} holds text, not token ids. Make a token store from it with `yalm prepare`.",
+    )
+    require(size % 2 == 0, f"{path} has an odd number of bytes, so it is cut short or is not 16-bit ids.")
+    ids = np.frombuffer(head, "<u2")
+    require(
+        not ids[1::2].max(initial=4 * (size < 64)) < 4 <= ids[::2].max(),
+        f"{path} seems to hold ids of over 16 bits, which need Megatron's .idx or llm.c's header. "
+        f"If it is Megatron's, {path.stem}.idx is missing.",
+    )
+    return TokenFile(path, np.dtype("<u2"), size // 2)
