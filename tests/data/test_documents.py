@@ -146,6 +146,7 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
         ),
         ("a.csv", table(delimiter=";").encode(), "its fields are: id;text"),
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "a.csv, row 2 has 3 cell(s)"),
+        ("a.csv", b"id,text\n1,a\n2,\xff,c\n", "a.csv, row 2 has 3 cell(s)"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "a quote that is never closed"),
         ("a.csv", b'text,id\n"a,1\nb,2\n', "a quote that is never closed"),
         ("a.csv", "text\na\nмир".encode("cp1251"), "a.csv, row 2 is not UTF-8"),
@@ -159,7 +160,7 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
         ("shard", arrow(text=TEXTS), "is an Arrow file"),
         ("a.txt", random.Random(0).randbytes(999), "is a binary file"),
     ],
-    ids=range(37),
+    ids=range(38),
 )
 def test_bad_input_is_named_and_leaves_no_store(yalm, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -204,11 +205,15 @@ def test_a_text_splits_as_a_string_does(tmp_path_factory, text, separator, chunk
         assert read(file, separator=separator) == [x.rstrip() + "\n" for x in map("".join, parts) if x]
 
 
-@given(st.lists(st.text('я0NA ,"\t\n', max_size=6), max_size=5), st.sampled_from([".csv", ".tsv"]))
-def test_a_table_gives_back_what_the_csv_module_wrote(tmp_path_factory, texts, suffix):
+@given(
+    st.lists(st.text('я0NA ,"\t\n', max_size=6), max_size=5),
+    st.sampled_from([".csv", ".tsv"]),
+    st.integers(1, 20),
+)
+def test_a_table_gives_back_what_the_csv_module_wrote(tmp_path_factory, texts, suffix, block):
     file = tmp_path_factory.getbasetemp() / f"table{suffix}"
     file.write_bytes(table(texts, delimiter=documents.TABLE_SUFFIXES[suffix]).encode())
-    with mock.patch.object(tables, "MAX_ROW_BYTES", 32):
+    with mock.patch.object(tables, "BLOCK_CHARS", block):
         assert read(file) == [text for text in texts if text.strip()]
 
 
@@ -217,8 +222,8 @@ def test_a_tables_limit_bad_rows_and_reading_as_text(tmp_path, monkeypatch):
     reader = Reader(skip_bad=True)
     assert (list(map(len, reader.texts([file]))), reader.skipped) == ([3_000_000, 1], 1)
     assert read(file, as_is=True) == [content]
-    monkeypatch.setattr(tables, "MAX_ROW_BYTES", 1000)
-    with pytest.raises(UserError, match="at most 1,000 bytes"):
+    monkeypatch.setattr(tables, "MAX_ROW_CHARS", 1000)
+    with pytest.raises(UserError, match="row 1 exceeds 1,000 characters"):
         read(file)
 
 

@@ -38,7 +38,7 @@ def prepared(yalm, out, *arguments):
         ("train/00.jsonl.zst train/test_1.jsonl", "val.jsonl.zst", "test.jsonl.zst LICENSE.txt"),
         ("eval_set/Train.CSV", "eval_set/Dev.CSV", "eval_set/Test.CSV README.md"),
         ("Stories-train.txt", "Stories-valid.txt", "README.md"),
-        ("contest.jsonl latest.jsonl", "", "cache-0123456789abcdef.arrow"),
+        ("contest.jsonl latest.jsonl license.jsonl", "", "cache-0123456789abcdef.arrow"),
         ("README.md api.md faq.md install.md testing.md training.md", "", ""),
         ("data/test-00000-of-00001.parquet", "", "README.md"),
     ],

@@ -53,8 +53,10 @@ def test_a_store_has_the_bytes_of_its_text_and_another_tokenizers_is_refused(
         next(yalm_jax.evaluate(case_b, tmp_path / "same", split=s, seq_length=11, batch_size=5))
         for s in ("train", "validation")
     ]
-    # The held-out tokens are the last text's final character and its end, and the first of them is no target.
-    assert sum(one.bytes for one in splits) == len("".join(TEXTS).encode()) - 1
+    # Both copies of the last text are held out, so the one token of a split that is no target is a begin id.
+    assert [one.bytes for one in splits] == [
+        2 * len(text.encode()) for text in ("".join(TEXTS[:2]), TEXTS[2])
+    ]
     yalm("prepare", text_file, "--tokenizer=bytes", "--out", tmp_path / "other")
     assert "another tokenizer" in yalm("eval", case_b, tmp_path / "other", code=1).err
 

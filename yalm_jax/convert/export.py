@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from yalm_jax.data.tokenizer import TRAINED_BOS, TRAINED_EOS, HuggingFaceTokenizer, Tokenizer
+from yalm_jax.data.tokenizer import (
+    TRAINED_BOS,
+    TRAINED_EOS,
+    HuggingFaceTokenizer,
+    Tokenizer,
+    without_sampling,
+)
 from yalm_jax.errors import require
 from yalm_jax.model.attention import ROTARY_BASE
 from yalm_jax.model.layers import NORM_EPSILON
@@ -143,7 +149,7 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int) -> None:
             "special_tokens": special,
         }
         ours = {"post_processor": template, "padding": None, "truncation": None}
-        _write_json(folder / tokenizer.file_name, json.loads(tokenizer.content) | ours)
+        _write_json(folder / tokenizer.file_name, without_sampling(tokenizer.content) | ours)
         options |= {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": True}
         options |= {"bos_token": begin, "eos_token": end, "pad_token": end}
     else:

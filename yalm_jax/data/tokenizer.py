@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -24,10 +23,6 @@ POOLED_CHARS = 1 << 18
 SPACE_MARK = "▁"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
-SAMPLING_OPTIONS = "dropout", "alpha", "nbest_size"
-"""With these, a tokenizer.json's model draws one of a text's spellings at random."""
-
-log = logging.getLogger(__name__)
 
 
 class ByteTokenizer:
@@ -101,12 +96,8 @@ class HuggingFaceTokenizer:
 
         self.content = content
         try:
-            description = json.loads(text := content.decode())
-            if sampling := [key for key in SAMPLING_OPTIONS if description.get("model", {}).pop(key, None)]:
-                log.info(
-                    "%s is used without its %s, which would make it random.", source, " and ".join(sampling)
-                )
-            model: Any = tokenizers.Tokenizer.from_str(json.dumps(description) if sampling else text)
+            description = without_sampling(content)
+            model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
             self._model, self._options = _for_plain_text(model)
             if all(self._model.token_to_id(name) is None for name in END_NAMES):
                 model.add_special_tokens([END_NAMES[0]])
@@ -148,6 +139,14 @@ class HuggingFaceTokenizer:
         """Respells a run of byte pieces as valid UTF-8. For one bad byte, the library would give up all."""
         valid = bytes(self._byte_of_id[token] for token in ids).decode(errors="replace").encode()
         return [self._id_of_byte[byte] for byte in valid if byte in self._id_of_byte]
+
+
+def without_sampling(content: bytes) -> dict[str, Any]:
+    """Parses a tokenizer.json, less the options with which its model draws a text's spelling at random."""
+    description = json.loads(content)
+    for option in ("dropout", "alpha", "nbest_size"):
+        description.get("model", {}).pop(option, None)
+    return description
 
 
 def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:

@@ -24,7 +24,7 @@ def decompressed(raw: io.BufferedReader) -> io.BufferedReader:
     return io.BufferedReader(opener(raw), BUFFER_BYTES) if opener else raw
 
 
-class ChunkReader(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
     """A file whose content comes from an iterator."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
@@ -58,17 +58,17 @@ def _members(raw: IO[bytes], decompressor: Callable[[], Any], padding: bytes = b
         raise EOFError("it ends inside its compressed data")
 
 
-def _zstd(raw: IO[bytes]) -> ChunkReader:
+def _zstd(raw: IO[bytes]) -> _ChunkReader:
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` needs
-    return ChunkReader(_members(raw, decompressor.decompressobj))
+    return _ChunkReader(_members(raw, decompressor.decompressobj))
 
 
-def _xz(raw: IO[bytes]) -> ChunkReader:
-    return ChunkReader(_members(raw, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), padding=b"\0"))
+def _xz(raw: IO[bytes]) -> _ChunkReader:
+    return _ChunkReader(_members(raw, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), padding=b"\0"))
 
 
-def _bzip2(raw: IO[bytes]) -> ChunkReader:
-    return ChunkReader(_members(raw, bz2.BZ2Decompressor))
+def _bzip2(raw: IO[bytes]) -> _ChunkReader:
+    return _ChunkReader(_members(raw, bz2.BZ2Decompressor))
 
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {

@@ -18,7 +18,7 @@ from yalm_jax.paths import local_path
 _METADATA = re.compile(
     r"(dataset_(infos?|dict)|state|config)\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
 )
-_NOTES = re.compile(r"(readme|licen[cs]e|citation|changelog)([-_.]\w+)?(\.md|\.txt)?", re.IGNORECASE)
+_NOTES = re.compile(r"(readme|licen[cs]e|citation|changelog)(([-_.][a-z]+)?\.(md|txt))?", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,10 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
     if not is_data_set:
         splits |= {file: None for file in files if _NOTES.fullmatch(file.name)}
     if metadata := [file for file in files if file not in splits]:
-        require(splits, f"{root} holds only metadata, such as {metadata[0].name}. Download the data too.")
+        require(
+            splits,
+            f"{root} has only metadata, such as {metadata[0].name}. Fetch its data, or add --as-is.",
+        )
         log.info("Leaving out metadata: %s.", _some(metadata))
     tables = [file for file in splits if suffix(file) in TABLE_SUFFIXES]
     if len(tables) < len(splits) and (catalogues := [file for file in tables if not reader.has_field(file)]):

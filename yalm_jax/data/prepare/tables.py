@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -10,14 +9,11 @@ import pyarrow
 import pyarrow.csv
 import pyarrow.parquet
 
-from yalm_jax.data.prepare.compression import ChunkReader
 from yalm_jax.data.prepare.decoding import UNDECODABLE
 from yalm_jax.errors import UserError, require
 
 PARQUET_ROWS = 64
-MAX_ROW_BYTES, MAX_HEADER_CHARS = 1 << 24, 1 << 20
-_LAST_ROW = "\uffffend\uffff"
-"""Is put after a file's rows. If it does not come back, a quote was left open, which pyarrow allows."""
+BLOCK_CHARS, MAX_ROW_CHARS = 1 << 20, 1 << 26
 _BAD_BYTES = "\uffffbad\uffff"
 """Carries `UNDECODABLE` through pyarrow, which takes only valid UTF-8."""
 
@@ -51,15 +47,9 @@ def arrow_cells(raw: io.BufferedReader, choose: Choose) -> Iterator[Any]:
 
 def header(stream: IO[str], name: str, delimiter: str) -> list[str]:
     """Reads the names of the columns, from the first line that is not blank."""
-    lines = iter(lambda: stream.readline(MAX_HEADER_CHARS), "")
-    if not (line := next((line for line in lines if line.strip(f"{delimiter} \t\n")), "")):
-        return []
-    with _reading(name, "a table"):
-        content = pyarrow.BufferReader(line.encode(errors="replace") + b"\n")
-        options = pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_ROW_BYTES)
-        return pyarrow.csv.read_csv(
-            content, options, pyarrow.csv.ParseOptions(delimiter=delimiter)
-        ).column_names
+    lines = iter(lambda: stream.readline(MAX_ROW_CHARS), "")
+    line = next((line for line in lines if line.strip(f"{delimiter} \t\n")), "")
+    return _parse(f"{line}\n", name, delimiter)[0].column_names if line else []
 
 
 def delimited_cells(
@@ -68,47 +58,53 @@ def delimited_cells(
     """Each cell as it is written, so that `007` and `NA` are text. A row of another width is rejected."""
     if not (names := header(stream, name, delimiter)):
         return
-    column, uneven = str(names.index(choose(names))), list[Any]()
-    chunks = itertools.chain(
-        iter(lambda: stream.read(1 << 16), ""), ["\n", delimiter.join([_LAST_ROW] * len(names))]
+    # pyarrow's streaming reads in a thread, which crashes if it is left early, and lets a quote stay open.
+    # So it gets blocks, with an ending that makes the unfinished row too wide, to have that handed back.
+    ending, column = 'x"' + delimiter * len(names), names.index(choose(names))
+    unfinished, rows, has_more = "", 0, True
+    while has_more:
+        require(
+            len(unfinished) <= MAX_ROW_CHARS,
+            f"{name}, row {rows + 1} exceeds {MAX_ROW_CHARS:,} characters. Split it, or close its quote.",
+        )
+        has_more = bool(block := stream.read(max(BLOCK_CHARS, len(unfinished))))
+        text = unfinished + (block or "\n") + ending
+        table, (*uneven, last) = _parse(text, name, delimiter, len(names), column)
+        for row in uneven:
+            if row.text.strip(f"{delimiter} \t"):
+                reject(
+                    UserError(
+                        f"{name}, row {rows + row.number} has {row.actual_columns} cell(s), and the header "
+                        f"{len(names)}. Put quotes around a cell that holds {delimiter!r} or a line break."
+                    )
+                )
+        yield from (cell.replace(_BAD_BYTES, UNDECODABLE) for cell in table[0].to_pylist())
+        unfinished, rows = last.text.removesuffix(ending), rows + len(table) + len(uneven)
+    require(
+        not unfinished, f"{name}, row {rows + 1} has a quote that is never closed. Check that it is whole."
     )
-    content = ChunkReader(chunk.replace(UNDECODABLE, _BAD_BYTES).encode() for chunk in chunks)
+
+
+def _parse(text: str, name: str, delimiter: str, width: int = 0, column: int = 0) -> tuple[Any, list[Any]]:
+    """One column of the rows of that width, and the other rows. With no width, the text is a header."""
+    uneven: list[Any] = []
 
     def set_aside(row: Any) -> str:
         uneven.append(row)
         return "skip"
 
-    has_ended = False
-    with _reading(
-        name, "a table", f"Each quote must be closed, and a row have at most {MAX_ROW_BYTES:,} bytes."
-    ):
-        batches = pyarrow.csv.open_csv(
-            io.BufferedReader(content),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=MAX_ROW_BYTES, column_names=[*map(str, range(len(names)))]
-            ),
+    content, names = text.replace(UNDECODABLE, _BAD_BYTES).encode(), [*map(str, range(width))]
+    wanted = names[column : column + 1]
+    with _reading(name, "a table"):
+        table = pyarrow.csv.read_csv(
+            pyarrow.BufferReader(content),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=True, invalid_row_handler=set_aside
             ),
-            pyarrow.csv.ConvertOptions(column_types={column: pyarrow.string()}, include_columns=[column]),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, "string"), include_columns=wanted),
         )
-        for batch in batches:
-            rows, uneven[:] = uneven[:], []
-            for row in rows:
-                if row.text.strip(f"{delimiter} \t") and _LAST_ROW not in row.text:
-                    reject(_uneven(row, name, delimiter))
-            for cell in batch[0]:
-                text = cell.as_py().replace(_BAD_BYTES, UNDECODABLE)
-                if not (has_ended := text == _LAST_ROW) and _LAST_ROW not in text:
-                    yield text
-    require(has_ended, f"{name} has a quote that is never closed. Check that the file is whole.")
-
-
-def _uneven(row: Any, name: str, delimiter: str) -> UserError:
-    return UserError(
-        f"{name}, row {row.number} has {row.actual_columns} cell(s), and the header {row.expected_columns}. "
-        f"Put quotes around a cell that holds {delimiter!r} or a line break."
-    )
+    return table, uneven
 
 
 def _value(cell: Any) -> Any:
@@ -119,8 +115,10 @@ def _value(cell: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _reading(name: str, kind: str, advice: str = "Check that it is whole.") -> Iterator[None]:
+def _reading(name: str, kind: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError, MemoryError) as error:
-        raise UserError(f"Cannot read {name} as {kind}: {str(error).rstrip('.')}. {advice}") from None
+        raise UserError(
+            f"Cannot read {name} as {kind}: {str(error).rstrip('.')}. Check that it is whole."
+        ) from None
