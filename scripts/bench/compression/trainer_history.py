@@ -8,10 +8,9 @@ Without --model, a small Llama with tied weights is trained from scratch.
 import argparse
 import gzip
 import json
-import shutil
+import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,14 @@ from yalm_jax.data.prepare.vocabulary import train_tokenizer
 
 CHECKPOINTS = 12
 SMALL = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 4, "num_attention_heads": 4}
-MEASURED = "import resource, sys; from yalm_jax.cli import main\ntry: main(sys.argv[1:])\nfinally: print(resource.getrusage(0).ru_maxrss)"  # noqa: E501
+MEASURED = """
+import sys
+from yalm_jax.cli import main
+try:
+    main(sys.argv[1:])
+finally:
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 
 
 def read_rows(arguments: argparse.Namespace, count: int) -> list[dict[str, Any]]:
@@ -71,11 +77,11 @@ def train(arguments: argparse.Namespace, folder: Path, resume: Path | None = Non
 
 
 def yalm(*arguments: object) -> tuple[float, float]:
-    """Runs a command, and gives its seconds and its peak memory in MB."""
-    start = time.monotonic()
+    """Runs a command, and gives its CPU seconds and its peak memory in MB."""
+    start = sum(os.times()[2:4])
     output = subprocess.check_output([sys.executable, "-c", MEASURED, *map(str, arguments)], text=True)
     print(output, file=sys.stderr)
-    return time.monotonic() - start, int(output.split()[-1]) / 1024
+    return sum(os.times()[2:4]) - start, int(output.split()[-1]) / 1024
 
 
 def size_of(folder: Path) -> int:
@@ -112,9 +118,8 @@ def main() -> None:
         weights = safetensors.torch.load_file(folder / "model.safetensors")
         narrow = {name: weight.to(torch.bfloat16) for name, weight in weights.items()}
         safetensors.torch.save_file(narrow, work / "bf16" / f"{folder.name}.safetensors")
-        shutil.rmtree(folder)
     rows.append(compress(work / "bf16", "Its weights alone, in bf16"))
-    print_table(["Source", "A step", "Whole folder", "Mean delta", "Time", "Peak memory"], rows)
+    print_table(["Source", "A step", "Whole folder", "Mean delta", "CPU time", "Peak memory"], rows)
 
     yalm(
         "ckpt",

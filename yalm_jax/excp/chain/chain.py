@@ -88,6 +88,7 @@ class Chain:
             initial={path: _as_initial(path, leaf) for path, leaf in trees.flatten(initial).leaves.items()},
             base=None if base is None else storage.absolute(base),
             roles=roles,
+            max_links=chosen.max_links,
             exact=exact if chosen.is_lossy else 0,
         )
 

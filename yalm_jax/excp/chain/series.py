@@ -52,6 +52,7 @@ class Series:
     base: str | None
     roles: Roles | None
     exact: int
+    max_links: int
 
     group_size: float = math.inf
     """Without a probe: how many weights are coded together, and so are in memory at one time."""
@@ -146,14 +147,14 @@ class Series:
             previous = Checkpoint(source)
             links = lineage.secure(previous, directory, may_use_root, self.protected_folder == step.folder)
             every = self._keyframe_interval(previous.manifest)
-            return lineage.follow(links, previous.manifest.position + 1, every, self.codec.max_links)
+            return lineage.follow(links, previous.manifest.position + 1, every, self.max_links)
 
         return lineage.agree_on_parent(secure)
 
     def _keyframe_interval(self, previous: Manifest) -> float:
         arrays = previous.arrays().values()
         frozen, size = sum(a.bytes_in(Mode.SAME) for a in arrays), sum(a.size_in_bytes for a in arrays)
-        may_go_without = self.codec.max_links < KEYFRAME_EVERY <= self.keyframe_every
+        may_go_without = self.max_links < KEYFRAME_EVERY <= self.keyframe_every
         return math.inf if may_go_without and frozen > FROZEN_SHARE * size else self.keyframe_every
 
     def _encode(

@@ -23,6 +23,8 @@ from yalm_jax.excp.format.steps import (
 
 GROUP_SIZE = 1 << 24
 """The weights that are in memory together, unless one tensor has more."""
+MAX_LINKS = 16
+"""No run waits for a restore from here, so it may decode more checkpoints, which takes fewer long links."""
 FINGERPRINT, ORIGINAL = "compressed_from", "original"
 """The keys of a compressed step's custom metadata."""
 
@@ -67,13 +69,16 @@ def compress_series(steps: Mapping[int, SourceStep], target: str, chain: Chain) 
         raise CheckpointError(f"{target} lacks step {passed[0]}, but has later ones. Choose an empty folder.")
 
     template, chains = series_of(chain), dict[str, Series]()
+    links = max(template.max_links, MAX_LINKS)
     for number, source in steps.items():
         if number in written and written[number].is_committed():
             continue
         contents, step = source.open(), Step(target, str(number))
         staged = _begin(step, contents, source.fingerprint())
         for item, state in contents.states.items():
-            series = chains.setdefault(item, dataclasses.replace(template, group_size=GROUP_SIZE))
+            series = chains.setdefault(
+                item, dataclasses.replace(template, group_size=GROUP_SIZE, max_links=links)
+            )
             series.encode_protected(series.snapshot(state, item=item), f"{staged}/{item}").write()
             storage.write(f"{staged}/{item}/{COMMIT_MARKER}", b"")
         storage.write(f"{staged}/{COMMIT_MARKER}", b"")
