@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from tests.excp.helpers import NEAR, history, restore, sharded, weight_error
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
+from yalm_jax.convert.history import series
 from yalm_jax.excp.tools import compress
 
 STATES = history(3)
@@ -154,6 +155,32 @@ def test_weights_alone_in_bf16_and_a_series_that_goes_on(yalm, tmp_path):
     assert "already holds 4.safetensors" in yalm(*arguments, code=1).err
     save_weights(source, {4: states[1]})
     assert "step 4 from elsewhere" in yalm("ckpt", "compress", source, "--out", tmp_path / "out", code=1).err
+
+
+def test_a_step_that_is_being_written_and_a_folder_that_is_none_are_left(yalm, tmp_path):
+    for step in STATES:
+        save_weights(folder := tmp_path / f"checkpoint-{step}", {0: STATES[step]})
+        if step < 3:
+            (folder / "trainer_state.json").write_text("{}")
+    (tmp_path / "2024").mkdir()
+    (tmp_path / "2024/notes.txt").touch()
+    arguments = "ckpt", "compress", tmp_path, "--out", tmp_path.with_suffix(".out")
+    assert "Step 3 is still being written" in yalm(*arguments).err
+    (folder / "trainer_state.json").write_text("{}")
+    assert yalm(*arguments).out.startswith("Compressed step 3.")
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("epoch=02-val_loss=0.32.ckpt", 2),
+        ("epoch=1-Step=500.ckpt", 500),
+        ("gpt2_fp16_300-00001-of-00002.safetensors", 300),
+        ("model-00001-of-00002.safetensors", None),
+    ],
+)
+def test_the_step_in_a_files_name(name, step):
+    assert series._number_in(name) == step
 
 
 def test_moments_under_other_names_are_named_by_their_prefixes(yalm, tmp_path):

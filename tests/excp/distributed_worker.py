@@ -92,6 +92,15 @@ def save_as_replicas(directory):
             assert np.array_equal(ours.data, probed.data)
     save_all(directory, {step: states[step] for step in range(3, 11)})
 
+    # An average is told by values that lie on several processes, and moments of no known role stay exact.
+    def unnamed(state):
+        adam = state["opt_state"][0]
+        return {"x": state["params"], "y": state["params"], "opt": adam, "rest": jax.tree.map(abs, [adam.mu])}
+
+    save_all(f"{directory}/unnamed", {step: unnamed(states[step]) for step in (1, 2, 3)}, excp.Chain(exact=1))
+    assert not restore(f"{directory}/unnamed", 2)["opt"]["mu"]["w"].any()
+    assert restore(f"{directory}/unnamed", 3)["opt"]["mu"]["w"].any()
+
 
 def failing_on_process_1(owner, name, error):
     return (

@@ -74,7 +74,7 @@ def commit_all(folder, states, chain, item="default"):
     """Saves without Orbax, as the trainer does, which is quicker."""
     series = series_of(chain)
     for number, state in states.items():
-        snapshot = series.snapshot(state)
+        snapshot = series.snapshot(state, item=item)
         evaluate = series.probe and evaluate_on(state, snapshot, series.probe, series.needs_each_loss)
         pending = series.encode_protected(snapshot, f"{folder}/{number}/{item}", evaluate)
         pending.write_blobs()

@@ -14,6 +14,7 @@ from tests.helpers import assert_same_bits, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import StorageError, storage
+from yalm_jax.excp.tools import replay
 
 STATES = history(5)
 
@@ -67,6 +68,13 @@ def test_an_exact_copy_goes_only_once_a_later_one_has_committed(tmp_path, monkey
     assert copies(tmp_path) == [4]
 
 
+def test_a_later_delta_is_not_decoded_from_its_parents_copy(tmp_path):
+    save_all(tmp_path, first(2), excp.Chain(exact=1))
+    save_all(tmp_path, {3: STATES[3]})
+    *_, (state, _) = replay([f"{tmp_path}/2/default/exact", f"{tmp_path}/3/default"])
+    assert_same_bits(state["params"], restore(tmp_path, 3)["params"])
+
+
 def test_a_removal_that_fails_is_made_up_for(tmp_path, monkeypatch):
     def remove_tree(address, real=storage.remove_tree):
         if address.endswith("/exact"):
@@ -99,6 +107,9 @@ def test_either_tier_survives_damage_to_the_other(yalm, tmp_path, caplog):
     assert 0.05 < weight_error(restore(tmp_path, 2), STATES[2]) < NEAR
     assert "this restore is lossy" in caplog.text
     assert "2/default/exact/weights.0 fails" in yalm("ckpt", "verify", tmp_path, code=1).out
+    assert (
+        "from its lossy copy" in yalm("ckpt", "export", tmp_path, "--step=2", "--out", tmp_path / "out").err
+    )
     flip_byte(tmp_path / "3/default/manifest")
     assert_same_bits(restore(tmp_path, 3, STATES[3]), STATES[3])
 

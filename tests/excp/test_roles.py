@@ -15,7 +15,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.excp.helpers import commit_all, history, kinds, lossy_in, manifest_of, roles_in, save_all
+from tests.excp.helpers import commit_all, history, kinds, lossy_in, manifest_of, roles_in, save_all, sharded
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp.chain import restore_item
@@ -217,6 +217,23 @@ def test_a_name_alone_proves_nothing(tmp_path):
     assert (found["weight"], found["first"]) == ({"0/mu", "0/sigma"}, {"1/0/mu/mu", "1/0/mu/sigma"})
     for name, field in {"mean": PARAMS, "squares": ADAM.nu}.items():
         assert roles_in(tmp_path / name, {"params": PARAMS, "optimizer": {"mu": field}}).keys() == {"weight"}
+
+
+@pytest.mark.parametrize("fields", [("mu", "var"), ("mu",), ("nu",)])
+def test_running_statistics_are_no_moments(tmp_path, fields):
+    statistics = {"count": np.int32(5)} | {field: abs(noise(48)) - (field == "mu") for field in fields}
+    found = roles_in(tmp_path, ({"params": PARAMS | {"bias": noise(48)}}, statistics))
+    assert {path[0] for paths in found.values() for path in paths} == {"0"}
+
+
+def test_adafactors_placeholders_join_no_arrays_of_other_shapes(tmp_path):
+    weights = sharded({"a": noise(128, 256)}, 1, 2)
+    assert roles_in(tmp_path, (weights, optax.adafactor(1).init(weights))) == {"weight": {"0/a"}}
+
+
+def test_an_items_name_does_not_overrule_the_types_in_it(tmp_path):
+    commit_all(tmp_path, {1: nnx.state(nnx.BatchNorm(64, rngs=nnx.Rngs(0)))}, excp.Chain(), "model")
+    assert {path[0] for path in manifest_of(tmp_path, 1, "model").weights()} == {"bias", "scale"}
 
 
 def test_a_variance_among_the_weights_is_exact(tmp_path):

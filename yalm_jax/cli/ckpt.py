@@ -263,10 +263,16 @@ def _export_original(steps: list["Step"], out: str) -> None:
 
 
 def _best(step: "Step", item: str) -> str:
-    """The directory of an item, or of the exact copy within it."""
-    from yalm_jax.excp.chain import copy_within
+    """The directory of an item, or of the exact copy within it if that is sound."""
+    from yalm_jax.excp.chain import Verifier, copy_within
 
-    return copy_within(f"{step.directory}/{item}") or f"{step.directory}/{item}"
+    copy = copy_within(f"{step.directory}/{item}")
+    if copy and (problem := Verifier().problem(copy)):
+        messages.print(
+            printable(f"Warning: {problem} So step {step.number} is exported from its lossy copy.")
+        )
+        copy = None
+    return copy or f"{step.directory}/{item}"
 
 
 def _directory(run: str) -> str:

@@ -24,6 +24,7 @@ from yalm_jax.excp.arrays import Box, boxes
 FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 MAX_NESTING = 32
 """Tensors that lie deeper in a pickle stay in the frame."""
+MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 TENSOR_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 
@@ -113,7 +114,11 @@ def _safetensors(file: Path) -> list[StoredTensor]:
 def _torch(file: Path) -> FileLayout:
     opened = TorchFile(file, allows_objects=True)
     starts, tensors = opened.storage_starts(), []
-    for name, view in _tensors_in(opened.content, (), set()):
+    content = opened.content
+    if isinstance(content, dict) and any(isinstance(content.get(key), dict) for key in MODEL_KEYS):
+        # A tensor that lies beside the model, such as a history of losses, is no weight.
+        content = {key: value for key, value in content.items() if not isinstance(value, Tensor)}
+    for name, view in _tensors_in(content, (), set()):
         # In the order of memory, so a transposed tensor is taken as it lies.
         axes = sorted(zip(view.strides, view.shape, strict=True), reverse=True)
         shape, dtype = tuple(size for _, size in axes), view.storage.dtype

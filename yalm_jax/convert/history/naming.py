@@ -79,10 +79,13 @@ def match_slots(step: Sorted, neighbour: Mapping[str, StoredTensor]) -> dict[str
         scores += [
             [slot.endswith(weight.partition(".")[2] or weight) for weight in weights] for slot in slots
         ]
-        for _ in range(min(scores.shape)):
-            row, column = np.unravel_index(scores.argmax(), scores.shape)
-            matches[slots[row]] = weights[column]
-            scores[row, :] = scores[:, column] = -1
+        free = set(weights)
+        for row, column in zip(*np.unravel_index(np.argsort(-scores, None), scores.shape), strict=True):
+            if weights[column] in free and slots[row] not in matches:
+                matches[slots[row]] = weights[column]
+                free.remove(weights[column])
+                if len(free) == max(0, len(weights) - len(slots)):
+                    break
     return matches
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import re
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,15 @@ from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredT
 from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
-from yalm_jax.excp.format import find_steps, storage
+from yalm_jax.excp.format import step_number, storage
 from yalm_jax.excp.tools import Contents
 
 LAYOUT_VERSION = 1
 MAX_FILES = 100_000
 """In one step."""
+FRESH_SECONDS = 600
 FINGERPRINT_BYTES = 1 << 18
-_NAMED_NUMBER = re.compile(r"(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?(\d+)", re.IGNORECASE)
+_STEP_NUMBERS = (r"(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?(\d+)", r"epoch[-_=]?(\d+)", r"\d+")
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +33,24 @@ log = logging.getLogger(__name__)
 def find_file_series(folder: str, prefixes: Prefixes | None) -> dict[int, "FileStep"]:
     """The numbered folders that hold tensors, or else the numbered files, oldest first."""
     root, entries = Path(folder), storage.children(folder)
-    paths = {
-        number: [f"{step.name}/{path}" for path in storage.files(step.directory)]
-        for number, step in find_steps(folder).items()
-    }
-    if not any(_holds_tensors(path) for files in paths.values() for path in files):
-        paths = defaultdict(list)
+    paths: dict[int, list[str]] = defaultdict(list)
+    for name in entries:
+        files = [f"{name}/{path}" for path in storage.files(f"{folder}/{name}")]
+        if (number := step_number(name)) is not None and any(map(_holds_tensors, files)):
+            require(
+                number not in paths, f"{folder} holds two steps numbered {number}. Move {name} elsewhere."
+            )
+            paths[number] = files
+    if not paths:
         for name in entries:
             if (root / name).is_file() and (number := _number_in(name)) is not None:
                 paths[number].append(name)
-        paths = {number: names for number, names in paths.items() if any(map(_holds_tensors, names))}
-    series = FileSeries(root, dict(sorted(paths.items())), prefixes)
+    paths = {number: files for number, files in sorted(paths.items()) if any(map(_holds_tensors, files))}
+    series = FileSeries(root, dict(paths), prefixes)
+    if series.is_being_written():
+        log.warning(
+            "Step %d is still being written, and is left for a later call.", series.paths.popitem()[0]
+        )
     taken = {path.partition("/")[0] for files in paths.values() for path in files}
     if paths and (left_out := [name for name in entries if name not in taken]):
         shown = ", ".join(left_out[:8]) + (" and more" if len(left_out) > 8 else "")
@@ -59,6 +68,12 @@ class FileSeries:
     def __post_init__(self) -> None:
         self._matches: dict[frozenset[str], dict[str, str]] = {}
         self.layouts = functools.lru_cache(2)(self._layouts)
+
+    def is_being_written(self) -> bool:
+        """Whether the newest step is fresh, and has fewer files than the one before."""
+        *_, before, newest = [], [], *self.paths.values()
+        is_fresh = any(time.time() - (self.root / path).stat().st_mtime < FRESH_SECONDS for path in newest)
+        return is_fresh and len(newest) < len(before)
 
     def sorted_tensors(self, number: int) -> Sorted:
         tensors = [tensor for layout in self.layouts(number).values() for tensor in layout.tensors]
@@ -131,7 +146,7 @@ def _holds_tensors(path: str) -> bool:
 
 
 def _number_in(name: str) -> int | None:
-    """The step in a file's name. The number of a shard, or the 32 of fp32, is none."""
-    stem = re.sub(r"-\d+-of-\d+|(fp|bf)(16|32)", "", name)
-    numbers = _NAMED_NUMBER.findall(stem) or re.findall(r"\d+", stem)
+    """The step in a file's name. The number of a shard, a loss, or the 32 of fp32 is none."""
+    stem = re.sub(r"-\d+-of-\d+|(fp|bf)(16|32)|\d+\.\d+", "", name.lower())
+    numbers = next(filter(None, (re.findall(pattern, stem) for pattern in _STEP_NUMBERS)), None)
     return int(numbers[-1]) if numbers else None

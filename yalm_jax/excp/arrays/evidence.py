@@ -125,7 +125,10 @@ class Evidence:
     def _mean(self, these: list[Path], those: list[Path], likeness: Callable[..., np.ndarray]) -> float:
         """A measure of two trees' likeness, from each pair of arrays' products, weighted by their size."""
         pairs = [
-            [self._sample(path).astype(np.float64) for path in two] for two in zip(these, those, strict=True)
+            [self._sample(path).astype(np.float64) for path in (this, that)]
+            if self._arrays[this].tiles == self._arrays[that].tiles
+            else [np.zeros(0)] * 2  # only arrays of one group are sure to be cut alike
+            for this, that in zip(these, those, strict=True)
         ]
         products = collectives.all_sum(np.array([[x @ y, x @ x, y @ y] for x, y in pairs]).reshape(-1, 3))
         values = likeness(*products.T)

@@ -54,7 +54,10 @@ class _Finder:
         # Frozen weights have no moments, and neither has any weight under plain SGD.
         named = {key[: key.index("params") + 1] for key in self._others if "params" in key[:3]}
         roots = [root for root in named if len(root) == min(map(len, named))]
-        if not roots and not self._fields and item in WEIGHT_FIELDS:
+        is_plain = not (
+            roots or self._fields or self._flat.nnx_params or any(map(self._is_in_optimizer, self._others))
+        )
+        if is_plain and item in WEIGHT_FIELDS:
             roots = [()]
         certain = [_under(roots[0], self._others)] if len(roots) == 1 else []
         params = [key for key in self._others if key in self._flat.nnx_params and "opt_state" not in key]
@@ -64,8 +67,8 @@ class _Finder:
 
         # For each set of trees that mirror one another, how many times each field has each name.
         claims: dict[tuple[Path, ...], Counter[tuple[str, Path]]] = defaultdict(Counter)
-        for root, tree in [*self._fields.items(), *((("",), tree) for tree in certain)]:
-            claims[tuple(sorted(self._mirroring(tree)))].update((root[-1], name) for name in tree)
+        for root, tree in [*self._fields.items(), *((("", ""), tree) for tree in certain)]:
+            claims[tuple(sorted(self._mirroring(tree, root)))].update((root[-1], name) for name in tree)
         mirrors = []
         for mirroring, counts in claims.items():
             outside = [root for root in mirroring if not self._is_in_optimizer(root)] or list(mirroring)
@@ -73,7 +76,7 @@ class _Finder:
             found = [{name: self._others[root + name] for _, name in counts} for root in ordered]
             if len(outside) == 1:
                 weights.update(found[0].values())
-            if len(found) > 1:
+            if len(found) > 1 and all(tree == self._same_shaped(tree, found[0]) for tree in found):
                 mirrors.append(Mirrors(found, len(outside), max(counts.values())))
         return Structure(frozenset(weights), self._moments(weights), mirrors)
 
@@ -114,8 +117,9 @@ class _Finder:
             hosts = self._hosts(root, weights)
             if hosts:
                 tree = self._same_shaped(tree, hosts[0])
+                hosts = [host for host in hosts if tree == self._same_shaped(tree, host)]
             # Adam's state may be an item of its own, with the weights in another.
-            elif weights or not self._has(parent, "count", "mu", "nu"):
+            elif weights or () in tree or not self._has(parent, "count", "mu", "nu"):
                 continue
             moments.append(
                 Moment(MOMENT_FIELDS[root[-1]], root, tree, hosts, parent in self._flat.optax_nodes)
@@ -131,7 +135,7 @@ class _Finder:
             is_certain = self._others[root + next(iter(tree))] in weights
             return is_certain, not self._is_in_optimizer(root), shared, "".join(root[-1:]) in WEIGHT_FIELDS
 
-        roots = sorted(self._mirroring(tree), key=likelihood, reverse=True)
+        roots = sorted(self._mirroring(tree, field), key=likelihood, reverse=True)
         return [{name: self._others[root + name] for name in tree} for root in roots]
 
     def _is_moment_field(self, field: Path) -> bool:
@@ -143,8 +147,11 @@ class _Finder:
             return self._has(parent, "v_row", "v_col")
         if name == "ema":  # Adafactor's momentum. Elsewhere it may as well be an average of the weights.
             return self._has(parent, "count") and self._has((*parent[:-1], "0"), "v_row", "v_col")
-        siblings = [("count", "nu"), ("mu", "nu", "params"), ("mini_step", "acc_grads")]
-        is_in_chain = "".join(parent[-1:]).isdecimal() and self._has(parent, "count")
+        siblings = [("count", "mu", "nu"), ("mu", "nu", "params"), ("mini_step", "acc_grads")]
+        # As stock Orbax restores Lion's state. A normaliser's would be one array, and not a tree.
+        is_in_chain = (
+            "".join(parent[-1:]).isdecimal() and self._has(parent, "count") and field not in self._paths
+        )
         return (
             self._is_in_optimizer(parent, directly=True)
             or is_in_chain
@@ -158,14 +165,15 @@ class _Finder:
     def _has(self, node: Path, *fields: str) -> bool:
         return all((*node, field) in self._nodes for field in fields)
 
-    def _mirroring(self, tree: Tree) -> list[Path]:
-        """The roots of the subtrees that have a tree's names and shapes, and are no moments."""
+    def _mirroring(self, tree: Tree, field: Path) -> list[Path]:
+        """The roots of the subtrees that have a field's names and shapes, other than its siblings."""
         name = next(iter(tree))
         roots = [key[: len(key) - len(name)] for key in self._others if key[len(key) - len(name) :] == name]
         return [
             root
             for root in roots
-            if all(root + name in self._others for name in tree)
+            if (root[:-1] != field[:-1] or root[-1:] in [(), ("params",)])
+            and all(root + name in self._others for name in tree)
             and self._fits(tree, {name: self._others[root + name] for name in tree})
         ]
 

@@ -3,15 +3,13 @@
 import dataclasses
 import itertools
 import logging
-import secrets
 
 import jax
 
-from yalm_jax.excp.arrays import collectives
 from yalm_jax.excp.arrays.evidence import Evidence
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
-from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.pending import PendingItem, new_id
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import EXACT_COPY, Step
@@ -27,19 +25,19 @@ def copy_within(directory: str) -> str | None:
 
 
 def copy_of(item: PendingItem) -> PendingItem:
-    return dataclasses.replace(
-        item.with_all_exact(), directory=f"{item.directory}/{EXACT_COPY}", is_copy=True
-    )
+    # With the item's own id, a decoder could take the copy for the parent of the next step.
+    directory = f"{item.directory}/{EXACT_COPY}"
+    return dataclasses.replace(item.with_all_exact(), id=new_id(), directory=directory, is_copy=True)
 
 
 def in_place_of_item(snapshot: Snapshot, directory: str) -> PendingItem:
     """The exact state as the item itself, for a save whose codec has failed."""
-    checkpoint_id, settled = collectives.broadcast(secrets.token_bytes(6)).hex(), snapshot
+    settled = snapshot
     if not snapshot.structure.is_named:  # the roles may be what has failed
         settled = Evidence(snapshot).settle(lambda _: False)
     if jax.process_index() == 0:
         lineage.settle_links(directory, [])
-    return PendingItem(checkpoint_id, directory, "", settled, lineage.Lineage(), Draft(), {}).with_all_exact()
+    return PendingItem(new_id(), directory, "", settled, lineage.Lineage(), Draft(), {}).with_all_exact()
 
 
 def drop_old(newest: Step, item: str, keep: int, is_finished: bool) -> None:

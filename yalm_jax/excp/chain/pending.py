@@ -1,9 +1,11 @@
 """An encoded checkpoint on its way to the storage."""
 
 import dataclasses
+import secrets
 
 import jax
 
+from yalm_jax.excp.arrays import collectives
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.lineage import Lineage
@@ -11,6 +13,11 @@ from yalm_jax.excp.codecs.table import require_decodable
 from yalm_jax.excp.format.manifest import EXACT, Manifest
 from yalm_jax.excp.format.steps import EXACT_COPY, locate
 from yalm_jax.excp.format.writer import Draft, write_manifest
+
+
+def new_id() -> str:
+    """The same on every process."""
+    return collectives.broadcast(secrets.token_bytes(6)).hex()
 
 
 @dataclasses.dataclass
@@ -59,9 +66,8 @@ class PendingItem:
             and (found.kept or found.is_seeded)
             and not is_seeded
         ):
-            found = Lineage(
-                note="the weights are too far from their parent's or not finite, or no delta kept the bound"
-            )
+            note = "the weights are too far from their parent's or not finite, or no delta kept the bound"
+            found = Lineage(note=note if self.snapshot.parameters else "it has no weights")
         step, item = locate(self.directory.removesuffix(f"/{EXACT_COPY}" * self.is_copy))
         is_exact = all(array.coding == EXACT for array in arrays) and not self.snapshot.parameters
         return Manifest(

@@ -6,12 +6,11 @@ Only the snapshot, and a user's own probe, need the thread that trains.
 import dataclasses
 import logging
 import math
-import secrets
 from collections.abc import Iterator
 
 import numpy as np
 
-from yalm_jax.excp.arrays import collectives, trees
+from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.evidence import Evidence
 from yalm_jax.excp.arrays.roles import Roles
 from yalm_jax.excp.arrays.seeded import Initial
@@ -19,7 +18,7 @@ from yalm_jax.excp.arrays.snapshot import Snapshot, take_snapshot
 from yalm_jax.excp.arrays.trees import Path, PyTree
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.lineage import Lineage, NoParent
-from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.pending import PendingItem, new_id
 from yalm_jax.excp.chain.predecessors import Predecessors
 from yalm_jax.excp.chain.probing import Evaluate, Judge, Probe
 from yalm_jax.excp.chain.reader import Checkpoint
@@ -160,7 +159,7 @@ class Series:
     def _encode(
         self, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
     ) -> PendingItem:
-        checkpoint_id, draft = collectives.broadcast(secrets.token_bytes(6)).hex(), Draft()
+        checkpoint_id, draft = new_id(), Draft()
         before, evidence = Predecessors(snapshot, directory, found, self.initial), Evidence(snapshot)
         snapshot, arrays = evidence.settle(before.is_frozen), snapshot.arrays()
         pending = PendingItem(checkpoint_id, directory, self.codec_name, snapshot, found, draft, {})

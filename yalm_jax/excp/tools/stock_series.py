@@ -38,6 +38,13 @@ def find_stock_series(folder: str, item: str | None) -> dict[int, "StockStep"]:
     steps = find_steps(folder)
     if not any(step.stock_items() or STOCK_METADATA in step.files for step in steps.values()):
         return {}
+    if (
+        len(steps) > 1
+        and not (newest := steps[max(steps)]).is_committed()
+        and steps[min(steps)].is_committed()
+    ):
+        log.warning("%s is not committed, and is left for a later call.", newest.directory)
+        del steps[max(steps)]
     series = {number: StockStep(step, _chosen_items(step, item)) for number, step in steps.items()}
     if left_out := {
         name for one in series.values() for name in one.step.stock_items() if name not in one.items

@@ -200,16 +200,20 @@ class _Encoder:
             return {}, {}
         trial, measured = found
         measured["coarseness"] = (trial if goal.follows_divergence(known) else first).coarseness
-        if measured.get("loss") or goal.follows_divergence(known) or goal.max_error == math.inf:
+        if goal.max_error == math.inf:
             return trial.records, measured
-        records, error = self._bound_each_tile(trial)
-        return records, measured | {"error": error}
+        is_probed = bool(measured.get("loss") or goal.follows_divergence(known))
+        records, error = self._bound_tiles(trial, only_copies=is_probed)
+        return records, measured if is_probed else measured | {"error": error}
 
-    def _bound_each_tile(self, trial: Trial) -> tuple[Records, float]:
-        """Refines the tiles that err too much, since nothing measures the harm. Gives the worst error too."""
+    def _bound_tiles(self, trial: Trial, only_copies: bool) -> tuple[Records, float]:
+        """Refines the tiles that err too much and that no probe looks at. Gives their worst error too."""
 
         def refine(pair: tuple[Tile, float]) -> tuple[bytes, float]:
-            return pair[0].refine(trial.records.get(pair[0], b""), pair[1], self._goal.max_error)
+            (tile, step), record = pair, trial.records.get(pair[0], b"")
+            if only_copies and not tile.parameter.paths.is_copy:
+                return record, 0
+            return tile.refine(record, step, self._goal.max_error)
 
         results = list(in_threads(refine, zip(self._tiles, self._steps_at(trial.coarseness), strict=True)))
         worst = np.zeros(jax.process_count())
