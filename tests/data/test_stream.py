@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from yalm_jax.data.order import shuffle
 from yalm_jax.data.prepare.store_writer import SplitWriter
 from yalm_jax.data.store import Split
-from yalm_jax.data.stream import TokenStream, shuffle, validation_rows
+from yalm_jax.data.stream import TokenStream, validation_rows
 
 pytestmark = pytest.mark.quick
 

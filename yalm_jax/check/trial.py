@@ -85,9 +85,17 @@ def trial_config(config: Config, scratch: str) -> Config:
         config,
         run_dir=scratch,
         steps=max(config.steps, STEPS),
+        tokens=None,
         stop_at=STEPS,
         curriculum=(),
-        checkpoint=dataclasses.replace(config.checkpoint, every=SAVE_EVERY),
+        checkpoint=dataclasses.replace(
+            config.checkpoint,
+            every=SAVE_EVERY,
+            minutes=None,
+            exact_every=None,
+            keep_every=None,
+            keep_last=None,
+        ),
         profile=ProfileConfig(),
         wandb=WandbConfig(),
         watchdog=dataclasses.replace(config.watchdog, seconds=0),  # the check has its own deadline

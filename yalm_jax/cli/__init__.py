@@ -10,6 +10,7 @@ import typer
 from yalm_jax.cli import (
     check,
     ckpt,
+    cooldown,
     data,
     evaluate,
     export,
@@ -37,6 +38,7 @@ app.command()(check.check)
 app.command()(train.train)
 app.command()(report.report)
 app.command()(rollback.rollback)
+app.command()(cooldown.cooldown)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(export.export)

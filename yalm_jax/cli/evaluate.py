@@ -14,7 +14,7 @@ from yalm_jax.errors import require
 def evaluate(
     model: ModelPath,
     data: Annotated[
-        list[str] | None, typer.Argument(help="A token store, or text files.  [default: the run's store]")
+        list[str] | None, typer.Argument(help="Token stores, or text files.  [default: the run's sources]")
     ] = None,
     steps: Steps = None,
     split: Annotated[str, typer.Option(help="Of a token store: validation or train.")] = "validation",
@@ -33,7 +33,7 @@ def evaluate(
     precision: Precision = "auto",
     mesh: Mesh = None,
     vocab_file: VocabFile = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each step.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each result.")] = False,
 ) -> None:
     """Measure loss, perplexity and bits per byte, or run the harness's tasks."""
     require(
@@ -65,8 +65,9 @@ def evaluate(
         if as_json:
             print(json_line(dataclasses.asdict(one)).decode(), end="", flush=True)
         else:
+            name = f"  {printable(one.source)}" if one.source else ""
             results.print(
-                f"step {one.step} ({one.kind})  loss {one.loss:.4f}  perplexity {one.perplexity:.2f}  "
+                f"step {one.step} ({one.kind}){name}  loss {one.loss:.4f}  perplexity {one.perplexity:.2f}  "
                 f"bits per byte {one.bits_per_byte:.4f}  on {one.tokens:,} tokens"
             )
 

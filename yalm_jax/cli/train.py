@@ -49,10 +49,10 @@ def train(
     join_job(loaded, Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
     hidden = jax.process_index() != 0
     with leaving_at_once(), open_run(loaded, started) as trainer:
-        with training_progress(trainer.state.progress.step, loaded.last_step, hidden) as show:
+        with training_progress(trainer.state.progress.step, trainer.config.last_step, hidden) as show:
             trainer.train(None if hidden else show)
         result = result_of(trainer)
-        if loaded.showcase and result.step >= loaded.steps and jax.process_count() == 1:
+        if loaded.showcase and result.step >= trainer.config.steps and jax.process_count() == 1:
             show_run(trainer)
     if result.signal:
         raise typer.Exit(128 + result.signal)

@@ -63,6 +63,10 @@ class Curriculum:
                 yield self.shape_at(end), end + 1 - first
                 first = end + 1
 
+    def tokens(self, first: int, last: int) -> int:
+        """How many a range of steps trains on."""
+        return sum(shape.tokens * count for shape, count in self.stretches(first, last))
+
     def shapes(self, first: int, last: int) -> list[Shape]:
         """The distinct shapes of a range of steps, in order."""
         return list(dict.fromkeys(shape for shape, _ in self.stretches(first, last)))

@@ -7,6 +7,7 @@ a folder named `007` keeps its name.
 import dataclasses
 import decimal
 import difflib
+import json
 import math
 import os
 import types
@@ -50,10 +51,11 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             values = _merge(values, _read_extended(_find(override, Path())))
         else:
             _apply(override, values)
-    config = _convert(values, Config, "")
+    config = _convert(values, Config, "").with_budget()
     # Here and not in the schema, because a stored config must open wherever its paths have gone.
     paths = [("run_dir", config.run_dir), ("data.path", config.data.path), ("init.path", config.init.path)]
-    for key, path in paths + [("A source's path", source.path) for source in config.data.sources]:
+    paths += [("A source's path", source.path) for source in config.data.sources]
+    for key, path in paths + [("A set's path", one.path) for one in config.eval.sets]:
         require_known(key, path or "")
     return config
 
@@ -61,6 +63,17 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 def parse_config(content: bytes, source: str) -> Config:
     """Reads a config that `dump_config` wrote."""
     return _convert(_as_mapping(content, source), Config, "")
+
+
+def config_from_values(values: dict[str, Any]) -> Config:
+    """Reads a config, or some of its keys, as JSON carries them."""
+
+    def as_text(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: as_text(inner) for key, inner in value.items()}
+        return list(map(as_text, value)) if isinstance(value, list) else str(value)
+
+    return _convert(as_text(values), Config, "")
 
 
 def _find(source: str, beside: Path) -> Path:
@@ -94,6 +107,8 @@ def _merge(base: Any, over: Any) -> Any:
         for key in base.keys() & over.keys()
         if isinstance(base[key], dict) and isinstance(over[key], dict)
     }
+    if "steps" in over:  # it replaces an earlier budget
+        base = {key: value for key, value in base.items() if key != "tokens"}
     return base | over | {key: base[key] | over[key] for key in both}
 
 
@@ -113,6 +128,11 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(
         dataclasses.asdict(config), sort_keys=False, allow_unicode=True, default_flow_style=None
     )
+
+
+def show_value(value: Any) -> str:
+    """A key's value, as an override would give it."""
+    return value if isinstance(value, str) else json.dumps(value, default=vars, ensure_ascii=False)
 
 
 def flatten_config(section: Any, prefix: str = "") -> dict[str, Any]:
@@ -189,6 +209,8 @@ def _apply(override: str, values: dict[str, Any]) -> None:
     value: Any = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
     section, name = _descend(values, key)
     section[name] = _merge(section.get(name), value)
+    if key == "steps":
+        values.pop("tokens", None)
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:

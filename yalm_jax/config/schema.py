@@ -1,5 +1,6 @@
 """A run's configuration. docs/configuration.md describes each key."""
 
+import bisect
 import dataclasses
 import posixpath
 import re
@@ -29,11 +30,26 @@ class SourceConfig:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        require(self.weight > 0, f"The weight of {self.path} must be positive, not {self.weight}.")
+        require(self.weight >= 0, f"The weight of {self.path} must be 0 or positive, not {self.weight}.")
 
     @property
     def label(self) -> str:
-        return self.name or posixpath.basename(self.path.rstrip("/"))
+        return _label(self.path, self.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class MixtureStage:
+    """The weight of each of `data.sources`, for the steps after `after`."""
+
+    after: int
+    weights: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "In data.schedule, ", "after")
+        require(
+            any(self.weights) and min(self.weights) >= 0,
+            f"In data.schedule, the weights after step {self.after} must be 0 or positive, and not all 0.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +64,7 @@ class DataConfig:
     mask_documents: bool = False
     learn_starts: bool | None = None
     """Whether the mask gives an id that both ends and begins documents to the one that it begins."""
+    schedule: tuple[MixtureStage, ...] = ()
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "data.", "stdlib_chars")
@@ -57,6 +74,15 @@ class DataConfig:
         labels = [source.label for source in self.sources]
         twice = next((label for label in labels if labels.count(label) > 1), None)
         require(twice is None, f"Two of data.sources are called {twice}. Give each its own `name`.")
+        require(any(self.weights_at(1)), "All of data.sources have the weight 0. Give one a positive weight.")
+        starts = [stage.after for stage in self.schedule]
+        require(starts == sorted(set(starts)), f"data.schedule must have rising steps, not {starts}.")
+        for stage in self.schedule:
+            require(
+                len(stage.weights) == len(self.sources),
+                f"data.schedule has {len(stage.weights)} weights after step {stage.after}, for "
+                f"{len(self.sources)} data.sources. Give one for each, in the same order.",
+            )
         require(
             not self.stdlib_vocab or self.stdlib_vocab in VOCAB_RANGE,
             f"data.stdlib_vocab must be 0, or from {VOCAB_RANGE[0]} to {VOCAB_RANGE[-1]}.",
@@ -65,6 +91,11 @@ class DataConfig:
     @property
     def all_sources(self) -> tuple[SourceConfig, ...]:
         return (SourceConfig(self.path),) if self.path else self.sources
+
+    def weights_at(self, step: int) -> tuple[float, ...]:
+        """Each source's weight in a step, counted from 1."""
+        first = tuple(source.weight for source in self.sources) or (1.0,)
+        return next((stage.weights for stage in reversed(self.schedule) if stage.after < step), first)
 
     @property
     def stdlib_folder(self) -> str:
@@ -81,9 +112,20 @@ class InitConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class EvalSet:
+    path: str
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return _label(self.path, self.name)
+
+
+@dataclasses.dataclass(frozen=True)
 class EvalConfig:
     every: int = 1000
     tokens: int = 1 << 20
+    sets: tuple[EvalSet, ...] = ()
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "eval.", "every", "tokens")
@@ -99,9 +141,19 @@ class CheckpointConfig:
     max_loss_rise: float | None = None
     max_divergence: float | None = None
     keyframe_every: int = KEYFRAME_EVERY
+    minutes: float | None = None
+    exact_every: int | None = None
+    keep_every: int | None = None
+    keep_last: int | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(1, self, "checkpoint.", "every", "keyframe_every")
+        require_at_least(
+            1, self, "checkpoint.", "every", "keyframe_every", "exact_every", "keep_every", "keep_last"
+        )
+        require(
+            self.minutes is None or self.minutes > 0,
+            f"checkpoint.minutes must be positive, not {self.minutes}.",
+        )
         require_at_least(0, self, "checkpoint.", "exact", "probe_tokens")
         require(
             self.probe_tokens or (self.max_loss_rise, self.max_divergence) == (None, None),
@@ -116,6 +168,10 @@ class CheckpointConfig:
     def chosen_codec(self) -> Codec:
         return choose_codec(self.codec, Limits(self.bits, self.max_loss_rise, self.max_divergence))
 
+    def is_due(self, step: int) -> bool:
+        """Whether a step is saved whatever the clock says."""
+        return any(every and step % every == 0 for every in (self.every, self.exact_every, self.keep_every))
+
     @property
     def uses_probe(self) -> bool:
         return self.probe_tokens > 0 and self.chosen_codec().uses_probe
@@ -126,7 +182,9 @@ class OptimizerConfig:
     name: Literal["lamb", "adamw", "muon"] = "lamb"
     lr: float = 5e-3
     warmup: int = 1000
-    decay: Literal["cosine", "linear"] = "cosine"
+    decay: Literal["cosine", "linear", "wsd"] = "cosine"
+    decay_steps: int | None = None
+    """Those at the end in which the rate of `wsd` falls; by default a fifth of all."""
     final_lr_fraction: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.99
@@ -137,6 +195,11 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "optimizer.", "lr", "warmup", "final_lr_fraction", "weight_decay", "clip")
+        require_at_least(1, self, "optimizer.", "decay_steps")
+        require(
+            self.decay == "wsd" or self.decay_steps is None,
+            f"optimizer.decay_steps is for optimizer.decay=wsd, not {self.decay}. Set it to null.",
+        )
         require(self.eps > 0, f"optimizer.eps must be positive, not {self.eps}.")
         for key in ("beta1", "beta2"):
             require(0 <= getattr(self, key) < 1, f"optimizer.{key} must be at least 0 and below 1.")
@@ -210,6 +273,8 @@ class Config:
     run_dir: str = "runs/run"
     seed: int = 0
     steps: int = 10_000
+    tokens: int | None = None
+    """A budget, from which `with_budget` sets `steps`."""
     stop_at: int | None = None
     precision: Precision = "bf16"
     batch_size: int = 256
@@ -235,7 +300,7 @@ class Config:
 
     def __post_init__(self) -> None:
         require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")
-        require_at_least(1, self, "", "steps", "stop_at", "batch_size", "seq_len")
+        require_at_least(1, self, "", "steps", "tokens", "stop_at", "batch_size", "seq_len")
         if self.micro_batch != "auto":
             require_at_least(1, self, "", "micro_batch")
         require(
@@ -245,6 +310,22 @@ class Config:
         require(0 <= self.seed < 1 << 32, f"seed must be from 0 to {(1 << 32) - 1}, not {self.seed}.")
         require(self.steps <= MAX_STEPS, f"steps must be at most {MAX_STEPS}, not {self.steps}.")
         self.stages()
+        names = [one.label for one in self.data.sources] + [one.label for one in self.eval.sets]
+        twice = next((one.label for one in self.eval.sets if names.count(one.label) > 1), None)
+        require(
+            twice is None, f"Two of eval.sets and data.sources are called {twice}. Give each its own `name`."
+        )
+
+    def with_budget(self, step: int = 0, spent: int = 0) -> "Config":
+        """With the `steps` that reach `tokens`, if that is set, for a run that has `spent` some by `step`."""
+        if self.tokens is None:
+            return self
+        stages, left = self.stages(), self.tokens - spent
+        steps = bisect.bisect_left(
+            range(MAX_STEPS + 1), left, max(1, step), key=lambda n: stages.tokens(step + 1, n)
+        )
+        require(steps <= MAX_STEPS, f"tokens={self.tokens} takes over {MAX_STEPS} steps. Raise batch_size.")
+        return dataclasses.replace(self, steps=steps)
 
     @property
     def last_step(self) -> int:
@@ -252,3 +333,7 @@ class Config:
 
     def stages(self) -> Curriculum:
         return Curriculum(self.curriculum, Shape(self.batch_size, self.seq_len))
+
+
+def _label(path: str, name: str | None) -> str:
+    return name or posixpath.basename(path.rstrip("/"))

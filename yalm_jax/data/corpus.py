@@ -1,11 +1,14 @@
 """All that a run reads: one or more weighted sources of tokens, which share a tokenizer."""
 
+import collections
+import functools
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from yalm_jax.data.megatron import open_megatron
+from yalm_jax.data.megatron import find_pair, open_megatron
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.stream import TokenStream, validation_rows
@@ -15,6 +18,7 @@ from yalm_jax.errors import require
 from yalm_jax.paths import Address, parse_address, storage
 
 Store = TokenStore | TokenFiles
+SAMPLES, SAMPLE_TOKENS = 32, 2048
 
 
 def open_store(address: Address, tokenizer: Tokenizer | None = None) -> Store:
@@ -23,6 +27,32 @@ def open_store(address: Address, tokenizer: Tokenizer | None = None) -> Store:
     if storage.is_file(f"{folder}/{DESCRIPTION}"):
         return TokenStore(folder)
     return open_megatron(folder, tokenizer) or open_token_files(folder, tokenizer) or TokenStore(folder)
+
+
+def is_text(address: str) -> bool:
+    """Whether an address is to be read as text: it is local, and neither a store nor Megatron's files."""
+    return (
+        storage.is_local(address)
+        and not storage.is_file(f"{address}/{DESCRIPTION}")
+        and not find_pair(address)
+    )
+
+
+def fingerprint(store: Store) -> str:
+    """Identifies training text wherever it lies, by its size and evenly spaced samples. Runs store it."""
+    split = store.split("train")
+    starts = [number * split.size // SAMPLES for number in range(SAMPLES)]
+    tokens = split.read([(start, min(start + SAMPLE_TOKENS, split.size)) for start in starts])
+    return hashlib.sha256(f"{split.size}/".encode() + tokens.astype("<u4").tobytes()).hexdigest()[:16]
+
+
+def numbered(fingerprints: Sequence[str]) -> list[str]:
+    """Tells apart the sources of a mixture that hold the same text, since each has a cursor of its own."""
+    counts, keys = collections.Counter[str](), []
+    for one in fingerprints:
+        keys.append(f"{one}-{counts[one]}" if counts[one] else one)
+        counts[one] += 1
+    return keys
 
 
 class Source(NamedTuple):
@@ -48,7 +78,12 @@ class Corpus:
         for source in sources:
             source.store.tokenizer = self.tokenizer
 
+    @functools.cached_property
+    def fingerprints(self) -> list[str]:
+        return numbered([fingerprint(source.store) for source in self.sources])
+
     def stream(self, window: int, seed: int) -> TokenStream:
+        """The stream of a run whose data never changes."""
         return TokenStream(
             [source.store.split("train") for source in self.sources], window, seed, self.mixture
         )

@@ -40,4 +40,4 @@ class Mixture:
 
     def _from_first_half(self, count: int, low: int, high: int) -> int:
         part, whole = (self._sums[end] - self._sums[low] for end in ((low + high) // 2, high))
-        return (2 * count * part + whole) // (2 * whole)
+        return (2 * count * part + whole) // (2 * whole) if whole else 0

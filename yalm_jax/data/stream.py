@@ -5,7 +5,6 @@ order. The stream is those windows end to end, the sources taking turns. A batch
 into rows, so short rows drop no token and nothing depends on the batch size, the mesh or the processes.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,22 +12,15 @@ from typing import Protocol
 import numpy as np
 
 from yalm_jax.data.mixture import Mixture
+from yalm_jax.data.order import Order
 
-_FEISTEL_ROUNDS = 4
 
+class Turns(Protocol):
+    """How sources take turns, as a `Mixture` has it."""
 
-def shuffle(index: int, size: int, key: str) -> int:
-    """A random permutation of range(size), in constant time and memory."""
-    half = max(1, math.ceil((size - 1).bit_length() / 2))
-    mask = (1 << half) - 1
-    while True:  # the network permutes a power of four, so repeat until the result is in range
-        left, right = index >> half, index & mask
-        for number in range(_FEISTEL_ROUNDS):
-            digest = hashlib.blake2s(f"{key}/{number}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest, "little") & mask)
-        index = left << half | right
-        if index < size:
-            return index
+    def locate(self, number: int) -> tuple[int, int]: ...
+
+    def counts(self, windows: int) -> list[int]: ...
 
 
 class Readable(Protocol):
@@ -39,10 +31,15 @@ class Readable(Protocol):
 
 class TokenStream:
     def __init__(
-        self, splits: Sequence[Readable], window: int, seed: int, mixture: Mixture | None = None
+        self,
+        splits: Sequence[Readable],
+        window: int,
+        seed: int,
+        turns: Turns | None = None,
+        orders: Sequence[Order] = (),
     ) -> None:
-        self._splits, self._window, self._seed, self._mixture = splits, window, seed, mixture or Mixture([1])
-        self._windows = [-(-split.size // window) for split in splits]
+        self._splits, self._window, self._turns = splits, window, turns or Mixture([1])
+        self._orders = orders or [Order(split.size, window, seed) for split in splits]
 
     def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and their next tokens, each [rows, length], from `position` tokens into the stream."""
@@ -61,14 +58,13 @@ class TokenStream:
 
     def locate(self, window: int) -> tuple[int, int]:
         """A window's source, and the token at which it starts there."""
-        source, number = self._mixture.locate(window)
-        epoch, index = divmod(number, self._windows[source])
-        return source, shuffle(index, self._windows[source], f"{self._seed}/{epoch}") * self._window
+        source, cursor = self._turns.locate(window)
+        return source, self._orders[source].start(cursor)
 
     def epochs(self, position: int) -> list[float]:
         """How often the stream has been through each source by this position."""
-        counts = self._mixture.counts(position // self._window)
-        return [count / windows for count, windows in zip(counts, self._windows, strict=True)]
+        counts = self._turns.counts(position // self._window)
+        return [count / order.windows for count, order in zip(counts, self._orders, strict=True)]
 
 
 def validation_rows(

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from yalm_jax.data.corpus import open_store
-from yalm_jax.data.megatron import find_pair
+from yalm_jax.data.corpus import is_text, open_store
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
-from yalm_jax.data.store import DESCRIPTION, SPLITS
+from yalm_jax.data.store import SPLITS
 from yalm_jax.data.stream import number_documents
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
 from yalm_jax.infer.score import Scorer
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.paths import Address, parse_address, storage
-from yalm_jax.run.model_source import ModelSource
+from yalm_jax.paths import Address, parse_address
+from yalm_jax.run.model_source import ModelSource, Weights
 
 Chunks = Iterator[tuple[np.ndarray, int | None]]
 """Ids, with the bytes of their text if that is at hand."""
+Part = tuple[Callable[[], Chunks], Tokenizer]
 READ_TOKENS = 1 << 20
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ class Evaluation:
     bits_per_byte: float
     tokens: int
     bytes: int
+    source: str | None = None
+    """The name of the store, if there are several."""
 
 
 def evaluate(
@@ -63,7 +65,8 @@ def evaluate(
 
     Args:
       path: a run folder or a model folder.
-      data: a token store, or text as `yalm prepare` takes it. By default the run's own store.
+      data: token stores, or text as `yalm prepare` takes it. By default the run's own sources. Each store
+        has a result of its own.
       steps: step numbers, or text such as "100:900" or "all". By default the newest.
       split: of a token store: "validation" or "train".
       field: the field or column that holds the text.
@@ -88,52 +91,68 @@ def evaluate(
     chosen = source.select(steps)
     sharded = ShardedModel(source, precision, mesh, vocab_file)
     addresses = [data] if isinstance(data, str | os.PathLike) else data
-    read, tokenizer = _open_data(sharded, addresses, split, Reader(field, encoding, as_is=as_is))
-    require(next(read(), None), "The data holds no text.")  # before a large model takes minutes to load
+    parts = _open_data(sharded, addresses, split, Reader(field, encoding, as_is=as_is))
+    for read, _ in parts.values():  # before a large model takes minutes to load
+        require(next(read(), None), "The data holds no text.")
     scorer, shape = Scorer(sharded), (sharded.batch_rows(batch_size), seq_length or source.seq_len)
+
+    def measure(weights: Weights, name: str | None) -> Evaluation:
+        read, tokenizer = parts[name]
+        nats, tokens, sizes = 0.0, 0, list[int]()
+        for inputs, targets, live in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
+            documents = None
+            if source.masks_documents:
+                live, documents = number_documents(inputs, live, tokenizer.eos, source.learns_starts)
+            nats += float(scorer(inputs, targets, documents)[0].sum(where=live))
+            tokens += int(live.sum())
+        require(tokens, "The data has no token to predict.")
+        size = sum(sizes)
+        loss, bits = nats / tokens, nats / math.log(2) / size if size else math.nan
+        return Evaluation(
+            weights.step, weights.kind, loss, math.exp(min(loss, 700)), bits, tokens, size, name
+        )
 
     def walk() -> Iterator[Evaluation]:
         for weights in source.walk(chosen):
             sharded.fill(weights)
-            nats, tokens, sizes = 0.0, 0, list[int]()
-            for inputs, targets, live in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
-                documents = None
-                if source.masks_documents:
-                    live, documents = number_documents(inputs, live, tokenizer.eos, source.learns_starts)
-                nats += float(scorer(inputs, targets, documents)[0].sum(where=live))
-                tokens += int(live.sum())
-            require(tokens, "The data has no token to predict.")
-            size = sum(sizes)
-            loss, bits = nats / tokens, nats / math.log(2) / size if size else math.nan
-            yield Evaluation(weights.step, weights.kind, loss, math.exp(min(loss, 700)), bits, tokens, size)
+            yield from (measure(weights, name) for name in parts)
 
     return walk()
 
 
 def _open_data(
     sharded: ShardedModel, data: Sequence[Address], split: str, reader: Reader
-) -> tuple[Callable[[], Chunks], Tokenizer]:
+) -> dict[str | None, Part]:
+    """What is measured apart, by name. One part alone has none."""
+    given = {str(address): parse_address(address) for address in data}
+    if not any(map(is_text, given.values())):
+        stores = given or sharded.source.own_data()
+        return {
+            name if len(stores) > 1 else None: _open_store(sharded, path, split)
+            for name, path in stores.items()
+        }
+    for name, path in given.items():
+        require(is_text(path), f"{name} is a token store. Evaluate it by itself, or with other stores.")
+    files, tokenizer = find_files(map(str, data), reader), sharded.require_tokenizer()
+
+    def read_text() -> Chunks:
+        for block in blocks(reader.documents(files), tokenizer):
+            yield (tokens := encode(block, tokenizer)).ids, tokens.bytes
+
+    return {None: (read_text, tokenizer)}
+
+
+def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
     source = sharded.source
-    first = parse_address(data[0] if data else source.own_data())
-    may_be_text = data and storage.is_local(first)  # text is read only from a disk
-    if may_be_text and not storage.is_file(f"{first}/{DESCRIPTION}") and not find_pair(first):
-        files, tokenizer = find_files(map(str, data), reader), sharded.require_tokenizer()
-
-        def read_text() -> Chunks:
-            for block in blocks(reader.documents(files), tokenizer):
-                yield (tokens := encode(block, tokenizer)).ids, tokens.bytes
-
-        return read_text, tokenizer
-    require(len(data) <= 1, f"{first} is a token store. Evaluate it by itself.")
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
-    store = open_store(first, sharded.tokenizer or UnknownTokenizer(source.config.vocab_size))
-    require_fits(store.tokenizer, source.config.vocab_size, f"The tokenizer of {first}")
+    store = open_store(path, sharded.tokenizer or UnknownTokenizer(source.config.vocab_size))
+    require_fits(store.tokenizer, source.config.vocab_size, f"The tokenizer of {path}")
     require(
         sharded.tokenizer is None or sharded.tokenizer.content == store.tokenizer.content,
-        f"{first} was made with another tokenizer than {source.address}'s. Give the text itself.",
+        f"{path} was made with another tokenizer than {source.address}'s. Give the text itself.",
     )
     stored = store.split(split)
-    log.info("Data: the split `%s` of %s.", split, first)
+    log.info("Data: the split `%s` of %s.", split, path)
 
     def read_store() -> Chunks:
         for start in range(0, stored.size, READ_TOKENS):

@@ -9,7 +9,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
-from yalm_jax.report.history import Columns, History, as_number
+from yalm_jax.report.history import HELD_OUT, Columns, History, as_number
+from yalm_jax.report.labels import short_labels
 
 WIDTH = 12
 BUCKETS = 600
@@ -22,21 +23,42 @@ _DIVERGENCE = "Divergence, nats a token"
 def loss_chart(runs: Sequence[History]) -> Figure:
     figure = Figure((WIDTH, 4.2), layout="constrained")
     axes = _prepare(figure.subplots(), "Loss", logarithmic=True)
+    labels = short_labels([run.config for run in runs]) if len(runs) > 1 else ["training"]
     for number, run in enumerate(runs):
         colour, steps = f"C{number}", run.steps
         for left in run.abandoned[-MAX_MARKS:]:
             _curve(axes, left, "loss", color=TROUBLE, alpha=0.45, label="abandoned steps")
-        _curve(axes, steps, "loss", color=colour, label=_label(runs, number, "training"))
+        _curve(axes, steps, "loss", color=colour, label=labels[number])
         _dots(axes, steps["step"], steps["val_loss"], "o", color=colour, mfc="white", label="validation")
         skipped = steps["skipped"] == 1
         _dots(axes, steps["step"][skipped], steps["loss"][skipped], "x", color=TROUBLE, label="skipped")
         changes = np.flatnonzero(np.diff(steps["batch_size"]) + 1j * np.diff(steps["seq_len"])) + 1
         for index in changes[:MAX_MARKS]:
             axes.axvline(steps["step"][index], color=colour, linestyle=":", linewidth=1, label="new stage")
+        _mark_phases(axes, run, colour)
         for event in [event for event in run.events if event.get("event") == "rollback"][-MAX_MARKS:]:
             back_to = as_number(event.get("to_step"))
             axes.axvline(back_to, color=TROUBLE, linestyle="--", linewidth=1, label="rolled back to")
     _legend(axes)
+    return figure
+
+
+def held_out_names(runs: Sequence[History]) -> list[str]:
+    """The columns of each source and set that some run has measured."""
+    columns = [column for run in runs for column in run.steps.items() if column[0].startswith(HELD_OUT)]
+    return list(dict.fromkeys(name for name, values in columns if np.isfinite(values).any()))
+
+
+def held_out_charts(runs: Sequence[History]) -> Figure:
+    names = held_out_names(runs)
+    rows = math.ceil(len(names) / HEAT_COLUMNS)
+    figure = Figure((WIDTH, 2.4 * rows), layout="constrained")
+    for index, name in enumerate(names, 1):
+        axes = _prepare(figure.add_subplot(rows, min(HEAT_COLUMNS, len(names)), index), name)
+        for number, run in enumerate(runs):
+            if name in run.steps:
+                _dots(axes, run.steps["step"], run.steps[name], "o-", color=f"C{number}", linewidth=1)
+                _mark_phases(axes, run, f"C{number}")
     return figure
 
 
@@ -47,6 +69,7 @@ def pace_charts(runs: Sequence[History]) -> Figure:
         _prepare(axes, title, logarithmic=name == "grad_norm")
         for number, run in enumerate(runs):
             _curve(axes, run.steps, name, color=f"C{number}")
+            _mark_phases(axes, run, f"C{number}")
         if name != "grad_norm":
             axes.set_ylim(bottom=0)
     return figure
@@ -163,8 +186,9 @@ def _dots(axes: Any, steps: np.ndarray, values: np.ndarray, marker: str, **style
         axes.plot(steps[shown], values[shown], marker, markersize=4, **style)
 
 
-def _label(runs: Sequence[History], number: int, alone: str) -> str:
-    return alone if len(runs) == 1 else f"run {number + 1}"
+def _mark_phases(axes: Any, run: History, colour: str) -> None:
+    for step in run.phases[:MAX_MARKS]:
+        axes.axvline(step, color=colour, linestyle="-.", linewidth=0.8, label="new phase")
 
 
 def _legend(axes: Any) -> None:
@@ -172,9 +196,9 @@ def _legend(axes: Any) -> None:
     if once := dict(zip(labels, handles, strict=True)):
         axes.legend(
             once.values(),
-            once.keys(),
+            [label.replace("$", r"\$") for label in once],
             fontsize=8,
-            ncols=min(len(once), 7),
+            ncols=min(len(once), 7, 180 // (8 + max(map(len, once)))),
             frameon=False,
             loc="lower right",
             bbox_to_anchor=(1, 0.99),

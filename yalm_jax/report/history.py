@@ -1,6 +1,8 @@
 """A run's logs as arrays, read quickly however long the run is, and while it is being written."""
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from yalm_jax.excp.tools import CheckpointSummary, take_inventory
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.folder import ABANDONED, RunFolder
 from yalm_jax.run.logs import parse_row, read_rows
+from yalm_jax.run.phases import Phases
 
 COLUMNS = (
     "step",
@@ -27,10 +30,8 @@ COLUMNS = (
 )
 CHUNK_BYTES = 1 << 22
 MAX_READINGS = 400
-_ONLY_COLUMNS = pyarrow.json.ParseOptions(
-    pyarrow.schema({name: "bool" if name == "skipped" else "double" for name in COLUMNS}),
-    unexpected_field_behavior="ignore",
-)
+MAX_HELD_OUT = 24
+HELD_OUT = "val_loss/"
 
 Columns = dict[str, np.ndarray]
 
@@ -45,6 +46,8 @@ class History:
     events: list[dict[str, Any]]
     readings: list[dict[str, Any]]
     checkpoints: list[CheckpointSummary]
+    phases: list[int]
+    """The first step of each phase but the first, of those that have begun."""
 
 
 def read_history(address: str) -> History:
@@ -55,27 +58,41 @@ def read_history(address: str) -> History:
     left = [folder.path / ABANDONED / str(number) / folder.metrics.path.name for number in rollbacks]
     for file in left:
         folder.fetch(file)
+    phases, events = folder.read_phases(), list(folder.events.rows())
+    steps = read_columns(folder.metrics.path, (*COLUMNS, *_held_out(config, phases, events)))
+    starts = {one.step for one in phases.settings} | {one.step for one in phases.data}
     return History(
         name=address,
         config=config,
-        steps=read_columns(folder.metrics.path),
+        steps=steps,
         abandoned=[read_columns(file) for file in left],
-        events=list(folder.events.rows()),
+        events=events,
         readings=sample_rows(folder.thermometers.path, MAX_READINGS),
         checkpoints=[
             e for e in take_inventory(folder.checkpoints).checkpoints if e.item == CHAIN and not e.problem
         ],
+        phases=[step + 1 for step in sorted(starts) if 0 < step < steps["step"].max(initial=0)],
     )
 
 
-def read_columns(log: Path) -> Columns:
-    parts = [np.empty((0, len(COLUMNS)))]
+def _held_out(config: Config, phases: Phases, events: list[dict[str, Any]]) -> list[str]:
+    """The columns of the sets and sources that the run has, or has had."""
+    names = [one.label for one in config.eval.sets]
+    for event in events:
+        with contextlib.suppress(KeyError, TypeError, IndexError):  # it changed no set
+            names += [one["name"] for one in event["changed"]["eval.sets"][0]]
+    names += [one.label for each in reversed(phases.settings) for one in each.config.data.sources]
+    return [f"{HELD_OUT}{name}" for name in dict.fromkeys(names)][:MAX_HELD_OUT]
+
+
+def read_columns(log: Path, names: Sequence[str] = COLUMNS) -> Columns:
+    parts = [np.empty((0, len(names)))]
     if log.exists():
         with log.open("rb") as file:
             while chunk := file.read(CHUNK_BYTES) + file.readline():
-                parts.append(_table(chunk))
+                parts.append(_table(chunk, names))
     table = np.concatenate(parts)
-    return dict(zip(COLUMNS, table[np.isfinite(table[:, 0])].T, strict=True))
+    return dict(zip(names, table[np.isfinite(table[:, 0])].T, strict=True))
 
 
 def sample_rows(log: Path, most: int) -> list[dict[str, Any]]:
@@ -94,11 +111,13 @@ def as_number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else np.nan
 
 
-def _table(chunk: bytes) -> np.ndarray:
+def _table(chunk: bytes, names: Sequence[str]) -> np.ndarray:
+    schema = pyarrow.schema({name: "bool" if name == "skipped" else "double" for name in names})
+    options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
     try:  # many times quicker than Python's parser, but one odd line makes it refuse the chunk
-        table = pyarrow.json.read_json(pyarrow.BufferReader(chunk), parse_options=_ONLY_COLUMNS)
-        return np.column_stack([table[name].cast(pyarrow.float64()).to_numpy() for name in COLUMNS])
+        table = pyarrow.json.read_json(pyarrow.BufferReader(chunk), parse_options=options)
+        return np.column_stack([table[name].cast(pyarrow.float64()).to_numpy() for name in names])
     except pyarrow.ArrowInvalid:
         rows = filter(None, map(parse_row, chunk.splitlines(keepends=True)))
-        numbers = [[as_number(row.get(name)) for name in COLUMNS] for row in rows]
-        return np.array(numbers).reshape(-1, len(COLUMNS))
+        numbers = [[as_number(row.get(name)) for name in names] for row in rows]
+        return np.array(numbers).reshape(-1, len(names))

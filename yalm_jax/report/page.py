@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from yalm_jax.config.parse import dump_config
 from yalm_jax.report import charts, goodput
 from yalm_jax.report.history import History
+from yalm_jax.report.labels import differing_settings
 
 MAX_EVENTS = 200
 _HEAD = """<!doctype html>
@@ -35,7 +36,9 @@ def render(runs: Sequence[History]) -> str:
     parts = [
         f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
         _table(header, (_summary(number, run) for number, run in enumerate(runs, 1))),
+        *_settings(runs),
         _picture(charts.loss_chart(runs), "Loss by step"),
+        *_held_out(runs),
         _picture(charts.pace_charts(runs), "Learning rate, gradient norm and throughput by step"),
         *_wall_clock(runs),
         "<h2>Checkpoints</h2>",
@@ -74,6 +77,18 @@ def _summary(number: int, run: History) -> list[str]:
         f"{np.sum(run.steps['skipped'] == 1):,}",
         str(run.events[-1].get("event")) if run.events else "-",
     ]
+
+
+def _settings(runs: Sequence[History]) -> list[str]:
+    settings = differing_settings([run.config for run in runs])
+    rows = [(str(number), text) for number, text in enumerate(settings, 1)]
+    return [_table(("Run", "Settings that differ"), rows)] if any(settings) else []
+
+
+def _held_out(runs: Sequence[History]) -> list[str]:
+    if not charts.held_out_names(runs):
+        return []
+    return [_picture(charts.held_out_charts(runs), "Validation loss of each source and set")]
 
 
 def _wall_clock(runs: Sequence[History]) -> list[str]:

@@ -5,21 +5,23 @@ from typing import Any
 
 from yalm_jax.config.parse import LAST_LAUNCH, flatten_config
 from yalm_jax.config.schema import Config
+from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.config import SHAPE_KEYS
 from yalm_jax.run import model_folder
 from yalm_jax.run.folder import CONFIG, RunFolder
+from yalm_jax.run.phases import Phases
 
 FIXED_KEYS = (
     *(f"model.{key}" for key in SHAPE_KEYS),
     "optimizer.name",
     "seed",
-    "seq_len",
     "init.path",
     "init.step",
 )
 """The stored state, the order of the data, and what a rollback to step 0 finds depend on these."""
+HARMLESS_KEYS = {"stop_at", "run_dir"}
 _ELSEWHERE = "Choose another run_dir for a new run."
 
 Changes = dict[str, tuple[Any, Any]]
@@ -42,9 +44,8 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
         require(not taken, f"{folder.address} is not a run folder, but holds {taken}. {_ELSEWHERE}")
     if not has_steps:
         return {}
-    before = flatten_config(folder.read_config())
-    changed = {key: (before[key], new) for key, new in flatten_config(config).items() if new != before[key]}
-    if is_same_start(before["init.path"], config.init.path):
+    changed = differences(before := folder.read_config(), config)
+    if is_same_start(before.init.path, config.init.path):
         changed.pop("init.path", None)
     conflicts = "; ".join("{}={}, not {}".format(key, *changed[key]) for key in FIXED_KEYS if key in changed)
     require(not conflicts, f"Cannot resume {folder.address}: it was trained with {conflicts}. {_ELSEWHERE}")
@@ -54,6 +55,21 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
         same_tokenizer = tokenizer.content == load_tokenizer(folder.address).content
     require(same_tokenizer, f"Cannot resume {folder.address}: its tokenizer is not this data's. {_ELSEWHERE}")
     return changed
+
+
+def differences(before: Config, now: Config) -> Changes:
+    old = flatten_config(before)
+    return {key: (old[key], new) for key, new in flatten_config(now).items() if new != old[key]}
+
+
+def replaced_sources(phases: Phases, corpus: Corpus) -> Changes:
+    """The sources that have their old name and other text."""
+    last = {source["name"]: key for key, source in phases.sources.items()}
+    return {
+        f"data.fingerprint/{source.name}": (last[source.name], key)
+        for source, key in zip(corpus.sources, corpus.fingerprints, strict=True)
+        if last.get(source.name, key) != key
+    }
 
 
 def is_same_start(recorded: str | None, path: str | None) -> bool:

@@ -36,7 +36,8 @@ def with_absolute_paths(config: Config) -> Config:
         tokenizer = data.tokenizer  # `bytes`, or a name on the hub
     data = dataclasses.replace(data, path=resolve(data.path), sources=sources, tokenizer=tokenizer)
     init = dataclasses.replace(config.init, path=resolve(config.init.path))
-    return dataclasses.replace(config, data=data, init=init)
+    sets = tuple(dataclasses.replace(one, path=resolve(one.path), name=one.label) for one in config.eval.sets)
+    return dataclasses.replace(config, data=data, init=init, eval=dataclasses.replace(config.eval, sets=sets))
 
 
 def find_corpus(data: DataConfig) -> Corpus | None:

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
-from yalm_jax.config.schema import Config
+from yalm_jax.config.schema import MAX_STEPS, Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import Step, list_steps, storage
 from yalm_jax.run.checkpoints import is_step
 from yalm_jax.run.ledger import MAX_BYTES, Ledger, parse_ledger
 from yalm_jax.run.logs import Log, Row
+from yalm_jax.run.phases import Phases, Settings, parse_phases
 
-CONFIG, LEDGER, ABANDONED = "config.yaml", "rollbacks.json", "abandoned"
+CONFIG, LEDGER, PHASES, ABANDONED = "config.yaml", "rollbacks.json", "phases.json", "abandoned"
+_DATA_KEYS = {"data.path", "data.sources", "data.stdlib_chars", "seq_len"}
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,10 @@ class RunFolder:
         """The steps that were saved, oldest first."""
         return {number: step for number, step in list_steps(self.checkpoints).items() if is_step(step)}
 
+    def surviving_steps(self, ledger: Ledger) -> dict[int, Step]:
+        """Without those that an interrupted rollback has yet to move."""
+        return {n: step for n, step in self.steps().items() if not ledger.pending or n <= ledger.target}
+
     def read_config(self) -> Config:
         """That of the last launch, and not config.yaml, which people edit."""
         for name in (LAST_LAUNCH, CONFIG):
@@ -69,6 +75,20 @@ class RunFolder:
 
     def record_ledger(self, ledger: Ledger) -> None:
         self._write(LEDGER, ledger.dump())
+
+    def read_phases(self, abandoned: int | None = None) -> Phases:
+        """The record, now or before a rollback. Without one, the config and the fetched events give it."""
+        name = _phases_file(abandoned)
+        if (content := self._read(name)) is not None:
+            return parse_phases(content, f"{self.address}/{name}")
+        changes = [
+            row["step"] for row in self.events.rows() if _DATA_KEYS.intersection(row.get("changed") or ())
+        ]
+        known_after = 0 if not changes else changes[-1] if abandoned is None else MAX_STEPS
+        return Phases((Settings.of(self.read_config(), 0),), known_after=known_after)
+
+    def record_phases(self, phases: Phases, abandoned: int | None = None) -> None:
+        self._write(_phases_file(abandoned), phases.dump())
 
     def record_event(self, event: str, **details: Any) -> None:
         if self.is_writer:
@@ -115,6 +135,10 @@ def new_event(event: str, **details: Any) -> Row:
         "time": datetime.datetime.now(datetime.UTC).isoformat("T", "milliseconds"),
         **details,
     }
+
+
+def _phases_file(abandoned: int | None) -> str:
+    return PHASES if abandoned is None else f"{ABANDONED}/{abandoned}/{PHASES}"
 
 
 def _version(file: Path) -> tuple[int, int]:

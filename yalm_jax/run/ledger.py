@@ -39,6 +39,7 @@ class Ledger:
 
     def place(self, position: int, shapes: Iterable[Shape], window: int) -> Iterator[tuple[int, Shape]]:
         """Where each of these batches begins: on a window's edge, and clear of every skipped range."""
+        position += -position % window  # the window may have grown
         for shape in shapes:
             for start, stop in self.skips:
                 if start < position + shape.tokens and position < stop:

@@ -89,9 +89,7 @@ class ModelSource:
         self.learns_starts = bool(run.data.learn_starts)
         tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
-        self._steps = {
-            n: step for n, step in folder.steps().items() if not ledger.pending or n <= ledger.target
-        }
+        self._steps = folder.surviving_steps(ledger)
         require(self._steps, f"{self.address} has no checkpoint yet.")
 
     def select(self, steps: str | Sequence[int] | None) -> list[int]:
@@ -102,15 +100,14 @@ class ModelSource:
         """One step, by default the newest."""
         return self.select(None if step is None else [step])[0]
 
-    def own_data(self) -> str:
-        """The address of the one token store that the run trained on."""
-        data = None if self._imported else self._folder.read_config().data
-        if data is None or data.sources:
-            raise UserError(
-                f"{self.address} has no data of its own, or a mixture. Give a token store or text."
-            )
+    def own_data(self) -> dict[str, str]:
+        """The address of each source of the run's last launch, by its name."""
+        require(not self._imported, f"{self.address} has no data of its own. Give a token store or text.")
+        data = self._folder.read_config().data
+        if data.all_sources:
+            return {source.label: source.path for source in data.all_sources}
         # A fork, or a run in a bucket, does not keep its store of the standard library.
-        return data.path or str(stdlib_corpus(data, self._folder.path).sources[0].store.folder)
+        return {one.name: str(one.store.folder) for one in stdlib_corpus(data, self._folder.path).sources}
 
     def weights(self, step: int | None) -> Weights:
         """A step's weights, from its exact copy if it has one."""

@@ -3,6 +3,7 @@
 import dataclasses
 
 from yalm_jax import excp
+from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
@@ -23,6 +24,7 @@ def rewind(folder: RunFolder, ledger: Ledger, **timing: object) -> None:
     """
     if folder.is_writer:
         folder.record_ledger(ledger)
+        folder.record_phases(folder.read_phases(), ledger.rollbacks)
         name = f"{ABANDONED}/{ledger.rollbacks}"
         for log in (folder.metrics, folder.thermometers):
             log.cut_after(ledger.target, shelter=folder.path / name / log.path.name)
@@ -44,7 +46,7 @@ def roll_back_by_hand(
     `skips` are first and last steps. With `fork`, the run itself stays as it is.
     """
     folder = RunFolder(address)
-    folder.read_config()
+    config = folder.read_config()
     require(
         lr_factor is None or 0 < lr_factor <= MAX_LR_FACTOR,
         f"--lr-factor must be positive and at most {MAX_LR_FACTOR}, not {lr_factor}.",
@@ -52,7 +54,7 @@ def roll_back_by_hand(
     if fork is not None:
         folder.fetch()
         ledger = folder.read_ledger()
-        return _fork(folder, RunFolder(fork), _amended(folder, ledger, target, skips, lr_factor))
+        return write_fork(folder, RunFolder(fork), amended(folder, ledger, target, skips, lr_factor), config)
     with excp.lock(folder.checkpoints):
         folder.fetch()
         ledger = folder.read_ledger()
@@ -61,19 +63,19 @@ def roll_back_by_hand(
         # Steps are numbered anew past a skip, so the same words again would skip other data.
         done = _last_event(folder).get("skipped_steps", []) if target in (None, ledger.target) else []
         done = [(first, last) for first, last in done]
-        amended = _amended(folder, ledger, target, [skip for skip in skips if skip not in done], lr_factor)
-        amended.rollbacks, amended.pending = ledger.rollbacks + 1, True
-        amended.decision = {
-            "step": amended.target,
+        wanted = amended(folder, ledger, target, [skip for skip in skips if skip not in done], lr_factor)
+        wanted.rollbacks, wanted.pending = ledger.rollbacks + 1, True
+        wanted.decision = {
+            "step": wanted.target,
             "cause": "by_hand",
             "skipped_steps": sorted({*done, *skips}),
             "skip_until": 0,
         }
-        rewind(folder, amended)
+        rewind(folder, wanted)
     return folder
 
 
-def _amended(
+def amended(
     folder: RunFolder,
     ledger: Ledger,
     target: int | None,
@@ -81,7 +83,7 @@ def _amended(
     lr_factor: float | None,
 ) -> Ledger:
     """The ledger after the request, once that is found sound."""
-    steps = {n: step for n, step in folder.steps().items() if not ledger.pending or n <= ledger.target}
+    steps = folder.surviving_steps(ledger)
     target = max(steps, default=0) if target is None else target
     require(
         target == 0 or target in steps,
@@ -108,7 +110,8 @@ def _amended(
     return ledger
 
 
-def _fork(source: RunFolder, fork: RunFolder, ledger: Ledger) -> RunFolder:
+def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Config) -> RunFolder:
+    """Makes a run that goes on from the ledger's target under this config."""
     steps, target = source.steps(), ledger.target
     event = {"step": target, "source": source.address, "cause": "by_hand"}
     fork.fetch(fork.events.path)
@@ -116,7 +119,7 @@ def _fork(source: RunFolder, fork: RunFolder, ledger: Ledger) -> RunFolder:
     is_begun = {"event": "fork", **event}.items() <= _last_event(fork).items() and not fork.has(CONFIG)
     require(
         is_begun or _is_vacant(fork.address),
-        f"{fork.address} already exists and is not an empty folder. Choose another --fork.",
+        f"{fork.address} already exists and is not an empty folder. Choose another.",
     )
     line = json_line(new_event("fork", **event, skips=ledger.skips, lr_factor=ledger.lr_factor))
     storage.write(f"{fork.address}/{fork.events.path.name}", line)
@@ -127,8 +130,8 @@ def _fork(source: RunFolder, fork: RunFolder, ledger: Ledger) -> RunFolder:
         if end := last_row_until(original.path, target)[1]:
             storage.write(f"{fork.address}/{copy.path.name}", storage.read(str(original.path), slice(end)))
     fork.record_ledger(dataclasses.replace(ledger, rollbacks=0))
-    config = dataclasses.replace(source.read_config(), run_dir=fork.address)
-    fork.record_setup(config, load_tokenizer(source.address))
+    fork.record_phases(source.read_phases())
+    fork.record_setup(dataclasses.replace(config, run_dir=fork.address), load_tokenizer(source.address))
     return fork
 
 

@@ -115,13 +115,14 @@ class Guard:
             self.settle(bounded=False)
         self.memory.setting = setting
 
-    def limits(self, step: int, shape: Shape) -> Limits:
+    def limits(self, step: int, shape: Shape, setting: int | None = None) -> Limits:
         """A step's limits, from the steps up to two before it, as the last one is usually still running."""
         memory = self.memory
         limits, level = self._limits(), memory.level
         if memory.step == step - 1:
             limits, level = Limits(*memory.earlier_limits), memory.earlier_level
-        if memory.settling or shape != (memory.batch_size, memory.seq_len):
+        is_new = shape != (memory.batch_size, memory.seq_len) or setting not in (None, memory.setting)
+        if memory.settling or is_new:
             return self._wide(level)
         return limits
 

@@ -9,12 +9,17 @@ import jax
 
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.parse import show_value
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN
+from yalm_jax.run.compatibility import HARMLESS_KEYS
 from yalm_jax.run.logs import Row
+from yalm_jax.run.phases import Phases
 from yalm_jax.train import refill
+from yalm_jax.train.course import Course
 from yalm_jax.train.evaluation import Evaluator
 from yalm_jax.train.guard import Alarm
+from yalm_jax.train.loss_setting import loss_setting
 from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.monitor.wandb import WeightsAndBiases
@@ -23,7 +28,7 @@ from yalm_jax.train.resume import resume, saved_items
 from yalm_jax.train.rollback import note_changes, roll_back
 from yalm_jax.train.saver import Saver
 from yalm_jax.train.setup import Setup
-from yalm_jax.train.signals import StopRequest
+from yalm_jax.train.signals import SaveClock, StopRequest
 from yalm_jax.train.step.batches import Batch
 
 OnStep = Callable[[Row], object]
@@ -48,15 +53,16 @@ class Trainer:
         self._watching, self._doing = setup.watchdog.watching, setup.timesheet.doing
         with self._watching("Reading data"), peers.together():
             self.evaluator = Evaluator(self.config, self.programs, setup.corpus)
-            self._stream = setup.corpus.stream(self.config.seq_len, self.config.seed)
         self._probes, self._probes_asked = ProbeQueue(self.evaluator.probe), 0
+        self._clock = SaveClock(self.config.checkpoint.minutes)
         self.state = resume(setup)
+        self._course = self._plan(setup.phases)
 
     def train(self, on_step: OnStep | None = None) -> None:
         """Trains to the last step or to a stop signal, going back whenever the guard raises an alarm."""
         config, folder = self.config, self.folder
-        if (step := self.state.progress.step) >= config.last_step:
-            log.info("Nothing to do: the run is at step %d. Raise steps or stop_at to go on.", step)
+        if self.state.progress.step >= config.last_step:
+            self._explain_idleness()
             return
         with contextlib.ExitStack() as stack:
             stack.callback(folder.publish)
@@ -69,6 +75,9 @@ class Trainer:
                     blame_data = alarm.cause == "spikes" and self._weights_are_sound(alarm)
                     self.state.drop_arrays()
                     self.state = roll_back(self.setup, alarm, blame_data)
+                    self._course = self._plan(self._course.phases)
+                    with self._watching("Recording the phases"), peers.together():
+                        folder.record_phases(self._course.phases)
                     self._compile()
             step = self.state.progress.step
             self._record("finish" if step == config.steps else "stop")
@@ -85,19 +94,20 @@ class Trainer:
             self._new_saver().running() as saver,
             contextlib.closing(MetricsWriter(self.setup, progress.step, on_step, wandb)) as metrics,
             contextlib.closing(self.profiler),
-            contextlib.closing(self.programs.batcher.prefetch(self._stream, plan)) as batches,
+            contextlib.closing(self.programs.batcher.prefetch(self._course.stream, plan)) as batches,
         ):
             # The host judges each step while the devices run the next, so that they never wait for it.
             running: list[Future[Row]] = []
             stopping = False
             saver.catch_up(state.to_tree())
+            self._clock.restart()
             while not stopping:
                 with self._watching("Reading data"):
                     position, shape, batch = next(batches)
                 running.append(metrics.fetch(self._launch(position, shape, batch)))
                 alarm = self._judge(running, metrics, leave=1)
                 stopping = progress.step == config.last_step or self.stop.agreed is not None
-                saving = stopping or progress.step % config.checkpoint.every == 0
+                saving = stopping or self._clock.agreed or config.checkpoint.is_due(progress.step)
                 if alarm := alarm or (self._judge(running, metrics, leave=0) if saving else None):
                     return alarm
                 saver.mark_healthy(self._healthy_until())
@@ -110,6 +120,7 @@ class Trainer:
                     self._record("save")
                     with self._doing("saves"):
                         saver.save(progress.step, state.to_tree())
+                    self._clock.restart()
             with self._doing("saves"):
                 saver.finish(progress.step, state.to_tree())
         return None
@@ -131,7 +142,7 @@ class Trainer:
                 jax.block_until_ready(state.arrays)
             with self._doing("evaluation"), self._watching("An evaluation"):
                 measured |= self.evaluator.validate(state.arrays["params"])
-            measured |= self.setup.corpus.by_source("epochs", self._stream.epochs(progress.position))
+            measured |= self.setup.corpus.by_source("epochs", self._course.stream.epochs(progress.position))
         counters = {"step": progress.step, "tokens": progress.tokens, "position": position}
         return counters | measured | shape._asdict()
 
@@ -143,6 +154,7 @@ class Trainer:
                 row = running.pop(0).result()
             self.stop.hear(row.pop("stop"))
             self._probes_asked = row.pop("probes")
+            self._clock.hear(row.pop("save"))
             with self._watching("Logging a step, with on_step,"):
                 metrics.write(row)
             if row["skipped"]:
@@ -151,6 +163,7 @@ class Trainer:
                     "skip", level=self.state.guard.memory.level, **{k: row[k] for k in sorted(keys)}
                 )
                 log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
+            self.state.guard.expect(loss_setting(self.config, self.setup.corpus, row["step"]))
             if alarm := self.state.observe(row):
                 return alarm
         return None
@@ -167,9 +180,8 @@ class Trainer:
         """Whether the last batch that passed still does. The state is about to be dropped in any case."""
         state, shape = self.state, self.config.stages().shape_at(alarm.step)
         with self._watching("Trying a batch again"):
-            ((_, _, batch),) = self.programs.batcher.prefetch(
-                self._stream, [(state.guard.memory.sound_position, shape)]
-            )
+            position = max(state.guard.memory.sound_position, self._course.readable_from)
+            ((_, _, batch),) = self.programs.batcher.prefetch(self._course.stream, [(position, shape)])
             controls = self._controls(alarm.step + 2, shape)
             state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, controls)
             return not measured["skipped"]
@@ -177,19 +189,24 @@ class Trainer:
     def _repeat_last_batches(self) -> None:
         state, step = self.state, self.state.progress.step + 1
         shape = self.config.stages().shape_at(step)
-        plan = refill.last_batches(self.setup.ledger, state.progress.position, shape, self.config.seq_len)
+        plan = refill.last_batches(
+            self.setup.ledger, state.progress.position, shape, self.config.seq_len, self._course.readable_from
+        )
         controls = self._controls(step, shape, refill.RATE)
         log.info("Filling the momentum again, from %d earlier batches.", len(plan))
-        for _, _, batch in self.programs.batcher.prefetch(self._stream, plan):
+        for _, _, batch in self.programs.batcher.prefetch(self._course.stream, plan):
             with self._watching("Repeating a batch"):
                 state.arrays, _ = self.programs.compile_step(shape)(state.arrays, batch, controls)
                 jax.block_until_ready(state.arrays)
 
     def _controls(self, step: int, shape: Shape, rate: float = 1) -> jax.Array:
-        controls = self.state.controls(step, shape)
+        controls = self.state.controls(step, shape, loss_setting(self.config, self.setup.corpus, step))
         return self.programs.place_controls(
             controls._replace(
-                lr_factor=rate * self.setup.ledger.lr_factor, stop=self.stop.asked, probes=self._probes.asked
+                lr_factor=rate * self.setup.ledger.lr_factor * self._course.warming(step),
+                stop=self.stop.asked,
+                probes=self._probes.asked,
+                save=self._clock.asked,
             )
         )
 
@@ -216,24 +233,50 @@ class Trainer:
             keyframe_every=options.keyframe_every,
             initial={"params": self.programs.initial_params} if is_seeded else None,
         )
-        return Saver(setup, chain, self._probes, self.stop, saved)
+        return Saver(setup, chain, self._probes, self.stop, saved, self._course.phases.is_milestone)
+
+    def _plan(self, phases: Phases) -> Course:
+        with self._watching("Reading data"), peers.together():
+            return Course(self.setup, phases, self.state.progress)
+
+    def _explain_idleness(self) -> None:
+        length = "tokens" if self.config.tokens else "steps"
+        log.info(
+            "Nothing to do: the run is at step %d. Raise %s or stop_at to go on.",
+            self.state.progress.step,
+            length,
+        )
+        unused = [
+            f"{key}={show_value(new)} (it has {show_value(old)})"
+            for key, (old, new) in self.setup.changed.items()
+            if key not in HARMLESS_KEYS
+        ]
+        if unused:
+            log.warning(
+                "%s was not trained with %s. For a new run, choose another run_dir.",
+                self.folder.address,
+                ", ".join(unused),
+            )
 
     def _record_launch(self) -> None:
-        setup, state, changed = self.setup, self.state, self.setup.changed
+        setup, state, changed = self.setup, self.state, self._course.changes()
+        for key, (old, new) in changed.items():
+            log.info("%s was %s, and is now %s.", key, show_value(old), show_value(new))
+        of_rate = self._course.announce()
         with self._watching("Recording the launch"), peers.together():
             note_changes(setup, state.progress.step)
+            if self.folder.is_writer and self.folder.metrics.path.exists():
+                self.folder.metrics.cut_after(
+                    state.progress.step
+                )  # the new phases are not those of later rows
+            # Before the config, from which a run without this record has its first phase.
+            self.folder.record_phases(self._course.phases)
             self.folder.record_setup(self.config, setup.corpus.tokenizer)
             if state.kind == "seed":
                 self._record("start")
             else:
-                self._record("resume", kind=state.kind, changed=changed)
+                self._record("resume", kind=state.kind, changed=changed, **of_rate)
             self.folder.publish()
-        for key, (old, new) in changed.items():
-            log.info("%s was %s, and is now %s.", key, old, new)
-        if "data.sources" in changed:
-            log.warning(
-                "Each source goes on as if it had always had this weight, so some text may come again."
-            )
         if setup.ledger.lr_factor != 1:
             log.info(
                 "After rollbacks, the learning rate is %.3g times the configured one.", setup.ledger.lr_factor

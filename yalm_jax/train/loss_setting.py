@@ -9,16 +9,18 @@ from yalm_jax.data.corpus import Corpus
 from yalm_jax.run.folder import RunFolder
 
 
-def loss_setting(config: Config, corpus: Corpus) -> int:
-    """Checkpoints store it, so it is made of chosen values: no name, and no path, since data may move."""
-    sizes = [source.store.summaries["train"] for source in corpus.sources]
-    values = [
-        [[size.documents, size.tokens] for size in sizes],
-        [round(share, 9) for share in corpus.mixture.shares],
-        "starts" if config.data.learn_starts else config.data.mask_documents,
-        config.model.dropout,
-        config.guard.enabled,  # a guard that was off has not followed the loss
+def loss_setting(config: Config, corpus: Corpus, step: int) -> int:
+    """That of a step. Checkpoints store it, so it has no name and no path, since data may move."""
+    weights = config.data.weights_at(step)
+    total = sum(weights)
+    shares = [
+        (key, round(weight / total, 9))
+        for key, weight in zip(corpus.fingerprints, weights, strict=True)
+        if weight
     ]
+    masking = "starts" if config.data.learn_starts else config.data.mask_documents
+    # A guard that was off has not followed the loss.
+    values = [sorted(shares), masking, config.model.dropout, config.guard.enabled]
     return zlib.crc32(json.dumps(values).encode())
 
 

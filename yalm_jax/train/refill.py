@@ -18,9 +18,11 @@ RATE = 0.25
 """Over the run's own. At 0 the gradient along sharp directions would add up, where in training it cancels."""
 
 
-def last_batches(ledger: Ledger, position: int, shape: Shape, window: int) -> list[tuple[int, Shape]]:
+def last_batches(
+    ledger: Ledger, position: int, shape: Shape, window: int, earliest: int = 0
+) -> list[tuple[int, Shape]]:
     """Batches of the text just before a position, without any that a rollback has skipped."""
-    start = max(0, position - STEPS * shape.tokens)
+    start = max(earliest, position - STEPS * shape.tokens)
     placed = ledger.place(start - start % window, [shape] * STEPS, window)
     return [(at, shape) for at, _ in placed if at + shape.tokens <= position]
 

@@ -58,9 +58,10 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
     Only damage makes it go on to the next. Storage that fails says nothing about a step, and is an error.
     """
     config, folder = setup.config, setup.folder
+    prefers_exact = config.checkpoint.exact or config.checkpoint.exact_every
     problems: list[tuple[int, str]] = []
     for step in candidates:
-        for item in saved[step] if config.checkpoint.exact else reversed(saved[step]):
+        for item in saved[step] if prefers_exact else reversed(saved[step]):
             directory, target = f"{folder.checkpoints}/{step}/{item}", setup.programs.abstract_state
             with setup.watchdog.watching("Restoring a checkpoint"), peers.together():
                 try:
@@ -101,7 +102,8 @@ def skip_to_end_of_trouble(setup: Setup, state: RunState) -> None:
 
 def settle_guard(setup: Setup, state: RunState) -> None:
     """Tells the guard of the reasons for which the loss may move now."""
-    state.guard.expect(loss_setting(setup.config, setup.corpus), setup.equivalent_setting)
+    setting = loss_setting(setup.config, setup.corpus, state.progress.step + 1)
+    state.guard.expect(setting, setup.equivalent_setting)
     if state.kind in ("key", "delta"):
         # Trouble that a rollback has not cured must not become the new level.
         state.guard.settle(bounded=setup.ledger.tries > 0 and setup.ledger.target == state.progress.step)

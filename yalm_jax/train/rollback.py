@@ -5,6 +5,7 @@ import logging
 
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.peers import peers
+from yalm_jax.run.compatibility import HARMLESS_KEYS
 from yalm_jax.run.ledger import Ledger
 from yalm_jax.run.rewind import rewind
 from yalm_jax.train.guard import Alarm
@@ -15,7 +16,6 @@ from yalm_jax.train.state import RunState
 MIN_TROUBLE_STEPS = 100
 """An alarm this soon after the last one, or within one checkpoint's interval, is the same trouble."""
 TRIES_AT_ONE_STEP, MAX_DOUBLINGS = 3, 20
-_HARMLESS_CHANGES = {"stop_at", "run_dir"}
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def by_preference(
 
 def note_changes(setup: Setup, step: int) -> None:
     """Makes the step at which the settings changed the first to go back to, as a fork's first step is."""
-    if setup.changed.keys() - _HARMLESS_CHANGES:
+    if setup.changed.keys() - HARMLESS_KEYS:
         setup.ledger.target = step
         setup.folder.record_ledger(setup.ledger)
 

@@ -19,6 +19,7 @@ from yalm_jax.excp.chain import series_of, stored_snapshot
 from yalm_jax.excp.format import Step, remove_item
 from yalm_jax.parallel.peers import is_shared, peers
 from yalm_jax.run.checkpoints import CHAIN, EXACT
+from yalm_jax.run.retention import Retention
 from yalm_jax.train.probes import ProbeQueue
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.signals import StopRequest
@@ -61,8 +62,10 @@ class Saver:
         probes: ProbeQueue,
         stop: StopRequest,
         saved: dict[int, list[str]],
+        is_milestone: Callable[[int], bool],
     ) -> None:
-        """`saved` has the items of each step that the folder holds."""
+        """`saved` has the items of each step that the folder holds. A milestone stays, and stays exact."""
+        self._is_milestone, self._retention = is_milestone, Retention(setup.config.checkpoint, is_milestone)
         self._folder, self._committer, self._config = setup.folder, setup.committer, setup.config.checkpoint
         self._watching, self._probes, self._stop = setup.watchdog.watching, probes, stop
         self._series = {EXACT: series_of(excp.Chain("lossless")), CHAIN: series_of(chain)}
@@ -83,7 +86,9 @@ class Saver:
         has = set(self._saved.get(step, ()))
         self._steps.append(step)
         exact_item = EXACT if self._is_lossy else CHAIN
-        has_exact_tier = self._resumes_from == exact_item or self._stop.agreed is not None
+        has_exact_tier = (
+            self._resumes_from == exact_item or self._stop.agreed is not None or self._is_milestone(step)
+        )
         if not has_exact_tier:  # nothing is gained by holding a second copy meanwhile
             self._await_codec(step)
         snapshot = _attempt(lambda: self._series[CHAIN].snapshot(state, whole=True))
@@ -99,6 +104,9 @@ class Saver:
             if has_exact_tier and isinstance(snapshot, Snapshot):
                 snapshot = snapshot.without(self._series[CHAIN].unneeded(snapshot))
             self._compress(step, lambda: snapshot, written, may_fall_back=not has_exact_tier)
+        if (self._config.keep_every or self._config.keep_last) and self._folder.is_writer:
+            # On the codec's thread, which then cannot be reading a parent.
+            self._codec.thread.submit(self._drop_old_steps, written)
         if self._failed_saves == MAX_FAILED_SAVES - 1:
             self.wait()  # rather than train through another interval first
 
@@ -250,16 +258,31 @@ class Saver:
             {path: functools.partial(read, a.read) for path, a in snapshot.arrays().items()}
         )
 
+    def _fallback(self) -> int:
+        """The newest step that is healthy and has the tier that a resume would take, or 0."""
+        with self._lock:
+            resumable = [n for n, items in self._saved.items() if self._resumes_from in items]
+        return max((n for n in resumable if n <= self._healthy_until), default=0)
+
+    def _drop_old_steps(self, after: Future[None]) -> None:
+        after.result()
+        with self._lock, self._watching("Dropping old steps"):
+            try:
+                for step in self._retention.drop(self._folder.steps(), self._fallback()):
+                    if self._is_ending():
+                        return
+                    self._saved.pop(step, None)
+            except Exception as error:  # what stays only takes room, and the next save tries again
+                log.warning("Old steps stay for now: %s", error)
+
     def _drop_old_exact(self) -> None:
         """An exact copy goes once a later step that a resume would take has committed and is healthy."""
         with self._lock:
-            saved, keep = self._saved, self._config.exact
-            healthy = [
-                n for n, items in saved.items() if n <= self._healthy_until and self._resumes_from in items
-            ]
+            saved, keep, fallback = self._saved, self._config.exact, self._fallback()
             holders = sorted(n for n, items in saved.items() if EXACT in items)
             for step in holders[: -keep or None] if self._resumes_from == EXACT else holders:
-                if step < max(healthy, default=0) and CHAIN in saved[step] and self._folder.is_writer:
+                is_replaced = step < fallback and CHAIN in saved[step] and not self._is_milestone(step)
+                if is_replaced and self._folder.is_writer:
                     try:
                         remove_item(Step(self._committer.checkpoints, str(step)), EXACT)
                     except OSError as error:

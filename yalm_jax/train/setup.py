@@ -9,15 +9,18 @@ from collections.abc import Iterator
 import jax
 
 from yalm_jax import excp
+from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
 from yalm_jax.parallel.peers import peers
-from yalm_jax.run.compatibility import Changes, require_compatible
+from yalm_jax.run.compatibility import Changes, replaced_sources, require_compatible
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths, with_vocabulary
-from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.first_phase import with_first_phase
+from yalm_jax.run.folder import PHASES, RunFolder
 from yalm_jax.run.ledger import Ledger
+from yalm_jax.run.phases import Phases, parse_phases
 from yalm_jax.train.commit import Committer
 from yalm_jax.train.document_mask import with_settled_mask
 from yalm_jax.train.fine_tuning import with_checked_start
@@ -41,6 +44,8 @@ class Setup:
     folder: RunFolder
     committer: Committer
     ledger: Ledger
+    phases: Phases
+    """As the last launch left them."""
     changed: Changes
     equivalent_setting: int | None
     """How the first release would have stored this launch's `loss_setting`."""
@@ -63,7 +68,7 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 mesh = build_mesh(config.mesh)
                 folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
             tokenizer = found.tokenizer if found else None if config.data.stdlib_vocab else ByteTokenizer()
-            config = with_checked_start(config, folder, tokenizer)
+            config = _with_spent_budget(with_checked_start(config, folder, tokenizer), folder)
             config = with_settled_mask(config, folder, tokenizer)
             end_of_document = tokenizer.eos if tokenizer else TRAINED_EOS
             build = functools.partial(TrainingPrograms, mesh=mesh, end_of_document=end_of_document)
@@ -80,16 +85,29 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 peers.on_first(lambda: bool(stdlib_corpus(config.data, folder.path)))  # the others find it
             with peers.together():
                 corpus, ledger = found or stdlib_corpus(config.data, folder.path), folder.read_ledger()
+                corpus.fingerprints  # noqa: B018 (it reads the data, which may fail on one process)
+            phases = _read_phases(folder, corpus)
+            changed |= replaced_sources(phases, corpus)
         if config.micro_batch == "auto":
             with watchdog.exempt():
                 programs = fit_micro_batch(programs, build)
-        _describe(config, programs, corpus)
+        _describe(config, programs)
         yield Setup(
-            config, programs, corpus, folder, committer, ledger, changed, equivalent, watchdog, timesheet
+            config,
+            programs,
+            corpus,
+            folder,
+            committer,
+            ledger,
+            phases,
+            changed,
+            equivalent,
+            watchdog,
+            timesheet,
         )
 
 
-def _describe(config: Config, programs: TrainingPrograms, corpus: Corpus) -> None:
+def _describe(config: Config, programs: TrainingPrograms) -> None:
     mesh = programs.layout.mesh
     axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     log.info("Model: %s parameters in %s.", f"{programs.model.count_parameters():,}", config.precision)
@@ -99,10 +117,25 @@ def _describe(config: Config, programs: TrainingPrograms, corpus: Corpus) -> Non
     if programs.config.model.scan and not config.model.scan:
         log.info("Layers are scanned despite model.scan=false, so that only one is gathered at a time.")
     log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(programs.kernels.values())))
-    planned = sum(shape.tokens * count for shape, count in config.stages().stretches(1, config.steps))
-    for source, share in zip(corpus.sources, corpus.mixture.shares, strict=True):
-        tokens = source.store.summaries["train"].tokens
-        log.info(
-            "Data: %s has %s training tokens, and gives %.4g%% of the run in %.3g epochs.",
-            *(source.name, f"{tokens:,}", 100 * share, share * planned / tokens),
-        )
+
+
+def _with_spent_budget(config: Config, folder: RunFolder) -> Config:
+    """Counts the steps so far towards `tokens` as they were, since the batch's shape may have changed."""
+
+    def spent() -> tuple[int, int]:
+        step = max(folder.surviving_steps(folder.read_ledger()), default=0) if folder.has(LAST_LAUNCH) else 0
+        return step, folder.read_phases().tokens_until(step) if step else 0
+
+    return config.with_budget(*peers.on_first(spent)) if config.tokens else config
+
+
+def _read_phases(folder: RunFolder, corpus: Corpus) -> Phases:
+    """The record as it is before this launch. Process 0 reads it for all."""
+
+    def read() -> str | None:
+        if not (folder.has(LAST_LAUNCH) and folder.steps()):
+            return None
+        return with_first_phase(folder.read_phases(), folder, corpus).dump().decode()
+
+    content = peers.on_first(read)
+    return Phases() if content is None else parse_phases(content.encode(), PHASES)

@@ -1,14 +1,15 @@
-"""Ctrl-C and SIGTERM, which save and stop. A Ctrl-C after that ends the process at once."""
+"""What reaches one process and must move all at the same step: a signal to stop, and the time for a save."""
 
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 
 class StopRequest:
-    """A signal reaches one process. The step carries it to all, so that they stop at the same step."""
+    """Ctrl-C or SIGTERM, which the step carries to all. A Ctrl-C after that ends the process at once."""
 
     def __init__(self) -> None:
         self.asked = 0
@@ -36,3 +37,21 @@ class StopRequest:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+class SaveClock:
+    """Calls for a save so many minutes after the last. Hosts' clocks differ, so the step carries that too."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self._minutes = minutes
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self.agreed = time.monotonic(), False
+
+    @property
+    def asked(self) -> bool:
+        return self._minutes is not None and time.monotonic() - self._since >= 60 * self._minutes
+
+    def hear(self, asked: int) -> None:
+        self.agreed = self.agreed or bool(asked)

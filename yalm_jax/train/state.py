@@ -63,11 +63,11 @@ class RunState:
         """Frees the devices' memory before a restore, since there may be no room for two states."""
         self.arrays = cast(State, {})
 
-    def controls(self, step: int, shape: Shape) -> Controls:
+    def controls(self, step: int, shape: Shape, setting: int | None = None) -> Controls:
         """A step's inputs. They follow from the steps up to two before: the last may still be running."""
         is_last_known = self.guard.memory.step == step - 1
         scale = self.loss_scale.previous if is_last_known else self.loss_scale.value
-        return Controls(*self.guard.limits(step, shape), loss_scale=scale)
+        return Controls(*self.guard.limits(step, shape, setting), loss_scale=scale)
 
     def observe(self, row: Row) -> Alarm | None:
         """Takes each step's results in turn."""

@@ -14,6 +14,7 @@ from yalm_jax.excp.format.steps import (
     list_steps,
     move_step,
     remove_item,
+    remove_step,
     step_number,
     write_metadata,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "manifest",
     "move_step",
     "remove_item",
+    "remove_step",
     "step_number",
     "storage",
     "write_metadata",

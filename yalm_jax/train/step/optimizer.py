@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from yalm_jax.config.rate import scheduled_rate
 from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.parallel.layout import Layout
@@ -90,15 +91,7 @@ class Optimizer:
 
 def learning_rate(config: OptimizerConfig, steps: int) -> optax.Schedule:
     """The rate of the update that follows `count` finished ones. Even the first is above zero."""
-
-    def schedule(count: ArrayLike) -> jax.Array:
-        step = jnp.asarray(count, jnp.float32) + 1
-        progress = jnp.clip((step - config.warmup) / max(1, steps - config.warmup), 0, 1)
-        left = 0.5 + 0.5 * jnp.cos(jnp.pi * progress) if config.decay == "cosine" else 1 - progress
-        decayed = config.final_lr_fraction + (1 - config.final_lr_fraction) * left
-        return config.lr * jnp.minimum(1, step / max(1, config.warmup)) * decayed
-
-    return schedule
+    return lambda count: scheduled_rate(config, steps, jnp.asarray(count, jnp.float32) + 1, jnp)
 
 
 def trust_ratios(updates: Params, params: Params, specs: Params) -> Params:

@@ -50,6 +50,8 @@ class Controls(NamedTuple):
     """The signal that this process has got. The step returns the highest of any."""
     probes: ArrayLike = 0
     """How many probes this process's saves have asked for. Likewise."""
+    save: ArrayLike = 0
+    """Whether this process's clock calls for a save. Likewise."""
 
 
 class TrainingPrograms:
@@ -165,6 +167,7 @@ class TrainingPrograms:
             "skipped": jnp.logical_not(accepted),
             "stop": jnp.int32(controls.stop),
             "probes": jnp.int32(controls.probes),
+            "save": jnp.int32(controls.save),
         }
         if scale is not None:
             metrics["loss_scale"] = scale
