@@ -38,6 +38,19 @@ def test_values_take_the_type_of_their_key(load):
 
 
 @pytest.mark.parametrize(
+    ("tokens", "steps"), [(1, 1), (15 * 256, 15), (15 * 256 + 1, 16), (15 * 256 + 3072, 18)]
+)
+def test_a_budget_takes_the_fewest_steps_that_reach_it(tokens, steps):
+    assert load_config("tiny", [f"tokens={tokens}"]).steps == steps
+
+
+def test_the_later_of_steps_and_tokens_holds(load, tmp_path):
+    (later := tmp_path / "later.yaml").write_text("steps: 3")
+    budget = dump_config(load_config("tiny", ["steps=9", "tokens=512"]))
+    assert [load(budget, *more).steps for more in ([], ["steps=5"], [str(later)])] == [2, 5, 3]
+
+
+@pytest.mark.parametrize(
     "content",
     [
         CLEAN.encode("utf-8-sig"),
@@ -75,6 +88,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("profile.steps=15:10", "a first and a last such as 10:15"),
         ("run_dir=ftp://host/run", "must be a local folder, gs://"),
         ("version=2", "Upgrade yalm-jax"),
+        ("tokens=1e15", "takes over 16777216 steps"),
+        ("optimizer.decay_steps=5", "is for optimizer.decay=wsd"),
+        ("checkpoint.minutes=0", "checkpoint.minutes must be positive"),
+        ("checkpoint.keep_last=0", "checkpoint.keep_last must be at least 1"),
+        ("data.sources=[{path: a, weight: 0}]", "All of data.sources have the weight 0"),
+        ("data.schedule=[{after: 5, weights: [0]}]", "and not all 0"),
+        ("data.schedule=[{after: 5, weights: [1, 2]}]", "2 weights after step 5, for 0 data.sources"),
+        ("eval.sets=[{path: a/x}, {path: b/x}]", "are called x"),
     ],
 )
 def test_a_bad_override_names_its_key(override, message):

@@ -76,6 +76,21 @@ def test_it_goes_on_as_it_did_with_its_guard_undisturbed(yalm, settled, change):
             np.testing.assert_allclose(final[path], leaf, rtol=1e-3, err_msg=path)
 
 
+def test_its_batches_are_the_same_before_and_after_it_has_phases(yalm, settled):
+    before = [yalm("data", "batch", "run", step).out for step in (3, 31)]
+    yalm("train", "run/config.yaml", "stop_at=31")
+    assert [yalm("data", "batch", "run", step).out for step in (3, 31)] == before
+
+
+def test_a_batch_from_before_an_unrecorded_change_of_data_is_refused(yalm, settled):
+    with (settled / "events.jsonl").open("a") as file:
+        file.write('{"event": "resume", "step": 20, "changed": {"data.path": ["a", "b"]}}\n')
+    yalm("rollback", "run", "--fork=fork")
+    for run in ("run", "fork"):
+        assert "batch of step 20 is unknown" in yalm("data", "batch", run, 20, code=1).err
+        yalm("data", "batch", run, 21)
+
+
 def test_a_change_that_moves_the_loss_makes_the_guard_settle(yalm, settled):
     yalm("train", "run/config.yaml", "stop_at=31", "data.mask_documents=true")
     assert stored(settled, 31)["guard/settling"] > 0

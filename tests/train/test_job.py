@@ -42,6 +42,14 @@ main()
 """
 
 
+CLOCK_RUNS_IN_PROCESS_1_ALONE = """
+import sys
+from yalm_jax.cli import main
+
+main(sys.argv[1:] + ["checkpoint.minutes=1e-9" if "--process-id=1" in sys.argv else "checkpoint.minutes=99"])
+"""
+
+
 def wait_until(condition, processes, log):
     deadline = time.monotonic() + DEADLINE
     while not condition():
@@ -101,6 +109,15 @@ def assert_trained_as_one_process(run, tmp_path):
         (row["step"], row["position"]) for row in expected
     ]
     np.testing.assert_allclose(*([row["loss"] for row in one] for one in (rows, expected)), rtol=1e-4)
+
+
+def test_one_clock_makes_all_processes_save_and_old_steps_go(job, yalm, tmp_path):
+    settings = "stop_at=12", "checkpoint={every: 99, keep_last: 1}", "guard.patience=2"
+    two = job(2, tmp_path, "hybrid", *settings, program=("-c", CLOCK_RUNS_IN_PROCESS_1_ALONE))
+    assert two.statuses() == [0, 0], two.log(0) + two.log(1)
+    assert [event["step"] for event in events(tmp_path, "save")] == [2, 4, 6, 8, 10, 12]
+    assert {path.name for path in tmp_path.glob("checkpoints/[0-9]*")} == {"10", "12"}
+    yalm("ckpt", "verify", tmp_path)
 
 
 def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, tmp_path):

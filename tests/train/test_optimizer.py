@@ -108,3 +108,14 @@ def test_schedule(decay, at_a_quarter):
     schedule = learning_rate(OptimizerConfig(lr=1, warmup=10, decay=decay), steps=110)
     rates = [schedule(step - 1) for step in (1, 10, 35, 110, 200)]
     np.testing.assert_allclose(rates, [0.1, 1, at_a_quarter, 0.1, 0.1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("decay_steps", "expected"), [(None, [1, 1, 0.55, 0.1]), (40, [1, 0.55, 0.325, 0.1])]
+)
+def test_warmup_stable_decay(decay_steps, expected):
+    schedule = learning_rate(
+        OptimizerConfig(lr=1, warmup=10, decay="wsd", decay_steps=decay_steps), steps=100
+    )
+    rates = [schedule(step - 1) for step in (5, 10, 60, 80, 90, 100)]
+    np.testing.assert_allclose(rates, [0.5, 1, *expected], rtol=1e-5)

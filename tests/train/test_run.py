@@ -241,6 +241,8 @@ def test_validation_is_at_full_length_during_a_short_stage(train, tmp_path):
         ("model.layers=3", "trained with model.layers=2, not 3"),
         ("model.heads=4", "trained with model.heads=8, not 4"),
         ("seed=1", "trained with seed=0, not 1"),
+        ("seq_len=32", "trained with seq_len=64, not 32"),
+        ("eval.sets=[{path: /no/such/text}]", "In eval.sets, text:"),
         ("data.stdlib_vocab=300", "its tokenizer is not this data's"),
         ("mesh.data=3", "does not divide"),
         ("data.path=/no/such/store", "/no/such/store does not exist"),
@@ -277,7 +279,10 @@ def test_editing_the_runs_own_config_does_not_get_round_the_checks(yalm, copy):
 
 def test_a_launch_with_nothing_to_do_changes_nothing(train, unbroken):
     before = fingerprint(unbroken)
-    assert "Nothing to do" in train(unbroken, "optimizer.lr=0.5").err
+    assert "not trained with" not in train(unbroken, "stop_at=30").err
+    log = train(unbroken, "optimizer.lr=0.5").err
+    assert "Nothing to do" in log
+    assert "was not trained with optimizer.lr=0.5 (it has 0.02)" in log
     assert fingerprint(unbroken) == before
 
 

@@ -44,6 +44,7 @@ def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, lis
         require(rows, f"Rollback {abandoned} of {folder.address} did not abandon step {step}.")
         position, shape = _batch_of(rows[0])
         phases = with_first_phase(folder.read_phases(abandoned), folder)
+        phases.sources.update(folder.read_phases().sources)  # they may have moved since
     require(
         step > phases.known_after,
         f"The batch of step {step} is unknown: the run's data was changed later, by a release that kept no "

@@ -1,12 +1,15 @@
 """Forks a run at a step, with a schedule that falls from that step's rate to its floor."""
 
 import dataclasses
+import logging
 
 from yalm_jax.errors import require
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import RECORDED
 from yalm_jax.run.rewind import amended, write_fork
+
+log = logging.getLogger(__name__)
 
 
 def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFolder:
@@ -20,10 +23,14 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     then, rate = settings.config, settings.rate(step)
     floor = then.optimizer.lr * then.optimizer.final_lr_fraction
     require(
-        rate > floor,
-        f"The rate of step {step}, {rate:.3g}, is not above its floor of {floor:.3g}, so there is nothing to "
-        "cool down. Choose another --step.",
+        rate, f"The rate of step {step} is 0, so there is nothing to cool down. Choose an earlier --step."
     )
+    if rate <= floor:
+        log.warning(
+            "The rate of step %d is not above its floor, so it stays level. To go lower, train the fork with "
+            "optimizer.final_lr_fraction=0.",
+            step,
+        )
     # Rollbacks since that step may have changed the factor.
     row, _ = last_row_until(source.metrics.path, step)
     if row and row["step"] == step and row.get("lr"):
@@ -34,7 +41,7 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
         warmup=min(then.optimizer.warmup, step),
         decay="wsd",
         decay_steps=steps,
-        final_lr_fraction=floor / rate,
+        final_lr_fraction=min(1, floor / rate),
     )
     config = dataclasses.replace(config, **{key: getattr(then, key) for key in RECORDED})
     config = dataclasses.replace(config, steps=step + steps, tokens=None, stop_at=None, optimizer=optimizer)

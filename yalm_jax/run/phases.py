@@ -16,6 +16,7 @@ from yalm_jax.config.schema import CheckpointConfig, Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.phases import DataPhase
 from yalm_jax.errors import UserError, require
+from yalm_jax.paths import storage
 from yalm_jax.run.ledger import MAX_BYTES, MAX_POSITION, Ledger
 
 FORMAT_VERSION = 1
@@ -82,7 +83,7 @@ class Phases:
     def going_on(self, config: Config, corpus: Corpus, ledger: Ledger, step: int, position: int) -> "Phases":
         """The record of a run that goes on from this step and position, under this config."""
         opened = {
-            fingerprint: {"name": source.name, "path": str(source.store.folder)}
+            fingerprint: {"name": source.name, "path": storage.absolute(source.store.folder)}
             for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True)
         }
         return Phases(
@@ -170,7 +171,9 @@ def _from_values(values: dict[str, Any]) -> Phases:
     return Phases(
         tuple(
             Settings(
-                one["step"], config_from_values(one["config"]), one["warm_from"] and float(one["warm_from"])
+                one["step"],
+                config_from_values(one["config"]),
+                None if one["warm_from"] is None else float(one["warm_from"]),
             )
             for one in values["settings"]
         ),

@@ -1,0 +1,277 @@
+"""The record of phases, and the stream and the rates that follow from it. Nothing here trains."""
+
+import contextlib
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import ROOT
+from yalm_jax.config.schema import Config, DataConfig, MixtureStage, OptimizerConfig, SourceConfig
+from yalm_jax.data.corpus import Corpus, Source, fingerprint, open_store
+from yalm_jax.data.order import shuffle, shuffle_first
+from yalm_jax.data.phases import DataPhase, phased_stream, readable_from
+from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.errors import UserError
+from yalm_jax.run.ledger import Ledger
+from yalm_jax.run.phases import Phases, parse_phases
+
+pytestmark = pytest.mark.quick
+
+WINDOW, APART = 4, 10_000
+SIZES = {"a": 40, "b": 90, "c": 21, "d": 4096}
+FROZEN = ROOT / "tests/data/frozen"
+
+
+class Numbers:
+    """A store in which each token tells its source and its place."""
+
+    def __init__(self, name):
+        self.folder, self.size, self._first = f"/{name}", SIZES[name], APART * list(SIZES).index(name)
+
+    def split(self, _):
+        return self
+
+    def read(self, ranges):
+        return self._first + np.concatenate([np.arange(*one) for one in ranges])
+
+
+SPLITS = {name: Numbers(name) for name in SIZES}
+
+
+class Run:
+    """Does to the record what launches, steps and rollbacks do."""
+
+    def __init__(self, weights, **changes):
+        self.phases, self.ledger, self.batches = Phases(), Ledger(), []
+        self.config = Config(steps=1000, batch_size=3, seq_len=WINDOW)
+        self.launch(weights, **changes)
+
+    @property
+    def position(self):
+        return self.batches[-1][0] + self.batches[-1][1].size if self.batches else 0
+
+    def launch(self, weights=None, schedule=(), **changes):
+        if weights:
+            sources = tuple(SourceConfig(f"/{name}", weight) for name, weight in weights.items())
+            changes["data"] = DataConfig(sources=sources, schedule=schedule)
+        self.config = config = dataclasses.replace(self.config, **changes)
+        self.names = [source.label for source in config.data.sources]
+        self.corpus = Corpus([Source(name, 1, SPLITS[name]) for name in self.names], ByteTokenizer())
+        planned = self.phases.going_on(config, self.corpus, self.ledger, len(self.batches), self.position)
+        self.phases = parse_phases(planned.dump(), "")  # as a fork, or the next launch, has it
+        assert self.phases == planned
+        splits = {fingerprint(SPLITS[name]): SPLITS[name] for name in self.names}
+        self.stream = phased_stream(self.phases.data, splits, seed=0)
+
+    def train(self, steps):
+        shapes = [self.config.stages().final] * steps
+        for position, shape in self.ledger.place(self.position, shapes, self.config.seq_len):
+            self.batches.append((position, rows := self.stream.read(position, *shape)[0]))
+            weights = dict(zip(self.names, self.config.data.weights_at(len(self.batches)), strict=True))
+            assert all(weights[list(SIZES)[row[0] // APART]] for row in rows)
+
+    def go_back(self, steps, skipping):
+        end = self.position
+        del self.batches[max(0, len(self.batches) - steps) :]
+        if skipping and self.position < end:
+            self.ledger.skip(self.position, end)
+        self.launch()
+
+    def replay(self, position, rows, length):
+        until = [phase for phase in self.phases.data if phase.position <= position]
+        splits = {fingerprint(split): split for split in SPLITS.values()}
+        return phased_stream(until, splits, seed=0).read(position, rows, length)[0]
+
+
+@st.composite
+def mixtures(draw):
+    names = draw(st.lists(st.sampled_from("abc"), min_size=1, unique=True))
+    weights = st.lists(st.integers(0, 3), min_size=len(names), max_size=len(names)).filter(any)
+    starts = sorted(draw(st.sets(st.integers(1, 25), max_size=2)))
+    schedule = tuple(MixtureStage(after, tuple(draw(weights))) for after in starts)
+    return dict(zip(names, draw(weights), strict=True)), schedule
+
+
+CHANGES = st.one_of(
+    st.tuples(st.just("launch"), mixtures()),
+    st.tuples(st.just("go_back"), st.tuples(st.integers(0, 9), st.booleans())),
+)
+
+
+@settings(max_examples=100)
+@given(mixtures(), st.lists(st.tuples(CHANGES, st.integers(0, 8)), max_size=7))
+def test_no_change_repeats_a_window_within_its_epoch_or_alters_the_past(first, changes):
+    run = Run(first[0], schedule=first[1])
+    for (action, arguments), steps in changes:
+        getattr(run, action)(*arguments)
+        run.train(steps)
+    run.train(1)
+    for position, rows in run.batches:
+        np.testing.assert_array_equal(run.replay(position, *rows.shape), rows)
+    splits = {fingerprint(split): split for split in SPLITS.values()}
+    whole = phased_stream(run.phases.data, splits, seed=0)
+    starts = whole.read(0, run.position // WINDOW, WINDOW)[0][:, 0]  # with those that were skipped
+    epochs = dict(zip(run.names, run.stream.epochs(run.position), strict=True))
+    for index, (name, size) in enumerate(SIZES.items()):
+        own, windows = starts[starts // APART == index].tolist(), len(range(0, size, WINDOW))
+        for epoch in (own[at : at + windows] for at in range(0, len(own), windows)):
+            assert len(set(epoch)) == len(epoch)
+        assert epochs.get(name, len(own) / windows) == len(own) / windows
+
+
+def test_a_run_whose_data_never_changes_has_the_plain_stream():
+    run = Run({"a": 1, "c": 0, "b": 3})
+    run.train(5)
+    run.launch({"a": 1, "b": 3})
+    run.train(30)
+    plain = Corpus([Source("a", 1, SPLITS["a"]), Source("b", 3, SPLITS["b"])], ByteTokenizer())
+    expected = plain.stream(WINDOW, 0).read(0, 105, WINDOW)[0]
+    np.testing.assert_array_equal(np.concatenate([rows for _, rows in run.batches]), expected)
+
+
+def test_text_that_the_guard_skipped_does_not_come_again_after_a_scheduled_change():
+    run = Run({"b": 1, "d": 0}, schedule=(MixtureStage(3, (0, 1)),))
+    run.train(5)
+    skipped = np.concatenate([rows for _, rows in run.batches[1:]])
+    run.go_back(4, skipping=True)
+    run.train(6)
+    later = np.concatenate([rows for _, rows in run.batches[1:]])
+    assert (later[:, 0] // APART).tolist() == [1] * 6 + [3] * 12
+    assert not set(later[:, 0]) & set(skipped[:, 0])
+
+
+@given(st.integers(1, 300), st.data())
+def test_shuffling_many_is_shuffling_each(size, data):
+    count = data.draw(st.integers(0, size))
+    found = [index for part in shuffle_first(count, size, "key") for index in part]
+    assert sorted(found) == sorted(shuffle(index, size, "key") for index in range(count))
+
+
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=2), st.sampled_from([(8, 16), (6, 8), (16, 64)]))
+def test_longer_rows_are_whole_and_take_all_new_text_first(steps, lengths):
+    run, seen = Run({"d": 1}), np.zeros(SIZES["d"], bool)
+    for count, length in zip(steps, lengths, strict=True):
+        run.train(count)
+        for _, rows in run.batches:
+            seen[rows % APART] = True
+        before = run.stream.epochs(run.position)[0]
+        run.launch(seq_len=length)
+        assert run.stream.epochs(run.position)[0] == pytest.approx(before, abs=length / SIZES["d"])
+    windows, left = (
+        seen.reshape(-1, length),
+        round((1 - run.stream.epochs(run.position)[0]) * len(seen) / length),
+    )
+    done = len(run.batches)
+    run.train(left // 3 + 1)
+    rows = np.concatenate([rows for _, rows in run.batches[done:]])[:left] % APART
+    assert (np.diff(rows) == 1).all()
+    assert len(set(rows[:, 0])) == len(rows)
+    is_new = ~seen[rows].any(1)
+    if length % lengths[0] == 0:  # otherwise a window that was passed over hides a little more
+        assert is_new.sum() == min(left, (~windows.any(1)).sum())
+        assert is_new.tolist() == sorted(is_new, reverse=True)
+    for position, rows in run.batches[:: len(run.batches) // 4 + 1]:
+        np.testing.assert_array_equal(run.replay(position, *rows.shape), rows)
+
+
+def test_seq_len_may_return_to_what_the_surviving_steps_had():
+    run = Run({"d": 1})
+    run.train(2)
+    run.launch(seq_len=8)
+    run.train(2)
+    with pytest.raises(UserError, match="trained with seq_len=8, not 4"):
+        run.launch(seq_len=4)
+    run.config = dataclasses.replace(run.config, seq_len=8)
+    run.go_back(2, skipping=True)
+    run.launch(seq_len=4)
+    run.train(2)
+    assert len({row[0] for _, rows in run.batches for row in rows}) == 12
+
+
+def test_the_past_is_readable_as_far_as_its_sources_and_its_window_are_the_present_ones():
+    old, both = (("a", 1.0),), (("a", 1.0), ("b", 1.0))
+    phases = [DataPhase(0, 0, 4, old), DataPhase(1, 12, 8, both), DataPhase(2, 40, 8, old)]
+    assert [readable_from(phases, sources) for sources in ("ab", "a")] == [16, 40]
+
+
+def rates(run, first, last):
+    return [run.phases.settings_at(step).rate(step) for step in range(first, last + 1)]
+
+
+def test_a_rise_is_warmed_up_through_relaunches_and_a_fall_is_not():
+    def level(lr):
+        return OptimizerConfig(lr=lr, warmup=4, final_lr_fraction=1)
+
+    run = Run({"d": 1}, optimizer=level(1))
+    run.train(6)
+    run.launch(optimizer=level(5))
+    run.train(2)
+    run.launch(stop_at=50)
+    run.train(4)
+    run.launch(optimizer=level(2))
+    assert rates(run, 3, 13) == pytest.approx([0.75, 1, 1, 1, 2, 3, 4, 5, 5, 5, 2])
+    run.go_back(7, skipping=False)
+    assert rates(run, 5, 10) == pytest.approx([1, 1.25, 1.5, 1.75, 2, 2])
+
+
+def test_a_longer_schedule_leaves_the_first_warmup_alone():
+    run = Run({"d": 1}, optimizer=OptimizerConfig(lr=1, warmup=10))
+    run.train(4)
+    run.launch(steps=2000)
+    assert rates(run, 4, 6) == pytest.approx([0.4, 0.5, 0.6])
+
+
+def test_a_budget_counts_past_steps_at_their_own_size():
+    run = Run({"d": 1})
+    run.train(10)
+    run.launch(batch_size=6, tokens=600)
+    assert run.config.with_budget(10, run.phases.tokens_until(10)).steps == 30
+    assert run.phases.tokens_until(30) == 600
+
+
+def test_a_fingerprint_follows_the_text_and_never_changes_between_releases():
+    changed = SimpleNamespace(
+        size=SIZES["d"], read=lambda ranges: np.minimum(SPLITS["d"].read(ranges), 34_094)
+    )
+    assert fingerprint(SimpleNamespace(split=lambda _: changed)) != fingerprint(SPLITS["d"])
+    assert fingerprint(open_store(FROZEN / "store_v1")) == "b6a7fdd2de6d6f1b"
+
+
+def test_the_frozen_version_1_record_gives_its_batches_and_rates():
+    run = Run({"a": 1})
+    run.phases = parse_phases((FROZEN / "phases_v1.json").read_bytes(), "")
+    expected = {
+        (0, 4): [10080, 36, 10020],
+        (36, 4): [10000, 10072, 10076],
+        (48, 4): [31532, 10008, 32532],
+        (88, 8): [10048, 33680, 10064],
+    }
+    assert {at: run.replay(at[0], 3, at[1])[:, 0].tolist() for at in expected} == expected
+    assert rates(run, 4, 6) == pytest.approx([1, 2, 2.75])
+    assert [run.phases.is_milestone(step) for step in (2, 3, 6)] == [True, False, False]
+
+
+@given(st.data())
+def test_a_damaged_record_is_refused_in_words(data):
+    values = node = json.loads((FROZEN / "phases_v1.json").read_bytes())
+    while True:
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not (node[key] and isinstance(node[key], dict | list) and data.draw(st.integers(0, 3))):
+            break
+        node = node[key]
+    node[key] = data.draw(st.sampled_from([None, -1, 0, 1e99, "x", [], {}]))
+    with contextlib.suppress(UserError):
+        phases = parse_phases(json.dumps(values).encode(), "phases.json")
+        phases.settings_at(5).rate(5), phases.tokens_until(9), phases.dump()
+        if phases.data:
+            phased_stream(phases.data, {}, 0).epochs(999)
+
+
+def test_a_later_version_asks_for_an_upgrade():
+    with pytest.raises(UserError, match=r"version 2\. Upgrade"):
+        parse_phases(b'{"version": 2}', "phases.json")
