@@ -206,7 +206,9 @@ def test_a_cooldown_falls_from_its_steps_rate_to_the_floor(yalm, whole, copy, tm
     before = fingerprint(copy)
     yalm("cooldown", copy, "--step=25", "--steps=5", "--out", fork := tmp_path / "cool")
     assert fingerprint(copy) == before
-    assert "Resuming from step 25 (exact)" in yalm("train", fork / "config.yaml").err
+    log = yalm("train", fork / "config.yaml").err
+    assert "Resuming from step 25 (exact)" in log
+    assert "drops at once" not in log
     rows, original = values(fork), values(whole)
     assert rows[:25] == original[:25]
     assert [row["position"] for row in rows] == [row["position"] for row in original[:30]]

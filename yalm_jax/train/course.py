@@ -54,7 +54,7 @@ class Course:
             log.info(
                 "The rate was %.4g, and the schedule now gives %.4g. It rises over %d steps.", old, new, steps
             )
-        elif new < 0.9 * old:
+        elif now.scheduled(step) < 0.9 * then.rate(step):
             log.warning(
                 "The rate was %.4g, and drops at once to %.4g. `yalm cooldown` lowers it gradually.", old, new
             )
