@@ -136,10 +136,10 @@ def test_each_source_and_set_is_evaluated(yalm, data, whole):
 
 def test_past_batches_outlive_a_rollback_and_a_move_but_not_their_text(yalm, data, copy, tmp_path):
     before = yalm("data", "batch", copy, 45).out
-    yalm("rollback", copy, "--to=25")
+    yalm("rollback", copy, "--to=25", "--skip=55")
     store = shutil.copytree(data / "a", tmp_path / "moved")
     moved = "train", copy / "config.yaml", "data={sources: [], schedule: []}", f"data.path={store}"
-    yalm(*moved, "stop_at=30")
+    assert "3456 to 3520 covers other text" in yalm(*moved, "stop_at=30").err
     assert [row["loss"] for row in values(copy)[25:]] == [
         json.loads(line)["loss"] for line in (copy / "abandoned/1/metrics.jsonl").read_text().splitlines()[:5]
     ]

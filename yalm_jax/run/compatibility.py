@@ -22,6 +22,7 @@ FIXED_KEYS = (
 )
 """The stored state, the order of the data, and what a rollback to step 0 finds depend on these."""
 HARMLESS_KEYS = {"stop_at", "run_dir"}
+"""They change nothing in what is trained."""
 _ELSEWHERE = "Choose another run_dir for a new run."
 
 Changes = dict[str, tuple[Any, Any]]

@@ -17,12 +17,8 @@ class Course:
 
     def __init__(self, setup: Setup, before: Phases, progress: Progress) -> None:
         config, corpus = setup.config, setup.corpus
-        self._setup, self._before, self._step, self._position = (
-            setup,
-            before,
-            progress.step,
-            progress.position,
-        )
+        self._setup, self._before = setup, before
+        self._step, self._position = progress.step, progress.position
         self.phases = before.going_on(config, corpus, setup.ledger, progress.step, progress.position)
         splits = [source.store.split("train") for source in corpus.sources]
         by_fingerprint = dict(zip(corpus.fingerprints, splits, strict=True))
@@ -44,6 +40,7 @@ class Course:
     def announce(self) -> dict[str, Any]:
         """Logs what is to come, and returns what a change does to the rate, for the launch's event."""
         self._announce_data()
+        self._warn_of_moved_skips()
         step, now = self._step, self.phases.settings[-1]
         then, factor = self.phases.settings_at(step), self._setup.ledger.lr_factor
         if now.rate(step + 1) == then.rate(step + 1):
@@ -85,11 +82,15 @@ class Course:
                 tokens,
                 epochs,
             )
+
+    def _warn_of_moved_skips(self) -> None:
         for start, stop in self._setup.ledger.skips:
-            was, now = (
-                [one for one in each.data if one.position < stop] for each in (self._before, self.phases)
-            )
-            if start >= self._position and was and was != now:
+            was = [one for one in self._before.data if one.position < stop]
+            if (
+                start >= self._position
+                and was
+                and was != [one for one in self.phases.data if one.position < stop]
+            ):
                 log.warning(
                     "The data has changed, so the skip of positions %d to %d covers other text.", start, stop
                 )

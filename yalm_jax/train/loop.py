@@ -266,9 +266,8 @@ class Trainer:
         with self._watching("Recording the launch"), peers.together():
             note_changes(setup, state.progress.step)
             if self.folder.is_writer and self.folder.metrics.path.exists():
-                self.folder.metrics.cut_after(
-                    state.progress.step
-                )  # the new phases are not those of later rows
+                # Later rows came from other phases, perhaps, than those recorded next.
+                self.folder.metrics.cut_after(state.progress.step)
             # Before the config, from which a run without this record has its first phase.
             self.folder.record_phases(self._course.phases)
             self.folder.record_setup(self.config, setup.corpus.tokenizer)

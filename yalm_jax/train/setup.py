@@ -85,9 +85,9 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 peers.on_first(lambda: bool(stdlib_corpus(config.data, folder.path)))  # the others find it
             with peers.together():
                 corpus, ledger = found or stdlib_corpus(config.data, folder.path), folder.read_ledger()
-                corpus.fingerprints  # noqa: B018 (it reads the data, which may fail on one process)
             phases = _read_phases(folder, corpus)
-            changed |= replaced_sources(phases, corpus)
+            with peers.together():
+                changed |= replaced_sources(phases, corpus)
         if config.micro_batch == "auto":
             with watchdog.exempt():
                 programs = fit_micro_batch(programs, build)
