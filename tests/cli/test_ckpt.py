@@ -206,7 +206,7 @@ def test_thin_drops_nothing_if_a_survivor_is_damaged(yalm, chain):
         ("thin {0}/chain", "Say what to keep"),
         ("export {0}/chain --out {0}/out --steps 9", "has no step 9"),
         ("export {0}/chain --out {0}/out --steps 1-3", "--steps takes"),
-        ("compress {0}/chain --out {0}/out", "Is it a stock Orbax checkpoint?"),
+        ("compress {0}/chain --out {0}/out", "holds no series of checkpoints"),
         ("compress {0}/chain --out {0}/out --codec zip", "Unknown codec"),
     ],
 )
@@ -238,15 +238,20 @@ def test_compress_keeps_the_items_name_and_mixes_no_two_sources(yalm, tmp_path):
             for step in range(1, count + 1):
                 items = {
                     "state": ocp.args.StandardSave(STATES[step]),
+                    "more": ocp.args.StandardSave({"n": np.arange(3)}),
                     "data": ocp.args.JsonSave({"at": step}),
                 }
                 manager.save(step, args=ocp.args.Composite(**items))
     assert (
-        "stay only in the source: data"
-        in yalm("ckpt", "compress", tmp_path / "a", "--out", tmp_path / "out").err
+        "stay only in the source: more"
+        in yalm("ckpt", "compress", tmp_path / "a", "--item=state", "--out", tmp_path / "out").err
     )
-    assert ocp.CheckpointManager(tmp_path / "out").restore(1)["state"]["step"] == 1
-    assert "from elsewhere" in yalm("ckpt", "compress", tmp_path / "b", "--out", tmp_path / "out", code=1).err
+    restored = ocp.CheckpointManager(tmp_path / "out").restore(1)
+    assert (restored["state"]["step"], restored["data"]) == (1, {"at": 1})
+    assert (
+        "from elsewhere"
+        in yalm("ckpt", "compress", tmp_path / "b", "--item=state", "--out", tmp_path / "out", code=1).err
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import shutil
-from pathlib import Path
+from types import SimpleNamespace
 
 import orbax.checkpoint as ocp
 import pytest
@@ -17,7 +17,7 @@ from yalm_jax.excp.chain import restore_item, verify
 from yalm_jax.excp.errors import DamagedError, StorageError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import list_steps
-from yalm_jax.excp.tools import compress, compress_series, thin_series
+from yalm_jax.excp.tools import Contents, compress_series, thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
 LISTINGS = ("children", "files", "sizes")
@@ -211,11 +211,15 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
     assert {len(left) for left in checked.values()} == set(range(len(survivors), 6))
 
 
-def test_compress_goes_on_after_dying_at_any_operation(tmp_path, semantics, intercept, monkeypatch):
-    source, states = str(tmp_path / "stock"), history(2, shapes={"w": (16, 16)})
-    for number in states:
-        storage.write(f"{source}/{number}/_METADATA", b"")
-    monkeypatch.setattr(compress, "_read_stock", lambda directory: states[int(Path(directory).name)])
+def test_compress_goes_on_after_dying_at_any_operation(tmp_path, semantics, intercept):
+    (note := tmp_path / "note").write_text("An item that is copied as it is.")
+    source = {
+        number: SimpleNamespace(
+            fingerprint=lambda number=number: f"step {number}",
+            open=lambda state=state: Contents({"default": state}, {}, {"iter/note": str(note)}),
+        )
+        for number, state in history(2, shapes={"w": (16, 16)}).items()
+    }
     list(compress_series(source, f"{tmp_path}/whole", excp.Chain()))
     expected = restore_item(f"{tmp_path}/whole/2/default")
 
