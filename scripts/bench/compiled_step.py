@@ -83,7 +83,7 @@ def matmul_flops(call: Instruction, program: Program) -> int:
 
 def count(program: Program) -> dict:
     """A step's work. The libraries' share is given too, so that work which only moves there shows."""
-    moved, in_libraries, flops, kernels = collections.Counter(), 0, 0, 0
+    moved, flops, in_libraries, kernels = collections.Counter(), collections.Counter(), 0, 0
     for instruction, times in program.executed():
         if instruction.opcode in FREE or instruction.opcode.endswith("-done"):
             continue
@@ -92,14 +92,15 @@ def count(program: Program) -> dict:
         calls = [one for one in (instruction, *program.inside(instruction)) if one.opcode == "custom-call"]
         if calls:
             in_libraries += times * sum(library_bytes(call, program) for call in calls)
-            flops += times * sum(matmul_flops(call, program) for call in calls)
+            flops[part_of(instruction, program)] += times * sum(matmul_flops(call, program) for call in calls)
         else:
             moved[part_of(instruction, program)] += times * kernel_bytes(instruction, program)
     return {
         "gb_moved": moved.total() / 1e9,
         "gb_by_part": {part: size / 1e9 for part, size in moved.most_common()},
         "gb_in_libraries": in_libraries / 1e9,
-        "matmul_tflop": flops / 1e12,
+        "matmul_tflop": flops.total() / 1e12,
+        "tflop_by_part": {part: count / 1e12 for part, count in flops.most_common() if count},
         "kernels": kernels,
     }
 

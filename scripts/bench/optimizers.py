@@ -22,6 +22,7 @@ from yalm_jax.config.schema import DataConfig
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.train.launch import open_run
 
+SMALL = Path(__file__).parent / "compression/small.yaml"
 STEPS = 1000
 WIDTHS = {64: ["model.hidden=64", "model.embed=48", "model.heads=2", "model.ffn=172"], 128: []}
 RATES = [float(f"{0.01 * 2 ** (k / 2):.2g}") for k in range(-12, 9)]
@@ -63,8 +64,7 @@ class Trial:
         settings += [f"optimizer.name={self.optimizer}", f"optimizer.lr={self.rate}"]
         settings += [f"optimizer.warmup={self.steps // 10}", "eval.every=50", "eval.tokens=8192"]
         settings += [f"data.path={work / ('prose' if self.text == 'prose' else CODE.stdlib_folder)}"]
-        file = Path(__file__).parent / "compression/small.yaml"
-        with open_run(load_config(file, [*WIDTHS[self.width], *settings])) as run:
+        with open_run(load_config(SMALL, [*WIDTHS[self.width], *settings])) as run:
             train_unless_interrupted(run)
             rows = list(run.folder.metrics.rows())
             return {

@@ -4,7 +4,6 @@ import functools
 import json
 import re
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -242,6 +241,7 @@ def test_a_variance_among_the_weights_is_exact(tmp_path):
 
 
 def test_an_equinox_model_with_its_functions(tmp_path):
+    eqx = pytest.importorskip("equinox")
     model = eqx.nn.MLP(32, 32, 64, 1, key=jax.random.key(0))
     state = model, optax.adam(1).init(eqx.filter(model, eqx.is_array)), model
     found = roles_in(tmp_path, state)
