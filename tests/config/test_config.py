@@ -46,8 +46,10 @@ def test_a_budget_takes_the_fewest_steps_that_reach_it(tokens, steps):
 
 def test_the_later_of_steps_and_tokens_holds(load, tmp_path):
     (later := tmp_path / "later.yaml").write_text("steps: 3")
-    budget = dump_config(load_config("tiny", ["steps=9", "tokens=512"]))
+    budget = dump_config(load_config("tiny", ["steps=9", "tokens=512"]), to_edit=True)
     assert [load(budget, *more).steps for more in ([], ["steps=5"], [str(later)])] == [2, 5, 3]
+    with pytest.raises(UserError, match="both steps and tokens"):
+        load(budget + "steps: 7")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,10 @@ import yalm_jax
 from tests.data.helpers import BYTE_LEVEL, tokens_of, write_megatron
 from tests.helpers import json_lines
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
+from yalm_jax.config.schema import EvalSet
 from yalm_jax.data.corpus import open_store
+from yalm_jax.data.tokenizer import UnknownTokenizer
+from yalm_jax.run.held_out import open_set
 from yalm_jax.train.launch import open_run
 
 IDS = np.random.default_rng(0).integers(0, 50257, 1000)
@@ -88,6 +91,26 @@ def test_both_meanings_of_megatrons_code_7(tmp_path, dtype):
     assert tokens_of(store, "train") == IDS[:990].tolist()
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("names", "path", "span"),
+    [
+        ("train val", "val.bin", (500, 1000)),
+        ("train val", "", (500, 1000)),
+        ("train test", "", (500, 1000)),
+        ("val_0 val_1", "", (0, 1000)),
+        ("a b", "", (0, 1000)),
+        ("a b", "megatron", (0, 1000)),
+    ],
+)
+def test_held_out_files_are_evaluated_whole(tmp_path, names, path, span):
+    write_megatron(tmp_path / "megatron", [IDS], code=8, dtype="<u2")
+    for name, ids in zip(names.split(), np.split(IDS, 2), strict=True):
+        (tmp_path / f"{name}.bin").write_bytes(llm_c(ids))
+    tokens = open_set(EvalSet(str(tmp_path / path)), UnknownTokenizer(50257), 100)
+    assert tokens.read([(0, tokens.size)]).tolist() == IDS[slice(*span)].tolist()
+
+
 def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, caplog):
     (tmp_path / "tokenizer.json").write_text(json.dumps(BYTE_LEVEL))
     np.tile(np.array([258, 5, 6, 7], "<u2"), 225).tofile(tmp_path / "train.bin")
@@ -110,6 +133,8 @@ def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, capl
     assert [logged, next(yalm_jax.evaluate(run, precision="fp32")).loss] == pytest.approx(
         [nats / 7] * 2, rel=1e-5
     )
+
+    assert next(yalm_jax.evaluate(run, tmp_path / "val.bin", precision="fp32")).tokens == 7
 
     assert mask(*known) == ([0, 1, 1, 1, 2, 2, 2, 2], 8)
     released = "".join(line for line in (run / LAST_LAUNCH).open() if "learn_starts" not in line)

@@ -11,7 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT
-from yalm_jax.config.schema import Config, DataConfig, MixtureStage, OptimizerConfig, SourceConfig
+from yalm_jax.config.schema import (
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    MixtureStage,
+    OptimizerConfig,
+    SourceConfig,
+)
 from yalm_jax.data.corpus import Corpus, Source, fingerprint, open_store
 from yalm_jax.data.order import shuffle, shuffle_first
 from yalm_jax.data.phases import DataPhase, phased_stream, readable_from
@@ -23,7 +30,7 @@ from yalm_jax.run.phases import Phases, parse_phases
 pytestmark = pytest.mark.quick
 
 WINDOW, APART = 4, 10_000
-SIZES = {"a": 40, "b": 90, "c": 21, "d": 4096}
+SIZES = {"a": 40, "b": 90, "c": 21, "d": 4096, "e": 4096}
 FROZEN = ROOT / "tests/data/frozen"
 
 
@@ -60,7 +67,7 @@ class Run:
             sources = tuple(SourceConfig(f"/{name}", weight) for name, weight in weights.items())
             changes["data"] = DataConfig(sources=sources, schedule=schedule)
         self.config = config = dataclasses.replace(self.config, **changes)
-        self.names = [source.label for source in config.data.sources]
+        self.names = [source.label for source in config.data.all_sources]
         self.corpus = Corpus([Source(name, 1, SPLITS[name]) for name in self.names], ByteTokenizer())
         planned = self.phases.going_on(config, self.corpus, self.ledger, len(self.batches), self.position)
         self.phases = parse_phases(planned.dump(), "")  # as a fork, or the next launch, has it
@@ -72,8 +79,12 @@ class Run:
         shapes = [self.config.stages().final] * steps
         for position, shape in self.ledger.place(self.position, shapes, self.config.seq_len):
             self.batches.append((position, rows := self.stream.read(position, *shape)[0]))
-            weights = dict(zip(self.names, self.config.data.weights_at(len(self.batches)), strict=True))
-            assert all(weights[list(SIZES)[row[0] // APART]] for row in rows)
+            names = [list(SIZES)[row[0] // APART] for row in rows]
+            recorded = dict(self.phases.weights_at(len(self.batches)))
+            assert all(fingerprint(SPLITS[name]) in recorded for name in set(names))
+            if all(stop <= position for _, stop in self.ledger.skips):
+                weights = dict(zip(self.names, self.config.data.weights_at(len(self.batches)), strict=True))
+                assert all(weights[name] for name in names)
 
     def go_back(self, steps, skipping):
         end = self.position
@@ -143,6 +154,61 @@ def test_text_that_the_guard_skipped_does_not_come_again_after_a_scheduled_chang
     later = np.concatenate([rows for _, rows in run.batches[1:]])
     assert (later[:, 0] // APART).tolist() == [1] * 6 + [3] * 12
     assert not set(later[:, 0]) & set(skipped[:, 0])
+
+
+def skip_by_hand(run, target, ranges):
+    """Rolls back, and returns the source and the start of each window that it skips."""
+    skipped = set()
+    for first, last in ranges:
+        start, stop = run.batches[first - 1][0], run.batches[last - 1][0] + 3 * WINDOW
+        skipped |= {row[0] for _, rows in run.batches[first - 1 : last] for row in rows}
+        run.ledger.skip(start, stop)
+    run.go_back(len(run.batches) - target, skipping=False)
+    return skipped
+
+
+@pytest.mark.parametrize(
+    ("target", "ranges", "switch"),
+    [(5, [(11, 13)], 10), (5, [(9, 13)], 10), (0, [(1, 13)], 10), (5, [(7, 7), (15, 15)], 9)],
+)
+def test_a_stage_comes_early_only_to_keep_a_later_skip_on_its_text(target, ranges, switch):
+    run = Run({"d": 1, "e": 0}, schedule=(MixtureStage(10, (0, 1)),))
+    run.train(20)
+    skipped = skip_by_hand(run, target, ranges)
+    run.train(20 - target)
+    assert not skipped & {row[0] for _, rows in run.batches for row in rows}
+    assert [rows[0, 0] // APART for _, rows in run.batches] == [3] * switch + [4] * (20 - switch)
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_no_skipped_window_is_trained_on_whatever_the_rollbacks_and_resumes(data):
+    weights, steps = st.sampled_from([(1, 0), (0, 1), (1, 2)]), st.integers(1, 12)
+    schedule = tuple(
+        MixtureStage(after, data.draw(weights))
+        for after in sorted(data.draw(st.sets(steps, min_size=1, max_size=2)))
+    )
+    run, skipped = Run({"d": 1, "e": 0}, schedule=schedule), set()
+    run.train(12)
+    for _ in range(3):
+        target = data.draw(st.integers(0, 11))
+        ends = st.lists(st.integers(target + 1, 12), min_size=2, max_size=2).map(sorted)
+        skipped |= skip_by_hand(run, target, data.draw(st.lists(ends, max_size=2)))
+        run.train(data.draw(st.integers(0, 12 - target)))
+        planned = run.phases.data
+        run.launch()
+        assert run.phases.data == planned
+        run.train(12 - len(run.batches))
+        assert not skipped & {row[0] for _, rows in run.batches for row in rows}
+
+
+def test_a_new_schedule_holds_despite_a_skip_ahead():
+    run = Run({"d": 1, "e": 0}, schedule=(MixtureStage(10, (0, 1)),))
+    run.train(15)
+    skip_by_hand(run, 5, [(15, 15)])
+    run.launch({"d": 1, "e": 0}, schedule=(MixtureStage(6, (0, 1)),))
+    run.train(2)
+    assert [rows[0, 0] // APART for _, rows in run.batches[5:]] == [3, 4]
 
 
 @given(st.integers(1, 300), st.data())
@@ -217,6 +283,24 @@ def test_a_rise_is_warmed_up_through_relaunches_and_a_fall_is_not():
     assert rates(run, 3, 13) == pytest.approx([0.75, 1, 1, 1, 2, 3, 4, 5, 5, 5, 2])
     run.go_back(7, skipping=False)
     assert rates(run, 5, 10) == pytest.approx([1, 1.25, 1.5, 1.75, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("change", "turns"),
+    [
+        ({"data": DataConfig(path="/moved/d")}, [6]),
+        ({"checkpoint": CheckpointConfig(exact_every=100)}, [6]),
+        ({"batch_size": 6}, [6, 8]),
+    ],
+)
+def test_a_change_that_leaves_the_schedule_alone_leaves_its_ramp_alone(change, turns):
+    run = Run({"d": 1}, optimizer=OptimizerConfig(lr=1, warmup=4, final_lr_fraction=1))
+    run.train(6)
+    run.launch(optimizer=dataclasses.replace(run.config.optimizer, lr=5))
+    run.train(2)
+    run.launch(**change)
+    assert rates(run, 6, 11) == [1, 2, 3, 4, 5, 5]
+    assert run.phases.turning_points() == turns
 
 
 def test_a_longer_schedule_leaves_the_first_warmup_alone():

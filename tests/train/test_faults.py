@@ -170,8 +170,10 @@ def prepared(request, tmp_path_factory):
         programs[:] = programs or [TrainingPrograms(*arguments, **options)]
         return programs[0]
 
-    def dump_once(texts, config):
-        return texts.get(key := repr(config)) or texts.setdefault(key, dump_config(config))
+    def dump_once(texts, config, to_edit=False):
+        return texts.get(key := repr((config, to_edit))) or texts.setdefault(
+            key, dump_config(config, to_edit)
+        )
 
     def inline(_, work, *arguments):
         future = Future()

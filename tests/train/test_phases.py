@@ -115,6 +115,15 @@ def test_the_guard_goes_back_across_a_scheduled_change_and_repeats_nothing(yalm,
     assert values(copy)[39]["epochs/b"] > 0
 
 
+def test_the_guard_expects_a_stage_that_a_skip_brings_forward(yalm, copy):
+    yalm("rollback", copy, "--to=25", "--skip=27:29", "--skip=45")
+    log = yalm("train", copy / "config.yaml", "stop_at=40").err
+    assert "After step 37, the data is" in log
+    assert "covers other text" not in log
+    assert [sources_of(yalm, copy, step) for step in (37, 38)] == ["aaaa", "babb"]
+    assert not any(row["skipped"] for row in values(copy))
+
+
 def test_the_clock_saves(yalm, data, tmp_path):
     yalm("train", *arguments(data, tmp_path), "stop_at=5", "checkpoint.minutes=1e-9")
     yalm("train", *arguments(data, tmp_path), "stop_at=9", "checkpoint.minutes=10")

@@ -92,6 +92,11 @@ def _read_extended(file: Path, read: list[Path] | None = None) -> dict[str, Any]
     read.append(file)
     require(len(read) <= MAX_FILES, f"{read[0]} extends itself, or more than {MAX_FILES} configs in all.")
     values, merged = _read_yaml(file), dict[str, Any]()
+    has_both = "steps" in values and _convert(values.get("tokens", ""), int | None, "tokens") is not None
+    require(
+        not has_both or file.name == LAST_LAUNCH,
+        f"{file} gives both steps and tokens, but a budget of tokens sets the steps. Remove one of them.",
+    )
     for base in _convert(values.pop("extends", []), tuple[str, ...], "extends"):
         merged = _merge(merged, _read_extended(_find(base, file.parent), read))
     return _merge(merged, values)
@@ -124,10 +129,12 @@ def _as_mapping(content: bytes, source: str) -> dict[str, Any]:
     return values
 
 
-def dump_config(config: Config) -> str:
-    return yaml.safe_dump(
-        dataclasses.asdict(config), sort_keys=False, allow_unicode=True, default_flow_style=None
-    )
+def dump_config(config: Config, to_edit: bool = False) -> str:
+    """Writes a config as YAML. One `to_edit` leaves out the `steps` that follow from `tokens`."""
+    values = dataclasses.asdict(config)
+    if to_edit and config.tokens:
+        del values["steps"]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
 def show_value(value: Any) -> str:

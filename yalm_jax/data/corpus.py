@@ -11,8 +11,8 @@ import numpy as np
 from yalm_jax.data.megatron import find_pair, open_megatron
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import TokenStream, validation_rows
-from yalm_jax.data.token_files import TokenFiles, open_token_files
+from yalm_jax.data.stream import Readable, TokenStream, validation_rows
+from yalm_jax.data.token_files import TokenFiles, bare_files, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
 from yalm_jax.paths import Address, parse_address, storage
@@ -21,20 +21,28 @@ Store = TokenStore | TokenFiles
 SAMPLES, SAMPLE_TOKENS = 32, 2048
 
 
-def open_store(address: Address, tokenizer: Tokenizer | None = None) -> Store:
+def open_store(address: Address, tokenizer: Tokenizer | None = None, held_out: bool = False) -> Store:
     """Opens a token store, or another trainer's token files, which are taken to have `tokenizer`."""
     folder = parse_address(address)
     if storage.is_file(f"{folder}/{DESCRIPTION}"):
         return TokenStore(folder)
-    return open_megatron(folder, tokenizer) or open_token_files(folder, tokenizer) or TokenStore(folder)
+    files = open_megatron(folder, tokenizer) or open_token_files(folder, tokenizer, held_out)
+    return files or TokenStore(folder)
+
+
+def open_held_out(address: str, tokenizer: Tokenizer) -> tuple[Readable, Tokenizer]:
+    """Opens tokens that are only evaluated: their validation split, or all of files that have none."""
+    store = open_store(address, tokenizer, held_out=True)
+    return store.whole() if isinstance(store, TokenFiles) else store.split("validation"), store.tokenizer
 
 
 def is_text(address: str) -> bool:
-    """Whether an address is to be read as text: it is local, and neither a store nor Megatron's files."""
+    """Whether an address is to be read as text: it is local, and neither a store nor token files."""
     return (
         storage.is_local(address)
         and not storage.is_file(f"{address}/{DESCRIPTION}")
         and not find_pair(address)
+        and not bare_files(address)
     )
 
 

@@ -71,6 +71,9 @@ class TokenFiles:
         start = 0 if name == "train" else self.summaries["train"].tokens
         return Stretch(self, start, self.summaries[name].tokens)
 
+    def whole(self) -> "Stretch":
+        return Stretch(self, 0, self._size)
+
     def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
         parts = [np.empty(0, np.int32)]
         for start, stop in ranges:
@@ -95,7 +98,7 @@ class TokenFiles:
 
 
 class Stretch:
-    """One split of `TokenFiles`."""
+    """One split of `TokenFiles`, or both."""
 
     def __init__(self, store: TokenFiles, start: int, size: int) -> None:
         self._store, self._start, self.size = store, start, size
@@ -104,25 +107,35 @@ class Stretch:
         return self._store.read([(self._start + start, self._start + stop) for start, stop in ranges])
 
 
-def open_token_files(address: str, tokenizer: Tokenizer | None) -> TokenFiles | None:
-    """Opens a .bin file that has no index, or a folder of them. None if the address is neither."""
+def open_token_files(address: str, tokenizer: Tokenizer | None, held_out: bool = False) -> TokenFiles | None:
+    """Opens a .bin file that has no index, or a folder of them. None if the address is neither.
+
+    With `held_out`, it takes only a folder's validation files, or else its test files, if it has any.
+    """
     if is_bare(address) and storage.is_file(address):
         path = local_path(address, "token files")
         return TokenFiles(path, [_describe(path)], (), tokenizer)
-    names = sorted(name for name in storage.children(address) if not name.startswith("."))
-    if not (names := [name for name in names if is_bare(f"{address}/{name}")]):
+    if not (names := bare_files(address)):
         return None
     folder = local_path(address, "token files")
     train, validation, test = (
         [folder / name for name in names if (named_split(Path(name)) or "train") == split]
         for split in (*SPLITS, "test")
     )
+    if held_out:
+        return TokenFiles(folder, [*map(_describe, validation or test or train)], (), tokenizer)
     require(train, f"{folder} has no .bin file to train on. To read one such as {names[0]}, name that file.")
     log.info(
         "%s: %d token file(s) to train on, %d held out, and %d of a test split left out.",
         *(folder, len(train), len(validation), len(test)),
     )
     return TokenFiles(folder, [*map(_describe, train)], [*map(_describe, validation)], tokenizer)
+
+
+def bare_files(folder: str) -> list[str]:
+    """The names of a folder's .bin files that have no index, in order."""
+    names = sorted(name for name in storage.children(folder) if not name.startswith("."))
+    return [name for name in names if is_bare(f"{folder}/{name}")]
 
 
 def is_bare(address: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from yalm_jax.data.corpus import is_text, open_store
+from yalm_jax.data.corpus import is_text, open_held_out, open_store
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
@@ -145,20 +145,24 @@ def _open_data(
 def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
     source = sharded.source
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
-    store = open_store(path, sharded.tokenizer or UnknownTokenizer(source.config.vocab_size))
-    require_fits(store.tokenizer, source.config.vocab_size, f"The tokenizer of {path}")
+    tokenizer = sharded.tokenizer or UnknownTokenizer(source.config.vocab_size)
+    if split == "validation" and not source.has_source(path):
+        stored, tokenizer = open_held_out(path, tokenizer)
+    else:
+        store = open_store(path, tokenizer)
+        stored, tokenizer = store.split(split), store.tokenizer
+    require_fits(tokenizer, source.config.vocab_size, f"The tokenizer of {path}")
     require(
-        sharded.tokenizer is None or sharded.tokenizer.content == store.tokenizer.content,
+        sharded.tokenizer is None or sharded.tokenizer.content == tokenizer.content,
         f"{path} was made with another tokenizer than {source.address}'s. Give the text itself.",
     )
-    stored = store.split(split)
-    log.info("Data: the split `%s` of %s.", split, path)
+    log.info("Data: the split `%s` of %s, with %s tokens.", split, path, f"{stored.size:,}")
 
     def read_store() -> Chunks:
         for start in range(0, stored.size, READ_TOKENS):
             yield stored.read([(start, min(start + READ_TOKENS, stored.size))]), None
 
-    return read_store, store.tokenizer
+    return read_store, tokenizer
 
 
 def _measured(

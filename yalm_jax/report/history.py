@@ -60,7 +60,6 @@ def read_history(address: str) -> History:
         folder.fetch(file)
     phases, events = folder.read_phases(), list(folder.events.rows())
     steps = read_columns(folder.metrics.path, (*COLUMNS, *_held_out(config, phases, events)))
-    starts = {one.step for one in phases.settings} | {one.step for one in phases.data}
     return History(
         name=address,
         config=config,
@@ -71,7 +70,7 @@ def read_history(address: str) -> History:
         checkpoints=[
             e for e in take_inventory(folder.checkpoints).checkpoints if e.item == CHAIN and not e.problem
         ],
-        phases=[step + 1 for step in sorted(starts) if 0 < step < steps["step"].max(initial=0)],
+        phases=[step + 1 for step in phases.turning_points() if step < steps["step"].max(initial=0)],
     )
 
 

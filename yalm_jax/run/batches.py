@@ -50,11 +50,10 @@ def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, lis
         f"The batch of step {step} is unknown: the run's data was changed later, by a release that kept no "
         "record of it.",
     )
-    until, tokenizer = (
-        [one for one in phases.data if one.position <= position],
-        load_tokenizer(folder.address),
-    )
-    splits = {key: _open_source(folder, phases, key, tokenizer, step) for key, _ in until[-1].weights}
+    until = [one for one in phases.data if one.position < position + shape.tokens]
+    first = max(index for index, one in enumerate(until) if one.position <= position)
+    keys, tokenizer = {key for one in until[first:] for key, _ in one.weights}, load_tokenizer(folder.address)
+    splits = {key: _open_source(folder, phases, key, tokenizer, step) for key in sorted(keys)}
     inputs, _ = phased_stream(until, splits, config.seed).read(position, *shape)
     return position, [tokenizer.decode(row) for row in inputs.tolist()]
 

@@ -11,7 +11,7 @@ from yalm_jax.errors import require
 from yalm_jax.model.config import SHAPE_KEYS
 from yalm_jax.run import model_folder
 from yalm_jax.run.folder import CONFIG, RunFolder
-from yalm_jax.run.phases import Phases
+from yalm_jax.run.phases import Phases, require_no_shorter_rows
 
 FIXED_KEYS = (
     *(f"model.{key}" for key in SHAPE_KEYS),
@@ -50,6 +50,8 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
         changed.pop("init.path", None)
     conflicts = "; ".join("{}={}, not {}".format(key, *changed[key]) for key in FIXED_KEYS if key in changed)
     require(not conflicts, f"Cannot resume {folder.address}: it was trained with {conflicts}. {_ELSEWHERE}")
+    if step := max(folder.surviving_steps(folder.read_ledger()), default=0):
+        require_no_shorter_rows(folder.read_phases().settings_at(step).config.seq_len, config.seq_len)
     if tokenizer is None:
         same_tokenizer = not changed.keys() & {"data.path", "data.stdlib_chars", "data.stdlib_vocab"}
     else:

@@ -19,8 +19,9 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     source.fetch()
     ledger = amended(source, source.read_ledger(), step, [], None)
     require(step := ledger.target, f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.")
-    settings = source.read_phases().settings_at(step)
-    then, rate = settings.config, settings.rate(step)
+    phases = source.read_phases()
+    settings = phases.settings_at(step)
+    then, rate = dataclasses.replace(settings.config, data=phases.data_at(step)), settings.rate(step)
     floor = then.optimizer.lr * then.optimizer.final_lr_fraction
     require(
         rate, f"The rate of step {step} is 0, so there is nothing to cool down. Choose an earlier --step."

@@ -62,12 +62,12 @@ class RunFolder:
 
     def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
         # The first makes the folder a run, so an interrupted launch can be repeated. The last ends a fork.
-        self._write(LAST_LAUNCH, text := dump_config(config).encode())
+        self._write(LAST_LAUNCH, dump_config(config).encode())
         self._write(tokenizer.file_name, tokenizer.content)
         for stale in FILE_NAMES:
             if stale != tokenizer.file_name and self.is_writer and self.has(stale):
                 storage.remove(f"{self.address}/{stale}")
-        self._write(CONFIG, text)
+        self._write(CONFIG, dump_config(config, to_edit=True).encode())
 
     def read_ledger(self) -> Ledger:
         content = self._read(LEDGER)

@@ -1,9 +1,9 @@
-"""Opens the user's own `eval.sets`: token stores, Megatron's files or text."""
+"""Opens the user's own `eval.sets`: token stores, token files or text."""
 
 import numpy as np
 
 from yalm_jax.config.schema import EvalSet
-from yalm_jax.data.corpus import is_text, open_store
+from yalm_jax.data.corpus import is_text, open_held_out
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
@@ -25,12 +25,12 @@ def open_set(held_out: EvalSet, tokenizer: Tokenizer, max_tokens: int) -> Readab
     try:
         if is_text(held_out.path):
             return _tokenize(held_out.path, tokenizer, max_tokens + 1)
-        store = open_store(held_out.path, tokenizer)
+        tokens, own = open_held_out(held_out.path, tokenizer)
         require(
-            store.tokenizer.content == tokenizer.content,
+            own.content == tokenizer.content,
             f"{held_out.path} has another tokenizer than the run's data. Give the text itself.",
         )
-        return store.split("validation")
+        return tokens
     except UserError as error:
         raise UserError(f"In eval.sets, {held_out.label}: {error}") from None
 

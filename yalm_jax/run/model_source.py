@@ -109,6 +109,13 @@ class ModelSource:
         # A fork, or a run in a bucket, does not keep its store of the standard library.
         return {one.name: str(one.store.folder) for one in stdlib_corpus(data, self._folder.path).sources}
 
+    def has_source(self, address: str) -> bool:
+        """Whether the run's last launch had the data at this address, under any of its names."""
+        sources = () if self._imported else self._folder.read_config().data.all_sources
+        paths = (address, *(one.path for one in sources))
+        given, *own = (storage.absolute(one).removesuffix(".bin").removesuffix(".idx") for one in paths)
+        return given in own
+
     def weights(self, step: int | None) -> Weights:
         """A step's weights, from its exact copy if it has one."""
         number = self.choose(step)

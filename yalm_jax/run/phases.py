@@ -1,18 +1,21 @@
 """Which settings and which data held from which step: the content of phases.json.
 
 A launch's settings hold from the step that it resumes, and so do they after each of its rollbacks. What the
-record has for later steps is then planned anew, and what it has for earlier ones never changes.
+record has for later steps is then planned anew, and what it has for earlier ones never changes. A skip is a
+range of positions, so the data up to the last skip ahead stays too, unless the launch changes it.
 """
 
+import bisect
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from yalm_jax.config.parse import config_from_values
 from yalm_jax.config.rate import scheduled_rate
-from yalm_jax.config.schema import CheckpointConfig, Config
+from yalm_jax.config.schema import MAX_STEPS, CheckpointConfig, Config, DataConfig
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.phases import DataPhase
 from yalm_jax.errors import UserError, require
@@ -31,20 +34,39 @@ class Settings:
     step: int
     config: Config
     """Has only the RECORDED keys, and `checkpoint.exact_every`."""
+    fingerprints: tuple[str, ...] = ()
+    """Those of the config's sources. Empty for a run from before this record, until they have been opened."""
     warm_from: float | None = None
-    """The rate of `step` itself, if the schedule's is higher and so is approached gradually."""
+    """The rate of the step `warm_after`, if the schedule's is higher and so is approached gradually."""
+    warm_after: int = 0
 
     @classmethod
-    def of(cls, config: Config, step: int) -> "Settings":
+    def of(cls, config: Config, step: int, fingerprints: Sequence[str] = ()) -> "Settings":
         pinning = CheckpointConfig(exact_every=config.checkpoint.exact_every)
-        return cls(step, Config(checkpoint=pinning, **{key: getattr(config, key) for key in RECORDED}))
+        recorded = Config(checkpoint=pinning, **{key: getattr(config, key) for key in RECORDED})
+        return cls(step, recorded, tuple(fingerprints))
+
+    def mixtures(self) -> list[tuple[int, tuple[tuple[str, float], ...]]]:
+        """The weights by fingerprint that hold after step 0, and after each stage that the run reaches."""
+        data = self.config.data
+        starts = (0, *(stage.after for stage in data.schedule if stage.after < self.config.steps))
+        pairs = (zip(self.fingerprints, data.weights_at(after + 1), strict=True) for after in starts)
+        return [(after, tuple(p for p in each if p[1])) for after, each in zip(starts, pairs, strict=True)]
+
+    def has_stream_of(self, other: "Settings") -> bool:
+        """Whether both put the same text at the same positions."""
+        ours, theirs = (
+            (one.mixtures(), one.config.batch_size, one.config.seq_len, one.config.curriculum)
+            for one in (self, other)
+        )
+        return ours == theirs
 
     def scheduled(self, step: int) -> float:
         return float(scheduled_rate(self.config.optimizer, self.config.steps, step))
 
     def warming(self, step: int) -> float:
         """A step's rate over the schedule's."""
-        done = (step - self.step) / max(1, self.config.optimizer.warmup)
+        done = (step - self.warm_after) / max(1, self.config.optimizer.warmup)
         if self.warm_from is None or done >= 1 or (scheduled := self.scheduled(step)) <= self.warm_from:
             return 1.0
         return done + (1 - done) * self.warm_from / scheduled
@@ -67,10 +89,40 @@ class Phases:
     def settings_at(self, step: int) -> Settings:
         return next((one for one in reversed(self.settings) if one.step < step), self.settings[0])
 
+    def weights_at(self, step: int) -> tuple[tuple[str, float], ...]:
+        """A step's sources by fingerprint. Before a skip, they may be ahead of `data.schedule`."""
+        return next(one for one in reversed(self.data) if one.step < step).weights
+
     def is_milestone(self, step: int) -> bool:
         """Whether `checkpoint.exact_every` pins a step: that of its own time, or the present one."""
-        intervals = (one.config.checkpoint.exact_every for one in (self.settings_at(step), self.settings[-1]))
-        return any(every and step % every == 0 for every in intervals)
+        pinning = (self.settings_at(step), self.settings[-1]) if self.settings else ()
+        return any((every := one.config.checkpoint.exact_every) and step % every == 0 for one in pinning)
+
+    def turning_points(self) -> list[int]:
+        """The steps after which the training changes, as it does not when a store merely moves."""
+
+        def training(config: Config) -> Config:
+            data = DataConfig(
+                mask_documents=config.data.mask_documents, learn_starts=config.data.learn_starts
+            )
+            return dataclasses.replace(config, data=data, checkpoint=CheckpointConfig())
+
+        pairs = itertools.pairwise(self.settings)
+        steps = {new.step for old, new in pairs if training(old.config) != training(new.config)}
+        return sorted(steps.union(one.step for one in self.data) - {0})
+
+    def data_at(self, step: int) -> DataConfig:
+        """A step's `data`, with each source where the run last saw it."""
+        then, last = self.settings_at(step), self.settings[-1].config.data
+        data, paths = then.config.data, [self.sources[key]["path"] for key in then.fingerprints]
+        if not (paths and data.all_sources):
+            return data
+        data = dataclasses.replace(data, tokenizer=data.tokenizer and (last.tokenizer or data.tokenizer))
+        if data.path:
+            return dataclasses.replace(data, path=paths[0])
+        pairs = zip(data.sources, paths, strict=True)
+        sources = tuple(dataclasses.replace(one, path=path, name=one.label) for one, path in pairs)
+        return dataclasses.replace(data, sources=sources)
 
     def tokens_until(self, step: int) -> int:
         """How many the steps up to this one trained on."""
@@ -86,9 +138,10 @@ class Phases:
             fingerprint: {"name": source.name, "path": storage.absolute(source.store.folder)}
             for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True)
         }
+        new = Settings.of(config, step, corpus.fingerprints)
         return Phases(
-            self._settings_from(config, step),
-            self._data_from(config, corpus.fingerprints, ledger, step, position),
+            self._settings_with(new),
+            self._data_with(new, ledger, position),
             {key: source for key, source in self.sources.items() if key not in opened} | opened,
             min(self.known_after, step),
         )
@@ -103,51 +156,63 @@ class Phases:
         record = {"version": FORMAT_VERSION, **vars(self), "settings": settings}
         return json.dumps(record, default=vars).encode() + b"\n"
 
-    def _settings_from(self, config: Config, step: int) -> tuple[Settings, ...]:
-        past, new = tuple(one for one in self.settings if one.step < step), Settings.of(config, step)
-        if not past:
+    def _settings_with(self, new: Settings) -> tuple[Settings, ...]:
+        step = new.step
+        if not (past := tuple(one for one in self.settings if one.step < step)):
             return (new,)
-        if past[-1].config == new.config:
+        old = past[-1]
+        if (old.config, old.fingerprints) == (new.config, new.fingerprints):
             return past
-        if new.rate(step + 1) > max(past[-1].rate(step), past[-1].rate(step + 1)):
-            new = dataclasses.replace(new, warm_from=past[-1].rate(step))
+        same_warmup = old.config.optimizer.warmup == new.config.optimizer.warmup
+        if same_warmup and old.scheduled(step + 1) == new.scheduled(step + 1):  # a ramp goes on as it was
+            new = dataclasses.replace(new, warm_from=old.warm_from, warm_after=old.warm_after)
+        elif new.rate(step + 1) > max(old.rate(step), old.rate(step + 1)):
+            new = dataclasses.replace(new, warm_from=old.rate(step), warm_after=step)
         return *past, new
 
-    def _data_from(
-        self, config: Config, fingerprints: list[str], ledger: Ledger, step: int, position: int
-    ) -> tuple[DataPhase, ...]:
-        planned = list(_planned(config, fingerprints, ledger, step, position))
-        # A phase inside a skipped range stays, so that the range keeps covering the same text.
+    def _data_with(self, new: Settings, ledger: Ledger, position: int) -> tuple[DataPhase, ...]:
+        step, window, stages = new.step, new.config.seq_len, new.config.stages()
+
+        def start_after(last: int) -> int:
+            """Where the batch that follows a step begins, before it is moved to a window's edge."""
+            end = ledger.after(position, stages.stretches(step + 1, last), window)
+            return next(ledger.place(end, [stages.shape_at(last + 1)], 1))[0]
+
+        def last_step_before(place: int) -> int:
+            if place <= position:
+                return step
+            return bisect.bisect_left(range(MAX_STEPS), place, step, key=start_after)
+
+        # A skip covers the same text only if all before its end stays. Under other settings that cannot be,
+        # except for a skip that comes before the next batch.
+        later = [one for one in self.settings if one.step > step]
+        is_same = self.data and all(map(new.has_stream_of, [self.settings_at(step + 1), *later]))
+        first = last_step_before(ledger.skips[-1][1]) if is_same and ledger.skips else step
+        planned_from = start_after(first)
         phases = [
-            dataclasses.replace(one, step=min(one.step, step))
-            for one in (self.data if step else ())
-            if one.position < position
-            or (one.position < planned[0].position and one.window <= config.seq_len)
+            dataclasses.replace(one, step=min(one.step, step)) for one in self.data if one.position < position
         ]
         if phases:
-            require(
-                phases[-1].window <= config.seq_len,
-                f"The run was trained with seq_len={phases[-1].window}, not {config.seq_len}, and a resume "
-                "can only raise it. For shorter rows, begin a new run with init.path.",
-            )
-        for one in planned:
-            if not phases:
-                phases.append(dataclasses.replace(one, position=0))
-            elif (one.window, one.weights) != (phases[-1].window, phases[-1].weights):
-                phases.append(one)
+            require_no_shorter_rows(phases[-1].window, window)
+        phases += [
+            dataclasses.replace(one, step=last_step_before(one.position))
+            for one in self.data
+            if position <= one.position < planned_from and one.window <= window
+        ]
+        mixtures = new.mixtures()
+        present = [weights for after, weights in mixtures if after <= first][-1]
+        for last, weights in [(first, present), *(one for one in mixtures if one[0] > first)]:
+            if not phases or (window, weights) != (phases[-1].window, phases[-1].weights):
+                phases.append(DataPhase(last, start_after(last) if phases else 0, window, weights))
         return tuple(phases)
 
 
-def _planned(
-    config: Config, fingerprints: list[str], ledger: Ledger, step: int, position: int
-) -> Iterator[DataPhase]:
-    """A phase for the next step, and one for each later stage of `data.schedule`."""
-    stages = config.stages()
-    for last in (step, *(stage.after for stage in config.data.schedule if step < stage.after < config.steps)):
-        end = ledger.after(position, stages.stretches(step + 1, last), config.seq_len)
-        ((start, _),) = ledger.place(end, [stages.shape_at(last + 1)], 1)
-        weights = zip(fingerprints, config.data.weights_at(last + 1), strict=True)
-        yield DataPhase(last, start, config.seq_len, tuple(pair for pair in weights if pair[1]))
+def require_no_shorter_rows(trained: int, seq_len: int) -> None:
+    require(
+        trained <= seq_len,
+        f"The run was trained with seq_len={trained}, not {seq_len}, and a resume can only raise it. "
+        "For shorter rows, begin a new run with init.path.",
+    )
 
 
 def parse_phases(content: bytes, file: str) -> Phases:
@@ -173,7 +238,9 @@ def _from_values(values: dict[str, Any]) -> Phases:
             Settings(
                 one["step"],
                 config_from_values(one["config"]),
+                tuple(map(str, one["fingerprints"])),
                 None if one["warm_from"] is None else float(one["warm_from"]),
+                one["warm_after"],
             )
             for one in values["settings"]
         ),
@@ -197,10 +264,16 @@ def _is_sound(phases: Phases) -> bool:
         bool(phases.settings)
         and are_rising([phases.known_after])
         and are_rising([one.step for one in phases.settings])
+        and all(are_rising([one.warm_after, one.step]) for one in phases.settings)
+        and all(
+            len(one.fingerprints) == (len(one.config.data.weights_at(1)) if data else 0)
+            and phases.sources.keys() >= set(one.fingerprints)
+            for one in phases.settings
+        )
         and are_rising([one.step for one in data])
         and are_rising([one.position for one in data])
         and are_rising([one.window for one in data], least=1)
-        and not (data and data[0].position)
+        and not (data and (data[0].position or data[0].step))
         and all(one.weights for one in data)
         and all(
             key in phases.sources and 0 < weight < math.inf for one in data for key, weight in one.weights

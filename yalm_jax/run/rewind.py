@@ -7,7 +7,7 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import copy_step, storage
+from yalm_jax.excp.format import Step, copy_step, storage
 from yalm_jax.run.batches import locate_batch
 from yalm_jax.run.checkpoints import copy_ancestors, set_aside, tiers
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder, new_event
@@ -98,13 +98,9 @@ def amended(
         )
         (start, _), (position, shape) = locate_batch(folder, first), locate_batch(folder, last)
         ledger.skip(start, min(position + shape.tokens, MAX_POSITION))
-    if target:
-        problem = None
-        for item in tiers(steps[target]):
-            if not (problem := Verifier().problem(f"{steps[target].directory}/{item}")):
-                return ledger
+    if target and (problem := _problem_of(steps[target])):
         raise UserError(
-            f"Step {target} does not restore, so nothing was changed. {problem or 'It has lost its files.'} "
+            f"Step {target} does not restore, so nothing was changed. {problem} "
             "`yalm ckpt verify` lists the steps that do."
         )
     return ledger
@@ -112,7 +108,7 @@ def amended(
 
 def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Config) -> RunFolder:
     """Makes a run that goes on from the ledger's target under this config."""
-    steps, target = source.steps(), ledger.target
+    target = ledger.target
     event = {"step": target, "source": source.address, "cause": "by_hand"}
     fork.fetch(fork.events.path)
     # The event is written first and config.yaml last, which tells an interrupted fork from anything else.
@@ -123,9 +119,14 @@ def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Confi
     )
     line = json_line(new_event("fork", **event, skips=ledger.skips, lr_factor=ledger.lr_factor))
     storage.write(f"{fork.address}/{fork.events.path.name}", line)
-    if target:
-        copy_ancestors(steps, [target], fork.checkpoints)
-        copy_step(steps[target], fork.checkpoints)
+    if target and not _copy_whole(source, target, fork):
+        # The folder is left empty, so that it can take another step.
+        storage.remove_tree(fork.checkpoints)
+        storage.remove(f"{fork.address}/{fork.events.path.name}")
+        raise UserError(
+            f"Step {target} of {source.address} was dropped or changed while it was being copied, so "
+            "there is no fork. Repeat the command, with a step that `yalm ckpt ls` still lists."
+        )
     for original, copy in ((source.metrics, fork.metrics), (source.thermometers, fork.thermometers)):
         if end := last_row_until(original.path, target)[1]:
             storage.write(f"{fork.address}/{copy.path.name}", storage.read(str(original.path), slice(end)))
@@ -133,6 +134,28 @@ def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Confi
     fork.record_phases(source.read_phases())
     fork.record_setup(dataclasses.replace(config, run_dir=fork.address), load_tokenizer(source.address))
     return fork
+
+
+def _copy_whole(source: RunFolder, step: int, fork: RunFolder) -> bool:
+    """Copies a step, and tells whether the copy restores. A live run may drop the step at any moment."""
+    if step not in (steps := source.steps()):
+        return False
+    try:
+        copy_ancestors(steps, [step], fork.checkpoints)
+        copy_step(steps[step], fork.checkpoints)
+    except FileNotFoundError:
+        return False
+    copy = fork.steps().get(step)
+    return copy is not None and not _problem_of(copy)
+
+
+def _problem_of(step: Step) -> str | None:
+    """Why no tier of a step restores, or None if one does."""
+    problem: str | None = "It has lost its files."
+    for item in tiers(step):
+        if not (problem := Verifier().problem(f"{step.directory}/{item}")):
+            break
+    return problem
 
 
 def _last_event(folder: RunFolder) -> Row:

@@ -46,7 +46,7 @@ class Course:
         if now.rate(step + 1) == then.rate(step + 1):
             return {}
         old, new = factor * then.rate(step), factor * now.scheduled(step + 1)
-        if now.warm_from is not None:
+        if now.warm_from is not None and now.warm_after == step:
             steps = now.config.optimizer.warmup
             log.info(
                 "The rate was %.4g, and the schedule now gives %.4g. It rises over %d steps.", old, new, steps
@@ -59,8 +59,9 @@ class Course:
 
     def _announce_data(self) -> None:
         config, step = self._setup.config, self._step
-        ahead = [one for one in self.phases.data if one.step and one.step >= step]
-        for phase in ahead:
+        # Of the phases that follow one step, all but the last lie in a skip.
+        ahead = {one.step: one for one in self.phases.data if max(1, step) <= one.step < config.steps}
+        for phase in ahead.values():
             total = sum(weight for _, weight in phase.weights)
             shares = (
                 f"{self.phases.sources[key]['name']} {100 * weight / total:.4g}%"

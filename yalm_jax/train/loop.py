@@ -24,7 +24,7 @@ from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.monitor.wandb import WeightsAndBiases
 from yalm_jax.train.probes import ProbeQueue
-from yalm_jax.train.resume import resume, saved_items
+from yalm_jax.train.resume import resume, saved_items, settle_guard
 from yalm_jax.train.rollback import note_changes, roll_back
 from yalm_jax.train.saver import Saver
 from yalm_jax.train.setup import Setup
@@ -163,7 +163,7 @@ class Trainer:
                     "skip", level=self.state.guard.memory.level, **{k: row[k] for k in sorted(keys)}
                 )
                 log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
-            self.state.guard.expect(loss_setting(self.config, self.setup.corpus, row["step"]))
+            self.state.guard.expect(loss_setting(self.config, self._course.phases, row["step"]))
             if alarm := self.state.observe(row):
                 return alarm
         return None
@@ -200,7 +200,7 @@ class Trainer:
                 jax.block_until_ready(state.arrays)
 
     def _controls(self, step: int, shape: Shape, rate: float = 1) -> jax.Array:
-        controls = self.state.controls(step, shape, loss_setting(self.config, self.setup.corpus, step))
+        controls = self.state.controls(step, shape, loss_setting(self.config, self._course.phases, step))
         return self.programs.place_controls(
             controls._replace(
                 lr_factor=rate * self.setup.ledger.lr_factor * self._course.warming(step),
@@ -236,8 +236,11 @@ class Trainer:
         return Saver(setup, chain, self._probes, self.stop, saved, self._course.phases.is_milestone)
 
     def _plan(self, phases: Phases) -> Course:
+        """Plans the steps after a restored state, and tells the guard what to expect of them."""
         with self._watching("Reading data"), peers.together():
-            return Course(self.setup, phases, self.state.progress)
+            course = Course(self.setup, phases, self.state.progress)
+        settle_guard(self.setup, course.phases, self.state)
+        return course
 
     def _explain_idleness(self) -> None:
         length = "tokens" if self.config.tokens else "steps"

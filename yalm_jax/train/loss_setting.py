@@ -5,19 +5,15 @@ import zlib
 
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
-from yalm_jax.data.corpus import Corpus
 from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.phases import Phases
 
 
-def loss_setting(config: Config, corpus: Corpus, step: int) -> int:
+def loss_setting(config: Config, phases: Phases, step: int) -> int:
     """That of a step. Checkpoints store it, so it has no name and no path, since data may move."""
-    weights = config.data.weights_at(step)
-    total = sum(weights)
-    shares = [
-        (key, round(weight / total, 9))
-        for key, weight in zip(corpus.fingerprints, weights, strict=True)
-        if weight
-    ]
+    weights = phases.weights_at(step)
+    total = sum(weight for _, weight in weights)
+    shares = [(key, round(weight / total, 9)) for key, weight in weights]
     masking = "starts" if config.data.learn_starts else config.data.mask_documents
     # A guard that was off has not followed the loss.
     values = [sorted(shares), masking, config.model.dropout, config.guard.enabled]

@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Iterable
 
+from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import PeerError
 from yalm_jax.excp.chain import Checkpoint, restore_item
@@ -11,6 +12,7 @@ from yalm_jax.excp.format import DamagedError
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import clear_unfinished, set_aside, tiers
 from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.phases import Phases
 from yalm_jax.run.rewind import rewind
 from yalm_jax.train.fine_tuning import first_state
 from yalm_jax.train.loss_setting import loss_setting
@@ -48,7 +50,6 @@ def resume(setup: Setup) -> RunState:
                 shelter = f"{folder.address}/damaged/{candidates[0]}-{secrets.token_hex(4)}"
                 set_aside(folder.steps(), state.progress.step, shelter)
                 log.warning("Moved the steps after %d to %s.", state.progress.step, shelter)
-    settle_guard(setup, state)
     return state
 
 
@@ -58,10 +59,9 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
     Only damage makes it go on to the next. Storage that fails says nothing about a step, and is an error.
     """
     config, folder = setup.config, setup.folder
-    prefers_exact = config.checkpoint.exact or config.checkpoint.exact_every
     problems: list[tuple[int, str]] = []
     for step in candidates:
-        for item in saved[step] if prefers_exact else reversed(saved[step]):
+        for item in saved[step] if prefers_exact(config, setup.phases, step) else reversed(saved[step]):
             directory, target = f"{folder.checkpoints}/{step}/{item}", setup.programs.abstract_state
             with setup.watchdog.watching("Restoring a checkpoint"), peers.together():
                 try:
@@ -91,6 +91,11 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
     return RunState.new(config, first_state(setup.programs))
 
 
+def prefers_exact(config: Config, phases: Phases, step: int) -> bool:
+    """Whether a step's exact tier is tried before its link in the chain."""
+    return bool(config.checkpoint.exact or config.checkpoint.exact_every) or phases.is_milestone(step)
+
+
 def skip_to_end_of_trouble(setup: Setup, state: RunState) -> None:
     """Adds to the ledger's decision the part that needs the restored state: where its skip begins."""
     ledger, position = setup.ledger, state.progress.position
@@ -100,9 +105,9 @@ def skip_to_end_of_trouble(setup: Setup, state: RunState) -> None:
         ledger.skip(position, ledger.decision["skip_until"])
 
 
-def settle_guard(setup: Setup, state: RunState) -> None:
+def settle_guard(setup: Setup, phases: Phases, state: RunState) -> None:
     """Tells the guard of the reasons for which the loss may move now."""
-    setting = loss_setting(setup.config, setup.corpus, state.progress.step + 1)
+    setting = loss_setting(setup.config, phases, state.progress.step + 1)
     state.guard.expect(setting, setup.equivalent_setting)
     if state.kind in ("key", "delta"):
         # Trouble that a rollback has not cured must not become the new level.

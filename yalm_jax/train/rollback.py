@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 
+from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import HARMLESS_KEYS
 from yalm_jax.run.ledger import Ledger
 from yalm_jax.run.rewind import rewind
 from yalm_jax.train.guard import Alarm
-from yalm_jax.train.resume import restore_first, saved_items, settle_guard, skip_to_end_of_trouble
+from yalm_jax.train.resume import restore_first, saved_items, skip_to_end_of_trouble
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.state import RunState
 
@@ -27,9 +28,9 @@ class DivergedError(UserError):
 def roll_back(setup: Setup, alarm: Alarm, blame_data: bool) -> RunState:
     """Restores an earlier state, and only then records the decision and moves the later steps aside."""
     config, ledger = setup.config, setup.ledger
-    _count_try(setup, alarm)
-    log.warning("At step %d, %s.", alarm.step, alarm)
     saved = saved_items(setup.folder)
+    _count_try(setup, alarm, list(saved))
+    log.warning("At step %d, %s.", alarm.step, alarm)
     state = restore_first(
         setup, saved, by_preference(list(saved), ledger, alarm, config.guard.patience, blame_data)
     )
@@ -47,7 +48,6 @@ def roll_back(setup: Setup, alarm: Alarm, blame_data: bool) -> RunState:
     skip_to_end_of_trouble(setup, state)
     with setup.watchdog.watching("Moving checkpoints"), peers.together():
         rewind(setup.folder, ledger, seconds=setup.timesheet.take())
-    settle_guard(setup, state)
     place = f"step {ledger.target}" if ledger.target else "the seed"
     log.warning("Went back to %s, and on past that data at %.3g times the rate.", place, ledger.lr_factor)
     return state
@@ -78,9 +78,17 @@ def note_changes(setup: Setup, step: int) -> None:
         setup.folder.record_ledger(setup.ledger)
 
 
-def _count_try(setup: Setup, alarm: Alarm) -> None:
+def is_new_trouble(config: CheckpointConfig, last: int, step: int, saved: list[int]) -> bool:
+    """Whether an alarm at `step` comes too long after the `last` to count as a further try."""
+    interval = min(filter(None, (config.every, config.exact_every, config.keep_every)))
+    if config.minutes:  # only a save tells how many steps the clock's interval has
+        interval = min([interval, *(one - last for one in saved if one > last + MIN_TROUBLE_STEPS)])
+    return step > last + max(MIN_TROUBLE_STEPS, interval)
+
+
+def _count_try(setup: Setup, alarm: Alarm, saved: list[int]) -> None:
     config, folder, ledger = setup.config, setup.folder, setup.ledger
-    if alarm.step > ledger.trouble_step + max(MIN_TROUBLE_STEPS, config.checkpoint.every):
+    if is_new_trouble(config.checkpoint, ledger.trouble_step, alarm.step, saved):
         ledger.tries = 0
     ledger.tries, ledger.trouble_step = ledger.tries + 1, max(alarm.step, ledger.trouble_step)
     if ledger.tries <= config.guard.tries:

@@ -266,14 +266,18 @@ class Saver:
 
     def _drop_old_steps(self, after: Future[None]) -> None:
         after.result()
-        with self._lock, self._watching("Dropping old steps"):
-            try:
-                for step in self._retention.drop(self._folder.steps(), self._fallback()):
-                    if self._is_ending():
-                        return
+        try:
+            # No exact copy may go while the steps are read. The deletions, which may be many, need no lock.
+            with self._lock, self._watching("Choosing old steps"):
+                drops = self._retention.drop(self._folder.steps(), self._fallback())
+                step = next(drops, None)
+            while step is not None and not self._is_ending():
+                with self._lock:
                     self._saved.pop(step, None)
-            except Exception as error:  # what stays only takes room, and the next save tries again
-                log.warning("Old steps stay for now: %s", error)
+                with self._watching("Dropping an old step"):
+                    step = next(drops, None)
+        except Exception as error:  # what stays only takes room, and the next save tries again
+            log.warning("Old steps stay for now: %s", error)
 
     def _drop_old_exact(self) -> None:
         """An exact copy goes once a later step that a resume would take has committed and is healthy."""

@@ -13,6 +13,7 @@ from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
+from yalm_jax.errors import require
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import Changes, replaced_sources, require_compatible
@@ -30,6 +31,8 @@ from yalm_jax.train.step.memory import fit_micro_batch
 from yalm_jax.train.step.programs import TrainingPrograms
 from yalm_jax.train.timesheet import Timesheet
 from yalm_jax.train.watchdog import Watchdog
+
+BUDGET_KEYS = ("tokens", "batch_size", "seq_len", "curriculum")
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +88,8 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 peers.on_first(lambda: bool(stdlib_corpus(config.data, folder.path)))  # the others find it
             with peers.together():
                 corpus, ledger = found or stdlib_corpus(config.data, folder.path), folder.read_ledger()
-            phases = _read_phases(folder, corpus)
+            _require_same_text(corpus)
+            phases = _read_phases(folder, corpus, ledger)
             with peers.together():
                 changed |= replaced_sources(phases, corpus)
         if config.micro_batch == "auto":
@@ -122,18 +126,36 @@ def _describe(config: Config, programs: TrainingPrograms) -> None:
 def _with_spent_budget(config: Config, folder: RunFolder) -> Config:
     """Counts the steps so far towards `tokens` as they were, since the batch's shape may have changed."""
 
-    def spent() -> tuple[int, int]:
+    def steps() -> int:
         step = max(folder.surviving_steps(folder.read_ledger()), default=0) if folder.has(LAST_LAUNCH) else 0
-        return step, folder.read_phases().tokens_until(step) if step else 0
+        if not step:
+            return config.with_budget().steps
+        last = folder.read_config()
+        # A rollback may have changed the count since, but the same command must keep its schedule.
+        if all(getattr(last, key) == getattr(config, key) for key in BUDGET_KEYS):
+            return last.steps
+        return config.with_budget(step, folder.read_phases().tokens_until(step)).steps
 
-    return config.with_budget(*peers.on_first(spent)) if config.tokens else config
+    return dataclasses.replace(config, steps=peers.on_first(steps)) if config.tokens else config
 
 
-def _read_phases(folder: RunFolder, corpus: Corpus) -> Phases:
+def _require_same_text(corpus: Corpus) -> None:
+    """Refuses a job whose hosts have different data at one path."""
+    first = peers.on_first(lambda: corpus.fingerprints)
+    with peers.together():
+        for source, own, expected in zip(corpus.sources, corpus.fingerprints, first, strict=True):
+            require(
+                own == expected,
+                f"{source.store.folder} holds other text than in process 0. Copy it to this host again.",
+            )
+
+
+def _read_phases(folder: RunFolder, corpus: Corpus, ledger: Ledger) -> Phases:
     """The record as it is before this launch. Process 0 reads it for all."""
 
     def read() -> str | None:
-        if not (folder.has(LAST_LAUNCH) and folder.steps()):
+        # Back at the seed, the record still says which text the skips cover.
+        if not (folder.has(LAST_LAUNCH) and (folder.steps() or (ledger.skips and folder.has(PHASES)))):
             return None
         return with_first_phase(folder.read_phases(), folder, corpus).dump().decode()
 

@@ -1,0 +1,164 @@
+"""What a launch, a fork and the guard make of a run's folder. Nothing here trains."""
+
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+
+from yalm_jax import excp
+from yalm_jax.config.parse import LAST_LAUNCH, load_config
+from yalm_jax.config.schema import CheckpointConfig, Config, DataConfig, SourceConfig
+from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.errors import UserError
+from yalm_jax.excp.format import remove_step
+from yalm_jax.run import rewind
+from yalm_jax.run.compatibility import require_compatible
+from yalm_jax.run.cooldown import fork_cooldown
+from yalm_jax.run.corpus import find_corpus
+from yalm_jax.run.first_phase import with_first_phase
+from yalm_jax.run.folder import CONFIG, RunFolder
+from yalm_jax.run.ledger import Ledger
+from yalm_jax.run.phases import Phases
+from yalm_jax.train import setup
+from yalm_jax.train.resume import prefers_exact
+from yalm_jax.train.rollback import is_new_trouble
+
+pytestmark = pytest.mark.quick
+
+
+def token_file(path, size=1000):
+    path.parent.mkdir(exist_ok=True)
+    (np.arange(size, dtype="<u2") % 200 + 4).tofile(path)
+    return str(path)
+
+
+def launch(run, step, **changes):
+    """Records what a launch at this step would, and returns its config."""
+    config = dataclasses.replace(run.read_config(), **changes)
+    before = run.read_phases() if step else Phases()
+    run.record_phases(before.going_on(config, find_corpus(config.data), Ledger(), step, 32 * step))
+    run.record_setup(config, ByteTokenizer())
+    return config
+
+
+@pytest.fixture
+def run(tmp_path):
+    """It has saved step 10, with 32 tokens in each step."""
+    run, data = RunFolder(tmp_path / "run"), DataConfig(path=token_file(tmp_path / "web.bin"))
+    run.record_setup(Config(data=data, batch_size=4, seq_len=8), ByteTokenizer())
+    (item := run.path / "checkpoints/10/exact").mkdir(parents=True)
+    excp.Handler().save(item, args=excp.Save({"w": np.ones(4, "f4")}, excp.Chain("lossless")))
+    return run
+
+
+@pytest.mark.parametrize("moment", ["amended", "copy_ancestors"])
+def test_no_fork_is_made_of_a_step_that_is_dropped_meanwhile(run, tmp_path, monkeypatch, moment):
+    real = getattr(rewind, moment)
+
+    def then_drop(*arguments):
+        result = real(*arguments)
+        remove_step(run.steps()[10])
+        return result
+
+    monkeypatch.setattr(rewind, moment, then_drop)
+    with pytest.raises(UserError, match="was dropped"):
+        rewind.roll_back_by_hand(run.address, 10, [], None, fork := str(tmp_path / "fork"))
+    monkeypatch.undo()
+    assert rewind.roll_back_by_hand(run.address, 0, [], None, fork).has(CONFIG)
+
+
+def test_no_fork_is_made_of_a_copy_that_does_not_restore(run, tmp_path, monkeypatch):
+    def copy_badly(step, folder, real=rewind.copy_step):
+        real(step, folder)
+        (tmp_path / "fork/checkpoints/10/exact/manifest").write_bytes(b"cut")
+
+    monkeypatch.setattr(rewind, "copy_step", copy_badly)
+    with pytest.raises(UserError, match="no fork"):
+        rewind.roll_back_by_hand(run.address, 10, [], None, str(tmp_path / "fork"))
+
+
+def test_a_cooldown_finds_sources_that_have_moved_since_its_step(run, tmp_path):
+    def data(folder):
+        paths = token_file(folder / "a.bin"), token_file(folder / "b.bin", 2000)
+        return DataConfig(sources=(SourceConfig(paths[0], 1, "a"), SourceConfig(paths[1], 0, "b")))
+
+    launch(run, 0, data=data(tmp_path / "old"))
+    moved = launch(run, 10, data=data(tmp_path / "new"))
+    assert fork_cooldown(run.address, 10, 5, str(tmp_path / "cool")).read_config().data == moved.data
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "is_logged", "is_same"),
+    [
+        ("renamed.bin", 1000, True, True),
+        ("anneal.bin", 2000, True, False),
+        ("web.bin", 2000, True, False),
+        ("web.bin", 1000, False, True),
+        ("anneal.bin", 1000, False, False),
+    ],
+)
+def test_a_released_runs_lost_store_is_known_by_its_epochs(run, tmp_path, name, size, is_logged, is_same):
+    if is_logged:  # 990 training tokens make 124 windows
+        run.metrics.append({"step": 10, "position": 288, "batch_size": 4, "seq_len": 8, "epochs": 40 / 124})
+        run.metrics.close()
+    (tmp_path / "web.bin").unlink()
+    corpus = find_corpus(DataConfig(path=token_file(tmp_path / "new" / name, size)))
+    phases = with_first_phase(run.read_phases(), run, corpus)
+    assert list(phases.sources) == (corpus.fingerprints if is_same else ["unknown"])
+
+
+def test_the_same_budget_keeps_its_steps_after_a_rollback_across_a_change_of_batch(run):
+    launch(run, 0)
+    launch(run, 20, batch_size=8, tokens=1280, steps=30)
+    config = launch(run, 10)
+    assert setup._with_spent_budget(config, run).steps == 30
+    assert setup._with_spent_budget(dataclasses.replace(config, tokens=1344), run).steps == 26
+
+
+def test_a_budgets_config_has_no_steps_to_edit_in_vain(run):
+    launch(run, 0, tokens=640, steps=20)
+    assert "\nsteps:" not in (run.path / CONFIG).read_text()
+    assert [load_config(run.path / name).steps for name in (CONFIG, LAST_LAUNCH)] == [20, 20]
+
+
+def test_shorter_rows_are_refused_before_anything_is_restored(run):
+    config = launch(run, 0)
+    launch(run, 10, seq_len=16)
+    assert require_compatible(run, config, ByteTokenizer()) == {"seq_len": (16, 8)}
+    with pytest.raises(UserError, match="trained with seq_len=8, not 4"):
+        require_compatible(run, dataclasses.replace(config, seq_len=4), ByteTokenizer())
+
+
+def test_back_at_the_seed_the_record_stays_for_its_skips(run):
+    corpus = find_corpus(launch(run, 0).data)
+    shutil.rmtree(run.checkpoints)
+    assert setup._read_phases(run, corpus, Ledger(skips=[(0, 32)])) == run.read_phases()
+    assert setup._read_phases(run, corpus, Ledger()) == Phases()
+
+
+def test_a_host_with_other_text_is_refused(run, monkeypatch):
+    monkeypatch.setattr(setup.peers, "on_first", lambda _: ["that of process 0"])
+    with pytest.raises(UserError, match=r"web\.bin holds other text"):
+        setup._require_same_text(find_corpus(run.read_config().data))
+
+
+def test_a_milestone_is_restored_exactly_after_its_key_is_dropped(run):
+    launch(run, 0, checkpoint=CheckpointConfig(exact=0, exact_every=10))
+    config = launch(run, 15, checkpoint=CheckpointConfig(exact=0))
+    assert [prefers_exact(config, run.read_phases(), step) for step in (10, 15, 20)] == [True, False, False]
+    assert not prefers_exact(config, Phases(), 10)
+
+
+@pytest.mark.parametrize(
+    ("options", "saved", "is_new"),
+    [
+        ({"every": 1000}, [800, 1000], False),
+        ({"every": 500}, [500, 1000], True),
+        ({"every": 10**6, "keep_every": 500}, [500, 1000], True),
+        ({"every": 10**6, "minutes": 5}, [1400], True),
+        ({"every": 10**6, "minutes": 5}, [700, 900], False),
+    ],
+)
+def test_tries_are_counted_anew_after_an_interval_between_saves(options, saved, is_new):
+    assert is_new_trouble(CheckpointConfig(**options), 850, 1500, saved) == is_new
