@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from yalm_jax.data.corpus import is_text, open_held_out, open_store
+from yalm_jax.data.megatron import find_pair
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
@@ -146,7 +147,7 @@ def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
     source = sharded.source
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
     tokenizer = sharded.tokenizer or UnknownTokenizer(source.config.vocab_size)
-    if split == "validation" and not source.has_source(path):
+    if split == "validation" and not (source.has_source(path) or find_pair(path)):
         stored, tokenizer = open_held_out(path, tokenizer)
     else:
         store = open_store(path, tokenizer)

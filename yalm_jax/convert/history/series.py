@@ -71,7 +71,7 @@ class FileSeries:
 
     def is_being_written(self) -> bool:
         """Whether the newest step is fresh, and has fewer files than the one before."""
-        *_, before, newest = [], [], *self.paths.values()
+        before, newest = [list[str](), list[str](), *self.paths.values()][-2:]
         is_fresh = any(time.time() - (self.root / path).stat().st_mtime < FRESH_SECONDS for path in newest)
         return is_fresh and len(newest) < len(before)
 
