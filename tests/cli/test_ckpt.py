@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import subprocess
 from unittest import mock
 
 import jax
@@ -19,9 +20,16 @@ from yalm_jax.excp.format import StorageError, storage
 STATES = history(6)
 
 
+@pytest.fixture(scope="module")
+def saved_chain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved") / "chain"
+    save_all(folder, STATES, excp.Chain(initial=INITIAL, keyframe_every=5))
+    return folder
+
+
 @pytest.fixture
-def chain(tmp_path):
-    save_all(tmp_path / "chain", STATES, excp.Chain(initial=INITIAL, keyframe_every=5))
+def chain(saved_chain, tmp_path):
+    subprocess.run(["cp", "-a", saved_chain, tmp_path], check=True)  # which keeps the hard links
     return tmp_path / "chain"
 
 

@@ -2,12 +2,15 @@
 
 After every fault the invariants of docs/stability.md must hold, and the same command, run again, must
 lead to the bits of an undisturbed run. Threads run inline, so that the k-th operation is always the same.
+
+The scenarios that train take every fourth operation, and all of them with YALM_ALL_FAULTS=1.
 """
 
 import dataclasses
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -138,6 +141,7 @@ def poison_the_next_step(world):
     world.poisoned_position = NEWEST * TOKENS_A_STEP
 
 
+ALL_FAULTS = bool(os.environ.get("YALM_ALL_FAULTS"))
 SCENARIOS = {
     "first_save": Scenario(lambda world: world.train(4), "4*", begin_empty),
     "resume_and_save": Scenario(lambda world: world.train(32), "4 8 12 16 20 24 28* 32*"),
@@ -250,13 +254,13 @@ def outline(world):
     )
 
 
-def outcomes(world, scenario):
+def outcomes(world, scenario, chosen=slice(None)):
     """Yields each fault's description, with the world as that fault has left it."""
     start, deaths = world.save(), []
     world.faulty.arm(before_change=lambda: deaths.append((len(world.faulty.operations) - 1, world.save())))
     scenario.action(world)
     operations = world.faulty.operations
-    for k, saved in deaths:
+    for k, saved in deaths[chosen]:
         world.load(saved)
         yield f"death at {k}, {operations[k]}"
 
@@ -273,7 +277,7 @@ def outcomes(world, scenario):
         assert made[fault[0][0]][0] == operations[fault[0][0]][0]
         return len(made)
 
-    for k, operation in enumerate(operations):
+    for k, operation in list(enumerate(operations))[chosen]:
         went_on = strike([k]) > k + 1
         yield f"a failure at {k}, {operation}"
         if went_on:  # the second strikes the code that deals with the first
@@ -284,7 +288,7 @@ def outcomes(world, scenario):
             yield f"a lost answer at {k}, {operation}"
 
 
-def survive(world, scenario):
+def survive(world, scenario, chosen):
     scenario.prepare(world)
     start = world.save()
     scenario.action(world)
@@ -295,7 +299,7 @@ def survive(world, scenario):
     expected = go_on(world, scenario)
     world.load(start)
     checked, seen, count = set(), set(), 0
-    for fault in outcomes(world, scenario):
+    for fault in outcomes(world, scenario, chosen):
         count += 1
         try:
             files, promised = outline(world), frozenset(key[:2] for key in world.committed)
@@ -315,7 +319,10 @@ def survive(world, scenario):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_no_fault_costs_a_checkpoint_or_a_bit(world, name):
-    survive(world, SCENARIOS[name])
+    is_sampled = name in ("resume_and_save", "resume_past_damage", "rollback") and not ALL_FAULTS
+    survive(
+        world, SCENARIOS[name], slice(2 * storage.is_local(world.run), None, 4) if is_sampled else slice(None)
+    )
 
 
 def test_with_retries_a_lost_answer_goes_unnoticed(world, monkeypatch):
