@@ -16,6 +16,7 @@ from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.data.store import SPLITS
 from yalm_jax.data.stream import number_documents
+from yalm_jax.data.token_files import is_bare
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
@@ -147,7 +148,8 @@ def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
     source = sharded.source
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
     tokenizer = sharded.tokenizer or UnknownTokenizer(source.config.vocab_size)
-    if split == "validation" and not (source.has_source(path) or find_pair(path)):
+    is_megatrons = find_pair(path) and not is_bare(path)
+    if split == "validation" and not (source.has_source(path) or is_megatrons):
         stored, tokenizer = open_held_out(path, tokenizer)
     else:
         store = open_store(path, tokenizer)
