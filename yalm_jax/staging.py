@@ -62,10 +62,17 @@ def put_in_place(built: Path, target: str, marker: str) -> None:
 def building(target: str, marker: str) -> Iterator[Path]:
     """Gives an empty local folder, and puts its files in place if the block succeeds."""
     require_vacant(target, marker)
+    with scratch_folder(target) as scratch:
+        yield scratch
+        put_in_place(scratch, target, marker)
+
+
+@contextlib.contextmanager
+def scratch_folder(target: str) -> Iterator[Path]:
+    """Gives a new local folder in which to build a target, and deletes what is left in it afterwards."""
     (scratch := Path(f"{scratch_for(target)}-{secrets.token_hex(4)}")).mkdir(parents=True)
     try:
         yield scratch
-        put_in_place(scratch, target, marker)
     finally:
         discard(scratch)
 

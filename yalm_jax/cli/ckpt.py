@@ -59,7 +59,7 @@ def verify(run: Folder) -> None:
 
     steps, verifier, sound, stock = _steps(run), Verifier(), [], 0
     for number, step in steps.items():
-        if step.stock_items() and not step.items():
+        if step.is_stock():
             results.print(f"Step {number}: a stock Orbax checkpoint, which is not checked")
             stock += 1
             continue
@@ -302,7 +302,7 @@ def _steps(run: str) -> dict[int, "Step"]:
 
 def _select(run: str, wanted: str | None, item: str | None) -> dict[int, "Step"]:
     steps = {number: step for number, step in _steps(run).items() if step.is_committed()}
-    steps = {number: step for number, step in steps.items() if step.items() or not step.stock_items()}
+    steps = {number: step for number, step in steps.items() if not step.is_stock()}
     # A run's step may hold one tier alone. If no step has the item, `_item_of` says which there are.
     steps = {number: step for number, step in steps.items() if item in step.items()} or steps
     return {number: steps[number] for number in select_steps(wanted, steps, run)}

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import secrets
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -17,7 +16,7 @@ from yalm_jax.excp import CheckpointError
 from yalm_jax.excp.chain import Checkpoint, explain_damage
 from yalm_jax.excp.format import COMMIT_MARKER, Step, storage
 from yalm_jax.excp.tools import ORIGINAL, custom_metadata, replay, write_stock_step
-from yalm_jax.staging import discard, scratch_for
+from yalm_jax.staging import scratch_folder
 
 BLOCK_BYTES = 1 << 24
 
@@ -29,10 +28,7 @@ def export_original(steps: Mapping[Step, Mapping[str, str]], out: str) -> Iterat
     taken = set(storage.children(out)).intersection(name for names in entries.values() for name in names)
     require(not taken, f"{out} already holds {min(taken, default='')}. Choose another --out.")
     for step, items in steps.items():
-        (scratch := Path(f"{scratch_for(f'{out}/{entries[step][0]}')}-{secrets.token_hex(4)}")).mkdir(
-            parents=True
-        )
-        try:
+        with scratch_folder(f"{out}/{entries[step][0]}") as scratch:
             if "files" in originals[step]:
                 with explain_damage(items["default"]), _reading_layout(step):
                     _write_files(Checkpoint(items["default"]), originals[step]["files"], scratch)
@@ -41,8 +37,6 @@ def export_original(steps: Mapping[Step, Mapping[str, str]], out: str) -> Iterat
                 write_stock_step(str(scratch / entries[step][0]), step, states, originals[step])
             for name in entries[step]:
                 _move(str(scratch / name), f"{out}/{name}")
-        finally:
-            discard(scratch)
         yield step, f"{out}/{entries[step][0]}"
 
 

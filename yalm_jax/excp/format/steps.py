@@ -60,6 +60,10 @@ class Step:
         is_marked = f"{item}/{COMMIT_MARKER}" in self.files and item not in self.stock_items()
         return f"{item}/{MANIFEST}" in self.files or is_marked
 
+    def is_stock(self) -> bool:
+        """Whether stock Orbax saved it, with no item of this handler's."""
+        return bool(self.stock_items()) and not self.items()
+
     def stock_items(self) -> list[str]:
         """The pytrees that stock Orbax wrote."""
         return [item for item in self.all_items() if f"{item}/{STOCK_METADATA}" in self.files]

@@ -130,7 +130,7 @@ def take_inventory(directory: str) -> Inventory:
         with contextlib.suppress(FileNotFoundError):  # a live run renames and deletes meanwhile
             distinct[storage.identity(address)] = size
     linked = sum(size for address, size in sizes.items() if address.split("/")[-2] == LINKS)
-    stock = {number: step for number, step in steps.items() if step.stock_items() and not step.items()}
+    stock = {number: step for number, step in steps.items() if step.is_stock()}
     within = tuple(f"{step.directory}/" for step in stock.values())
     stock_bytes = sum(size for address, size in sizes.items() if address.startswith(within))
     inventory = Inventory(summaries, sum(distinct.values()), linked, list(stock), stock_bytes, [])
