@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.model import attention, layers, loss, transformer
+from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.thermometers import read_block
 
 
 def _normalise(x):
     centred = x - x.mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + layers.NORM_EPSILON)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + ModelConfig.norm_epsilon)
 
 
 def _without_fp32() -> list:
@@ -32,7 +33,7 @@ def _without_fp32() -> list:
         return _normalise(x) * scale + bias
 
     return [
-        mock.patch.object(layers.LayerNorm, "__call__", norm),
+        mock.patch.object(layers.Norm, "__call__", norm),
         mock.patch.object(attention, "causal_scores", lambda q, *rest: scores(q, *rest).astype(q.dtype)),
         mock.patch.object(loss, "output_logits", lambda x, *rest: logits(x, *rest).astype(x.dtype)),
         mock.patch.object(loss, "fetch_output_layer", narrow_output_layer),
@@ -41,13 +42,13 @@ def _without_fp32() -> list:
 
 def _without_embedding_norm() -> list:
     """The raw embedding enters the stream, and block 0 normalises its input as the others do."""
-    norm = layers.LayerNorm.__call__
+    norm = layers.Norm.__call__
 
     def all_but_the_embedding(self, x, compute, dtype=None):
         return x if dtype else norm(self, x, compute)
 
     return [
-        mock.patch.object(layers.LayerNorm, "__call__", all_but_the_embedding),
+        mock.patch.object(layers.Norm, "__call__", all_but_the_embedding),
         mock.patch.object(
             transformer, "_first_input", lambda x, compute: _normalise(x).astype(compute.dtype)
         ),
@@ -63,7 +64,8 @@ def _without_pre_norm() -> list:
         attended = self.attention_out(mixed.reshape(normed.shape), compute)
         normed = self.ffn_norm(normed + attended, compute, jnp.float32)
         fed = self.ffn_out(
-            layers.geglu(self.ffn_hidden(normed, compute), self.ffn_gate(normed, compute)), compute
+            layers.activate("geglu", self.ffn_hidden(normed, compute), self.ffn_gate(normed, compute)),
+            compute,
         )
         stream = normed + fed
         watched = {"attention": attended, "ffn": fed, "stream": stream}

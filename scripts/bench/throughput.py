@@ -86,7 +86,7 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
             "version": f"JAX {jax.__version__}",
             "device": device.device_kind,
             "peak_flops": peak and peak * mesh.size,
-            "flops_per_token": config.model.flops_per_token(shape.seq_len),
+            "flops_per_token": config.model.architecture.flops_per_token(shape.seq_len),
             "tokens_per_step": shape.tokens,
             "precision": config.precision,
             "heads": config.model.heads,

@@ -23,13 +23,11 @@ def test_a_run_starts_from_an_import_on_a_mesh_and_outlives_it(yalm, case_b, tmp
         yalm("prepare", tmp_path / "text.txt", "--tokenizer", tokenizer, "--out", tmp_path / name)
     train = "train", "tiny", *RUN_SETTINGS, f"run_dir={tmp_path / 'run'}", f"init.path={source}"
     train += f"data.path={tmp_path / 'tokens'}", "mesh={fsdp: 2, tensor: 2}", "optimizer.lr=1e-9"
-    assert f"Add: {SIZES}\n" in yalm(*train, code=1).err
-    train += tuple(SIZES.split())
     other_data = f"data.path={tmp_path / 'bytes'}", "model.vocab_size=512"
     assert "tokenizer is not that of" in yalm(*train, *other_data, code=1).err
     assert not (tmp_path / "run").exists()
 
-    yalm(*train, "stop_at=1")
+    assert f"has {SIZES}, in place of the config's" in yalm(*train, "stop_at=1").err
     _, _, expected = load_case("case_b")
     logits = yalm_jax.load(tmp_path / "run", precision="fp32")(expected["tokens"])
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)

@@ -86,7 +86,7 @@ def test_flops_are_six_for_each_matrix_entry_plus_half_of_attention():
     programs = programs_of()
     matrices = sum(np.prod(spec.shape) for spec in jax.tree.leaves(programs.model.specs()) if spec.is_matrix)
     attention = 3 * 2 * (2 * 2 * 64 * 100) / 2  # passes x layers x (two matmuls of hidden x length), halved
-    assert programs.config.model.flops_per_token(100) == 6 * matrices + attention
+    assert programs.config.model.architecture.flops_per_token(100) == 6 * matrices + attention
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Checks the attention kernel that the run will use against a plain one in fp32."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -37,17 +38,23 @@ def check_attention(programs: TrainingPrograms) -> str:
 def _largest_error(programs: TrainingPrograms, length: int) -> float:
     config, layout, kernel = programs.config, programs.layout, programs.kernels[length]
     rows = min(programs.blueprint.micro_batch, MAX_ROWS)
-    heads = max(1, config.model.heads // (layout.ways("heads") * layout.ways("sequence")))
-    random = np.random.default_rng(0)
-    shape = 4, rows, length, heads, config.model.head_size
-    tensors = random.standard_normal(shape, np.float32).astype(DTYPES[config.precision])
+    shape, ways, random = config.model.architecture, layout.attention_ways(), np.random.default_rng(0)
+    heads = [shape.heads // ways] * 2 + [math.lcm(shape.kv_heads, ways) // ways] * 2
+    tensors = [
+        random.standard_normal((rows, length, count, shape.head_size), np.float32).astype(
+            DTYPES[config.precision]
+        )
+        for count in heads
+    ]
     documents = None
     if config.data.mask_documents:
         documents = np.cumsum(random.random((rows, length)) < 3 / length, axis=1, dtype=np.int32)
 
     results = _output_and_gradients(getattr(attention, f"{kernel}_attention"), documents, *tensors)
     with jax.default_matmul_precision("highest"):
-        references = _output_and_gradients(_plain_attention, documents, *tensors.astype(np.float32))
+        references = _output_and_gradients(
+            _plain_attention, documents, *(x.astype(np.float32) for x in tensors)
+        )
     errors = []
     for name, result, reference in zip(TENSORS, results, references, strict=True):
         errors.append(float(np.linalg.norm(result - reference) / (np.linalg.norm(reference) + 1e-6)))
@@ -79,4 +86,5 @@ def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Ar
         q, k, v = qkv[:, :, :, None]
         return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="xla")[:, :, 0]
 
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     return jnp.moveaxis(jax.lax.map(one_head, jnp.moveaxis(jnp.stack([q, k, v]), 3, 0)), 0, 2)

@@ -20,6 +20,7 @@ from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.roofline import step_seconds
 from yalm_jax.run.corpus import find_corpus, with_vocabulary
 from yalm_jax.run.logs import Row
+from yalm_jax.run.start import with_start_architecture
 from yalm_jax.staging import PARTIAL
 from yalm_jax.train.commit import Committer
 from yalm_jax.train.loop import Trainer
@@ -33,6 +34,8 @@ SAMPLED_TOKENS = 1 << 14
 
 def check_data(config: Config) -> tuple[Config, str]:
     """Every process reads the same tokens from each split. Also returns the config with its vocabulary."""
+    with check_peers.together():
+        config = with_start_architecture(config)
 
     def sample() -> tuple[int, str, str]:
         corpus = find_corpus(config.data)

@@ -29,12 +29,13 @@ def plan(
     from yalm_jax.plan.estimate import make_plan
     from yalm_jax.plan.search import rank_meshes
     from yalm_jax.run.corpus import with_known_vocabulary
+    from yalm_jax.run.start import with_planned_architecture
 
-    loaded = with_known_vocabulary(load_config(config, settings))
+    loaded = with_known_vocabulary(with_planned_architecture(load_config(config, settings)))
     ranked = rank_meshes(loaded, cluster) if search else None
     best = ranked[0]["overrides"] if ranked else []
     if best:
-        loaded = with_known_vocabulary(load_config(config, settings + best))
+        loaded = with_known_vocabulary(with_planned_architecture(load_config(config, settings + best)))
     estimated = make_plan(loaded, cluster)
     compiled = compile_plan(loaded, cluster) if compiling and "problem" not in estimated else None
     if compiled:

@@ -17,8 +17,6 @@ from yalm_jax.data.tokenizer import (
     without_sampling,
 )
 from yalm_jax.errors import require
-from yalm_jax.model.attention import ROTARY_BASE
-from yalm_jax.model.layers import NORM_EPSILON
 from yalm_jax.model.precision import DTYPES
 from yalm_jax.model.specs import named_specs
 from yalm_jax.paths import Address, parse_address
@@ -126,8 +124,8 @@ def _model_config(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dt
         "intermediate_size": config.ffn,
         "vocab_size": config.vocab_size,
         "max_position_embeddings": source.seq_len,
-        "layer_norm_eps": NORM_EPSILON,
-        "rotary_base": ROTARY_BASE,
+        "layer_norm_eps": config.norm_epsilon,
+        "rotary_base": config.rotary_base,
         "bos_token_id": begin,
         "eos_token_id": end,
         "pad_token_id": end,

@@ -1,20 +1,21 @@
-"""Rotary positions and causal attention. Tensors are [batch, length, heads, channels]."""
+"""Causal attention. Tensors are [batch, length, heads, channels].
 
-import functools
+Keys and values may have fewer heads than the queries. Each then serves a group of neighbouring query heads.
+"""
+
 import logging
 import math
 from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import AttentionKernel, ModelConfig
 from yalm_jax.model.layers import dropout
 from yalm_jax.model.precision import ComputeContext, attention_scores, matmul
+from yalm_jax.model.rotary import rotate
 
-ROTARY_BASE = 10_000.0
 FUSED_KERNELS: dict[str, AttentionKernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
@@ -25,18 +26,10 @@ LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
 log = logging.getLogger(__name__)
 
 
-@functools.partial(jax.jit, static_argnums=2)  # or the program would hold the tables once for each layer
-def rotate(x: jax.Array, positions: jax.Array | None = None, length: int | None = None) -> jax.Array:
-    """Applies the rotary embedding (RoPE), which pairs channel i with channel i + d/2.
-
-    Positions count from 0, unless each token is given its own, below `length`.
-    """
-    length, half = length or x.shape[1], x.shape[-1] // 2
-    angles = np.arange(length)[:, None, None, None] * ROTARY_BASE ** (-np.arange(half) / half)
-    tables = np.cos(angles).astype(np.float32), (np.sin(angles) * [[-1], [1]]).astype(np.float32)
-    cos, signed_sin = (table if positions is None else jnp.asarray(table)[positions] for table in tables)
-    halves = x.reshape(*x.shape[:-1], 2, half).astype(jnp.float32)
-    return (halves * cos + jnp.flip(halves, -2) * signed_sin).astype(x.dtype).reshape(x.shape)
+def repeat_heads(x: jax.Array, multiple: int) -> jax.Array:
+    """Repeats each head of keys or values, until their number is a multiple of this one."""
+    times = math.lcm(x.shape[2], multiple) // x.shape[2]
+    return x if times == 1 else jnp.repeat(x, times, axis=2)
 
 
 def same_document(documents: jax.Array) -> jax.Array:
@@ -49,7 +42,9 @@ def causal_scores(q: jax.Array, k: jax.Array, documents: jax.Array | None) -> ja
     visible = jnp.tri(q.shape[1], dtype=bool)
     if documents is not None:
         visible &= same_document(documents)
-    return jnp.where(visible, attention_scores(q, k) * q.shape[-1] ** -0.5, -jnp.inf)
+    return jnp.where(
+        visible, attention_scores(q, repeat_heads(k, q.shape[2])) * q.shape[-1] ** -0.5, -jnp.inf
+    )
 
 
 def xla_attention(
@@ -61,7 +56,7 @@ def xla_attention(
     key: jax.Array | None = None,
 ) -> jax.Array:
     weights = jax.nn.softmax(causal_scores(q, k, documents))
-    return matmul("bhqk,bkhc->bqhc", dropout(weights, rate, key).astype(v.dtype), v)
+    return matmul("bhqk,bkhc->bqhc", dropout(weights, rate, key).astype(v.dtype), repeat_heads(v, q.shape[2]))
 
 
 def cudnn_attention(
@@ -107,7 +102,9 @@ def attend(
         return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec)) if compute.has_mesh else x
 
     with jax.named_scope("rotary"):
-        q, k, v = rotate(constrain(q)), rotate(constrain(k)), constrain(v)
+        k, v = (repeat_heads(x, compute.layout.attention_ways() if compute.has_mesh else 1) for x in (k, v))
+        q, k = (rotate(config.architecture, constrain(x)) for x in (q, k))
+        v = constrain(v)
     with jax.named_scope("thermometers"):
         window = max(MIN_LOGIT_WINDOW, q.shape[1] // LOGIT_WINDOW_SHARE)
         prefixes = jax.tree.map(lambda x: jax.lax.stop_gradient(x[:, :window]), (q, k, documents))
@@ -164,14 +161,14 @@ def _obstacles(kernel: str, config: ModelConfig, precision: str, platform: str, 
         yield "the fused kernels have no dropout"
     if kernel == "splash" and length % SPLASH_TILE:
         yield f"the length must be a multiple of {SPLASH_TILE}"
-    if kernel == "cudnn" and config.head_size not in CUDNN_HEAD_SIZES:
+    if kernel == "cudnn" and config.architecture.head_size not in CUDNN_HEAD_SIZES:
         yield f"the head size must be a multiple of 8, and at most {CUDNN_HEAD_SIZES[-1]}"
 
 
 def _cudnn_obstacle(config: ModelConfig, compute: ComputeContext, length: int) -> str | None:
     if float(getattr(compute.layout.mesh.devices.flat[0], "compute_capability", 8)) < 8:
         return "cuDNN needs an Ampere GPU or newer"
-    q = jax.ShapeDtypeStruct((1, length, 1, config.head_size), compute.dtype)
+    q = jax.ShapeDtypeStruct((1, length, 1, config.architecture.head_size), compute.dtype)
     try:  # JAX knows the installed cuDNN's limits, and checks them while tracing
         jax.eval_shape(jax.grad(lambda x: cudnn_attention(x, x, x).sum()), q)
     except (RuntimeError, ValueError) as error:

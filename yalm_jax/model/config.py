@@ -1,19 +1,20 @@
-"""The model's sizes, and the choices of how to run it."""
+"""The config keys under `model`: an architecture, and the choices of how to run it."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from yalm_jax.errors import require, require_at_least
+from yalm_jax.model.architecture import FAMILIES, FAMILY_KEYS, Activation, Architecture, Family, NormKind
 
 AttentionKernel = Literal["auto", "cudnn", "splash", "xla"]
 
-SHAPE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
-"""The keys that a checkpoint depends on. The others may change from one launch to the next."""
+SIZE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
+ARCHITECTURE_KEYS = tuple(field.name for field in dataclasses.fields(Architecture))
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """The model's sizes and options: the config keys under `model`."""
+    """The keys as they were given. Read the model's shape from `architecture`, which fills in the rest."""
 
     layers: int = 12
     hidden: int = 768
@@ -28,27 +29,44 @@ class ModelConfig:
     remat: Literal["none", "matmuls", "full"] = "none"
     loss_chunk: int = 1024
     """Tokens whose logits a device holds at one time."""
+    z_loss: float = 0.0
+    family: Family = "yalm"
+    kv_heads: int | None = None
+    head_size: int | None = None
+    norm: NormKind | None = None
+    norm_epsilon: float = 1e-5
+    activation: Activation | None = None
+    attention_bias: bool | None = None
+    ffn_bias: bool | None = None
+    tied_head: bool | None = None
+    parallel_residual: bool | None = None
+    qk_norm: bool = False
+    rotary_base: float = 10_000.0
+    rotary_share: float | None = None
+    rotary_scale: float = 1.0
+    rotary_original_length: int = 8192
+    rotary_low_turns: float = 1.0
+    rotary_high_turns: float = 4.0
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "model.", "layers", "hidden", "embed", "heads", "ffn", "loss_chunk")
-        require_at_least(0, self, "model.", "vocab_size")
+        require_at_least(0, self, "model.", "vocab_size", "z_loss")
         require(
-            self.hidden % (2 * self.heads) == 0,
+            self.head_size is not None or self.hidden % (2 * self.heads) == 0,
             f"model.hidden={self.hidden} must be a multiple of twice model.heads={self.heads}, "
-            "because rotary attention pairs the channels of each head.",
-        )
-        require(
-            self.embed <= self.hidden,
-            f"model.embed={self.embed} must not exceed model.hidden={self.hidden}. Lower model.embed.",
+            "because rotary attention pairs the channels of each head. Or set model.head_size.",
         )
         require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        self.architecture  # noqa: B018 (it refuses what cannot be built)
 
     @property
-    def head_size(self) -> int:
-        return self.hidden // self.heads
+    def architecture(self) -> Architecture:
+        values: dict[str, Any] = dict(zip(FAMILY_KEYS, FAMILIES[self.family], strict=True))
+        values |= {"kv_heads": self.heads, "head_size": self.hidden // self.heads}
+        values |= {key: value for key in ARCHITECTURE_KEYS if (value := getattr(self, key)) is not None}
+        if self.family != "yalm":
+            values["embed"] = self.hidden
+        return Architecture(**values)
 
-    def flops_per_token(self, length: int) -> int:
-        """Matmul FLOPs, forward and backward, with causal attention at half and no recomputation."""
-        block = 4 * self.hidden**2 + 3 * self.hidden * self.ffn
-        head = self.embed * (self.hidden + self.vocab_size)
-        return 6 * (self.layers * (block + length * self.hidden) + head)
+    def with_architecture(self, architecture: Architecture) -> "ModelConfig":
+        return dataclasses.replace(self, **dataclasses.asdict(architecture))

@@ -34,31 +34,34 @@ def token_costs(
     config: ModelConfig, compute: ComputeContext, length: int, platform: str, masks_documents: bool
 ) -> TokenCosts:
     """The costs of a token in a row of `length`. The model must have a mesh, which may be abstract."""
-    ways, itemsize = compute.ways, np.dtype(compute.dtype).itemsize
+    shape, ways, itemsize = config.architecture, compute.ways, np.dtype(compute.dtype).itemsize
     stream = config.hidden * ways("sequence") // ways("stream")
-    heads, ffn = config.hidden // ways("heads"), config.ffn // ways("ffn")
+    queries, keys = (heads * shape.head_size // ways("heads") for heads in (shape.heads, shape.kv_heads))
+    qkv, ffn = queries + 2 * keys, config.ffn // ways("ffn")
+    inner = 2 * ffn if shape.is_gated else ffn
+    normed = queries + keys if shape.qk_norm else 0
     (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((config.vocab_size,))
     kernel = expected_kernel(config, compute.precision, platform, length)
     scores = (4 + itemsize) * length * config.heads // ways("heads") if kernel == "xla" else 0
     mask = itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
 
-    whole_layer = 8 * stream + itemsize * (2 * config.hidden + 4 * heads + 3 * ffn) + scores
+    whole_layer = 8 * stream + itemsize * (2 * config.hidden + qkv + normed + queries + inner + ffn) + scores
     # The bytes that a layer keeps, and the extra forward passes of its matmuls and of the rest.
     kept, matmuls_again, rest_again = {
         "none": (whole_layer, 0, 0),
-        "matmuls": (4 * stream + itemsize * (config.hidden + 3 * heads + 2 * ffn), 0, 1),
+        "matmuls": (4 * stream + itemsize * (config.hidden + qkv + inner), 0, 1),
         "full": (4 * stream, 1, 1),
     }[config.remat]
     recomputed = 0 if config.remat == "none" else whole_layer
-    ends = 4 * stream + itemsize * (config.hidden + 4 * config.embed)
+    ends = 4 * stream + itemsize * (config.hidden + (4 * shape.embed if shape.has_yalm_ends else 0))
 
     head_traffic = HEAD_TRAFFIC["scanned" if config.scan else "unrolled"]
-    layer_traffic = STREAM_TRAFFIC * stream + head_traffic * heads + FFN_TRAFFIC * ffn
+    layer_traffic = STREAM_TRAFFIC * stream + head_traffic * (qkv + normed) / 3 + FFN_TRAFFIC * inner / 2
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
-        flops=config.flops_per_token(length) * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
+        flops=shape.flops_per_token(length) * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
         kept_bytes=config.layers * kept + ends + mask,
-        layer_bytes=recomputed + 8 * stream + 2 * itemsize * ffn + scores,
+        layer_bytes=recomputed + 8 * stream + itemsize * inner + scores,
         logit_bytes=2 * itemsize * vocab,
         moved_bytes=config.layers * layer_traffic * (1 + rest_again / 3) + LOGIT_TRAFFIC * vocab,
         # An all-reduce is a scatter and a gather. The feed-forward's result is never recomputed.

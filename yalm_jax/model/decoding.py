@@ -1,13 +1,15 @@
-"""The forward pass with a cache of keys and values. S counts its slots, N the heads and C their channels.
+"""The forward pass with a cache of keys and values.
 
+S counts its slots, N their heads, G the query heads that share one, and C a head's channels.
 The model's layers must be unrolled, so that each layer's cache is updated in place.
 """
 
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model.attention import rotate, xla_attention
+from yalm_jax.model.attention import repeat_heads, xla_attention
 from yalm_jax.model.precision import matmul
+from yalm_jax.model.rotary import rotate
 from yalm_jax.model.transformer import YaLM
 
 LayerCache = tuple[jax.Array, jax.Array]
@@ -21,12 +23,13 @@ def prefill(model: YaLM, tokens_BT: jax.Array, slots: int) -> Cache:
 
     def keep(x_BTNC: jax.Array) -> jax.Array:
         padding = (0, 0), (0, 0), (0, slots - x_BTNC.shape[1]), (0, 0)
-        return model.compute.constrain(jnp.pad(x_BTNC.swapaxes(1, 2), padding), CACHE_AXES)
+        x_BNTC = repeat_heads(x_BTNC, model.compute.ways("heads")).swapaxes(1, 2)
+        return model.compute.constrain(jnp.pad(x_BNTC, padding), CACHE_AXES)
 
     def attention(
         _cache: None, q: jax.Array, k: jax.Array, v: jax.Array, _key: None
     ) -> tuple[jax.Array, LayerCache]:
-        q, k = rotate(q), rotate(k)
+        q, k = rotate(model.architecture, q), rotate(model.architecture, k)
         return xla_attention(q, k, v), (keep(k), keep(v))
 
     return model.run_blocks(model.embed(tokens_BT), attention)[1]
@@ -39,16 +42,19 @@ def extend(model: YaLM, cache: Cache, tokens_B: jax.Array, positions_B: jax.Arra
 
     def write(kept: jax.Array, x_B1NC: jax.Array) -> jax.Array:
         insert = jax.vmap(lambda row, x, slot: jax.lax.dynamic_update_index_in_dim(row, x[0], slot, 1))
-        return model.compute.constrain(insert(kept, x_B1NC, positions_B), CACHE_AXES)
+        return model.compute.constrain(
+            insert(kept, repeat_heads(x_B1NC, kept.shape[1]), positions_B), CACHE_AXES
+        )
 
     def attention(
         cache: LayerCache, q: jax.Array, k: jax.Array, v: jax.Array, _key: None
     ) -> tuple[jax.Array, LayerCache]:
-        q, k = (rotate(x, positions_B[:, None], slots) for x in (q, k))
+        q, k = (rotate(model.architecture, x, positions_B[:, None], slots) for x in (q, k))
         keys, values = map(write, cache, (k, v))
-        scores = matmul("bnc,bnsc->bns", q[:, 0], keys, to_fp32=True) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(scores, where=visible_BS[:, None])
-        return matmul("bns,bnsc->bnc", weights.astype(values.dtype), values), (keys, values)
+        q_BNGC = q.reshape(*keys.shape[:2], -1, q.shape[-1])
+        scores = matmul("bngc,bnsc->bngs", q_BNGC, keys, to_fp32=True) * q.shape[-1] ** -0.5
+        weights = jax.nn.softmax(scores, where=visible_BS[:, None, None])
+        return matmul("bngs,bnsc->bngc", weights.astype(values.dtype), values), (keys, values)
 
     stream_B1H, cache, _ = model.run_blocks(model.embed(tokens_B[:, None]), attention, cache)
     return model.logits(model.read_out(stream_B1H))[:, 0], cache

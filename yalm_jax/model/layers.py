@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from yalm_jax.model.architecture import Activation, Architecture
+from yalm_jax.model.norm import normalise
 from yalm_jax.model.precision import ComputeContext, affine
 from yalm_jax.parallel.layout import Axes
 
 Params = dict[str, Any]
 """A value for each parameter, as nested dictionaries. That is also the weights' layout in a checkpoint."""
-
-NORM_EPSILON = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ def split_parts(x: jax.Array, parts: tuple[int, ...]) -> tuple[jax.Array, ...]:
 
 
 class Linear(nnx.Module):
-    """A linear map with a bias. With `parts`, it is several that share their input and their storage."""
+    """A linear map. With `parts`, it is several that share their input and their storage."""
 
     def __init__(
         self,
@@ -72,75 +72,44 @@ class Linear(nnx.Module):
         axes: Axes,
         std: float,
         layers: int | None = None,
+        has_bias: bool = True,
         parts: tuple[int, ...] = (),
     ) -> None:
         self.axes, self.parts = axes, parts
         self.kernel = declare(ParamSpec(shape, axes, std=std, parts=parts), layers)
-        self.bias = declare(ParamSpec(shape[1:], axes[1:], parts=parts), layers)
+        self.bias = declare(ParamSpec(shape[1:], axes[1:], parts=parts), layers) if has_bias else None
 
     def __call__(self, x: jax.Array, compute: ComputeContext) -> jax.Array:
-        weights = self.kernel.get_value(), self.bias.get_value()
+        weights = self.kernel.get_value(), _value(self.bias)
         return affine(compute, self.axes, x.astype(compute.dtype), [weights])[0]
 
     def in_parts(self, x: jax.Array, compute: ComputeContext) -> list[jax.Array]:
         """Each part's result. A working copy may hold their weights apart, which saves copying these."""
-        if isinstance(self.bias.get_value(), tuple):
-            weights = zip(self.kernel.get_value(), self.bias.get_value(), strict=True)
+        if type(kernels := self.kernel.get_value()) is tuple:
+            weights = itertools.zip_longest(kernels, _value(self.bias) or ())
             return affine(compute, self.axes, x.astype(compute.dtype), list(weights))
         joined = compute.constrain(self(x, compute), ("batch", "sequence", self.axes[1]))
         return list(split_parts(joined, self.parts))
 
 
-class LayerNorm(nnx.Module):
-    """LayerNorm with fp32 statistics and parameters. Its result has the matmuls' type, or else `dtype`."""
+class Norm(nnx.Module):
+    """LayerNorm or RMSNorm, with fp32 statistics and parameters. RMSNorm neither centres nor has a bias."""
 
-    def __init__(self, width: int, axis: str, layers: int | None = None) -> None:
-        self.axes = (axis,)
+    def __init__(self, shape: Architecture, width: int, axis: str | None, layers: int | None = None) -> None:
+        self.axes, self.epsilon = (axis,), shape.norm_epsilon
         self.scale = declare(ParamSpec((width,), self.axes, fill=1.0), layers)
-        self.bias = declare(ParamSpec((width,), self.axes), layers)
+        self.bias = declare(ParamSpec((width,), self.axes), layers) if shape.norm == "layer" else None
 
     def __call__(self, x: jax.Array, compute: ComputeContext, dtype: DTypeLike | None = None) -> jax.Array:
-        scale, bias = (compute.gather(param[...], self.axes) for param in (self.scale, self.bias))
+        """The result has the matmuls' type, or else `dtype`."""
+        weights = self.scale.get_value(), _value(self.bias)
+        scale, bias = jax.tree.map(lambda weight: compute.gather(weight, self.axes), weights)
         with jax.named_scope("norm"):
-            return _normalise(dtype or compute.dtype, x, scale, bias)
+            return normalise(dtype or compute.dtype, self.epsilon, x, scale, bias)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalise(dtype: DTypeLike, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    return _normalise_forward(dtype, x, scale, bias)[0]
-
-
-def _normalise_forward(
-    dtype: DTypeLike, x: jax.Array, scale: jax.Array, bias: jax.Array
-) -> tuple[jax.Array, Any]:
-    """Normalises in two passes: XLA takes the mean as it writes `x`, and then all else in one kernel.
-
-    It makes that kernel only if nothing else reads the variance, so the backward pass takes its own.
-    """
-    mean = x.astype(jnp.float32).mean(-1, keepdims=True)
-    x, mean = jax.lax.optimization_barrier((x, mean))
-    return ((x - mean) * _inverse_deviation(x - mean) * scale + bias).astype(dtype), (x, mean, scale)
-
-
-def _normalise_backward(dtype: DTypeLike, saved: Any, dy: jax.Array) -> tuple[jax.Array, ...]:
-    """Takes the gradients in two passes: the means along each row, and then all else.
-
-    The barriers make each pass read the inputs afresh. XLA would otherwise write out the terms they share.
-    """
-    (x, mean, scale), dy = jax.lax.optimization_barrier((saved, dy))
-    means = [term.mean(-1, keepdims=True) for term in (dy * scale, dy * scale * (x - mean))]
-    by_row = mean, _inverse_deviation(x - mean), *means
-    x, dy, (mean, inverse, plain, weighted) = jax.lax.optimization_barrier((x, dy, by_row))
-    normalised = (x - mean) * inverse
-    dx = (dy * scale - plain - normalised * (weighted * inverse)) * inverse
-    return dx.astype(x.dtype), (dy * normalised).sum((0, 1)), dy.sum((0, 1), dtype=jnp.float32)
-
-
-def _inverse_deviation(centred: jax.Array) -> jax.Array:
-    return jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + NORM_EPSILON)
-
-
-_normalise.defvjp(_normalise_forward, _normalise_backward)
+def _value(param: nnx.Param | None) -> Any:
+    return None if param is None else param.get_value()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -163,9 +132,14 @@ def gelu(x: jax.Array) -> jax.Array:
     return (0.5 * x32 * (1 + jax.lax.erf(x32 * 0.5**0.5))).astype(x.dtype)
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # or a scan would keep its fp32 terms for every layer
-def geglu(hidden: jax.Array, gate: jax.Array) -> jax.Array:
-    return gelu(hidden) * gate
+# Without the checkpoint, a scan would keep the fp32 terms for every layer.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+def activate(kind: Activation, hidden: jax.Array, gate: jax.Array | None) -> jax.Array:
+    """The feed-forward's nonlinearity, times the linear branch if there is one."""
+    active = (
+        jax.nn.silu(hidden.astype(jnp.float32)).astype(hidden.dtype) if kind == "swiglu" else gelu(hidden)
+    )
+    return active if gate is None else active * gate
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The tied output layer and its cross-entropy, a few tokens' logits at a time."""
+"""The output layer and its cross-entropy, a few tokens' logits at a time."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ def output_logits(
 def fetch_output_layer(
     table: Matrix, bias: jax.Array, compute: ComputeContext
 ) -> tuple[jax.Array, jax.Array]:
-    """The tied embedding and the fp32 bias, gathered for `output_logits`."""
+    """The output embedding and the fp32 bias, gathered for `output_logits`."""
     return compute.fetch(table, EMBEDDING_AXES), compute.gather(bias, ("vocab",))
 
 
@@ -49,15 +49,16 @@ def cross_entropy(
     weights: jax.Array,
     compute: ComputeContext,
     chunk_tokens: int,
+    z_loss: float = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
     """The sum over tokens of weight times cross-entropy, and the largest logit of a token that has weight.
 
+    Each token also pays `z_loss` times the squared logarithm of its softmax's denominator, as in PaLM.
     When it is differentiated, the matmul's result is rounded to the working type, as in Megatron.
     The bias and the softmax are fp32 either way.
     """
-    return _chunked_loss(
-        compute, _in_chunks(Chunk(features, targets, weights), compute, chunk_tokens), table, bias
-    )
+    chunks = _in_chunks(Chunk(features, targets, weights), compute, chunk_tokens)
+    return _chunked_loss(compute, z_loss, chunks, table, bias)
 
 
 def token_cross_entropies(
@@ -99,9 +100,11 @@ def _token_losses(logits: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array
     return losses, largest, total
 
 
-def _softmax_loss(logits: jax.Array, chunk: Chunk) -> tuple[tuple[jax.Array, jax.Array], Any]:
+def _softmax_loss(logits: jax.Array, chunk: Chunk, z_loss: float) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """A chunk's loss and largest logit, and each token's softmax statistics."""
     losses, largest, total = _token_losses(logits, chunk)
+    if z_loss:
+        losses += z_loss * jnp.square(largest + jnp.log(total))[..., 0]
     watched = largest[..., 0].max(where=chunk.weights > 0, initial=-jnp.inf)
     return ((losses * chunk.weights).sum(), watched), (largest, total)
 
@@ -110,30 +113,32 @@ def _is_target(logits: jax.Array, chunk: Chunk) -> jax.Array:
     return jnp.arange(logits.shape[-1]) == chunk.targets[..., None]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _chunked_loss(
-    compute: ComputeContext, chunks: Chunk, table: Matrix, bias: jax.Array
+    compute: ComputeContext, z_loss: float, chunks: Chunk, table: Matrix, bias: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     output_layer = fetch_output_layer(table, bias, compute)
     losses, largest = jax.lax.map(
-        lambda chunk: _softmax_loss(output_logits(chunk.features, *output_layer, compute), chunk)[0], chunks
+        lambda chunk: _softmax_loss(output_logits(chunk.features, *output_layer, compute), chunk, z_loss)[0],
+        chunks,
     )
     return losses.sum(), largest.max()
 
 
 def _forward(
-    compute: ComputeContext, chunks: Chunk, table: Matrix, bias: jax.Array
+    compute: ComputeContext, z_loss: float, chunks: Chunk, table: Matrix, bias: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     """Takes the gradients while each chunk's logits exist, so they are neither kept nor computed twice."""
     working_table, working_bias = fetch_output_layer(table, bias, compute)
 
     def add_chunk(sums: tuple[jax.Array, ...], chunk: Chunk) -> tuple[Any, Any]:
         products = compute.constrain(matmul("bte,ve->btv", chunk.features, working_table), LOGIT_AXES)
-        statistics = _softmax_loss(products + working_bias, chunk)
+        statistics = _softmax_loss(products + working_bias, chunk, z_loss)
         # The barrier makes the gradient's pass read the bf16 products again, and not fp32 terms.
         products, (measured, (largest, total)) = jax.lax.optimization_barrier((products, statistics))
         logits, weights = products + working_bias, chunk.weights[..., None]
-        d_logits = jnp.exp(logits - largest) * (weights / total)
+        d_log_total = weights * (1 + 2 * z_loss * (largest + jnp.log(total))) if z_loss else weights
+        d_logits = jnp.exp(logits - largest) * (d_log_total / total)
         d_logits -= jnp.where(_is_target(logits, chunk), weights, 0)
         d_products = d_logits.astype(compute.dtype)
         d_table = compute.constrain(weight_gradient(d_products, chunk.features), EMBEDDING_AXES)
@@ -146,7 +151,7 @@ def _forward(
 
 
 def _backward(
-    compute: ComputeContext, saved: Any, cotangents: tuple[jax.Array, jax.Array]
+    compute: ComputeContext, z_loss: float, saved: Any, cotangents: tuple[jax.Array, jax.Array]
 ) -> tuple[Any, ...]:
     d_loss, _ = cotangents  # the largest logit is only a thermometer
     d_features, d_table, d_bias = jax.tree.map(lambda x: (x * d_loss).astype(x.dtype), saved)

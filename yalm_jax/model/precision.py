@@ -27,8 +27,8 @@ class CastMatrix(NamedTuple):
 
 
 Matrix = jax.Array | CastMatrix
-LinearMaps = list[tuple[Matrix, jax.Array]]
-"""A kernel and a bias for each."""
+LinearMaps = list[tuple[Matrix, jax.Array | None]]
+"""A kernel for each, and any bias."""
 
 
 def value_of(matrix: Matrix) -> jax.Array:
@@ -98,8 +98,10 @@ def _affine_forward(
     compute: ComputeContext, axes: Axes, x: jax.Array, weights: LinearMaps
 ) -> tuple[list[jax.Array], Any]:
     kernels = [compute.fetch(kernel, axes) for kernel, _ in weights]
-    biases = [compute.fetch(bias, axes[1:]) for _, bias in weights]
-    ys = [matmul("bti,io->bto", x, kernel) + bias for kernel, bias in zip(kernels, biases, strict=True)]
+    ys = []
+    for kernel, (_, bias) in zip(kernels, weights, strict=True):
+        product = matmul("bti,io->bto", x, kernel)
+        ys.append(product if bias is None else product + compute.fetch(bias, axes[1:]))
     # Keeping the sharded kernel and gathering it again means that no device accumulates whole layers.
     return ys, (x, weights, kernels if compute.rematerialized else None)
 
@@ -113,7 +115,7 @@ def _affine_backward(
     for (kernel, bias), dy in zip(weights, dys, strict=True):
         d_kernel = compute.constrain(weight_gradient(x, dy), axes)
         d_bias = compute.constrain(dy.sum((0, 1), dtype=jnp.float32), axes[1:])
-        d_weights.append((cotangent(kernel, d_kernel), d_bias.astype(bias.dtype)))
+        d_weights.append((cotangent(kernel, d_kernel), None if bias is None else d_bias.astype(bias.dtype)))
     dxs = [matmul("bto,io->bti", dy, kernel) for dy, kernel in zip(dys, kernels, strict=True)]
     # With the new product on the left, cuBLAS does each addition inside the matmul.
     return functools.reduce(lambda total, dx: dx + total, dxs), d_weights

@@ -1,4 +1,4 @@
-"""The YaLM transformer. Shapes in names: B rows, T positions, H hidden, E embedding, V vocabulary."""
+"""The transformer. Shapes in names: B rows, T positions, H hidden, E embedding, V vocabulary."""
 
 import dataclasses
 import functools
@@ -14,18 +14,18 @@ from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.costs import TokenCosts, token_costs
 from yalm_jax.model.layers import (
-    LayerNorm,
     Linear,
+    Norm,
     Params,
     ParamSpec,
+    activate,
     add_branch,
     declare,
     dropout,
-    geglu,
     gelu,
 )
 from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits, token_cross_entropies
-from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, lookup
+from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, Matrix, lookup
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT, Readings, over_tokens, read_block
 
 Attention = Callable[..., tuple[jax.Array, Any]]
@@ -43,17 +43,23 @@ class Block(nnx.Module):
     """All layers' weights, stacked. It is called on one layer's slice."""
 
     def __init__(self, config: ModelConfig) -> None:
-        layers, hidden, ffn = config.layers, config.hidden, config.ffn
+        self.config, shape = config, config.architecture
+        layers, hidden, ffn = shape.layers, shape.hidden, shape.ffn
+        queries, parts = shape.heads * shape.head_size, shape.qkv_parts
         residual_std = INIT_STD / math.sqrt(2 * layers)
-        self.config = config
-        self.qkv = Linear(
-            (hidden, 3 * hidden), ("hidden", "heads"), INIT_STD, layers, (config.head_size,) * 3
-        )
-        self.attention_out = Linear((hidden, hidden), ("heads", "hidden"), residual_std, layers)
-        self.ffn_norm = LayerNorm(hidden, "hidden", layers)
-        self.ffn_hidden = Linear((hidden, ffn), ("hidden", "ffn"), INIT_STD, layers)
-        self.ffn_gate = Linear((hidden, ffn), ("hidden", "ffn"), INIT_STD, layers)
-        self.ffn_out = Linear((ffn, hidden), ("ffn", "hidden"), residual_std, layers)
+
+        linear = functools.partial(Linear, layers=layers, has_bias=shape.attention_bias)
+        self.qkv = linear((hidden, shape.kv_heads * sum(parts)), ("hidden", "heads"), INIT_STD, parts=parts)
+        self.attention_out = linear((queries, hidden), ("heads", "hidden"), residual_std)
+        if shape.qk_norm:
+            rms = dataclasses.replace(shape, norm="rms")
+            self.q_norm, self.k_norm = (Norm(rms, shape.head_size, None, layers) for _ in "qk")
+
+        linear = functools.partial(Linear, layers=layers, has_bias=shape.ffn_bias)
+        self.ffn_norm = Norm(shape, hidden, "hidden", layers)
+        self.ffn_hidden = linear((hidden, ffn), ("hidden", "ffn"), INIT_STD)
+        self.ffn_gate = linear((hidden, ffn), ("hidden", "ffn"), INIT_STD) if shape.is_gated else None
+        self.ffn_out = linear((ffn, hidden), ("ffn", "hidden"), residual_std)
 
     def __call__(
         self,
@@ -64,25 +70,29 @@ class Block(nnx.Module):
         key: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Any, Readings]]:
         """The stream with both branches added, the attention's auxiliary output, and the thermometers."""
-        config, constrain, dtype = self.config, compute.constrain, compute.dtype
+        shape, rate, constrain = self.config.architecture, self.config.dropout, compute.constrain
         weights_key, attention_key, ffn_key = _split_key(key, 3)
         with jax.named_scope("qkv"):
             q, k, v = (
-                constrain(x, ("batch", "sequence", "heads")).reshape(*x.shape[:2], -1, config.head_size)
+                constrain(x, ("batch", "sequence", "heads")).reshape(*x.shape[:2], -1, shape.head_size)
                 for x in self.qkv.in_parts(normed_BTH, compute)
             )
+        if shape.qk_norm:
+            q, k = self.q_norm(q, compute), self.k_norm(k, compute)
         mixed, aux = attention(q, k, v, weights_key)
         with jax.named_scope("attention_out"):
-            mixed = constrain(mixed.reshape(stream_BTH.shape), ("batch", "sequence", "heads"))
+            mixed = constrain(mixed.reshape(*q.shape[:2], -1), ("batch", "sequence", "heads"))
             attended_BTH = constrain(self.attention_out(mixed, compute), STREAM_AXES)
-            stream_BTH = add_branch(dtype, stream_BTH, dropout(attended_BTH, config.dropout, attention_key))
+            middle_BTH = add_branch(compute.dtype, stream_BTH, dropout(attended_BTH, rate, attention_key))
 
-        normed_BTH = _for_matmul(self.ffn_norm(stream_BTH, compute), compute)
+        normed_BTH = self.ffn_norm(stream_BTH if shape.parallel_residual else middle_BTH, compute)
+        normed_BTH = _for_matmul(normed_BTH, compute)
         with jax.named_scope("ffn"):
-            gated = geglu(self.ffn_hidden(normed_BTH, compute), self.ffn_gate(normed_BTH, compute))
-            gated = constrain(gated, ("batch", "sequence", "ffn"))
-            fed_BTH = constrain(self.ffn_out(gated, compute), STREAM_AXES)
-            stream_BTH = add_branch(dtype, stream_BTH, dropout(fed_BTH, config.dropout, ffn_key))
+            inner = self.ffn_hidden(normed_BTH, compute)
+            gate = None if self.ffn_gate is None else self.ffn_gate(normed_BTH, compute)
+            inner = constrain(activate(shape.activation, inner, gate), ("batch", "sequence", "ffn"))
+            fed_BTH = constrain(self.ffn_out(inner, compute), STREAM_AXES)
+            stream_BTH = add_branch(compute.dtype, middle_BTH, dropout(fed_BTH, rate, ffn_key))
 
         watched = {"attention": attended_BTH, "ffn": fed_BTH, "stream": stream_BTH}
         return stream_BTH, (aux, read_block(compute.thermometer_stride, watched))
@@ -93,14 +103,21 @@ class YaLM(nnx.Module):
 
     def __init__(self, config: ModelConfig, compute: ComputeContext) -> None:
         self.config, self.compute = config, compute
-        self.embedding = declare(ParamSpec((config.vocab_size, config.embed), EMBEDDING_AXES, std=INIT_STD))
-        self.embedding_norm = LayerNorm(config.embed, "embed")
+        self.architecture = shape = config.architecture
+        table = ParamSpec((shape.vocab_size, shape.embed), EMBEDDING_AXES, std=INIT_STD)
+        self.embedding = declare(table)
+        self.output_embedding = None if shape.tied_head else declare(table)
         self.blocks = Block(config)
-        # Row i normalises block i's output for its reader: block i + 1, or the head after the last.
-        self.stream_norms = LayerNorm(config.hidden, "hidden", config.layers)
-        self.head = Linear((config.hidden, config.embed), ("hidden", "embed"), INIT_STD)
-        self.head_norm = LayerNorm(config.embed, "embed")
-        self.vocab_bias = declare(ParamSpec((config.vocab_size,), ("vocab",)))
+        if shape.has_yalm_ends:
+            self.embedding_norm = Norm(shape, shape.embed, "embed")
+            # Row i normalises block i's output for its reader: block i + 1, or the head after the last.
+            self.stream_norms = Norm(shape, shape.hidden, "hidden", shape.layers)
+            self.head = Linear((shape.hidden, shape.embed), ("hidden", "embed"), INIT_STD)
+            self.head_norm = Norm(shape, shape.embed, "embed")
+            self.vocab_bias = declare(ParamSpec((shape.vocab_size,), ("vocab",)))
+        else:
+            self.attention_norms = Norm(shape, shape.hidden, "hidden", shape.layers)
+            self.final_norm = Norm(shape, shape.hidden, "hidden")
 
     def specs(self) -> Params:
         """A `ParamSpec` in the place of each weight."""
@@ -131,7 +148,7 @@ class YaLM(nnx.Module):
         return self.logits(self.features(tokens_BT, documents_BT)[0])
 
     def logits(self, features_BTE: jax.Array) -> jax.Array:
-        table, bias = fetch_output_layer(self.embedding.get_value(), self.vocab_bias[...], self.compute)
+        table, bias = fetch_output_layer(*self._output_layer(), self.compute)
         return output_logits(features_BTE, table, bias, self.compute)
 
     def loss(
@@ -144,13 +161,21 @@ class YaLM(nnx.Module):
     ) -> tuple[jax.Array, Readings]:
         """The weighted sum of the tokens' cross-entropies, and the thermometers of those that have weight.
 
-        Dropout acts only when a key is given. With document numbers, a token sees only its own document.
+        It includes any z-loss. Dropout acts only when a key is given. With document numbers, a token sees
+        only its own document.
         """
         features_BTE, by_token = self.features(tokens_BT, documents_BT, key if self.config.dropout else None)
-        table, bias = self.embedding.get_value(), self.vocab_bias[...]
+        (table, bias), config = self._output_layer(), self.config
         with jax.named_scope("loss"):
             loss, largest_logit = cross_entropy(
-                features_BTE, table, bias, targets_BT, weights_BT, self.compute, self.config.loss_chunk
+                features_BTE,
+                table,
+                bias,
+                targets_BT,
+                weights_BT,
+                self.compute,
+                config.loss_chunk,
+                config.z_loss,
             )
         readings = over_tokens(self.compute.thermometer_stride, by_token, weights_BT > 0)
         return loss, readings | {OUTPUT_LOGIT: largest_logit}
@@ -160,7 +185,7 @@ class YaLM(nnx.Module):
     ) -> jax.Array:
         """Each token's cross-entropy, without dropout. It is for evaluation, and has no cheap gradient."""
         features_BTE, _ = self.features(tokens_BT, documents_BT)
-        table, bias = self.embedding.get_value(), self.vocab_bias[...]
+        table, bias = self._output_layer()
         return token_cross_entropies(
             features_BTE, table, bias, targets_BT, self.compute, self.config.loss_chunk
         )
@@ -168,7 +193,7 @@ class YaLM(nnx.Module):
     def features(
         self, tokens_BT: jax.Array, documents_BT: jax.Array | None = None, key: jax.Array | None = None
     ) -> tuple[jax.Array, Readings]:
-        """The input of the tied output layer, and the thermometers of each layer and token."""
+        """The input of the output layer, and the thermometers of each layer and token."""
 
         def attention(_: None, q: jax.Array, k: jax.Array, v: jax.Array, key: jax.Array | None) -> Any:
             return attend(q, k, v, documents_BT, self.config, self.compute, key)
@@ -182,6 +207,8 @@ class YaLM(nnx.Module):
     def embed(self, tokens_BT: jax.Array, key: jax.Array | None = None) -> jax.Array:
         config, compute = self.config, self.compute
         embedded_BTE = dropout(lookup(compute, self.embedding.get_value(), tokens_BT), config.dropout, key)
+        if not self.architecture.has_yalm_ends:
+            return embedded_BTE
         embedded_BTE = self.embedding_norm(embedded_BTE, compute, jnp.float32)
         return jnp.pad(embedded_BTE, ((0, 0), (0, 0), (0, config.hidden - config.embed)))
 
@@ -195,12 +222,15 @@ class YaLM(nnx.Module):
         """
         config = self.config
         compute = dataclasses.replace(self.compute, rematerialized=config.remat != "none")
+        # In YaLM each block takes the norm that is stored with the one before, and block 0 takes none.
+        lags = self.architecture.has_yalm_ends
+        norms, lag = (self.stream_norms, 1) if lags else (self.attention_norms, 0)
 
-        def run_layer(is_first: bool | None, stream: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
+        def run_layer(skips_norm: bool | None, stream: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
             block, norm, cache, index = layer
             stream = compute.constrain(stream, STREAM_AXES)
-            normed = _first_input(stream, compute) if is_first else norm(stream, compute)
-            if is_first is None:  # in a scan, the index is traced
+            normed = _first_input(stream, compute) if skips_norm else norm(stream, compute)
+            if skips_norm is None:  # in a scan, the index is traced
                 normed = jnp.where(index == 0, _first_input(stream, compute), normed)
             layer_key = None if key is None else jax.random.fold_in(key, index)
             normed = _for_matmul(normed, compute)
@@ -212,28 +242,40 @@ class YaLM(nnx.Module):
                 run_layer, policy=policy, prevent_cse=not config.scan, static_argnums=0
             )
         if config.scan:
-            norms = jax.tree.map(functools.partial(jnp.roll, shift=1, axis=0), self.stream_norms)
+            norms = jax.tree.map(functools.partial(jnp.roll, shift=1, axis=0), norms) if lags else norms
             layers = self.blocks, norms, cache, jnp.arange(config.layers)
-            stream_BTH, outputs = jax.lax.scan(functools.partial(run_layer, None), stream_BTH, layers)
+            stream_BTH, outputs = jax.lax.scan(
+                functools.partial(run_layer, None if lags else False), stream_BTH, layers
+            )
             return stream_BTH, outputs[0], outputs[1]
 
         run_layer = jax.jit(run_layer, static_argnums=0)  # so that it is not traced again for each layer
         auxes, readings = [], []
         for index in range(config.layers):
-            norm = _layer_of(self.stream_norms, index - 1)
+            norm = _layer_of(norms, index - lag)
             layer = _layer_of(self.blocks, index), norm, _layer_of(cache, index), index
-            stream_BTH, (aux, reading) = run_layer(index == 0, stream_BTH, layer)
+            stream_BTH, (aux, reading) = run_layer(index < lag, stream_BTH, layer)
             auxes.append(aux)
             readings.append(reading)
         return stream_BTH, auxes, jax.tree.map(lambda *rows: jnp.stack(rows), *readings)
 
     @jax.named_scope("head")
     def read_out(self, stream_BTH: jax.Array) -> jax.Array:
-        """The head, up to the input of the tied output layer."""
+        """The head, up to the input of the output layer."""
         compute = self.compute
+        if not self.architecture.has_yalm_ends:
+            return _for_matmul(self.final_norm(stream_BTH, compute), compute)
         normed_BTH = _layer_of(self.stream_norms, -1)(stream_BTH, compute)
         projected_BTE = compute.constrain(self.head(normed_BTH, compute), STREAM_AXES)
         return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute)
+
+    def _output_layer(self) -> tuple[Matrix, jax.Array]:
+        """The output embedding, and the logits' bias, which only YaLM learns."""
+        shape, table = (
+            self.architecture,
+            self.embedding if self.output_embedding is None else self.output_embedding,
+        )
+        return table.get_value(), self.vocab_bias[...] if shape.has_yalm_ends else jnp.zeros(shape.vocab_size)
 
 
 def build_model(config: ModelConfig, compute: ComputeContext = ComputeContext()) -> YaLM:  # noqa: B008

@@ -135,6 +135,10 @@ class Layout:
         batch, heads, sequence = self._split(("batch", "heads", "sequence"))
         return PartitionSpec(batch, None, heads + sequence, None)
 
+    def attention_ways(self) -> int:
+        """The number of parts into which the heads are split during attention."""
+        return self.count(tuple(itertools.chain(*self._split(("batch", "heads", "sequence"))[1:])))
+
     def ways(self, axis: str) -> int:
         """The number of parts into which a logical axis is split."""
         return self.count(self.rules.mesh_axes(axis))

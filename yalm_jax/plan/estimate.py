@@ -83,7 +83,7 @@ def make_plan(config: Config, target: Target) -> Plan:
         return plan | {"problem": f"{error} --search finds the meshes that do suit it."}
     final, needs = config.stages().final, estimate_bytes(blueprint, target.chip.platform)
     seconds = step_seconds(blueprint, target, final)
-    flops = final.tokens * config.model.flops_per_token(final.seq_len)
+    flops = final.tokens * config.model.architecture.flops_per_token(final.seq_len)
     return plan | {
         "fits": needs.total <= memory_limit(target),
         "mesh": dict(blueprint.layout.mesh.shape),

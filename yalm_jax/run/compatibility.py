@@ -8,13 +8,13 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from yalm_jax.errors import require
-from yalm_jax.model.config import SHAPE_KEYS
+from yalm_jax.model.config import ARCHITECTURE_KEYS
 from yalm_jax.run import model_folder
 from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.phases import Phases, require_no_shorter_rows
 
 FIXED_KEYS = (
-    *(f"model.{key}" for key in SHAPE_KEYS),
+    *(f"model.{key}" for key in ARCHITECTURE_KEYS),
     "optimizer.name",
     "seed",
     "init.path",
@@ -61,8 +61,13 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
 
 
 def differences(before: Config, now: Config) -> Changes:
-    old = flatten_config(before)
-    return {key: (old[key], new) for key, new in flatten_config(now).items() if new != old[key]}
+    """The keys that were changed. An option counts only if that changes the model."""
+    old, new = flatten_config(before), flatten_config(now)
+    was, is_now = (flatten_config(config.model.architecture, "model.") for config in (before, now))
+    given = {key: (old[key], new[key]) for key in new if new[key] != old[key] and key not in was}
+    return {
+        key: (was[key], is_now[key]) for key in was if was[key] != is_now[key] and old[key] != new[key]
+    } | given
 
 
 def replaced_sources(phases: Phases, corpus: Corpus) -> Changes:

@@ -1,18 +1,22 @@
 """Model folders: weights with no training state, from an import or an average. Each is a Zarr array."""
 
+import dataclasses
 import json
+from typing import Any
 
 import numpy as np
 
 from yalm_jax import zarr
+from yalm_jax.config.parse import config_from_values
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import Box
 from yalm_jax.excp.format import storage
-from yalm_jax.model.config import SHAPE_KEYS, ModelConfig
+from yalm_jax.model.config import ARCHITECTURE_KEYS, SIZE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
 
-FORMAT_VERSION = 1
+KEYS_BY_VERSION = {1: SIZE_KEYS, 2: ARCHITECTURE_KEYS}
+"""A YaLM with no options is still written as version 1, which every release reads."""
 DESCRIPTION = "model.json"
 IMPORT_RECORD = "import.json"
 MAX_DESCRIPTION_BYTES, MAX_LAYERS = 1 << 20, 10_000
@@ -27,18 +31,19 @@ class ModelFolder:
         content = storage.read(f"{folder}/{DESCRIPTION}", slice(MAX_DESCRIPTION_BYTES))
         try:
             values = json.loads(content)
-            if (version := values["version"]) == FORMAT_VERSION:
-                sizes = {key: values[key] for key in (*SHAPE_KEYS, "seq_len")}
-                require(all(type(size) is int and size > 0 for size in sizes.values()), "")
-                require(sizes["layers"] <= MAX_LAYERS, "")
-                self.seq_len: int = sizes.pop("seq_len")
-                self.config = ModelConfig(**sizes)
+            if (version := values["version"]) in KEYS_BY_VERSION:
+                sizes = [values[key] for key in (*SIZE_KEYS, "seq_len")]
+                require(all(type(size) is int and size > 0 for size in sizes), "")
+                require(values["layers"] <= MAX_LAYERS, "")
+                self.seq_len: int = values["seq_len"]
+                model = {key: values[key] for key in KEYS_BY_VERSION[version]}
+                self.config = config_from_values({"model": model}).model
                 self.masks_documents = values.get("mask_documents") is True
                 self.learns_starts = values.get("learn_starts") is True
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._damaged(f"{DESCRIPTION} does not describe a model") from None
         require(
-            version == FORMAT_VERSION, f"{folder} has format version {version}. Upgrade yalm-jax to read it."
+            version in KEYS_BY_VERSION, f"{folder} has format version {version}. Upgrade yalm-jax to read it."
         )
         self._specs = named_specs(self.config)
 
@@ -73,14 +78,16 @@ def write_weights(
     )
 
 
-def describe(config: ModelConfig, seq_len: int) -> dict[str, int]:
-    return {
-        "version": FORMAT_VERSION,
-        **{key: getattr(config, key) for key in SHAPE_KEYS},
-        "seq_len": seq_len,
-    }
+def describe(config: ModelConfig, seq_len: int) -> dict[str, Any]:
+    values = dataclasses.asdict(config.architecture)
+    try:
+        is_plain = ModelConfig(**{key: values[key] for key in SIZE_KEYS}).architecture == config.architecture
+    except UserError:  # the sizes make no model without their options
+        is_plain = False
+    version = 1 if is_plain else 2
+    return {"version": version, **{key: values[key] for key in KEYS_BY_VERSION[version]}, "seq_len": seq_len}
 
 
-def finish(folder: str, description: dict[str, int]) -> None:
+def finish(folder: str, description: dict[str, Any]) -> None:
     """The description comes last, and marks the folder as whole."""
     storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")

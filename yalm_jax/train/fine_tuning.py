@@ -6,7 +6,6 @@ import logging
 from yalm_jax.config.schema import Config, InitConfig
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
-from yalm_jax.model.config import SHAPE_KEYS
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import is_same_start
 from yalm_jax.run.folder import CONFIG, RunFolder
@@ -27,11 +26,6 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
     if peers.on_first(lambda: bool(folder.steps())):
         return config
     source = ModelSource(str(init.path))
-    sizes = {key: getattr(source.config, key) for key in SHAPE_KEYS}
-    others = " ".join(
-        f"model.{key}={size}" for key, size in sizes.items() if size != getattr(config.model, key)
-    )
-    require(not others, f"The model at init.path={init.path} has other sizes. Add: {others}")
     require(
         source.tokenizer is None or (tokenizer and tokenizer.content == source.tokenizer.content),
         f"The data's tokenizer is not that of init.path={init.path}. "

@@ -17,6 +17,7 @@ def loss_setting(config: Config, phases: Phases, step: int) -> int:
     masking = "starts" if config.data.learn_starts else config.data.mask_documents
     # A guard that was off has not followed the loss.
     values = [sorted(shares), masking, config.model.dropout, config.guard.enabled]
+    values += [config.model.z_loss] if config.model.z_loss else []
     return zlib.crc32(json.dumps(values).encode())
 
 
@@ -24,7 +25,7 @@ def first_release_setting(folder: RunFolder, now: Config) -> int | None:
     """What the first release stored for the folder's last launch, or None if the loss may differ `now`."""
     before = folder.read_config() if folder.has(LAST_LAUNCH) else now
     was, is_now = ((config.data, config.model.dropout, config.guard.enabled) for config in (before, now))
-    if was != is_now:
+    if was != is_now or now.model.z_loss:
         return None
 
     def fields(section: object, *names: str) -> str:

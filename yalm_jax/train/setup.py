@@ -22,6 +22,7 @@ from yalm_jax.run.first_phase import with_first_phase
 from yalm_jax.run.folder import PHASES, RunFolder
 from yalm_jax.run.ledger import Ledger
 from yalm_jax.run.phases import Phases, parse_phases
+from yalm_jax.run.start import with_start_architecture
 from yalm_jax.train.commit import Committer
 from yalm_jax.train.document_mask import with_settled_mask
 from yalm_jax.train.fine_tuning import with_checked_start
@@ -67,7 +68,7 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
             with peers.together():
                 require_wandb(config)
                 found = find_corpus(config.data)
-                config = with_vocabulary(with_absolute_paths(config), found)
+                config = with_vocabulary(with_start_architecture(with_absolute_paths(config)), found)
                 mesh = build_mesh(config.mesh)
                 folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
             tokenizer = found.tokenizer if found else None if config.data.stdlib_vocab else ByteTokenizer()

@@ -74,7 +74,7 @@ class MetricsWriter:
         now = time.perf_counter()
         speed = row["batch_size"] * row["seq_len"] / (now - self._previous_time)
         self._previous_time = now
-        flops = speed * self._config.model.flops_per_token(row["seq_len"])
+        flops = speed * self._config.model.architecture.flops_per_token(row["seq_len"])
         return row | {
             "tokens_per_second": speed,
             "mfu": flops / self._peak_flops if self._peak_flops else None,
