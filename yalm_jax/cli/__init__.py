@@ -15,6 +15,7 @@ from yalm_jax.cli import (
     evaluate,
     export,
     generate,
+    import_model,
     import_yalm,
     plan,
     prepare,
@@ -42,6 +43,7 @@ app.command()(cooldown.cooldown)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(export.export)
+app.command("import")(import_model.import_model)
 app.command()(import_yalm.import_yalm)
 app.add_typer(data.app, name="data")
 app.add_typer(ckpt.app, name="ckpt")

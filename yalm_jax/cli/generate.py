@@ -12,7 +12,7 @@ MAX_SAMPLES = 10_000_000
 
 def generate(
     model: Annotated[
-        str | None, typer.Argument(help="A run folder, or a model from `yalm import-yalm`.")
+        str | None, typer.Argument(help="A run folder, or an imported or averaged model.")
     ] = None,
     load: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
     step: Step = None,

@@ -7,7 +7,7 @@ import typer
 
 from yalm_jax.errors import UserError
 
-ModelPath = Annotated[str, typer.Argument(help="A run folder, or a model from `yalm import-yalm`.")]
+ModelPath = Annotated[str, typer.Argument(help="A run folder, or an imported or averaged model.")]
 Step = Annotated[int | None, typer.Option(help="Which step of a run.  [default: the newest]")]
 Steps = Annotated[
     str | None,

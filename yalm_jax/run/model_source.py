@@ -22,7 +22,7 @@ from yalm_jax.model.transformer import Params
 from yalm_jax.paths import Address, parse_address
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.corpus import stdlib_corpus
-from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
 from yalm_jax.run.step_selection import select_steps
 
@@ -62,9 +62,13 @@ class ModelSource:
     def __init__(self, address: Address) -> None:
         root = parse_address(address)
         self.address, self._imported, self._steps = root, None, {}
+        self.prepends_begin = True
+        """False for an imported model whose own tokenizer puts nothing before a text."""
         names = storage.children(storage.absolute(root))
         require(
-            names, f"{root} is not a folder, or is empty. Give a run folder, or one from `yalm import-yalm`."
+            names,
+            f"{root} is not a folder, or is empty. Give a run folder, or a model folder. "
+            "`yalm import` makes one from a name on the Hugging Face hub.",
         )
         if DESCRIPTION in names:
             self._imported = ModelFolder(root)
@@ -73,6 +77,7 @@ class ModelSource:
                 self._imported.masks_documents,
                 self._imported.learns_starts,
             )
+            self.prepends_begin = self._imported.prepends_begin
             self.tokenizer: Tokenizer | None = find_tokenizer(root)
             return
         require(
@@ -82,6 +87,10 @@ class ModelSource:
         require(
             not fnmatch.filter(names, "layer_*.pt"),
             f"{root} is Yandex's release. Convert it with `yalm import-yalm`.",
+        )
+        require(
+            "config.json" not in names or CONFIG in names,
+            f"{root} is a Hugging Face folder. Convert it first: `yalm import {root} --out DIR`.",
         )
         self._folder = folder = RunFolder(address)
         run = folder.read_config()

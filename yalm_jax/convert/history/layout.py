@@ -96,7 +96,8 @@ def lay_out(file: Path) -> FileLayout:
     return FileLayout(file, [], [])
 
 
-def _safetensors(file: Path) -> list[StoredTensor]:
+def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data begins, and each tensor's entry."""
     try:
         with safetensors.safe_open(file, "numpy"), file.open("rb") as stream:  # the library checks the header
             length = int.from_bytes(stream.read(8), "little")
@@ -104,8 +105,13 @@ def _safetensors(file: Path) -> list[StoredTensor]:
     except safetensors.SafetensorError as error:
         raise UserError(f"{file} is cut short or damaged ({error}). Download it again.") from None
     header.pop("__metadata__", None)
+    return 8 + length, header
+
+
+def _safetensors(file: Path) -> list[StoredTensor]:
+    start, header = safetensors_header(file)
     return [
-        StoredTensor(file, name, 8 + length + entry["data_offsets"][0], FLOAT_TYPES[entry["dtype"]], shape)
+        StoredTensor(file, name, start + entry["data_offsets"][0], FLOAT_TYPES[entry["dtype"]], shape)
         for name, entry in header.items()
         if entry["dtype"] in FLOAT_TYPES and math.prod(shape := tuple(entry["shape"])) > 1
     ]

@@ -1,0 +1,55 @@
+"""Reads the tokenizer of a Hugging Face model, and compares our use of it with the model's own."""
+
+import json
+import logging
+from typing import Any
+
+import tokenizers
+
+from yalm_jax.convert.native.folder import CONFIG, SourceFolder
+from yalm_jax.data.tokenizer import (
+    HuggingFaceTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+    open_tokenizer,
+    require_fits,
+    without_sampling,
+)
+
+FILES = HuggingFaceTokenizer.file_name, SentencePieceTokenizer.file_name
+"""In the order in which transformers prefers them."""
+
+log = logging.getLogger(__name__)
+
+
+def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int) -> Tokenizer | None:
+    """The model's tokenizer, if it has one that we can use. Its file is kept as it is."""
+    file = next(filter(None, map(folder.find, FILES)), None)
+    if file is None:
+        log.warning("%s has no %s. To work with text, give --vocab-file.", folder.name, " or ".join(FILES))
+        return None
+    tokenizer = open_tokenizer(str(file))
+    if isinstance(tokenizer, HuggingFaceTokenizer) and _plain(tokenizer).id_to_token(tokenizer.eos) is None:
+        log.warning(
+            "%s is left out: none of its tokens has a known name for the end of a text, such as %s, and the "
+            "model was not trained with a new one. The model takes token ids.",
+            file,
+            tokenizer.end_name,
+        )
+        return None
+    require_fits(tokenizer, vocab_size, str(file))
+    for field, verb, ours in ("bos_token_id", "begin", tokenizer.bos), ("eos_token_id", "end", tokenizer.eos):
+        if (theirs := config.get(field)) not in (None, ours, [ours]):
+            log.warning("%s has %s=%s, but here texts %s with id %d.", CONFIG, field, theirs, verb, ours)
+    return tokenizer
+
+
+def prepends_begin(folder: SourceFolder, tokenizer: Tokenizer) -> bool:
+    """Whether the tokenizer, as transformers runs it, puts the begin id before a text."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return _plain(tokenizer).encode("").ids[:1] == [tokenizer.bos]
+    return (folder.read_json("tokenizer_config.json") or {}).get("add_bos_token") is not False
+
+
+def _plain(tokenizer: HuggingFaceTokenizer) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(json.dumps(without_sampling(tokenizer.content) | {"padding": None}))
