@@ -23,14 +23,17 @@ def cudnn_installed(monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
 
 
-def output_and_gradients(attention, shape, dtype):
+def output_and_gradients(attention, shape, dtype, kv_heads):
     q, k, v, cotangent = np.random.default_rng(0).normal(size=(4, *shape)).astype(jnp.bfloat16).astype(dtype)
 
     def run(q, k, v, cotangent):
         output, pullback = jax.vjp(attention, q, k, v)
         return output, *pullback(cotangent)
 
-    return [np.asarray(result, np.float32) for result in jax.jit(run)(q, k, v, cotangent)]
+    return [
+        np.asarray(result, np.float32)
+        for result in jax.jit(run)(q, k[:, :, :kv_heads], v[:, :, :kv_heads], cotangent)
+    ]
 
 
 def packed(length):
@@ -40,22 +43,24 @@ def packed(length):
     )
 
 
-@pytest.mark.parametrize("documents", [None, packed(384)], ids=["whole", "packed"])
-def test_splash_matches_xla(documents):
+@pytest.mark.parametrize(("documents", "heads"), [(None, 4), (packed(384), 2)], ids=["grouped", "packed"])
+def test_splash_matches_xla(documents, heads):
     kernels = functools.partial(splash_attention, interpret=True), xla_attention
     fused, plain = (
-        output_and_gradients(functools.partial(f, documents=documents), (2, 384, 2, 80), np.float32)
+        output_and_gradients(functools.partial(f, documents=documents), (2, 384, heads, 80), np.float32, 2)
         for f in kernels
     )
-    np.testing.assert_allclose(fused, plain, atol=2e-5)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), fused, plain)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("documents", [None, packed(512)], ids=["whole", "packed"])
-@pytest.mark.parametrize("head_size", [64, 80, 128])
-def test_cudnn_matches_xla(head_size, documents):
+@pytest.mark.parametrize(("head_size", "kv_heads"), [(64, 4), (80, 4), (128, 2)])
+def test_cudnn_matches_xla(head_size, kv_heads, documents):
     fused, plain = (
-        output_and_gradients(functools.partial(kernel, documents=documents), (2, 512, 4, head_size), dtype)
+        output_and_gradients(
+            functools.partial(kernel, documents=documents), (2, 512, 4, head_size), dtype, kv_heads
+        )
         for kernel, dtype in ((cudnn_attention, jnp.bfloat16), (xla_attention, np.float32))
     )
     for ours, exact in zip(fused, plain, strict=True):
@@ -81,7 +86,9 @@ def test_a_gpu_gets_cudnn():
 
 
 @pytest.mark.usefixtures("cudnn_installed")
-@pytest.mark.parametrize("layout", [*LAYOUTS, "hybrid mesh.fsdp=2 data.mask_documents=true"])
+@pytest.mark.parametrize(
+    "layout", [*LAYOUTS, "hybrid mesh.fsdp=2 data.mask_documents=true model.family=llama model.kv_heads=2"]
+)
 @pytest.mark.parametrize(
     ("platform", "target", "forward", "backward"),
     [

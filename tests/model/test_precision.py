@@ -88,6 +88,16 @@ def test_bias_and_lookup_gradients_are_fp32(step):
     assert result_types(step, "reduce_sum", (FFN,)) == {FP32}
 
 
+def test_a_llama_has_the_same_precisions():
+    programs = programs_of(*SIZES, f"micro_batch={ROWS}", "model={family: llama, kv_heads: 2, qk_norm: true}")
+    step = list(equations(programs.trace_step(Shape(2 * ROWS, LENGTH)).jaxpr.jaxpr))
+    test_every_matmul_takes_bf16(step)
+    assert result_types(step, "logistic", (LENGTH, FFN)) == {FP32}
+    for normed in ((LENGTH, HIDDEN), (HEADS, HIDDEN // HEADS)):
+        assert result_types(step, "square", normed) == {FP32}
+    assert result_types(step, "dot_general", (VOCAB, HIDDEN)) == {FP32}
+
+
 def test_fp32_is_not_rounded_on_accelerators():
     step = equations(programs_of(*SIZES, "precision=fp32").trace_step(Shape(ROWS, LENGTH)).jaxpr.jaxpr)
     precisions = {

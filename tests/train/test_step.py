@@ -73,6 +73,8 @@ def test_weights_start_as_the_specification_says():
         ("yalm-125m", pytest.approx(125e6, rel=0.02)),
         ("yalm-1.3b", pytest.approx(1.3e9, rel=0.02)),
         ("yalm-13b", pytest.approx(13e9, rel=0.02)),
+        ("llama-125m", pytest.approx(125e6, rel=0.02)),
+        ("llama-8b", 8_030_261_248),  # as Meta's has
         ("yalm-100b", 100_961_568_640),
     ],
 )

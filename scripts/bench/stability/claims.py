@@ -31,6 +31,9 @@ VARIANTS = {
     "Post-LayerNorm": ([], "pre-norm"),
     "No norm after the embedding": ([], "embedding-norm"),
     "No curriculum": (["curriculum=[]"], None),
+    "With QK-norm": (["model.qk_norm=true"], None),
+    "With a z-loss of 1e-4": (["model.z_loss=1e-4"], None),
+    "AdamW with both": (["optimizer.name=adamw", "model={qk_norm: true, z_loss: 1e-4}"], None),
     "The recipe, in bf16": (["precision=bf16"], None),
     "bf16 with no fp32 operations": (["precision=bf16"], "fp32"),
 }
