@@ -25,7 +25,7 @@ from yalm_jax.model.layers import (
     gelu,
 )
 from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits, token_cross_entropies
-from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, Matrix, lookup
+from yalm_jax.model.precision import EMBEDDING_AXES, ComputeContext, Matrix, lookup, value_of
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT, Readings, over_tokens, read_block
 
 Attention = Callable[..., tuple[jax.Array, Any]]
@@ -166,6 +166,7 @@ class YaLM(nnx.Module):
         """
         features_BTE, by_token = self.features(tokens_BT, documents_BT, key if self.config.dropout else None)
         (table, bias), config = self._output_layer(), self.config
+        table = self.centred(table) if value_of(table).dtype == jnp.float32 else table  # not a working copy
         with jax.named_scope("loss"):
             loss, largest_logit = cross_entropy(
                 features_BTE,
@@ -268,6 +269,16 @@ class YaLM(nnx.Module):
         normed_BTH = _layer_of(self.stream_norms, -1)(stream_BTH, compute)
         projected_BTE = compute.constrain(self.head(normed_BTH, compute), STREAM_AXES)
         return _for_matmul(self.head_norm(gelu(projected_BTE), compute), compute)
+
+    def centred(self, table: Any) -> Any:
+        """An untied fp32 output embedding less its mean row, if the loss is to round it to a narrower type.
+
+        That changes no probability. But the mean drifts: Pythia's logits are near 1,000, where bf16's step is 8.
+        A z-loss needs the true logits, and holds them near 0 itself.
+        """
+        if self.architecture.tied_head or self.config.z_loss or self.compute.precision == "fp32":
+            return table
+        return table - jax.lax.stop_gradient(table.mean(0))
 
     def _output_layer(self) -> tuple[Matrix, jax.Array]:
         """The output embedding, and the logits' bias, which only YaLM learns."""

@@ -31,6 +31,8 @@ def working_copy(model: YaLM, params: Params, cast: bool = True) -> Params:
             return weight
         return [split_parts(layer, spec.parts) if spec.parts else layer for layer in jnp.unstack(weight)]
 
+    if cast and "output_embedding" in params:
+        params = params | {"output_embedding": model.centred(params["output_embedding"])}
     return jax.tree.map(one, model.specs(), params)
 
 
