@@ -99,7 +99,8 @@ class HuggingFaceTokenizer:
             description = without_sampling(content)
             model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
             self._model, self._options = _for_plain_text(model)
-            if all(self._model.token_to_id(name) is None for name in END_NAMES):
+            self.has_own_end = any(self._model.token_to_id(name) is not None for name in END_NAMES)
+            if not self.has_own_end:
                 model.add_special_tokens([END_NAMES[0]])
                 self._model, self._options = _for_plain_text(model)
         except Exception as error:  # the library raises nothing narrower
@@ -126,6 +127,18 @@ class HuggingFaceTokenizer:
             ]
         encoded = self._model.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(one.ids, np.int32) for one in encoded]
+
+    def encode_as_transformers(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Unlike `encode`, takes the name of a special token in the text for that token."""
+        return list(self._with_special_tokens.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    @functools.cached_property
+    def _with_special_tokens(self) -> Any:
+        import tokenizers
+
+        description = without_sampling(self.content) | {"padding": None, "truncation": None}
+        model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+        return model.compile() if hasattr(model, "compile") else model
 
     def decode(self, ids: Iterable[int]) -> str:
         mended: list[int] = []

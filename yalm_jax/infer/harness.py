@@ -9,9 +9,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from yalm_jax.data.tokenizer import HuggingFaceTokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.infer.decoder import bucket
-from yalm_jax.infer.generate import Settings
+from yalm_jax.infer.generate import Completion, Settings
 from yalm_jax.infer.load import Model
 from yalm_jax.infer.score import Scorer
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 class HarnessModel(TemplateLM):
     """A model for `lm_eval.simple_evaluate`. A context that is too long loses its beginning.
+
+    A model from `yalm import` reads and writes text as it does in the harness's own Hugging Face model.
 
     Args:
       model: from `yalm_jax.load`.
@@ -41,6 +44,8 @@ class HarnessModel(TemplateLM):
         self._model, self._scorer, self._rows = model, Scorer(model._sharded), batch_size
         self._tokenizer = model._sharded.require_tokenizer()
         self.max_length = seq_length or model._sharded.source.seq_len
+        prepends_begin = model._sharded.source.prepends_begin
+        self._is_imported, self._prepends_begin = prepends_begin is not None, prepends_begin is not False
 
     @property
     def eot_token_id(self) -> int:
@@ -51,21 +56,24 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.bos
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids = self._model.encode(string)
-        return ids[1:] if add_special_tokens is False else ids
+        tokenizer = self._tokenizer
+        if self._is_imported and isinstance(tokenizer, HuggingFaceTokenizer):
+            ids = tokenizer.encode_as_transformers(string)
+        else:
+            ids = tokenizer.encode([string])[0].tolist()
+        has_begun = self._is_imported and ids[:1] == [tokenizer.bos]
+        begins = self._prepends_begin and add_special_tokens is not False and not has_begun
+        return [tokenizer.bos, *ids] if begins else ids
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         require(all(any(request.args) for request in requests), "A request has no context and no answer.")
         return super().loglikelihood(requests, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        # Where a tokenizer adds a begin id, the harness's own model scores that too, after the prefix.
+        texts = [self.tok_encode(request.args[0], self._is_imported) for request in requests]
         by_text = [
-            list(
-                get_rolling_token_windows(
-                    self.tok_encode(text, False), self.prefix_token_id, self.max_length, 1
-                )
-            )
-            for (text,) in (request.args for request in requests)
+            list(get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)) for ids in texts
         ]
         windows = [(None, *make_disjoint_window(window)) for window in itertools.chain(*by_text)]
         scores = iter(self._loglikelihood_tokens(windows))
@@ -80,7 +88,9 @@ class HarnessModel(TemplateLM):
             count, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
             if count >= self.max_length:  # the harness's own model refuses this
                 count = self.max_length // 2
-            prompts = [self.tok_encode(request.args[0])[count - self.max_length :] for request in group]
+            prompts = [
+                self._or_prefix(self.tok_encode(one.args[0]))[count - self.max_length :] for one in group
+            ]
             completions = self._model.generate(
                 prompts,
                 greedy=not options["do_sample"],
@@ -91,10 +101,22 @@ class HarnessModel(TemplateLM):
             )
             for completion in completions:
                 require(completion.error is None, str(completion.error))
-                texts.append(postprocess_generated_text(completion.text or "", stops, None))
+                texts.append(postprocess_generated_text(self._text(completion, stops), stops, None))
         if ignored:
             log.warning("These options of generation have no effect here: %s.", ", ".join(sorted(ignored)))
         return texts
+
+    def _or_prefix(self, context: list[int]) -> list[int]:
+        """With no id at all, there would be nothing to predict the next from."""
+        return context or [self.prefix_token_id]
+
+    def _text(self, completion: Completion, stops: list[str]) -> str:
+        if not self._is_imported:
+            return completion.text or ""
+        # A special token decodes to nothing, so a stop string that names one is looked for among the ids.
+        spelt = (self.tok_encode(stop, False) for stop in stops)
+        ends = {ids[0] for ids in spelt if len(ids) == 1 and not self._tokenizer.decode(ids)}
+        return self._tokenizer.decode(itertools.takewhile(lambda token: token not in ends, completion.tokens))
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         # The harness takes an answer to be the tokens that it adds. None would have a probability of 1.
@@ -107,7 +129,9 @@ class HarnessModel(TemplateLM):
             all(len(continuation) <= self.max_length for *_, continuation in requests),
             f"An answer is longer than {self.max_length} tokens. Raise --seq-length.",
         )
-        rows = [(context + continuation)[-self.max_length - 1 :] for _, context, continuation in requests]
+        rows = [
+            (self._or_prefix(context) + answer)[-self.max_length - 1 :] for _, context, answer in requests
+        ]
         by_length, results = sorted(range(len(rows)), key=lambda index: -len(rows[index])), {}
         for first in range(0, len(rows), self._rows):
             batch = by_length[first : first + self._rows]

@@ -40,7 +40,7 @@ class ModelFolder:
                 self.config = config_from_values({"model": model}).model
                 self.masks_documents = values.get("mask_documents") is True
                 self.learns_starts = values.get("learn_starts") is True
-                self.prepends_begin = values.get("prepend_begin") is not False
+                self.prepends_begin = bool(values["prepend_begin"]) if "prepend_begin" in values else None
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._damaged(f"{DESCRIPTION} does not describe a model") from None
         require(

@@ -62,8 +62,8 @@ class ModelSource:
     def __init__(self, address: Address) -> None:
         root = parse_address(address)
         self.address, self._imported, self._steps = root, None, {}
-        self.prepends_begin = True
-        """False for an imported model whose own tokenizer puts nothing before a text."""
+        self.prepends_begin: bool | None = None
+        """Whether an imported model's tokenizer begins a text with an id in transformers. None for ours."""
         names = storage.children(storage.absolute(root))
         require(
             names,

@@ -1,10 +1,7 @@
 """Reads the tokenizer of a Hugging Face model, and compares our use of it with the model's own."""
 
-import json
 import logging
 from typing import Any
-
-import tokenizers
 
 from yalm_jax.convert.native.folder import CONFIG, SourceFolder
 from yalm_jax.data.tokenizer import (
@@ -13,7 +10,6 @@ from yalm_jax.data.tokenizer import (
     Tokenizer,
     open_tokenizer,
     require_fits,
-    without_sampling,
 )
 
 FILES = HuggingFaceTokenizer.file_name, SentencePieceTokenizer.file_name
@@ -29,7 +25,7 @@ def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int
         log.warning("%s has no %s. To work with text, give --vocab-file.", folder.name, " or ".join(FILES))
         return None
     tokenizer = open_tokenizer(str(file))
-    if isinstance(tokenizer, HuggingFaceTokenizer) and _plain(tokenizer).id_to_token(tokenizer.eos) is None:
+    if isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.has_own_end:
         log.warning(
             "%s is left out: none of its tokens has a known name for the end of a text, such as %s, and the "
             "model was not trained with a new one. The model takes token ids.",
@@ -47,9 +43,5 @@ def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int
 def prepends_begin(folder: SourceFolder, tokenizer: Tokenizer) -> bool:
     """Whether the tokenizer, as transformers runs it, puts the begin id before a text."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        return _plain(tokenizer).encode("").ids[:1] == [tokenizer.bos]
+        return tokenizer.encode_as_transformers("", add_special_tokens=True)[:1] == [tokenizer.bos]
     return (folder.read_json("tokenizer_config.json") or {}).get("add_bos_token") is not False
-
-
-def _plain(tokenizer: HuggingFaceTokenizer) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_str(json.dumps(without_sampling(tokenizer.content) | {"padding": None}))
