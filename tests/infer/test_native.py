@@ -1,0 +1,165 @@
+"""Imported models against `transformers`, which is the reference for the options of Llama and GPT-NeoX."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+
+import yalm_jax
+from scripts.bench import open_models
+from tests.helpers import assert_same_bits
+from tests.infer.native import TEXT, random_model, save_tokenizer, transformers
+from yalm_jax.convert.native import native_config, native_tensors
+from yalm_jax.convert.native.classes import CLASSES, LLAMA
+from yalm_jax.convert.native.config import read_config
+from yalm_jax.convert.native.importing import import_model
+from yalm_jax.convert.native.tensors import links
+from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.transformer import build_model
+from yalm_jax.run.model_source import ModelSource
+
+pytestmark = pytest.mark.xdist_group("infer")
+
+# With 16 channels at base 100, some pairs turn less than once in 24 positions, and some more than twice.
+SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 0.5,
+    "high_freq_factor": 2.0,
+    "original_max_position_embeddings": 24,
+}
+CASES = {
+    "grouped llama": {
+        "model_type": "llama",
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "rms_norm_eps": 0.01,
+        "mlp_bias": True,
+        "rope_theta": 100.0,
+        "rope_scaling": SCALING,
+    },
+    "tied llama": {
+        "model_type": "llama",
+        "hidden_act": "gelu",
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "parallel neox": {
+        "model_type": "gpt_neox",
+        "rotary_pct": 0.5,
+        "rotary_emb_base": 50,
+        "layer_norm_eps": 0.01,
+    },
+    "serial neox": {
+        "model_type": "gpt_neox",
+        "use_parallel_residual": False,
+        "attention_bias": False,
+        "tie_word_embeddings": True,
+    },
+}
+IDS = np.random.default_rng(0).integers(3, 96, 16).tolist()
+
+
+def assert_close(ours, theirs):
+    assert open_models.relative_error(np.asarray(ours), theirs) < 1e-4
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    folder, reference = (
+        tmp_path_factory.mktemp("native"),
+        random_model(**json.loads(json.dumps(CASES[request.param]))),
+    )
+    reference.save_pretrained(folder / "theirs", max_shard_size="30KB")
+    import_model(folder / "theirs", folder / "ours")
+    return folder, reference
+
+
+def test_logits_gradients_and_greedy_ids_are_those_of_transformers(case):
+    folder, reference = case
+    model = yalm_jax.load(folder / "ours", precision="fp32")
+    logits, theirs = open_models.their_results(reference, IDS)
+    assert_close(model(IDS), logits)
+    ours = dict(
+        open_models.as_native(model.module.architecture, open_models.our_gradients(model.module, IDS))
+    )
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        assert_close(ours[name], theirs[name])
+    (completion,) = model.generate([IDS[:7]], greedy=True, out_seq_length=9)
+    assert completion.tokens == open_models.their_greedy_ids(reference, IDS[:7], 9)
+
+
+def test_the_way_back_gives_the_same_tensors_and_config(case):
+    folder, reference = case
+    source, saved = ModelSource(folder / "ours"), {}
+    architecture, shards = source.config.architecture, list(folder.glob("theirs/*.safetensors"))
+    assert len(shards) > 1
+    for shard in shards:
+        saved |= safetensors.numpy.load_file(shard)
+    assert_same_bits(dict(native_tensors(architecture, source.weights(0))), saved)
+
+    values = native_config(architecture)
+    assert read_config(values, "it")[0].architecture == architecture  # in the older spelling, this time
+    config = transformers.AutoConfig.for_model(**values, max_position_embeddings=32)
+    assert config.to_dict() | {"dtype": None} == reference.config.to_dict() | {"dtype": None}
+
+
+def test_qk_norm_is_that_of_qwen3(monkeypatch):
+    """Qwen 3 is a Llama with that norm."""
+    reference = random_model("qwen3", num_key_value_heads=2, head_dim=16, rms_norm_eps=0.01)
+    norms = {f"blocks/{name}": f"self_attn.{name}" for name in ("q_norm", "k_norm")}
+    monkeypatch.setitem(CLASSES, "llama", dataclasses.replace(LLAMA, modules=LLAMA.modules | norms))
+    fields = {field: getattr(reference.config, field, None) for field, _ in LLAMA.fields.values()}
+    config = dataclasses.replace(read_config(fields | {"model_type": "llama"}, "it")[0], qk_norm=True)
+    state, params = reference.state_dict(), {}
+    for link in links(config.architecture):
+        layers = [link.join([state[name].numpy() for name in link.names(layer)]) for layer in link.layers]
+        params[tuple(link.name.split("/"))] = np.stack(layers).reshape(link.spec.shape)
+    context = ComputeContext(precision="fp32")
+    module = build_model(config, context).bind(nnx.traversals.unflatten_mapping(params))
+    logits, theirs = open_models.their_results(reference, IDS)
+    assert_close(jax.jit(lambda ids: module(ids))(np.array([IDS]))[0], logits)
+    for name, ours in open_models.as_native(config.architecture, open_models.our_gradients(module, IDS)):
+        assert_close(ours, theirs[name])
+
+
+@pytest.mark.parametrize("begins", [True, False])
+def test_the_harness_adapter_answers_as_the_harness_own_model(tmp_path, begins):
+    huggingface = pytest.importorskip("lm_eval.models.huggingface")
+    reference = random_model("llama", num_hidden_layers=1, **save_tokenizer(tmp_path / "theirs", begins))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "theirs")
+    # The special token <turn> takes the place of the third that would be generated after one prompt.
+    third = open_models.their_greedy_ids(reference, tokenizer.encode("Q: why?"), 3)[-1]
+    swapped, head = [third, tokenizer.convert_tokens_to_ids("<turn>")], reference.lm_head.weight.data
+    head[swapped] = head[swapped[::-1]]
+    reference.save_pretrained(tmp_path / "theirs")
+    import_model(tmp_path / "theirs", tmp_path / "ours")
+    ours = yalm_jax.HarnessModel(yalm_jax.load(tmp_path / "ours", precision="fp32"), 2, 16)
+    theirs = huggingface.HFLM(reference, tokenizer=tokenizer, max_length=16)
+
+    def answers(kind, requests):
+        return (open_models.ask(model, kind, requests) for model in (ours, theirs))
+
+    contexts = ["Return the", "A: ", "them.\n", f"{tokenizer.bos_token}Q:", "too.<turn>A:", TEXT, "Q: why?"]
+    pairs = [(context, " yes") for context in ["", *contexts]] + [("Q: why?", "The sum")]
+    pairs.append(
+        ("Return", tokenizer.decode(open_models.their_greedy_ids(reference, tokenizer.encode("Return"), 1)))
+    )
+    np.testing.assert_allclose(*answers("loglikelihood", pairs), atol=1e-4)
+    np.testing.assert_allclose(*answers("loglikelihood_rolling", [(TEXT,), ("yes",), ("",)]), rtol=1e-5)
+    options = [{"max_gen_toks": 8}, {"max_new_tokens": 6, "until": ["m", "s ", "<turn>"]}]
+    our_texts, their_texts = answers("generate_until", [(text, one) for one in options for text in contexts])
+    assert our_texts == their_texts
+    assert any(their_texts[len(contexts) :])
+
+    # The harness's own model fails where a context has no id at all.
+    blank, empty = open_models.ask(ours, "loglikelihood", [(" ", "yes"), ("", " yes")])
+    assert blank == empty
+    assert open_models.ask(ours, "generate_until", [("", options[0])]) == open_models.ask(
+        theirs, "generate_until", [(tokenizer.bos_token, options[0])]
+    )
