@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from yalm_jax import excp
-    from yalm_jax.convert.export import export
+    from yalm_jax.convert.export.folder import export
     from yalm_jax.convert.importing import import_yalm
     from yalm_jax.infer.evaluate import evaluate
     from yalm_jax.infer.harness import HarnessModel  # noqa: F401 (it needs an extra, so `*` leaves it out)
@@ -17,7 +17,7 @@ __all__ = ["evaluate", "excp", "export", "fit", "import_yalm", "init_model", "lo
 _MODULES = {
     "HarnessModel": "infer.harness",
     "evaluate": "infer.evaluate",
-    "export": "convert.export",
+    "export": "convert.export.folder",
     "fit": "train.launch",
     "import_yalm": "convert.importing",
     "init_model": "run.initial",

@@ -1,21 +1,17 @@
-"""Exports in the real `transformers`, and the adapter in the real lm-evaluation-harness."""
+"""The adapter in the real lm-evaluation-harness, and the manual's examples."""
 
 import doctest
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 import yalm_jax
-from tests.data.helpers import BYTE_LEVEL
-from tests.helpers import ROOT, json_lines
-from tests.model.helpers import REFERENCE, load_case
-from yalm_jax.convert import export
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
-from yalm_jax.data.tokenizer import open_tokenizer
+from tests.helpers import ROOT
+from tests.infer.exports import library
+from tests.model.helpers import REFERENCE
 
 pytestmark = pytest.mark.xdist_group("infer")
 
@@ -23,71 +19,6 @@ QUESTIONS = [
     {"question": "Return the number", "choices": ["of lines", "из строк", "x"], "answer": answer}
     for answer in (0, 1)
 ] + [{"question": "Привет, " * 9, "choices": ["мир", "world"], "answer": 0}]
-
-
-@pytest.fixture
-def load_export():
-    pytest.importorskip("torch", reason="needs the extra `hf`")
-    transformers = pytest.importorskip("transformers", reason="needs the extra `hf`")
-    kinds = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
-    return lambda folder: [kind.from_pretrained(folder, trust_remote_code=True) for kind in kinds]
-
-
-def logits_of(model, tokens):
-    import torch
-
-    return model(torch.tensor(tokens).long()).logits.detach().numpy()
-
-
-def test_an_export_has_yandexs_logits_tokens_and_greedy_text(
-    yalm, case_b, load_export, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(export, "SHARD_BYTES", 300_000)
-    yalm("export", case_b, "--out", tmp_path / "hf")
-    assert len(list(tmp_path.glob("hf/model-*.safetensors"))) > 2
-    (model, tokenizer), (_, _, expected) = load_export(tmp_path / "hf"), load_case("case_b")
-    np.testing.assert_allclose(logits_of(model, expected["tokens"]), expected["logits"], atol=1e-4, rtol=0)
-    cases = json.loads((REFERENCE / "expected.json").read_bytes())["encode"]
-    assert [tokenizer(case["text"])["input_ids"] for case in cases] == [case["ids"] for case in cases]
-    assert [tokenizer.decode(case["ids"], skip_special_tokens=True) for case in cases] == [
-        c["decoded"] for c in cases
-    ]
-
-    rows = json_lines(REFERENCE / "case_b/generate_output.jsonl")[:2]
-    batch = tokenizer([row["prefix"] for row in rows], return_tensors="pt", padding=True)
-    texts = tokenizer.batch_decode(model.generate(**batch, max_new_tokens=16), skip_special_tokens=True)
-    assert texts == [row["prefix"] + row["suffix"] for row in rows]
-    assert "already exists" in yalm("export", case_b, "--out", tmp_path / "hf", code=1).err
-
-
-def test_a_compressed_step_exports_and_survives_being_saved_again(run, load_export, tmp_path):
-    (tmp_path / "hf").mkdir()
-    inode = (tmp_path / "hf").stat().st_ino
-    yalm_jax.export(run / ".." / run.name, tmp_path / "hf", step=8)
-    assert (tmp_path / "hf").stat().st_ino == inode  # it may be a mount point
-    for part in load_export(tmp_path / "hf"):
-        part.save_pretrained(tmp_path / "again")
-    (model, tokenizer), ours = load_export(tmp_path / "again"), yalm_jax.load(run, 8, "fp32")
-    tokens = tokenizer(text := "def π(x):\n\t<s>")["input_ids"]
-    assert tokens == [256, *text.encode()]
-    assert tokenizer.decode([*tokens, 300], skip_special_tokens=True) == text
-    np.testing.assert_allclose(logits_of(model, [tokens])[0], ours(tokens), atol=1e-4, rtol=0)
-    yalm_jax.export(run, tmp_path / "narrow", step=8, precision="bf16")
-    np.testing.assert_allclose(
-        logits_of(load_export(tmp_path / "narrow")[0], [tokens])[0], ours(tokens), atol=0.05
-    )
-
-
-def test_an_export_keeps_a_trained_or_a_hugging_face_tokenizers_ids(case_b, load_export, tmp_path):
-    model = shutil.copytree(case_b, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.*"))
-    (tmp_path / "ours.model").write_bytes(train_tokenizer(["a b ab ba"] * 9, 300).content)
-    (tmp_path / "theirs.json").write_text(json.dumps(BYTE_LEVEL))
-    for name in ("ours.model", "theirs.json"):
-        yalm_jax.export(model, tmp_path / name[:3], vocab_file=tmp_path / name)
-        ours, text = open_tokenizer(str(tmp_path / name)), " ab▁ba\n<|endoftext|>"
-        _, theirs = load_export(tmp_path / name[:3])
-        assert theirs(text)["input_ids"] == [ours.bos, *ours.encode([text])[0]]
-        assert theirs.eos_token_id == ours.eos
 
 
 @pytest.fixture
@@ -155,8 +86,8 @@ def test_the_harness_gets_the_models_own_likelihoods_and_text(yalm, case_b, mode
     )
 
 
-@pytest.mark.usefixtures("load_export")
 def test_the_manuals_examples_run(yalm, run, tasks, monkeypatch):
+    library()
     monkeypatch.chdir(tasks)
     for name, target in {"runs/tiny": run, "download/weights": REFERENCE / "case_b/weights"}.items():
         (tasks / name).parent.mkdir()

@@ -13,6 +13,6 @@ def export(
     vocab_file: VocabFile = None,
 ) -> None:
     """Write a model as a Hugging Face folder."""
-    from yalm_jax.convert import export as exporting
+    from yalm_jax.convert.export import folder
 
-    exporting.export(model, out, step=step, precision=precision, vocab_file=vocab_file)
+    folder.export(model, out, step=step, precision=precision, vocab_file=vocab_file)

@@ -1,26 +1,40 @@
 """The YaLM transformer for `transformers`. The residual stream and the norms are fp32 in any precision."""
 
 import dataclasses
+import inspect
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
 
-# Versions of `transformers` differ in what they call the cache.
+# Versions of `transformers` differ in what they call the cache, and in what they need to make a mask.
 CACHE = (
     "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
 )
+MASK_ARGUMENTS = inspect.signature(create_causal_mask).parameters.keys()
 
 
 class YalmConfig(PretrainedConfig):
     model_type = "yalm"
+    keys_to_ignore_at_inference = [CACHE]  # noqa: RUF012
 
 
 class Norm(nn.LayerNorm):
+    """LayerNorm, or RMSNorm, which has no bias."""
+
+    def __init__(self, config: Any, width: int, kind: str | None = None) -> None:
+        super().__init__(width, config.layer_norm_eps, bias=(kind or config.norm) == "layer")
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return functional.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps)
         return functional.layer_norm(
             x.float(), x.shape[-1:], self.weight.float(), self.bias.float(), self.eps
         )
@@ -31,91 +45,212 @@ class Linear(nn.Linear):
         return super().forward(x.to(self.weight.dtype))
 
 
+def rotary_angles(config: Any, positions: Tensor) -> Tensor:
+    """Maps positions [rows, length] to angles [rows, 1, length, channel pairs], with Llama 3's scaling."""
+    half = int(config.head_dim * config.rotary_share) // 2
+    plain = config.rotary_base ** (-torch.arange(half, device=positions.device) / half)
+    turns, low = plain * config.rotary_original_length / (2 * math.pi), config.rotary_low_turns
+    spared = ((turns - low) / (config.rotary_high_turns - low)).clamp(0, 1)
+    return positions[:, None, :, None] * torch.lerp(plain / config.rotary_scale, plain, spared)
+
+
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    first, second = x.float().chunk(2, -1)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+    half, cos, sin = angles.shape[-1], angles.cos(), angles.sin()
+    first, second, rest = x.float().tensor_split([half, 2 * half], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-class YalmBlock(nn.Module):
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_eager: bool) -> tuple[Tensor, Any]:
+    """The attended values, and if eager the weights. Where there is no mask, it is the plain causal one."""
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    is_causal = mask is None and q.shape[2] > 1
+    if not is_eager:
+        return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal), None
+    scores = (q * q.shape[-1] ** -0.5 @ k.mT).float()
+    if is_causal:
+        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if mask is not None:  # finite, so that padding, which sees nothing, gives no NaN
+        lowest = torch.finfo(scores.dtype).min
+        scores = scores.where(mask, lowest) if mask.dtype == torch.bool else scores + mask
+    weights = scores.softmax(-1).to(v.dtype)
+    return weights @ v, weights
+
+
+class YalmBlock(GradientCheckpointingLayer):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
-        hidden, ffn = config.hidden_size, config.intermediate_size
-        self.heads, self.index = config.num_attention_heads, index
-        self.qkv, self.attention_out = Linear(hidden, 3 * hidden), Linear(hidden, hidden)
-        self.ffn_norm = Norm(hidden, config.layer_norm_eps)
-        self.ffn_hidden, self.ffn_gate, self.ffn_out = (
-            Linear(hidden, ffn),
-            Linear(hidden, ffn),
-            Linear(ffn, hidden),
+        self.config, self.index = config, index
+        hidden, ffn, size = config.hidden_size, config.intermediate_size, config.head_dim
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.qkv = Linear(hidden, (heads + 2 * kv_heads) * size, config.attention_bias)
+        self.q_norm, self.k_norm = (
+            Norm(config, size, "rms") if config.qk_norm else nn.Identity() for _ in "qk"
         )
+        self.attention_out = Linear(heads * size, hidden, config.attention_bias)
+        self.ffn_norm = Norm(config, hidden)
+        self.ffn_hidden = Linear(hidden, ffn, config.ffn_bias)
+        self.ffn_gate = None if config.activation == "gelu" else Linear(hidden, ffn, config.ffn_bias)
+        self.ffn_out = Linear(ffn, hidden, config.ffn_bias)
 
-    def forward(self, stream: Tensor, normed: Tensor, angles: Tensor, visible: Tensor, cache: Any) -> Tensor:
-        q, k, v = self.qkv(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2).chunk(3, -1)
-        q, k = rotate(q, angles), rotate(k, angles)
-        if cache is not None:
-            k, v = cache.update(k, v, self.index)
-        mixed = functional.scaled_dot_product_attention(q, k, v, visible)
-        stream = stream + self.attention_out(mixed.transpose(1, 2).flatten(2))
-        normed = self.ffn_norm(stream)
-        return stream + self.ffn_out(functional.gelu(self.ffn_hidden(normed)) * self.ffn_gate(normed))
+    def forward(
+        self, stream: Tensor, normed: Tensor, angles: Tensor, mask: Tensor | None, update: Any, is_eager: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        config = self.config
+        # Each key-value head has its queries, then its key, then its value.
+        groups = self.qkv(normed).unflatten(-1, (config.num_key_value_heads, -1, config.head_dim))
+        q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in groups.tensor_split([-2, -1], 3))
+        q, k = rotate(self.q_norm(q), angles).to(v.dtype), rotate(self.k_norm(k), angles).to(v.dtype)
+        if update:
+            k, v = update(k, v, self.index)
+        mixed, weights = attend(q, k, v, mask, is_eager)
+        middle = stream + self.attention_out(mixed.transpose(1, 2).flatten(2))
+
+        normed = self.ffn_norm(stream if config.parallel_residual else middle)
+        inner = (functional.silu if config.activation == "swiglu" else functional.gelu)(
+            self.ffn_hidden(normed)
+        )
+        if self.ffn_gate is not None:
+            inner = inner * self.ffn_gate(normed)
+        return middle + self.ffn_out(inner), weights
 
 
-class YalmForCausalLM(PreTrainedModel, GenerationMixin):
+class YalmModel(PreTrainedModel):
+    """The model without its head. The last hidden state is the normalised output of the last block."""
+
     config_class = YalmConfig
-    accepts_loss_kwargs = False
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
     _no_split_modules = ["YalmBlock"]  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = ["head", "vocab_bias"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        hidden, embed, layers = config.hidden_size, config.embedding_size, range(config.num_hidden_layers)
-        self.embedding = nn.Embedding(config.vocab_size, embed)
-        self.embedding_norm = Norm(embed, config.layer_norm_eps)
+        layers = range(config.num_hidden_layers)
+        self.embedding = nn.Embedding(config.vocab_size, config.embedding_size)
+        self.embedding_norm = Norm(config, config.embedding_size)
         self.blocks = nn.ModuleList(YalmBlock(config, index) for index in layers)
         # Norm i reads the output of block i. The first block has none: the embedding's serves.
-        self.stream_norms = nn.ModuleList(Norm(hidden, config.layer_norm_eps) for _ in layers)
-        self.head, self.head_norm = Linear(hidden, embed), Norm(embed, config.layer_norm_eps)
-        self.vocab_bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.stream_norms = nn.ModuleList(Norm(config, config.hidden_size) for _ in layers)
+        self._add_head(config)
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Module:
+    def _add_head(self, config: Any) -> None:
+        """A head goes into this same module, so that the tensors have one name with it and without."""
+
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.embedding
 
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.embedding = value
+
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        **_: Any,
+    ) -> BaseModelOutputWithPast:
+        config: Any = self.config
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Give either input_ids or inputs_embeds.")
+        embedded = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
+        keeps_weights = config.output_attentions if output_attentions is None else output_attentions
+        keeps_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+
+        cache = past_key_values if cache is None else cache
+        if self.training and self.blocks[0].gradient_checkpointing and torch.is_grad_enabled():
+            cache = None  # a block that ran again would add its keys twice
+        elif use_cache and cache is None:
+            cache = DynamicCache()
+        seen = 0 if cache is None else cache.get_seq_length()
+        slots = torch.arange(embedded.shape[1], device=embedded.device) + seen
+        positions = slots[None] if position_ids is None else position_ids
+        given = {"config": config, "attention_mask": attention_mask, CACHE: cache, "cache_position": slots}
+        given |= {"input_embeds": embedded, "inputs_embeds": embedded, "position_ids": positions}
+        mask = create_causal_mask(**{name: given[name] for name in MASK_ARGUMENTS & given.keys()})
+
+        def update(k: Tensor, v: Tensor, index: int) -> tuple[Tensor, Tensor]:
+            """Adds a block's keys and values to the cache, and gives all that it holds for that block."""
+            return cache.update(k, v, index, {"cache_position": slots})
+
+        is_eager = keeps_weights or config._attn_implementation == "eager"
+        shared = rotary_angles(config, positions), mask, None if cache is None else update, is_eager
+        added_channels = config.hidden_size - config.embedding_size
+        normed = stream = functional.pad(self.embedding_norm(embedded), (0, added_channels))
+        states, attentions = [], []
+        for block, norm in zip(self.blocks, self.stream_norms, strict=True):
+            states += [stream] if keeps_states else []
+            stream, weights = block(stream, normed, *shared)
+            attentions += [weights] if keeps_weights else []
+            normed = norm(stream)
+        last = normed.to(embedded.dtype)
+        return BaseModelOutputWithPast(
+            last_hidden_state=last,
+            hidden_states=(*(state.to(last.dtype) for state in states), last) if keeps_states else None,
+            attentions=tuple(attentions) if keeps_weights else None,
+            **{CACHE: cache},
+        )
+
+
+class YalmForCausalLM(YalmModel, GenerationMixin):
+    _tied_weights_keys = {"lm_head.weight": "embedding.weight"}  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = []  # noqa: RUF012
+
+    def _add_head(self, config: Any) -> None:
+        embed = config.embedding_size
+        self.head, self.head_norm = Linear(config.hidden_size, embed), Norm(config, embed)
+        self.lm_head = nn.Linear(embed, config.vocab_size, bias=False)
+        self.vocab_bias = nn.Parameter(torch.zeros(config.vocab_size))
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **options: Any) -> Any:
+        """Also resizes the vocabulary's bias, and lets `generate` sample the first `new_num_tokens` ids."""
+        old = self.vocab_bias
+        embedding = super().resize_token_embeddings(new_num_tokens, *args, **options)
+        size, generation = self.config.vocab_size, self.generation_config
+        if size != len(old):
+            values = torch.cat([old[:size], old.mean().expand(max(0, size - len(old)))])
+            self.vocab_bias = nn.Parameter(values.detach(), old.requires_grad)
+        # The padding that was suppressed ran to the old end. New tokens take its ids.
+        suppressed, known = set(generation.suppress_tokens or ()), len(old)
+        while known - 1 in suppressed:
+            known -= 1
+        own = [token for token in sorted(suppressed) if token < min(known, size)]
+        generation.suppress_tokens = [*own, *range(new_num_tokens or known, size)] or None
+        return embedding
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: Any = None,
         past_key_values: Any = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        **_: Any,
+        inputs_embeds: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **options: Any,
     ) -> CausalLMOutputWithPast:
-        config: Any = self.config
-        cache = past_key_values if cache is None else cache
-        cache = DynamicCache() if use_cache and cache is None else cache
-        seen, device = 0 if cache is None else int(cache.get_seq_length()), input_ids.device
-        keys = torch.arange(seen + input_ids.shape[1], device=device)
-        queries = keys[seen:, None]
-        visible = keys <= queries
-        if attention_mask is not None:  # padding sees itself, so that its softmax is not empty
-            visible = visible & attention_mask[:, None, None].bool() | (keys == queries)
-        half = config.hidden_size // config.num_attention_heads // 2
-        positions = queries if position_ids is None else position_ids[:, None, :, None]
-        angles = positions * config.rotary_base ** (-torch.arange(half, device=device) / half)
-
-        embedded = self.embedding_norm(self.embedding(input_ids))
-        normed = stream = functional.pad(embedded, (0, config.hidden_size - config.embedding_size))
-        for block, norm in zip(self.blocks, self.stream_norms, strict=True):
-            stream = block(stream, normed, angles, visible, cache)
-            normed = norm(stream)
-        table = self.embedding.weight
-        features = self.head_norm(functional.gelu(self.head(normed))).to(table)
-        logits = functional.linear(features, table, self.vocab_bias.to(table)).float()
-        loss = None
-        if labels is not None:
-            loss = functional.cross_entropy(
-                logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten().to(logits.device)
-            )
-        return CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
+        inputs = input_ids, attention_mask, position_ids, cache, past_key_values, use_cache, inputs_embeds
+        body = super().forward(*inputs, **options, return_dict=True)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        projected = self.head(body.last_hidden_state[:, kept])
+        features = self.head_norm(functional.gelu(projected)).to(projected.dtype)
+        logits = self.lm_head(features).float()
+        logits = logits + self.vocab_bias.to(logits)
+        return CausalLMOutputWithPast(
+            loss=None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **options),
+            logits=logits,
+            hidden_states=body.hidden_states,
+            attentions=body.attentions,
+            **{CACHE: body.get(CACHE)},
+        )

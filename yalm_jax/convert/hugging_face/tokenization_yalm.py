@@ -1,49 +1,34 @@
-"""YaLM's tokenizer for `transformers`: SentencePiece with [NL] for a line feed, or else UTF-8 bytes."""
+"""YaLM's tokenizer for `transformers`: SentencePiece itself, with [NL] for a line feed."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 from transformers import PreTrainedTokenizer
 
-BYTE_PIECES = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>"]
-
 
 class YalmTokenizer(PreTrainedTokenizer):
-    vocab_files_names = {"vocab_file": "tokenizer.model", "bytes_file": "tokenizer.bytes"}  # noqa: RUF012
+    vocab_files_names = {"vocab_file": "tokenizer.model"}  # noqa: RUF012
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
 
-    def __init__(self, vocab_file: str | None = None, bytes_file: str | None = None, **options: Any) -> None:
-        file = Path(str(vocab_file or bytes_file))
-        self._file_name, self._content = file.name, file.read_bytes()
-        self._model, self._pieces, begin, end = None, BYTE_PIECES, 256, 257
-        if vocab_file:
-            self._model = model = sentencepiece.SentencePieceProcessor(model_proto=self._content)
-            self._pieces, end = model.id_to_piece(list(range(model.vocab_size()))), model.eos_id()
-            begin = model.bos_id() if model.bos_id() >= 0 else end
+    def __init__(self, vocab_file: str, **options: Any) -> None:
+        self._content = Path(vocab_file).read_bytes()
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=self._content)
+        self._pieces = model.id_to_piece(list(range(model.vocab_size())))
         self._ids = {piece: number for number, piece in enumerate(self._pieces)}
         self._mark = options.get("spelled_mark") or []  # the ids for a literal ▁, which would read as a space
         self._newline = "[NL]" if "[NL]" in self._ids else "\n"
-        special = {
-            "bos_token": self._pieces[begin],
-            "eos_token": self._pieces[end],
-            "pad_token": self._pieces[end],
-        }
-        # A literal <s> in the text is ordinary text.
-        super().__init__(
-            **special | {"split_special_tokens": True, "clean_up_tokenization_spaces": False} | options
-        )
+        super().__init__(**options)
 
     @property
     def vocab_size(self) -> int:
         return len(self._pieces)
 
     def get_vocab(self) -> dict[str, int]:
-        return dict(self._ids)
+        return self._ids | self.added_tokens_encoder
 
     def _tokenize(self, text: str, **_: Any) -> list[str]:
-        if not self._model:
-            return [self._pieces[byte] for byte in text.encode()]
         text = text.replace("\n", self._newline)
         first, *others = self._model.encode(text.split("▁") if self._mark else [text])
         ids = first + [number for part in others for number in self._mark + part]
@@ -56,13 +41,14 @@ class YalmTokenizer(PreTrainedTokenizer):
         return self._pieces[index] if index < len(self._pieces) else ""  # the model's table may be padded
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        ids = [self._ids[token] for token in tokens if token]
-        if self._model:
-            return self._model.decode(ids).replace(self._newline, "\n")
-        return bytes(number for number in ids if number < 256).decode(errors="replace")
+        added, parts = self.added_tokens_encoder, []
+        for are_added, run in itertools.groupby(filter(None, tokens), added.__contains__):
+            pieces = list(run)
+            parts += pieces if are_added else [self._model.decode([self._ids[piece] for piece in pieces])]
+        return "".join(parts).replace(self._newline, "\n")
 
     def build_inputs_with_special_tokens(self, token_ids_0: list[int], token_ids_1: Any = None) -> list[int]:
-        return [self._ids[str(self.bos_token)], *token_ids_0, *(token_ids_1 or [])]
+        return [self.bos_token_id, *token_ids_0, *(token_ids_1 or [])]
 
     def get_special_tokens_mask(
         self, token_ids_0: list[int], token_ids_1: Any = None, already_has_special_tokens: bool = False
@@ -73,6 +59,6 @@ class YalmTokenizer(PreTrainedTokenizer):
         return [1] + [0] * len(ids)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
-        file = Path(save_directory, "-".join(filter(None, [filename_prefix, self._file_name])))
+        file = Path(save_directory, "-".join(filter(None, [filename_prefix, "tokenizer.model"])))
         file.write_bytes(self._content)
         return (str(file),)

@@ -1,0 +1,47 @@
+"""The config and the tensors of a YaLM, as hugging_face/modeling_yalm.py reads them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.specs import named_specs
+from yalm_jax.run.model_source import Weights
+
+CLASSES = {"AutoConfig": "YalmConfig", "AutoModel": "YalmModel", "AutoModelForCausalLM": "YalmForCausalLM"}
+KEYS = {
+    "family": "model_type",
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "embed": "embedding_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "ffn": "intermediate_size",
+    "norm_epsilon": "layer_norm_eps",
+    "tied_head": "tie_word_embeddings",
+}
+"""The keys for which `transformers` has a name. The others keep ours."""
+TABLES = {"embedding": "embedding/weight", "output_embedding": "lm_head/weight"}
+
+
+def custom_config(architecture: Architecture) -> dict[str, Any]:
+    """The architecture's part of config.json."""
+    return {
+        "architectures": [CLASSES["AutoModelForCausalLM"]],
+        "auto_map": {auto: f"modeling_yalm.{own}" for auto, own in CLASSES.items()},
+        **{KEYS.get(key, key): value for key, value in dataclasses.asdict(architecture).items()},
+    }
+
+
+def custom_tensors(config: ModelConfig, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each layer's tensors under PyTorch's names, with matrices as [outputs, inputs]."""
+    for name, spec in named_specs(config).items():
+        owner, *rest = TABLES.get(name, name).split("/")
+        rest = ["weight" if word in ("kernel", "scale") else word for word in rest]
+        for layer, part in enumerate(weights.parts(name, spec)):
+            words = [owner, str(layer), *rest] if spec.stacked else [owner, *rest]
+            yield ".".join(words), part.T if name.endswith("kernel") else part

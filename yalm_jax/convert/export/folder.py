@@ -1,0 +1,98 @@
+"""Writes a model as a Hugging Face folder."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from yalm_jax.convert.export.custom import custom_config, custom_tensors
+from yalm_jax.convert.export.shards import write_shards
+from yalm_jax.convert.export.tokenizer import needs_code, tokenizer_files
+from yalm_jax.convert.native import native_config, native_tensors
+from yalm_jax.data.tokenizer import TRAINED_BOS, TRAINED_EOS, Tokenizer
+from yalm_jax.errors import require
+from yalm_jax.model.precision import DTYPES
+from yalm_jax.paths import Address, parse_address
+from yalm_jax.run.model_source import ModelSource, choose_tokenizer
+from yalm_jax.staging import building
+
+CODE = Path(__file__).parents[1] / "hugging_face"
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    path: Address,
+    out: Address,
+    *,
+    step: int | None = None,
+    precision: str = "fp32",
+    vocab_file: Address | None = None,
+) -> None:
+    """Writes a model as a Hugging Face folder.
+
+    A Llama or a GPT-NeoX becomes the class that `transformers` has for it. A YaLM carries its own code, and
+    is loaded with trust_remote_code=True.
+
+    Args:
+      path: a run folder or a model folder.
+      out: a folder that is new or empty.
+      step: by default the newest.
+      precision: of the stored weights: "fp32", "bf16" or "fp16".
+      vocab_file: a tokenizer, for a model that has none.
+
+    Example:
+      >>> yalm_jax.export("runs/tiny", "tiny-bf16", precision="bf16")
+    """
+    require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
+    target, source = parse_address(out), ModelSource(path)
+    weights, tokenizer = source.weights(step), choose_tokenizer(source, vocab_file)
+    dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
+    files = _small_files(source, tokenizer, dtype)  # first, since it may refuse
+    if source.config.family == "yalm":
+        tensors = custom_tensors(source.config, weights)
+    else:
+        tensors = native_tensors(source.config.architecture, weights)
+    with building(target, "config.json") as folder:
+        write_shards(folder, _cast(tensors, dtype))
+        for name, content in files.items():
+            data = content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n"
+            (folder / name).write_bytes(data)
+    if not tokenizer:
+        log.warning("The export has no tokenizer. --vocab-file would add one.")
+    log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
+
+
+def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> dict[str, Any]:
+    """Every file but the weights, by its name: bytes, or else the values of a JSON file."""
+    architecture = source.config.architecture
+    is_custom = architecture.family == "yalm"
+    config = custom_config(architecture) if is_custom else native_config(architecture)
+    begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else (TRAINED_BOS, TRAINED_EOS)
+    ids = {"bos_token_id": begin, "eos_token_id": end}
+    config |= ids | {"max_position_embeddings": source.seq_len, "dtype": dtype.name}
+    generation: dict[str, Any] = ids | {"pad_token_id": end}
+    if is_custom:  # Llama would stop training the embedding of the id that its config names for padding
+        config["pad_token_id"] = end
+    if tokenizer and tokenizer.vocab_size < architecture.vocab_size:
+        generation["suppress_tokens"] = list(range(tokenizer.vocab_size, architecture.vocab_size))
+    code = {"modeling_yalm.py": is_custom, "tokenization_yalm.py": needs_code(source, tokenizer)}
+    return {
+        "config.json": config,
+        "generation_config.json": generation,
+        **{name: (CODE / name).read_bytes() for name, is_needed in code.items() if is_needed},
+        **(tokenizer_files(source, tokenizer) if tokenizer else {}),
+    }
+
+
+def _cast(tensors: Iterable[tuple[str, np.ndarray]], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    for name, exact in tensors:
+        with np.errstate(over="ignore"):
+            values = exact.astype(dtype, order="C")
+        require(
+            dtype != np.float16 or np.isfinite(values).all(), f"{name} overflows fp16. Use --precision bf16."
+        )
+        yield name, values
