@@ -42,7 +42,7 @@ def tokenizer_files(source: ModelSource, tokenizer: Tokenizer) -> dict[str, byte
         begin, end = names[tokenizer.bos], names[tokenizer.eos]
         if source.config.family != "yalm":
             description["added_tokens"] += _fillers(range(tokenizer.vocab_size, source.config.vocab_size))
-        template = _template({begin: tokenizer.bos} if source.prepends_begin else {})
+        template = _template({} if source.prepends_begin is False else {begin: tokenizer.bos})
         files[HuggingFaceTokenizer.file_name] = description | {"post_processor": template}
         options |= STANDARD_CLASS
         if (description.get("pre_tokenizer") or {}).get("add_prefix_space"):
