@@ -1,4 +1,4 @@
-"""Every option on meshes and in the fused kernels. The tests of `yalm import` compare them with transformers."""
+"""The model's options on meshes. The tests of `yalm import` compare them with transformers."""
 
 import functools
 

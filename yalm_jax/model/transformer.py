@@ -273,8 +273,8 @@ class YaLM(nnx.Module):
     def centred(self, table: Any) -> Any:
         """An untied fp32 output embedding less its mean row, if the loss is to round it to a narrower type.
 
-        That changes no probability. But the mean drifts: Pythia's logits are near 1,000, where bf16's step is 8.
-        A z-loss needs the true logits, and holds them near 0 itself.
+        That changes no probability. But the mean drifts: Pythia's logits are near 1,050, where bf16's step
+        is 8. A z-loss needs the true logits, and holds them near 0 itself.
         """
         if self.architecture.tied_head or self.config.z_loss or self.compute.precision == "fp32":
             return table
