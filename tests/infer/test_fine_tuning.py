@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,9 @@ from tests.infer.conftest import RUN_SETTINGS
 from tests.model.helpers import load_case
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.specs import named_specs
+from yalm_jax.run import model_folder
 
 pytestmark = pytest.mark.xdist_group("infer")
 
@@ -56,3 +60,27 @@ def test_a_run_starts_from_a_compressed_step_and_goes_back_to_it(yalm, run, tmp_
 def test_a_run_cannot_hide_in_a_models_folder(yalm, tmp_path):
     (tmp_path / "model.json").touch()
     assert "holds model.json" in yalm("train", "tiny", f"run_dir={tmp_path}", code=1).err
+
+
+def test_a_model_with_pythias_huge_logits_is_warned_of_and_not_rolled_back(yalm, tmp_path):
+    config = ModelConfig(layers=1, hidden=16, heads=2, ffn=16, vocab_size=384, family="neox")
+    rng, source = np.random.default_rng(0), str(tmp_path / "source")
+    for name, spec in named_specs(config).items():
+        offset = {"blocks/qkv/bias": np.tile([100, 100, 0], 2).repeat(8), "final_norm/bias": 30}.get(name, 0)
+        values = rng.normal(spec.fill + offset, spec.std, spec.shape) + (
+            2 if name == "output_embedding" else 0
+        )
+        model_folder.write_weights(source, name, spec, None, values, "float32")
+    model_folder.finish(source, model_folder.describe(config, 32))
+
+    settings = *RUN_SETTINGS, "precision=bf16", "steps=8", "optimizer.lr=1e-9", "checkpoint.codec=lossless"
+    outcome = yalm("train", "tiny", *settings, f"init.path={source}", f"run_dir={tmp_path / 'run'}")
+    assert re.search(r"attention logits reach 2\d{4}, which bf16 cannot resolve", outcome.err)
+    assert not events(tmp_path / "run", "rollback")
+    inputs, targets = TokenStream(
+        [TokenStore(next(tmp_path.glob("run/stdlib-*"))).split("train")], 32, 0
+    ).read(0, 4, 32)
+    logits = yalm_jax.load(source, precision="fp32")(inputs)
+    assert logits.mean() > 900
+    expected = float(softmax_cross_entropy_with_integer_labels(logits, targets).mean())
+    assert json_lines(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=2e-3)

@@ -96,8 +96,12 @@ class Memory:
 
 
 class Guard:
-    def __init__(self, config: GuardConfig, memory: Memory, vocab_size: int) -> None:
+    def __init__(
+        self, config: GuardConfig, memory: Memory, vocab_size: int, is_pretrained: bool = False
+    ) -> None:
         self.memory, self._config = memory, config
+        # A trained model may work far above the limit, as Pythia does.
+        self._max_attention_logit = math.inf if is_pretrained else MAX_ATTENTION_LOGIT
         self._worse_than_guessing = 1.25 * math.log(vocab_size)
 
     def settle(self, bounded: bool = True) -> None:
@@ -206,7 +210,7 @@ class Guard:
         memory.moved_since = np.where(
             growth > MOVED, np.where(memory.moved_since, memory.moved_since, row["step"]), 0
         )
-        ran_away = growth.max() > RAN_AWAY or readings[ATTENTION_LOGIT].max() > MAX_ATTENTION_LOGIT
+        ran_away = growth.max() > RAN_AWAY or readings[ATTENTION_LOGIT].max() > self._max_attention_logit
         memory.runaway_steps = memory.runaway_steps + 1 if ran_away else 0
         if not row["skipped"]:
             memory.baselines = memory.baselines + BASELINE_RATE * np.nan_to_num(growth, posinf=0)

@@ -18,6 +18,7 @@ from yalm_jax.run.phases import Phases
 from yalm_jax.train import refill
 from yalm_jax.train.course import Course
 from yalm_jax.train.evaluation import Evaluator
+from yalm_jax.train.fine_tuning import warn_of_coarse_attention
 from yalm_jax.train.guard import Alarm
 from yalm_jax.train.loss_setting import loss_setting
 from yalm_jax.train.monitor.metrics import MetricsWriter
@@ -157,6 +158,7 @@ class Trainer:
             self._clock.hear(row.pop("save"))
             with self._watching("Logging a step, with on_step,"):
                 metrics.write(row)
+            warn_of_coarse_attention(self.config, row)
             if row["skipped"]:
                 keys = row.keys() & {"step", "position", "loss", "grad_norm", "loss_scale"}
                 self.folder.record_event(

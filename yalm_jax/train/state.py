@@ -36,7 +36,9 @@ class RunState:
 
     @classmethod
     def new(cls, config: Config, arrays: State) -> "RunState":
-        guard = Guard(config.guard, Memory.new(config.model.layers), config.model.vocab_size)
+        guard = Guard(
+            config.guard, Memory.new(config.model.layers), config.model.vocab_size, bool(config.init.path)
+        )
         return cls(arrays, Progress(), guard, LossScale())
 
     @classmethod
@@ -45,7 +47,10 @@ class RunState:
         *limits, previous_scale = memory.pop("earlier_limits")
         scale = LossScale(memory.pop("loss_scale"), memory.pop("scaled_since"), float(previous_scale))
         guard = Guard(
-            config.guard, Memory(**memory, earlier_limits=np.array(limits)), config.model.vocab_size
+            config.guard,
+            Memory(**memory, earlier_limits=np.array(limits)),
+            config.model.vocab_size,
+            bool(config.init.path),
         )
         return cls(cast(State, tree), progress, guard, scale, kind)
 
