@@ -11,19 +11,25 @@ import json
 import logging
 import shutil
 import statistics
+import time
 from pathlib import Path
 from typing import Any
+
+import jax
+import numpy as np
 
 from scripts.bench.compression.protocol import VOCABULARY, held_out_loss, train_unless_interrupted
 from scripts.bench.tables import print_table, spread
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
-from yalm_jax.config.schema import DataConfig
+from yalm_jax.config.schema import Config, DataConfig
+from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.train.launch import open_run
+from yalm_jax.train.step.programs import TrainingPrograms
 
 SMALL = Path(__file__).parent / "compression/small.yaml"
-STEPS = 1000
+STEPS, TIMED_STEPS = 1000, 30
 WIDTHS = {64: ["model.hidden=64", "model.embed=48", "model.heads=2", "model.ffn=172"], 128: []}
 RATES = [float(f"{0.01 * 2 ** (k / 2):.2g}") for k in range(-12, 9)]
 FIRST_RATES = {
@@ -59,20 +65,35 @@ class Trial:
                 return best
             best = better
 
-    def _train(self, work: Path, folder: Path) -> dict[str, Any]:
+    def seconds(self, work: Path) -> float:
+        """The CPU time of a bare step, at its quickest. Training may have shared the machine."""
+        config = self._config(work, work)
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=VOCABULARY))
+        programs, shape = TrainingPrograms(config, build_mesh(config.mesh)), config.stages().final
+        batch = programs.batcher.place(
+            *np.random.default_rng(0).integers(VOCABULARY, size=(2, *shape), dtype="i4")
+        )
+        state, step, times = programs.initial_state(), programs.compile_step(shape), []
+        for _ in range(TIMED_STEPS):
+            start = time.process_time()
+            state, _ = jax.block_until_ready(step(state, batch, programs.place_controls()))
+            times.append(time.process_time() - start)
+        return min(times)
+
+    def _config(self, work: Path, folder: Path) -> Config:
         settings = [f"run_dir={folder}", f"steps={self.steps}", f"seed={self.seed}", *SETTINGS]
         settings += [f"optimizer.name={self.optimizer}", f"optimizer.lr={self.rate}"]
         settings += [f"optimizer.warmup={self.steps // 10}", "eval.every=50", "eval.tokens=8192"]
         settings += [f"data.path={work / ('prose' if self.text == 'prose' else CODE.stdlib_folder)}"]
-        with open_run(load_config(SMALL, [*WIDTHS[self.width], *settings])) as run:
+        return load_config(SMALL, [*WIDTHS[self.width], *settings])
+
+    def _train(self, work: Path, folder: Path) -> dict[str, Any]:
+        with open_run(self._config(work, folder)) as run:
             train_unless_interrupted(run)
             rows = list(run.folder.metrics.rows())
             return {
                 "loss": held_out_loss(run, run.state.arrays["params"]),
                 "curve": [(row["step"], row["tokens"], row["val_loss"]) for row in rows if "val_loss" in row],
-                # The quick steps are those that nothing else on the machine disturbed.
-                "seconds": run.config.stages().final.tokens
-                / statistics.quantiles([row["tokens_per_second"] for row in rows], n=4)[-1],
             }
 
 
@@ -83,17 +104,20 @@ def prepare_texts(corpus: Path, work: Path) -> None:
 
 
 def compare(work: Path, text: str, width: int, seeds: int, shares: list[float]) -> dict[Trial, list[Any]]:
-    """Each tuned trial's results by seed. Muon is tuned for its longest run, and keeps that rate."""
+    """Each tuned trial's results by seed. Muon is tuned for its longest run. Its others have one seed."""
     trials = [Trial(text, width, name, STEPS).tuned(work) for name in ("lamb", "adamw")]
     muon = Trial(text, width, "muon", round(shares[0] * STEPS)).tuned(work)
-    trials += [dataclasses.replace(muon, steps=round(share * STEPS)) for share in shares]
-    return {
+    results = {
         trial: [dataclasses.replace(trial, seed=seed).result(work) for seed in range(seeds)]
-        for trial in trials
+        for trial in [*trials, muon]
     }
+    shorter = [dataclasses.replace(muon, steps=round(share * STEPS)) for share in shares[1:]]
+    return results | {trial: [trial.result(work)] for trial in shorter}
 
 
-def plot(panels: dict[str, dict[Trial, list[Any]]], file: Path) -> None:
+def plot(
+    panels: dict[str, dict[Trial, list[Any]]], seconds: dict[tuple[int, str], float], file: Path
+) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((4 * len(panels), 6), layout="constrained")
@@ -104,10 +128,9 @@ def plot(panels: dict[str, dict[Trial, list[Any]]], file: Path) -> None:
             steps, tokens, _ = zip(*seeds[0]["curve"], strict=True)
             points = zip(*(seed["curve"] for seed in seeds), strict=True)
             losses = [statistics.mean(loss for _, _, loss in point) for point in points]
-            seconds = min(seed["seconds"] for seed in seeds)
             label = f"{trial.optimizer}, {trial.steps} steps"
             by_tokens.plot([count / 1e6 for count in tokens], losses, label=label)
-            by_time.plot([seconds * step for step in steps], losses)
+            by_time.plot([seconds[trial.width, trial.optimizer] * step for step in steps], losses)
         lowest = min(line.get_ydata()[-1] for line in by_time.lines)
         by_tokens.set(title=title, xlabel="Tokens, millions")
         by_time.set(xlabel="Seconds on one core")
@@ -135,18 +158,20 @@ def main() -> None:
         f"{text}, width {width}": compare(work, text, int(width), int(seeds), arguments.shares)
         for text, width, seeds in (case.split(":") for case in arguments.cases)
     }
+    kinds = {(trial.width, trial.optimizer): trial for results in panels.values() for trial in results}
+    seconds = {kind: trial.seconds(work) for kind, trial in kinds.items()}
     rows = [
         [
             *(title, trial.optimizer, str(trial.steps), f"{trial.rate:g}"),
             spread([seed["loss"] for seed in seeds], ".3f"),
-            f"{1000 * min(seed['seconds'] for seed in seeds):.0f}",
+            f"{1000 * seconds[trial.width, trial.optimizer]:.0f}",
         ]
         for title, results in panels.items()
         for trial, seeds in results.items()
     ]
     print_table(["Case", "Optimizer", "Steps", "Best rate", "Final loss", "ms a step"], rows)
     if arguments.plot:
-        plot(panels, arguments.plot)
+        plot(panels, seconds, arguments.plot)
 
 
 if __name__ == "__main__":
