@@ -4,6 +4,7 @@ It needs the extras `hf` and `harness`, and downloads the models.
 """
 
 import argparse
+import copy
 import os
 import subprocess
 import sys
@@ -104,17 +105,23 @@ def measure_import(name: str, out: str) -> list[str]:
     return [f"{usage.ru_maxrss * 1024 / 1e9:.2f}", f"{time.perf_counter() - start:.0f}"]
 
 
-def compare_models(model: Any, reference: Any) -> list[str]:
+def compare_gradients(model: Any, reference: Any) -> list[str]:
+    """The worst tensor: ours against theirs, and each against theirs in fp64, which shows their rounding."""
     ids = model.encode(TEXT)
-    logits, theirs = their_results(reference, ids)
     ours = dict(as_native(model.module.architecture, our_gradients(model.module, ids)))
+    theirs, wide = (their_results(one, ids)[1] for one in (reference, copy.deepcopy(reference).double()))
+    return [
+        f"{max(relative_error(first[name], second[name]) for name in theirs):.1e}"
+        for first, second in ((ours, theirs), (ours, wide), (theirs, wide))
+    ]
+
+
+def compare_outputs(model: Any, reference: Any) -> list[str]:
+    ids = model.encode(TEXT)
+    error = relative_error(np.asarray(model(ids)), their_results(reference, ids)[0])
     (completion,) = model.generate([ids], greedy=True, out_seq_length=NEW_TOKENS)
     is_same = completion.tokens == their_greedy_ids(reference, ids, NEW_TOKENS)
-    return [
-        f"{relative_error(np.asarray(model(ids)), logits):.1e}",
-        f"{max(relative_error(ours[name], theirs[name]) for name in theirs):.1e}",
-        "equal" if is_same else "DIFFERENT",
-    ]
+    return [f"{error:.1e}", "equal" if is_same else "DIFFERENT"]
 
 
 def compare_harnesses(model: Any, reference: Any) -> list[str]:
@@ -148,9 +155,11 @@ def main() -> None:
         for number, name in enumerate(names):
             model = yalm_jax.load(f"{scratch}/{number}", precision="fp32")
             reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-            figures = compare_models(model, reference) + compare_harnesses(model, reference)
-            rows.append([name, *costs[number], *figures])
-    header = ["Model", "Peak memory, GB", "Seconds", "Logits", "Gradients", "Greedy ids"]
+            rows.append([name, *costs[number]])
+            for compare in compare_outputs, compare_gradients, compare_harnesses:
+                rows[-1] += compare(model, reference)
+    header = ["Model", "Peak memory, GB", "Seconds", "Logits", "Greedy ids"]
+    header += ["Gradients", "Ours against fp64", "Theirs against fp64"]
     print_table([*header, "loglikelihood", "loglikelihood_rolling", "generate_until"], rows)
 
 
