@@ -211,6 +211,6 @@ def test_the_frozen_version_1_model_opens(tmp_path):
     expected = json.loads((tmp_path / "expected.json").read_text())
     model = yalm_jax.load(tmp_path / "model", precision="fp32")
     np.testing.assert_allclose(model(expected["tokens"]), expected["logits"], atol=1e-5)
-    (tmp_path / "model/model.json").write_text('{"version": 2}')
+    (tmp_path / "model/model.json").write_text('{"version": 99}')
     with pytest.raises(UserError, match="Upgrade yalm-jax"):
         yalm_jax.load(tmp_path / "model")
