@@ -94,11 +94,13 @@ def test_a_yalm_exports_with_its_options(tmp_path, options):
     assert {*EVERY_OPTION, *SMALL} == {field.name for field in dataclasses.fields(Architecture)}
     yalm_jax.export(random_model(tmp_path / "ours", **options), tmp_path / "hf")
     assert_same_logits(model := load_model(tmp_path / "hf"), tmp_path / "ours")
-    dynamic, static = (
+    uncached, static = (
         model.generate(torch.tensor(IDS), max_new_tokens=4, **cache)
         for cache in ({"use_cache": False}, {"cache_implementation": "static"})
     )
-    assert torch.equal(dynamic, static)
+    assert torch.equal(uncached, static)
+    model.resize_token_embeddings(100)
+    assert logits_of(model, IDS).shape[-1] == 100
 
 
 def test_embeddings_go_in_and_states_and_attention_weights_come_out(padded):
@@ -169,7 +171,8 @@ def test_the_trainer_teaches_an_export_new_tokens_and_its_end(case_b, tmp_path):
     assert trainer.evaluate(rows)["eval_loss"] < 0.5
     trainer.save_model(tmp_path / "tuned")
 
-    again, tokenizer = load_model(tmp_path / "tuned"), load_tokenizer(tmp_path / "tuned")
+    again = load_model(tmp_path / "tuned", device_map="auto", max_memory={"cpu": "1GB"})
+    tokenizer = load_tokenizer(tmp_path / "tuned")
     np.testing.assert_array_equal(logits_of(again, IDS), logits_of(model, IDS))
     assert again.generation_config.suppress_tokens == list(range(len(tokenizer), again.config.vocab_size))
     (tokens,) = again.generate(**tokenizer("number two", return_tensors="pt"), max_new_tokens=20)

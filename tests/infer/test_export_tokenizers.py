@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import shutil
 
 import pytest
 import sentencepiece
@@ -103,11 +104,9 @@ def test_the_end_token_and_added_tokens_have_ids_of_their_own(pair, tmp_path):
     size = len(tokenizer)
     tokenizer.add_special_tokens({"pad_token": "<filler>"})
     tokenizer.add_tokens(["<other>"])
-    tokenizer.save_pretrained(tmp_path)
-    for file in pair[1].glob("*"):
-        if file.name in ("config.json", "modeling_yalm.py"):
-            (tmp_path / file.name).write_bytes(file.read_bytes())
-    for one in tokenizer, load_tokenizer(tmp_path):
+    shutil.copytree(pair[1], tmp_path / "hf", ignore=shutil.ignore_patterns("token*"))
+    tokenizer.save_pretrained(tmp_path / "hf")
+    for one in tokenizer, load_tokenizer(tmp_path / "hf"):
         assert one(" a b" + one.eos_token).input_ids == [ours.bos, *ours.encode([" a b"])[0], ours.eos]
         assert one("<filler><other>").input_ids == [ours.bos, size, size + 1]
         assert one.decode([size]) == "<filler>"

@@ -96,7 +96,7 @@ def test_the_manuals_examples_run(yalm, run, tasks, monkeypatch):
     (tasks / "download/vocab/voc.sp").symlink_to(REFERENCE / "tiny.sp")
     (tasks / "prompts.jsonl").write_text('{"prefix": "def "}\n')
     (tasks / "book.txt").write_text("Once upon a time.\n")
-    manual, names = (ROOT / "docs/models.md").read_text(), {}
+    manual, names = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("models", "exporting")), {}
     for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(block, names)
     assert names["completion"].tokens

@@ -25,7 +25,7 @@ KEYS = {
     "tied_head": "tie_word_embeddings",
 }
 """The keys for which `transformers` has a name. The others keep ours."""
-TABLES = {"embedding": "embedding/weight", "output_embedding": "lm_head/weight"}
+TABLES = {"embedding": "embedding/weight", "output_embedding": "output_layer/weight"}
 
 
 def custom_config(architecture: Architecture) -> dict[str, Any]:

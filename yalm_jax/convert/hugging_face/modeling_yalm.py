@@ -122,7 +122,7 @@ class YalmModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["YalmBlock"]  # noqa: RUF012
-    _keys_to_ignore_on_load_unexpected = ["head", "vocab_bias"]  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = ["head", "output_layer", "vocab_bias"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -201,14 +201,21 @@ class YalmModel(PreTrainedModel):
 
 
 class YalmForCausalLM(YalmModel, GenerationMixin):
-    _tied_weights_keys = {"lm_head.weight": "embedding.weight"}  # noqa: RUF012
+    _tied_weights_keys = {"output_layer.weight": "embedding.weight"}  # noqa: RUF012
     _keys_to_ignore_on_load_unexpected = []  # noqa: RUF012
 
     def _add_head(self, config: Any) -> None:
         embed = config.embedding_size
         self.head, self.head_norm = Linear(config.hidden_size, embed), Norm(config, embed)
-        self.lm_head = nn.Linear(embed, config.vocab_size, bias=False)
+        # If this were `lm_head`, device_map="auto" would take `head` for it, and fail.
+        self.output_layer = nn.Linear(embed, config.vocab_size, bias=False)
         self.vocab_bias = nn.Parameter(torch.zeros(config.vocab_size))
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.output_layer
+
+    def set_output_embeddings(self, new_embeddings: nn.Linear) -> None:
+        self.output_layer = new_embeddings
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **options: Any) -> Any:
         """Also resizes the vocabulary's bias, and lets `generate` sample the first `new_num_tokens` ids."""
@@ -245,7 +252,7 @@ class YalmForCausalLM(YalmModel, GenerationMixin):
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         projected = self.head(body.last_hidden_state[:, kept])
         features = self.head_norm(functional.gelu(projected)).to(projected.dtype)
-        logits = self.lm_head(features).float()
+        logits = self.output_layer(features).float()
         logits = logits + self.vocab_bias.to(logits)
         return CausalLMOutputWithPast(
             loss=None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **options),

@@ -47,6 +47,10 @@ class YalmTokenizer(PreTrainedTokenizer):
             parts += pieces if are_added else [self._model.decode([self._ids[piece] for piece in pieces])]
         return "".join(parts).replace(self._newline, "\n")
 
+    def _decode(self, *args: Any, **options: Any) -> str:
+        # transformers 4 would put spaces around added tokens.
+        return super()._decode(*args, **{"spaces_between_special_tokens": False} | options)
+
     def build_inputs_with_special_tokens(self, token_ids_0: list[int], token_ids_1: Any = None) -> list[int]:
         return [self.bos_token_id, *token_ids_0, *(token_ids_1 or [])]
 
