@@ -6,7 +6,7 @@ import logging
 import re
 from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2 as schema
+from sentencepiece import sentencepiece_model_pb2
 
 from yalm_jax.data.tokenizer import (
     SPACE_MARK,
@@ -18,6 +18,7 @@ from yalm_jax.data.tokenizer import (
 )
 from yalm_jax.errors import require
 
+schema: Any = sentencepiece_model_pb2  # its classes are built when it is imported
 Json = dict[str, Any]
 Piece = schema.ModelProto.SentencePiece
 NEWLINE = "[NL]"

@@ -41,7 +41,8 @@ class YalmTokenizer(PreTrainedTokenizer):
         return self._pieces[index] if index < len(self._pieces) else ""  # the model's table may be padded
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        added, parts = self.added_tokens_encoder, []
+        added = self.added_tokens_encoder
+        parts: list[str] = []
         for are_added, run in itertools.groupby(filter(None, tokens), added.__contains__):
             pieces = list(run)
             parts += pieces if are_added else [self._model.decode([self._ids[piece] for piece in pieces])]
