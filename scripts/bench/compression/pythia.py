@@ -32,7 +32,7 @@ KL_TOKENS, FINAL_TOKENS, NEW_TOKENS = 1024, 16_384, 12
 SETTINGS = [
     *("precision=fp32", "batch_size=3", "seq_len=256", "micro_batch=3", "model.scan=false"),
     *(
-        "optimizer.warmup=20",
+        "optimizer={lr: 1e-5, warmup: 10}",
         "eval={every: 100000, tokens: 1024}",
         "checkpoint={exact: 0, probe_tokens: 2048}",
     ),
@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="a folder of JSON Lines files")
     parser.add_argument("--work", type=Path, default=Path("runs/pythia"))
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
-    parser.add_argument("--steps", type=int, default=300, help=f"a multiple of {CHECKPOINTS}")
+    parser.add_argument("--steps", type=int, default=192, help=f"a multiple of {CHECKPOINTS}")
     parser.add_argument("--codecs", nargs="+", default=[UNBROKEN, "resume", "paper"])
     arguments = parser.parse_args()
     logging.getLogger("yalm_jax").setLevel(logging.ERROR)
