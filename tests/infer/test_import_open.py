@@ -183,6 +183,9 @@ def test_a_sentencepiece_model_is_kept_with_its_option(imported, tmp_path, adds)
     (tmp_path / "in/tokenizer_config.json").write_text(json.dumps({"add_bos_token": adds}))
     imported(tmp_path / "in")
     assert ModelSource(tmp_path / "out").prepends_begin is adds
+    model = yalm_jax.load(tmp_path / "out")
+    (begin,) = model.encode("")
+    assert (model.encode("a")[0] == begin) is adds
 
 
 def test_a_hub_name_is_read_at_one_commit_and_refused_before_its_weights(imported, tmp_path, monkeypatch):

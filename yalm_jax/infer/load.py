@@ -58,7 +58,7 @@ class Model:
         return logits.reshape(*tokens.shape, -1)
 
     def encode(self, text: str) -> list[int]:
-        """The id that begins a document, and then the text's ids."""
+        """The begin id and the text's ids. An import whose own tokenizer adds no begin id gets none."""
         return self._sharded.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -83,9 +83,9 @@ class ShardedModel:
         return self.tokenizer
 
     def encode(self, text: str) -> list[int]:
-        """The id that begins a document, and then the text's ids."""
         tokenizer = self.require_tokenizer()
-        return [tokenizer.bos, *tokenizer.encode([text])[0].tolist()]
+        ids: list[int] = tokenizer.encode([text])[0].tolist()
+        return ids if ids and self.source.prepends_begin is False else [tokenizer.bos, *ids]
 
     def batch_rows(self, rows: int) -> int:
         """Rounds a number of rows up, so that they divide over the mesh."""
