@@ -58,6 +58,34 @@ def test_a_card_and_a_catalogue_are_not_books(tmp_path, caplog):
     assert find_splits([tmp_path / "cards"], Reader()).train == [tmp_path / "cards/a.txt"]
 
 
+def test_notes_beside_a_card_are_left_out_and_do_not_hide_its_splits(tmp_path):
+    write(tmp_path, "data/train.txt data/test.txt README_zh-CN.md docs/USAGE.md requirements.txt")
+    write(tmp_path, "README.md", "---\nlicense: mit\n---\n")
+    assert find_splits([tmp_path], Reader()) == ([tmp_path / "data/train.txt"], [])
+
+
+def test_a_training_table_is_never_taken_for_a_catalogue(yalm, tmp_path):
+    write(tmp_path, "in/about.txt in/train.csv", "body\nwords\n")
+    assert (
+        "--field"
+        in yalm("prepare", tmp_path / "in", "--tokenizer=bytes", "--out", tmp_path / "out", code=1).err
+    )
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/*.jsonl"])
+def test_splits_that_a_shell_has_expanded_are_warned_of(tmp_path, caplog, pattern):
+    write(tmp_path, "train/0.jsonl test/0.jsonl")
+    assert len(find_splits(sorted(tmp_path.glob(pattern)), Reader()).train) == 2
+    assert "test/0.jsonl, despite" in caplog.text
+
+
+def test_a_table_without_quoting_keeps_its_quotation_marks(yalm, tmp_path):
+    texts = ['"Stop," she said.', '"It begins here', "plain", 'and ends here."']
+    write(tmp_path, "in/train.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    write(tmp_path, "in/dev.tsv", 'text\n"')
+    assert prepared(yalm, tmp_path / "out", tmp_path / "in", "--no-quotes")[:2] == (texts, ['"'])
+
+
 def test_named_files_and_as_is_take_every_split(tmp_path, caplog):
     write(tmp_path, "README.md test.jsonl train.jsonl table.csv")
     files = [tmp_path / name for name in ("README.md", "test.jsonl", "train.jsonl")]

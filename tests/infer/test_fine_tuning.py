@@ -1,5 +1,6 @@
-import re
+import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ import yalm_jax
 from tests.helpers import events, json_lines
 from tests.infer.conftest import RUN_SETTINGS
 from tests.model.helpers import load_case
+from yalm_jax.config.parse import load_config
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run import model_folder
+from yalm_jax.run.start import with_start_architecture
 
 pytestmark = pytest.mark.xdist_group("infer")
 
@@ -62,25 +65,66 @@ def test_a_run_cannot_hide_in_a_models_folder(yalm, tmp_path):
     assert "holds model.json" in yalm("train", "tiny", f"run_dir={tmp_path}", code=1).err
 
 
-def test_a_model_with_pythias_huge_logits_is_warned_of_and_not_rolled_back(yalm, tmp_path):
-    config = ModelConfig(layers=1, hidden=16, heads=2, ffn=16, vocab_size=384, family="neox")
-    rng, source = np.random.default_rng(0), str(tmp_path / "source")
+def write_model(folder, layers=1, **more):
+    """A GPT-NeoX whose attention and output logits are as large as Pythia's."""
+    config = ModelConfig(layers=layers, hidden=16, heads=2, ffn=16, vocab_size=384, family="neox")
+    offsets = {
+        "blocks/qkv/bias": np.tile([100, 100, 0], 2).repeat(8),
+        "final_norm/bias": 30,
+        "output_embedding": 2,
+    }
+    rng = np.random.default_rng(0)
     for name, spec in named_specs(config).items():
-        offset = {"blocks/qkv/bias": np.tile([100, 100, 0], 2).repeat(8), "final_norm/bias": 30}.get(name, 0)
-        values = rng.normal(spec.fill + offset, spec.std, spec.shape) + (
-            2 if name == "output_embedding" else 0
-        )
-        model_folder.write_weights(source, name, spec, None, values, "float32")
-    model_folder.finish(source, model_folder.describe(config, 32))
+        values = rng.normal(spec.fill + offsets.get(name, 0), spec.std, spec.shape)
+        model_folder.write_weights(str(folder), name, spec, None, values, "float32")
+    model_folder.finish(str(folder), model_folder.describe(config, 512) | more)
+    return folder
 
+
+@pytest.fixture(scope="module")
+def continued(tmp_path_factory):
+    root = tmp_path_factory.mktemp("continued")
+    source = write_model(root / "source", prepend_begin=False)
     settings = *RUN_SETTINGS, "precision=bf16", "steps=8", "optimizer.lr=1e-9", "checkpoint.codec=lossless"
-    outcome = yalm("train", "tiny", *settings, f"init.path={source}", f"run_dir={tmp_path / 'run'}")
-    assert re.search(r"attention logits reach 2\d{4}, which bf16 cannot resolve", outcome.err)
-    assert not events(tmp_path / "run", "rollback")
-    inputs, targets = TokenStream(
-        [TokenStore(next(tmp_path.glob("run/stdlib-*"))).split("train")], 32, 0
-    ).read(0, 4, 32)
+    with mock.patch("yalm_jax.model.attention.log") as log:
+        yalm_jax.fit("tiny", *settings, f"init.path={source}", f"run_dir={root / 'run'}")
+    return source, root / "run", log.warning.call_args.args
+
+
+def test_a_continued_model_keeps_its_length_and_its_prompts(yalm, continued, tmp_path):
+    yalm("ckpt", "average", continued[1], "--steps=all", "--out", tmp_path / "mean")
+    for name, model in {"run": continued[1], "mean": tmp_path / "mean"}.items():
+        assert yalm_jax.load(model, precision="fp32").encode("a") == [ord("a")]
+        yalm_jax.export(model, out := tmp_path / f"{name}-hf")
+        assert json.loads((out / "config.json").read_text())["max_position_embeddings"] == 512
+
+
+def test_a_plan_is_for_the_model_that_is_named_whatever_the_run_folder_holds(yalm, continued, tmp_path):
+    def layers(source):
+        settings = f"init.path={source}", f"run_dir={continued[1]}", "--target=h100", "--json"
+        return json.loads(yalm("plan", "tiny", *settings).out)["tensors"][0]["shape"][0]
+
+    other = write_model(tmp_path, layers=3)
+    assert [layers(continued[0]), layers(other)] == [1, 3]
+    refusal = yalm("train", "tiny", f"init.path={other}", f"run_dir={continued[1]}", code=1)
+    assert "Choose another run_dir" in refusal.err
+
+
+def test_only_the_rotary_frequencies_may_differ_from_the_models(continued, caplog):
+    settings = f"init.path={continued[0]}", "model={rotary_base: 5e5, norm: rms}", "run_dir=absent"
+    shape = with_start_architecture(load_config("tiny", settings)).model.architecture
+    assert (shape.rotary_base, shape.norm) == (5e5, "layer")
+    assert "model.rotary_base=10000.0, but the run takes" in caplog.text
+
+
+def test_huge_logits_are_warned_of_and_neither_rolled_back_nor_rounded_away(continued, caplog):
+    source, run, (_, largest, precision) = continued
+    assert (largest > 20_000, precision, events(run, "rollback")) == (True, "bf16", [])
+    yalm_jax.load(source)
+    assert "which bf16 cannot resolve" in caplog.text
+    store = TokenStore(next(run.glob("stdlib-*")))
+    inputs, targets = TokenStream([store.split("train")], 32, 0).read(0, 4, 32)
     logits = yalm_jax.load(source, precision="fp32")(inputs)
     assert logits.mean() > 900
     expected = float(softmax_cross_entropy_with_integer_labels(logits, targets).mean())
-    assert json_lines(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=2e-3)
+    assert json_lines(run / "metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=2e-3)

@@ -37,6 +37,9 @@ def prepare(
         str | None, typer.Option(help=r"Split text into documents here, such as '<|endoftext|>' or '\n\n'.")
     ] = None,
     as_is: AsIs = False,
+    no_quotes: Annotated[
+        bool, typer.Option("--no-quotes", help="In CSV and TSV, take quotation marks for text.")
+    ] = False,
 ) -> None:
     """Turn text into a token store. The same command resumes."""
     require(
@@ -53,7 +56,7 @@ def prepare(
     from yalm_jax.paths import parse_address
 
     separator = separator and separator.replace(r"\n", "\n").replace(r"\t", "\t")
-    reader = Reader(field, encoding, skip_bad, separator=separator, as_is=as_is)
+    reader = Reader(field, encoding, skip_bad, separator=separator, as_is=as_is, has_quotes=not no_quotes)
     files, folder = find_splits(inputs, reader), parse_address(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
     chosen = size if tokenizer is None else open_tokenizer(tokenizer)

@@ -106,6 +106,9 @@ class DataConfig:
 class InitConfig:
     path: str | None = None
     step: int | None = None
+    max_length: int | None = None
+    prepend_begin: bool | None = None
+    """This and `max_length` are the model's, recorded here so that they outlive it."""
 
     def __post_init__(self) -> None:
         require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")

@@ -52,5 +52,6 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
             storage.write(f"{folder}/{source.tokenizer.file_name}", source.tokenizer.content)
         description = model_folder.describe(source.config, source.seq_len)
         masking = {"mask_documents": source.masks_documents, "learn_starts": source.learns_starts}
-        model_folder.finish(str(folder), description | masking)
+        inherited = {"max_length": source.max_length, "prepend_begin": source.prepends_begin}
+        model_folder.finish(str(folder), description | masking | inherited)
     return steps

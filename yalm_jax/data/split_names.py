@@ -15,3 +15,8 @@ def named_split(path: PurePath) -> str | None:
     names = [name.lower() for name in path.parts]
     words = [word for name in reversed(names) for word in re.split(r"[-._= 0-9]", name)]
     return next((_SPLITS[word] for word in names[:-1] + words if word in _SPLITS), None)
+
+
+def split_of_folder(folder: PurePath) -> str | None:
+    """The split after which a folder is called."""
+    return _SPLITS.get(folder.name.lower())

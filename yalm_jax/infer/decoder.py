@@ -44,7 +44,9 @@ def bucket(length: int, most: int) -> int:
 class Decoder:
     def __init__(self, sharded: ShardedModel) -> None:
         self._sharded, tokenizer = sharded, sharded.tokenizer
-        self.end = tokenizer.eos if tokenizer else TRAINED_EOS
+        # With no tokenizer, only a YaLM's end id is known.
+        unknown = TRAINED_EOS if sharded.model.config.family == "yalm" else -1
+        self.end = tokenizer.eos if tokenizer else unknown
         self._known_ids = (tokenizer or sharded.model.config).vocab_size
         self._prefill = sharded.jit(
             lambda params, tokens, slots: prefill(sharded.model.bind(params), tokens, slots), static_argnums=2

@@ -11,9 +11,11 @@ import numpy as np
 
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
+from yalm_jax.model.attention import MIN_LOGIT_WINDOW, warn_if_too_coarse
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
+from yalm_jax.model.thermometers import ATTENTION_LOGIT
 from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.parallel.layout import Layout
@@ -58,7 +60,7 @@ class ShardedModel:
 
     def fill(self, weights: Weights) -> None:
         """Puts a step's weights on the devices, in place of any that were there."""
-        self.params = {}  # there may be no room for two
+        is_first, self.params = not hasattr(self, "params"), {}  # there may be no room for two
         layout, dtype = self.layout, self.model.compute.dtype
 
         def place(path: Any, spec: ParamSpec) -> Any:
@@ -73,6 +75,11 @@ class ShardedModel:
         self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
         self.step, self.kind = weights.step, weights.kind
         log.info("Loaded step %d of %s (%s).", weights.step, self.source.address, weights.kind)
+        # The trial takes a compilation, so it is for the family that is known to have such logits.
+        if is_first and self.model.config.family == "neox" and self.model.compute.precision != "fp32":
+            tokens = np.zeros((self.batch_rows(1), MIN_LOGIT_WINDOW), np.int32)
+            readings = self.jit(lambda params: self.model.bind(params).features(tokens)[1])(self.params)
+            warn_if_too_coarse(float(readings[ATTENTION_LOGIT].max()), self.model.compute.precision)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)

@@ -32,7 +32,8 @@ class ModelFolder:
         try:
             values = json.loads(content)
             if (version := values["version"]) in KEYS_BY_VERSION:
-                sizes = [values[key] for key in (*SIZE_KEYS, "seq_len")]
+                self.max_length: int = values.get("max_length", values["seq_len"])
+                sizes = [self.max_length, *(values[key] for key in (*SIZE_KEYS, "seq_len"))]
                 require(all(type(size) is int and size > 0 for size in sizes), "")
                 require(values["layers"] <= MAX_LAYERS, "")
                 self.seq_len: int = values["seq_len"]
@@ -40,7 +41,8 @@ class ModelFolder:
                 self.config = config_from_values({"model": model}).model
                 self.masks_documents = values.get("mask_documents") is True
                 self.learns_starts = values.get("learn_starts") is True
-                self.prepends_begin = bool(values["prepend_begin"]) if "prepend_begin" in values else None
+                begins = values.get("prepend_begin")
+                self.prepends_begin = None if begins is None else bool(begins)
         except (ValueError, TypeError, KeyError, RecursionError):
             raise self._damaged(f"{DESCRIPTION} does not describe a model") from None
         require(

@@ -62,8 +62,6 @@ class ModelSource:
     def __init__(self, address: Address) -> None:
         root = parse_address(address)
         self.address, self._imported, self._steps = root, None, {}
-        self.prepends_begin: bool | None = None
-        """Whether an imported model's tokenizer begins a text with an id in transformers. None for ours."""
         names = storage.children(storage.absolute(root))
         require(
             names,
@@ -77,7 +75,10 @@ class ModelSource:
                 self._imported.masks_documents,
                 self._imported.learns_starts,
             )
-            self.prepends_begin = self._imported.prepends_begin
+            self.prepends_begin: bool | None = self._imported.prepends_begin
+            """Whether a text takes the begin id in transformers. None unless the model came from there."""
+            self.max_length = self._imported.max_length
+            """The longest rows that it was trained on, here or before it came here."""
             self.tokenizer: Tokenizer | None = find_tokenizer(root)
             return
         require(
@@ -95,7 +96,8 @@ class ModelSource:
         self._folder = folder = RunFolder(address)
         run = folder.read_config()
         self.config, self.seq_len, self.masks_documents = run.model, run.seq_len, run.data.mask_documents
-        self.learns_starts = bool(run.data.learn_starts)
+        self.learns_starts, self.prepends_begin = bool(run.data.learn_starts), run.init.prepend_begin
+        self.max_length = max(run.seq_len, run.init.max_length or 0)
         tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
         self._steps = folder.surviving_steps(ledger)

@@ -6,31 +6,53 @@ import logging
 from yalm_jax.config.parse import LAST_LAUNCH, show_value
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
+from yalm_jax.excp.format import storage
 from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
+from yalm_jax.run.compatibility import is_same_start
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
+
+FREQUENCY_KEYS = (
+    "rotary_base",
+    "rotary_scale",
+    "rotary_original_length",
+    "rotary_low_turns",
+    "rotary_high_turns",
+)
+"""A config may set these anew, as is done to lengthen a model's context."""
 
 log = logging.getLogger(__name__)
 
 
 def with_start_architecture(config: Config) -> Config:
     """A run that has begun knows it by itself, so it outlives the model that it started from."""
-    if config.init.path is None:
+    if (path := config.init.path) is None:
         return config
     folder = RunFolder(config.run_dir, is_writer=False)
-    has_begun = folder.has(LAST_LAUNCH) and folder.steps()
-    architecture = (
-        folder.read_config().model if has_begun else ModelSource(config.init.path).config
-    ).architecture
-    given, unset = config.model, ModelConfig()
-    replaced = [
-        f"model.{key}={show_value(getattr(architecture, key))}"
+    last = folder.read_config() if folder.has(LAST_LAUNCH) and folder.steps() else None
+    if last and is_same_start(last.init.path, storage.absolute(path)):
+        model, length, prepend_begin = last.model, last.init.max_length, last.init.prepend_begin
+    else:
+        source = ModelSource(path)
+        model, length, prepend_begin = source.config, source.max_length, source.prepends_begin
+
+    architecture, unset = model.architecture, ModelConfig()
+    conflicts = {
+        key: value
         for key in ARCHITECTURE_KEYS
-        if getattr(given, key) not in (getattr(unset, key), getattr(architecture, key))
-    ]
-    if replaced:
-        log.warning("The model at init.path has %s, in place of the config's.", " ".join(replaced))
-    return dataclasses.replace(config, model=given.with_architecture(architecture))
+        if (value := getattr(config.model, key)) not in (getattr(unset, key), getattr(architecture, key))
+    }
+    kept = {key: value for key, value in conflicts.items() if key in FREQUENCY_KEYS}
+    for keys, outcome in (conflicts.keys() - kept, "in place of"), (kept, "but the run takes"):
+        if theirs := [
+            f"model.{key}={show_value(getattr(architecture, key))}" for key in conflicts if key in keys
+        ]:
+            log.warning("The model at init.path has %s, %s the config's.", " ".join(theirs), outcome)
+    return dataclasses.replace(
+        config,
+        model=config.model.with_architecture(dataclasses.replace(architecture, **kept)),
+        init=dataclasses.replace(config.init, max_length=length, prepend_begin=prepend_begin),
+    )
 
 
 def with_planned_architecture(config: Config) -> Config:

@@ -3,22 +3,14 @@
 import dataclasses
 import logging
 
-import jax.numpy as jnp
-
 from yalm_jax.config.schema import Config, InitConfig
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
-from yalm_jax.model.precision import DTYPES
-from yalm_jax.model.thermometers import ATTENTION_LOGIT
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import is_same_start
 from yalm_jax.run.folder import CONFIG, RunFolder
-from yalm_jax.run.logs import Row
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.train.step.programs import State, TrainingPrograms
-
-MAX_LOGIT_SPACING = 8
-"""Between neighbouring values of the working type, at the largest attention logit."""
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +43,3 @@ def first_state(programs: TrainingPrograms) -> State:
     weights = ModelSource(init.path).weights(init.step)
     log.info("Starting from step %d of %s (%s).", weights.step, init.path, weights.kind)
     return programs.state_around(weights.restore(programs.abstract_state["params"]))
-
-
-def warn_of_coarse_attention(config: Config, row: Row) -> None:
-    """Warns at the first step if rounding queries and keys decides what the model attends to."""
-    largest = row["thermometers"][ATTENTION_LOGIT].max() if row["step"] == 1 and "thermometers" in row else 0
-    if largest * float(jnp.finfo(DTYPES[config.precision]).eps) > MAX_LOGIT_SPACING:
-        log.warning(
-            "This model's attention logits reach %.0f, which %s cannot resolve, so its gradients will be "
-            "largely noise. Train it with precision=fp32.",
-            largest,
-            config.precision,
-        )

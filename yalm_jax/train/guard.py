@@ -97,11 +97,11 @@ class Memory:
 
 class Guard:
     def __init__(
-        self, config: GuardConfig, memory: Memory, vocab_size: int, is_pretrained: bool = False
+        self, config: GuardConfig, memory: Memory, vocab_size: int, may_be_imported: bool = False
     ) -> None:
         self.memory, self._config = memory, config
-        # A trained model may work far above the limit, as Pythia does.
-        self._max_attention_logit = math.inf if is_pretrained else MAX_ATTENTION_LOGIT
+        # Someone else's model may work far above the limit, as Pythia does.
+        self._max_attention_logit = math.inf if may_be_imported else MAX_ATTENTION_LOGIT
         self._worse_than_guessing = 1.25 * math.log(vocab_size)
 
     def settle(self, bounded: bool = True) -> None:

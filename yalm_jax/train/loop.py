@@ -10,6 +10,8 @@ import jax
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
+from yalm_jax.model.attention import warn_if_too_coarse
+from yalm_jax.model.thermometers import ATTENTION_LOGIT
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.compatibility import HARMLESS_KEYS
@@ -18,7 +20,6 @@ from yalm_jax.run.phases import Phases
 from yalm_jax.train import refill
 from yalm_jax.train.course import Course
 from yalm_jax.train.evaluation import Evaluator
-from yalm_jax.train.fine_tuning import warn_of_coarse_attention
 from yalm_jax.train.guard import Alarm
 from yalm_jax.train.loss_setting import loss_setting
 from yalm_jax.train.monitor.metrics import MetricsWriter
@@ -158,7 +159,8 @@ class Trainer:
             self._clock.hear(row.pop("save"))
             with self._watching("Logging a step, with on_step,"):
                 metrics.write(row)
-            warn_of_coarse_attention(self.config, row)
+            if row["step"] == 1 and "thermometers" in row:
+                warn_if_too_coarse(row["thermometers"][ATTENTION_LOGIT].max(), self.config.precision)
             if row["skipped"]:
                 keys = row.keys() & {"step", "position", "loss", "grad_norm", "loss_scale"}
                 self.folder.record_event(

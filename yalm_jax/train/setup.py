@@ -68,11 +68,13 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
             with peers.together():
                 require_wandb(config)
                 found = find_corpus(config.data)
-                config = with_vocabulary(with_start_architecture(with_absolute_paths(config)), found)
+                config = with_start_architecture(with_absolute_paths(config))
                 mesh = build_mesh(config.mesh)
                 folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
             tokenizer = found.tokenizer if found else None if config.data.stdlib_vocab else ByteTokenizer()
             config = _with_spent_budget(with_checked_start(config, folder, tokenizer), folder)
+            with peers.together():
+                config = with_vocabulary(config, found)
             config = with_settled_mask(config, folder, tokenizer)
             end_of_document = tokenizer.eos if tokenizer else TRAINED_EOS
             build = functools.partial(TrainingPrograms, mesh=mesh, end_of_document=end_of_document)

@@ -36,9 +36,7 @@ class RunState:
 
     @classmethod
     def new(cls, config: Config, arrays: State) -> "RunState":
-        guard = Guard(
-            config.guard, Memory.new(config.model.layers), config.model.vocab_size, bool(config.init.path)
-        )
+        guard = _guard(config, Memory.new(config.model.layers))
         return cls(arrays, Progress(), guard, LossScale())
 
     @classmethod
@@ -46,12 +44,7 @@ class RunState:
         progress, memory = Progress(**tree.pop("progress")), tree.pop("guard")
         *limits, previous_scale = memory.pop("earlier_limits")
         scale = LossScale(memory.pop("loss_scale"), memory.pop("scaled_since"), float(previous_scale))
-        guard = Guard(
-            config.guard,
-            Memory(**memory, earlier_limits=np.array(limits)),
-            config.model.vocab_size,
-            bool(config.init.path),
-        )
+        guard = _guard(config, Memory(**memory, earlier_limits=np.array(limits)))
         return cls(cast(State, tree), progress, guard, scale, kind)
 
     def to_tree(self) -> dict[str, Any]:
@@ -77,3 +70,8 @@ class RunState:
     def observe(self, row: Row) -> Alarm | None:
         """Takes each step's results in turn."""
         return self.guard.observe(row, is_excused=self.loss_scale.observe(row))
+
+
+def _guard(config: Config, memory: Memory) -> Guard:
+    may_be_imported = config.init.path is not None and config.model.family != "yalm"
+    return Guard(config.guard, memory, config.model.vocab_size, may_be_imported)

@@ -95,7 +95,8 @@ def main() -> None:
     cases = [(rows, prompt, False) for rows in arguments.rows for prompt in (8, long)] + [(1, long, True)]
     for rows, prompt, recompute in cases:
         seconds = seconds_a_token(decoder, rows, prompt, 2 if recompute else new, slots, recompute)
-        bound = (weights + 2 * rows * config.layers * slots * config.hidden * size) / speed
+        channels = config.architecture.kv_heads * config.architecture.head_size
+        bound = (weights + 2 * rows * config.layers * slots * channels * size) / speed
         cells = f"{1e3 * seconds:.1f}", f"{1e3 * bound:.1f}", f"{bound / seconds:.0%}"
         table.append([f"{rows}{', no cache' * recompute}", str(prompt), *cells])
     print_table(["Rows", "Prompt", "ms a token", "Bound, ms", "Share of the bound's speed"], table)

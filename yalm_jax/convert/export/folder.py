@@ -71,9 +71,10 @@ def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dty
     architecture = source.config.architecture
     is_custom = architecture.family == "yalm"
     config = custom_config(architecture) if is_custom else native_config(architecture)
-    begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else (TRAINED_BOS, TRAINED_EOS)
+    unknown = (TRAINED_BOS, TRAINED_EOS) if is_custom else (None, None)
+    begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else unknown
     ids = {"bos_token_id": begin, "eos_token_id": end}
-    config |= ids | {"max_position_embeddings": source.seq_len, "dtype": dtype.name}
+    config |= ids | {"max_position_embeddings": source.max_length, "dtype": dtype.name}
     generation: dict[str, Any] = ids | {"pad_token_id": end}
     if is_custom:  # Llama would stop training the embedding of the id that its config names for padding
         config["pad_token_id"] = end

@@ -23,7 +23,7 @@ def tokenizer_files(source: ModelSource, tokenizer: Tokenizer) -> dict[str, byte
     """The content of each file, by its name."""
     files: dict[str, bytes | Json] = {}
     options: dict[str, Any] = {
-        "model_max_length": source.seq_len,
+        "model_max_length": source.max_length,
         "model_input_names": ["input_ids", "attention_mask"],
         "padding_side": "left",
         "clean_up_tokenization_spaces": False,

@@ -52,6 +52,8 @@ class Reader:
     separator: str | None = None
     as_is: bool = False
     """Takes names and first bytes for nothing: there are no splits or metadata, and a CSV file is text."""
+    has_quotes: bool = True
+    """Whether quotation marks in a CSV or TSV file enclose cells, rather than belong to the text."""
     doubts: set[str] = dataclasses.field(default_factory=set, repr=False)
     """The warnings given so far. Copies of a reader share them."""
 
@@ -96,10 +98,9 @@ class Reader:
         """Whether a CSV or TSV file has the column."""
         from yalm_jax.data.prepare import tables
 
+        dialect = tables.Dialect(TABLE_SUFFIXES[suffix(file)], self.has_quotes)
         with file.open("rb") as raw, decoded(raw, self.encoding) as stream:  # type: ignore[arg-type]
-            return (
-                _key(self.field, tables.header(stream, str(file), TABLE_SUFFIXES[suffix(file)])) is not None
-            )
+            return _key(self.field, tables.header(stream, str(file), dialect)) is not None
 
     def _documents_of(self, raw: Any, kind: str) -> Iterator[Document]:
         is_packed = raw.name.lower().endswith(compression.SUFFIXES) and not self.as_is
@@ -194,7 +195,8 @@ class Reader:
             return column
 
         with decoded(raw, self.encoding) as stream:
-            cells = tables.delimited_cells(stream, raw.name, delimiter, choose, self._reject)
+            dialect = tables.Dialect(delimiter, self.has_quotes)
+            cells = tables.delimited_cells(stream, raw.name, dialect, choose, self._reject)
             for number, text in enumerate(cells, 1):
                 if self._is_decoded(text, stream.encoding, f"{raw.name}, row {number}"):
                     yield text

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from yalm_jax.data.prepare.documents import TABLE_SUFFIXES, TEXT_SUFFIXES, Reader, suffix
 from yalm_jax.data.signatures import TOKENS_ADVICE
-from yalm_jax.data.split_names import named_split
+from yalm_jax.data.split_names import named_split, split_of_folder
 from yalm_jax.errors import require
 from yalm_jax.paths import local_path
 
@@ -57,7 +57,9 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
         log.info("Holding out the validation split, in place of a share of the rest: %s.", _some(validation))
     if test:
         log.warning("Leaving out the test split: %s. With --as-is, it is trained on.", _some(test))
-    if doubtful := [one.file for one in found if not one.is_sorted and one.split in ("validation", "test")]:
+    # A shell's pattern may have expanded to the splits' own folders, or to the files in them.
+    names = {one.file: one.split or split_of_folder(one.file.parent) for one in found}
+    if not reader.as_is and (doubtful := [file for file in train if names[file] in ("validation", "test")]):
         log.warning("Training on %s, despite the name of a validation or test split.", _some(doubtful))
     return Splits(train, validation)
 
@@ -94,10 +96,13 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
         for file in files
         if not (_METADATA.fullmatch(file.name) or _NOTES.fullmatch(file.name))
     }
+    has_card = any(map(_is_card, files))
+    if has_card and "train" in splits.values():  # then any other text is about the data
+        splits = {file: split for file, split in splits.items() if split or suffix(file) not in TEXT_SUFFIXES}
     texts = [file for file in splits if suffix(file) in TEXT_SUFFIXES]
     # A few books or pages may have `test` or `training` in their titles.
     texts_are_sorted = sum(splits[file] is not None for file in texts) > len(texts) / 2
-    is_data_set = texts_are_sorted or len(texts) < len(splits) or any(map(_is_card, files))
+    is_data_set = texts_are_sorted or len(texts) < len(splits) or has_card
     if not is_data_set:
         splits |= {file: None for file in files if _NOTES.fullmatch(file.name)}
     if metadata := [file for file in files if file not in splits]:
@@ -106,8 +111,10 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
             f"{root} has only metadata, such as {metadata[0].name}. Fetch its data, or add --as-is.",
         )
         log.info("Leaving out metadata: %s.", _some(metadata))
-    tables = [file for file in splits if suffix(file) in TABLE_SUFFIXES]
-    if len(tables) < len(splits) and (catalogues := [file for file in tables if not reader.has_field(file)]):
+    tables = [file for file in splits if suffix(file) in TABLE_SUFFIXES and not splits[file]]
+    if any(suffix(file) not in TABLE_SUFFIXES for file in splits) and (
+        catalogues := [file for file in tables if not reader.has_field(file)]
+    ):
         log.warning("Leaving out tables that have no column %r: %s.", reader.field, _some(catalogues))
         splits = {file: split for file, split in splits.items() if file not in catalogues}
     found = [

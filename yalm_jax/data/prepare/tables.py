@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow
 import pyarrow.csv
@@ -19,6 +19,11 @@ _BAD_BYTES = "\uffffbad\uffff"
 
 Choose = Callable[[list[str]], str]
 """Picks a column by its name."""
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    has_quotes: bool
 
 
 def parquet_cells(raw: IO[bytes], choose: Choose) -> Iterator[Any]:
@@ -45,19 +50,20 @@ def arrow_cells(raw: io.BufferedReader, choose: Choose) -> Iterator[Any]:
             yield from map(_value, batch[column])
 
 
-def header(stream: IO[str], name: str, delimiter: str) -> list[str]:
+def header(stream: IO[str], name: str, dialect: Dialect) -> list[str]:
     """Reads the names of the columns, from the first line that is not blank."""
     lines = iter(lambda: stream.readline(MAX_ROW_CHARS), "")
-    line = next((line for line in lines if line.strip(f"{delimiter} \t\n")), "")
-    return _parse(f"{line}\n", name, delimiter)[0].column_names if line else []
+    line = next((line for line in lines if line.strip(f"{dialect.delimiter} \t\n")), "")
+    return _parse(f"{line}\n", name, dialect)[0].column_names if line else []
 
 
 def delimited_cells(
-    stream: IO[str], name: str, delimiter: str, choose: Choose, reject: Callable[[UserError], None]
+    stream: IO[str], name: str, dialect: Dialect, choose: Choose, reject: Callable[[UserError], None]
 ) -> Iterator[str]:
     """Each cell as it is written, so that `007` and `NA` are text. A row of another width is rejected."""
-    if not (names := header(stream, name, delimiter)):
+    if not (names := header(stream, name, dialect)):
         return
+    delimiter = dialect.delimiter
     # pyarrow's streaming reads in a thread, which crashes if it is left early, and lets a quote stay open.
     # So it gets blocks, with an ending that makes the unfinished row too wide, to have that handed back.
     ending, column = 'x"' + delimiter * len(names), names.index(choose(names))
@@ -69,7 +75,7 @@ def delimited_cells(
         )
         has_more = bool(block := stream.read(max(BLOCK_CHARS, len(unfinished))))
         text = unfinished + (block or "\n") + ending
-        table, (*uneven, last) = _parse(text, name, delimiter, len(names), column)
+        table, (*uneven, last) = _parse(text, name, dialect, len(names), column)
         for row in uneven:
             if row.text.strip(f"{delimiter} \t"):
                 reject(
@@ -85,7 +91,7 @@ def delimited_cells(
     )
 
 
-def _parse(text: str, name: str, delimiter: str, width: int = 0, column: int = 0) -> tuple[Any, list[Any]]:
+def _parse(text: str, name: str, dialect: Dialect, width: int = 0, column: int = 0) -> tuple[Any, list[Any]]:
     """One column of the rows of that width, and the other rows. With no width, the text is a header."""
     uneven: list[Any] = []
 
@@ -100,7 +106,10 @@ def _parse(text: str, name: str, delimiter: str, width: int = 0, column: int = 0
             pyarrow.BufferReader(content),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
             pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=set_aside
+                delimiter=dialect.delimiter,
+                quote_char='"' if dialect.has_quotes else False,
+                newlines_in_values=True,
+                invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, "string"), include_columns=wanted),
         )
