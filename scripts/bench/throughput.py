@@ -57,6 +57,8 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
 
     use_compilation_cache()
     config = benchmark_config(arguments.config, arguments.overrides, arguments.tokens, folder / "run")
+    if not (arguments.no_peer or config.model.is_plain_yalm):
+        sys.exit("The peer is a YaLM with no options. Pass --no-peer.")
     never, last = 1 << 24, WARM_UP + arguments.steps
     config = dataclasses.replace(
         config,

@@ -68,5 +68,11 @@ class ModelConfig:
             values["embed"] = self.hidden
         return Architecture(**values)
 
+    @property
+    def is_plain_yalm(self) -> bool:
+        """Whether the sizes alone describe the model."""
+        sizes = {key: getattr(self.architecture, key) for key in SIZE_KEYS}
+        return self.hidden % (2 * self.heads) == 0 and ModelConfig(**sizes).architecture == self.architecture
+
     def with_architecture(self, architecture: Architecture) -> "ModelConfig":
         return dataclasses.replace(self, **dataclasses.asdict(architecture))

@@ -83,11 +83,7 @@ def write_weights(
 
 def describe(config: ModelConfig, seq_len: int) -> dict[str, Any]:
     values = dataclasses.asdict(config.architecture)
-    try:
-        is_plain = ModelConfig(**{key: values[key] for key in SIZE_KEYS}).architecture == config.architecture
-    except UserError:  # the sizes make no model without their options
-        is_plain = False
-    version = 1 if is_plain else 2
+    version = 1 if config.is_plain_yalm else 2
     return {"version": version, **{key: values[key] for key in KEYS_BY_VERSION[version]}, "seq_len": seq_len}
 
 
