@@ -276,7 +276,8 @@ def test_a_probe_whose_own_noise_is_all_that_it_measures_does_not_lead_to_keyfra
     rng = np.random.default_rng(0)
     chain = excp.Chain(probe=lambda _: rng.normal(3, 0.01, 1000))
     commit_all(tmp_path, history(3, shapes={"w": (128, 128)}), chain)
-    assert 20 < take_inventory(str(tmp_path)).checkpoints[-1].ratio < 50
+    newest = take_inventory(str(tmp_path)).checkpoints[-1]
+    assert 20 < 12 * newest.parameters / newest.bytes < 50
 
 
 def test_the_seeds_noise_is_the_same_under_xlas_optimizations():

@@ -13,9 +13,9 @@ import jax
 
 from yalm_jax.check.processes import on_each_process, some
 from yalm_jax.errors import require
+from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
 from yalm_jax.parallel.cluster import GPU_FILES
 from yalm_jax.parallel.hardware import GIB
-from yalm_jax.plan.estimate import STATE_BYTES
 
 PACKAGES = (
     *("yalm-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "numpy", "libtpu"),
@@ -92,7 +92,7 @@ def check_hosts(parameters: int) -> str:
     found = (
         f"Each process has {_span(cores, 1)} core(s) and {_span(memory, GIB)} GiB, on {len(by_host)} host(s)."
     )
-    needed = STATE_BYTES * parameters / len(processes)  # a save copies the state to the host
+    needed = UNCOMPRESSED_BYTES * parameters / len(processes)  # a save copies the state to the host
     short = [host for host, size in memory.items() if size < needed]
     require(
         not short,

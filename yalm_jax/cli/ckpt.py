@@ -301,8 +301,7 @@ def _steps(run: str) -> dict[int, "Step"]:
 
 
 def _select(run: str, wanted: str | None, item: str | None) -> dict[int, "Step"]:
-    steps = {number: step for number, step in _steps(run).items() if step.is_committed()}
-    steps = {number: step for number, step in steps.items() if not step.is_stock()}
+    steps = {n: step for n, step in _steps(run).items() if step.is_committed() and not step.is_stock()}
     # A run's step may hold one tier alone. If no step has the item, `_item_of` says which there are.
     steps = {number: step for number, step in steps.items() if item in step.items()} or steps
     return {number: steps[number] for number in select_steps(wanted, steps, run)}

@@ -207,12 +207,8 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         f"Cannot read {override!r}. Write overrides as key=value, as in steps=100, or name a config.",
     )
     key = key.strip().lower()
-    is_text = key in (
-        "run_dir",
-        "data.path",
-        "data.tokenizer",
-        "init.path",
-    )  # a path may hold YAML's punctuation
+    # A path may hold YAML's punctuation.
+    is_text = key in ("run_dir", "data.path", "data.tokenizer", "init.path")
     value: Any = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
     section, name = _descend(values, key)
     section[name] = _merge(section.get(name), value)

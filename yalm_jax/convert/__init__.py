@@ -1,1 +1,1 @@
-"""Weights to and from other projects' formats."""
+"""Weights to and from other projects' formats, and averages of a run's steps."""

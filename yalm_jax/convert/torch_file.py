@@ -226,7 +226,7 @@ class _Unpickler(pickle.Unpickler):
         match module, name:
             case "torch._tensor", "_rebuild_from_type_v2":  # a tensor with attributes, which are dropped
                 return lambda rebuild, _, arguments, *state: rebuild(*arguments)
-            case "torch._utils", "_rebuild_parameter_with_state":
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch", "Tensor":
                 return lambda: None
@@ -234,8 +234,6 @@ class _Unpickler(pickle.Unpickler):
                 return lambda *items: _Mapping(*items)
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda *arguments: _tensor(*arguments[:4]) if arguments[0] else None
-            case "torch._utils", "_rebuild_parameter":
-                return lambda tensor, *_: tensor
             case "torch" | "torch.cuda", _ if name in STORAGE_TYPES:
                 return name
         if self._allows_objects:

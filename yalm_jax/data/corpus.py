@@ -70,7 +70,7 @@ class Source(NamedTuple):
 
 
 class Corpus:
-    """Weighted sources with one tokenizer. Megatron's files take the given one, or else the stores'."""
+    """Weighted sources with one tokenizer. Token files take the given one, or else the stores'."""
 
     def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer | None = None) -> None:
         self.sources, self.mixture = sources, Mixture([source.weight for source in sources])

@@ -20,7 +20,7 @@ TRAINED_BOS, TRAINED_EOS = 1, 2
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 POOLED_CHARS = 1 << 18
 """Calls this large share one pool of threads. A smaller one would wait there behind them."""
-SPACE_MARK = "▁"
+SPACE_MARK, NEWLINE = "▁", "[NL]"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
 
@@ -54,7 +54,7 @@ class SentencePieceTokenizer:
         self.eos: int = model.eos_id()
         require(self.eos >= 0, f"{source} has no end-of-text piece. Train it with an eos_id.")
         # YaLM's vocabulary folds line feeds into spaces, and has this piece to stand for them.
-        self._newline = "\n" if model.is_unknown(model.piece_to_id("[NL]")) else "[NL]"
+        self._newline = "\n" if model.is_unknown(model.piece_to_id(NEWLINE)) else NEWLINE
         # SentencePiece reads its own mark for a space as one. A vocabulary that loses nothing else spells it.
         mark, probe = [model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()], " \t№"
         is_lossless = model.decode(model.encode(probe) * 2) == probe * 2 and all(map(model.is_byte, mark))

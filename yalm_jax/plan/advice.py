@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
+from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.roofline import TPU_ROWS, is_ragged
@@ -25,7 +26,7 @@ def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
         else:
             fix = f"sharding.state=[{','.join(state_axes)}] would split them."
         for name, entries in replicated.items():
-            held = 12 * entries / GIB
+            held = UNCOMPRESSED_BYTES * entries / GIB
             yield f"{name} is replicated: every device holds {held:.2f} GiB of it and its moments. {fix}"
     if layout.ways("heads") > target.island_size:
         yield (

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.codecs import choose_codec
+from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
 from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
@@ -18,9 +19,6 @@ from yalm_jax.plan.roofline import step_seconds, training_days
 from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
-
-STATE_BYTES = 12
-"""The bytes of an fp32 parameter and its two moments."""
 
 
 class TensorPlan(TypedDict):
@@ -90,6 +88,7 @@ def make_plan(config: Config, target: Target) -> Plan:
         "micro_batch": blueprint.micro_batch,
         "micro_batches": blueprint.micro_batches,
         "tensors": _tensors(blueprint),
+        # A save takes no device memory. The first release had the keys `checkpoint` and `step`.
         "memory": dataclasses.asdict(needs)
         | {"checkpoint": 0, "step": needs.total, "total": needs.total, "limit": memory_limit(target)},
         "traffic": by_axis(traffic(blueprint, final)),
@@ -133,6 +132,6 @@ def _storage(config: Config, parameters: int) -> dict[str, int]:
         ours += min(options.exact, count) * choose_codec("lossless").bytes_per_parameter(keyframe=True)
     return {
         "count": count,
-        "stock_bytes": count * STATE_BYTES * parameters,
+        "stock_bytes": count * UNCOMPRESSED_BYTES * parameters,
         "excp_bytes": int(ours * parameters),
     }

@@ -112,10 +112,8 @@ def heat_maps(run: History) -> Figure:
     # Skipped steps are read too, so the readings are not evenly spaced.
     nearest = np.searchsorted(steps, np.linspace(steps[0], steps[-1], BUCKETS)).clip(max=len(steps) - 1)
     for index, name in enumerate(names):
-        axes, values = (
-            figure.add_subplot(rows, HEAT_COLUMNS, index + 1),
-            [row.get(name) for row in run.readings],
-        )
+        axes = figure.add_subplot(rows, HEAT_COLUMNS, index + 1)
+        values = [row.get(name) for row in run.readings]
         if not any(isinstance(value, list) for value in values):
             _prepare(axes, name).plot(steps, list(map(as_number, values)), linewidth=1)
             continue

@@ -1,1 +1,1 @@
-"""What a run or an import leaves on disk."""
+"""What is on disk: run folders, with their logs and checkpoints, and model folders."""

@@ -36,7 +36,7 @@ def open_set(held_out: EvalSet, tokenizer: Tokenizer, max_tokens: int) -> Readab
 
 
 def _tokenize(path: str, tokenizer: Tokenizer, most: int) -> Readable:
-    reader = Reader("text", None)
+    reader = Reader()
     files, parts, count = find_files([path], reader), [], 0
     require(not isinstance(tokenizer, UnknownTokenizer), "Text needs a tokenizer. Set data.tokenizer.")
     for block in blocks(reader.documents(files), tokenizer):

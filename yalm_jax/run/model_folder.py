@@ -24,7 +24,7 @@ CHUNK_SIDE, CHUNKS_ALONG_A_FILE = 512, 8
 
 
 class ModelFolder:
-    """Reads an imported model: its sizes at once, and its tensors a part at a time."""
+    """Reads a model folder: its sizes at once, and its tensors a part at a time."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder

@@ -71,10 +71,8 @@ class ModelSource:
         if DESCRIPTION in names:
             self._imported = ModelFolder(root)
             self.config, self.seq_len = self._imported.config, self._imported.seq_len
-            self.masks_documents, self.learns_starts = (
-                self._imported.masks_documents,
-                self._imported.learns_starts,
-            )
+            self.masks_documents = self._imported.masks_documents
+            self.learns_starts = self._imported.learns_starts
             self.prepends_begin: bool | None = self._imported.prepends_begin
             """Whether a text takes the begin id in transformers. None unless the model came from there."""
             self.max_length = self._imported.max_length

@@ -1,1 +1,1 @@
-"""The trainer: configuration, optimizer, step, loop and run folder."""
+"""The trainer: setting up, the step, the loop, saving, the guard and rollback."""

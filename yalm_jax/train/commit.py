@@ -66,13 +66,10 @@ class Committer:
         if is_new_step and not step.files:
             renamed = storage.rename(staged_step, step.directory)
         elif renamed := storage.rename(pending.directory, f"{step.directory}/{item}"):
-            self._clear(staged_step)
+            with contextlib.suppress(OSError):  # the item is committed, and the next launch clears this
+                storage.remove_tree(staged_step)
         if not renamed:
             raise OSError(f"Cannot rename {pending.directory}, although that worked at the launch")
-
-    def _clear(self, staged_step: str) -> None:
-        with contextlib.suppress(OSError):  # the item is committed, and the next launch clears this
-            storage.remove_tree(staged_step)
 
 
 def _try_commit(trial: str) -> bool:

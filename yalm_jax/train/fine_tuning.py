@@ -30,7 +30,7 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
         source.tokenizer is None or (tokenizer and tokenizer.content == source.tokenizer.content),
         f"The data's tokenizer is not that of init.path={init.path}. "
         f"Make the token store with `yalm prepare --tokenizer {init.path}`, and pass it as data.path. "
-        f"For Megatron's files, set data.tokenizer={init.path}.",
+        f"For another trainer's token files, set data.tokenizer={init.path}.",
     )
     return dataclasses.replace(config, init=dataclasses.replace(init, step=source.choose(init.step)))
 

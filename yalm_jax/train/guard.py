@@ -193,11 +193,8 @@ class Guard:
         """How far each stands above its baseline, as a logarithm. What is not finite is infinitely far."""
         memory, readings = self.memory, row.get("thermometers")
         if readings is None:
-            memory.has_baselines, memory.runaway_steps, memory.moved_since = (
-                0,
-                0,
-                np.zeros_like(memory.moved_since),
-            )
+            memory.has_baselines = memory.runaway_steps = 0
+            memory.moved_since = np.zeros_like(memory.moved_since)
             return np.zeros_like(memory.baselines)
         sizes = np.ones_like(memory.baselines)
         for column, (name, floor) in enumerate(WATCHED.items()):

@@ -42,12 +42,8 @@ class Trainer:
     """Making one resumes the run, if it has begun."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.config, self.programs, self.folder = (
-            setup,
-            setup.config,
-            setup.programs,
-            setup.folder,
-        )
+        self.setup, self.config = setup, setup.config
+        self.programs, self.folder = setup.programs, setup.folder
         self.stop = StopRequest()
         self.profiler = Profiler(
             self.config.profile.range, self.folder.tensorboard if self.folder.is_writer else None

@@ -63,11 +63,8 @@ def corpus_store(corpus: Path, work: Path) -> Path:
 
 def with_garbage(config: Config, out: Path) -> Path:
     """A copy of the store in which noise replaces what the run reads from FAULT_STEP on."""
-    store, rng, window = (
-        TokenStore(Path(config.data.path)),
-        np.random.default_rng(config.seed),
-        config.seq_len,
-    )
+    store, window = TokenStore(Path(config.data.path)), config.seq_len
+    rng = np.random.default_rng(config.seed)
     split, stages = store.split("train"), config.stages()
     tokens, stream = split.read([(0, split.size)]), TokenStream([split], window, config.seed)
     first = sum(stages.shape_at(step).tokens for step in range(1, FAULT_STEP)) // window

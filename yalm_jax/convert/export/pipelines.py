@@ -9,6 +9,7 @@ from typing import Any
 from sentencepiece import sentencepiece_model_pb2
 
 from yalm_jax.data.tokenizer import (
+    NEWLINE,
     SPACE_MARK,
     ByteTokenizer,
     HuggingFaceTokenizer,
@@ -21,7 +22,6 @@ from yalm_jax.errors import require
 schema: Any = sentencepiece_model_pb2  # its classes are built when it is imported
 Json = dict[str, Any]
 Piece = schema.ModelProto.SentencePiece
-NEWLINE = "[NL]"
 PROBES = "a", " one  two\tthree \r\n\n", "Ёж ▁ № 1…🙂 ", "x\u00a0\x01y"
 """They show how a vocabulary treats spaces, line ends, and characters that it folds or lacks."""
 

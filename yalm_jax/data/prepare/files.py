@@ -151,10 +151,8 @@ def _files_at(path: Path, reader: Reader) -> list[Path]:
         require(path.is_file(), f"{path} is not a regular file. Save its content to a file first.")
         return [path]
     visible = sorted(_visible_files(path, frozenset()))
-    found, suffixes = (
-        [file for file in visible if suffix(file) in reader.suffixes],
-        ", ".join(reader.suffixes),
-    )
+    found = [file for file in visible if suffix(file) in reader.suffixes]
+    suffixes = ", ".join(reader.suffixes)
     has_tokens = any(suffix(file) == ".bin" for file in visible)
     advice = TOKENS_ADVICE if has_tokens else "Name other text files one by one."
     require(found, f"{path} holds no file ending in {suffixes}. {advice}")

@@ -36,10 +36,8 @@ class _Finder:
         floats = [
             path for path, leaf in flat.leaves.items() if str(getattr(leaf, "dtype", "")) in LOSSY_DTYPES
         ]
-        self._flat, self._paths = (
-            flat,
-            {path[: -1 if path[-1:] == ("value",) else None]: path for path in floats},
-        )
+        self._flat = flat
+        self._paths = {path[: -1 if path[-1:] == ("value",) else None]: path for path in floats}
         self._nodes = {path[:length] for path in flat.leaves for length in range(len(path) + 1)}
         self._fields: dict[Path, Tree] = defaultdict(dict)
         self._others: dict[Path, Path] = {}

@@ -175,10 +175,8 @@ class Series:
             if path in taken:
                 self.codec.encode_moment(path, arrays[path], role, draft)
 
-        weights, rest = (
-            [paths.weight for paths in snapshot.parameters],
-            [p for p in arrays if p not in draft.arrays],
-        )
+        weights = [paths.weight for paths in snapshot.parameters]
+        rest = [path for path in arrays if path not in draft.arrays]
         roles = dict.fromkeys(weights, "weight")
         changing = [path for path in rest if before.add_exact(draft, path, roles.get(path), self._checksums)]
         # Until a second save, nothing tells a frozen array from one that is stored anew each time.

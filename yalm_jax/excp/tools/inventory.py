@@ -48,10 +48,6 @@ class CheckpointSummary:
     """How much of that this save stored exactly, by subtree."""
 
     @property
-    def ratio(self) -> float:
-        return UNCOMPRESSED_BYTES * self.parameters / self.bytes if self.bytes else 0.0
-
-    @property
     def loss_rise(self) -> float | None:
         if not self.probe_loss or self.restored_probe_loss is None:
             return None

@@ -86,7 +86,7 @@ def _by_replica(
     return jax.tree.map(lambda gradient: gradient.sum(0), gradients), measured
 
 
-def _weighted(batch: Batch, scale: jax.Array | None = None) -> LossInputs:
+def _weighted(batch: Batch, scale: jax.Array | None) -> LossInputs:
     """The arguments of the model's loss. Every unmasked token weighs the same, however the batch is cut."""
     weights = batch.loss_mask.astype(jnp.float32) / batch.loss_mask.sum().astype(jnp.float32)
     return batch.inputs, batch.targets, weights if scale is None else weights * scale, batch.documents

@@ -81,8 +81,8 @@ class TrainingPrograms:
             length: choose_kernel(config.model, self.model.compute, platform, length)
             for length in sorted({shape.seq_len for shape in blueprint.shapes})
         }
-        wide = jnp.float32 if config.precision == "fp32" else jnp.bfloat16
-        self.optimizer = Optimizer(config.optimizer, config.steps, self.specs, optimizer, self.layout, wide)
+        dtype = jnp.float32 if config.precision == "fp32" else jnp.bfloat16
+        self.optimizer = Optimizer(config.optimizer, config.steps, self.specs, optimizer, self.layout, dtype)
         self.initial_params = initial_values(self.specs, config.seed)
 
         self._compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}
