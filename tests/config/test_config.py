@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from tests.helpers import ROOT
 from yalm_jax.config.parse import dump_config, flatten_config, load_config, shipped_configs
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
+from yalm_jax.model.architecture import FAMILY_KEYS
 
 pytestmark = pytest.mark.quick
 
@@ -173,8 +175,11 @@ def test_the_manuals_defaults_are_the_codes(tmp_path):
     rows = re.findall(
         r"^\| `([\w.]+)` \| `?(.*?)`? \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE
     )
-    in_words = dict.fromkeys(("unset", "the codec's", "the newest"), "null") | {"runs/NAME": "runs/a"}
+    unset = "unset", "the codec's", "the newest", "that model's"
+    in_words = dict.fromkeys(unset, "null") | {"runs/NAME": "runs/a"}
     (file := tmp_path / "a.yaml").write_text("seed: 0")
-    assert load_config(file, [f"{key}={in_words.get(value, value)}" for key, value in rows]) == load_config(
-        file
-    )
+    documented = load_config(file, [f"{key}={in_words.get(value, value)}" for key, value in rows])
+    default = load_config(file)
+    # For the options that a family sets, the manual's first column has YaLM's values.
+    options = {key: getattr(default.model.architecture, key) for key in FAMILY_KEYS}
+    assert documented == dataclasses.replace(default, model=dataclasses.replace(default.model, **options))
