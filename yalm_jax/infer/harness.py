@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class HarnessModel(TemplateLM):
     """A model for `lm_eval.simple_evaluate`. A context that is too long loses its beginning.
 
-    A model from `yalm import` reads and writes text as it does in the harness's own Hugging Face model.
+    An imported model, or a run that continues one, handles text as the harness's Hugging Face model does.
 
     Args:
       model: from `yalm_jax.load`.

@@ -61,7 +61,7 @@ class ModelFolder:
         raise self._damaged(f"weights/{name} does not have the shape that {DESCRIPTION} gives it")
 
     def _damaged(self, problem: str) -> UserError:
-        return UserError(f"{self.folder} is damaged: {problem}. Copy the model again, or import it anew.")
+        return UserError(f"{self.folder} is damaged: {problem}. Copy the model again, or make it anew.")
 
 
 def write_weights(
