@@ -56,14 +56,23 @@ class Trial:
             shutil.rmtree(work / name)
         return json.loads(file.read_text())
 
-    def tuned(self, work: Path) -> "Trial":
-        """The trial at its best rate."""
+    def results(self, work: Path, seeds: int) -> list[dict[str, Any]]:
+        return [dataclasses.replace(self, seed=seed).result(work) for seed in range(seeds)]
+
+    def tuned(self, work: Path, seeds: int) -> "Trial":
+        """The trial at its best rate for one seed, or at a lower one if that fails with the others."""
         best = dataclasses.replace(self, rate=FIRST_RATES[self.width][self.optimizer])
-        while True:
-            near = [dataclasses.replace(best, rate=RATES[RATES.index(best.rate) + k]) for k in (0, -1, 1)]
-            if (better := min(near, key=lambda trial: trial.result(work)["loss"])) == best:
-                return best
+        while (better := min(map(best._moved, (0, -1, 1)), key=lambda trial: trial._loss(work))) != best:
             best = better
+        while (lower := best._moved(-1))._loss(work) < best._loss(work, seeds) > lower._loss(work, seeds):
+            best = lower
+        return best
+
+    def _moved(self, places: int) -> "Trial":
+        return dataclasses.replace(self, rate=RATES[RATES.index(self.rate) + places])
+
+    def _loss(self, work: Path, seeds: int = 1) -> float:
+        return statistics.mean(result["loss"] for result in self.results(work, seeds))
 
     def seconds(self, work: Path) -> float:
         """The CPU time of a bare step, at its quickest. Training may have shared the machine."""
@@ -105,14 +114,12 @@ def prepare_texts(corpus: Path, work: Path) -> None:
 
 def compare(work: Path, text: str, width: int, seeds: int, shares: list[float]) -> dict[Trial, list[Any]]:
     """Each tuned trial's results by seed. Muon is tuned for its longest run. Its others have one seed."""
-    trials = [Trial(text, width, name, STEPS).tuned(work) for name in ("lamb", "adamw")]
-    muon = Trial(text, width, "muon", round(shares[0] * STEPS)).tuned(work)
-    results = {
-        trial: [dataclasses.replace(trial, seed=seed).result(work) for seed in range(seeds)]
-        for trial in [*trials, muon]
-    }
+    trials = [Trial(text, width, name, STEPS).tuned(work, seeds) for name in ("lamb", "adamw")]
+    muon = Trial(text, width, "muon", round(shares[0] * STEPS)).tuned(work, seeds)
     shorter = [dataclasses.replace(muon, steps=round(share * STEPS)) for share in shares[1:]]
-    return results | {trial: [trial.result(work)] for trial in shorter}
+    return {
+        trial: trial.results(work, 1 if trial in shorter else seeds) for trial in [*trials, muon, *shorter]
+    }
 
 
 def plot(
