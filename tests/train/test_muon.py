@@ -1,11 +1,13 @@
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import yalm_jax
 from tests.helpers import assert_same_bits, programs_of
 from tests.infer.conftest import RUN_SETTINGS
+from yalm_jax import excp
 from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.tools import take_inventory
@@ -113,3 +115,19 @@ def test_a_muon_run_resumes_exactly_and_its_chain_compresses(tmp_path):
     assert all(np.isfinite(values).all() for values in rows[11]["thermometers"].values())
     newest = take_inventory(f"{tmp_path}/whole/checkpoints").newest
     assert sum(newest.stored_exactly.values()) < newest.state_bytes / 50
+
+
+def test_the_codec_is_finer_where_the_momentum_is_large(tmp_path):
+    weights, change, momentum = np.random.default_rng(0).normal(size=(3, 128, 128)).astype("f4")
+    momentum[:64] *= 16
+    chain = excp.Chain(bits=3)
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in (0, 1):
+            state = {
+                "params": {"w": weights + 0.01 * step * change},
+                "opt_state": {"muon": optax.TraceState({"w": momentum})},
+            }
+            manager.save(step, args=excp.Save(state, chain))
+        manager.wait_until_finished()
+        error = manager.restore(1, args=excp.Restore(state))["params"]["w"] - state["params"]["w"]
+    assert 2.5 < error[64:].std() / error[:64].std() < 5  # steps go by the fourth root of its square

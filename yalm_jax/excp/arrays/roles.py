@@ -94,6 +94,15 @@ class Structure:
     is_named: bool = False
     """Whether the user has said what the moments are."""
 
+    def muon_momenta(self) -> set[Path]:
+        """The arrays that stand in for a second moment. Other optimizers' momenta have other scales."""
+        return {
+            path
+            for moment in self.moments
+            if moment.is_typed and "muon" in moment.root and moment.root[-1] == "trace"
+            for path in moment.leaves.values()
+        }
+
     def groups(self) -> list[list[Path]]:
         """The arrays that are compared or coded together, and so must be cut into the same tiles."""
         alike = [[moment.leaves, *moment.hosts] for moment in self.moments]

@@ -23,6 +23,8 @@ from yalm_jax.excp.format.writer import Draft
 
 MIN_REPEATED_BYTES = 1 << 12
 """An exact array this large is compared with the parent's, and not stored again if it has not changed."""
+MOMENTUM_ENERGY = 1 / (1 - 0.9**2)
+"""The mean square of a sum of noisy gradients that decays by 0.9, over that of one gradient."""
 
 
 class Predecessors:
@@ -32,7 +34,7 @@ class Predecessors:
     def __init__(
         self, snapshot: Snapshot, directory: str, found: Lineage, seed: Mapping[Path, Initial]
     ) -> None:
-        self._arrays = snapshot.arrays()
+        self._arrays, self._muon_momenta = snapshot.arrays(), snapshot.structure.muon_momenta()
         self._seed = seed if found.is_seeded else {}
         links = open_ancestors(directory, found.previous)
         self._previous = self._parent = Checkpoint(directory, links) if links else None
@@ -46,8 +48,12 @@ class Predecessors:
         path, weight = paths.weight, self._arrays[paths.weight]
         named = {"first": paths.first, "second": paths.second}
         moments = {role: (at, self._arrays[at]) for role, at in named.items() if at}
-        guide = paths.second or paths.guide
-        parameter = Parameter(paths, weight, moments, self._arrays[guide] if guide else None)
+        parameter = Parameter(paths, weight, moments)
+        if guide := paths.second or paths.guide:
+            parameter.guide = self._arrays[guide].read
+        elif paths.first in self._muon_momenta:
+            momentum = self._arrays[paths.first].read
+            parameter.guide = lambda box: np.square(momentum(box), dtype=np.float32) / MOMENTUM_ENERGY
         if path in self._seed:
             parameter.initial = self._seed[path]
             parameter.previous = parameter.reference = _drawing(parameter.initial, weight)

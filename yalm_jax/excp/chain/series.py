@@ -84,12 +84,14 @@ class Series:
     def unneeded(self, snapshot: Snapshot) -> list[Path]:
         """The arrays whose values the codec does not read."""
         structure, arrays = snapshot.structure, snapshot.arrays()
+        guides = structure.muon_momenta()
         return [
             path
             for moment in structure.moments
             if self.codec.drops_first_moment and moment.order == "first" and moment.is_typed
             for name, path in moment.leaves.items()
             if arrays[path].size >= self.codec.min_size
+            and path not in guides
             and any(host[name] in structure.weights for host in moment.hosts)
         ]
 

@@ -16,8 +16,8 @@ class Parameter:
     weight: HostArray
     moments: dict[str, tuple[Path, HostArray]]
     """By role, those that it has."""
-    guide: HostArray | None = None
-    """The second moment that tells how much each entry matters. For a copy, it is the original's."""
+    guide: Reader | None = None
+    """The second moment that tells how much each entry matters. A copy has the original's, Muon an estimate."""
     previous: Reader | None = None
     """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
     reference: Reader | None = None

@@ -28,7 +28,7 @@ class Tile:
         self.shape = tiles.matrix_shape(box, tiles.min_side(parameter.weight.shape))
         true = parameter.weight.read(box)
         weight = self._matrix(true)
-        second = self._matrix(parameter.guide.read(box)) if parameter.guide else None
+        second = self._matrix(parameter.guide(box)) if parameter.guide else None
         self.is_weight_codable = is_codable(weight)
         self.is_moment_codable = second is None or is_codable(second, least=0)
 
