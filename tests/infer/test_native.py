@@ -91,6 +91,7 @@ def test_logits_gradients_and_greedy_ids_are_those_of_transformers(case):
     for name in theirs:
         assert_close(ours[name], theirs[name])
     (completion,) = model.generate([IDS[:7]], greedy=True, out_seq_length=9)
+    reference.generation_config.eos_token_id = None  # with no tokenizer, no id ends our text
     assert completion.tokens == open_models.their_greedy_ids(reference, IDS[:7], 9)
 
 

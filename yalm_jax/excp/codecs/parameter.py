@@ -17,7 +17,7 @@ class Parameter:
     moments: dict[str, tuple[Path, HostArray]]
     """By role, those that it has."""
     guide: Reader | None = None
-    """The second moment that tells how much each entry matters. A copy has the original's, Muon an estimate."""
+    """The second moment, which tells how much each entry matters: its own, the original's or an estimate."""
     previous: Reader | None = None
     """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
     reference: Reader | None = None
