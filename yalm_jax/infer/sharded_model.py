@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.data.tokenizer import Tokenizer
@@ -77,7 +78,7 @@ class ShardedModel:
         log.info("Loaded step %d of %s (%s).", weights.step, self.source.address, weights.kind)
         # The trial takes a compilation, so it is for the family that is known to have such logits.
         if is_first and self.model.config.family == "neox" and self.model.compute.precision != "fp32":
-            tokens = np.zeros((self.batch_rows(1), MIN_LOGIT_WINDOW), np.int32)
+            tokens = jnp.zeros((self.batch_rows(1), MIN_LOGIT_WINDOW), jnp.int32)
             readings = self.jit(lambda params: self.model.bind(params).features(tokens)[1])(self.params)
             warn_if_too_coarse(float(readings[ATTENTION_LOGIT].max()), self.model.compute.precision)
 
