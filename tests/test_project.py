@@ -2,6 +2,16 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
+
+from typer.testing import CliRunner
+
+from yalm_jax.cli import app
+
+
+def test_the_command_names_its_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"yalm-jax {version('yalm-jax')}\n")
 
 
 def test_help_imports_nothing_heavy():

@@ -1,9 +1,11 @@
 """The `yalm` command. Each module imports its heavy dependencies only when it runs."""
 
+import importlib.metadata
 import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -27,7 +29,7 @@ from yalm_jax.cli.advice import advice_for
 from yalm_jax.console import LogHandler, messages
 
 app = typer.Typer(
-    help="Pre-train YaLM language models, and keep their whole history as ExCP checkpoints.",
+    help="Pre-train language models, and keep their whole history as ExCP checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,6 +49,13 @@ app.command("import")(import_model.import_model)
 app.command()(import_yalm.import_yalm)
 app.add_typer(data.app, name="data")
 app.add_typer(ckpt.app, name="ckpt")
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print("yalm-jax", importlib.metadata.version("yalm-jax"))
+        raise typer.Exit
 
 
 def main(arguments: list[str] | None = None) -> None:
