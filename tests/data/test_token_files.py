@@ -111,6 +111,16 @@ def test_held_out_files_are_evaluated_whole(tmp_path, names, path, span):
     assert tokens.read([(0, tokens.size)]).tolist() == IDS[slice(*span)].tolist()
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("path", ["megatron", "megatron.idx", "train.bin"])
+def test_a_set_that_the_run_trains_on_gives_only_what_it_holds_out(tmp_path, path):
+    write_megatron(tmp_path / "megatron", [IDS], code=8, dtype="<u2")
+    (tmp_path / "train.bin").write_bytes(llm_c(IDS))
+    sources = [f"{tmp_path}/megatron.bin", f"{tmp_path}/./train.bin"]
+    tokens = open_set(EvalSet(str(tmp_path / path)), UnknownTokenizer(50257), 100, sources)
+    assert tokens.read([(0, tokens.size)]).tolist() == IDS[990:].tolist()
+
+
 def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, caplog):
     (tmp_path / "tokenizer.json").write_text(json.dumps(BYTE_LEVEL))
     np.tile(np.array([258, 5, 6, 7], "<u2"), 225).tofile(tmp_path / "train.bin")

@@ -3,7 +3,7 @@
 import collections
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,14 @@ def open_held_out(address: str, tokenizer: Tokenizer) -> tuple[Readable, Tokeniz
     """Opens tokens that are only evaluated: their validation split, or all of files that have none."""
     store = open_store(address, tokenizer, held_out=True)
     return store.whole() if isinstance(store, TokenFiles) else store.split("validation"), store.tokenizer
+
+
+def is_among(address: str, others: Iterable[str]) -> bool:
+    """Whether one of the other addresses is this one, under any of its names."""
+    given, *rest = (
+        storage.absolute(one).removesuffix(".bin").removesuffix(".idx") for one in (address, *others)
+    )
+    return given in rest
 
 
 def is_text(address: str) -> bool:

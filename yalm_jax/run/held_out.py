@@ -1,9 +1,11 @@
 """Opens the user's own `eval.sets`: token stores, token files or text."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from yalm_jax.config.schema import EvalSet
-from yalm_jax.data.corpus import is_text, open_held_out
+from yalm_jax.data.corpus import is_among, is_text, open_held_out, open_store
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
@@ -20,9 +22,13 @@ class _Tokens:
         return np.concatenate([self._ids[start:stop] for start, stop in ranges])
 
 
-def open_set(held_out: EvalSet, tokenizer: Tokenizer, max_tokens: int) -> Readable:
-    """A set's tokens. Of text, only the beginning is tokenized."""
+def open_set(
+    held_out: EvalSet, tokenizer: Tokenizer, max_tokens: int, trained_on: Iterable[str] = ()
+) -> Readable:
+    """A set's tokens. Of text, only the beginning is tokenized. Of a source, only what it holds out."""
     try:
+        if is_among(held_out.path, trained_on):
+            return open_store(held_out.path, tokenizer).split("validation")
         if is_text(held_out.path):
             return _tokenize(held_out.path, tokenizer, max_tokens + 1)
         tokens, own = open_held_out(held_out.path, tokenizer)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from yalm_jax.data.corpus import is_among
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes
@@ -121,9 +122,7 @@ class ModelSource:
     def has_source(self, address: str) -> bool:
         """Whether the run's last launch had the data at this address, under any of its names."""
         sources = () if self._imported else self._folder.read_config().data.all_sources
-        paths = (address, *(one.path for one in sources))
-        given, *own = (storage.absolute(one).removesuffix(".bin").removesuffix(".idx") for one in paths)
-        return given in own
+        return is_among(address, (one.path for one in sources))
 
     def weights(self, step: int | None) -> Weights:
         """A step's weights, from its exact copy if it has one."""

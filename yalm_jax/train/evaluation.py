@@ -20,7 +20,11 @@ class Evaluator:
             place(*validation_rows(source.store.split("validation"), config.seq_len, config.eval.tokens))
             for source in corpus.sources
         ]
-        sets = {one.label: open_set(one, corpus.tokenizer, config.eval.tokens) for one in config.eval.sets}
+        sources = [source.path for source in config.data.all_sources]
+        sets = {
+            one.label: open_set(one, corpus.tokenizer, config.eval.tokens, sources)
+            for one in config.eval.sets
+        }
         self._sets = {
             f"val_loss/{name}": place(*validation_rows(tokens, config.seq_len, config.eval.tokens))
             for name, tokens in sets.items()

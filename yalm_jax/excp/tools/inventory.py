@@ -35,7 +35,7 @@ class CheckpointSummary:
     note: str = ""
     problem: str | None = None
     error: float | None = None
-    """The restored weights' relative error, weighted by the second moment."""
+    """The weights' relative error: weighted by the second moment, or with no probe the worst tile's."""
     probe_loss: float | None = None
     restored_probe_loss: float | None = None
     divergence: float | None = None

@@ -37,7 +37,7 @@ class Goal:
     max_coarseness: float = COARSENESS_RANGE[1]
     """With a divergence. A resume from coarser weights pays for their noise, whatever the KL."""
     max_grid_step: float = math.inf
-    """Likewise, a tile's step over the RMS of the change that low-rank factors leave to the grid."""
+    """Always: a tile's step over the RMS of the change that low-rank factors leave to the grid."""
 
     def follows_divergence(self, measured: Mapping[str, float]) -> bool:
         return self.nearness > 0 and 0 < measured.get("previous_divergence", 0) < math.inf
