@@ -124,3 +124,21 @@ def test_a_separator_may_be_typed_with_escapes(yalm, tmp_path):
     write(tmp_path, "in/valid.txt", "three")
     train, validation, _ = prepared(yalm, tmp_path / "out", tmp_path / "in", r"--separator=\n\n")
     assert (train, validation) == (["one\n", "two\nlines\n"], ["three\n"])
+
+
+@pytest.mark.parametrize("name", ["b.txt", "b.jsonl", "b.csv", "b.gz", "valid.jsonl"])
+def test_an_empty_shard_among_good_ones_is_refused(yalm, tmp_path, name):
+    write(tmp_path, "in/a.jsonl", '{"text": "a"}\n{"text": "b"}\n')
+    write(tmp_path, f"in/{name}", "")
+    said = yalm("prepare", tmp_path / "in/*", "--tokenizer=bytes", "--out", tmp_path / "out", code=1).err
+    assert f"{name} is empty, as a failed download is" in " ".join(said.split())
+    assert [file.name for file in tmp_path.iterdir()] == ["in"]
+    reader = Reader(as_is=True)
+    assert list(reader.texts(find_splits([tmp_path / "in/*"], reader).train)) == ["a", "b"]
+
+
+def test_an_empty_source_file_is_no_failed_download(tmp_path, caplog):
+    write(tmp_path, "__init__.py", "")
+    write(tmp_path, "main.py")
+    assert len(find_splits([tmp_path / "*.py"], Reader()).train) == 2
+    assert "Found nothing in" in caplog.text

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 Field = Annotated[str, typer.Option(help="The field or column that holds the text, such as doc.text.")]
 Encoding = Annotated[str | None, typer.Option(help="Of the files that are not UTF-8, such as cp1251.")]
 AsIs = Annotated[
-    bool, typer.Option("--as-is", help="Know no splits or metadata in a folder, and read CSV as plain text.")
+    bool,
+    typer.Option(
+        "--as-is", help="Know no splits or metadata, allow empty files, and read CSV as plain text."
+    ),
 ]
 app = typer.Typer(help="Look at token stores.", no_args_is_help=True)
 

@@ -77,7 +77,7 @@ def evaluate(
       max_tokens: predict only the first N tokens.
       batch_size: rows at a time.
       precision: as for `load`, like `mesh` and `vocab_file`.
-      as_is: read a folder's metadata too, and CSV as plain text.
+      as_is: read a folder's metadata too, allow empty files, and read CSV as plain text.
 
     Example:
       >>> (result,) = yalm_jax.evaluate("runs/tiny", "book.txt", max_tokens=10)

@@ -103,10 +103,8 @@ class Reader:
             return _key(self.field, tables.header(stream, str(file), dialect)) is not None
 
     def _documents_of(self, raw: Any, kind: str) -> Iterator[Document]:
-        is_packed = raw.name.lower().endswith(compression.SUFFIXES) and not self.as_is
-        if is_packed or kind in COLUMNAR_SUFFIXES:  # unlike a text, these are never empty
-            require_downloaded(raw.name, raw.peek()[:HEAD_BYTES])
         if kind in COLUMNAR_SUFFIXES:
+            require_downloaded(raw.name, raw.peek()[:HEAD_BYTES])
             texts = self._columnar_rows(raw, kind)
         elif kind in TABLE_SUFFIXES and not self.as_is:
             texts = self._delimited_rows(raw, TABLE_SUFFIXES[kind])

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from yalm_jax.data.prepare import compression
 from yalm_jax.data.prepare.documents import TABLE_SUFFIXES, TEXT_SUFFIXES, Reader, suffix
 from yalm_jax.data.signatures import TOKENS_ADVICE
 from yalm_jax.data.split_names import named_split, split_of_folder
@@ -38,10 +39,11 @@ class _Found(NamedTuple):
 
 def find_files(inputs: Iterable[str | Path], reader: Reader | None = None) -> list[Path]:
     """Files as given, a pattern's matches, and a folder's data files, of all splits and in order of name."""
-    found = _find(inputs, reader or Reader())
+    found = _find(inputs, reader := reader or Reader())
+    _require_content(files := [one.file for one in found], reader)
     if len(splits := sorted({one.split for one in found if one.split and one.is_sorted})) > 1:
         log.warning("Reading the splits %s together. To read one, name its files.", " and ".join(splits))
-    return [one.file for one in found]
+    return files
 
 
 def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
@@ -51,6 +53,7 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
         [one.file for one in found if (one.split if one.is_sorted and one.split else "train") == split]
         for split in ("train", "validation", "test")
     )
+    _require_content(train + validation, reader)
     if validation or test:
         log.info("Training on %s.", _some(train))
     if validation:
@@ -84,9 +87,20 @@ def _find(inputs: Iterable[str | Path], reader: Reader) -> list[_Found]:
         log.warning(
             "%d file(s) are given more than once, and will be read so: %s.", len(repeated), repeated[0]
         )
-    if empty := [one.file for one in found if not one.file.stat().st_size]:
-        log.warning("Found nothing in %s. If a download failed, repeat it.", _some(empty))
     return found
+
+
+def _require_content(files: Sequence[Path], reader: Reader) -> None:
+    """Refuses an empty file that is named as data. Others, such as __init__.py, are often meant to be so."""
+    empty = [file for file in files if not file.stat().st_size]
+    for file in empty:
+        require(
+            reader.as_is or file.suffix.lower() not in (*reader.suffixes, *compression.SUFFIXES),
+            f"{file} is empty, as a failed download is. Download it again, or remove it. "
+            "If it is meant to be empty, add --as-is.",
+        )
+    if empty:
+        log.warning("Found nothing in %s. If a download failed, repeat it.", _some(empty))
 
 
 def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
@@ -113,7 +127,7 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
         log.info("Leaving out metadata: %s.", _some(metadata))
     tables = [file for file in splits if suffix(file) in TABLE_SUFFIXES and not splits[file]]
     if any(suffix(file) not in TABLE_SUFFIXES for file in splits) and (
-        catalogues := [file for file in tables if not reader.has_field(file)]
+        catalogues := [file for file in tables if file.stat().st_size and not reader.has_field(file)]
     ):
         log.warning("Leaving out tables that have no column %r: %s.", reader.field, _some(catalogues))
         splits = {file: split for file, split in splits.items() if file not in catalogues}
