@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
+from yalm_jax.data.signatures import require_downloaded
 from yalm_jax.errors import UserError, require
 from yalm_jax.paths import Address, parse_address, storage
 
@@ -253,7 +254,7 @@ def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
 
 def _read_model(file: str) -> Tokenizer:
     require((storage.size(file) or 0) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
-    content = storage.read(file)
+    require_downloaded(file, content := storage.read(file))
     if file.lower().endswith(".json") or content.startswith(b"{"):
         return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file)
     return SentencePieceTokenizer(content, file)

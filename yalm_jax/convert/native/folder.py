@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax.convert.history.layout import FLOAT_TYPES, StoredTensor, safetensors_header
+from yalm_jax.data.signatures import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import UserError, require
 from yalm_jax.paths import Address, local_path
 
@@ -31,7 +32,11 @@ class SourceFolder:
             return self._download(name)
         file = self._path / name
         require(file.is_file() or not file.is_symlink(), f"{file} is a link to nothing. Download it again.")
-        return file if file.is_file() else None
+        if not file.is_file():
+            return None
+        with file.open("rb") as stream:
+            require_downloaded(str(file), stream.read(HEAD_BYTES))
+        return file
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (file := self.find(name)) is None:
@@ -40,7 +45,7 @@ class SourceFolder:
         try:
             values = json.loads(file.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{file} is not JSON ({error}). Download it again.") from None
+            raise UserError(f"{file} is not JSON ({error}). Mend it, or download it again.") from None
         require(isinstance(values, dict), f"{file} is not a JSON object. Download it again.")
         return values
 
