@@ -11,11 +11,14 @@ import safetensors.numpy
 import tokenizers
 
 import yalm_jax
+from tests.data.helpers import BYTE_LEVEL
 from tests.helpers import ROOT, assert_same_bits
+from tests.infer.exports import random_model
 from tests.model.helpers import REFERENCE
 from yalm_jax.convert.native import native_config, native_tensors
 from yalm_jax.convert.native.config import read_config
 from yalm_jax.convert.native.tensors import links
+from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.run.model_source import ModelSource
@@ -119,7 +122,7 @@ def test_so_is_a_tensor(imported, tmp_path, change, named):
         ({"config.json": None}, "has no config.json"),
         ({"config.json": "[" * 100_000}, "is not JSON"),
         ({"config.json": "[]"}, "not a JSON object"),
-        ({"model.safetensors": "version https://git-lfs.github.com/spec/v1"}, "cut short or damaged"),
+        ({"model.safetensors": "a few bytes"}, "cut short or damaged"),
         ({"model.safetensors": None, "pytorch_model.bin": ""}, "save_pretrained"),
         (
             {"model.safetensors": None, "model.safetensors.index.json": '{"weight_map": {"a": "b"}}'},
@@ -186,6 +189,43 @@ def test_a_sentencepiece_model_is_kept_with_its_option(imported, tmp_path, adds)
     model = yalm_jax.load(tmp_path / "out")
     (begin,) = model.encode("")
     assert (model.encode("a")[0] == begin) is adds
+
+
+@pytest.mark.parametrize(
+    "make_tokenizer",
+    [
+        lambda: open_tokenizer(str(REFERENCE / "tiny.sp")),
+        lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "A test's vocabulary"),
+        ByteTokenizer,
+    ],
+    ids=["sentencepiece", "json", "bytes"],
+)
+def test_an_export_comes_back_with_its_own_tokenizer_unless_that_was_edited(yalm, tmp_path, make_tokenizer):
+    """Stores and runs know a tokenizer by its bytes."""
+    tokenizer, export = make_tokenizer(), tmp_path / "export"
+    ours = random_model(tmp_path / "ours", tokenizer, family="llama", layers=1, vocab_size=1024)
+    description = json.loads((ours / "model.json").read_text()) | {"prepend_begin": False}
+    (ours / "model.json").write_text(json.dumps(description))
+    yalm_jax.export(ours, export)
+    yalm("import", export, "--out", tmp_path / "again")
+    again = ModelSource(tmp_path / "again")
+    assert (again.tokenizer.content, again.prepends_begin) == (tokenizer.content, False)
+
+    edited = json.loads((export / "tokenizer.json").read_text()) | {"normalizer": {"type": "Lowercase"}}
+    (export / "tokenizer.json").write_text(json.dumps(edited))
+    yalm("import", export, "--out", tmp_path / "edited")
+    assert json.loads(ModelSource(tmp_path / "edited").tokenizer.content) == edited
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer.model", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [("", "is empty"), ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer")],
+    ids=["empty", "pointer"],
+)
+def test_a_file_that_was_not_downloaded_is_named_as_such(imported, tmp_path, name, content, said):
+    (save(tmp_path / "in") / name).write_text(content)
+    assert f"{name} {said}" in imported(tmp_path / "in", code=1)
 
 
 def test_a_hub_name_is_read_at_one_commit_and_refused_before_its_weights(imported, tmp_path, monkeypatch):

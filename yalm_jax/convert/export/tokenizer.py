@@ -3,6 +3,7 @@
 from typing import Any
 
 from yalm_jax.convert.export.pipelines import Json, added_token, describe, read_sentencepiece
+from yalm_jax.convert.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
 from yalm_jax.data.tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer
 from yalm_jax.run.model_source import ModelSource
 
@@ -43,7 +44,10 @@ def tokenizer_files(source: ModelSource, tokenizer: Tokenizer) -> dict[str, byte
         if source.config.family != "yalm":
             description["added_tokens"] += _fillers(range(tokenizer.vocab_size, source.config.vocab_size))
         template = _template({} if source.prepends_begin is False else {begin: tokenizer.bos})
-        files[HuggingFaceTokenizer.file_name] = description | {"post_processor": template}
+        files[HuggingFaceTokenizer.file_name] = description = description | {"post_processor": template}
+        if source.config.family != "yalm":  # which `yalm import` does not read
+            files[original := ORIGINAL_NAMES[tokenizer.file_name]] = tokenizer.content
+            options[CONVERTED_FROM] = {original: digest(description)}
         options |= STANDARD_CLASS
         if (description.get("pre_tokenizer") or {}).get("add_prefix_space"):
             options["add_prefix_space"] = True  # or transformers 4 turns it off

@@ -1,10 +1,13 @@
 """Reads the tokenizer of a Hugging Face model, and compares our use of it with the model's own."""
 
+import json
 import logging
 from typing import Any
 
 from yalm_jax.convert.native.folder import CONFIG, SourceFolder
+from yalm_jax.convert.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
 from yalm_jax.data.tokenizer import (
+    ByteTokenizer,
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
     Tokenizer,
@@ -14,6 +17,7 @@ from yalm_jax.data.tokenizer import (
 
 FILES = HuggingFaceTokenizer.file_name, SentencePieceTokenizer.file_name
 """In the order in which transformers prefers them."""
+OPTIONS = "tokenizer_config.json"
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +29,9 @@ def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int
         log.warning("%s has no %s. To work with text, give --vocab-file.", folder.name, " or ".join(FILES))
         return None
     tokenizer = open_tokenizer(str(file))
-    if isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.has_own_end:
+    if original := _before_export(folder, tokenizer):
+        tokenizer = original
+    elif isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.has_own_end:
         log.warning(
             "%s is left out: none of its tokens has a known name for the end of a text, such as %s, and the "
             "model was not trained with a new one. The model takes token ids.",
@@ -40,8 +46,20 @@ def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int
     return tokenizer
 
 
+def _before_export(folder: SourceFolder, tokenizer: Tokenizer) -> Tokenizer | None:
+    """The tokenizer from which `yalm export` made this one, unless this one has been changed since."""
+    record = (folder.read_json(OPTIONS) or {}).get(CONVERTED_FROM)
+    if record and isinstance(tokenizer, HuggingFaceTokenizer):
+        present = digest(json.loads(tokenizer.content))
+        for name in ORIGINAL_NAMES.values():
+            if record == {name: present} and (file := folder.find(name)):
+                return ByteTokenizer() if name == ByteTokenizer.file_name else open_tokenizer(str(file))
+    return None
+
+
 def prepends_begin(folder: SourceFolder, tokenizer: Tokenizer) -> bool:
     """Whether the tokenizer, as transformers runs it, puts the begin id before a text."""
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        return tokenizer.encode_as_transformers("", add_special_tokens=True)[:1] == [tokenizer.bos]
-    return (folder.read_json("tokenizer_config.json") or {}).get("add_bos_token") is not False
+    file = folder.find(HuggingFaceTokenizer.file_name)
+    if file and isinstance(theirs := open_tokenizer(str(file)), HuggingFaceTokenizer):
+        return theirs.encode_as_transformers("", add_special_tokens=True)[:1] == [tokenizer.bos]
+    return (folder.read_json(OPTIONS) or {}).get("add_bos_token") is not False
