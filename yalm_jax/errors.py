@@ -17,3 +17,8 @@ def require_at_least(minimum: int, section: object, prefix: str, *keys: str) -> 
     for key in keys:
         value = getattr(section, key)
         require(value is None or value >= minimum, f"{prefix}{key} must be at least {minimum}, not {value}.")
+
+
+def install_command(extra: str) -> str:
+    """pip finds the extra in the installed package, whether that came from a wheel or from a checkout."""
+    return f"pip install 'yalm-jax[{extra}]'"

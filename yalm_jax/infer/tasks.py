@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import UserError, install_command, require
 from yalm_jax.infer.load import Model
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.run.model_source import ModelSource
@@ -25,7 +25,8 @@ def run_tasks(
     vocab_file: str | None,
 ) -> Iterator[dict[str, Any]]:
     require(
-        importlib.util.find_spec("lm_eval"), "--tasks needs the extra `harness`: pip install '.[harness]'."
+        importlib.util.find_spec("lm_eval"),
+        f"--tasks needs lm-evaluation-harness: {install_command('harness')}.",
     )
     require(include_path is None or include_path.is_dir(), f"--include-path {include_path} is not a folder.")
     source = ModelSource(path)

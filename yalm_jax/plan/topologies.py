@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
-from yalm_jax.errors import require
+from yalm_jax.errors import install_command, require
 from yalm_jax.parallel.hardware import GIB, Target
 
 
@@ -47,7 +47,9 @@ def torus_shape(chips: int, dimensions: int) -> list[int]:
 
 
 def _tpus(target: Target) -> list[jax.Device]:
-    require(importlib.util.find_spec("libtpu"), "Compiling for a TPU needs libtpu: pip install 'jax[tpu]'.")
+    require(
+        importlib.util.find_spec("libtpu"), f"Compiling for a TPU needs libtpu: {install_command('tpu')}."
+    )
     # Without these, libtpu asks the cloud's metadata server where it is.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
@@ -68,7 +70,7 @@ def _tpus(target: Target) -> list[jax.Device]:
 def _gpus(target: Target) -> list[jax.Device]:
     require(
         any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-        "Compiling for a GPU needs JAX's CUDA plugin, but no GPU: pip install 'jax[cuda13]'.",
+        f"Compiling for a GPU needs JAX's CUDA plugin, but no GPU: {install_command('cuda13')}.",
     )
     chip, gpu = target.chip, _ARCHITECTURES[target.chip.architecture]
     description = f"""
