@@ -76,7 +76,8 @@ class ShardedModel:
         self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
         self.step, self.kind = weights.step, weights.kind
         log.info("Loaded step %d of %s (%s).", weights.step, self.source.address, weights.kind)
-        # The trial takes a compilation, so it is for the family that is known to have such logits.
+        # The trial compiles all the unrolled layers once more, at every load. So it is only for the family
+        # that is known to have such logits (Pythia). A run's first step warns of any model.
         if is_first and self.model.config.family == "neox" and self.model.compute.precision != "fp32":
             tokens = jnp.zeros((self.batch_rows(1), MIN_LOGIT_WINDOW), jnp.int32)
             readings = self.jit(lambda params: self.model.bind(params).features(tokens)[1])(self.params)
