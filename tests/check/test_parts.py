@@ -52,7 +52,7 @@ def test_processes_divide_their_hosts_cores_and_memory(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     assert machines.check_hosts(10**6) == "Each process has 1 to 4 core(s) and 1 to 4 GiB, on 2 host(s)."
     with pytest.raises(UserError, match=r"more than there is on b\. .*--mem=0"):
-        machines.check_hosts(10**9)
+        machines.check_hosts(12 * 10**9)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     with pytest.raises(UserError, match=r"On b, .*--cpus-per-task"):
         machines.check_hosts(10**6)

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import sys
 
 import jax
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import programs_of
+from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import CHIPS, parse_target
 from yalm_jax.plan.compiled import attention_kernel, programs_for
@@ -88,6 +90,48 @@ def test_the_states_bytes_are_those_of_the_real_state(plan):
     held = [leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(state["params"])]
     assert [tensor["bytes_per_device"] for tensor in result["tensors"]] == held
     assert result["memory"]["optimizer"] == 2 * sum(held)
+
+
+@pytest.mark.parametrize("optimizer", ["lamb", "muon"])
+def test_a_stock_checkpoint_has_the_size_of_the_real_state(plan, optimizer):
+    overrides = f"optimizer.name={optimizer}", "steps=1000", "checkpoint.every=1000"
+    state = jax.tree.leaves(programs_of(*overrides).abstract_state)
+    held = sum(leaf.size * leaf.dtype.itemsize for leaf in state)
+    assert plan("tiny", "h100", *overrides)["checkpoints"]["stock_bytes"] == pytest.approx(held, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count", "keyframes", "deltas", "exact"),
+    [
+        ("{}", 100, 3, 97, 1),
+        ("{exact_every: 250}", 120, 3, 117, 40),
+        ("{keep_last: 3}", 3, 2, 8, 1),
+        ("{keep_every: 5000}", 2, 2, 14, 1),
+        ("{keep_last: 3, exact_every: 4000}", 5, 3, 23, 3),
+    ],
+)
+def test_storage_follows_what_is_kept(plan, settings, count, keyframes, deltas, exact):
+    """A step that is kept holds on to the links that it is decoded from, eight at most."""
+    result = plan("tiny", "h100", "steps=10000", "checkpoint.every=100", f"checkpoint={settings}")
+    size, parameters = CheckpointConfig().chosen_codec().bytes_per_parameter, result["parameters"]
+    ours = parameters * (keyframes * size(True) + deltas * size(False) + exact * 10)
+    assert result["checkpoints"] == pytest.approx(
+        {"count": count, "stock_bytes": count * 12 * parameters, "excp_bytes": ours}
+    )
+
+
+def test_repeated_key_heads_take_as_much_memory_as_real_ones(plan):
+    def activations(kv_heads):
+        layout = "mesh={tensor: 8, fsdp: 1}", "model.remat=none", "micro_batch=1", "model.heads=16"
+        return plan("yalm-1.3b", "h100:8", *layout, f"model.kv_heads={kv_heads}")["memory"]["activations"]
+
+    assert activations(2) == activations(8) < activations(16)
+
+
+def test_a_missing_extra_is_named_as_pip_takes_it_without_a_checkout(yalm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    said = yalm("plan", "tiny", "--target=v5e:1", "--compile", code=1).err
+    assert "pip install 'yalm-jax[tpu]'" in " ".join(said.split())
 
 
 def test_what_does_not_fit_exits_with_1(plan, yalm):

@@ -12,8 +12,7 @@ from typing import TypedDict
 import jax
 
 from yalm_jax.check.processes import on_each_process, some
-from yalm_jax.errors import require
-from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
+from yalm_jax.errors import install_command, require
 from yalm_jax.parallel.cluster import GPU_FILES
 from yalm_jax.parallel.hardware import GIB
 
@@ -67,8 +66,8 @@ def check_devices() -> str:
         devices = jax.local_devices()
         require(
             devices[0].platform != "cpu" or os.environ.get("JAX_PLATFORMS") or not glob.glob(GPU_FILES),
-            "This host has NVIDIA GPUs, but JAX runs on the CPU. Install the extra cuda13, or cuda12 for a "
-            "driver older than 580. JAX_PLATFORMS=cuda shows why JAX cannot use them.",
+            f"This host has NVIDIA GPUs, but JAX runs on the CPU. Run {install_command('cuda13')}, or take "
+            "cuda12 for a driver older than 580. JAX_PLATFORMS=cuda shows why JAX cannot use them.",
         )
         kinds = " and ".join(sorted({device.device_kind for device in devices}))
         limit = (devices[0].memory_stats() or {}).get("bytes_limit")
@@ -81,8 +80,8 @@ def check_devices() -> str:
     return f"{len(described)} process(es), each with {usual}."
 
 
-def check_hosts(parameters: int) -> str:
-    """Each process has the cores and the memory to save its share of a model of this size."""
+def check_hosts(state_bytes: int) -> str:
+    """Each process has the cores and the memory to save its share of a state of this size."""
     processes = on_each_process(resources)
     by_host = collections.defaultdict(list)
     for process in processes:
@@ -92,7 +91,7 @@ def check_hosts(parameters: int) -> str:
     found = (
         f"Each process has {_span(cores, 1)} core(s) and {_span(memory, GIB)} GiB, on {len(by_host)} host(s)."
     )
-    needed = UNCOMPRESSED_BYTES * parameters / len(processes)  # a save copies the state to the host
+    needed = state_bytes / len(processes)  # a save copies the state to the host
     short = [host for host, size in memory.items() if size < needed]
     require(
         not short,

@@ -25,6 +25,7 @@ from yalm_jax.excp.format import storage
 from yalm_jax.parallel.mesh import build_mesh, target_of
 from yalm_jax.parallel.peers import PeerFailure, Peers
 from yalm_jax.plan.roofline import axis_speeds
+from yalm_jax.plan.storage import state_bytes
 from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
@@ -190,7 +191,7 @@ class Checker:
         return " ".join([found, *programs.layout.unused_axis_warnings()])
 
     def _check_hosts(self) -> str:
-        return machines.check_hosts(self._laid_out().model.count_parameters() if self._passed("mesh") else 0)
+        return machines.check_hosts(state_bytes(self._laid_out().config) if self._passed("mesh") else 0)
 
     def _check_bandwidth(self) -> str:
         blueprint = self._laid_out().blueprint

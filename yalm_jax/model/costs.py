@@ -1,5 +1,6 @@
 """What a token costs one device in a training step. The planner and the memory estimate start from this."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +40,20 @@ def token_costs(
     queries, keys = (heads * shape.head_size // ways("heads") for heads in (shape.heads, shape.kv_heads))
     qkv, ffn = queries + 2 * keys, config.ffn // ways("ffn")
     inner = 2 * ffn if shape.is_gated else ffn
+    # Attention repeats key heads until each device has whole ones.
+    repeated_keys = (
+        math.lcm(shape.kv_heads, compute.layout.attention_ways()) * shape.head_size // ways("heads")
+    )
+    attended = queries + 2 * repeated_keys
     normed = queries + keys if shape.qk_norm else 0
     (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((config.vocab_size,))
     kernel = expected_kernel(config, compute.precision, platform, length)
     scores = (4 + itemsize) * length * config.heads // ways("heads") if kernel == "xla" else 0
     mask = itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
 
-    whole_layer = 8 * stream + itemsize * (2 * config.hidden + qkv + normed + queries + inner + ffn) + scores
+    whole_layer = (
+        8 * stream + itemsize * (2 * config.hidden + attended + normed + queries + inner + ffn) + scores
+    )
     # The bytes that a layer keeps, and the extra forward passes of its matmuls and of the rest.
     kept, matmuls_again, rest_again = {
         "none": (whole_layer, 0, 0),
@@ -56,7 +64,7 @@ def token_costs(
     ends = 4 * stream + itemsize * (config.hidden + (4 * shape.embed if shape.has_yalm_ends else 0))
 
     head_traffic = HEAD_TRAFFIC["scanned" if config.scan else "unrolled"]
-    layer_traffic = STREAM_TRAFFIC * stream + head_traffic * (qkv + normed) / 3 + FFN_TRAFFIC * inner / 2
+    layer_traffic = STREAM_TRAFFIC * stream + head_traffic * (attended + normed) / 3 + FFN_TRAFFIC * inner / 2
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
         flops=shape.flops_per_token(length) * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import jax
 
-from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.roofline import TPU_ROWS, is_ragged
+from yalm_jax.plan.storage import tensor_state_bytes
 from yalm_jax.train.step.blueprint import Blueprint
 
 LARGE_TENSOR = 1 << 24
@@ -25,8 +25,8 @@ def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
             fix = "Choose a mesh whose sizes divide one of its dimensions."
         else:
             fix = f"sharding.state=[{','.join(state_axes)}] would split them."
-        for name, entries in replicated.items():
-            held = UNCOMPRESSED_BYTES * entries / GIB
+        for name, size in replicated.items():
+            held = size / GIB
             yield f"{name} is replicated: every device holds {held:.2f} GiB of it and its moments. {fix}"
     if layout.ways("heads") > target.island_size:
         yield (
@@ -47,9 +47,9 @@ def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
 
 
 def replicated_tensors(blueprint: Blueprint) -> dict[str, int]:
-    """The sizes of the large tensors whose master copy each of several devices holds whole."""
+    """The bytes, with moments, of the large tensors whose master copy each of several devices holds whole."""
     return {
-        tensor_name(path): entries
+        tensor_name(path): tensor_state_bytes(blueprint.config, spec)
         for path, spec in jax.tree.leaves_with_path(blueprint.specs)
         if (entries := math.prod(spec.shape)) >= LARGE_TENSOR
         and blueprint.layout.mesh.size > 1

@@ -9,13 +9,12 @@ from jax.sharding import AbstractMesh
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.codecs import choose_codec
-from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
 from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
 from yalm_jax.plan.advice import layout_warnings, ways_to_save_memory
 from yalm_jax.plan.roofline import step_seconds, training_days
+from yalm_jax.plan.storage import checkpoint_storage
 from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
 from yalm_jax.train.step.blueprint import Blueprint
 from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
@@ -73,7 +72,7 @@ def memory_limit(target: Target) -> int:
 def make_plan(config: Config, target: Target) -> Plan:
     """Estimates a run's memory, traffic, speed and storage on the target."""
     parameters = sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config.model)))
-    storage = _storage(config, parameters)
+    storage = checkpoint_storage(config, parameters)
     plan = Plan(target=str(target), parameters=parameters, checkpoints=storage, fits=False)
     try:
         blueprint = lay_out(config, target)
@@ -120,18 +119,3 @@ def _tensors(blueprint: Blueprint) -> list[TensorPlan]:
         }
         for path, spec in jax.tree.leaves_with_path(blueprint.specs)
     ]
-
-
-def _storage(config: Config, parameters: int) -> dict[str, int]:
-    options = config.checkpoint
-    count = math.ceil(config.steps / options.every)
-    codec, keyframes = options.chosen_codec(), (count - 1) // options.keyframe_every
-    ours = keyframes * codec.bytes_per_parameter(keyframe=True)
-    ours += (count - keyframes) * codec.bytes_per_parameter(keyframe=False)
-    if codec.is_lossy:
-        ours += min(options.exact, count) * choose_codec("lossless").bytes_per_parameter(keyframe=True)
-    return {
-        "count": count,
-        "stock_bytes": count * UNCOMPRESSED_BYTES * parameters,
-        "excp_bytes": int(ours * parameters),
-    }

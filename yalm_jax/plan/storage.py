@@ -1,0 +1,63 @@
+"""The bytes of a run's state, and of the checkpoints that it leaves."""
+
+import itertools
+import math
+
+import jax
+
+from yalm_jax.config.schema import Config
+from yalm_jax.excp.codecs import choose_codec
+from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.specs import model_specs
+from yalm_jax.train.step.muon import is_orthogonalised
+
+
+def tensor_state_bytes(config: Config, spec: ParamSpec) -> int:
+    """A tensor and its moments, in fp32."""
+    moments = 1 if config.optimizer.name == "muon" and is_orthogonalised(spec) else 2
+    return 4 * (1 + moments) * math.prod(spec.shape)
+
+
+def state_bytes(config: Config) -> int:
+    return sum(tensor_state_bytes(config, spec) for spec in jax.tree.leaves(model_specs(config.model)))
+
+
+def checkpoint_storage(config: Config, parameters: int) -> dict[str, int]:
+    """The steps that are left when the run ends, and their bytes. Saves by the clock are not counted."""
+    options, codec, state = config.checkpoint, config.checkpoint.chosen_codec(), state_bytes(config)
+
+    def earlier_steps(*intervals: int | None) -> int:
+        return _count_multiples(config.steps - 1, [interval for interval in intervals if interval])
+
+    saved = earlier_steps(options.every, options.exact_every, options.keep_every) + 1
+    pinned = earlier_steps(options.exact_every, options.keep_every)
+    newest = max(options.keep_last or 1, options.exact) if options.keep_last or options.keep_every else saved
+    count = min(saved, pinned + newest)
+
+    lossless = choose_codec("lossless").bytes_per_parameter(keyframe=True) / UNCOMPRESSED_BYTES * state
+    if codec.is_lossy:
+        # Each pinned step, and the oldest of the newest, holds on to the links that it is decoded from.
+        ancestors = min(codec.max_links, options.keyframe_every) - 1
+        links = min(saved, count + (pinned + 1) * ancestors)
+        keyframes = min(
+            (saved - 1) // options.keyframe_every,
+            pinned + 1 + math.ceil((newest - 1) / options.keyframe_every),
+        )
+        ours = parameters * keyframes * codec.bytes_per_parameter(keyframe=True)
+        ours += parameters * (links - keyframes) * codec.bytes_per_parameter(keyframe=False)
+        ends_on_milestone = bool(options.exact_every and config.steps % options.exact_every == 0)
+        exact = earlier_steps(options.exact_every) + max(options.exact, ends_on_milestone)
+        ours += min(count, exact) * lossless
+    else:
+        ours = count * lossless
+    return {"count": count, "stock_bytes": count * state, "excp_bytes": round(ours)}
+
+
+def _count_multiples(limit: int, intervals: list[int]) -> int:
+    """The numbers from 1 to `limit` that any interval divides, by inclusion and exclusion."""
+    return sum(
+        (-1) ** (size + 1) * (limit // math.lcm(*chosen))
+        for size in range(1, len(intervals) + 1)
+        for chosen in itertools.combinations(intervals, size)
+    )
