@@ -6,8 +6,9 @@ import pytest
 
 from tests.data.helpers import documents_of, tokens_of
 from yalm_jax.data.prepare.documents import Reader
-from yalm_jax.data.prepare.files import find_splits
+from yalm_jax.data.prepare.files import find_files, find_splits
 from yalm_jax.data.store import SPLITS, TokenStore
+from yalm_jax.errors import UserError
 
 pytestmark = pytest.mark.quick
 
@@ -38,6 +39,9 @@ def prepared(yalm, out, *arguments):
         ("train/00.jsonl.zst train/test_1.jsonl", "val.jsonl.zst", "test.jsonl.zst LICENSE.txt"),
         ("eval_set/Train.CSV", "eval_set/Dev.CSV", "eval_set/Test.CSV README.md"),
         ("Stories-train.txt", "Stories-valid.txt", "README.md"),
+        ("wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens README.txt LICENSE.txt"),
+        ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        ("train/00.jsonl.zst", "val.jsonl.zst", "SHA256SUMS.txt md5sum.txt"),
         ("contest.jsonl latest.jsonl license.jsonl", "", "cache-0123456789abcdef.arrow"),
         ("README.md api.md faq.md install.md testing.md training.md", "", ""),
         ("data/test-00000-of-00001.parquet", "", "README.md"),
@@ -59,7 +63,7 @@ def test_a_card_and_a_catalogue_are_not_books(tmp_path, caplog):
 
 
 def test_notes_beside_a_card_are_left_out_and_do_not_hide_its_splits(tmp_path):
-    write(tmp_path, "data/train.txt data/test.txt README_zh-CN.md docs/USAGE.md requirements.txt")
+    write(tmp_path, "data/train.txt data/test.txt README_zh-CN.md docs/USAGE.md requirements.txt stats.json")
     write(tmp_path, "README.md", "---\nlicense: mit\n---\n")
     assert find_splits([tmp_path], Reader()) == ([tmp_path / "data/train.txt"], [])
 
@@ -84,6 +88,29 @@ def test_a_table_without_quoting_keeps_its_quotation_marks(yalm, tmp_path):
     write(tmp_path, "in/train.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
     write(tmp_path, "in/dev.tsv", 'text\n"')
     assert prepared(yalm, tmp_path / "out", tmp_path / "in", "--no-quotes")[:2] == (texts, ['"'])
+    assert "row 2, seems to hold further rows" in prepared(yalm, tmp_path / "b", tmp_path / "in/train.tsv")[2]
+
+
+def test_subsets_that_are_read_together_are_named(yalm, tmp_path):
+    write(tmp_path, "c4/en/train.txt c4/en.noblocklist/train.txt", "some text\n" * 9)
+    said = prepared(yalm, tmp_path / "out", tmp_path / "c4")[2]
+    assert "2 files from 2 folders" in said
+    assert "en.noblocklist" in said
+
+
+def test_evaluation_takes_one_split_of_each_data_set(tmp_path):
+    write(tmp_path, "a/train.jsonl a/val.jsonl a/test.jsonl b/0.jsonl b/test.jsonl c/0.jsonl")
+
+    def names(*arguments):
+        return [
+            str(file.relative_to(tmp_path)) for file in find_files(sorted(tmp_path.iterdir()), *arguments)
+        ]
+
+    assert names() == ["a/val.jsonl", "b/test.jsonl", "c/0.jsonl"]
+    assert names(Reader(), "train") == ["a/train.jsonl", "b/0.jsonl", "c/0.jsonl"]
+    assert len(names(Reader(as_is=True))) == 6
+    with pytest.raises(UserError, match="Choose test or train or validation"):
+        names(Reader(), "dev")
 
 
 def test_named_files_and_as_is_take_every_split(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """nanoGPT's and llm.c's files, and the document mask over data with one special id."""
 
+import gzip
 import json
 import zipfile
 
@@ -75,9 +76,12 @@ def test_a_folder_is_its_training_shards_end_to_end(tmp_path_factory, span):
         ("a.bin", b"", "is empty"),
         ("a.bin", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.bin", b"plain text\n" * 10, "holds text"),
+        ("a.bin", b"Entry not found\n", "holds text"),
+        ("a.bin", gzip.compress(IDS.tobytes()) * 2, "is compressed"),
+        ("gpt2_124M.bin", llm_c(IDS, magic=20240326), "llm.c's models"),
         ("pytorch_model.bin", zipfile.stringFileHeader + bytes(100), "zip archive"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_what_is_not_token_ids_is_refused(yalm, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -45,6 +45,24 @@ def test_every_token_of_a_text_counts_once(yalm, case_b, model_b, text_file, opt
     )
 
 
+def test_text_is_split_at_a_separator_as_prepare_splits_it(yalm, case_b, tmp_path):
+    (tmp_path / "one.txt").write_text("a b\n--\nc d\n")
+    (tmp_path / "two.jsonl").write_text('{"text": "a b\\n"}\n{"text": "c d\\n"}\n')
+    one, two = (
+        yalm("eval", case_b, tmp_path / name, r"--separator=--\n", "--seq-length=11", "--batch-size=5").out
+        for name in ("one.txt", "two.jsonl")
+    )
+    assert one == two
+
+
+def test_as_is_reads_a_folder_as_text_despite_a_stray_bin_file(case_b, text_file):
+    (text_file.parent / "training_args.bin").write_bytes(b"PK\x03\x04")
+    options = {"seq_length": 11, "batch_size": 5, "as_is": True}
+    assert [*yalm_jax.evaluate(case_b, text_file.parent, **options)] == [
+        *yalm_jax.evaluate(case_b, text_file, **options)
+    ]
+
+
 def test_a_store_has_the_bytes_of_its_text_and_another_tokenizers_is_refused(
     yalm, case_b, text_file, tmp_path
 ):

@@ -18,6 +18,7 @@ from yalm_jax.convert.native.classes import CLASSES, LLAMA
 from yalm_jax.convert.native.config import read_config
 from yalm_jax.convert.native.importing import import_model
 from yalm_jax.convert.native.tensors import links
+from yalm_jax.data.tokenizer import open_tokenizer
 from yalm_jax.model.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
 from yalm_jax.run.model_source import ModelSource
@@ -164,3 +165,21 @@ def test_the_harness_adapter_answers_as_the_harness_own_model(tmp_path, begins):
     assert open_models.ask(ours, "generate_until", [("", options[0])]) == open_models.ask(
         theirs, "generate_until", [(tokenizer.bos_token, options[0])]
     )
+
+
+def test_llama_2s_tokenizer_gives_the_harness_the_ids_of_transformers(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    description = {
+        "version": "1.0",
+        "added_tokens": [{"id": number, "content": pieces[number], **flags} for number in range(3)],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a"], "unk_token": "<unk>"},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "legacy": false}')
+    ours, theirs = open_tokenizer(str(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in "a b", " a", "a</s>b", "<s>a":
+        assert ours.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False)

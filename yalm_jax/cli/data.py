@@ -17,6 +17,14 @@ AsIs = Annotated[
         "--as-is", help="Know no splits or metadata, allow empty files, and read CSV as plain text."
     ),
 ]
+Separator = Annotated[
+    str | None,
+    typer.Option(
+        help=r"Split text into documents here, such as '<|endoftext|>' or '\n\n'.",
+        callback=lambda typed: typed and typed.replace(r"\n", "\n").replace(r"\t", "\t"),
+    ),
+]
+NoQuotes = Annotated[bool, typer.Option("--no-quotes", help="In CSV and TSV, take quotation marks for text.")]
 app = typer.Typer(help="Look at token stores.", no_args_is_help=True)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yalm_jax.cli.data import AsIs, Encoding, Field
+from yalm_jax.cli.data import AsIs, Encoding, Field, NoQuotes, Separator
 from yalm_jax.cli.model_options import BatchSize, Mesh, ModelPath, Precision, Steps, VocabFile, parse_mesh
 from yalm_jax.console import printable, results
 from yalm_jax.errors import require
@@ -17,10 +17,12 @@ def evaluate(
         list[str] | None, typer.Argument(help="Token stores, or text files.  [default: the run's sources]")
     ] = None,
     steps: Steps = None,
-    split: Annotated[str, typer.Option(help="Of a token store: validation or train.")] = "validation",
+    split: Annotated[str, typer.Option(help="Of a token store or a data set.")] = "validation",
     field: Field = "text",
     encoding: Encoding = None,
+    separator: Separator = None,
     as_is: AsIs = False,
+    no_quotes: NoQuotes = False,
     max_tokens: Annotated[int | None, typer.Option(help="Take only the first N tokens.")] = None,
     tasks: Annotated[
         str | None,
@@ -58,7 +60,7 @@ def evaluate(
         for row in run_tasks(model, re.findall(r"[^,\s]+", tasks), include_path, limit, **options):
             print(json_line(row).decode() if as_json else _task_lines(row), end="", flush=True)
         return
-    options["as_is"] = as_is
+    options |= {"as_is": as_is, "separator": separator, "no_quotes": no_quotes}
     for one in evaluating.evaluate(
         model, data or (), split=split, field=field, encoding=encoding, max_tokens=max_tokens, **options
     ):

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from yalm_jax.cli.data import AsIs, Encoding, Field, print_store
+from yalm_jax.cli.data import AsIs, Encoding, Field, NoQuotes, Separator, print_store
 from yalm_jax.errors import UserError, require
 
 DEFAULT_VOCAB_SIZE = 32_000
@@ -33,13 +33,9 @@ def prepare(
     shard: Annotated[
         str, typer.Option(help="I/N: do one of N parts. The last to finish makes the store.")
     ] = "0/1",
-    separator: Annotated[
-        str | None, typer.Option(help=r"Split text into documents here, such as '<|endoftext|>' or '\n\n'.")
-    ] = None,
+    separator: Separator = None,
     as_is: AsIs = False,
-    no_quotes: Annotated[
-        bool, typer.Option("--no-quotes", help="In CSV and TSV, take quotation marks for text.")
-    ] = False,
+    no_quotes: NoQuotes = False,
 ) -> None:
     """Turn text into a token store. The same command resumes."""
     require(
@@ -55,7 +51,6 @@ def prepare(
     from yalm_jax.data.tokenizer import open_tokenizer
     from yalm_jax.paths import parse_address
 
-    separator = separator and separator.replace(r"\n", "\n").replace(r"\t", "\t")
     reader = Reader(field, encoding, skip_bad, separator=separator, as_is=as_is, has_quotes=not no_quotes)
     files, folder = find_splits(inputs, reader), parse_address(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size

@@ -44,13 +44,13 @@ def is_among(address: str, others: Iterable[str]) -> bool:
     return given in rest
 
 
-def is_text(address: str) -> bool:
+def is_text(address: str, as_is: bool = False) -> bool:
     """Whether an address is to be read as text: it is local, and neither a store nor token files."""
     return (
         storage.is_local(address)
         and not storage.is_file(f"{address}/{DESCRIPTION}")
         and not find_pair(address)
-        and not bare_files(address)
+        and (as_is or not bare_files(address))
     )
 
 

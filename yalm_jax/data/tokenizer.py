@@ -138,6 +138,11 @@ class HuggingFaceTokenizer:
         import tokenizers
 
         description = without_sampling(self.content) | {"padding": None, "truncation": None}
+        if {"type": "Prepend", "prepend": SPACE_MARK} in (description.get("normalizer") or {}).get(
+            "normalizers", ()
+        ):  # transformers rebuilds Llama 2's pipeline, so that it marks only a text's start, and only once
+            marking = {"replacement": SPACE_MARK, "prepend_scheme": "first", "split": False}
+            description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
         model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
         return model.compile() if hasattr(model, "compile") else model
 

@@ -62,6 +62,8 @@ def evaluate(
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,
     as_is: bool = False,
+    separator: str | None = None,
+    no_quotes: bool = False,
 ) -> Iterator[Evaluation]:
     """Measures loss, perplexity and bits per byte, and yields each step's result as it is ready.
 
@@ -70,14 +72,16 @@ def evaluate(
       data: token stores, or text as `yalm prepare` takes it. By default the run's own sources. Each store
         has a result of its own.
       steps: step numbers, or text such as "100:900" or "all". By default the newest.
-      split: of a token store: "validation" or "train".
+      split: of a token store or a data set: "validation" or "train", or a data set's "test".
       field: the field or column that holds the text.
       encoding: of the files that are not UTF-8.
       seq_length: tokens in a row. By default the model's.
       max_tokens: predict only the first N tokens.
       batch_size: rows at a time.
       precision: as for `load`, like `mesh` and `vocab_file`.
-      as_is: read a folder's metadata too, allow empty files, and read CSV as plain text.
+      as_is: read all of a folder's splits and metadata, allow empty files, and read CSV as plain text.
+      separator: the text between documents.
+      no_quotes: in CSV and TSV, take quotation marks for text.
 
     Example:
       >>> (result,) = yalm_jax.evaluate("runs/tiny", "book.txt", max_tokens=10)
@@ -93,7 +97,8 @@ def evaluate(
     chosen = source.select(steps)
     sharded = ShardedModel(source, precision, mesh, vocab_file)
     addresses = [data] if isinstance(data, str | os.PathLike) else data
-    parts = _open_data(sharded, addresses, split, Reader(field, encoding, as_is=as_is))
+    reader = Reader(field, encoding, separator=separator, as_is=as_is, has_quotes=not no_quotes)
+    parts = _open_data(sharded, addresses, split, reader)
     for read, _ in parts.values():  # before a large model takes minutes to load
         require(next(read(), None), "The data holds no text.")
     scorer, shape = Scorer(sharded), (sharded.batch_rows(batch_size), seq_length or source.seq_len)
@@ -127,15 +132,18 @@ def _open_data(
 ) -> dict[str | None, Part]:
     """What is measured apart, by name. One part alone has none."""
     given = {str(address): parse_address(address) for address in data}
-    if not any(map(is_text, given.values())):
+    if not any(is_text(path, reader.as_is) for path in given.values()):
         stores = given or sharded.source.own_data()
         return {
             name if len(stores) > 1 else None: _open_store(sharded, path, split)
             for name, path in stores.items()
         }
     for name, path in given.items():
-        require(is_text(path), f"{name} is a token store. Evaluate it by itself, or with other stores.")
-    files, tokenizer = find_files(map(str, data), reader), sharded.require_tokenizer()
+        require(
+            is_text(path, reader.as_is),
+            f"{name} is a token store. Evaluate it by itself, or with other stores.",
+        )
+    files, tokenizer = find_files(map(str, data), reader, split), sharded.require_tokenizer()
 
     def read_text() -> Chunks:
         for block in blocks(reader.documents(files), tokenizer):

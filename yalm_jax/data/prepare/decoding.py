@@ -5,14 +5,14 @@ import contextlib
 import io
 import unicodedata
 from collections.abc import Iterator
+from pathlib import PurePath
 
-from yalm_jax.data.prepare.compression import DAMAGE, decompressed
+from yalm_jax.data.prepare.compression import BUFFER_BYTES, DAMAGE, decompressed
 from yalm_jax.data.signatures import HEAD_BYTES, TOKENS_ADVICE, refuse_other_formats
 from yalm_jax.errors import UserError, require
 
 MAX_UNPRINTABLE_SHARE = 0.01
 """Of a text's characters. Binary data has more, whatever encoding it is read in."""
-BUFFER_BYTES = 1 << 16
 MAX_DAMAGED_SHARE = 0.2
 """Of a UTF-8 file's characters beyond ASCII. In other encodings, most are not valid UTF-8."""
 UNDECODABLE = "\udcff"
@@ -69,7 +69,9 @@ def _require_text(name: str, head: bytes, encoding: str) -> None:
     text = codecs.utf_8_decode(head, "yalm-mark", False)[0]
     if head.startswith(tuple(_BYTE_ORDER_MARKS)) or not (UNDECODABLE in text or "\0" in text):
         return
-    require(not name.lower().endswith(".bin"), f"{name} is a binary file, not text. {TOKENS_ADVICE}")
+    require(
+        ".bin" not in PurePath(name.lower()).suffixes, f"{name} is a binary file, not text. {TOKENS_ADVICE}"
+    )
     # The wide encodings are never chosen here. Text in them is only spared the wrong message.
     require(
         any(

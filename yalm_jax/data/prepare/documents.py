@@ -18,7 +18,8 @@ from yalm_jax.errors import UserError, require
 
 Document = str | Iterator[str]
 """A text file comes in chunks, which must be read before the next document is."""
-TEXT_SUFFIXES = (".txt", ".text", ".md")
+PLAIN_SUFFIXES, WIKITEXT_SUFFIXES = (".txt", ".text", ".md"), (".tokens", ".raw")
+TEXT_SUFFIXES = PLAIN_SUFFIXES + WIKITEXT_SUFFIXES
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 COLUMNAR_SUFFIXES = (".parquet", ".pq", ".arrow")
 TABLE_SUFFIXES = {".csv": ",", ".tsv": "\t"}
@@ -31,6 +32,7 @@ _DOUBTS = {
         r"(?s).*?<\|endoftext\|>"
     ): "holds <|endoftext|>. --separator '<|endoftext|>' would split it there",
 }
+_UNQUOTED = "seems to hold further rows. If the table was written without quoting, add --no-quotes"
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +71,8 @@ class Reader:
     @property
     def suffixes(self) -> tuple[str, ...]:
         """Of the files that are taken from a folder."""
-        others = (".parquet",) if self.as_is else (*COLUMNAR_SUFFIXES, *TABLE_SUFFIXES)
-        return *TEXT_SUFFIXES, *JSON_SUFFIXES, *others
+        others = (".parquet",) if self.as_is else (*COLUMNAR_SUFFIXES, *TABLE_SUFFIXES, *WIKITEXT_SUFFIXES)
+        return *PLAIN_SUFFIXES, *JSON_SUFFIXES, *others
 
     @property
     def bytes_read(self) -> int:
@@ -108,7 +110,7 @@ class Reader:
             texts = self._columnar_rows(raw, kind)
         elif kind in TABLE_SUFFIXES and not self.as_is:
             texts = self._delimited_rows(raw, TABLE_SUFFIXES[kind])
-        elif kind in JSON_SUFFIXES or (kind not in TEXT_SUFFIXES and self._is_json(raw)):
+        elif kind in JSON_SUFFIXES or (kind not in PLAIN_SUFFIXES and self._is_json(raw)):
             texts = (text for _, text in self._records(raw))
         else:
             for part in _between(self._chunks(raw), self.separator):
@@ -196,6 +198,8 @@ class Reader:
             dialect = tables.Dialect(delimiter, self.has_quotes)
             cells = tables.delimited_cells(stream, raw.name, dialect, choose, self._reject)
             for number, text in enumerate(cells, 1):
+                if delimiter == "\t" and "\t" in text and "\n" in text:
+                    self._warn_once(f"{raw.name}, row {number},", _UNQUOTED)
                 if self._is_decoded(text, stream.encoding, f"{raw.name}, row {number}"):
                     yield text
 
@@ -213,9 +217,13 @@ class Reader:
 
     def _warn_of_records(self, head: str, name: str) -> None:
         for pattern, doubt in _DOUBTS.items():
-            if doubt not in self.doubts and pattern.match(head, 0, 2 * HEAD_BYTES):
-                self.doubts.add(doubt)
-                log.warning("%s is read as one document, but %s.", name, doubt)
+            if pattern.match(head, 0, 2 * HEAD_BYTES):
+                self._warn_once(name, f"is read as one document, but {doubt}")
+
+    def _warn_once(self, place: str, doubt: str) -> None:
+        if doubt not in self.doubts:
+            self.doubts.add(doubt)
+            log.warning("%s %s.", place, doubt)
 
     def _column(self, names: Iterable[str], place: str) -> tuple[str, list[str]]:
         """The outermost name of the field, and the names inside that. A name may itself hold dots."""

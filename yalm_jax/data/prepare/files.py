@@ -19,7 +19,9 @@ from yalm_jax.paths import local_path
 _METADATA = re.compile(
     r"(dataset_(infos?|dict)|state|config)\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
 )
-_NOTES = re.compile(r"(readme|licen[cs]e|citation|changelog)(([-_.][a-z]+)?\.(md|txt))?", re.IGNORECASE)
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|citation|changelog|(md5|sha\d+)sums?)(([-_.][a-z]+)?\.(md|txt))?", re.IGNORECASE
+)
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +38,40 @@ class _Found(NamedTuple):
     is_sorted: bool
     """Whether it is part of a data set, so that its name is to be believed."""
 
+    @property
+    def role(self) -> str:
+        """The split that it is taken for."""
+        return self.split if self.is_sorted and self.split else "train"
 
-def find_files(inputs: Iterable[str | Path], reader: Reader | None = None) -> list[Path]:
-    """Files as given, a pattern's matches, and a folder's data files, of all splits and in order of name."""
-    found = _find(inputs, reader := reader or Reader())
-    _require_content(files := [one.file for one in found], reader)
-    if len(splits := sorted({one.split for one in found if one.split and one.is_sorted})) > 1:
-        log.warning("Reading the splits %s together. To read one, name its files.", " and ".join(splits))
+
+def find_files(
+    inputs: Iterable[str | Path], reader: Reader | None = None, split: str = "validation"
+) -> list[Path]:
+    """Files as given, a pattern's matches, and a folder's data files. Of a data set it takes one split."""
+    reader, files = reader or Reader(), []
+    for given in inputs:
+        found = _find(given, reader)
+        if len(present := sorted({one.role for one in found})) > 1:
+            chosen = "test" if split == "validation" and split not in present else split
+            require(chosen in present, f"{given} has no split {split!r}. Choose {' or '.join(present)}.")
+            found = [one for one in found if one.role == chosen]
+            log.info("Reading the %s split: %s.", chosen, _some([one.file for one in found]))
+        files += [one.file for one in found]
+    _check(files, reader)
     return files
 
 
 def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
     """The files to train on, and those that a data set holds out. Its test split is left out."""
-    found = _find(inputs, reader)
+    found = [one for given in inputs for one in _find(given, reader)]
     train, validation, test = (
-        [one.file for one in found if (one.split if one.is_sorted and one.split else "train") == split]
-        for split in ("train", "validation", "test")
+        [one.file for one in found if one.role == split] for split in ("train", "validation", "test")
     )
-    _require_content(train + validation, reader)
-    if validation or test:
+    _check(train + validation, reader)
+    # A data set's subsets often overlap, as C4's `en` and `en.noblocklist` do.
+    if len(folders := sorted({file.parent for file in train})) > 1:
+        log.info("Training on %d files from %d folders: %s.", len(train), len(folders), _some(folders, 4))
+    elif validation or test:
         log.info("Training on %s.", _some(train))
     if validation:
         log.info("Holding out the validation split, in place of a share of the rest: %s.", _some(validation))
@@ -67,31 +84,25 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
     return Splits(train, validation)
 
 
-def _find(inputs: Iterable[str | Path], reader: Reader) -> list[_Found]:
-    found: list[_Found] = []
-    for given in inputs:
-        path = local_path(given, "the text")
-        matches = [path] if os.path.exists(path) else _matches(path)
-        require(matches, f"{path} does not exist. Give files of text, JSON or tables, or folders of them.")
-        files = [file for match in matches for file in _files_at(match, reader)]
-        if reader.as_is:
-            found += [_Found(file, None, False) for file in files]
-        elif path.is_file():
-            found.append(_Found(path, named_split(Path(path.name)), False))
-        else:
-            found += _sorted(
-                files, next(folder for folder in (path, *path.parents) if folder.is_dir()), reader
-            )
-    counts = collections.Counter(os.path.realpath(one.file) for one in found)
+def _find(given: str | Path, reader: Reader) -> list[_Found]:
+    path = local_path(given, "the text")
+    matches = [path] if os.path.exists(path) else _matches(path)
+    require(matches, f"{path} does not exist. Give files of text, JSON or tables, or folders of them.")
+    files = [file for match in matches for file in _files_at(match, reader)]
+    if reader.as_is:
+        return [_Found(file, None, False) for file in files]
+    if path.is_file():
+        return [_Found(path, named_split(Path(path.name)), False)]
+    return _sorted(files, next(folder for folder in (path, *path.parents) if folder.is_dir()), reader)
+
+
+def _check(files: Sequence[Path], reader: Reader) -> None:
+    """Warns of repeats, and refuses an empty file that is named as data. __init__.py is meant to be empty."""
+    counts = collections.Counter(map(os.path.realpath, files))
     if repeated := [file for file, count in counts.items() if count > 1]:
         log.warning(
             "%d file(s) are given more than once, and will be read so: %s.", len(repeated), repeated[0]
         )
-    return found
-
-
-def _require_content(files: Sequence[Path], reader: Reader) -> None:
-    """Refuses an empty file that is named as data. Others, such as __init__.py, are often meant to be so."""
     empty = [file for file in files if not file.stat().st_size]
     for file in empty:
         require(
@@ -111,8 +122,12 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
         if not (_METADATA.fullmatch(file.name) or _NOTES.fullmatch(file.name))
     }
     has_card = any(map(_is_card, files))
-    if has_card and "train" in splits.values():  # then any other text is about the data
-        splits = {file: split for file, split in splits.items() if split or suffix(file) not in TEXT_SUFFIXES}
+    if has_card and "train" in splits.values():  # then any other text or plain .json is about the data
+        splits = {
+            file: split
+            for file, split in splits.items()
+            if split or not (suffix(file) in TEXT_SUFFIXES or file.suffix.lower() == ".json")
+        }
     texts = [file for file in splits if suffix(file) in TEXT_SUFFIXES]
     # A few books or pages may have `test` or `training` in their titles.
     texts_are_sorted = sum(splits[file] is not None for file in texts) > len(texts) / 2
@@ -149,8 +164,8 @@ def _is_card(file: Path) -> bool:
         return text.readline(8).strip() == "---"
 
 
-def _some(files: Sequence[Path]) -> str:
-    return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
+def _some(paths: Sequence[Path], shown: int = 1) -> str:
+    return ", ".join(map(str, paths[:shown])) + (f" and {len(paths) - shown:,} more" if paths[shown:] else "")
 
 
 def _matches(pattern: Path) -> list[Path]:

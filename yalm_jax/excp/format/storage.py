@@ -454,7 +454,7 @@ def _backend(address: str) -> _Disk | _Bucket:
 def _bucket(scheme: str) -> _Bucket:
     package, extra = CLIENTS[scheme]
     if not importlib.util.find_spec(package):
-        raise CheckpointError(f"{scheme}:// needs the extra `{extra}`: pip install '.[{extra}]'.")
+        raise CheckpointError(f"{scheme}:// needs the extra `{extra}`: pip install 'yalm-jax[{extra}]'.")
     import fsspec
 
     # The parts of an upload take no timeout of ours, and only s3fs has one of its own.

@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Iterator
 
 from yalm_jax.config.schema import Config
-from yalm_jax.errors import require
+from yalm_jax.errors import install_command, require
 from yalm_jax.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def require_wandb(config: Config) -> None:
     require(
         config.wandb.project is None or importlib.util.find_spec("wandb"),
-        "wandb.project needs the package: pip install wandb.",
+        f"wandb.project needs the package: {install_command('wandb')}.",
     )
 
 
