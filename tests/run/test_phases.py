@@ -69,7 +69,7 @@ class Run:
         self.config = config = dataclasses.replace(self.config, **changes)
         self.names = [source.label for source in config.data.all_sources]
         self.corpus = Corpus([Source(name, 1, SPLITS[name]) for name in self.names], ByteTokenizer())
-        planned = self.phases.going_on(config, self.corpus, self.ledger, len(self.batches), self.position)
+        planned = self.phases.replanned(config, self.corpus, self.ledger, len(self.batches), self.position)
         self.phases = parse_phases(planned.dump(), "")  # as a fork, or the next launch, has it
         assert self.phases == planned
         splits = {fingerprint(SPLITS[name]): SPLITS[name] for name in self.names}

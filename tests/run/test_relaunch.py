@@ -37,7 +37,7 @@ def launch(run, step, **changes):
     """Records what a launch at this step would, and returns its config."""
     config = dataclasses.replace(run.read_config(), **changes)
     before = run.read_phases() if step else Phases()
-    run.record_phases(before.going_on(config, find_corpus(config.data), Ledger(), step, 32 * step))
+    run.record_phases(before.replanned(config, find_corpus(config.data), Ledger(), step, 32 * step))
     run.record_setup(config, ByteTokenizer())
     return config
 
@@ -52,7 +52,7 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("moment", ["amended", "copy_ancestors"])
+@pytest.mark.parametrize("moment", ["requested_ledger", "copy_ancestors"])
 def test_no_fork_is_made_of_a_step_that_is_dropped_meanwhile(run, tmp_path, monkeypatch, moment):
     real = getattr(rewind, moment)
 

@@ -10,13 +10,17 @@ import pytest
 
 import yalm_jax
 from tests.helpers import events, fingerprint, values
+from yalm_jax.config.parse import load_config
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.format import remove_item
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
 from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.model_source import ModelSource
 from yalm_jax.train.loop import Trainer
+from yalm_jax.train.setup import set_up
 
 pytestmark = pytest.mark.xdist_group("phases")
 
@@ -227,3 +231,55 @@ def test_a_cooldown_falls_from_its_steps_rate_to_the_floor(yalm, whole, copy, tm
     assert (
         "not an empty folder" in yalm("cooldown", copy, "--step=25", "--steps=5", "--out", fork, code=1).err
     )
+
+
+def test_without_the_guard_a_nan_does_not_displace_the_last_sound_step(yalm, copy, monkeypatch):
+    def launch(run, *rest, real=Trainer._launch):
+        run.state.arrays["params"]["vocab_bias"] *= np.nan
+        return real(run, *rest)
+
+    monkeypatch.setattr(Trainer, "_launch", launch)
+    yalm("rollback", copy, "--to=30")
+    thin = "checkpoint={every: 2, keep_last: 1, exact_every: null}"
+    yalm("train", copy / "config.yaml", "guard.enabled=false", thin, "stop_at=36")
+    assert 30 in RunFolder(copy).steps()
+
+
+def test_a_launch_that_never_trains_does_not_change_the_model(yalm, copy, monkeypatch):
+    def fail(_):
+        raise OSError("out of memory")
+
+    monkeypatch.setattr(Trainer, "_compile", fail)
+    yalm("train", copy / "config.yaml", "tokens=99999", "seq_len=64", "data.mask_documents=true", code=1)
+    assert RunFolder(copy).read_config().seq_len == 64
+    source = ModelSource(copy)
+    assert (source.seq_len, source.max_length, source.masks_documents) == (16, 16, False)
+
+
+def test_a_reader_outlives_an_exact_copy_that_the_run_drops(copy):
+    source = ModelSource(copy)
+    remove_item(RunFolder(copy).steps()[60], "exact")
+    assert source.weights(60).kind == "delta"
+
+
+def test_a_budget_counts_the_logged_tokens_of_a_run_without_a_record(copy):
+    (copy / "phases.json").unlink()
+    (last := copy / "last-launch.yaml").write_text(last.read_text().replace("batch_size: 4", "batch_size: 8"))
+    with set_up(load_config(last, [f"run_dir={copy}", "tokens=5120"])) as setup:
+        assert setup.config.steps == 60 + (5120 - 3840) // 128
+
+
+def test_a_resume_without_its_sources_does_not_train_another_tokenizer(yalm, data, tmp_path):
+    common = "tiny", f"run_dir={tmp_path}", *SETTINGS, "data.stdlib_vocab=384"
+    yalm("train", *common, f"data.sources=[{{path: {data / 'a'}}}]", "stop_at=1")
+    assert "its tokenizer is not this data's" in yalm("train", *common, "stop_at=2", code=1).err
+    assert (tmp_path / "tokenizer.bytes").exists()
+
+
+@pytest.mark.parametrize(
+    "command", ["cooldown {} --steps=5 --out", "rollback {} --fork", "ckpt average {} --steps=all --out"]
+)
+def test_a_mistyped_bucket_is_not_taken_for_a_folder(yalm, whole, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    assert "gs://BUCKET/PATH" in yalm(*command.format(whole).split(), "gs:/bucket/out", code=1).err
+    assert not list(tmp_path.iterdir())

@@ -8,6 +8,7 @@ from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.format import storage
 from yalm_jax.model.specs import named_specs
+from yalm_jax.paths import parse_address
 from yalm_jax.run import model_folder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.staging import building
@@ -38,7 +39,7 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
     source = ModelSource(run)
     steps = source.select(wanted)
     require(len(steps) > 1, f"An average takes two steps or more, and --steps names only {steps[0]}.")
-    with building(storage.absolute(out), model_folder.DESCRIPTION) as folder:
+    with building(storage.absolute(parse_address(out)), model_folder.DESCRIPTION) as folder:
         for name, spec in named_specs(source.config).items():
             total = np.zeros(spec.shape, np.float32)
             for share, weights in zip(shares_of(steps, decay), source.walk(steps, name), strict=True):

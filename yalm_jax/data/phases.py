@@ -14,7 +14,7 @@ class DataPhase:
     """What the stream holds from the first window's edge at or after `position`."""
 
     step: int = dataclasses.field(compare=False)
-    """The last step before it. It is for people: the stream goes by the position."""
+    """The last step before it. The guard and the report go by this, and the stream by the position."""
     position: int
     window: int
     weights: tuple[tuple[str, float], ...]

@@ -65,7 +65,7 @@ def _phases_for(folder: RunFolder, config: Config, step: int) -> Phases:
     if done == step:
         return phases
     corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder.path)
-    return phases.going_on(config, corpus, folder.read_ledger(), done, position)
+    return phases.replanned(config, corpus, folder.read_ledger(), done, position)
 
 
 def _open_source(folder: RunFolder, phases: Phases, key: str, tokenizer: Tokenizer, step: int) -> Readable:

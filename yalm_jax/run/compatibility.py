@@ -23,6 +23,8 @@ FIXED_KEYS = (
 """The stored state, the order of the data, and what a rollback to step 0 finds depend on these."""
 HARMLESS_KEYS = {"stop_at", "run_dir"}
 """They change nothing in what is trained."""
+TEXT_KEYS = "data.path", "data.sources", "data.stdlib_chars", "data.stdlib_vocab"
+"""A tokenizer that the run trains for itself depends on these."""
 _ELSEWHERE = "Choose another run_dir for a new run."
 
 Changes = dict[str, tuple[Any, Any]]
@@ -53,7 +55,7 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
     if step := max(folder.surviving_steps(folder.read_ledger()), default=0):
         require_no_shorter_rows(folder.read_phases().settings_at(step).config.seq_len, config.seq_len)
     if tokenizer is None:
-        same_tokenizer = not changed.keys() & {"data.path", "data.stdlib_chars", "data.stdlib_vocab"}
+        same_tokenizer = changed.keys().isdisjoint(TEXT_KEYS)
     else:
         same_tokenizer = tokenizer.content == load_tokenizer(folder.address).content
     require(same_tokenizer, f"Cannot resume {folder.address}: its tokenizer is not this data's. {_ELSEWHERE}")

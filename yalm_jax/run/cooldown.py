@@ -4,10 +4,11 @@ import dataclasses
 import logging
 
 from yalm_jax.errors import require
+from yalm_jax.paths import parse_address
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import RECORDED
-from yalm_jax.run.rewind import amended, write_fork
+from yalm_jax.run.rewind import requested_ledger, write_fork
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     source = RunFolder(address)
     config = source.read_config()
     source.fetch()
-    ledger = amended(source, source.read_ledger(), step, [], None)
+    ledger = requested_ledger(source, source.read_ledger(), step, [], None)
     require(step := ledger.target, f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.")
     phases = source.read_phases()
     settings = phases.settings_at(step)
@@ -46,4 +47,4 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     )
     config = dataclasses.replace(config, **{key: getattr(then, key) for key in RECORDED})
     config = dataclasses.replace(config, steps=step + steps, tokens=None, stop_at=None, optimizer=optimizer)
-    return write_fork(source, RunFolder(out), ledger, config)
+    return write_fork(source, RunFolder(parse_address(out)), ledger, config)

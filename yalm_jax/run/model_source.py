@@ -94,13 +94,18 @@ class ModelSource:
         )
         self._folder = folder = RunFolder(address)
         run = folder.read_config()
-        self.config, self.seq_len, self.masks_documents = run.model, run.seq_len, run.data.mask_documents
-        self.learns_starts, self.prepends_begin = bool(run.data.learn_starts), run.init.prepend_begin
-        self.max_length = max(run.seq_len, run.init.max_length or 0)
         tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
         self._steps = folder.surviving_steps(ledger)
         require(self._steps, f"{self.address} has no checkpoint yet.")
+        # The last launch may have changed these, and then never trained.
+        trained = folder.read_phases().settings_at(max(self._steps)).config
+        self.config, self.prepends_begin = run.model, run.init.prepend_begin
+        self.seq_len, self.max_length = trained.seq_len, max(trained.seq_len, run.init.max_length or 0)
+        self.masks_documents, self.learns_starts = (
+            trained.data.mask_documents,
+            bool(trained.data.learn_starts),
+        )
 
     def select(self, steps: str | Sequence[int] | None) -> list[int]:
         """The steps that `--steps` names, by default the newest."""
@@ -129,7 +134,8 @@ class ModelSource:
         number = self.choose(step)
         if self._imported:
             return Weights(0, "exact", self._imported.read)
-        directory = f"{self._steps[number].directory}/{EXACT if self._steps[number].has(EXACT) else CHAIN}"
+        saved = dataclasses.replace(self._steps[number], listed=None)  # a live run drops exact copies
+        directory = f"{saved.directory}/{EXACT if saved.has(EXACT) else CHAIN}"
         with self._explained(number, directory):
             return self._of_checkpoint(number, Checkpoint(directory))
 

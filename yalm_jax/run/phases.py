@@ -37,7 +37,7 @@ class Settings:
     fingerprints: tuple[str, ...] = ()
     """Those of the config's sources. Empty for a run from before this record, until they have been opened."""
     warm_from: float | None = None
-    """The rate of the step `warm_after`, if the schedule's is higher and so is approached gradually."""
+    """The rate from which a raised schedule is approached, in the warm-up's steps after `warm_after`."""
     warm_after: int = 0
 
     @classmethod
@@ -64,7 +64,7 @@ class Settings:
     def scheduled(self, step: int) -> float:
         return float(scheduled_rate(self.config.optimizer, self.config.steps, step))
 
-    def warming(self, step: int) -> float:
+    def ramp_factor(self, step: int) -> float:
         """A step's rate over the schedule's."""
         done = (step - self.warm_after) / max(1, self.config.optimizer.warmup)
         if self.warm_from is None or done >= 1 or (scheduled := self.scheduled(step)) <= self.warm_from:
@@ -73,7 +73,7 @@ class Settings:
 
     def rate(self, step: int) -> float:
         """A step's rate, without the factor that rollbacks set."""
-        return self.warming(step) * self.scheduled(step)
+        return self.ramp_factor(step) * self.scheduled(step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Phases:
     sources: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     """The `name` and `path` that each fingerprint had last, the most recent at the end."""
     known_after: int = 0
-    """Up to this step such a run had other data, of which there is no record."""
+    """A run from before this record changed its data at this step, so its earlier batches are unknown."""
 
     def settings_at(self, step: int) -> Settings:
         return next((one for one in reversed(self.settings) if one.step < step), self.settings[0])
@@ -132,7 +132,7 @@ class Phases:
             for one, end in zip(self.settings, ends, strict=True)
         )
 
-    def going_on(self, config: Config, corpus: Corpus, ledger: Ledger, step: int, position: int) -> "Phases":
+    def replanned(self, config: Config, corpus: Corpus, ledger: Ledger, step: int, position: int) -> "Phases":
         """The record of a run that goes on from this step and position, under this config."""
         opened = {
             fingerprint: {"name": source.name, "path": storage.absolute(source.store.folder)}
@@ -183,12 +183,12 @@ class Phases:
                 return step
             return bisect.bisect_left(range(MAX_STEPS), place, step, key=start_after)
 
-        # A skip covers the same text only if all before its end stays. Under other settings that cannot be,
-        # except for a skip that comes before the next batch.
+        # Skips are positions, so the recorded data stays up to the last skip's end. If this launch changes
+        # the stream, it stays only up to the launch's first batch.
         later = [one for one in self.settings if one.step > step]
         is_same = self.data and all(map(new.has_stream_of, [self.settings_at(step + 1), *later]))
-        first = last_step_before(ledger.skips[-1][1]) if is_same and ledger.skips else step
-        planned_from = start_after(first)
+        kept_until = last_step_before(ledger.skips[-1][1]) if is_same and ledger.skips else step
+        planned_from = start_after(kept_until)
         phases = [
             dataclasses.replace(one, step=min(one.step, step)) for one in self.data if one.position < position
         ]
@@ -200,8 +200,8 @@ class Phases:
             if position <= one.position < planned_from and one.window <= window
         ]
         mixtures = new.mixtures()
-        present = [weights for after, weights in mixtures if after <= first][-1]
-        for last, weights in [(first, present), *(one for one in mixtures if one[0] > first)]:
+        present = [weights for after, weights in mixtures if after <= kept_until][-1]
+        for last, weights in [(kept_until, present), *(one for one in mixtures if one[0] > kept_until)]:
             if not phases or (window, weights) != (phases[-1].window, phases[-1].weights):
                 phases.append(DataPhase(last, start_after(last) if phases else 0, window, weights))
         return tuple(phases)
@@ -211,7 +211,7 @@ def require_no_shorter_rows(trained: int, seq_len: int) -> None:
     require(
         trained <= seq_len,
         f"The run was trained with seq_len={trained}, not {seq_len}, and a resume can only raise it. "
-        "For shorter rows, begin a new run with init.path.",
+        "For shorter rows, begin a new run with init.path, which starts the data anew.",
     )
 
 

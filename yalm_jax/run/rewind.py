@@ -8,6 +8,7 @@ from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
 from yalm_jax.excp.format import Step, copy_step, storage
+from yalm_jax.paths import parse_address
 from yalm_jax.run.batches import locate_batch
 from yalm_jax.run.checkpoints import copy_ancestors, set_aside, tiers
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder, new_event
@@ -54,7 +55,12 @@ def roll_back_by_hand(
     if fork is not None:
         folder.fetch()
         ledger = folder.read_ledger()
-        return write_fork(folder, RunFolder(fork), amended(folder, ledger, target, skips, lr_factor), config)
+        return write_fork(
+            folder,
+            RunFolder(parse_address(fork)),
+            requested_ledger(folder, ledger, target, skips, lr_factor),
+            config,
+        )
     with excp.lock(folder.checkpoints):
         folder.fetch()
         ledger = folder.read_ledger()
@@ -63,7 +69,9 @@ def roll_back_by_hand(
         # Steps are numbered anew past a skip, so the same words again would skip other data.
         done = _last_event(folder).get("skipped_steps", []) if target in (None, ledger.target) else []
         done = [(first, last) for first, last in done]
-        wanted = amended(folder, ledger, target, [skip for skip in skips if skip not in done], lr_factor)
+        wanted = requested_ledger(
+            folder, ledger, target, [skip for skip in skips if skip not in done], lr_factor
+        )
         wanted.rollbacks, wanted.pending = ledger.rollbacks + 1, True
         wanted.decision = {
             "step": wanted.target,
@@ -75,7 +83,7 @@ def roll_back_by_hand(
     return folder
 
 
-def amended(
+def requested_ledger(
     folder: RunFolder,
     ledger: Ledger,
     target: int | None,

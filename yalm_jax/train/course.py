@@ -19,16 +19,16 @@ class Course:
         config, corpus = setup.config, setup.corpus
         self._setup, self._before = setup, before
         self._step, self._position = progress.step, progress.position
-        self.phases = before.going_on(config, corpus, setup.ledger, progress.step, progress.position)
+        self.phases = before.replanned(config, corpus, setup.ledger, progress.step, progress.position)
         splits = [source.store.split("train") for source in corpus.sources]
         by_fingerprint = dict(zip(corpus.fingerprints, splits, strict=True))
         self.stream = phased_stream(self.phases.data, by_fingerprint, config.seed)
         self.readable_from = readable_from(self.phases.data, by_fingerprint)
         """Earlier positions have sources that this launch lacks, or shorter windows."""
 
-    def warming(self, step: int) -> float:
+    def ramp_factor(self, step: int) -> float:
         """A step's rate over the schedule's."""
-        return self.phases.settings[-1].warming(step)
+        return self.phases.settings[-1].ramp_factor(step)
 
     def changes(self) -> Changes:
         """How this launch differs from the last, and from the one that trained the step that it resumes."""

@@ -5,7 +5,7 @@ import logging
 
 from yalm_jax.config.schema import Config, InitConfig
 from yalm_jax.data.tokenizer import Tokenizer
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import is_same_start
 from yalm_jax.run.folder import CONFIG, RunFolder
@@ -32,7 +32,15 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
         f"Make the token store with `yalm prepare --tokenizer {init.path}`, and pass it as data.path. "
         f"For another trainer's token files, set data.tokenizer={init.path}.",
     )
-    return dataclasses.replace(config, init=dataclasses.replace(init, step=source.choose(init.step)))
+
+    def choose() -> int:
+        try:
+            return source.choose(init.step)
+        except UserError as error:
+            raise UserError(f"{error} Set init.step, which an earlier launch may have chosen.") from None
+
+    step = peers.on_first(choose)  # a live source may save between two processes' listings
+    return dataclasses.replace(config, init=dataclasses.replace(init, step=step))
 
 
 def first_state(programs: TrainingPrograms) -> State:

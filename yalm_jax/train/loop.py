@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
@@ -52,6 +53,7 @@ class Trainer:
         with self._watching("Reading data"), peers.together():
             self.evaluator = Evaluator(self.config, self.programs, setup.corpus)
         self._probes, self._probes_asked = ProbeQueue(self.evaluator.probe), 0
+        self._is_finite = True
         self._clock = SaveClock(self.config.checkpoint.minutes)
         self.state = resume(setup)
         self._course = self._plan(setup.phases)
@@ -153,6 +155,7 @@ class Trainer:
             self.stop.hear(row.pop("stop"))
             self._probes_asked = row.pop("probes")
             self._clock.hear(row.pop("save"))
+            self._is_finite = math.isfinite(row["loss"] + row["grad_norm"])
             with self._watching("Logging a step, with on_step,"):
                 metrics.write(row)
             if row["step"] == 1 and "thermometers" in row:
@@ -171,10 +174,12 @@ class Trainer:
     def _healthy_until(self) -> int:
         """The guard's verdict. No steps follow the run's last, so that one goes by those before it."""
         config, guard, step = self.config, self.state.guard, self.state.progress.step
+        if not config.guard.enabled:  # even so, a NaN must not displace the last sound checkpoint
+            return step if self._is_finite else 0
         set_out_from = self.setup.ledger.target
         is_tried = not set_out_from or step > set_out_from + config.guard.patience
         ends_well = step == config.steps and is_tried and not guard.is_near_alarm
-        return step if ends_well or not config.guard.enabled else guard.healthy_until
+        return step if ends_well else guard.healthy_until
 
     def _weights_are_sound(self, alarm: Alarm) -> bool:
         """Whether the last batch that passed still does. The state is about to be dropped in any case."""
@@ -203,7 +208,7 @@ class Trainer:
         controls = self.state.controls(step, shape, loss_setting(self.config, self._course.phases, step))
         return self.programs.place_controls(
             controls._replace(
-                lr_factor=rate * self.setup.ledger.lr_factor * self._course.warming(step),
+                lr_factor=rate * self.setup.ledger.lr_factor * self._course.ramp_factor(step),
                 stop=self.stop.asked,
                 probes=self._probes.asked,
                 save=self._clock.asked,
@@ -269,7 +274,7 @@ class Trainer:
         with self._watching("Recording the launch"), peers.together():
             note_changes(setup, state.progress.step)
             if self.folder.is_writer and self.folder.metrics.path.exists():
-                # Later rows came from other phases, perhaps, than those recorded next.
+                # Before the new phases are recorded, so that a crash leaves no rows that they misdescribe.
                 self.folder.metrics.cut_after(state.progress.step)
             # Before the config, from which a run without this record has its first phase.
             self.folder.record_phases(self._course.phases)

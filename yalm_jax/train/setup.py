@@ -21,6 +21,7 @@ from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths,
 from yalm_jax.run.first_phase import with_first_phase
 from yalm_jax.run.folder import PHASES, RunFolder
 from yalm_jax.run.ledger import Ledger
+from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import Phases, parse_phases
 from yalm_jax.run.start import with_start_architecture
 from yalm_jax.train.commit import Committer
@@ -91,6 +92,8 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 peers.on_first(lambda: bool(stdlib_corpus(config.data, folder.path)))  # the others find it
             with peers.together():
                 corpus, ledger = found or stdlib_corpus(config.data, folder.path), folder.read_ledger()
+            if found is None:  # another Python's library would give another tokenizer
+                peers.on_first(lambda: require_compatible(folder, config, corpus.tokenizer))
             _require_same_text(corpus)
             phases = _read_phases(folder, corpus, ledger)
             with peers.together():
@@ -137,7 +140,11 @@ def _with_spent_budget(config: Config, folder: RunFolder) -> Config:
         # A rollback may have changed the count since, but the same command must keep its schedule.
         if all(getattr(last, key) == getattr(config, key) for key in BUDGET_KEYS):
             return last.steps
-        return config.with_budget(step, folder.read_phases().tokens_until(step)).steps
+        # A run from before phases.json has only its metrics to tell of earlier batch sizes.
+        folder.fetch(folder.metrics.path)
+        row, _ = last_row_until(folder.metrics.path, step)
+        spent = row["tokens"] if row and row["step"] == step else folder.read_phases().tokens_until(step)
+        return config.with_budget(step, spent).steps
 
     return dataclasses.replace(config, steps=peers.on_first(steps)) if config.tokens else config
 
