@@ -75,6 +75,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("optimizer.lrr=1", "Unknown key optimizer.lrr. Did you mean optimizer.lr?"),
         ("optimiser.lr=1", "Did you mean optimizer.lr?"),
         ("lr=1", "Did you mean optimizer.lr?"),
+        ("learning_rate=1", "Unknown key learning_rate. Did you mean optimizer.lr?"),
+        ("guard.xyzzy_plugh=1", "The keys there are guard.enabled, guard.rise"),
         ("stpes=1", "Did you mean steps?"),
         ("steps=1.5", "steps must be a whole number"),
         ("steps=0", "steps must be at least 1"),
@@ -183,3 +185,9 @@ def test_the_manuals_defaults_are_the_codes(tmp_path):
     # For the options that a family sets, the manual's first column has YaLM's values.
     options = {key: getattr(default.model.architecture, key) for key in FAMILY_KEYS}
     assert documented == dataclasses.replace(default, model=dataclasses.replace(default.model, **options))
+
+
+def test_a_run_folder_is_answered_with_its_config(tmp_path):
+    (tmp_path / "config.yaml").write_text("steps: 1")
+    with pytest.raises(ValueError, match=r"To resume a run, give .*config\.yaml"):
+        load_config(str(tmp_path))

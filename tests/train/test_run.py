@@ -431,6 +431,7 @@ def test_training_and_the_exact_tier_go_on_while_the_codec_is_behind(unbroken, t
     yalm_jax.fit("tiny", f"run_dir={tmp_path}", *SETTINGS, "stop_at=22")
     assert found == ["checkpoints/10/exact", "checkpoints/20/exact"]
     assert "Step 20 is due while an earlier one is still being compressed" in caplog.text
+    assert "Step 22 is due" not in caplog.text
     assert values(tmp_path) == values(unbroken)[:22]
     assert_same_chain(tmp_path, unbroken)
 

@@ -136,12 +136,12 @@ def check_steps(trainer: Trainer, target: Target | None) -> str:
     else:
         speed += " (the planner does not know this device, for an estimate)"
     estimate = estimate_bytes(blueprint, jax.default_backend()).total
-    holder = "process" if jax.default_backend() == "cpu" else "device"
+    holder = "process, with Python and the compiler" if jax.default_backend() == "cpu" else "device"
     peak = max(on_each_process(_peak_memory))
     return (
         f"{STEPS} steps of {shape.batch_size} x {shape.seq_len} tokens took the loss from "
         f"{rows[0]['loss']:.3f} to {rows[-1]['loss']:.3f}, at {speed}. Peak memory of a {holder}: "
-        f"{peak / GIB:.3g} GiB (the planner estimates {estimate / GIB:.3g} a device)."
+        f"{peak / GIB:.3g} GiB (the planner estimates {estimate / GIB:.3g} for a device's arrays)."
     )
 
 

@@ -75,5 +75,6 @@ def print_store(store: "Store", as_json: bool = False) -> None:
     vocabulary += f", end id {store.tokenizer.eos}" if size else ""
     results.print(f"{store.folder}: {vocabulary}, largest id {store.max_id:,}")
     for name, split in store.summaries.items():
-        documents = f"{split.documents:,} documents, " if totals["documents"] else ""  # not all files say
+        # Not all files count documents, and a split may be just the end of another split's last one.
+        documents = f"{split.documents:,} documents, " if split.documents else ""
         results.print(f"  {name}: {documents}{split.tokens:,} tokens")

@@ -28,6 +28,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_FILES = 16
 MAX_INTEGER = 1 << 53
+MIN_SIMILARITY = 0.6
 _NULLS = ("", "~", "null", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -80,6 +81,10 @@ def _find(source: str, beside: Path) -> Path:
     file, shipped = beside / os.path.expanduser(source), shipped_configs()
     if os.path.isfile(file):
         return file
+    require(
+        source.lower() in shipped or not os.path.isfile(file / "config.yaml"),
+        f"{source} is a folder. To resume a run, give {os.path.join(source, 'config.yaml')}.",
+    )
     require(
         source.lower() in shipped, f"{source} is neither a file nor a shipped config ({', '.join(shipped)})."
     )
@@ -138,7 +143,9 @@ def dump_config(config: Config, to_edit: bool = False) -> str:
 
 
 def show_value(value: Any) -> str:
-    """A key's value, as an override would give it."""
+    """A key's value, as an override would give it. A float is cut to six digits."""
+    if isinstance(value, float):
+        value = float(f"{value:.6g}")
     return value if isinstance(value, str) else json.dumps(value, default=vars, ensure_ascii=False)
 
 
@@ -262,9 +269,7 @@ def _convert_section(values: Any, kind: Any, key: str) -> Any:
     for name, value in values.items():
         if name not in hints:
             unknown = prefix + name + (f".{next(iter(value))}" if isinstance(value, dict) and value else "")
-            raise UserError(
-                f"Unknown key {unknown}. Did you mean {_nearest(unknown, [prefix + n for n in hints])}?"
-            )
+            raise UserError(f"Unknown key {unknown}. {_suggestion(unknown, [prefix + n for n in hints])}")
     for field in dataclasses.fields(kind):
         require(
             field.name in values or field.default is not dataclasses.MISSING,
@@ -273,7 +278,8 @@ def _convert_section(values: Any, kind: Any, key: str) -> Any:
     return kind(**{name: _convert(value, hints[name], prefix + name) for name, value in values.items()})
 
 
-def _nearest(unknown: str, neighbours: list[str]) -> str:
+def _suggestion(unknown: str, neighbours: list[str]) -> str:
+    unknown = unknown.replace("learning_rate", "lr")
     known = [*flatten_config(Config()), *neighbours]
 
     def similarities(candidate: str) -> Iterator[float]:
@@ -281,4 +287,7 @@ def _nearest(unknown: str, neighbours: list[str]) -> str:
         # The right name in the wrong section is nearly as close.
         yield 0.9 * difflib.SequenceMatcher(None, unknown.split(".")[-1], candidate.split(".")[-1]).ratio()
 
-    return max(known, key=lambda candidate: sorted(similarities(candidate), reverse=True))
+    nearest = max(known, key=lambda candidate: sorted(similarities(candidate), reverse=True))
+    if max(similarities(nearest)) < MIN_SIMILARITY:
+        return f"The keys there are {', '.join(neighbours)}."
+    return f"Did you mean {nearest}?"

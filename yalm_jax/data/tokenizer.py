@@ -227,7 +227,9 @@ def open_tokenizer(name: str) -> Tokenizer:
         raise
     except Exception as error:  # its errors come from whichever HTTP library it uses
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} is not a file, and the hub gave no tokenizer.json for it: {cause}") from None
+        raise UserError(
+            f"{name} is not a file or a folder, and the hub gave no tokenizer.json for it: {cause}"
+        ) from None
 
 
 def find_tokenizer(folder: Address) -> Tokenizer | None:

@@ -23,7 +23,8 @@ _HEAD = """<!doctype html>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1180px; margin: auto; padding: 1em }
 h1 { font-size: 1.4em } h2 { font-size: 1.1em; margin: 1.6em 0 .3em } p { color: #666; margin: .2em 0 }
-h1, h2, td { overflow-wrap: anywhere } img { width: 100% } pre { overflow-x: auto }
+h1, h2 { overflow-wrap: anywhere } pre, div { overflow-x: auto }
+img { width: 100%; min-width: 760px } td:nth-child(4):last-child { min-width: 24em }
 table { border-collapse: collapse; width: 100%; font-size: .9em; margin-bottom: 1em }
 th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0; border-bottom: 1px solid #ddd }
 td:not(:last-child):not(:first-child), th { white-space: nowrap }
@@ -114,9 +115,12 @@ def _event(event: dict[str, Any]) -> list[str]:
     def brief(value: Any) -> str:
         if isinstance(value, dict):
             return "(" + ", ".join(f"{key} {brief(inner)}" for key, inner in value.items()) + ")"
+        if isinstance(value, list):
+            return "[" + ", ".join(map(brief, value)) + "]"
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    rest = {key: value for key, value in event.items() if key not in ("step", "event", "time", "seconds")}
+    elsewhere = "step", "event", "time", "seconds"
+    rest = {key: value for key, value in event.items() if key not in elsewhere and value != {}}
     return [str(event["step"]), str(event.get("event")), str(event.get("time", "")), brief(rest)[1:-1]]
 
 
@@ -124,7 +128,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def line(cells: Sequence[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    return "<table>" + line(header, "th") + "".join(line(row, "td") for row in rows) + "</table>"
+    return "<div><table>" + line(header, "th") + "".join(line(row, "td") for row in rows) + "</table></div>"
 
 
 def _picture(figure: Figure, description: str) -> str:
@@ -132,4 +136,4 @@ def _picture(figure: Figure, description: str) -> str:
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(svg, format="svg")
     encoded = base64.b64encode(svg.getvalue()).decode()
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{encoded}">'
+    return f'<div><img alt="{description}" src="data:image/svg+xml;base64,{encoded}"></div>'

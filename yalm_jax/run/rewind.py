@@ -95,7 +95,7 @@ def requested_ledger(
     target = max(steps, default=0) if target is None else target
     require(
         target == 0 or target in steps,
-        f"{folder.address} has no step {target}. `yalm ckpt ls` lists those that it has; 0 is the seed.",
+        f"{folder.address} has no step {target}. `yalm ckpt ls` lists those that it has.",
     )
     ledger = dataclasses.replace(ledger, target=target, tries=0, pending=False, decision=None)
     ledger.lr_factor = lr_factor or ledger.lr_factor

@@ -269,7 +269,8 @@ class Trainer:
     def _record_launch(self) -> None:
         setup, state, changed = self.setup, self.state, self._course.changes()
         for key, (old, new) in changed.items():
-            log.info("%s was %s, and is now %s.", key, show_value(old), show_value(new))
+            if key not in HARMLESS_KEYS:
+                log.info("%s was %s, and is now %s.", key, show_value(old), show_value(new))
         of_rate = self._course.announce()
         with self._watching("Recording the launch"), peers.together():
             note_changes(setup, state.progress.step)

@@ -69,6 +69,7 @@ class Saver:
         self._folder, self._committer, self._config = setup.folder, setup.committer, setup.config.checkpoint
         self._watching, self._probes, self._stop = setup.watchdog.watching, probes, stop
         self._series = {EXACT: series_of(excp.Chain("lossless")), CHAIN: series_of(chain)}
+        self._last_step = setup.config.last_step
         self._is_lossy = self._config.chosen_codec().is_lossy
         self._resumes_from = EXACT if self._config.exact and self._is_lossy else CHAIN
         self._saved, self._lock = {step: set(items) for step, items in saved.items()}, threading.RLock()
@@ -161,10 +162,12 @@ class Saver:
             self._codec.thread.shutdown(wait=is_in_step)
 
     def _await_codec(self, step: int) -> None:
-        if not all(job.done() for job in self._compressing) and not self._stop.agreed:
+        goes_on = step < self._last_step and not self._stop.agreed
+        if goes_on and not all(job.done() for job in self._compressing):
             self._series[CHAIN].warn_once(
                 f"Step {step} is due while an earlier one is still being compressed, so training waits. "
-                "To spare it that, raise checkpoint.every or give each process more cores."
+                "To spare it that, raise checkpoint.every or give each process more cores.",
+                topic="waiting",
             )
         self._conclude()
 

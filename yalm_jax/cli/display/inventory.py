@@ -36,9 +36,9 @@ def _print_steps(inventory: "Inventory") -> None:
             str(len(summary.needs)),
         )
     results.print(table)
-    results.print("Loss is the rise in the probe's. Needs counts the earlier steps that a restore decodes.")
-    if has_divergence:
-        results.print(DIVERGENCE_LEGEND)
+    results.print(DIVERGENCE_LEGEND if has_divergence else "Error is the restored weights' relative error.")
+    results.print("Loss is the rise in the probe's loss, if there was a probe.")
+    results.print("Needs counts the earlier steps that a restore decodes.")
     for summary in inventory.checkpoints:
         if summary.problem or (summary.kind == "key" and summary.note):
             remark = summary.problem or f"a keyframe, because {summary.note}."
@@ -80,6 +80,6 @@ def _print_totals(inventory: "Inventory") -> None:
         )
     if inventory.linked_bytes:
         results.print(
-            f"Steps share {decimal(inventory.linked_bytes)} by hard links, which `cp -r` and uploaders copy "
-            "again for each step. `yalm ckpt copy` does not, and it shrinks such a copy."
+            f"Steps share files by hard links, so `cp -r` or an uploader would add "
+            f"{decimal(inventory.linked_bytes)}. `yalm ckpt copy` does not, and it shrinks such a copy."
         )

@@ -41,7 +41,7 @@ def show_plan(plan: Plan, ranked: list[Candidate] | None, compiled: CompiledPlan
     results.print(
         f"Roofline estimate, not a measurement: {estimate['step_seconds']:.3g} s a step, "
         f"{estimate['tokens_per_second']:,.0f} tokens/s, MFU {estimate['mfu']:.0%}, "
-        f"{estimate['days']:.3g} days."
+        f"{_duration(estimate['days'])}."
     )
     results.print(
         f"{storage['count']} checkpoints: about {decimal(storage['excp_bytes'])} with ExCP, "
@@ -97,6 +97,10 @@ def _show_compiled(compiled: CompiledPlan) -> None:
 
 def _mesh(sizes: dict[str, int]) -> str:
     return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"
+
+
+def _duration(days: float) -> str:
+    return f"{days:.3g} days" if days >= 2 else f"{24 * days:.3g} hours"
 
 
 def _gib(size: int) -> str:
