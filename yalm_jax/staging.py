@@ -1,7 +1,9 @@
 """Builds a folder aside and then puts it in place, so that half of one never looks whole."""
 
 import contextlib
+import glob
 import hashlib
+import logging
 import os
 import secrets
 import tempfile
@@ -14,6 +16,8 @@ from yalm_jax.paths import storage
 PARTIAL = ".partial"
 PLACING = f"{PARTIAL}-files"
 """While a folder is being put in place, this file in it lists the files that are ours."""
+
+log = logging.getLogger(__name__)
 
 
 def require_vacant(target: str, marker: str) -> None:
@@ -70,7 +74,10 @@ def building(target: str, marker: str) -> Iterator[Path]:
 @contextlib.contextmanager
 def scratch_folder(target: str) -> Iterator[Path]:
     """Gives a new local folder in which to build a target, and deletes what is left in it afterwards."""
-    (scratch := Path(f"{scratch_for(target)}-{secrets.token_hex(4)}")).mkdir(parents=True)
+    stem = scratch_for(target)
+    for other in glob.glob(f"{glob.escape(str(stem))}-{'[0-9a-f]' * 8}"):
+        log.warning("%s is left from an interrupted command. Remove it, unless that still runs.", other)
+    (scratch := Path(f"{stem}-{secrets.token_hex(4)}")).mkdir(parents=True)
     try:
         yield scratch
     finally:

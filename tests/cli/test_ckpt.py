@@ -183,6 +183,12 @@ def test_an_error_of_a_buckets_client_is_said_in_words(yalm, chain, tmp_path, mo
     assert "out: HTTP 503" in yalm("ckpt", "export", chain, "--out", tmp_path / "out", code=1).err
 
 
+def test_lossless_is_not_promised_for_steps_that_are_already_lossy(yalm, stock, tmp_path):
+    yalm("ckpt", "compress", stock, "--out", tmp_path)
+    again = yalm("ckpt", "compress", stock, "--out", tmp_path, "--codec=lossless", code=1)
+    assert "already holds lossy steps" in again.err
+
+
 def test_an_output_that_is_a_file_is_refused(yalm, stock, tmp_path):
     (tmp_path / "file").touch()
     assert "Cannot write" in yalm("ckpt", "compress", stock, "--out", tmp_path / "file", code=1).err

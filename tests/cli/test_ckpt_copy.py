@@ -99,6 +99,27 @@ def test_damage_is_reported_and_the_sound_steps_are_copied(yalm, source, tmp_pat
     assert_same_bits(restore_item(f"{tmp_path}/copy/10/default"), expected)
 
 
+def interrupted_copy(source, target, histories):
+    with contextlib.closing(copy_folder(str(source), str(target), histories)) as steps:
+        list(itertools.islice(steps, 5))
+
+
+def test_a_copy_that_goes_on_checks_what_is_there_and_passes_over_a_dead_link(yalm, source, tmp_path):
+    (source / "debug.log").symlink_to(tmp_path / "gone")
+    interrupted_copy(source, tmp_path / "copy", [""])
+    flip_byte(tmp_path / "copy/2/default/weights.0")
+    yalm("ckpt", "copy", source, tmp_path / "copy")
+    assert_restores_alike(tmp_path / "copy", source)
+
+
+def test_a_copy_does_not_go_on_after_a_rollback(yalm, source, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    source.rename(run / "checkpoints")
+    interrupted_copy(run, tmp_path / "copy", ["checkpoints"])
+    shutil.move(run / "checkpoints/5", run / "abandoned/1/checkpoints/5")
+    assert "from before a rollback" in yalm("ckpt", "copy", run, tmp_path / "copy", code=1).err
+
+
 def test_a_step_that_a_live_run_adds_meanwhile_is_left_out(source, tmp_path):
     for step, _ in copy_folder(str(source), f"{tmp_path}/copy", [""]):
         if step.number == 10:

@@ -111,6 +111,8 @@ def test_evaluation_takes_one_split_of_each_data_set(tmp_path):
     assert len(names(Reader(as_is=True))) == 6
     with pytest.raises(UserError, match="Choose test or train or validation"):
         names(Reader(), "dev")
+    with pytest.raises(UserError, match="has no split 'test'"):
+        find_files([tmp_path / "a/train.*"], Reader(), "test")
 
 
 def test_named_files_and_as_is_take_every_split(tmp_path, caplog):

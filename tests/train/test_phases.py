@@ -277,9 +277,29 @@ def test_a_resume_without_its_sources_does_not_train_another_tokenizer(yalm, dat
 
 
 @pytest.mark.parametrize(
-    "command", ["cooldown {} --steps=5 --out", "rollback {} --fork", "ckpt average {} --steps=all --out"]
+    "command",
+    [
+        *("cooldown {} --steps=5 --out", "rollback {} --fork", "ckpt average {} --steps=all --out"),
+        *("ckpt copy {}", "ckpt export {} --out", "ckpt compress {} --out", "export {} --out"),
+        "report {} --out",
+    ],
 )
 def test_a_mistyped_bucket_is_not_taken_for_a_folder(yalm, whole, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     assert "gs://BUCKET/PATH" in yalm(*command.format(whole).split(), "gs:/bucket/out", code=1).err
     assert not list(tmp_path.iterdir())
+
+
+def test_thinning_keeps_the_milestones_of_a_lossless_run(yalm, data, tmp_path):
+    saves = "checkpoint={every: 1, exact_every: 2, codec: lossless}"
+    yalm("train", *arguments(data, tmp_path), saves, "stop_at=7")
+    yalm("ckpt", "thin", tmp_path, "--keep-last=1")
+    assert list(RunFolder(tmp_path).steps()) == [2, 4, 6, 7]
+    yalm("ckpt", "thin", tmp_path, "--keep-last=1", "--drop-exact")
+    assert list(RunFolder(tmp_path).steps()) == [7]
+
+
+def test_what_a_killed_command_left_is_pointed_out(yalm, whole, tmp_path):
+    (left := tmp_path / ".out.partial-0123abcd").mkdir()
+    said = yalm("ckpt", "average", whole, "--steps=50:60", "--out", tmp_path / "out").err
+    assert f"{left} is left from an interrupted command" in said

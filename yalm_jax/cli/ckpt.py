@@ -16,6 +16,7 @@ from yalm_jax.cli.display.inventory import print_inventory
 from yalm_jax.cli.model_options import Steps
 from yalm_jax.console import messages, printable, results
 from yalm_jax.errors import UserError, require
+from yalm_jax.paths import parse_address
 from yalm_jax.run.step_selection import select_steps
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def export(
     from yalm_jax.excp.format import list_steps, storage
     from yalm_jax.excp.tools import open_manager, replay, write_safetensors, write_stock
 
-    chosen, out = _select(run, steps, item), storage.absolute(out)
+    chosen, out = _select(run, steps, item), storage.absolute(parse_address(out))
     if to is Format.ORIGINAL:
         require(
             not (weights_only or item), "--format original gives whole steps. Drop --weights-only and --item."
@@ -145,7 +146,7 @@ def compress(
     )
     chain = functools.partial(excp.Chain, *([codec.lower()] if codec else []), bits=bits)
     chain()  # it refuses a wrong option before anything is read
-    address, target = storage.absolute(source), storage.absolute(out)
+    address, target = storage.absolute(source), storage.absolute(parse_address(out))
     real = [os.path.realpath(path) if storage.is_local(path) else path for path in (address, target)]
     require(
         not f"{real[1]}/".startswith(f"{real[0]}/"),
@@ -200,7 +201,7 @@ def copy(
         rollbacks = storage.children(f"{address}/{ABANDONED}")
         histories = ["checkpoints", *(f"{ABANDONED}/{name}/checkpoints" for name in rollbacks)]
     failed = 0
-    for step, problem in copy_folder(address, storage.absolute(target), histories):
+    for step, problem in copy_folder(address, storage.absolute(parse_address(target)), histories):
         name = step.directory.removeprefix(f"{address}/")
         results.print(printable(f"{name}: not copied. {problem}" if problem else f"{name}: copied"))
         failed += bool(problem)
@@ -239,7 +240,8 @@ def thin(
             f"A rollback of {run} was interrupted. Launch the run or repeat the rollback, and then thin it.",
         )
         exact_item = EXACT if is_run and not drop_exact else None
-        outcome = thin_series(directory, keep_last or 1, keep_every, dry_run, exact_item)
+        pinned = RunFolder(posixpath.dirname(directory)).read_phases().is_milestone if exact_item else None
+        outcome = thin_series(directory, keep_last or 1, keep_every, dry_run, exact_item, pinned)
     results.print(f"{'Would drop' if dry_run else 'Dropped'} steps: {_listed(outcome.dropped)}.")
     if outcome.needed:
         results.print(f"Kept, because later steps are decoded from them: {_listed(outcome.needed)}.")

@@ -1,4 +1,4 @@
-from pathlib import Path
+import os
 from typing import Annotated
 
 import typer
@@ -12,7 +12,7 @@ PAGE = "report.html"
 
 def report(
     runs: Annotated[list[str], typer.Argument(help="Run folders. They may still be training.")],
-    out: Annotated[Path | None, typer.Option(help=f"The page.  [default: {PAGE} in the first run]")] = None,
+    out: Annotated[str | None, typer.Option(help=f"The page.  [default: {PAGE} in the first run]")] = None,
 ) -> None:
     """Draw runs on one self-contained HTML page."""
     require(len(runs) <= MAX_RUNS, f"A page has colours for {MAX_RUNS} runs, not {len(runs)}. Give fewer.")
@@ -20,9 +20,9 @@ def report(
     from yalm_jax.report.history import read_history
     from yalm_jax.report.page import render
 
-    page = out or (Path(parse_address(runs[0])) if storage.is_local(runs[0]) else Path())
-    page = page / PAGE if out is None or page.is_dir() else page
-    require(page.suffix.lower() in (".html", ".htm"), f"--out must be a folder or end in .html, not {page}.")
+    page = parse_address(out or (runs[0] if storage.is_local(runs[0]) else "."))
+    page = os.path.normpath(f"{page}/{PAGE}") if not out or os.path.isdir(page) else page
+    require(page.lower().endswith((".html", ".htm")), f"--out must be a folder or end in .html, not {page}.")
     text = render([read_history(run) for run in runs])
-    storage.write(str(page), text.encode(errors="replace"))
+    storage.write(page, text.encode(errors="replace"))
     results.print(f"Wrote {page}")

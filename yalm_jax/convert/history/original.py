@@ -15,7 +15,7 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.excp import CheckpointError
 from yalm_jax.excp.chain import Checkpoint, explain_damage
 from yalm_jax.excp.format import COMMIT_MARKER, Step, storage
-from yalm_jax.excp.tools import ORIGINAL, custom_metadata, replay, write_stock_step
+from yalm_jax.excp.tools import original_of, replay, write_stock_step
 from yalm_jax.staging import scratch_folder
 
 BLOCK_BYTES = 1 << 24
@@ -23,7 +23,7 @@ BLOCK_BYTES = 1 << 24
 
 def export_original(steps: Mapping[Step, Mapping[str, str]], out: str) -> Iterator[tuple[Step, str]]:
     """Writes steps, given the directory of each of their items, and yields each with its first new entry."""
-    originals = {step: custom_metadata(step).get(ORIGINAL, {}) for step in steps}
+    originals = {step: original_of(step) for step in steps}
     entries = {step: _entries(step, original) for step, original in originals.items()}
     taken = set(storage.children(out)).intersection(name for names in entries.values() for name in names)
     require(not taken, f"{out} already holds {min(taken, default='')}. Choose another --out.")

@@ -51,7 +51,8 @@ def find_files(
     reader, files = reader or Reader(), []
     for given in inputs:
         found = _find(given, reader)
-        if len(present := sorted({one.role for one in found})) > 1:
+        present, has_splits = sorted({one.role for one in found}), any(o.is_sorted and o.split for o in found)
+        if len(present) > 1 or (has_splits and split != "validation"):
             chosen = "test" if split == "validation" and split not in present else split
             require(chosen in present, f"{given} has no split {split!r}. Choose {' or '.join(present)}.")
             found = [one for one in found if one.role == chosen]
@@ -108,7 +109,7 @@ def _check(files: Sequence[Path], reader: Reader) -> None:
         require(
             reader.as_is or file.suffix.lower() not in (*reader.suffixes, *compression.SUFFIXES),
             f"{file} is empty, as a failed download is. Download it again, or remove it. "
-            "If it is meant to be empty, add --as-is.",
+            "If it is meant to be empty, `prepare` and `eval` take --as-is.",
         )
     if empty:
         log.warning("Found nothing in %s. If a download failed, repeat it.", _some(empty))

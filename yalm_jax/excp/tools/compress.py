@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain.chain import Chain, series_of
+from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.series import Series
 from yalm_jax.excp.errors import CheckpointError, StorageError
 from yalm_jax.excp.format import storage
@@ -69,6 +70,10 @@ def compress_series(steps: Mapping[int, SourceStep], target: str, chain: Chain) 
         raise CheckpointError(f"{target} lacks step {passed[0]}, but has later ones. Choose an empty folder.")
 
     template, chains = series_of(chain), dict[str, Series]()
+    if not template.codec.is_lossy and any(map(_is_lossy, written.values())):
+        raise CheckpointError(
+            f"{target} already holds lossy steps, which would stay so. Choose an empty folder."
+        )
     links = max(template.max_links, MAX_LINKS)
     for number, source in steps.items():
         if number in written and written[number].is_committed():
@@ -93,6 +98,17 @@ def custom_metadata(step: Step) -> dict[str, Any]:
         return dict(json.loads(storage.read(f"{step.directory}/{METADATA}"))["custom_metadata"])
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return {}
+
+
+def original_of(step: Step) -> dict[str, Any]:
+    """What `compress_series` recorded of a step's source. A user's own metadata may have the same key."""
+    custom = custom_metadata(step)
+    return custom.get(ORIGINAL, {}) if FINGERPRINT in custom else {}
+
+
+def _is_lossy(step: Step) -> bool:
+    items = step.items() if step.is_committed() else []
+    return any(Checkpoint(f"{step.directory}/{item}").manifest.kind != "exact" for item in items)
 
 
 def _begin(step: Step, contents: Contents, fingerprint: str) -> str:

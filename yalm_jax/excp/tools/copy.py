@@ -35,11 +35,14 @@ def copy_folder(source: str, target: str, histories: list[str]) -> Iterator[tupl
     """
     if f"{target}/".startswith(f"{source}/") or f"{source}/".startswith(f"{target}/"):
         raise CheckpointError(f"The copy must lie outside {source}, and not hold it. Choose another folder.")
-    journal = f"{target}/{JOURNAL}"
-    is_begun = storage.is_file(journal) and storage.read(journal) == source.encode()
+    # A rollback adds a history. What was copied before it would pass for steps that still stand.
+    journal, origin = f"{target}/{JOURNAL}", "\n".join([source, *sorted(histories)]).encode()
+    is_begun = storage.is_file(journal) and storage.read(journal) == origin
     if not is_begun and (storage.is_file(target) or not all(map(storage.is_partial, storage.files(target)))):
-        raise CheckpointError(f"{target} already holds something else. Choose an empty folder.")
-    storage.write(journal, source.encode())
+        raise CheckpointError(
+            f"{target} holds something else, or a copy from before a rollback. Choose an empty folder."
+        )
+    storage.write(journal, origin)
 
     is_whole = True
     for path in histories:
@@ -49,7 +52,7 @@ def copy_folder(source: str, target: str, histories: list[str]) -> Iterator[tupl
             is_whole = is_whole and not problem
             yield step, problem
     # Listed again, so that a step which a live run has added meanwhile is not taken for plain files.
-    every = storage.files(source)
+    every = storage.sizes(source)  # unlike `files`, without links to nothing
     folders = (f"{source}/{path}".rstrip("/") for path in histories)
     steps = tuple(f"{step.directory}/" for folder in folders for step in find_steps(folder).values())
     others = [path for path in every if _is_kept(path) and not f"{source}/{path}".startswith(steps)]
@@ -69,7 +72,9 @@ class _Copier:
     def copy(self, step: Step) -> str | None:
         """Copies a step, or says why it cannot be."""
         copy = Step(self._folder, step.name)
-        is_there = copy.is_committed()
+        is_there = copy.is_committed() and not any(
+            self._verifier.problem(f"{copy.directory}/{item}") for item in copy.items()
+        )
         try:
             if not step.is_committed():
                 raise CheckpointError(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
@@ -80,7 +85,6 @@ class _Copier:
         except (CheckpointError, FileNotFoundError) as error:
             if not is_there:  # a verified copy outlives its source's damage
                 self._clear(step.name)
-                self._verifier = Verifier()  # it knows files by inodes, which are now free for others
                 return f"{error.filename} is missing." if isinstance(error, FileNotFoundError) else str(error)
         for item in Step(self._folder, step.name).items():
             checkpoint = Checkpoint(f"{copy.directory}/{item}")
@@ -90,7 +94,10 @@ class _Copier:
 
     def _clear(self, name: str) -> None:
         """Removes what an earlier try wrote of a step."""
-        if (copy := Step(self._folder, name)).files:
+        copy = Step(self._folder, name)
+        if copy.files or storage.children(copy.directory + TEMPORARY):
+            self._verifier = Verifier()  # it knows files by inodes, which will be free for others
+        if copy.files:
             remove_step(copy)
         storage.remove_tree(copy.directory + TEMPORARY)
 

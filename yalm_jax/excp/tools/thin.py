@@ -6,6 +6,7 @@ nothing.
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.retention import needs_of
@@ -30,11 +31,17 @@ class Thinning:
 
 
 def thin_series(
-    folder: str, keep_last: int, keep_every: int | None, dry_run: bool = False, exact_item: str | None = None
+    folder: str,
+    keep_last: int,
+    keep_every: int | None,
+    dry_run: bool = False,
+    exact_item: str | None = None,
+    is_milestone: Callable[[int], bool] | None = None,
 ) -> Thinning:
     """Drops the committed steps that are not asked for, and clears what an interrupted call left.
 
-    `exact_item` names the item in which a trainer keeps the states that a rollback may need. Those stay.
+    `exact_item` names the item in which a trainer keeps the states that a rollback may need. Those stay,
+    and so do its milestones.
     """
     every = find_steps(folder)
     steps = {number: step for number, step in every.items() if step.is_committed() and step.items()}
@@ -47,6 +54,7 @@ def thin_series(
 
     wanted = {*list(steps)[-keep_last:], *(n for n in steps if keep_every and n % keep_every == 0)}
     spared = _exact_steps(steps, exact_item) - wanted if exact_item else set()
+    spared |= {n for n in steps if is_milestone and is_milestone(n)} - wanted
     newest_of_each_item = {item: number for number, step in steps.items() for item in step.items()}
     staying, verifier = {*wanted, *spared, *newest_of_each_item.values()}, Verifier()
     for number, step in reversed(every.items()):
