@@ -25,6 +25,7 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config, DataConfig
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import stdlib_corpus
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.step.programs import TrainingPrograms
 
@@ -109,7 +110,7 @@ class Trial:
 def prepare_texts(corpus: Path, work: Path) -> None:
     if not (work / "prose").exists():
         prepare([str(corpus / "*.jsonl*")], str(work / "prose"), vocab_size=VOCABULARY)
-    stdlib_corpus(CODE, work)
+    stdlib_corpus(CODE, RunFolder(work))
 
 
 def compare(work: Path, text: str, width: int, seeds: int, shares: list[float]) -> dict[Trial, list[Any]]:

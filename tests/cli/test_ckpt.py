@@ -204,6 +204,12 @@ def test_thin_keeps_the_survivors_bit_for_bit(yalm, chain):
     assert_same_bits({step: restore(chain, step) for step in (4, 6)}, expected)
 
 
+def test_thin_does_not_read_another_trainers_config(yalm, chain, tmp_path):
+    shutil.copytree(chain, (run := tmp_path / "theirs") / "checkpoints")
+    (run / "config.yaml").write_text("hydra: true")
+    assert "Dropped steps: none" not in yalm("ckpt", "thin", run, "--keep-last=1").out
+
+
 def test_thin_drops_nothing_if_a_survivor_is_damaged(yalm, chain):
     flip_byte(chain / "6/default/state.0")
     before = fingerprint(chain)

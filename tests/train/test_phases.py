@@ -303,3 +303,13 @@ def test_what_a_killed_command_left_is_pointed_out(yalm, whole, tmp_path):
     (left := tmp_path / ".out.partial-0123abcd").mkdir()
     said = yalm("ckpt", "average", whole, "--steps=50:60", "--out", tmp_path / "out").err
     assert f"{left} is left from an interrupted command" in said
+
+
+def test_a_fork_makes_its_text_again_with_the_runs_own_tokenizer(yalm, tmp_path, monkeypatch):
+    own = "data={stdlib_vocab: 384, stdlib_chars: 30000}"
+    yalm("train", "tiny", f"run_dir={tmp_path}/run", *SETTINGS, own, "stop_at=1")
+    yalm("rollback", tmp_path / "run", "--fork", fork := tmp_path / "fork")
+    monkeypatch.setattr("yalm_jax.data.prepare.vocabulary.CORES", 77)  # which a trained tokenizer records
+    yalm("data", "batch", fork, 1)
+    (made,) = fork.glob("stdlib-*/tokenizer.model")
+    assert made.read_bytes() == (tmp_path / "run/tokenizer.model").read_bytes()

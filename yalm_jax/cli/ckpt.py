@@ -226,21 +226,24 @@ def thin(
 ) -> None:
     """Drop steps. Every step that stays restores as before."""
     from yalm_jax import excp
+    from yalm_jax.config.parse import LAST_LAUNCH
     from yalm_jax.excp.format import LOCK_FILE, storage
     from yalm_jax.excp.tools import thin_series
     from yalm_jax.run.folder import RunFolder
 
     require(keep_every or keep_last, "Say what to keep, with --keep-every, --keep-last or both.")
     directory = _directory(run)
-    is_run = storage.is_file(f"{posixpath.dirname(directory)}/config.yaml")
+    folder = RunFolder(posixpath.dirname(directory))
+    is_run = folder.has("config.yaml")
     has_lock = storage.is_file(f"{directory}/{LOCK_FILE}")
     with excp.lock(directory) if has_lock else contextlib.nullcontext():
         require(
-            not (is_run and RunFolder(posixpath.dirname(directory)).read_ledger().pending),
+            not (is_run and folder.read_ledger().pending),
             f"A rollback of {run} was interrupted. Launch the run or repeat the rollback, and then thin it.",
         )
         exact_item = EXACT if is_run and not drop_exact else None
-        pinned = RunFolder(posixpath.dirname(directory)).read_phases().is_milestone if exact_item else None
+        # Another trainer may have a config.yaml too.
+        pinned = folder.read_phases().is_milestone if exact_item and folder.has(LAST_LAUNCH) else None
         outcome = thin_series(directory, keep_last or 1, keep_every, dry_run, exact_item, pinned)
     results.print(f"{'Would drop' if dry_run else 'Dropped'} steps: {_listed(outcome.dropped)}.")
     if outcome.needed:

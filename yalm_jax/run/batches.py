@@ -64,7 +64,7 @@ def _phases_for(folder: RunFolder, config: Config, step: int) -> Phases:
     done, position = _end_of(last_row_until(folder.metrics.path, step)[0])
     if done == step:
         return phases
-    corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder.path)
+    corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder)
     return phases.replanned(config, corpus, folder.read_ledger(), done, position)
 
 
@@ -75,9 +75,7 @@ def _open_source(folder: RunFolder, phases: Phases, key: str, tokenizer: Tokeniz
     with contextlib.suppress(UserError):
         # The run's own store moves with it, and a fork makes it anew.
         store = (
-            open_store(path, tokenizer)
-            if data.all_sources
-            else stdlib_corpus(data, folder.path).sources[0].store
+            open_store(path, tokenizer) if data.all_sources else stdlib_corpus(data, folder).sources[0].store
         )
         if key.startswith(fingerprint(store)):
             return store.split("train")

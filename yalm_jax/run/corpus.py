@@ -11,10 +11,10 @@ from yalm_jax.data.prepare.stdlib import stdlib_documents
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, open_tokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, load_tokenizer, open_tokenizer
 from yalm_jax.errors import require
 from yalm_jax.excp.format import storage
-from yalm_jax.paths import Address
+from yalm_jax.run.folder import RunFolder
 
 VOCAB_MULTIPLE = 128
 STDLIB_VALIDATION_SHARE = 0.03
@@ -77,13 +77,18 @@ def with_known_vocabulary(config: Config) -> Config:
     return with_vocabulary(config, find_corpus(config.data))
 
 
-def stdlib_corpus(data: DataConfig, run_dir: Address) -> Corpus:
+def stdlib_corpus(data: DataConfig, run: RunFolder) -> Corpus:
     """The run's own store of the standard library's source, which is made if it is not there."""
-    folder = f"{storage.absolute(run_dir)}/{data.stdlib_folder}"
+    folder = f"{run.path}/{data.stdlib_folder}"
     if not storage.is_file(f"{folder}/{DESCRIPTION}"):
         log.info("Tokenizing the source of the Python standard library.")
         documents = stdlib_documents(data.stdlib_chars)
-        tokenizer = train_tokenizer(documents, data.stdlib_vocab) if data.stdlib_vocab else ByteTokenizer()
+        if run.steps():  # a tokenizer that is trained again differs with the cores and the Python
+            tokenizer = load_tokenizer(run.address)
+        else:
+            tokenizer = (
+                train_tokenizer(documents, data.stdlib_vocab) if data.stdlib_vocab else ByteTokenizer()
+            )
         store_texts(documents, tokenizer, folder, STDLIB_VALIDATION_SHARE)
     return Corpus([Source("stdlib", 1, TokenStore(folder))])
 

@@ -42,7 +42,7 @@ def with_first_phase(phases: Phases, folder: RunFolder, now: Corpus | None = Non
 
 
 def _own_source(data: DataConfig, folder: RunFolder) -> SourceConfig:
-    (source,) = stdlib_corpus(data, folder.path).sources
+    (source,) = stdlib_corpus(data, folder).sources
     return SourceConfig(str(source.store.folder), name=source.name)
 
 

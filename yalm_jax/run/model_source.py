@@ -122,7 +122,7 @@ class ModelSource:
         if data.all_sources:
             return {source.label: source.path for source in data.all_sources}
         # A fork, or a run in a bucket, does not keep its store of the standard library.
-        return {one.name: str(one.store.folder) for one in stdlib_corpus(data, self._folder.path).sources}
+        return {one.name: str(one.store.folder) for one in stdlib_corpus(data, self._folder).sources}
 
     def has_source(self, address: str) -> bool:
         """Whether the run's last launch had the data at this address, under any of its names."""

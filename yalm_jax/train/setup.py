@@ -89,11 +89,9 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
             equivalent = peers.on_first(lambda: first_release_setting(folder, config))
             peers.on_first(folder.fetch)
             if found is None:
-                peers.on_first(lambda: bool(stdlib_corpus(config.data, folder.path)))  # the others find it
+                peers.on_first(lambda: bool(stdlib_corpus(config.data, folder)))  # the others find it
             with peers.together():
-                corpus, ledger = found or stdlib_corpus(config.data, folder.path), folder.read_ledger()
-            if found is None:  # another Python's library would give another tokenizer
-                peers.on_first(lambda: require_compatible(folder, config, corpus.tokenizer))
+                corpus, ledger = found or stdlib_corpus(config.data, folder), folder.read_ledger()
             _require_same_text(corpus)
             phases = _read_phases(folder, corpus, ledger)
             with peers.together():
