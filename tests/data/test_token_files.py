@@ -155,5 +155,7 @@ def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, capl
     (run / LAST_LAUNCH).write_text(released)
     assert mask(*known) == ([0, 0, 1, 1, 1, 2, 2, 2], 6)
     assert "data.learn_starts=true" in caplog.text
+    assert "no end id" not in caplog.text
     mask(*settings, f"run_dir={tmp_path}/unknown")
     assert "takes id 2 for the end" in caplog.text
+    assert "no end id (2) in the first 900 tokens" in caplog.text

@@ -4,9 +4,13 @@ import dataclasses
 import logging
 
 from yalm_jax.config.schema import Config
+from yalm_jax.data.corpus import Corpus
+from yalm_jax.data.token_files import TokenFiles
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.folder import RunFolder
+
+SEARCHED_TOKENS = 1 << 22
 
 log = logging.getLogger(__name__)
 
@@ -31,3 +35,18 @@ def with_settled_mask(config: Config, folder: RunFolder, tokenizer: Tokenizer | 
         if learns is None:
             log.warning("This run never learns how a document starts. data.learn_starts=true mends that.")
     return dataclasses.replace(config, data=dataclasses.replace(data, learn_starts=learns))
+
+
+def warn_of_missing_ends(corpus: Corpus) -> None:
+    """Names the token files that the mask would not cut. A token store always has end ids."""
+    for store in (source.store for source in corpus.sources if isinstance(source.store, TokenFiles)):
+        split = store.split("train")
+        tokens = split.read([(0, min(split.size, SEARCHED_TOKENS))])
+        if corpus.tokenizer.eos not in tokens:
+            log.warning(
+                "data.mask_documents finds no end id (%d) in the first %s tokens of %s, and takes them for "
+                "one document. Check data.tokenizer, and that an end id was written after each document.",
+                corpus.tokenizer.eos,
+                f"{len(tokens):,}",
+                store.folder,
+            )
