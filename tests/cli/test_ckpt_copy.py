@@ -100,7 +100,7 @@ def test_damage_is_reported_and_the_sound_steps_are_copied(yalm, source, tmp_pat
 
 
 def interrupted_copy(source, target, histories):
-    with contextlib.closing(copy_folder(str(source), str(target), histories)) as steps:
+    with contextlib.closing(copy_folder(str(source), str(target), lambda: histories)) as steps:
         list(itertools.islice(steps, 5))
 
 
@@ -120,8 +120,21 @@ def test_a_copy_does_not_go_on_after_a_rollback(yalm, source, tmp_path):
     assert "from before a rollback" in yalm("ckpt", "copy", run, tmp_path / "copy", code=1).err
 
 
+def test_a_rollback_during_a_copy_fails_it(yalm, source, tmp_path, monkeypatch):
+    (run := tmp_path / "run").mkdir()
+    source.rename(run / "checkpoints")
+
+    def roll_back_after_step_5(line):
+        if line.startswith("checkpoints/5:"):
+            shutil.move(run / "checkpoints/5", run / "abandoned/1/checkpoints/5")
+
+    monkeypatch.setattr("yalm_jax.cli.ckpt.results.print", roll_back_after_step_5)
+    assert "rolled back while it was copied" in yalm("ckpt", "copy", run, tmp_path / "copy", code=1).err
+    assert "from before a rollback" in yalm("ckpt", "copy", run, tmp_path / "copy", code=1).err
+
+
 def test_a_step_that_a_live_run_adds_meanwhile_is_left_out(source, tmp_path):
-    for step, _ in copy_folder(str(source), f"{tmp_path}/copy", [""]):
+    for step, _ in copy_folder(str(source), f"{tmp_path}/copy"):
         if step.number == 10:
             commit_all(source, {11: STATES[1]}, excp.Chain())
     assert not (tmp_path / "copy/11").exists()
@@ -151,11 +164,11 @@ def test_a_copy_goes_on_after_the_storage_fails_at_any_change(tmp_path, monkeypa
 
         with monkeypatch.context() as patch, contextlib.suppress(StorageError):
             patch.setattr(storage, "_attempt", attempt)
-            list(copy_folder(str(source), target, [""]))
+            list(copy_folder(str(source), target))
             break
         for step in list_steps(target).values():
             assert not step.is_committed() or restore_item(f"{step.directory}/default")["step"] == step.number
-        assert not any(problem for _, problem in copy_folder(str(source), target, [""]))
+        assert not any(problem for _, problem in copy_folder(str(source), target))
         assert_restores_alike(target, source)
         assert size(target) == pytest.approx(size(source), abs=50)
     assert k > 10

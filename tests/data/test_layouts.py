@@ -53,6 +53,11 @@ def test_names_decide_the_splits(tmp_path, train, validation, left_out):
     assert find_splits([folder], Reader()) == find_splits([f"{folder}/*"], Reader()) == expected
 
 
+def test_other_files_with_wikitexts_extensions_stay_out_of_a_folder(tmp_path):
+    write(tmp_path, "book.txt photo.raw Grammar.tokens")
+    assert find_splits([tmp_path], Reader()) == ([tmp_path / "book.txt"], [])
+
+
 def test_a_card_and_a_catalogue_are_not_books(tmp_path, caplog):
     write(tmp_path, "a.txt b.csv")
     write(tmp_path, "catalogue.csv", "id,title\n1,a\n")
@@ -62,10 +67,11 @@ def test_a_card_and_a_catalogue_are_not_books(tmp_path, caplog):
     assert find_splits([tmp_path / "cards"], Reader()).train == [tmp_path / "cards/a.txt"]
 
 
-def test_notes_beside_a_card_are_left_out_and_do_not_hide_its_splits(tmp_path):
+def test_notes_beside_a_card_are_left_out_and_do_not_hide_its_splits(tmp_path, caplog):
     write(tmp_path, "data/train.txt data/test.txt README_zh-CN.md docs/USAGE.md requirements.txt stats.json")
     write(tmp_path, "README.md", "---\nlicense: mit\n---\n")
     assert find_splits([tmp_path], Reader()) == ([tmp_path / "data/train.txt"], [])
+    assert "stats.json, which belong to no split" in caplog.text
 
 
 def test_a_training_table_is_never_taken_for_a_catalogue(yalm, tmp_path):
@@ -98,7 +104,7 @@ def test_subsets_that_are_read_together_are_named(yalm, tmp_path):
     assert "en.noblocklist" in said
 
 
-def test_evaluation_takes_one_split_of_each_data_set(tmp_path):
+def test_evaluation_takes_one_split_of_each_data_set(tmp_path, caplog):
     write(tmp_path, "a/train.jsonl a/val.jsonl a/test.jsonl b/0.jsonl b/test.jsonl c/0.jsonl")
 
     def names(*arguments):
@@ -107,12 +113,26 @@ def test_evaluation_takes_one_split_of_each_data_set(tmp_path):
         ]
 
     assert names() == ["a/val.jsonl", "b/test.jsonl", "c/0.jsonl"]
+    assert "b/0.jsonl, as training text" in caplog.text
     assert names(Reader(), "train") == ["a/train.jsonl", "b/0.jsonl", "c/0.jsonl"]
     assert len(names(Reader(as_is=True))) == 6
     with pytest.raises(UserError, match="Choose test or train or validation"):
         names(Reader(), "dev")
     with pytest.raises(UserError, match="has no split 'test'"):
         find_files([tmp_path / "a/train.*"], Reader(), "test")
+
+
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_evaluation_takes_one_split_of_a_data_set_with_no_training_text(tmp_path, split):
+    write(tmp_path, "validation.jsonl test.jsonl")
+    assert find_files([tmp_path], split=split) == [tmp_path / f"{split}.jsonl"]
+
+
+def test_as_is_passes_over_an_empty_table(tmp_path):
+    write(tmp_path, "a.txt", "text\n")
+    (tmp_path / "b.parquet").touch()
+    reader = Reader(as_is=True)
+    assert list(reader.texts(find_files([tmp_path], reader))) == ["text\n"]
 
 
 def test_named_files_and_as_is_take_every_split(tmp_path, caplog):

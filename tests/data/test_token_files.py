@@ -20,6 +20,7 @@ from yalm_jax.run.held_out import open_set
 from yalm_jax.train.launch import open_run
 
 IDS = np.random.default_rng(0).integers(0, 50257, 1000)
+LIKE_A_DATE = np.concatenate([[60_000, 308], IDS[2:]])
 SMALL = "precision=fp32", "curriculum=[]", "batch_size=8", "seq_len=8", "model.layers=1", "steps=2"
 SMALL += "mesh.fsdp=1", "eval.every=1", "checkpoint={every: 1, probe_tokens: 0, codec: lossless}"
 
@@ -36,10 +37,11 @@ def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
     [
         (IDS.astype("<u2").tobytes(), IDS),
         ((IDS % 65).astype("<u2").tobytes(), IDS % 65),
+        (LIKE_A_DATE.astype("<u2").tobytes(), LIKE_A_DATE),
         (llm_c(IDS), IDS),
         (llm_c(IDS + 70_000, 20240801, 7, "<u4"), IDS + 70_000),
     ],
-    ids=["nanoGPT", "characters", "GPT-2", "Llama 3"],
+    ids=["nanoGPT", "characters", "like a magic number", "GPT-2", "Llama 3"],
 )
 def test_one_file(yalm, tmp_path, content, ids):
     (file := tmp_path / "train.bin").write_bytes(content)

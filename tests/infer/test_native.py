@@ -183,3 +183,7 @@ def test_llama_2s_tokenizer_gives_the_harness_the_ids_of_transformers(tmp_path):
     ours, theirs = open_tokenizer(str(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
     for text in "a b", " a", "a</s>b", "<s>a":
         assert ours.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False)
+
+    description["normalizer"]["normalizers"].insert(0, {"type": "Lowercase"})  # so it is no longer Llama's
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    assert open_tokenizer(str(tmp_path)).encode_as_transformers("A") == [vocabulary["▁a"]]

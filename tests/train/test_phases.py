@@ -12,11 +12,12 @@ import yalm_jax
 from tests.helpers import events, fingerprint, values
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.prepare.store_writer import store_texts
-from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, load_tokenizer
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.format import remove_item
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
+from yalm_jax.run.compatibility import require_compatible
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.train.loop import Trainer
@@ -241,7 +242,8 @@ def test_without_the_guard_a_nan_does_not_displace_the_last_sound_step(yalm, cop
     monkeypatch.setattr(Trainer, "_launch", launch)
     yalm("rollback", copy, "--to=30")
     thin = "checkpoint={every: 2, keep_last: 1, exact_every: null}"
-    yalm("train", copy / "config.yaml", "guard.enabled=false", thin, "stop_at=36")
+    yalm("train", copy / "config.yaml", "guard.enabled=false", thin, "stop_at=34")
+    yalm("train", copy / "config.yaml", "stop_at=38")  # it resumes from the NaN
     assert 30 in RunFolder(copy).steps()
 
 
@@ -305,7 +307,7 @@ def test_what_a_killed_command_left_is_pointed_out(yalm, whole, tmp_path):
     assert f"{left} is left from an interrupted command" in said
 
 
-def test_a_fork_makes_its_text_again_with_the_runs_own_tokenizer(yalm, tmp_path, monkeypatch):
+def test_a_run_keeps_its_own_tokenizer_through_a_fork_and_other_sources(yalm, tmp_path, monkeypatch):
     own = "data={stdlib_vocab: 384, stdlib_chars: 30000}"
     yalm("train", "tiny", f"run_dir={tmp_path}/run", *SETTINGS, own, "stop_at=1")
     yalm("rollback", tmp_path / "run", "--fork", fork := tmp_path / "fork")
@@ -313,3 +315,8 @@ def test_a_fork_makes_its_text_again_with_the_runs_own_tokenizer(yalm, tmp_path,
     yalm("data", "batch", fork, 1)
     (made,) = fork.glob("stdlib-*/tokenizer.model")
     assert made.read_bytes() == (tmp_path / "run/tokenizer.model").read_bytes()
+
+    run, tokens = RunFolder(tmp_path / "run"), made.parent
+    config = run.read_config()
+    run.record_setup(load_config(run.path / "config.yaml", [f"data.path={tokens}"]), load_tokenizer(tokens))
+    assert require_compatible(run, config, None).keys() == {"data.path"}

@@ -196,11 +196,14 @@ def copy(
     from yalm_jax.excp.tools import copy_folder
     from yalm_jax.run.folder import ABANDONED
 
-    address, histories = storage.absolute(source), [""]
-    if _directory(source) != address:
-        rollbacks = storage.children(f"{address}/{ABANDONED}")
-        histories = ["checkpoints", *(f"{ABANDONED}/{name}/checkpoints" for name in rollbacks)]
-    failed = 0
+    address, failed = storage.absolute(source), 0
+
+    def histories() -> list[str]:
+        if _directory(source) == address:
+            return [""]
+        rollbacks = sorted(storage.children(f"{address}/{ABANDONED}"))
+        return ["checkpoints", *(f"{ABANDONED}/{name}/checkpoints" for name in rollbacks)]
+
     for step, problem in copy_folder(address, storage.absolute(parse_address(target)), histories):
         name = step.directory.removeprefix(f"{address}/")
         results.print(printable(f"{name}: not copied. {problem}" if problem else f"{name}: copied"))

@@ -25,7 +25,7 @@ SCAN_TOKENS = 1 << 22
 LLM_C_HEADER = struct.Struct("<3i1012x")
 LLM_C_TYPES = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """The version and the type of ids that go with each magic number: GPT-2's and Llama 3's."""
-LLM_C_DATES = range(20240101, 20250000)
+LLM_C_DATES, LLM_C_VERSIONS = range(20240101, 20250000), range(1, 16)
 """The magic number of each of its formats is a date."""
 COMPRESSED = b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"
 
@@ -161,7 +161,10 @@ def _describe(path: Path) -> TokenFile:
             f"{path} has {size:,} bytes, but its header describes {described:,}. Copy it again.",
         )
         return TokenFile(path, dtype, count, LLM_C_HEADER.size)
-    require(magic not in LLM_C_DATES, f"{path} is one of llm.c's models, tokenizers or tasks, not token ids.")
+    require(
+        magic not in LLM_C_DATES or version not in LLM_C_VERSIONS,
+        f"{path} is one of llm.c's models, tokenizers or tasks, not token ids.",
+    )
     # nanoGPT's have no header, and any bytes would pass for them.
     require(not head.startswith(COMPRESSED), f"{path} is compressed. Unpack it.")
     refuse_other_formats(str(path), head)

@@ -24,6 +24,13 @@ POOLED_CHARS = 1 << 18
 SPACE_MARK, NEWLINE = "▁", "[NL]"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
+_LLAMA_2_NORMALIZER = {
+    "type": "Sequence",
+    "normalizers": [
+        {"type": "Prepend", "prepend": SPACE_MARK},
+        {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK},
+    ],
+}
 
 
 class ByteTokenizer:
@@ -138,9 +145,8 @@ class HuggingFaceTokenizer:
         import tokenizers
 
         description = without_sampling(self.content) | {"padding": None, "truncation": None}
-        if {"type": "Prepend", "prepend": SPACE_MARK} in (description.get("normalizer") or {}).get(
-            "normalizers", ()
-        ):  # transformers rebuilds Llama 2's pipeline, so that it marks only a text's start, and only once
+        if description.get("normalizer") == _LLAMA_2_NORMALIZER and not description.get("pre_tokenizer"):
+            # transformers rebuilds this pipeline, so that it marks only a text's start, and only once.
             marking = {"replacement": SPACE_MARK, "prepend_scheme": "first", "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
         model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))

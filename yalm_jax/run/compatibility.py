@@ -6,6 +6,7 @@ from typing import Any
 from yalm_jax.config.parse import LAST_LAUNCH, flatten_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
+from yalm_jax.data.store import DESCRIPTION
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.config import ARCHITECTURE_KEYS
@@ -54,6 +55,8 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
     require(not conflicts, f"Cannot resume {folder.address}: it was trained with {conflicts}. {_ELSEWHERE}")
     if step := max(folder.surviving_steps(folder.read_ledger()), default=0):
         require_no_shorter_rows(folder.read_phases().settings_at(step).config.seq_len, config.seq_len)
+    if tokenizer is None and folder.has(f"{config.data.stdlib_folder}/{DESCRIPTION}"):
+        tokenizer = load_tokenizer(f"{folder.address}/{config.data.stdlib_folder}")
     if tokenizer is None:
         same_tokenizer = changed.keys().isdisjoint(TEXT_KEYS)
     else:

@@ -53,7 +53,7 @@ class Trainer:
         with self._watching("Reading data"), peers.together():
             self.evaluator = Evaluator(self.config, self.programs, setup.corpus)
         self._probes, self._probes_asked = ProbeQueue(self.evaluator.probe), 0
-        self._is_finite = True
+        self._is_finite = False
         self._clock = SaveClock(self.config.checkpoint.minutes)
         self.state = resume(setup)
         self._course = self._plan(setup.phases)

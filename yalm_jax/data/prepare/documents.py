@@ -82,6 +82,8 @@ class Reader:
     def documents(self, files: Iterable[Path]) -> Iterator[Document]:
         """Yields each text file, record or row, or its parts between separators, unless that is blank."""
         for file in files:
+            if self.as_is and not file.stat().st_size:
+                continue
             with file.open("rb", 1 << 16) as raw:
                 self._raw = raw  # type: ignore[assignment]
                 self._sound_lines = 0

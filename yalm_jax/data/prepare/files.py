@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yalm_jax.data.prepare import compression
-from yalm_jax.data.prepare.documents import TABLE_SUFFIXES, TEXT_SUFFIXES, Reader, suffix
+from yalm_jax.data.prepare.documents import TABLE_SUFFIXES, TEXT_SUFFIXES, WIKITEXT_SUFFIXES, Reader, suffix
 from yalm_jax.data.signatures import TOKENS_ADVICE
 from yalm_jax.data.split_names import named_split, split_of_folder
 from yalm_jax.errors import require
@@ -55,6 +55,8 @@ def find_files(
         if len(present) > 1 or (has_splits and split != "validation"):
             chosen = "test" if split == "validation" and split not in present else split
             require(chosen in present, f"{given} has no split {split!r}. Choose {' or '.join(present)}.")
+            if unnamed := [one.file for one in found if one.role != chosen and not one.split]:
+                log.warning("Leaving out %s, as training text. Name such files to read them.", _some(unnamed))
             found = [one for one in found if one.role == chosen]
             log.info("Reading the %s split: %s.", chosen, _some([one.file for one in found]))
         files += [one.file for one in found]
@@ -64,7 +66,11 @@ def find_files(
 
 def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
     """The files to train on, and those that a data set holds out. Its test split is left out."""
-    found = [one for given in inputs for one in _find(given, reader)]
+    found = []
+    for given in inputs:
+        own = _find(given, reader)
+        has_training = any(one.role == "train" for one in own)  # if not, what it has was asked for
+        found += own if has_training else [one._replace(is_sorted=False) for one in own]
     train, validation, test = (
         [one.file for one in found if one.role == split] for split in ("train", "validation", "test")
     )
@@ -124,11 +130,10 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
     }
     has_card = any(map(_is_card, files))
     if has_card and "train" in splits.values():  # then any other text or plain .json is about the data
-        splits = {
-            file: split
-            for file, split in splits.items()
-            if split or not (suffix(file) in TEXT_SUFFIXES or file.suffix.lower() == ".json")
-        }
+        unnamed = [file for file, split in splits.items() if not split]
+        if notes := [f for f in unnamed if suffix(f) in TEXT_SUFFIXES or f.suffix.lower() == ".json"]:
+            log.warning("Leaving out %s, which belong to no split of the data set.", _some(notes, 4))
+            splits = {file: split for file, split in splits.items() if file not in notes}
     texts = [file for file in splits if suffix(file) in TEXT_SUFFIXES]
     # A few books or pages may have `test` or `training` in their titles.
     texts_are_sorted = sum(splits[file] is not None for file in texts) > len(texts) / 2
@@ -147,14 +152,11 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
     ):
         log.warning("Leaving out tables that have no column %r: %s.", reader.field, _some(catalogues))
         splits = {file: split for file, split in splits.items() if file not in catalogues}
-    found = [
+    return [
         _Found(file, splits[file], texts_are_sorted or suffix(file) not in TEXT_SUFFIXES)
         for file in files
         if file in splits
     ]
-    if all(one.is_sorted and one.split in ("validation", "test") for one in found):  # it was asked for
-        return [one._replace(is_sorted=False) for one in found]
-    return found
 
 
 def _is_card(file: Path) -> bool:
@@ -181,8 +183,13 @@ def _files_at(path: Path, reader: Reader) -> list[Path]:
         require(path.is_file(), f"{path} is not a regular file. Save its content to a file first.")
         return [path]
     visible = sorted(_visible_files(path, frozenset()))
-    found = [file for file in visible if suffix(file) in reader.suffixes]
-    suffixes = ", ".join(reader.suffixes)
+    found = [
+        file
+        for file in visible
+        if suffix(file) in reader.suffixes
+        and (suffix(file) not in WIKITEXT_SUFFIXES or named_split(Path(file.name)))  # not an image's .raw
+    ]
+    suffixes = ", ".join(one for one in reader.suffixes if one not in WIKITEXT_SUFFIXES)
     has_tokens = any(suffix(file) == ".bin" for file in visible)
     advice = TOKENS_ADVICE if has_tokens else "Name other text files one by one."
     require(found, f"{path} holds no file ending in {suffixes}. {advice}")

@@ -5,7 +5,7 @@ storage can, and holds all that it needs. Each step is verified there before it 
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
@@ -28,13 +28,16 @@ JOURNAL = ".copying"
 """Names the source of a copy that has not finished. Only such a copy is ever written over."""
 
 
-def copy_folder(source: str, target: str, histories: list[str]) -> Iterator[tuple[Step, str | None]]:
+def copy_folder(
+    source: str, target: str, find_histories: Callable[[], list[str]] = lambda: [""]
+) -> Iterator[tuple[Step, str | None]]:
     """Copies a folder, and yields each step with its problem, if any. After an interruption, call it again.
 
-    `histories` are the paths in it of the folders of steps, with "" for the folder itself.
+    `find_histories` lists the paths in it of the folders of steps, with "" for the folder itself.
     """
     if f"{target}/".startswith(f"{source}/") or f"{source}/".startswith(f"{target}/"):
         raise CheckpointError(f"The copy must lie outside {source}, and not hold it. Choose another folder.")
+    histories = find_histories()
     # A rollback adds a history. What was copied before it would pass for steps that still stand.
     journal, origin = f"{target}/{JOURNAL}", "\n".join([source, *sorted(histories)]).encode()
     is_begun = storage.is_file(journal) and storage.read(journal) == origin
@@ -57,6 +60,11 @@ def copy_folder(source: str, target: str, histories: list[str]) -> Iterator[tupl
     steps = tuple(f"{step.directory}/" for folder in folders for step in find_steps(folder).values())
     others = [path for path in every if _is_kept(path) and not f"{source}/{path}".startswith(steps)]
     storage.for_each(lambda path: storage.copy(f"{source}/{path}", f"{target}/{path}"), others)
+    if find_histories() != histories:
+        raise CheckpointError(
+            f"{source} was rolled back while it was copied, so {target} holds steps that no longer stand. "
+            "Delete that copy, and make it again."
+        )
     if is_whole:
         storage.remove(journal)
 
