@@ -25,6 +25,8 @@ from yalm_jax.train.loop import Trainer
 from yalm_jax.train.saver import Saver
 
 STAGE_STEPS, BLOCK, BARE_STEPS = 10, 8, 4
+# A config's own peak rate diverges if it never decays, and a rollback would count as overhead.
+ENDLESS = "steps=1e6", "optimizer.lr=1e-4"
 
 
 class BareStep:
@@ -104,7 +106,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="yalm-loop-") as scratch:
         folder = Path(arguments.run_dir or scratch)
         config = benchmark_config(
-            arguments.config, [*arguments.overrides, "steps=1e6"], arguments.tokens, folder
+            arguments.config, [*arguments.overrides, *ENDLESS], arguments.tokens, folder
         )
         if not arguments.run_dir:  # this process stays off the GPU, which the restart needs
             subprocess.run([sys.executable, *sys.orig_argv[1:], "--run-dir", scratch], check=True)
