@@ -77,6 +77,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("lr=1", "Did you mean optimizer.lr?"),
         ("learning_rate=1", "Unknown key learning_rate. Did you mean optimizer.lr?"),
         ("guard.xyzzy_plugh=1", "The keys there are guard.enabled, guard.rise"),
+        ("optimizer.schedule=wsd", "Did you mean optimizer.decay?"),
         ("stpes=1", "Did you mean steps?"),
         ("steps=1.5", "steps must be a whole number"),
         ("steps=0", "steps must be at least 1"),

@@ -279,7 +279,8 @@ def _convert_section(values: Any, kind: Any, key: str) -> Any:
 
 
 def _suggestion(unknown: str, neighbours: list[str]) -> str:
-    unknown = unknown.replace("learning_rate", "lr")
+    # Other trainers' names for these settings are spelled nothing like ours.
+    unknown = unknown.replace("learning_rate", "lr").replace("optimizer.schedule", "optimizer.decay")
     known = [*flatten_config(Config()), *neighbours]
 
     def similarities(candidate: str) -> Iterator[float]:
