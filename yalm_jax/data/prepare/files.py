@@ -133,7 +133,8 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
         unnamed = [file for file, split in splits.items() if not split]
         if notes := [f for f in unnamed if suffix(f) in TEXT_SUFFIXES or f.suffix.lower() == ".json"]:
             log.warning("Leaving out %s, which belong to no split of the data set.", _some(notes, 4))
-            splits = {file: split for file, split in splits.items() if file not in notes}
+            for file in notes:
+                del splits[file]
     texts = [file for file in splits if suffix(file) in TEXT_SUFFIXES]
     # A few books or pages may have `test` or `training` in their titles.
     texts_are_sorted = sum(splits[file] is not None for file in texts) > len(texts) / 2
@@ -151,7 +152,8 @@ def _sorted(files: list[Path], root: Path, reader: Reader) -> list[_Found]:
         catalogues := [file for file in tables if file.stat().st_size and not reader.has_field(file)]
     ):
         log.warning("Leaving out tables that have no column %r: %s.", reader.field, _some(catalogues))
-        splits = {file: split for file, split in splits.items() if file not in catalogues}
+        for file in catalogues:
+            del splits[file]
     return [
         _Found(file, splits[file], texts_are_sorted or suffix(file) not in TEXT_SUFFIXES)
         for file in files
