@@ -279,10 +279,12 @@ def test_editing_the_runs_own_config_does_not_get_round_the_checks(yalm, copy):
 
 def test_a_launch_with_nothing_to_do_changes_nothing(train, unbroken):
     before = fingerprint(unbroken)
-    assert "not trained with" not in train(unbroken, "stop_at=30").err
-    log = train(unbroken, "optimizer.lr=0.5").err
-    assert "Nothing to do" in log
-    assert "was not trained with optimizer.lr=0.5 (it has 0.02)" in log
+    assert "Nothing to do" in train(unbroken, "stop_at=30", "eval.every=7", "model.remat=full").err
+    log = train(unbroken, "optimizer.lr=0.5", "precision=fp32", "steps=30", code=1).err
+    assert "optimizer.lr=0.5 (it has 0.02)" in log
+    assert "precision=fp32 (it has bf16)" in log
+    assert "steps=30 (it has 40)" in log
+    assert "another run_dir" in log
     assert fingerprint(unbroken) == before
 
 

@@ -11,8 +11,6 @@ import jax
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
-from yalm_jax.model.attention import warn_if_too_coarse
-from yalm_jax.model.thermometers import ATTENTION_LOGIT
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.clock_steps import is_clock_step
@@ -22,6 +20,7 @@ from yalm_jax.run.phases import Phases
 from yalm_jax.train import refill
 from yalm_jax.train.course import Course
 from yalm_jax.train.evaluation import Evaluator
+from yalm_jax.train.finished import confirm_finished
 from yalm_jax.train.guard import Alarm
 from yalm_jax.train.loss_setting import loss_setting
 from yalm_jax.train.monitor.metrics import MetricsWriter
@@ -64,7 +63,7 @@ class Trainer:
         """Trains to the last step or to a stop signal, going back whenever the guard raises an alarm."""
         config, folder = self.config, self.folder
         if self.state.progress.step >= config.last_step:
-            self._explain_idleness()
+            confirm_finished(self.setup, self.state.progress.step)
             return
         with contextlib.ExitStack() as stack:
             stack.callback(folder.publish)
@@ -199,8 +198,6 @@ class Trainer:
             self._is_finite = math.isfinite(row["loss"] + row["grad_norm"])
             with self._watching("Logging a step, with on_step,"):
                 metrics.write(row)
-            if row["step"] == 1 and "thermometers" in row:
-                warn_if_too_coarse(row["thermometers"][ATTENTION_LOGIT].max(), self.config.precision)
             if row["skipped"]:
                 keys = row.keys() & {"step", "position", "loss", "grad_norm", "loss_scale"}
                 self.folder.record_event(
@@ -279,6 +276,7 @@ class Trainer:
             max_loss_rise=options.max_loss_rise,
             max_divergence=options.max_divergence,
             keyframe_every=options.keyframe_every,
+            exact=0,  # the saver keeps the exact tier itself
             initial={"params": self.programs.initial_params} if is_seeded else None,
         )
         return Saver(
@@ -291,25 +289,6 @@ class Trainer:
             course = Course(self.setup, phases, self.state.progress)
         settle_guard(self.setup, course.phases, self.state)
         return course
-
-    def _explain_idleness(self) -> None:
-        length = "tokens" if self.config.tokens else "steps"
-        log.info(
-            "Nothing to do: the run is at step %d. Raise %s or stop_at to go on.",
-            self.state.progress.step,
-            length,
-        )
-        unused = [
-            f"{key}={show_value(new)} (it has {show_value(old)})"
-            for key, (old, new) in self.setup.changed.items()
-            if key not in HARMLESS_KEYS
-        ]
-        if unused:
-            log.warning(
-                "%s was not trained with %s. For a new run, choose another run_dir.",
-                self.folder.address,
-                ", ".join(unused),
-            )
 
     def _record_launch(self) -> None:
         setup, state, changed = self.setup, self.state, self._course.changes()
