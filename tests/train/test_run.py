@@ -128,7 +128,8 @@ def test_the_momentum_is_never_filled_from_text_that_was_skipped_or_is_yet_to_co
 def test_the_checkpoint_keys_reach_the_codec(train, yalm, tmp_path):
     def newest(*settings):
         train(tmp_path, "checkpoint.exact=0", *settings)
-        entry = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)["checkpoints"][-1]
+        listed = json.loads(yalm("ckpt", "ls", tmp_path, "--json").out)["checkpoints"]
+        entry = [one for one in listed if one["kind"] != "exact"][-1]
         return entry | {"bits": 8 * entry["bytes"] / entry["parameters"]}
 
     unprobed = newest("stop_at=10", "checkpoint.bits=3", "checkpoint.probe_tokens=0")

@@ -18,6 +18,8 @@ from yalm_jax.parallel.layout import ShardingRules
 from yalm_jax.parallel.mesh import MeshConfig
 
 FORMAT_VERSION = 1
+ARCHIVE = "archive"
+"""The codec whose steps are too noisy to train on."""
 MAX_CPU_DEVICES = MAX_SOURCES = 1024
 MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
@@ -171,6 +173,11 @@ class CheckpointConfig:
 
     def chosen_codec(self) -> Codec:
         return choose_codec(self.codec, Limits(self.bits, self.max_loss_rise, self.max_divergence))
+
+    @property
+    def exact_steps(self) -> int:
+        """How many of the newest steps stay exact. Without one, an archived run could never go on."""
+        return max(self.exact, int(self.codec == ARCHIVE))
 
     def is_due(self, step: int) -> bool:
         """Whether a step is saved whatever the clock says."""

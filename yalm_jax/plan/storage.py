@@ -52,7 +52,9 @@ def checkpoint_storage(config: Config, parameters: int) -> dict[str, int]:
 
     saved = earlier_steps(options.every, options.exact_every, options.keep_every) + 1
     pinned = earlier_steps(options.exact_every, options.keep_every)
-    newest = max(options.keep_last or 1, options.exact) if options.keep_last or options.keep_every else saved
+    newest = (
+        max(options.keep_last or 1, options.exact_steps) if options.keep_last or options.keep_every else saved
+    )
     count = min(saved, pinned + newest)
 
     lossless = exact_bytes(config)
@@ -67,7 +69,7 @@ def checkpoint_storage(config: Config, parameters: int) -> dict[str, int]:
         ours = parameters * keyframes * codec.bytes_per_parameter(keyframe=True)
         ours += parameters * (links - keyframes) * codec.bytes_per_parameter(keyframe=False)
         ends_on_milestone = bool(options.exact_every and config.steps % options.exact_every == 0)
-        exact = earlier_steps(options.exact_every) + max(options.exact, ends_on_milestone)
+        exact = earlier_steps(options.exact_every) + max(options.exact_steps, ends_on_milestone)
         ours += min(count, exact) * lossless
     else:
         ours = count * lossless

@@ -21,6 +21,7 @@ from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import Params
 from yalm_jax.paths import Address, parse_address
+from yalm_jax.run.archive import explain_archived, is_only_archived
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import CONFIG, RunFolder
@@ -138,6 +139,11 @@ class ModelSource:
         directory = f"{saved.directory}/{EXACT if saved.has(EXACT) else CHAIN}"
         with self._explained(number, directory):
             return self._of_checkpoint(number, Checkpoint(directory))
+
+    def require_trainable(self, step: int) -> None:
+        """Refuses a step as the start of a run if only the codec `archive` keeps it."""
+        if self._steps and is_only_archived(dataclasses.replace(self._steps[step], listed=None)):
+            raise UserError(f"{explain_archived(step, self.address, self._steps)} Choose another init.step.")
 
     def walk(self, steps: Sequence[int], only: str | None = None) -> Iterator[Weights]:
         """Yields the weights of rising steps, decoding each, or `only` one tensor, from the one before."""

@@ -9,6 +9,7 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
 from yalm_jax.excp.format import Step, copy_step, storage
 from yalm_jax.paths import parse_address
+from yalm_jax.run.archive import explain_archived, is_archived, is_only_archived
 from yalm_jax.run.batches import locate_batch
 from yalm_jax.run.checkpoints import EXACT, copy_ancestors, set_aside, tiers
 from yalm_jax.run.clock_steps import remove_mark
@@ -107,6 +108,8 @@ def requested_ledger(
         )
         (start, _), (position, shape) = locate_batch(folder, first), locate_batch(folder, last)
         ledger.skip(start, min(position + shape.tokens, MAX_POSITION))
+    if target and is_only_archived(steps[target]):
+        raise UserError(f"{explain_archived(target, folder.address, steps)} Choose another step.")
     if target and (problem := _problem_of(steps[target])):
         raise UserError(
             f"Step {target} does not restore, so nothing was changed. {problem} "
@@ -160,10 +163,12 @@ def _copy_whole(source: RunFolder, step: int, fork: RunFolder) -> bool:
 
 
 def _problem_of(step: Step) -> str | None:
-    """Why no tier of a step restores, or None if one does."""
+    """Why no tier of a step restores for training, or None if one does."""
     problem: str | None = "It has lost its files."
     for item in tiers(step):
-        if not (problem := Verifier().problem(f"{step.directory}/{item}")):
+        if is_archived(directory := f"{step.directory}/{item}"):
+            return f"{problem} Its other copy is of the codec `archive`, and too noisy to train on."
+        if not (problem := Verifier().problem(directory)):
             break
     return problem
 

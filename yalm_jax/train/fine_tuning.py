@@ -41,6 +41,7 @@ def with_checked_start(config: Config, folder: RunFolder, tokenizer: Tokenizer |
             raise UserError(f"{error} Set init.step, which an earlier launch may have chosen.") from None
 
     step = peers.on_first(choose)  # a live source may save between two processes' listings
+    peers.on_first(lambda: source.require_trainable(step))
     return dataclasses.replace(config, init=dataclasses.replace(init, step=step))
 
 
@@ -49,6 +50,8 @@ def first_state(programs: TrainingPrograms) -> State:
     init = programs.config.init
     if init.path is None:
         return programs.initial_state()
-    weights = ModelSource(init.path).weights(init.step)
+    source = ModelSource(init.path)
+    weights = source.weights(init.step)
+    source.require_trainable(weights.step)  # its exact copy may have gone since the first launch
     log.info("Starting from step %d of %s (%s).", weights.step, init.path, weights.kind)
     return programs.state_around(weights.restore(programs.abstract_state["params"]))

@@ -1,5 +1,6 @@
 """Restores a run's state at a launch or in a rollback. The folder changes only once that has succeeded."""
 
+import functools
 import logging
 import secrets
 from collections.abc import Iterable
@@ -10,7 +11,8 @@ from yalm_jax.excp.arrays import PeerError
 from yalm_jax.excp.chain import Checkpoint, restore_item
 from yalm_jax.excp.format import DamagedError
 from yalm_jax.parallel.peers import peers
-from yalm_jax.run.checkpoints import clear_unfinished, set_aside, tiers
+from yalm_jax.run.archive import explain_archived, is_archived, is_only_archived
+from yalm_jax.run.checkpoints import CHAIN, clear_unfinished, set_aside, tiers
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.rewind import rewind
@@ -38,6 +40,8 @@ def resume(setup: Setup) -> RunState:
         f'{folder.checkpoints}. Or, to go on from the newest step, set "pending" to false and "decision" to '
         "null in rollbacks.json.",
     )
+    if candidates and candidates[0] < setup.config.last_step:
+        peers.on_first(lambda: _require_trainable(folder, candidates[0]))
     state = restore_first(setup, saved, candidates)
     if ledger.decision:
         skip_to_end_of_trouble(setup, state)
@@ -56,16 +60,31 @@ def resume(setup: Setup) -> RunState:
     return state
 
 
+def _require_trainable(folder: RunFolder, step: int) -> None:
+    """Refuses an archived step. To pass it over would set aside a sound history unasked."""
+    if is_only_archived((steps := folder.steps())[step]):
+        raise UserError(
+            f"{explain_archived(step, folder.address, steps)} Go back with `yalm rollback {folder.address} "
+            "--to STEP`, or choose another run_dir."
+        )
+
+
 def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterable[int]) -> RunState:
     """The first of these steps that restores, or the seed if there is no candidate at all.
 
-    Only damage makes it go on to the next. Storage that fails says nothing about a step, and is an error.
+    Only damage and the codec `archive` make it go on to the next. Storage that fails says nothing about a
+    step, and is an error.
     """
     config, folder = setup.config, setup.folder
     problems: list[tuple[int, str]] = []
+    archived = ""
     for step in candidates:
         for item in saved[step] if prefers_exact(config, setup.phases, step) else reversed(saved[step]):
             directory, target = f"{folder.checkpoints}/{step}/{item}", setup.programs.abstract_state
+            is_trained_on = item == CHAIN and step < config.last_step
+            if is_trained_on and peers.on_first(functools.partial(is_archived, directory)):
+                archived = "What the codec `archive` stored is too noisy to train on. "
+                continue
             with setup.watchdog.watching("Restoring a checkpoint"), peers.together():
                 try:
                     tree = restore_item(directory, RunState.new(config, target).to_tree())
@@ -86,9 +105,10 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
         if not saved[step]:
             problems.append((step, f"Step {step} has lost its files."))
     with peers.together():
-        if problems:
+        if problems or archived:
+            damage = f"{problems[0][1]} " if problems else ""
             raise UserError(
-                f"No checkpoint of {folder.address} restores. {problems[0][1]} "
+                f"No checkpoint of {folder.address} restores. {damage}{archived}"
                 f"Put the damaged files back, or move {folder.checkpoints} away to start again."
             )
     return RunState.new(config, first_state(setup.programs))
@@ -96,7 +116,7 @@ def restore_first(setup: Setup, saved: dict[int, list[str]], candidates: Iterabl
 
 def prefers_exact(config: Config, phases: Phases, step: int) -> bool:
     """Whether a step's exact tier is tried before its link in the chain."""
-    return bool(config.checkpoint.exact or config.checkpoint.exact_every) or phases.is_milestone(step)
+    return bool(config.checkpoint.exact_steps or config.checkpoint.exact_every) or phases.is_milestone(step)
 
 
 def skip_to_end_of_trouble(setup: Setup, state: RunState) -> None:

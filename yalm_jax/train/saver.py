@@ -89,7 +89,7 @@ class Saver:
         self._series = {EXACT: series_of(excp.Chain("lossless")), CHAIN: series_of(chain)}
         self._last_step = setup.config.last_step
         self._is_lossy = self._config.chosen_codec().is_lossy
-        self._resumes_from = EXACT if self._config.exact and self._is_lossy else CHAIN
+        self._resumes_from = EXACT if self._config.exact_steps and self._is_lossy else CHAIN
         clock_steps = [step for step in clock_steps if not is_milestone(step)]
         self._saved = {step: set(items) for step, items in saved.items() if step not in clock_steps}
         self._clock_steps, self._lock = set(clock_steps), threading.RLock()
@@ -372,7 +372,7 @@ class Saver:
 
     def _drop_old_exact(self) -> None:
         """An exact copy goes once a later step that a resume would take has committed and is healthy."""
-        saved, keep, fallback = self._saved, self._config.exact, self._fallback()
+        saved, keep, fallback = self._saved, self._config.exact_steps, self._fallback()
         holders = sorted(n for n, items in saved.items() if EXACT in items)
         for step in holders[: -keep or None] if self._resumes_from == EXACT else holders:
             is_replaced = step < fallback and CHAIN in saved[step] and not self._is_milestone(step)
