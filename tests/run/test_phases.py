@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT
+from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.schema import (
     CheckpointConfig,
     Config,
@@ -76,7 +79,7 @@ class Run:
         self.stream = phased_stream(self.phases.data, splits, seed=0)
 
     def train(self, steps):
-        shapes = [self.config.stages().final] * steps
+        shapes = [self.config.stages().shape_at(len(self.batches) + 1 + step) for step in range(steps)]
         for position, shape in self.ledger.place(self.position, shapes, self.config.seq_len):
             self.batches.append((position, rows := self.stream.read(position, *shape)[0]))
             names = [list(SIZES)[row[0] // APART] for row in rows]
@@ -218,31 +221,69 @@ def test_shuffling_many_is_shuffling_each(size, data):
     assert sorted(found) == sorted(shuffle(index, size, "key") for index in range(count))
 
 
-@given(st.lists(st.integers(1, 40), min_size=2, max_size=2), st.sampled_from([(8, 16), (6, 8), (16, 64)]))
-def test_longer_rows_are_whole_and_take_all_new_text_first(steps, lengths):
-    run, seen = Run({"d": 1}), np.zeros(SIZES["d"], bool)
-    for count, length in zip(steps, lengths, strict=True):
-        run.train(count)
-        for _, rows in run.batches:
-            seen[rows % APART] = True
-        before = run.stream.epochs(run.position)[0]
-        run.launch(seq_len=length)
-        assert run.stream.epochs(run.position)[0] == pytest.approx(before, abs=length / SIZES["d"])
-    windows, left = (
-        seen.reshape(-1, length),
-        round((1 - run.stream.epochs(run.position)[0]) * len(seen) / length),
-    )
-    done = len(run.batches)
-    run.train(left // 3 + 1)
-    rows = np.concatenate([rows for _, rows in run.batches[done:]])[:left] % APART
-    assert (np.diff(rows) == 1).all()
-    assert len(set(rows[:, 0])) == len(rows)
-    is_new = ~seen[rows].any(1)
-    if length % lengths[0] == 0:  # otherwise a window that was passed over hides a little more
-        assert is_new.sum() == min(left, (~windows.any(1)).sum())
-        assert is_new.tolist() == sorted(is_new, reverse=True)
-    for position, rows in run.batches[:: len(run.batches) // 4 + 1]:
+def read_windows(stream, phase, count):
+    return stream.read(phase.first_window * phase.window, count, phase.window)
+
+
+def numbers(size):
+    return SimpleNamespace(size=size, read=lambda ranges: np.concatenate([np.arange(*one) for one in ranges]))
+
+
+@seed(0)
+@settings(max_examples=150)
+@given(st.integers(100, 3000), st.data())
+def test_an_epoch_gives_each_token_once_however_often_the_window_changes(size, data):
+    windows = data.draw(st.lists(st.integers(1, 40), min_size=2, max_size=4, unique=True))
+    size -= size % windows[0]  # or its last window would wrap around
+    phases, splits, position, seen = [], {"a": numbers(size)}, 0, []
+    for window in windows:
+        phases.append(phase := DataPhase(0, position, window, (("a", 1),)))
+        stream, position = phased_stream(phases, splits, seed=1), phase.first_window * window
+        (epochs,) = stream.epochs(position)
+        assert epochs == pytest.approx(len(seen) / size, abs=2 * window / size)
+        if not (left := round((1 - epochs) * -(-size // window))):
+            break
+        count = left if window == windows[-1] else data.draw(st.integers(1, left))
+        inputs, targets = read_windows(stream, phase, count)
+        np.testing.assert_array_equal(targets, (inputs + 1) % size)
+        is_unbroken = (np.diff(inputs) == 1).all(1).tolist()
+        assert is_unbroken == sorted(is_unbroken, reverse=True)
+        seen, position = seen + inputs.ravel().tolist(), position + inputs.size
+        if count == left:
+            break
+    assert len(set(seen)) == len(seen) > size - window
+    following, _ = stream.read(position, -(-size // window), window)
+    assert set(following.ravel()) == set(range(size))
+
+
+@seed(0)
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 9), st.integers(1, 12)), min_size=1, max_size=3))
+def test_no_rise_repeats_text_in_a_mixture_through_rollbacks_and_curricula(changes):
+    run = Run({"d": 1, "e": 2})
+    run.train(30)
+    for rise, back, steps in changes:
+        length = run.config.seq_len + 2 * rise
+        run.launch(seq_len=length, curriculum=(Stage(len(run.batches) + 2, 2, length // 2),))
+        run.train(steps)
+        run.go_back(back, skipping=back % 2)
+        run.train(2)
+    tokens = np.concatenate([rows.ravel() for _, rows in run.batches])
+    assert len(set(tokens)) == len(tokens)
+    for position, rows in run.batches[::3]:
         np.testing.assert_array_equal(run.replay(position, *rows.shape), rows)
+
+
+def test_longer_rows_take_every_unbroken_stretch_first():
+    run = Run({"d": 1})
+    run.train(100)
+    unread = np.ones(SIZES["d"], bool)
+    unread[np.concatenate([rows for _, rows in run.batches]) % APART] = False
+    whole = sum(len(list(group)) // 16 for is_unread, group in itertools.groupby(unread) if is_unread)
+    run.launch(seq_len=16)
+    run.train(60)
+    rows = np.concatenate([rows for _, rows in run.batches[100:]])
+    assert (np.diff(rows) == 1).all(1).tolist() == [True] * whole + [False] * (180 - whole)
 
 
 def test_seq_len_may_return_to_what_the_surviving_steps_had():
@@ -340,9 +381,68 @@ def test_the_frozen_version_1_record_gives_its_batches_and_rates():
     assert [run.phases.is_milestone(step) for step in (2, 3, 6)] == [True, False, False]
 
 
-@given(st.data())
-def test_a_damaged_record_is_refused_in_words(data):
-    values = node = json.loads((FROZEN / "phases_v1.json").read_bytes())
+def released_rises():
+    """e1b6147 wrote this after 100 steps of 4 tokens a row and 30 of 8, as it went on with 16."""
+    run = Run({"d": 1})
+    run.phases = parse_phases((FROZEN / "phases_v1_rises.json").read_bytes(), "")
+    run.config = dataclasses.replace(run.config, seq_len=16)
+    for position in (*range(0, 1200, 12), *range(1200, 1920, 24)):
+        run.batches.append((position, run.replay(position, 3, 4 if position < 1200 else 8)))
+    return run
+
+
+def checksum(batches):
+    return zlib.crc32(np.concatenate([rows.ravel() for _, rows in batches]).astype("<i4").tobytes())
+
+
+def test_rises_that_a_release_recorded_keep_their_order():
+    run = released_rises()
+    for _ in range(2):
+        run.launch()
+        run.train(40)
+    assert checksum(run.batches) == 757065149
+
+
+def test_a_new_rise_after_a_released_one_repeats_nothing():
+    run = released_rises()
+    run.launch()
+    run.train(20)
+    seen = {token for _, rows in run.batches for token in rows.ravel()}
+    run.launch(seq_len=32)
+    run.train(12)
+    tokens = np.concatenate([rows.ravel() for _, rows in run.batches[150:]])
+    assert len(set(tokens) - seen) == len(tokens) == SIZES["d"] - 2880 - 64
+    assert run.phases == parse_phases((FROZEN / "phases_v2.json").read_bytes(), "")
+
+
+def test_the_frozen_version_2_record_gives_its_batches():
+    run = Run({"d": 1})
+    run.phases = parse_phases((FROZEN / "phases_v2.json").read_bytes(), "")
+    batches = [(at, run.replay(at, 50, length)) for at, length in ((1920, 16), (2880, 32))]
+    assert checksum(batches) == 3032456816
+    assert [one.config.seq_len for one in run.phases.settings] == [4, 8, 16, 32]
+
+
+def test_a_change_of_settings_does_not_record_the_data_again():
+    run = Run({"d": 1, "e": 1}, schedule=tuple(MixtureStage(n, (1, n)) for n in range(2, 50)))
+    size = len(run.phases.dump())
+    run.train(1)
+    run.launch(optimizer=OptimizerConfig(lr=1e-3))
+    assert 0 < len(run.phases.dump()) - size < 100
+
+
+def test_a_record_that_could_not_be_read_is_never_made(monkeypatch):
+    run = Run({"d": 1})
+    run.train(1)
+    monkeypatch.setattr("yalm_jax.run.phases.MAX_BYTES", len(run.phases.dump()))
+    run.launch()
+    with pytest.raises(UserError, match="phases would be larger"):
+        run.launch({"e": 1})
+
+
+@given(st.sampled_from(["phases_v1.json", "phases_v2.json"]), st.data())
+def test_a_damaged_record_is_refused_in_words(name, data):
+    values = node = json.loads((FROZEN / name).read_bytes())
     while True:
         key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
         if not (node[key] and isinstance(node[key], dict | list) and data.draw(st.integers(0, 3))):
@@ -357,5 +457,5 @@ def test_a_damaged_record_is_refused_in_words(data):
 
 
 def test_a_later_version_asks_for_an_upgrade():
-    with pytest.raises(UserError, match=r"version 2\. Upgrade"):
-        parse_phases(b'{"version": 2}', "phases.json")
+    with pytest.raises(UserError, match=r"version 3\. Upgrade"):
+        parse_phases(b'{"version": 3}', "phases.json")

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from yalm_jax.data.spans import Spans
+
 _FEISTEL_ROUNDS = 4
 _AT_ONCE = 1 << 20
 
@@ -40,8 +42,16 @@ def shuffle_first(count: int, size: int, key: str) -> Iterator[np.ndarray]:
             indices = indices[indices >= size]
 
 
+def shuffled_so_far(count: int, size: int, key: str) -> np.ndarray:
+    """For each of range(size), whether `shuffle` gives it for one of range(count)."""
+    has_come = np.zeros(size, bool)
+    for part in shuffle_first(count, size, key):
+        has_come[part] = True
+    return has_come
+
+
 class Order:
-    """Where each window of a source begins. Its *cursor* counts the windows so far, over all epochs."""
+    """Where each window of a source lies. Its *cursor* counts the windows so far, over all epochs."""
 
     def __init__(self, size: int, window: int, seed: int) -> None:
         self.size, self.window, self.seed = size, window, seed
@@ -53,53 +63,78 @@ class Order:
         epoch, index = divmod(cursor, self.windows)
         return shuffle(index, self.windows, f"{self.seed}/{epoch}") * self.window
 
-    def touched(self, cursor: int) -> Iterator[np.ndarray]:
-        """The windows that hold text which has come in this cursor's epoch."""
+    def pieces(self, cursor: int) -> list[tuple[int, int]]:
+        """The stretches that make up the window at this cursor. One may run past the source's end."""
+        return [(start := self.start(cursor), start + self.window)]
+
+    def touched(self, cursor: int) -> np.ndarray:
+        """For each window, whether it holds text that has come in this cursor's epoch."""
         epoch, index = divmod(cursor, self.windows)
-        return shuffle_first(index, self.windows, f"{self.seed}/{epoch}")
+        return shuffled_so_far(index, self.windows, f"{self.seed}/{epoch}")
+
+    def unread(self, cursor: int) -> Spans:
+        """The text that has yet to come in this cursor's epoch."""
+        is_read = self.touched(cursor)
+        wrapped = self.windows * self.window - self.size if is_read[-1] else 0
+        return Spans.of_windows(~is_read, self.window).within(wrapped, self.size)
+
+    def left(self, cursor: int) -> int:
+        """At most the size of `unread`, and nearly that, in constant time."""
+        return self.size - cursor % self.windows * self.window
 
 
-class WiderOrder(Order):
-    """Goes on from another order's cursor with longer windows, as far into the epoch as that had come.
+class ContinuedOrder(Order):
+    """Goes on from another order's cursor with windows of a new length, and gives only unread text.
 
-    For the rest of that epoch, the windows whose text is all new come first.
+    For the rest of that epoch, unbroken windows come first. What lies between them is then joined into
+    windows, in the source's order. Less than an old and a new window together is left over.
     """
 
     def __init__(self, before: Order, cursor: int, window: int) -> None:
         super().__init__(before.size, window, before.seed)
         self._before, self._left_at = before, cursor
-        self.first = -(-cursor * self.windows // before.windows)
+        epoch, index = divmod(cursor, before.windows)
+        self._epoch_end = (epoch + bool(index)) * self.windows
+        self.first = self._epoch_end - (before.left(cursor) // window if index else 0)
         """Its own cursor at that point."""
-        self._epoch_end = self.first + -self.first % self.windows
 
     def start(self, cursor: int) -> int:
-        if cursor >= self._epoch_end:
-            return super().start(cursor)
-        (new, old), number = self._new_and_old, cursor - self.first
-        group, index = (new, number) if number < len(new) else (old, number - len(new))
-        return int(group[shuffle(index, len(group), self._key)]) * self.window
+        return super().start(cursor) if cursor >= self._epoch_end else self.pieces(cursor)[0][0]
 
-    def touched(self, cursor: int) -> Iterator[np.ndarray]:
+    def pieces(self, cursor: int) -> list[tuple[int, int]]:
         if cursor >= self._epoch_end:
-            yield from super().touched(cursor)
-            return
-        new, old = self._new_and_old
-        yield old
-        yield from (
-            new[part] for part in shuffle_first(min(cursor - self.first, len(new)), len(new), self._key)
-        )
+            return super().pieces(cursor)
+        group, count, key = next(one for one in self._groups(cursor) if one[1] < self._count(one[0]))
+        start = shuffle(count, self._count(group), key) * self.window
+        return group.between(start, start + self.window)
 
-    @property
-    def _key(self) -> str:
-        return f"{self.seed}/wider/{self.first}"
+    def unread(self, cursor: int) -> Spans:
+        if cursor >= self._epoch_end:
+            return super().unread(cursor)
+        parts = []
+        for group, count, key in self._groups(cursor):
+            is_read = shuffled_so_far(min(count, self._count(group)), self._count(group), key)
+            parts.append(group.select(Spans.of_windows(np.append(~is_read, True), self.window)))
+        return Spans.union(parts)
+
+    def left(self, cursor: int) -> int:
+        if cursor >= self._epoch_end:
+            return super().left(cursor)
+        return self._before.left(self._left_at) - (cursor - self.first) * self.window
+
+    def _groups(self, cursor: int) -> Iterator[tuple[Spans, int, str]]:
+        """The unbroken and the joined text, each with how far this cursor is past its start, and its key."""
+        count = cursor - self.first
+        for name, group in zip(("unbroken", "joined"), self._text, strict=True):
+            yield group, count, f"{self.seed}/{name}/{self.first}"
+            count = max(0, count - self._count(group))
+
+    def _count(self, group: Spans) -> int:
+        return group.size // self.window
 
     @functools.cached_property
-    def _new_and_old(self) -> tuple[np.ndarray, np.ndarray]:
-        is_old, narrow = np.zeros(self.windows, bool), self._before.window
-        for part in self._before.touched(self._left_at):
-            for token in (part * narrow, np.minimum((part + 1) * narrow, self.size) - 1):
-                is_old[token // self.window] = True
-        return np.flatnonzero(~is_old), np.flatnonzero(is_old)
+    def _text(self) -> tuple[Spans, Spans]:
+        return self._before.unread(self._left_at).split(self.window)
 
 
 def _halves(size: int) -> tuple[int, int]:

@@ -22,7 +22,8 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.paths import storage
 from yalm_jax.run.ledger import MAX_BYTES, MAX_POSITION, Ledger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 gave each of the settings whole, and repeated text after a rise of `seq_len`."""
 RECORDED = ("steps", "batch_size", "seq_len", "curriculum", "optimizer", "data")
 """The keys and sections of a config that the record holds."""
 
@@ -139,22 +140,32 @@ class Phases:
             for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True)
         }
         new = Settings.of(config, step, corpus.fingerprints)
-        return Phases(
+        phases = Phases(
             self._settings_with(new),
             self._data_with(new, ledger, position),
             {key: source for key, source in self.sources.items() if key not in opened} | opened,
             min(self.known_after, step),
         )
+        require(
+            len(phases.dump()) <= MAX_BYTES,
+            f"The run's record of its phases would be larger than {MAX_BYTES} bytes. Shorten "
+            "data.schedule or data.sources, keep the last launch's, or begin a new run with init.path.",
+        )
+        return phases
 
     def dump(self) -> bytes:
-        def values(config: Config) -> dict[str, Any]:
-            whole = dataclasses.asdict(config)
-            pinning = {"exact_every": config.checkpoint.exact_every}
-            return {key: whole[key] for key in RECORDED} | {"checkpoint": pinning}
+        """The record as JSON. Each of its settings has only what differs from those before."""
 
-        settings = [vars(one) | {"config": values(one.config)} for one in self.settings]
-        record = {"version": FORMAT_VERSION, **vars(self), "settings": settings}
-        return json.dumps(record, default=vars).encode() + b"\n"
+        def values(one: Settings) -> dict[str, Any]:
+            config = {key: getattr(one.config, key) for key in RECORDED}
+            config |= {key: vars(value) for key, value in config.items() if dataclasses.is_dataclass(value)}
+            pinning = {"exact_every": one.config.checkpoint.exact_every}
+            return vars(one) | {"config": config | {"checkpoint": pinning}}
+
+        settings = list(itertools.starmap(_changes, itertools.pairwise([{}, *map(values, self.settings)])))
+        data = [{key: value for key, value in vars(one).items() if value is not False} for one in self.data]
+        record = {"version": FORMAT_VERSION, **vars(self), "settings": settings, "data": data}
+        return json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
 
     def _settings_with(self, new: Settings) -> tuple[Settings, ...]:
         step = new.step
@@ -204,6 +215,11 @@ class Phases:
         for last, weights in [(kept_until, present), *(one for one in mixtures if one[0] > kept_until)]:
             if not phases or (window, weights) != (phases[-1].window, phases[-1].weights):
                 phases.append(DataPhase(last, start_after(last) if phases else 0, window, weights))
+        # Phases that are planned again just as they were keep their order.
+        for index, (old, again) in enumerate(zip(self.data, phases, strict=False)):
+            if old != again:
+                break
+            phases[index] = dataclasses.replace(again, repeats=old.repeats)
         return tuple(phases)
 
 
@@ -222,14 +238,33 @@ def parse_phases(content: bytes, file: str) -> Phases:
     )
     try:
         values = json.loads(content) if len(content) <= MAX_BYTES else {}
-        if (version := values["version"]) == FORMAT_VERSION:
+        if (version := values["version"]) == 1:
+            for before, phase in itertools.pairwise(values["data"]):
+                phase["repeats"] = phase["window"] != before["window"]
+        if is_known := version in (1, FORMAT_VERSION):
             phases = _from_values(values)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise damaged from None
-    require(version == FORMAT_VERSION, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
+    require(is_known, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
     if not _is_sound(phases):
         raise damaged
     return phases
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """What `_with_changes` needs to make the new values from the old."""
+    return {
+        key: _changes(old[key], value) if key in old and isinstance(value, dict) else value
+        for key, value in new.items()
+        if key not in old or old[key] != value
+    }
+
+
+def _with_changes(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return old | {
+        key: _with_changes(old[key], value) if key in old and isinstance(value, dict) else value
+        for key, value in changes.items()
+    }
 
 
 def _from_values(values: dict[str, Any]) -> Phases:
@@ -242,7 +277,7 @@ def _from_values(values: dict[str, Any]) -> Phases:
                 None if one["warm_from"] is None else float(one["warm_from"]),
                 one["warm_after"],
             )
-            for one in values["settings"]
+            for one in itertools.accumulate(values["settings"], _with_changes)
         ),
         tuple(
             DataPhase(**one | {"weights": tuple((str(key), float(weight)) for key, weight in one["weights"])})
@@ -274,7 +309,7 @@ def _is_sound(phases: Phases) -> bool:
         and are_rising([one.position for one in data])
         and are_rising([one.window for one in data], least=1)
         and not (data and (data[0].position or data[0].step))
-        and all(one.weights for one in data)
+        and all(one.weights and type(one.repeats) is bool for one in data)
         and all(
             key in phases.sources and 0 < weight < math.inf for one in data for key, weight in one.weights
         )
