@@ -178,7 +178,21 @@ def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, capl
     (run / LAST_LAUNCH).write_text(released)
     assert mask(*known) == ([0, 0, 1, 1, 1, 2, 2, 2], 6)
     assert "data.learn_starts=true" in caplog.text
-    assert "no end id" not in caplog.text
-    mask(*settings, f"run_dir={tmp_path}/unknown")
-    assert "takes id 2 for the end" in caplog.text
-    assert "no end id (2) in the first 900 tokens" in caplog.text
+    with pytest.raises(UserError, match=r"needs the id that ends a document.*data\.tokenizer"):
+        mask(*settings, f"run_dir={tmp_path}/unknown")
+    assert not (tmp_path / "unknown").exists()
+    np.tile(np.arange(200, dtype="<u2"), 4).tofile(lacking := tmp_path / "lacking.bin")
+    with pytest.raises(UserError, match=r"finds no end id \(257\)"):
+        mask(*settings, f"run_dir={tmp_path}/other", "data.tokenizer=bytes", f"data.path={lacking}")
+
+
+def test_a_run_without_a_tokenizer_has_no_end_id(tmp_path):
+    np.full(900, 2, "<u2").tofile(tmp_path / "twos.bin")
+    settings = f"run_dir={tmp_path}/run", f"data.path={tmp_path}/twos.bin", "optimizer={lr: 0.1, warmup: 0}"
+    yalm_jax.fit("tiny", *SMALL, *settings, "optimizer.name=adamw")
+    (completion,) = yalm_jax.load(tmp_path / "run").generate([[2]], greedy=True, out_seq_length=3)
+    assert (completion.tokens, completion.finished) == ([2, 2, 2], False)
+    yalm_jax.export(tmp_path / "run", tmp_path / "hf")
+    for name in "config.json", "generation_config.json":
+        values = json.loads((tmp_path / "hf" / name).read_text())
+        assert [values[f"{kind}_token_id"] for kind in ("bos", "eos", "pad")] == [None] * 3

@@ -16,8 +16,10 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.paths import Address, parse_address, storage
 
 MAX_MODEL_BYTES = 1 << 28
-TRAINED_BOS, TRAINED_EOS = 1, 2
-"""YaLM's vocabulary has them too."""
+TRAINED_EOS = 2
+"""The end id of the vocabularies that we train."""
+NO_ID = -1
+"""Stands for an id that is not known. No token has it."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 POOLED_CHARS = 1 << 18
 """Calls this large share one pool of threads. A smaller one would wait there behind them."""
@@ -190,7 +192,7 @@ class UnknownTokenizer:
 
     file_name = "tokenizer.unknown"
     content = b"The data came as token ids, without its tokenizer.\n"
-    bos, eos = TRAINED_BOS, TRAINED_EOS
+    bos = eos = NO_ID
 
     def __init__(self, vocab_size: int = 1 << 31) -> None:
         self.vocab_size = vocab_size

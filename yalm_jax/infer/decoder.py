@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.data.tokenizer import TRAINED_EOS
+from yalm_jax.data.tokenizer import NO_ID
 from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.decoding import Cache, extend, prefill
@@ -44,9 +44,7 @@ def bucket(length: int, most: int) -> int:
 class Decoder:
     def __init__(self, sharded: ShardedModel) -> None:
         self._sharded, tokenizer = sharded, sharded.tokenizer
-        # With no tokenizer, only a YaLM's end id is known.
-        unknown = TRAINED_EOS if sharded.model.config.family == "yalm" else -1
-        self.end = tokenizer.eos if tokenizer else unknown
+        self.end = tokenizer.eos if tokenizer else NO_ID
         self._known_ids = (tokenizer or sharded.model.config).vocab_size
         self._prefill = sharded.jit(
             lambda params, tokens, slots: prefill(sharded.model.bind(params), tokens, slots), static_argnums=2

@@ -7,10 +7,11 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.token_files import TokenFiles
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
+from yalm_jax.errors import require
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.folder import RunFolder
 
-SEARCHED_TOKENS = 1 << 22
+SAMPLES, SAMPLE_TOKENS = 16, 1 << 20
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +19,11 @@ log = logging.getLogger(__name__)
 def with_settled_mask(config: Config, folder: RunFolder, tokenizer: Tokenizer | None) -> Config:
     """Fills in `data.learn_starts`. A new run gets it where one id begins and ends; others keep theirs."""
     data = config.data
-    if data.mask_documents and isinstance(tokenizer, UnknownTokenizer):
-        log.warning(
-            "data.mask_documents takes id %d for the end of a document, as the data does not record its "
-            "tokenizer. Unless that is its end id, set data.tokenizer, in a new run.",
-            tokenizer.eos,
-        )
+    require(
+        not (data.mask_documents and isinstance(tokenizer, UnknownTokenizer)),
+        "data.mask_documents needs the id that ends a document, which token files do not record. Name their "
+        "tokenizer with data.tokenizer, or set data.mask_documents=false.",
+    )
 
     def recorded() -> bool | None:
         before = folder.read_config().data if folder.steps() else None
@@ -38,15 +38,12 @@ def with_settled_mask(config: Config, folder: RunFolder, tokenizer: Tokenizer | 
 
 
 def warn_of_missing_ends(corpus: Corpus) -> None:
-    """Names the token files that the mask would not cut. A token store always has end ids."""
+    """Refuses token files that the mask would not cut. A token store always has end ids."""
     for store in (source.store for source in corpus.sources if isinstance(source.store, TokenFiles)):
-        split = store.split("train")
-        tokens = split.read([(0, min(split.size, SEARCHED_TOKENS))])
-        if corpus.tokenizer.eos not in tokens:
-            log.warning(
-                "data.mask_documents finds no end id (%d) in the first %s tokens of %s, and takes them for "
-                "one document. Check data.tokenizer, and that an end id was written after each document.",
-                corpus.tokenizer.eos,
-                f"{len(tokens):,}",
-                store.folder,
-            )
+        tokens, end = store.whole(), corpus.tokenizer.eos
+        starts = range(0, tokens.size, max(SAMPLE_TOKENS, tokens.size // SAMPLES))
+        require(
+            any(end in tokens.read([(start, min(start + SAMPLE_TOKENS, tokens.size))]) for start in starts),
+            f"data.mask_documents finds no end id ({end}) in {store.folder}. Check data.tokenizer, and that "
+            "an end id was written after each document. Or set data.mask_documents=false.",
+        )

@@ -12,7 +12,7 @@ from yalm_jax.convert.export.custom import custom_config, custom_tensors
 from yalm_jax.convert.export.shards import write_shards
 from yalm_jax.convert.export.tokenizer import needs_code, tokenizer_files
 from yalm_jax.convert.native import native_config, native_tensors
-from yalm_jax.data.tokenizer import TRAINED_BOS, TRAINED_EOS, Tokenizer
+from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.precision import DTYPES
 from yalm_jax.paths import Address, parse_address
@@ -62,7 +62,7 @@ def export(
             data = content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n"
             (folder / name).write_bytes(data)
     if not tokenizer:
-        log.warning("The export has no tokenizer. --vocab-file would add one.")
+        log.warning("The export has no tokenizer, and so no end id. --vocab-file would add them.")
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
 
 
@@ -71,8 +71,7 @@ def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dty
     architecture = source.config.architecture
     is_custom = architecture.family == "yalm"
     config = custom_config(architecture) if is_custom else native_config(architecture)
-    unknown = (TRAINED_BOS, TRAINED_EOS) if is_custom else (None, None)
-    begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else unknown
+    begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else (None, None)
     ids = {"bos_token_id": begin, "eos_token_id": end}
     config |= ids | {"max_position_embeddings": source.max_length, "dtype": dtype.name}
     generation: dict[str, Any] = ids | {"pad_token_id": end}
