@@ -24,6 +24,8 @@ class ModelConfig:
     ffn: int = 2048
     vocab_size: int = 0
     """0 takes the tokenizer's size, rounded up to a multiple of 128."""
+    planned_vocab_size: int = 0
+    """Stands in for that size where there is no tokenizer to ask, as in a plan without data."""
     dropout: float = 0.0
     attention: AttentionKernel = "auto"
     scan: bool = True
@@ -51,7 +53,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "model.", "layers", "hidden", "embed", "heads", "ffn", "loss_chunk")
-        require_at_least(0, self, "model.", "vocab_size", "z_loss")
+        require_at_least(0, self, "model.", "vocab_size", "planned_vocab_size", "z_loss")
         require(
             self.head_size is not None or self.hidden % (2 * self.heads) == 0,
             f"model.hidden={self.hidden} must be a multiple of twice model.heads={self.heads}, "
@@ -65,6 +67,7 @@ class ModelConfig:
         values: dict[str, Any] = dict(zip(FAMILY_KEYS, FAMILIES[self.family], strict=True))
         values |= {"kv_heads": self.heads, "head_size": self.hidden // self.heads}
         values |= {key: value for key in ARCHITECTURE_KEYS if (value := getattr(self, key)) is not None}
+        values["vocab_size"] = self.vocab_size or self.planned_vocab_size
         if self.family != "yalm":
             values["embed"] = self.hidden
         return Architecture(**values)

@@ -47,7 +47,7 @@ def token_costs(
     )
     attended = queries + 2 * repeated_keys
     normed = queries + keys if shape.qk_norm else 0
-    (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((config.vocab_size,))
+    (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((shape.vocab_size,))
     kernel = expected_kernel(config, compute.precision, platform, length)
     scores = (6 + itemsize) * length * config.heads // ways("heads") if kernel == "xla" else 0
     mask = itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
