@@ -11,7 +11,7 @@ model:
   heads: 32
   kv_heads: 8
   ffn: 14336
-  vocab_size: 128256
+  planned_vocab_size: 128256
   rotary_base: 500_000
   loss_chunk: 4096
 optimizer: {name: adamw, lr: 3e-4, beta2: 0.95, weight_decay: 0.1, warmup: 2000}

@@ -7,6 +7,6 @@ micro_batch: 8  # each micro-batch gathers the weights again, over the network
 curriculum:
   - {until: 3000, batch_size: 400, seq_len: 256}
   - {until: 10_000, batch_size: 800, seq_len: 512}
-model: {layers: 80, hidden: 10240, embed: 2048, heads: 128, ffn: 27308, vocab_size: 128000, remat: full, loss_chunk: 4096}
+model: {layers: 80, hidden: 10240, embed: 2048, heads: 128, ffn: 27308, planned_vocab_size: 128000, remat: full, loss_chunk: 4096}
 optimizer: {lr: 1e-3, warmup: 3000}
 mesh: {data: -1, fsdp: 40, tensor: 4}

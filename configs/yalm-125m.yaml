@@ -7,5 +7,5 @@ micro_batch: 32
 curriculum:
   - {until: 500, batch_size: 64, seq_len: 256}
   - {until: 1500, batch_size: 128, seq_len: 512}
-model: {layers: 12, hidden: 768, embed: 768, heads: 12, ffn: 2048, vocab_size: 50304, scan: false, loss_chunk: 4096}
+model: {layers: 12, hidden: 768, embed: 768, heads: 12, ffn: 2048, planned_vocab_size: 50304, scan: false, loss_chunk: 4096}
 optimizer: {lr: 5e-3, warmup: 1000}

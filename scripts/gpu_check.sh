@@ -85,7 +85,11 @@ export -f interrupt_and_resume
 
 # Every part has the same step, which is therefore compiled once.
 config=${CONFIG:-yalm-1.3b}
-settings=(batch_size=32 'curriculum=[]' eval.tokens=16384 data.stdlib_chars=2e6 data.stdlib_vocab=2048 "$@")
+# The text is a stand-in, so the model keeps the vocabulary that it plans for.
+vocabulary=$("$PYTHON" -c 'import sys; from yalm_jax.config.parse import load_config
+print(load_config(sys.argv[1]).model.architecture.vocab_size)' "$config")
+settings=(batch_size=32 'curriculum=[]' eval.tokens=16384 data.stdlib_chars=2e6 data.stdlib_vocab=2048
+  "model.vocab_size=$vocabulary" "$@")
 check=("$PYTHON" -m yalm_jax check "$config" "${settings[@]}" "run_dir=$run")
 for name in "${parts[@]}"; do
   case $name in

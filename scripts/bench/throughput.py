@@ -39,6 +39,7 @@ def benchmark_config(name: str, overrides: list[str], tokens: int, run_dir: Path
     given = load_config(name, overrides)
     rows = min(given.batch_size, max(1, tokens // given.seq_len))
     settings = [f"run_dir={run_dir}", f"batch_size={rows}", "curriculum=[]", "showcase=false"]
+    settings.append(f"model.vocab_size={given.model.architecture.vocab_size}")  # the size that it plans for
     if not (given.data.path or given.data.stdlib_chars):
         settings += ["data.stdlib_chars=2e6", "data.stdlib_vocab=2048"]
     return load_config(name, [*overrides, *settings])

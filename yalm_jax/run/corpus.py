@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any
 
+from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config, DataConfig
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.data.prepare.stdlib import stdlib_documents
@@ -12,7 +13,7 @@ from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, load_tokenizer, open_tokenizer
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
 from yalm_jax.excp.format import storage
 from yalm_jax.run.folder import RunFolder
 
@@ -53,28 +54,31 @@ def find_corpus(data: DataConfig) -> Corpus | None:
 
 
 def with_vocabulary(config: Config, corpus: Corpus | None) -> Config:
-    given = config.model.vocab_size
-    if corpus and isinstance(corpus.tokenizer, UnknownTokenizer):
-        corpus.tokenizer.vocab_size = given or _largest_id(corpus) + 1  # every read is checked against it
-    needed = corpus.tokenizer.vocab_size if corpus else config.data.stdlib_vocab or ByteTokenizer.vocab_size
-    size = given or math.ceil(needed / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
-    require(
-        size >= needed,
-        f"The data's tokenizer has {needed} ids, so some lie outside the vocabulary of "
-        f"model.vocab_size={size}. Raise it, or set it to 0 to follow the tokenizer.",
-    )
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+    """Fills in `model.vocab_size` from the data, unless the run has begun with a larger one."""
+    if not config.model.vocab_size:
+        folder = RunFolder(config.run_dir, is_writer=False)
+        begun = folder.read_config().model.vocab_size if folder.has(LAST_LAUNCH) else 0
+        has_files = corpus and isinstance(corpus.tokenizer, UnknownTokenizer)
+        if begun > (0 if has_files else _padded(_ids_needed(config, corpus))) and folder.has_steps():
+            config = _with_size(config, begun)
+    return _fitted(config, corpus)
 
 
 def with_known_vocabulary(config: Config) -> Config:
-    """For a plan, which opens the data only if nothing else gives the size."""
+    """For a plan, which may be made where the data is out of reach."""
     if config.model.vocab_size:
         return config
-    require(
-        config.data.all_sources or config.data.stdlib_chars,
-        "The vocabulary's size is unknown. Set model.vocab_size, or data.path.",
-    )
-    return with_vocabulary(config, find_corpus(config.data))
+    planned = config.model.planned_vocab_size
+    if not (config.data.all_sources or config.data.stdlib_chars):
+        require(planned, "The vocabulary's size is unknown. Set model.vocab_size, or data.path.")
+        return _with_size(config, planned)
+    try:
+        return _fitted(config, find_corpus(config.data))
+    except UserError as error:
+        if not planned:
+            raise
+        log.info("%s Going by model.planned_vocab_size=%d.", error, planned)
+        return _with_size(config, planned)
 
 
 def stdlib_corpus(data: DataConfig, run: RunFolder) -> Corpus:
@@ -93,9 +97,40 @@ def stdlib_corpus(data: DataConfig, run: RunFolder) -> Corpus:
     return Corpus([Source("stdlib", 1, TokenStore(folder))])
 
 
-def _largest_id(corpus: Corpus) -> int:
+def _fitted(config: Config, corpus: Corpus | None) -> Config:
+    given = config.model.vocab_size
+    if corpus and isinstance(corpus.tokenizer, UnknownTokenizer):
+        corpus.tokenizer.vocab_size = given or _ids_in_files(config, corpus)  # every read is checked by it
+    needed = _ids_needed(config, corpus)
+    size = given or _padded(needed)
     require(
-        sum(source.store.summaries["train"].tokens for source in corpus.sources) <= MAX_SCANNED_TOKENS,
+        size >= needed,
+        f"The data's tokenizer has {needed} ids, so some lie outside the vocabulary of "
+        f"model.vocab_size={size}. Raise it, or set it to 0 to follow the tokenizer.",
+    )
+    return _with_size(config, size)
+
+
+def _ids_needed(config: Config, corpus: Corpus | None) -> int:
+    return corpus.tokenizer.vocab_size if corpus else config.data.stdlib_vocab or ByteTokenizer.vocab_size
+
+
+def _padded(size: int) -> int:
+    return math.ceil(size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+
+def _with_size(config: Config, size: int) -> Config:
+    """The planned size is dropped, so that a run does not record it or take it for a change."""
+    model = dataclasses.replace(config.model, vocab_size=size, planned_vocab_size=0)
+    return dataclasses.replace(config, model=model)
+
+
+def _ids_in_files(config: Config, corpus: Corpus) -> int:
+    """One more than the largest id, or the planned size if there are too many tokens to search."""
+    if sum(source.store.summaries["train"].tokens for source in corpus.sources) <= MAX_SCANNED_TOKENS:
+        return max(source.store.max_id for source in corpus.sources) + 1
+    require(
+        config.model.planned_vocab_size,
         "Token files do not record their vocabulary. Set data.tokenizer, or model.vocab_size.",
     )
-    return max(source.store.max_id for source in corpus.sources)
+    return config.model.planned_vocab_size
