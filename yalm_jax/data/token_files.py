@@ -117,7 +117,7 @@ def open_token_files(address: str, tokenizer: Tokenizer | None, held_out: bool =
     """
     if is_bare(address) and storage.is_file(address):
         path = local_path(address, "token files")
-        return TokenFiles(path, [_describe(path)], (), tokenizer)
+        return TokenFiles(path, [describe_file(path)], (), tokenizer)
     if not (names := bare_files(address)):
         return None
     folder = local_path(address, "token files")
@@ -126,13 +126,13 @@ def open_token_files(address: str, tokenizer: Tokenizer | None, held_out: bool =
         [folder / name for name in names if placed[name] == split] for split in (*SPLITS, "test")
     )
     if held_out:
-        return TokenFiles(folder, [*map(_describe, validation or test or train)], (), tokenizer)
+        return TokenFiles(folder, [*map(describe_file, validation or test or train)], (), tokenizer)
     require(train, f"{folder} has no .bin file to train on. To read one such as {names[0]}, name that file.")
     log.info(
         "%s: %d token file(s) to train on, %d held out, and %d of a test split left out.",
         *(folder, len(train), len(validation), len(test)),
     )
-    return TokenFiles(folder, [*map(_describe, train)], [*map(_describe, validation)], tokenizer)
+    return TokenFiles(folder, [*map(describe_file, train)], [*map(describe_file, validation)], tokenizer)
 
 
 def _splits_of(folder: Path, names: Sequence[str]) -> dict[str, str]:
@@ -164,7 +164,8 @@ def is_bare(address: str) -> bool:
     )
 
 
-def _describe(path: Path) -> TokenFile:
+def describe_file(path: Path) -> TokenFile:
+    """Reads a file's header, and refuses one that does not hold token ids."""
     with path.open("rb") as file:
         head, size = file.read(HEAD_BYTES), path.stat().st_size
     magic, version, count = LLM_C_HEADER.unpack_from(head.ljust(LLM_C_HEADER.size, b"\0"))

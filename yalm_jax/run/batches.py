@@ -4,8 +4,9 @@ import contextlib
 
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
-from yalm_jax.data.corpus import fingerprint, open_store
+from yalm_jax.data.corpus import Store, fingerprint, open_store
 from yalm_jax.data.phases import phased_stream
+from yalm_jax.data.released_splits import open_as_released
 from yalm_jax.data.stream import Readable
 from yalm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from yalm_jax.errors import UserError, require
@@ -71,14 +72,16 @@ def _phases_for(folder: RunFolder, config: Config, step: int) -> Phases:
 def _open_source(folder: RunFolder, phases: Phases, key: str, tokenizer: Tokenizer, step: int) -> Readable:
     """The training split with this fingerprint, from wherever the run last saw it."""
     data, path = phases.settings_at(step).config.data, phases.sources[key]["path"]
-    # Storage that fails is no UserError, so it does not pass for data that is gone.
-    with contextlib.suppress(UserError):
-        # The run's own store moves with it, and a fork makes it anew.
-        store = (
-            open_store(path, tokenizer) if data.all_sources else stdlib_corpus(data, folder).sources[0].store
-        )
-        if key.startswith(fingerprint(store)):
-            return store.split("train")
+
+    def open_own(*_: object) -> Store:
+        """The run's own store moves with it, and a fork makes it anew."""
+        return stdlib_corpus(data, folder).sources[0].store
+
+    for open_it in (open_store, open_as_released) if data.all_sources else (open_own,):
+        # Storage that fails is no UserError, so it does not pass for data that is gone.
+        with contextlib.suppress(UserError):
+            if (store := open_it(path, tokenizer)) and key.startswith(fingerprint(store)):
+                return store.split("train")
     raise UserError(
         f"Step {step} took text from {path}, which is gone, damaged or holds other text now. Put it back."
     )

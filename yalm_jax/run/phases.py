@@ -18,6 +18,7 @@ from yalm_jax.config.rate import scheduled_rate
 from yalm_jax.config.schema import MAX_STEPS, CheckpointConfig, Config, DataConfig
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.phases import DataPhase
+from yalm_jax.data.released_splits import require_same_splits
 from yalm_jax.errors import UserError, require
 from yalm_jax.paths import storage
 from yalm_jax.run.ledger import MAX_BYTES, MAX_POSITION, Ledger
@@ -135,6 +136,8 @@ class Phases:
 
     def replanned(self, config: Config, corpus: Corpus, ledger: Ledger, step: int, position: int) -> "Phases":
         """The record of a run that goes on from this step and position, under this config."""
+        for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True):
+            require_same_splits(source, fingerprint, self.sources)
         opened = {
             fingerprint: {"name": source.name, "path": storage.absolute(source.store.folder)}
             for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True)
