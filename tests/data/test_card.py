@@ -56,7 +56,7 @@ def test_a_card_decides_the_files_and_their_splits(data_set, configs, train, val
     for saved in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
         folder = data_set(configs, *saved)
         for given_paths in ([folder], sorted(folder.iterdir())):
-            assert [names(folder, files) for files in find_splits(given_paths, Reader())] == [
+            assert [names(folder, files) for files in find_splits(given_paths, Reader())[:2]] == [
                 train,
                 validation,
             ]
@@ -64,7 +64,7 @@ def test_a_card_decides_the_files_and_their_splits(data_set, configs, train, val
 
 def test_a_card_above_the_files_sorts_them_and_leaves_out_none_that_it_does_not_know(data_set):
     folder = data_set([{"config_name": "default", "data_files": SPLITS}])
-    train, _ = find_splits([folder / "data/*.jsonl", folder / "sample/train.jsonl"], Reader())
+    train, *_ = find_splits([folder / "data/*.jsonl", folder / "sample/train.jsonl"], Reader())
     assert names(folder, train) == "data/0.jsonl sample/train.jsonl"
     assert names(folder, find_files([folder])) == "b.jsonl"
     assert names(folder, find_files([folder], split="test")) == "data/1.jsonl"

@@ -63,9 +63,10 @@ def prepared(yalm, out, *arguments):
 def test_names_decide_the_splits(tmp_path, train, validation, left_out):
     write(folder := tmp_path / "test", f"{train} {validation} {left_out}")
     expected = tuple([folder / name for name in names.split()] for names in (train, validation))
-    assert find_splits([folder], Reader()) == find_splits([f"{folder}/*"], Reader()) == expected
+    found = find_splits([folder], Reader())
+    assert (found[:2], find_splits([f"{folder}/*"], Reader())) == (expected, found)
     for pattern in ("*", "**/*.*"):  # as a shell expands them
-        assert find_splits(sorted(folder.glob(pattern)), Reader()) == expected
+        assert find_splits(sorted(folder.glob(pattern)), Reader()) == found
 
 
 @pytest.mark.parametrize(
@@ -109,17 +110,18 @@ def test_held_out_splits_alone_are_not_trained_on(tmp_path):
 def test_no_file_is_lost_and_no_split_is_trained_on(tmp_path_factory, stems):
     write(folder := tmp_path_factory.mktemp("set"), " ".join(f"{stem}.jsonl" for stem in stems))
     try:
-        train, validation = ({file.stem for file in files} for files in find_splits([folder], Reader()))
+        train, validation, test = ({file.stem for file in files} for files in find_splits([folder], Reader()))
     except UserError:
         assert stems & {"train-0", "val-0", "test-0"}
         return
     others = stems - {"val-0", "test-0"}
     assert (train, validation) == ((others, stems & {"val-0"}) if others else (stems, set()))
+    assert test == stems - train - validation
 
 
 def test_other_files_with_wikitexts_extensions_stay_out_of_a_folder(tmp_path):
     write(tmp_path, "book.txt photo.raw Grammar.tokens")
-    assert find_splits([tmp_path], Reader()) == ([tmp_path / "book.txt"], [])
+    assert find_splits([tmp_path], Reader()) == ([tmp_path / "book.txt"], [], [])
 
 
 def test_a_card_and_a_catalogue_are_not_books(tmp_path):
@@ -134,7 +136,11 @@ def test_a_card_and_a_catalogue_are_not_books(tmp_path):
 def test_notes_beside_a_card_are_left_out_and_do_not_hide_its_splits(tmp_path):
     write(tmp_path, "data/train.txt data/test.txt README_zh-CN.md docs/USAGE.md requirements.txt stats.json")
     write(tmp_path, "README.md", "---\nlicense: mit\n---\n")
-    assert find_splits([tmp_path], Reader()) == ([tmp_path / "data/train.txt"], [])
+    assert find_splits([tmp_path], Reader()) == (
+        [tmp_path / "data/train.txt"],
+        [],
+        [tmp_path / "data/test.txt"],
+    )
 
 
 @pytest.mark.parametrize("name", ["train.csv", "sheet.csv"])
@@ -154,7 +160,7 @@ def test_a_table_without_quoting_keeps_its_quotation_marks(yalm, tmp_path):
 
 
 def test_subsets_that_are_read_together_are_named(yalm, tmp_path):
-    write(tmp_path, "c4/en/train.txt c4/en.noblocklist/train.txt", "some text\n" * 90)
+    write(tmp_path, "c4/en/train.txt c4/en.noblocklist/train.txt", " ".join(map(str, range(300))))
     said = prepared(yalm, tmp_path / "out", tmp_path / "c4")[2]
     assert "2 files from 2 folders" in said
     assert "en.noblocklist" in said
@@ -201,9 +207,9 @@ def test_as_is_passes_over_an_empty_table(tmp_path):
 def test_as_is_takes_every_split_and_one_file_is_always_read(tmp_path):
     write(tmp_path, "README.md test.jsonl train.jsonl table.csv")
     files = [tmp_path / name for name in ("README.md", "test.jsonl", "train.jsonl")]
-    assert find_splits([tmp_path], Reader(as_is=True)) == (files, [])
+    assert find_splits([tmp_path], Reader(as_is=True)) == (files, [], [])
     for file in files:
-        assert find_splits([file], Reader()) == ([file], [])
+        assert find_splits([file], Reader()) == ([file], [], [])
 
 
 def test_what_the_datasets_library_writes(yalm, tmp_path):

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 class Splits(NamedTuple):
     train: list[Path]
     validation: list[Path]
+    test: Sequence[Path] = ()
 
 
 def find_files(
@@ -74,7 +75,7 @@ def find_files(
 
 
 def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
-    """The files to train on, and those that a data set holds out. Its test split is left out."""
+    """The files to train on, and those that a data set holds out. Its test split is not stored."""
     _require_no_doubt(placed := _place(listing.expand(inputs), reader))
     train, validation, test = (
         _once([file for file, one in placed.items() if one.split == split])
@@ -87,7 +88,7 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
             "nothing to train on. Fetch the training split, or give only the files to train on.",
         )
         train, validation, test = validation + test, [], []  # one split alone is what was asked for
-    found = Splits(listing.with_content(train, reader), listing.with_content(validation, reader))
+    found = Splits(*(listing.with_content(files, reader) for files in (train, validation, test)))
     # A data set's subsets often overlap, as C4's `en` and `en.noblocklist` do.
     if len(folders := sorted({file.parent for file in train})) > 1:
         log.info("Training on %d files from %d folders: %s.", len(train), len(folders), some(folders, 4))

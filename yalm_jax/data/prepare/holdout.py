@@ -13,6 +13,7 @@ NO_CHECKSUM = 1 << 32
 """That of a document that lies in several blocks. No share reaches it."""
 MIN_PIECE = 64
 """The fewest tokens worth cutting from each copy of a document."""
+_NONE = np.empty(0, DOCUMENT)
 
 Outlines = Callable[[], Iterable[np.ndarray]]
 """Goes through the `outline` of each block. There may be too many documents to hold at once."""
@@ -27,21 +28,56 @@ class Holdout(NamedTuple):
     dropped: np.ndarray
     train_documents: int
     held_documents: int
+    is_whole_documents: bool = False
+    """Whether we chose it, and took only whole documents."""
 
 
-def by_share(outlines: Outlines, share: float) -> Holdout:
-    """Holds out documents by their checksums, and the ends of others if that gives too little."""
-    candidates, long, count, size = [np.empty(0, DOCUMENT)], set(), 0, 0
-    for documents in _documents(outlines):
+def choose(train: Outlines, validation: Outlines, test: Outlines, share: float) -> Holdout:
+    """Holds out `validation`, whose blocks follow those of `train`, or if it has no text a share of `train`.
+
+    Training documents that are in `validation` or `test` too are dropped.
+    """
+    given, tested = (np.concatenate([_NONE, *_documents(one)]) for one in (validation, test))
+    digests = np.unique(np.concatenate([given, tested])["digest"])
+    if not len(digests):
+        return by_share(train, share)
+    copies, count, size = [_NONE], 0, 0
+    for documents in _documents(train):
+        copies.append(documents[_are_among(documents, digests)])
+        count, size = count + len(documents), int(documents["stop"][-1])
+    dropped = np.concatenate(copies)
+    require(
+        count > len(dropped),
+        "The training split holds no text, or only what the validation split or the test split holds.",
+    )
+    if len(dropped):
+        log.info("Leaving out %s training document(s) that a held-out split has too.", f"{len(dropped):,}")
+    if not len(given):
+        return by_share(train, share, digests)._replace(dropped=_spans(dropped))
+    held = np.array([[size, size + given["stop"][-1]]])
+    return Holdout(held, _spans(dropped), count - len(dropped), len(given))
+
+
+def by_share(outlines: Outlines, share: float, dropped: np.ndarray = _NONE["digest"]) -> Holdout:
+    """Holds out documents by their checksums, and the ends of others if that gives too little.
+
+    It passes over the documents that have one of the sorted digests in `dropped`.
+    """
+
+    def kept() -> Iterator[np.ndarray]:
+        return (documents[~_are_among(documents, dropped)] for documents in _documents(outlines))
+
+    candidates, long, count, size = [_NONE], set(), 0, 0
+    for documents in kept():
         candidates.append(documents[documents["checksum"] < share * NO_CHECKSUM])
         long.update(documents["digest"][documents["checksum"] == NO_CHECKSUM].tolist())
-        count, size = count + len(documents), int(documents["stop"][-1])
+        count, size = count + len(documents), size + int(_lengths(documents).sum())
     chosen = _while_smaller(np.concatenate(candidates), long)
     held, taken = _spans(chosen), int(_lengths(chosen).sum())
     require(size - taken >= 4, "The input holds no text, or too little to split.")
     wanted = max(2, int(share * size))
-    if taken < wanted / 4:  # a few long documents, such as books
-        documents = np.concatenate(list(_documents(outlines)))
+    if is_too_little := taken < wanted / 4:  # a few long documents, such as books
+        documents = np.concatenate(list(kept()))
         rest = documents[~np.isin(documents["start"], chosen["start"])]
         held = np.concatenate([held, _ends(rest, wanted - taken)])
     require(
@@ -49,29 +85,11 @@ def by_share(outlines: Outlines, share: float) -> Holdout:
         "The documents are copies of so few that any held-out text would be trained on too. Remove the "
         "copies, or give other text as a validation split.",
     )
-    return Holdout(held, held[:0], count - len(chosen), len(chosen))
+    return Holdout(held, held[:0], count - len(chosen), len(chosen), not is_too_little)
 
 
-def as_given(train: Outlines, validation: Outlines) -> Holdout | None:
-    """Holds out the blocks of `validation`, which follow those of `train`. None if they have no text."""
-    given = np.concatenate([np.empty(0, DOCUMENT), *_documents(validation)])
-    if not len(given):
-        return None
-    digests, copies, count, size = np.unique(given["digest"]), [given[:0]], 0, 0
-    for documents in _documents(train):
-        nearest = digests.take(digests.searchsorted(documents["digest"]), mode="clip")
-        copies.append(documents[nearest == documents["digest"]])
-        count, size = count + len(documents), int(documents["stop"][-1])
-    dropped = np.concatenate(copies)
-    require(
-        count > len(dropped), "The training split holds no text, or only what the validation split holds."
-    )
-    if len(dropped):
-        log.info(
-            "Leaving out %s training document(s) that are in the validation split too.", f"{len(dropped):,}"
-        )
-    held = np.array([[size, size + given["stop"][-1]]])
-    return Holdout(held, _spans(dropped), count - len(dropped), len(given))
+def _are_among(documents: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    return digests.searchsorted(documents["digest"], "right") > digests.searchsorted(documents["digest"])
 
 
 def _documents(outlines: Outlines) -> Iterator[np.ndarray]:

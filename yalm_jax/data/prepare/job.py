@@ -10,6 +10,7 @@ import dataclasses
 import fcntl
 import hashlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -24,7 +25,8 @@ import numpy as np
 from yalm_jax.data.prepare.blocks import Fragment, blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import Splits
-from yalm_jax.data.prepare.holdout import as_given, by_share
+from yalm_jax.data.prepare.holdout import choose
+from yalm_jax.data.prepare.passages import held_text, without_copies
 from yalm_jax.data.prepare.store_writer import write_store
 from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
@@ -97,12 +99,14 @@ class _Job:
         self, work: Path, files: Splits, tokenizer: Tokenizer, reader: Reader, on_progress: Progress
     ) -> None:
         self._work, self._tokenizer, self._reader, self._on_progress = work, tokenizer, reader, on_progress
-        groups, vocabulary = list(_groups(files.train, 0)), hashlib.sha256(tokenizer.content).hexdigest()
-        self._training_groups = len(groups)
-        groups += _groups(files.validation, groups[-1].start + groups[-1].size)
-        self._groups = [(work / _name(group.files, reader, vocabulary), group) for group in groups]
-        self._name = _name(files.train + files.validation, reader, (vocabulary, len(files.train)))
-        self._size = groups[-1].start + groups[-1].size
+        vocabulary = hashlib.sha256(tokenizer.content).hexdigest()
+        self._groups, self._splits, self._size = list[tuple[Path, FileGroup]](), list[int](), 0
+        for split, own in enumerate(files):
+            for group in _groups(own, self._size):
+                self._groups.append((work / _name(group.files, reader, vocabulary), group))
+                self._splits.append(split)
+                self._size += group.size
+        self._name = _name([file for own in files for file in own], reader, (vocabulary, *map(len, files)))
 
     def tokenize(self, shard: Shard) -> bool:
         """Writes this shard's missing parts. Returns whether all shards are now done."""
@@ -174,21 +178,26 @@ class _Job:
         return len(tokens.ids)
 
     def _write(self, store: Path, counts: list[int], share: float) -> None:
-        train, validation = parts = list[Path](), list[Path]()
-        for number, ((folder, _), count) in enumerate(zip(self._groups, counts, strict=True)):
-            parts[number >= self._training_groups].extend(folder / f"{block}.npz" for block in range(count))
+        train, validation, test = parts = list[Path](), list[Path](), list[Path]()
+        for (folder, _), split, count in zip(self._groups, self._splits, counts, strict=True):
+            parts[split].extend(folder / f"{block}.npz" for block in range(count))
 
         def outlines(files: list[Path]) -> Callable[[], Iterator[np.ndarray]]:
             return lambda: (_read_part(file, "outline") for file in files)
 
-        def all_ids() -> Iterator[np.ndarray]:
+        def ids_of(stage: str, files: list[Path]) -> Iterator[np.ndarray]:
             tokens = 0
-            for done, file in enumerate(train + validation, 1):
+            for done, file in enumerate(files, 1):
                 yield (ids := _read_part(file, "ids"))
-                self._on_progress("Joining", done / sum(counts), tokens := tokens + len(ids))
+                self._on_progress(stage, done / len(files), tokens := tokens + len(ids))
 
-        holdout = as_given(outlines(train), outlines(validation)) or by_share(outlines(train), share)
-        write_store(store, all_ids(), self._tokenizer, holdout)
+        holdout = choose(outlines(train), outlines(validation), outlines(test), share)
+        if test or not holdout.is_whole_documents:
+            # Text that was split elsewhere, or cut in two, may share long passages with the rest.
+            own = held_text(ids_of("Reading", train + validation), holdout, self._tokenizer)
+            held_out = itertools.chain(own, ids_of("Reading", test))
+            holdout = without_copies(holdout, held_out, ids_of("Comparing", train), self._tokenizer)
+        write_store(store, ids_of("Joining", train + validation), self._tokenizer, holdout)
 
 
 def _read_part(file: Path, name: str) -> np.ndarray:

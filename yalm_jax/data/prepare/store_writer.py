@@ -32,7 +32,7 @@ def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Address, valida
 def write_store(folder: Path, parts: Iterable[np.ndarray], tokenizer: Tokenizer, holdout: Holdout) -> None:
     train, held_out = writers = [SplitWriter(folder / name, tokenizer.vocab_size) for name in SPLITS]
     train.summary.documents, held_out.summary.documents = holdout.train_documents, holdout.held_documents
-    for ids, is_trained, is_held in _sorted(parts, holdout):
+    for ids, is_trained, is_held in sorted_tokens(parts, holdout):
         train.append(ids[is_trained])
         held_out.append(ids[is_held])
     for writer in writers:
@@ -43,7 +43,7 @@ def write_store(folder: Path, parts: Iterable[np.ndarray], tokenizer: Tokenizer,
     storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")
 
 
-def _sorted(parts: Iterable[np.ndarray], holdout: Holdout) -> Iterator[tuple[np.ndarray, ...]]:
+def sorted_tokens(parts: Iterable[np.ndarray], holdout: Holdout) -> Iterator[tuple[np.ndarray, ...]]:
     """Each part, with which of its tokens are trained on and which are held out."""
     edges, position = [np.sort(spans, axis=None) for spans in (holdout.held, holdout.dropped)], 0
     for ids in parts:
