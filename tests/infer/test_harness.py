@@ -35,3 +35,8 @@ def test_every_name_for_the_limit_is_honoured(adapter, model_b, options, count):
     assert adapter.generate_until([Instance("generate_until", {}, ("Return the", options), 0)]) == [
         expected.text
     ]
+
+
+def test_an_option_that_would_change_the_answer_is_refused(adapter):
+    with pytest.raises(UserError, match="num_beams=10, which is not supported"):
+        adapter.generate_until([Instance("generate_until", {}, ("Return the", {"num_beams": 10}), 0)])

@@ -1,7 +1,6 @@
 """An adapter for EleutherAI's lm-evaluation-harness, which is the extra `harness`."""
 
 import itertools
-import logging
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,8 @@ from yalm_jax.infer.score import Scorer
 NEW_TOKENS = 256
 """The harness's default."""
 SAMPLING = "temperature", "top_k", "top_p"
-
-log = logging.getLogger(__name__)
+NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "min_p": 0}
+"""Options that we lack, each with the value at which it does nothing."""
 
 
 class HarnessModel(TemplateLM):
@@ -81,10 +80,14 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts: list[str] = []
-        ignored: set[str] = set()
         for given, group in itertools.groupby(requests, lambda request: request.args[1]):
             options = normalize_gen_kwargs(given, NEW_TOKENS)
-            ignored |= options.keys() - {"until", "max_gen_toks", "do_sample", *SAMPLING}
+            for name in options.keys() - {"until", "max_gen_toks", "do_sample", *SAMPLING}:
+                require(
+                    options[name] in (None, NEUTRAL.get(name)),
+                    f"The task generates with {name}={options[name]}, which is not supported here. Remove "
+                    "that option, or score the folder from `yalm export` with the harness's model `hf`.",
+                )
             count, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
             if count >= self.max_length:  # the harness's own model refuses this
                 count = self.max_length // 2
@@ -102,8 +105,6 @@ class HarnessModel(TemplateLM):
             for completion in completions:
                 require(completion.error is None, str(completion.error))
                 texts.append(postprocess_generated_text(self._text(completion, stops), stops, None))
-        if ignored:
-            log.warning("These options of generation have no effect here: %s.", ", ".join(sorted(ignored)))
         return texts
 
     def _or_prefix(self, context: list[int]) -> list[int]:
