@@ -26,6 +26,9 @@ POOLED_CHARS = 1 << 18
 SPACE_MARK, NEWLINE = "▁", "[NL]"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
+OPTIONS = "tokenizer_config.json"
+_PIPELINE_OPTIONS = "tokenizer_class", "legacy", "add_prefix_space"
+"""Those by which transformers rebuilds the pipeline of a tokenizer.json."""
 _LLAMA_2_NORMALIZER = {
     "type": "Sequence",
     "normalizers": [
@@ -101,18 +104,18 @@ class HuggingFaceTokenizer:
 
     file_name = "tokenizer.json"
 
-    def __init__(self, content: bytes, source: str) -> None:
+    def __init__(self, content: bytes, source: str, options: dict[str, Any] | None = None) -> None:
         import tokenizers
 
-        self.content = content
+        self.content, self.options = content, options
         try:
             description = without_sampling(content)
             model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
-            self._model, self._options = _for_plain_text(model)
+            self._model, self._flags = _for_plain_text(model)
             self.has_own_end = any(self._model.token_to_id(name) is not None for name in END_NAMES)
             if not self.has_own_end:
                 model.add_special_tokens([END_NAMES[0]])
-                self._model, self._options = _for_plain_text(model)
+                self._model, self._flags = _for_plain_text(model)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{source} is not a Hugging Face tokenizer.json: {error}.") from None
         vocabulary = self._model.get_vocab()
@@ -131,10 +134,8 @@ class HuggingFaceTokenizer:
         self._byte_of_id = {token: byte for byte, token in self._id_of_byte.items()}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self._options:
-            return [
-                np.from_dlpack(one.ids_dlpack) for one in self._model.encode_batch(texts, **self._options)
-            ]
+        if self._flags:
+            return [np.from_dlpack(one.ids_dlpack) for one in self._model.encode_batch(texts, **self._flags)]
         encoded = self._model.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(one.ids, np.int32) for one in encoded]
 
@@ -147,9 +148,8 @@ class HuggingFaceTokenizer:
         import tokenizers
 
         description = without_sampling(self.content) | {"padding": None, "truncation": None}
-        if description.get("normalizer") == _LLAMA_2_NORMALIZER and not description.get("pre_tokenizer"):
-            # transformers rebuilds this pipeline, so that it marks only a text's start, and only once.
-            marking = {"replacement": SPACE_MARK, "prepend_scheme": "first", "split": False}
+        if scheme := _llama_scheme(description, self.options):
+            marking = {"replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
         model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
         return model.compile() if hasattr(model, "compile") else model
@@ -174,6 +174,23 @@ def without_sampling(content: bytes) -> dict[str, Any]:
     for option in ("dropout", "alpha", "nbest_size"):
         description.get("model", {}).pop(option, None)
     return description
+
+
+def _llama_scheme(description: dict[str, Any], options: dict[str, Any] | None) -> str | None:
+    """Where transformers' `LlamaTokenizer` marks a space before text. None if the file's pipeline holds."""
+    steps = description.get("normalizer"), (description.get("pre_tokenizer") or {}).get("type")
+    if options is None:  # an earlier release's import, or the file alone
+        return "first" if steps == (_LLAMA_2_NORMALIZER, None) else None
+    is_llamas = options.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if not is_llamas or steps not in ((_LLAMA_2_NORMALIZER, None), (None, "Metaspace")):
+        return None
+    return (
+        "never"
+        if options.get("add_prefix_space") is False
+        else "always"
+        if options.get("legacy")
+        else "first"
+    )
 
 
 def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
@@ -260,6 +277,13 @@ def load_tokenizer(folder: Address) -> Tokenizer:
     raise UserError(f"{folder} has lost its tokenizer. Copy its {' or '.join(FILE_NAMES[:-1])} back into it.")
 
 
+def files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """What a folder keeps for `find_tokenizer`, by name."""
+    options = tokenizer.options if isinstance(tokenizer, HuggingFaceTokenizer) else None
+    beside = {} if options is None else {OPTIONS: json.dumps(options).encode() + b"\n"}
+    return beside | {tokenizer.file_name: tokenizer.content}
+
+
 def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
     require(
         tokenizer.vocab_size <= vocab_size,
@@ -271,5 +295,17 @@ def _read_model(file: str) -> Tokenizer:
     require((storage.size(file) or 0) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
     require_downloaded(file, content := storage.read(file))
     if file.lower().endswith(".json") or content.startswith(b"{"):
-        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file)
+        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file, _read_options(file))
     return SentencePieceTokenizer(content, file)
+
+
+def _read_options(model_file: str) -> dict[str, Any] | None:
+    """The options beside a tokenizer.json that bear on its pipeline. None if it has no file of options."""
+    folder, name = os.path.split(model_file)
+    if name != HuggingFaceTokenizer.file_name or not storage.is_file(file := os.path.join(folder, OPTIONS)):
+        return None
+    try:
+        options = json.loads(storage.read(file, slice(MAX_MODEL_BYTES)))
+        return {key: value for key, value in options.items() if key in _PIPELINE_OPTIONS}
+    except (ValueError, AttributeError, RecursionError):
+        raise UserError(f"{file} is not a JSON object. Copy it again.") from None

@@ -11,7 +11,7 @@ from yalm_jax import zarr
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.holdout import Holdout, by_share
 from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
-from yalm_jax.data.tokenizer import Tokenizer
+from yalm_jax.data.tokenizer import Tokenizer, files_of
 from yalm_jax.paths import Address, storage
 from yalm_jax.staging import building
 
@@ -37,7 +37,8 @@ def write_store(folder: Path, parts: Iterable[np.ndarray], tokenizer: Tokenizer,
         held_out.append(ids[is_held])
     for writer in writers:
         writer.flush()
-    storage.write(f"{folder}/{tokenizer.file_name}", tokenizer.content)
+    for name, content in files_of(tokenizer).items():
+        storage.write(f"{folder}/{name}", content)
     splits = {name: dataclasses.asdict(writer.summary) for name, writer in zip(SPLITS, writers, strict=True)}
     description = {"version": FORMAT_VERSION, "max_id": max(train.max_id, held_out.max_id), **splits}
     storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")
