@@ -115,11 +115,9 @@ def test_only_the_rotary_frequencies_may_differ_from_the_models(continued, caplo
     assert "model.rotary_base=10000.0, but the run takes" in caplog.text
 
 
-def test_huge_logits_are_warned_of_and_neither_rolled_back_nor_rounded_away(continued, caplog):
+def test_huge_logits_are_neither_rolled_back_nor_rounded_away(continued):
     source, run = continued
     assert events(run, "rollback") == []
-    yalm_jax.load(source)
-    assert "which bf16 cannot resolve" in caplog.text
     store = TokenStore(next(run.glob("stdlib-*")))
     inputs, targets = TokenStream([store.split("train")], 32, 0).read(0, 4, 32)
     logits = yalm_jax.load(source, precision="fp32")(inputs)

@@ -66,7 +66,10 @@ def generate(
     )
     use_compilation_cache()
     source = ModelSource(str(model or load))
-    weights, sharded = source.weights(step), ShardedModel(source, precision, parse_mesh(mesh), vocab_file)
+    weights, sharded = (
+        source.weights(step),
+        ShardedModel(source, precision, parse_mesh(mesh), vocab_file, step),
+    )
     sharded.require_tokenizer()
 
     def ready() -> Generator:  # as late as may be, since a large model takes minutes to load

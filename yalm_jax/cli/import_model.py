@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ def import_model(
     out: Annotated[str, typer.Option(help="The model folder to write.")],
 ) -> None:
     """Convert a Llama or GPT-NeoX model from Hugging Face."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
     from yalm_jax.convert.native import importing
 
     importing.import_model(source, out)

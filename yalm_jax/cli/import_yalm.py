@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ def import_yalm(
     ] = None,
 ) -> None:
     """Convert Yandex's released weights. The same command resumes."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
     from yalm_jax.convert import importing
 
     importing.import_yalm(source, out, heads=heads, vocab_file=vocab_file)

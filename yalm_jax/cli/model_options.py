@@ -13,7 +13,9 @@ Steps = Annotated[
     str | None,
     typer.Option("--steps", "--step", help="500, or 100,200, or 100:900, or all.  [default: the newest]"),
 ]
-Precision = Annotated[str, typer.Option(help="bf16, fp16 or fp32. auto is fp32 on a CPU, and else bf16.")]
+Precision = Annotated[
+    str, typer.Option(help="bf16, fp16 or fp32. auto is fp32 on a CPU or if the model needs it, else bf16.")
+]
 Mesh = Annotated[
     str | None, typer.Option(help="Such as tensor=8, or data=2,tensor=4.  [default: one device]")
 ]

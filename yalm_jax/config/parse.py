@@ -136,7 +136,7 @@ def _as_mapping(content: bytes, source: str) -> dict[str, Any]:
 
 def dump_config(config: Config, to_edit: bool = False) -> str:
     """Writes a config as YAML. One `to_edit` leaves out the `steps` that follow from `tokens`."""
-    values = dataclasses.asdict(config)
+    values = dataclasses.asdict(config) | {"precision": str(config.precision)}
     if to_edit and config.tokens:
         del values["steps"]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import posixpath
 import re
-from typing import Literal
+from typing import Literal, cast
 
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
@@ -23,6 +23,18 @@ ARCHIVE = "archive"
 MAX_CPU_DEVICES = MAX_SOURCES = 1024
 MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
+
+
+class _Default(str):
+    """A value that nobody chose. It equals the one that was chosen, so only `is_default` tells them apart."""
+
+
+DEFAULT_PRECISION = cast(Precision, _Default("bf16"))
+"""It gives way to fp32 for a model that needs that."""
+
+
+def is_default(precision: str) -> bool:
+    return isinstance(precision, _Default)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +122,8 @@ class InitConfig:
     step: int | None = None
     max_length: int | None = None
     prepend_begin: bool | None = None
-    """This and `max_length` are the model's, recorded here so that they outlive it."""
+    needs_fp32: bool | None = None
+    """This and the two before it are the model's, recorded here so that they outlive it."""
 
     def __post_init__(self) -> None:
         require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")
@@ -287,7 +300,7 @@ class Config:
     tokens: int | None = None
     """A budget, from which `with_budget` sets `steps`."""
     stop_at: int | None = None
-    precision: Precision = "bf16"
+    precision: Precision = DEFAULT_PRECISION
     batch_size: int = 256
     seq_len: int = 1024
     micro_batch: int | Literal["auto"] | None = None

@@ -11,6 +11,7 @@ from yalm_jax.model.specs import named_specs
 from yalm_jax.paths import parse_address
 from yalm_jax.run import model_folder
 from yalm_jax.run.model_source import ModelSource
+from yalm_jax.run.precision import record_need
 from yalm_jax.staging import building
 
 DECAYS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -51,6 +52,8 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
             model_folder.write_weights(str(folder), name, spec, None, total, "float32")
         if source.tokenizer:
             storage.write(f"{folder}/{source.tokenizer.file_name}", source.tokenizer.content)
+        if source.known_to_need_fp32 is not None:
+            record_need(str(folder), source.known_to_need_fp32)
         description = model_folder.describe(source.config, source.seq_len)
         masking = {"mask_documents": source.masks_documents, "learn_starts": source.learns_starts}
         inherited = {"max_length": source.max_length, "prepend_begin": source.prepends_begin}

@@ -16,6 +16,7 @@ from yalm_jax.model.specs import named_specs
 from yalm_jax.paths import Address, local_path, parse_address
 from yalm_jax.run import model_folder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD
+from yalm_jax.run.precision import recorded_need
 
 MAX_SHOWN = 20
 
@@ -63,6 +64,8 @@ def import_yalm(
         _convert(release, folder, plan, _read_progress(folder, plan))
         if tokenizer:
             storage.write(f"{folder}/{tokenizer.file_name}", tokenizer.content)
+        if recorded_need(folder) is None:
+            model_folder.record_precision(folder, release.config)
         model_folder.finish(folder, description)
     sizes = " ".join(f"{key}={size}" for key, size in description.items() if key != "version")
     log.info("%s holds the model: %s.", folder, sizes)

@@ -96,7 +96,7 @@ def evaluate(
     require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
     source = ModelSource(path)
     chosen = source.select(steps)
-    sharded = ShardedModel(source, precision, mesh, vocab_file)
+    sharded = ShardedModel(source, precision, mesh, vocab_file, chosen[-1])
     addresses = [data] if isinstance(data, str | os.PathLike) else data
     reader = Reader(field, encoding, separator=separator, as_is=as_is, has_quotes=not no_quotes)
     parts = _open_data(sharded, addresses, split, reader)

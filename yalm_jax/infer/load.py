@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from yalm_jax.config.schema import DEFAULT_PRECISION
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
@@ -34,6 +35,11 @@ class Model:
     def kind(self) -> str:
         """What the weights came from: exact, key or delta."""
         return self._sharded.kind
+
+    @property
+    def precision(self) -> str:
+        """What it computes in: bf16, fp16 or fp32."""
+        return self._sharded.model.compute.precision
 
     @functools.cached_property
     def module(self) -> YaLM:
@@ -79,7 +85,7 @@ class Model:
 def load(
     path: Address,
     step: int | None = None,
-    precision: str = "bf16",
+    precision: str = DEFAULT_PRECISION,
     *,
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,
@@ -89,7 +95,8 @@ def load(
     Args:
       path: a run folder or a model folder, which may be in a bucket.
       step: by default the newest.
-      precision: "bf16", "fp16", "fp32", or "auto" for fp32 on a CPU and bf16 elsewhere.
+      precision: "bf16", "fp16" or "fp32". Left out, it is bf16, or fp32 for a model that needs that.
+        "auto" is the same, but always fp32 on a CPU.
       mesh: sizes of axes, such as {"tensor": 8}. By default, one device.
       vocab_file: a tokenizer, for a model that has none.
 
@@ -99,6 +106,6 @@ def load(
       (1, 3, 384)
     """
     source = ModelSource(path)
-    sharded = ShardedModel(source, precision, mesh, vocab_file)
+    sharded = ShardedModel(source, precision, mesh, vocab_file, step)
     sharded.fill(source.weights(step))
     return Model(sharded)

@@ -7,16 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from yalm_jax.config.schema import is_default
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.model.attention import MIN_LOGIT_WINDOW, warn_if_too_coarse
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
-from yalm_jax.model.thermometers import ATTENTION_LOGIT
 from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.parallel.layout import Layout
@@ -35,14 +33,23 @@ class ShardedModel:
     kind: str
 
     def __init__(
-        self, source: ModelSource, precision: str, mesh: Mapping[str, int] | None, vocab_file: Address | None
+        self,
+        source: ModelSource,
+        precision: str,
+        mesh: Mapping[str, int] | None,
+        vocab_file: Address | None,
+        step: int | None = None,
     ) -> None:
+        """If the precision depends on a measurement, it is taken on `step`."""
         layout = Layout(_local_mesh(mesh or {}))
-        if precision == "auto":  # most CPUs only emulate bf16
-            precision = "fp32" if layout.mesh.devices.flat[0].platform == "cpu" else "bf16"
         require(
-            precision in DTYPES, f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}."
+            precision in ("auto", *DTYPES),
+            f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}.",
         )
+        if precision == "auto" and layout.mesh.devices.flat[0].platform == "cpu":
+            precision = "fp32"  # most CPUs only emulate bf16
+        elif precision == "auto" or is_default(precision):
+            precision = "fp32" if source.needs_fp32(step) else "bf16"
         config = dataclasses.replace(source.config, attention="xla", scan=False, remat="none", dropout=0.0)
         require_divisible_model(layout, config)
         self.source, self.layout, self.tokenizer = source, layout, choose_tokenizer(source, vocab_file)
@@ -52,7 +59,9 @@ class ShardedModel:
             for spec in jax.tree.leaves(model_specs(config))
         )
         needed = entries * np.dtype(self.model.compute.dtype).itemsize
-        or_narrower = ", or use --precision bf16" if precision == "fp32" else ""
+        or_narrower = (
+            ", or use --precision bf16" if precision == "fp32" and not source.known_to_need_fp32 else ""
+        )
         require(
             needed <= (room := device_memory(layout.mesh, host_share=1)),
             f"The weights take {needed / 2**30:.1f} GiB of a device that has {room / 2**30:.1f}. "
@@ -61,7 +70,7 @@ class ShardedModel:
 
     def fill(self, weights: Weights) -> None:
         """Puts a step's weights on the devices, in place of any that were there."""
-        is_first, self.params = not hasattr(self, "params"), {}  # there may be no room for two
+        self.params = {}  # there may be no room for two
         layout, dtype = self.layout, self.model.compute.dtype
 
         def place(path: Any, spec: ParamSpec) -> Any:
@@ -76,12 +85,6 @@ class ShardedModel:
         self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
         self.step, self.kind = weights.step, weights.kind
         log.info("Loaded step %d of %s (%s).", weights.step, self.source.address, weights.kind)
-        # The trial compiles all the unrolled layers once more, at every load. So it is only for the family
-        # that is known to have such logits (Pythia). A run's first step warns of any model.
-        if is_first and self.model.config.family == "neox" and self.model.compute.precision != "fp32":
-            tokens = jnp.zeros((self.batch_rows(1), MIN_LOGIT_WINDOW), jnp.int32)
-            readings = self.jit(lambda params: self.model.bind(params).features(tokens)[1])(self.params)
-            warn_if_too_coarse(float(readings[ATTENTION_LOGIT].max()), self.model.compute.precision)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)

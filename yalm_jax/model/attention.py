@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import AttentionKernel, ModelConfig
 from yalm_jax.model.plain_attention import causal_scores, repeat_heads, xla_attention
-from yalm_jax.model.precision import DTYPES, ComputeContext, Precision
+from yalm_jax.model.precision import ComputeContext
 from yalm_jax.model.rotary import rotate
 
 FUSED_KERNELS: dict[str, AttentionKernel] = {"gpu": "cudnn", "tpu": "splash"}
@@ -22,8 +22,6 @@ SPLASH_BLOCK = 512
 CUDNN_HEAD_SIZES = range(8, 257, 8)
 LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
 """Fused kernels hide their logits, so those among the first sixteenth of each row are computed again."""
-MAX_LOGIT_SPACING = 8
-"""Between neighbouring values of the working type, at the largest logit."""
 
 log = logging.getLogger(__name__)
 
@@ -94,17 +92,6 @@ def attend(
                 check_vma=False,
             )
         return fused(q, k, v, documents), largest
-
-
-def warn_if_too_coarse(largest_logit: float, precision: Precision) -> None:
-    """Warns if the rounding of queries and keys decides what the model attends to."""
-    if largest_logit * float(jnp.finfo(DTYPES[precision]).eps) > MAX_LOGIT_SPACING:
-        log.warning(
-            "This model's attention logits reach %.0f, which %s cannot resolve. That spoils its predictions, "
-            "and its gradients more. Set the precision to fp32.",
-            largest_logit,
-            precision,
-        )
 
 
 def choose_kernel(

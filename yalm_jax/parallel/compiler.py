@@ -67,6 +67,10 @@ PROFILING_OPTIONS: dict[str, Options] = {
     # A CUDA graph would show in the trace as one operation.
     "gpu": {"xla_gpu_enable_command_buffer": ""},
 }
+FRUGAL_OPTIONS: dict[str, Options] = {
+    # Or it casts all of a program's weights before the first matmul.
+    "cpu": {"xla_cpu_enable_concurrency_optimized_scheduler": False},
+}
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +91,14 @@ def compiler_options(mesh: Mesh, profiling: bool = False) -> Options:
     set_by_user = {flag.lstrip("-").partition("=")[0] for flag in flags}
     ours = tuple((name, value) for name, value in wanted.items() if not set_by_user & {name, f"no{name}"})
     return dict(_accepted(mesh, ours))
+
+
+@functools.cache
+def frugal_options() -> Options:
+    """The options that keep a program on the default device small, if XLA takes them."""
+    device = jax.local_devices()[0]
+    wanted = FRUGAL_OPTIONS.get(device.platform, {})
+    return {} if _refusal(Mesh([device], ("one",)), wanted) else wanted
 
 
 def release_compiler_memory() -> None:

@@ -1,6 +1,7 @@
 """Model folders: weights with no training state, from an import or an average. Each is a Zarr array."""
 
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -14,6 +15,8 @@ from yalm_jax.excp.format import storage
 from yalm_jax.model.config import ARCHITECTURE_KEYS, SIZE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
+from yalm_jax.parallel.compiler import release_compiler_memory
+from yalm_jax.run.precision import measure_need, record_need
 
 KEYS_BY_VERSION = {1: SIZE_KEYS, 2: ARCHITECTURE_KEYS}
 """A YaLM with no options is still written as version 1, which every release reads."""
@@ -44,24 +47,35 @@ class ModelFolder:
                 begins = values.get("prepend_begin")
                 self.prepends_begin = None if begins is None else bool(begins)
         except (ValueError, TypeError, KeyError, RecursionError):
-            raise self._damaged(f"{DESCRIPTION} does not describe a model") from None
+            raise _damaged(folder, f"{DESCRIPTION} does not describe a model") from None
         require(
             version in KEYS_BY_VERSION, f"{folder} has format version {version}. Upgrade yalm-jax to read it."
         )
         self._specs = named_specs(self.config)
 
     def read(self, name: str, box: Box) -> np.ndarray:
-        folder, region = f"{self.folder}/weights/{name}", tuple(slice(*span) for span in box)
-        try:
-            array = zarr.open_array(folder)
-            if array.shape == self._specs[name].shape:
-                return zarr.attempt("read", folder, lambda: array[region].read().result())
-        except zarr.DamagedArrayError:
-            raise self._damaged(f"a file of weights/{name} is missing or fails its checksum") from None
-        raise self._damaged(f"weights/{name} does not have the shape that {DESCRIPTION} gives it")
+        return read_weights(self.folder, self._specs, name, box)
 
-    def _damaged(self, problem: str) -> UserError:
-        return UserError(f"{self.folder} is damaged: {problem}. Copy the model again, or make it anew.")
+
+def read_weights(folder: str, specs: dict[str, ParamSpec], name: str, box: Box) -> np.ndarray:
+    address, region = f"{folder}/weights/{name}", tuple(slice(*span) for span in box)
+    try:
+        array = zarr.open_array(address)
+        if array.shape == specs[name].shape:
+            return zarr.attempt("read", address, lambda: array[region].read().result())
+    except zarr.DamagedArrayError:
+        raise _damaged(folder, f"a file of weights/{name} is missing or fails its checksum") from None
+    raise _damaged(folder, f"weights/{name} does not have the shape that {DESCRIPTION} gives it")
+
+
+def record_precision(folder: str, config: ModelConfig) -> None:
+    """Measures whether the weights that were written need fp32, and records that beside them."""
+    release_compiler_memory()  # writing them has left as much behind as compiling does
+    record_need(folder, measure_need(config, functools.partial(read_weights, folder, named_specs(config))))
+
+
+def _damaged(folder: str, problem: str) -> UserError:
+    return UserError(f"{folder} is damaged: {problem}. Copy the model again, or make it anew.")
 
 
 def write_weights(

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import is_among
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
@@ -26,6 +27,7 @@ from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
+from yalm_jax.run.precision import measure_need, recorded_need
 from yalm_jax.run.step_selection import select_steps
 
 READ_ENTRIES = 1 << 26
@@ -80,6 +82,8 @@ class ModelSource:
             self.max_length = self._imported.max_length
             """The longest rows that it was trained on, here or before it came here."""
             self.tokenizer: Tokenizer | None = find_tokenizer(root)
+            self.known_to_need_fp32 = recorded_need(root)
+            """None if only a measurement can tell."""
             return
         require(
             IMPORT_RECORD not in names,
@@ -107,6 +111,13 @@ class ModelSource:
             trained.data.mask_documents,
             bool(trained.data.learn_starts),
         )
+        self.known_to_need_fp32 = _need_of_run(run)
+
+    def needs_fp32(self, step: int | None = None) -> bool:
+        """Whether bf16 would spoil the model. Unless that is known, it is measured on this step."""
+        if self.known_to_need_fp32 is None:
+            return measure_need(self.config, self.weights(step).read)
+        return self.known_to_need_fp32
 
     def select(self, steps: str | Sequence[int] | None) -> list[int]:
         """The steps that `--steps` names, by default the newest."""
@@ -178,6 +189,12 @@ class ModelSource:
             if not (directory.endswith(EXACT) and self._steps[step].has(CHAIN)):
                 raise
             raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
+
+
+def _need_of_run(run: Config) -> bool | None:
+    """A run inherits a need for fp32. Only training in bf16 shows that it has not developed one."""
+    inherited = run.init.needs_fp32 if run.init.path else False
+    return inherited if inherited or run.precision == "bf16" else None
 
 
 def choose_tokenizer(source: ModelSource, vocab_file: Address | None) -> Tokenizer | None:

@@ -1,13 +1,14 @@
-"""Gives a run that starts from `init.path` the architecture of the model that is there."""
+"""Gives a run that starts from `init.path` the architecture and the precision of the model that is there."""
 
 import dataclasses
 import logging
 
 from yalm_jax.config.parse import LAST_LAUNCH, show_value
-from yalm_jax.config.schema import Config
+from yalm_jax.config.schema import Config, is_default
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import storage
 from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
+from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import is_same_start
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
@@ -32,9 +33,13 @@ def with_start_architecture(config: Config) -> Config:
     last = folder.read_config() if folder.has(LAST_LAUNCH) and folder.has_steps() else None
     if last and is_same_start(last.init.path, storage.absolute(path)):
         model, length, prepend_begin = last.model, last.init.max_length, last.init.prepend_begin
+        needs_fp32 = last.init.needs_fp32
     else:
         source = ModelSource(path)
         model, length, prepend_begin = source.config, source.max_length, source.prepends_begin
+        needs_fp32 = source.known_to_need_fp32
+        if needs_fp32 is None and is_default(config.precision):
+            needs_fp32 = peers.on_first(lambda: source.needs_fp32(config.init.step))
 
     architecture, unset = model.architecture, ModelConfig()
     conflicts = {
@@ -50,8 +55,11 @@ def with_start_architecture(config: Config) -> Config:
             log.warning("The model at init.path has %s, %s the config's.", " ".join(theirs), outcome)
     return dataclasses.replace(
         config,
+        precision="fp32" if needs_fp32 and is_default(config.precision) else config.precision,
         model=config.model.with_architecture(dataclasses.replace(architecture, **kept)),
-        init=dataclasses.replace(config.init, max_length=length, prepend_begin=prepend_begin),
+        init=dataclasses.replace(
+            config.init, max_length=length, prepend_begin=prepend_begin, needs_fp32=needs_fp32
+        ),
     )
 
 

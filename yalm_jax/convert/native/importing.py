@@ -47,6 +47,7 @@ def import_model(source: Address, out: Address) -> None:
             _write(str(scratch), link, tensors)
         if tokenizer:
             storage.write(f"{scratch}/{tokenizer.file_name}", tokenizer.content)
+        model_folder.record_precision(str(scratch), config)
         model_folder.finish(str(scratch), description)
     count = sum(np.prod(tensor.shape) for tensor in tensors.values())
     log.info("%s holds the model: %s, %s parameters.", target, config.family, f"{count:,}")
