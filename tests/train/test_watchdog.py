@@ -1,6 +1,8 @@
 """The watchdog's limits, on a clock that the test sets. test_job.py has real processes that hang."""
 
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from yalm_jax.config.schema import Config
 from yalm_jax.excp.format import storage
 from yalm_jax.train import watchdog
+from yalm_jax.train.probes import ProbeQueue
 
 
 @pytest.fixture
@@ -60,3 +63,49 @@ def test_what_nothing_watches_is_bounded_too_and_compiling_is_not(monkeypatch):
         dog._patrol()
     assert dog._ended.wait.call_count == 1082
     give_up.assert_called_once_with("Work between steps", 40)
+
+
+def patrol(dog, seconds):
+    """Lets so many seconds pass on the watchdog's clock."""
+    ticks = iter(range(int(seconds / watchdog.TICK_SECONDS)))
+    dog._ended.wait = lambda _: next(ticks, None) is None
+    dog._patrol()
+
+
+@pytest.fixture
+def dog(monkeypatch):
+    """It allows a step 10 s, and other work 40 s."""
+    monkeypatch.setattr(watchdog, "_give_up", lambda work, _: pytest.fail(work))
+    return watchdog.Watchdog(1)
+
+
+def test_the_codec_is_not_timed_while_it_waits_for_its_probe_and_the_probe_is(dog):
+    def probe(_):
+        patrol(dog, 30)
+        with pytest.raises(pytest.fail.Exception, match="A checkpoint's probe"):
+            patrol(dog, 11)
+
+    def compress():
+        with dog.watching("Compressing"):
+            probes.evaluator(mock.Mock(arrays=dict, skeleton=None), dog)({})
+            patrol(dog, 39)
+            with pytest.raises(pytest.fail.Exception, match="Compressing"):
+                patrol(dog, 2)
+
+    probes = ProbeQueue(probe)
+    with mock.patch("yalm_jax.train.probes.trees"), ThreadPoolExecutor(1) as codec:
+        job = codec.submit(compress)
+        while not any(watch.is_waiting for watch in dog._watches.copy()) and not job.done():
+            time.sleep(0.001)
+        try:
+            with dog.exempt():
+                patrol(dog, 1000)
+            probes.serve_until(job, dog)
+        finally:
+            probes.close()
+        job.result()
+
+
+def test_a_wait_does_not_hide_a_hang_in_what_nothing_watches(dog):
+    with dog.watching("Work"), dog.waiting(), pytest.raises(pytest.fail.Exception, match="between steps"):
+        patrol(dog, 41)

@@ -6,6 +6,7 @@ No device takes part, so a background thread may agree while the training step r
 import contextlib
 import itertools
 import json
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
@@ -125,6 +126,26 @@ class Notice:
             return json.loads(self._client.blocking_key_value_get(self._key, FOR_EVER_MILLISECONDS))
         except jax.errors.JaxRuntimeError:  # the coordinator is gone, for which JAX ends this process
             return None
+
+
+class Pulse:
+    """A sign of life, which any process may give and any may look for. None waits for another."""
+
+    _FOLDER = "yalm/pulse"
+
+    def __init__(self) -> None:
+        self._client, self._seen = ocp.multihost.get_jax_distributed_client(), None
+
+    def beat(self) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # the coordinator is gone
+            self._client.key_value_set(f"{self._FOLDER}/last", secrets.token_hex(8), allow_overwrite=True)
+
+    def has_beaten(self) -> bool:
+        """Whether any process has given one since the last call."""
+        before = self._seen
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            self._seen = self._client.key_value_dir_get(self._FOLDER) or None
+        return self._seen != before
 
 
 def is_shared(error: BaseException) -> bool:

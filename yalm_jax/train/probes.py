@@ -13,6 +13,7 @@ import numpy as np
 from yalm_jax.excp.arrays import Snapshot, collectives, host, trees
 from yalm_jax.excp.chain import Evaluate
 from yalm_jax.parallel.faults import is_device_fault
+from yalm_jax.train.watchdog import Watchdog
 
 
 @dataclasses.dataclass
@@ -32,17 +33,25 @@ class ProbeQueue:
         self.asked = 0
         """The requests so far. A step carries the highest count of any process to all of them."""
 
-    def evaluator(self, snapshot: Snapshot) -> Evaluate:
+    def evaluator(self, snapshot: Snapshot, watchdog: Watchdog) -> Evaluate:
         """What the codec calls while it encodes this snapshot."""
-        return functools.partial(self._ask, snapshot)
+        return functools.partial(self._ask, snapshot, watchdog)
 
     def is_due(self, asked: int) -> bool:
         return self._served < asked
 
-    def serve_next(self) -> bool:
-        """Serves one request, or returns False if the job that `serve_until` awaits has ended instead."""
-        if (request := self._requests.get()) is None:
-            return False
+    def serve_next(self) -> None:
+        """Serves a request that `is_due`."""
+        if request := self._requests.get():
+            self._serve(request)
+
+    def serve_until(self, job: Future[None], watchdog: Watchdog) -> None:
+        job.add_done_callback(lambda _: self._requests.put(None))
+        while request := self._requests.get():
+            with watchdog.watching("A checkpoint's probe"):
+                self._serve(request)
+
+    def _serve(self, request: _Request) -> None:
         self._served += 1
         try:
             weights = host.to_devices(request.snapshot.arrays(), request.weights)
@@ -52,12 +61,6 @@ class ProbeQueue:
             request.answer.set_exception(error)
             if is_device_fault(error):
                 raise
-        return True
-
-    def serve_until(self, job: Future[None]) -> None:
-        job.add_done_callback(lambda _: self._requests.put(None))
-        while self.serve_next():
-            pass
 
     def close(self) -> None:
         """Refuses all requests, in a process that has failed alone or whose devices have."""
@@ -67,7 +70,9 @@ class ProbeQueue:
                 if request := self._requests.get_nowait():
                     request.answer.cancel()
 
-    def _ask(self, snapshot: Snapshot, replaced: dict[trees.Path, host.Shards]) -> np.ndarray:
+    def _ask(
+        self, snapshot: Snapshot, watchdog: Watchdog, replaced: dict[trees.Path, host.Shards]
+    ) -> np.ndarray:
         # Training has moved on, so the weights that are not replaced come from the snapshot too.
         weights = {
             path: replaced.get(path) or array.shards(array.read)
@@ -79,4 +84,5 @@ class ProbeQueue:
         self.asked += 1
         if self._is_closed:
             self.close()
-        return request.answer.result()
+        with watchdog.waiting():
+            return request.answer.result()

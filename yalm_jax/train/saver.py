@@ -86,6 +86,7 @@ class Saver:
         self._is_milestone, self._retention = is_milestone, Retention(setup.config.checkpoint, is_milestone)
         self._folder, self._committer, self._config = setup.folder, setup.committer, setup.config.checkpoint
         self._watching, self._probes, self._stop = setup.watchdog.watching, probes, stop
+        self._watchdog = setup.watchdog
         self._series = {EXACT: series_of(excp.Chain("lossless")), CHAIN: series_of(chain)}
         self._last_step = setup.config.last_step
         self._is_lossy = self._config.chosen_codec().is_lossy
@@ -190,7 +191,7 @@ class Saver:
             if not (is_in_step and has_devices):
                 self._probes.close()
             elif self._compressing:
-                self._probes.serve_until(self._compressing[-1])
+                self._probes.serve_until(self._compressing[-1], self._watchdog)
             self._writer.thread.shutdown()
             self._codec.thread.shutdown(wait=is_in_step)
             self._uploader.shutdown()
@@ -225,7 +226,7 @@ class Saver:
     def _conclude(self) -> None:
         """Waits for the codec, and counts the saves that it was the last part of."""
         while self._compressing:
-            self._probes.serve_until(job := self._compressing.pop(0))
+            self._probes.serve_until(job := self._compressing.pop(0), self._watchdog)
             job.result()
         while self._unconcluded:
             self._failed_saves = 0 if self._unconcluded.pop(0) in self._saved else self._failed_saves + 1
@@ -280,14 +281,15 @@ class Saver:
             if by_clock and self._folder.is_writer:
                 write_mark(pending.directory, pending.id)
             if self._logs:  # a checkpoint's rows must be stored before it is
-                self._logs.result()
+                with self._watchdog.waiting():
+                    self._logs.result()
 
         try:
             with self._watching(work), collectives.all_or_none(f"save step {step}"):
                 if isinstance(snapshot, Exception):
                     raise snapshot
                 snapshot = self._until_the_end(snapshot) if can_wait else snapshot
-                evaluate = self._probes.evaluator(snapshot) if series.probe else None
+                evaluate = self._probes.evaluator(snapshot, self._watchdog) if series.probe else None
                 pending = series.encode_protected(snapshot, self._committer.staging(step, item), evaluate)
                 self._committer.commit(step, item, _Item(**vars(pending), complete=complete), is_new_step)
         except Exception as error:  # whatever is wrong with one tier, the other and training go on

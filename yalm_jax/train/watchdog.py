@@ -2,12 +2,17 @@
 
 import collections
 import contextlib
+import dataclasses
 import faulthandler
 import math
 import os
 import threading
 import time
 from collections.abc import Hashable, Iterator
+
+import jax
+
+from yalm_jax.parallel.peers import Pulse
 
 HUNG_STATUS = 5
 SLOWDOWN = 10
@@ -16,23 +21,43 @@ LONG, UNFAMILIAR = 10, 4
 """Multiples of the least limit: for work that may wait on storage, and again while it has no usual time."""
 MIN_SAMPLES, MAX_SAMPLES = 3, 100
 TICK_SECONDS = 0.5
+PULSES = 6
+"""Within the least limit."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Watch:
+    work: str
+    limit: float
+    start: float
+    """On the watchdog's clock, and later by as much as the thread has waited."""
+    is_brief: bool = False
+    thread: int = dataclasses.field(default_factory=threading.get_ident)
+    is_waiting: bool = False
+    waited: float = 0.0
 
 
 class Watchdog:
-    """Watches while it is entered. Any thread may use it. With `seconds` of 0 it does nothing."""
+    """Watches while it is entered. Any thread may use it. With `seconds` of 0 it does nothing.
+
+    Work is timed only where it is done. A thread's clock stops while it is `waiting` for another, and a
+    step's while another process is held up by work that has a longer limit.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._least_limit = seconds
         self._recent: dict[Hashable, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=MAX_SAMPLES)
         )
-        self._watches: dict[object, tuple[str, float, float]] = {}
-        self._clock = self._last_watched = 0.0
-        self._ended = threading.Event()
+        self._watches: set[_Watch] = set()
+        self._clock = self._last_watched = self._peer_was_busy = 0.0
+        self._trainer, self._ended = threading.get_ident(), threading.Event()
 
     def __enter__(self) -> "Watchdog":
         if self._least_limit:
             threading.Thread(target=self._patrol, name="watchdog", daemon=True).start()
+            if jax.process_count() > 1:  # on a thread of its own, since the coordinator may be what hangs
+                threading.Thread(target=self._confer, args=[Pulse()], name="pulse", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,32 +71,61 @@ class Watchdog:
             limit *= LONG if is_brief else LONG * UNFAMILIAR
         elif not is_brief:
             limit *= LONG
+        watch = _Watch(work, max(limit, SLOWDOWN * max(recent, default=0)), self._clock, is_brief)
         start = time.monotonic()
-        with self._within(max(limit, SLOWDOWN * max(recent, default=0)), work):
+        with self._under(watch):
             yield
-        recent.append(time.monotonic() - start)
+        recent.append(time.monotonic() - start - watch.waited)
 
     def exempt(self) -> contextlib.AbstractContextManager[None]:
         """For compiling. Anything else that is not being watched has the longest of the least limits."""
-        return self._within(math.inf, "Compiling")
+        return self._under(_Watch("Compiling", math.inf, self._clock))
 
     @contextlib.contextmanager
-    def _within(self, limit: float, work: str) -> Iterator[None]:
-        self._watches[watch := object()] = work, self._clock, limit
+    def waiting(self) -> Iterator[None]:
+        """Stops this thread's clocks while it waits for another thread, whose work has its own limits."""
+        own = [watch for watch in self._watches.copy() if watch.thread == threading.get_ident()]
+        clock, start = self._clock, time.monotonic()
+        self._last_watched = clock
+        for watch in own:
+            watch.is_waiting = True
+        try:
+            yield
+        finally:
+            for watch in own:
+                watch.start += self._clock - clock
+                watch.waited += time.monotonic() - start
+                watch.is_waiting = False
+
+    @contextlib.contextmanager
+    def _under(self, watch: _Watch) -> Iterator[None]:
+        self._watches.add(watch)
         try:
             yield
         finally:
             self._last_watched = self._clock
-            del self._watches[watch]
+            self._watches.remove(watch)
 
     def _patrol(self) -> None:
         while not self._ended.wait(TICK_SECONDS):
             self._clock += TICK_SECONDS  # not the wall clock, or a suspended job would die as it wakes
-            watches = list(self._watches.values())
-            the_rest = "Work between steps", self._last_watched, self._least_limit * LONG * UNFAMILIAR
-            for work, start, limit in watches or [the_rest]:
-                if self._clock - start > limit:
-                    _give_up(work, limit)
+            watches = [watch for watch in self._watches.copy() if not watch.is_waiting]
+            the_rest = _Watch("Work between steps", self._least_limit * LONG * UNFAMILIAR, self._last_watched)
+            for watch in watches or [the_rest]:
+                start = max(watch.start, self._peer_was_busy) if watch.is_brief else watch.start
+                if self._clock - start > watch.limit:
+                    _give_up(watch.work, watch.limit)
+
+    def _confer(self, pulse: Pulse) -> None:
+        """Tells the other processes while this one holds their step up, and listens while its own is late."""
+        period = self._least_limit / PULSES
+        while not self._ended.wait(period):
+            for watch in self._watches.copy():
+                if watch.thread == self._trainer and self._clock - watch.start > period:
+                    if not watch.is_brief:
+                        pulse.beat()
+                    elif pulse.has_beaten():
+                        self._peer_was_busy = self._clock
 
 
 def _give_up(work: str, limit: float) -> None:
