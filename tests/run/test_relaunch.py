@@ -7,8 +7,17 @@ import numpy as np
 import pytest
 
 from yalm_jax import excp
+from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
-from yalm_jax.config.schema import CheckpointConfig, Config, DataConfig, SourceConfig
+from yalm_jax.config.rate import scheduled_rate
+from yalm_jax.config.schema import (
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    MixtureStage,
+    OptimizerConfig,
+    SourceConfig,
+)
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import remove_step
@@ -86,6 +95,23 @@ def test_a_cooldown_finds_sources_that_have_moved_since_its_step(run, tmp_path):
     launch(run, 0, data=data(tmp_path / "old"))
     moved = launch(run, 10, data=data(tmp_path / "new"))
     assert fork_cooldown(run.address, 10, 5, str(tmp_path / "cool")).read_config().data == moved.data
+
+
+@pytest.mark.parametrize(("until", "shape"), [(12, (2, 8)), (10, (4, 4)), (9, (4, 8))])
+def test_a_cooldown_keeps_its_steps_batch_and_mixture(run, tmp_path, until, shape):
+    sources = tuple(SourceConfig(token_file(tmp_path / f"{n}.bin", 1000 * n), n) for n in (1, 2))
+    data = DataConfig(sources=sources, schedule=(MixtureStage(5, (3, 0)), MixtureStage(10, (0, 1))))
+    launch(run, 0, data=data, curriculum=(Stage(until, *shape),))
+    cool = fork_cooldown(run.address, 10, 50, str(tmp_path / "cool")).read_config()
+    assert cool.stages().shapes(11, 60) == [shape]
+    assert {cool.data.weights_at(step) for step in range(11, 61)} == {(3, 0)}
+
+
+@pytest.mark.parametrize(("steps", "last_rate"), [(100, 0.1), (10, 0)])
+def test_a_cooldown_from_the_floor_falls_to_zero(run, tmp_path, steps, last_rate):
+    launch(run, 0, steps=steps, optimizer=OptimizerConfig(lr=1, warmup=0))
+    cool = fork_cooldown(run.address, 10, 5, str(tmp_path / "cool")).read_config()
+    assert scheduled_rate(cool.optimizer, cool.steps, 15) == pytest.approx(last_rate)
 
 
 @pytest.mark.parametrize(

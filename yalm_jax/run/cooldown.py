@@ -1,16 +1,18 @@
 """Forks a run at a step, with a schedule that falls from that step's rate to its floor."""
 
 import dataclasses
-import logging
 
+from yalm_jax.config.curriculum import Stage
+from yalm_jax.config.schema import MAX_STEPS, Config, DataConfig
 from yalm_jax.errors import require
 from yalm_jax.paths import parse_address
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.logs import last_row_until
-from yalm_jax.run.phases import RECORDED
+from yalm_jax.run.phases import RECORDED, Phases
 from yalm_jax.run.rewind import requested_ledger, write_fork
 
-log = logging.getLogger(__name__)
+ROUNDING = 1e-6
+"""A rate this near its floor has reached it, and so falls to 0."""
 
 
 def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFolder:
@@ -22,17 +24,12 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     require(step := ledger.target, f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.")
     phases = source.read_phases()
     settings = phases.settings_at(step)
-    then, rate = dataclasses.replace(settings.config, data=phases.data_at(step)), settings.rate(step)
+    then = dataclasses.replace(_with_batch_of(step, settings.config), data=_data_of(step, phases))
+    rate = settings.rate(step)
     floor = then.optimizer.lr * then.optimizer.final_lr_fraction
     require(
         rate, f"The rate of step {step} is 0, so there is nothing to cool down. Choose an earlier --step."
     )
-    if rate <= floor:
-        log.warning(
-            "The rate of step %d is not above its floor, so it stays level. To go lower, train the fork with "
-            "optimizer.final_lr_fraction=0.",
-            step,
-        )
     # Rollbacks since that step may have changed the factor.
     row, _ = last_row_until(source.metrics.path, step)
     if row and row["step"] == step and row.get("lr"):
@@ -43,8 +40,29 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
         warmup=min(then.optimizer.warmup, step),
         decay="wsd",
         decay_steps=steps,
-        final_lr_fraction=min(1, floor / rate),
+        final_lr_fraction=floor / rate if rate > floor * (1 + ROUNDING) else 0.0,
     )
     config = dataclasses.replace(config, **{key: getattr(then, key) for key in RECORDED})
     config = dataclasses.replace(config, steps=step + steps, tokens=None, stop_at=None, optimizer=optimizer)
     return write_fork(source, RunFolder(parse_address(out)), ledger, config)
+
+
+def _with_batch_of(step: int, config: Config) -> Config:
+    """With a step's shape of batch for good, in place of the stages that would follow it."""
+    if not any(stage.until >= step for stage in config.curriculum):
+        return config
+    shape = config.stages().shape_at(step)
+    # `seq_len` cuts the data into windows, and cannot fall. So shorter rows need a stage that never ends.
+    stages = () if shape.seq_len == config.seq_len else (Stage(MAX_STEPS, *shape),)
+    return dataclasses.replace(config, batch_size=shape.batch_size, curriculum=stages)
+
+
+def _data_of(step: int, phases: Phases) -> DataConfig:
+    """A step's sources, with the weights that they had then and no schedule."""
+    data = phases.data_at(step)
+    if not data.schedule:
+        return data
+    weights, keys = dict(phases.weights_at(step)), phases.settings_at(step).fingerprints
+    pairs = zip(data.sources, keys, strict=True)
+    sources = tuple(dataclasses.replace(source, weight=weights.get(key, 0.0)) for source, key in pairs)
+    return dataclasses.replace(data, sources=sources, schedule=())
