@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT
+from yalm_jax.config import parse
 from yalm_jax.config.parse import dump_config, flatten_config, load_config, shipped_configs
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
@@ -63,6 +64,7 @@ def test_the_later_of_steps_and_tokens_holds(load, tmp_path):
         CLEAN.replace("steps", "Steps").replace("fp32", "FP32").replace("false", "No"),
         CLEAN.replace("optimizer:\n  lr", "optimizer.lr"),
         "---\n" + CLEAN + "model:\n",
+        CLEAN.replace(" ", "\xa0"),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
@@ -116,6 +118,7 @@ def test_a_bad_override_names_its_key(override, message):
         ("steps: 1\nsteps: 2\n", "line 2 is not valid YAML: steps is given twice"),
         ("model:\n\tlayers: 1\n", "Indent with spaces"),
         ("- a\n", "key: value"),
+        ("\n", "config.yaml is empty"),
         ("steps: " + "[" * 5000, "nests deeper than 16"),
         ("#" * (1 << 20) + "\n", "too large"),
         ("run_dir: é".encode("latin-1"), "not UTF-8"),
@@ -133,6 +136,25 @@ def test_a_shipped_config_survives_being_written_out(load, name):
     assert name in shipped_configs()
     config = load_config(name, ["data.path=none of: these"])
     assert load(dump_config(config)) == config
+
+
+@pytest.mark.parametrize("path", ["a:\xa0b", "a\x85b", "a\u2028 b", "a\udc80", " a\n- b #c"])
+def test_any_path_survives_being_written_out(load, path):
+    assert load(dump_config(load_config("tiny", [f"data.path={path}"]))).data.path == path
+
+
+def test_a_config_is_refused_unless_its_run_could_read_it_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(parse, "MAX_BYTES", 1000)
+    config = load_config("tiny")
+    size = len(text := dump_config(config))
+    for name in (parse.LAST_LAUNCH, "config.yaml"):
+        (tmp_path / name).write_text(text)
+    assert size > parse.MAX_BYTES
+    assert parse.parse_config(text.encode(), "it") == config
+    assert load_config(tmp_path / "config.yaml", ["run_dir=runs/tiny"]) == config
+    monkeypatch.setattr(parse, "MAX_OWN_BYTES", size - 1)
+    with pytest.raises(UserError, match="Written out in full, the config is larger"):
+        load_config("tiny")
 
 
 @given(st.sampled_from(KEYS), st.text("0123456789e.-_ []{}:,&*!abflstnu\n", max_size=12))

@@ -81,6 +81,7 @@ def imported(yalm, tmp_path):
         ({"rope_scaling": {"factor": 2.0}}, "rope_scaling.factor=2.0"),
         ({"rope_theta": 10, "rope_parameters": {"rope_theta": 20}}, "both rope_theta=10 and rope_param"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"rope_theta": 1e20}, "rope_theta=1e+20, which must be a positive number up to"),
         ({"rope_interleaved": True}, "rope_interleaved=true"),
         ({"sliding_window": 4}, "sliding_window=4"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),

@@ -10,6 +10,7 @@ import difflib
 import json
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Iterator, Sequence
@@ -25,11 +26,15 @@ from yalm_jax.paths import require_known
 LAST_LAUNCH = "last-launch.yaml"
 """The trainer's own copy of the config, which marks a folder as a run."""
 MAX_BYTES = 1 << 20
+MAX_OWN_BYTES = 1 << 24
+"""Of a config that `dump_config` wrote, which spells out all that its sources had in short."""
 MAX_DEPTH = 16
 MAX_FILES = 16
 MAX_INTEGER = 1 << 53
 MIN_SIMILARITY = 0.6
 _NULLS = ("", "~", "null", "none")
+_SPACING = re.compile(r"^[ \xa0-]+|[:,][ \xa0]+|\xa0#", re.MULTILINE)
+"""Where a no-break space stands for a plain one, as it does in text that was copied from a web page."""
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -58,12 +63,13 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     paths += [("A source's path", source.path) for source in config.data.sources]
     for key, path in paths + [("A set's path", one.path) for one in config.eval.sets]:
         require_known(key, path or "")
+    dump_config(config)  # it refuses one that a run could not read back
     return config
 
 
 def parse_config(content: bytes, source: str) -> Config:
     """Reads a config that `dump_config` wrote."""
-    return _convert(_as_mapping(content, source), Config, "")
+    return _convert(_as_mapping(content, source, MAX_OWN_BYTES), Config, "")
 
 
 def config_from_values(values: dict[str, Any]) -> Config:
@@ -123,12 +129,14 @@ def _merge(base: Any, over: Any) -> Any:
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
+    limit = MAX_OWN_BYTES if file.with_name(LAST_LAUNCH).is_file() else MAX_BYTES
     with file.open("rb") as stream:
-        return _as_mapping(stream.read(MAX_BYTES + 1), str(file))
+        return _as_mapping(stream.read(limit + 1), str(file), limit)
 
 
-def _as_mapping(content: bytes, source: str) -> dict[str, Any]:
-    require(len(content) <= MAX_BYTES, f"{source} is larger than {MAX_BYTES} bytes, too large for a config.")
+def _as_mapping(content: bytes, source: str, limit: int) -> dict[str, Any]:
+    require(len(content) <= limit, f"{source} is larger than {limit} bytes, too large for a config.")
+    require(content.strip(), f"{source} is empty. It must hold lines of `key: value`.")
     values = _parse(content, source) or {}
     require(isinstance(values, dict), f"{source} must hold lines of `key: value`.")
     return values
@@ -139,7 +147,14 @@ def dump_config(config: Config, to_edit: bool = False) -> str:
     values = dataclasses.asdict(config) | {"precision": str(config.precision)}
     if to_edit and config.tokens:
         del values["steps"]
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    # Unusual spaces and line breaks in a path would not be read back, unless they are escaped.
+    is_plain = json.dumps(values, ensure_ascii=False).isprintable()
+    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=is_plain, default_flow_style=None)
+    require(
+        len(text.encode()) <= MAX_OWN_BYTES,
+        f"Written out in full, the config is larger than {MAX_OWN_BYTES} bytes. Shorten data.schedule.",
+    )
+    return text
 
 
 def show_value(value: Any) -> str:
@@ -161,6 +176,10 @@ class _Loader(yaml.BaseLoader):
     """Makes only strings, lists and dicts. Keys ignore case, and may be dotted."""
 
     depth = 0
+
+    def __init__(self, text: bytes | str) -> None:
+        super().__init__(text)  # which decodes all of it
+        self.buffer: str = _SPACING.sub(lambda found: found[0].replace("\xa0", " "), self.buffer)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1

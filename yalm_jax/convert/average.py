@@ -40,6 +40,7 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
     source = ModelSource(run)
     steps = source.select(wanted)
     require(len(steps) > 1, f"An average takes two steps or more, and --steps names only {steps[0]}.")
+    description = model_folder.describe(source.config, source.seq_len)
     with building(storage.absolute(parse_address(out)), model_folder.DESCRIPTION) as folder:
         for name, spec in named_specs(source.config).items():
             total = np.zeros(spec.shape, np.float32)
@@ -54,7 +55,6 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
             storage.write(f"{folder}/{source.tokenizer.file_name}", source.tokenizer.content)
         if source.known_to_need_fp32 is not None:
             record_need(str(folder), source.known_to_need_fp32)
-        description = model_folder.describe(source.config, source.seq_len)
         masking = {"mask_documents": source.masks_documents, "learn_starts": source.learns_starts}
         inherited = {"max_length": source.max_length, "prepend_begin": source.prepends_begin}
         model_folder.finish(str(folder), description | masking | inherited)

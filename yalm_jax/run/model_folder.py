@@ -96,7 +96,10 @@ def write_weights(
 
 
 def describe(config: ModelConfig, seq_len: int) -> dict[str, Any]:
+    """What model.json says of a model. It refuses one that `ModelFolder` would not read."""
     values = dataclasses.asdict(config.architecture)
+    require(config.layers <= MAX_LAYERS, f"A model folder holds at most {MAX_LAYERS} layers.")
+    config_from_values({"model": values})
     version = 1 if config.is_plain_yalm else 2
     return {"version": version, **{key: values[key] for key in KEYS_BY_VERSION[version]}, "seq_len": seq_len}
 

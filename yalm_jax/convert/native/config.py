@@ -6,7 +6,7 @@ import re
 import typing
 from typing import Any
 
-from yalm_jax.config.parse import show_value
+from yalm_jax.config.parse import MAX_INTEGER, show_value
 from yalm_jax.convert.native.classes import CLASSES, LLAMA3_SCALING, NativeClass, class_of
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.architecture import Architecture
@@ -184,7 +184,7 @@ def _check(kind: type, value: Any) -> tuple[bool, str]:
         return type(value) is bool, "true or false"
     if kind is int:
         return type(value) is int and 0 < value < MAX_NUMBER, "a positive whole number below 2^31"
-    return type(value) in (int, float) and 0 < value < 1e30, "a positive number"
+    return type(value) in (int, float) and 0 < value <= MAX_INTEGER, "a positive number up to 2^53"
 
 
 def _shown(name: str, value: Any) -> str:
