@@ -109,3 +109,23 @@ def test_the_codec_is_not_timed_while_it_waits_for_its_probe_and_the_probe_is(do
 def test_a_wait_does_not_hide_a_hang_in_what_nothing_watches(dog):
     with dog.watching("Work"), dog.waiting(), pytest.raises(pytest.fail.Exception, match="between steps"):
         patrol(dog, 41)
+
+
+def test_a_step_is_not_timed_while_a_peer_is_at_work_of_its_own(dog):
+    peer, beats = watchdog.Watchdog(1), []
+    pulse = types.SimpleNamespace(beat=lambda: beats.append(True), has_beaten=lambda: beats and beats.pop())
+
+    def run_both(seconds):
+        for _ in range(seconds):
+            for one in (peer, dog):
+                patrol(one, 1)
+                one._ended.wait = mock.Mock(side_effect=[False, True])
+                one._confer(pulse)
+
+    with dog.watching("A step", is_brief=True):
+        with peer.watching("Reading data"):
+            run_both(39)
+        run_both(9)
+        with pytest.raises(pytest.fail.Exception, match="A step"):
+            run_both(3)
+    assert not dog._recent["A step", None]

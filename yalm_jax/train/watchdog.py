@@ -75,7 +75,8 @@ class Watchdog:
         start = time.monotonic()
         with self._under(watch):
             yield
-        recent.append(time.monotonic() - start - watch.waited)
+        if not (is_brief and self._peer_was_busy > watch.start):  # or a slow peer would raise the limit
+            recent.append(time.monotonic() - start - watch.waited)
 
     def exempt(self) -> contextlib.AbstractContextManager[None]:
         """For compiling. Anything else that is not being watched has the longest of the least limits."""
