@@ -176,6 +176,11 @@ def test_any_file_is_taken_or_refused_in_words(load, words):
         assert isinstance(load("".join(words)), Config)
 
 
+def test_a_shipped_configs_frequencies_are_not_forced_on_a_continued_model():
+    launches = [], ["init.path=model"], ["init.path=model", "model.rotary_base=7"]
+    assert [load_config("llama-8b", one).model.rotary_base for one in launches] == [500_000, 10_000, 7]
+
+
 def test_configs_compose_in_order(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: tiny\nmodel.layers: 3\nmesh: {tensor: 2}\n")
     (tmp_path / "mine.yaml").write_text("extends: [base.yaml, ZeRO1]\nmodel: {heads: 4}\n")

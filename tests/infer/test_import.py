@@ -168,7 +168,12 @@ def test_views_other_types_and_extra_keys_as_pytorch_saves_them(yalm, release, t
     assert f"{FILE_NAME.format(4)}: 'rotary.inv_freq'" in log
     assert "'iteration'" in log
     assert_golden(yalm_jax.load(tmp_path / "model", precision="fp32"), "case_a")
-    cut(release / FILE_NAME.format(4))
+    file = release / FILE_NAME.format(4)
+    torch.save(torch.load(file) | {"adapter.weight": torch.ones(4)}, file)
+    assert (
+        "'adapter.weight'" in yalm("import-yalm", release, "--heads=4", "--out", tmp_path / "x", code=1).err
+    )
+    cut(file)
     assert "cut short" in yalm("import-yalm", release, "--heads=4", "--out", tmp_path / "other", code=1).err
 
 

@@ -47,17 +47,9 @@ def shipped_configs() -> dict[str, Path]:
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Reads a file or a shipped config by name, under overrides: further configs, or key=value."""
     file = _find(str(source), Path())
-    values = _merge({"run_dir": f"runs/{file.stem}"}, _read_extended(file))
-    # A run's own config means the folder that it lies in, wherever that was moved or copied to.
-    own = file.with_name(LAST_LAUNCH)
-    if own.is_file() and _read_yaml(own).get("run_dir") == values["run_dir"]:
-        values["run_dir"] = str(file.parent)
-    for override in overrides:
-        if "=" not in override and (override.lower() in shipped_configs() or os.path.isfile(override)):
-            values = _merge(values, _read_extended(_find(override, Path())))
-        else:
-            _apply(override, values)
-    config = _convert(values, Config, "").with_budget()
+    config = _compose(file, overrides, continues=False)
+    if config.init.path:
+        config = _compose(file, overrides, continues=True)
     # Here and not in the schema, because a stored config must open wherever its paths have gone.
     paths = [("run_dir", config.run_dir), ("data.path", config.data.path), ("init.path", config.init.path)]
     paths += [("A source's path", source.path) for source in config.data.sources]
@@ -65,6 +57,20 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         require_known(key, path or "")
     dump_config(config)  # it refuses one that a run could not read back
     return config
+
+
+def _compose(file: Path, overrides: Sequence[str], continues: bool) -> Config:
+    values = _merge({"run_dir": f"runs/{file.stem}"}, _read_extended(file, continues))
+    # A run's own config means the folder that it lies in, wherever that was moved or copied to.
+    own = file.with_name(LAST_LAUNCH)
+    if own.is_file() and _read_yaml(own).get("run_dir") == values["run_dir"]:
+        values["run_dir"] = str(file.parent)
+    for override in overrides:
+        if "=" not in override and (override.lower() in shipped_configs() or os.path.isfile(override)):
+            values = _merge(values, _read_extended(_find(override, Path()), continues))
+        else:
+            _apply(override, values)
+    return _convert(values, Config, "").with_budget()
 
 
 def parse_config(content: bytes, source: str) -> Config:
@@ -97,19 +103,25 @@ def _find(source: str, beside: Path) -> Path:
     return shipped[source.lower()]
 
 
-def _read_extended(file: Path, read: list[Path] | None = None) -> dict[str, Any]:
-    """A file's values, over those of the configs that it `extends`."""
+def _read_extended(file: Path, continues: bool, read: list[Path] | None = None) -> dict[str, Any]:
+    """A file's values, over those of the configs that it `extends`.
+
+    A run that `continues` a model may set its rotary frequencies anew. But those of a shipped config belong
+    to that config's own model, and would spoil any other.
+    """
     read = [] if read is None else read
     read.append(file)
     require(len(read) <= MAX_FILES, f"{read[0]} extends itself, or more than {MAX_FILES} configs in all.")
     values, merged = _read_yaml(file), dict[str, Any]()
+    if continues and "model" in values and file in shipped_configs().values():
+        values["model"] = {key: value for key, value in values["model"].items() if "rotary" not in key}
     has_both = "steps" in values and _convert(values.get("tokens", ""), int | None, "tokens") is not None
     require(
         not has_both or file.name == LAST_LAUNCH,
         f"{file} gives both steps and tokens, but a budget of tokens sets the steps. Remove one of them.",
     )
     for base in _convert(values.pop("extends", []), tuple[str, ...], "extends"):
-        merged = _merge(merged, _read_extended(_find(base, file.parent), read))
+        merged = _merge(merged, _read_extended(_find(base, file.parent), continues, read))
     return _merge(merged, values)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import re
 from typing import Any
 
 from rich.filesize import decimal
@@ -50,6 +51,12 @@ def import_yalm(
             kept.content == tokenizer.content,
             f"{folder} already has another vocabulary. Remove its {kept.file_name}.",
         )
+    learned = [extra for extra in release.ignored if re.search(r"\b(weight|bias)'$", extra)]
+    require(
+        not learned,
+        f"{source} has weights that YaLM has no place for, so it is another kind of model: "
+        f"{', '.join(learned[:MAX_SHOWN])}.",
+    )
     for extra in release.ignored[:MAX_SHOWN]:
         log.warning("Ignoring the extra key in %s", extra)
     if len(release.ignored) > MAX_SHOWN:
