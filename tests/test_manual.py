@@ -67,7 +67,7 @@ def test_the_codec_example_restores_each_step_and_its_errors_do_not_add_up(tmp_p
     weights = np.random.default_rng(0).uniform(-1, 1, (6, 64, 64)).astype("f4").cumsum(0)
     states = [{"params": {"w": jax.numpy.asarray(w)}, "opt_state": {"nu": {"w": w**2}}} for w in weights]
     with ocp.CheckpointManager(tmp_path) as manager:
-        chain = excp.Chain("half")
+        chain = excp.Chain("half", exact=0)
         for step, state in enumerate(states):
             manager.save(step, args=excp.Save(state, chain=chain))
         manager.wait_until_finished()

@@ -23,7 +23,7 @@ STATES = history(6)
 @pytest.fixture(scope="module")
 def saved_chain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved") / "chain"
-    save_all(folder, STATES, excp.Chain(initial=INITIAL, keyframe_every=5))
+    save_all(folder, STATES, excp.Chain(initial=INITIAL, keyframe_every=5, exact=0))
     return folder
 
 

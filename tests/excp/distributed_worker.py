@@ -16,7 +16,7 @@ from yalm_jax.excp.chain import pending, restore_item, series_of
 from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import COMMIT_MARKER, storage
+from yalm_jax.excp.format import COMMIT_MARKER, file_lock, lease, storage
 
 FLOOR = 100
 REPLICATED = {"stack": (40, 64, 64), "vector": (64,)}
@@ -33,7 +33,9 @@ def loss(state, true):
 
 def fail_everywhere_in_turn(directory, states):
     """Process 1 fails in one call after another of what a save runs between its collectives."""
-    chain = excp.Chain(initial=INITIAL, probe=lambda state: loss(state_of(state), state_of(states[2])))
+    chain = excp.Chain(
+        initial=INITIAL, probe=lambda state: loss(state_of(state), state_of(states[2])), exact=0
+    )
     places = [
         (trees, "flatten"),
         (storage, "link"),
@@ -85,7 +87,7 @@ def save_as_replicas(directory):
     states = {
         step: jax.tree.map_with_path(place, state) for step, state in history(10, shapes=shapes).items()
     }
-    save_all(directory, {step: states[step] for step in (1, 2)}, excp.Chain(probe=probe, bits=2))
+    save_all(directory, {step: states[step] for step in (1, 2)}, excp.Chain(probe=probe, bits=2, exact=0))
     restored = restore(directory, 2, states[2])["params"]
     assert np.array_equal(seen[-1]["host"], restored.pop("host"))
     for name, array in restored.items():
@@ -99,9 +101,21 @@ def save_as_replicas(directory):
         adam = state["opt_state"][0]
         return {"x": state["params"], "y": state["params"], "opt": adam, "rest": jax.tree.map(abs, [adam.mu])}
 
-    save_all(f"{directory}/unnamed", {step: unnamed(states[step]) for step in (1, 2, 3)}, excp.Chain(exact=1))
+    save_all(f"{directory}/unnamed", {step: unnamed(states[step]) for step in (1, 2, 3)}, excp.Chain())
     assert not restore(f"{directory}/unnamed", 2)["opt"]["mu"]["w"].any()
     assert restore(f"{directory}/unnamed", 3)["opt"]["mu"]["w"].any()
+
+
+def lose_the_lease(directory):
+    """No process of a job whose lease is gone changes a file."""
+    with mock.patch.object(lease, "SECONDS", 1), excp.lock(directory):
+        storage.write(f"{directory}/{jax.process_index()}", b"")
+        collectives.on_any_process(False)
+        with contextlib.suppress(excp.CheckpointError):
+            while True:
+                for name in filter(lease.is_lease, storage.children(directory)):
+                    storage.remove(f"{directory}/{name}")
+                storage.write(f"{directory}/{jax.process_index()}", b"")
 
 
 def restore_as_replicas(directory):
@@ -171,6 +185,7 @@ if __name__ == "__main__":
         codec,
         initial=INITIAL,
         probe=lambda state: loss({"params": state["params"]}, {"params": states[state["step"]]["params"]}),
+        exact=0,
     )
     if action == "save":
         save_all(directory, {step: states[step] for step in (1, 2, 3)}, chain, max_to_keep=2)
@@ -182,7 +197,9 @@ if __name__ == "__main__":
                 assert np.array_equal(shard.data, np.asarray(whole[name])[shard.index])
         save_all(directory, {4: states[4]}, chain)
     elif action == "replicas":
+        file_lock.take = lambda _: None  # so that the job holds its folder by a lease
         save_as_replicas(directory)
+        lose_the_lease(f"{directory}/lost")
     elif action == "share":
         restore_as_replicas(directory)
     elif action == "fail":

@@ -64,7 +64,7 @@ def structured(steps, shape, seed=0, rank=4):
 
 
 def save_all(directory, states, chain=None, **options):
-    chain = chain or excp.Chain()
+    chain = chain or excp.Chain(exact=0)
     with ocp.CheckpointManager(directory, options=ocp.CheckpointManagerOptions(**options)) as manager:
         for step, state in states.items():
             assert manager.save(step, args=excp.Save(state, chain=chain), force=True)

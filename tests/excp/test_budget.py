@@ -63,7 +63,7 @@ def distance_to(state, floor=1.0):
 @pytest.mark.parametrize("bits", [0.4, 1, 2, 6])
 def test_bits_are_spent_as_asked_and_almost_as_well_as_shannon_allows(tmp_path, bits):
     states = history(2, shapes=SQUARE)
-    save_all(tmp_path, states, excp.Chain("archive", bits=bits))
+    save_all(tmp_path, states, excp.Chain("archive", bits=bits, exact=0))
     spent = 8 * (tmp_path / "2/default/weights.0").stat().st_size / 384**2
     assert 0.95 * bits < spent < 1.02 * bits + 0.02
     # No code of a normal variable errs by less than 2 ** -bits, and rounding to a grid by 1.19 times that.
@@ -76,14 +76,14 @@ def test_the_default_ratios(tmp_path):
     for state in states.values():
         state["params"]["w"] += 0.05  # so that the error stays far from its bound
     for codec, ratio in (("resume", 78), ("archive", 290)):
-        save_all(tmp_path / codec, states, excp.Chain(codec))
+        save_all(tmp_path / codec, states, excp.Chain(codec, exact=0))
         assert ratio < take_inventory(str(tmp_path / codec)).mean_delta_ratio < 1.15 * ratio
 
 
 @pytest.mark.parametrize("shape", [(100, 300), (600, 400)], ids=["whole spectrum", "sketched"])
 def test_a_low_rank_change_goes_into_factors(tmp_path, shape):
     states = structured(2, shape, rank=6)
-    save_all(tmp_path, states, excp.Chain("archive", bits=1))
+    save_all(tmp_path, states, excp.Chain("archive", bits=1, exact=0))
     (code,) = codes_of(tmp_path, 2)
     assert 6 <= code.exponents.size < 25
     # The coherent part is √6 times the noise, and a grid alone would leave half of both.
@@ -93,7 +93,7 @@ def test_a_low_rank_change_goes_into_factors(tmp_path, shape):
 def test_entries_with_large_gradients_get_finer_steps(tmp_path):
     states = history(2, shapes=SQUARE)
     states[2]["opt_state"][0].nu["w"][::2] *= 16
-    save_all(tmp_path, states, excp.Chain(bits=4))
+    save_all(tmp_path, states, excp.Chain(bits=4, exact=0))
     errors = weights(restore(tmp_path, 2)) - weights(states[2])
     assert errors[1::2].std() / errors[::2].std() == pytest.approx(2, rel=0.1)
 
@@ -130,7 +130,7 @@ def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, co
     states, sizes = history(2, shapes=SQUARE), []
     for floor in (1000, 10, 1):
         directory, probe = tmp_path / str(floor), distance_to(states[2], floor)
-        save_all(directory, states, excp.Chain(codec, probe=probe, max_loss_rise=0.005))
+        save_all(directory, states, excp.Chain(codec, probe=probe, max_loss_rise=0.005, exact=0))
         entry = json.loads(yalm("ckpt", "ls", directory, "--json").out)["checkpoints"][-1]
         rise = probe(restore(directory, 2)) / floor - 1
         assert (entry["probe_loss"], entry["restored_probe_loss"]) == pytest.approx(
@@ -145,7 +145,7 @@ def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, co
 def test_the_probe_sees_exactly_what_a_restore_gives(tmp_path):
     states, seen = {n: sharded(state, 2, 4) for n, state in history(2, dtype=jnp.bfloat16).items()}, []
     states[2]["params"]["matrix"] = sharded(history(2, dtype=jnp.bfloat16)[2], 2, 1)["params"]["matrix"]
-    save_all(tmp_path, states, excp.Chain(probe=lambda state: seen.append(state["params"]) or 1.0))
+    save_all(tmp_path, states, excp.Chain(probe=lambda state: seen.append(state["params"]) or 1.0, exact=0))
     restored = restore(tmp_path, 2, states[2])["params"]
     assert_same_bits(seen[-1], restored)
     assert all(seen[-1][name].sharding == array.sharding for name, array in restored.items())
@@ -159,7 +159,9 @@ def test_a_compiled_probe_takes_weights_that_are_on_no_mesh(tmp_path):
             "vector": jnp.asarray(state["params"]["vector"]),
         }
     total = jax.jit(lambda params: 1000 + sum(weight.mean() for weight in params.values()))
-    save_all(tmp_path, states, excp.Chain(probe=lambda s: seen.append(s["params"]) or total(s["params"])))
+    save_all(
+        tmp_path, states, excp.Chain(probe=lambda s: seen.append(s["params"]) or total(s["params"]), exact=0)
+    )
     assert jax.tree.map(type, seen[-1]) == jax.tree.map(type, states[2]["params"])
     assert kinds(tmp_path)[2] == "delta"
 
@@ -177,7 +179,7 @@ def test_a_bound_that_no_delta_can_keep_gives_a_keyframe(tmp_path, failure):
     save_all(
         tmp_path,
         states,
-        excp.Chain(probe=lambda s: 1.0 if s["params"]["w"] is states[2]["params"]["w"] else failure),
+        excp.Chain(probe=lambda s: 1.0 if s["params"]["w"] is states[2]["params"]["w"] else failure, exact=0),
     )
     assert kinds(tmp_path)[2] == "key"
     assert "bound" in manifest_of(tmp_path, 2).note
@@ -187,7 +189,7 @@ def test_a_bound_that_no_delta_can_keep_gives_a_keyframe(tmp_path, failure):
 @pytest.mark.parametrize("loss", [0.0, np.nan])
 def test_a_probe_that_gives_no_scale_leaves_it_to_the_error(tmp_path, loss):
     states = history(2)
-    save_all(tmp_path / "probed", states, excp.Chain(probe=lambda _: loss))
+    save_all(tmp_path / "probed", states, excp.Chain(probe=lambda _: loss, exact=0))
     save_all(tmp_path / "plain", states)
     assert_same_bits(restore(tmp_path / "probed", 2), restore(tmp_path / "plain", 2))
 
@@ -250,7 +252,9 @@ def test_a_probe_of_each_loss_gets_the_fewest_bits_that_keep_the_divergence(tmp_
     sizes = []
     for bound in (0.004, 0.001):
         chain = excp.Chain(
-            probe=lambda state: -np.take_along_axis(log_probabilities(state), labels, 1), max_divergence=bound
+            probe=lambda state: -np.take_along_axis(log_probabilities(state), labels, 1),
+            max_divergence=bound,
+            exact=0,
         )
         save_all(folder := tmp_path / str(bound), states, chain)
         first, *_, last = json.loads(yalm("ckpt", "ls", folder, "--json").out)["checkpoints"]
@@ -295,9 +299,11 @@ test_paper.test_seeded_noise_is_nearly_normal_and_the_same_in_xla_and_numpy()
 def test_within_a_process_the_mesh_changes_no_bit(tmp_path, monkeypatch):
     monkeypatch.setattr(tiles, "MAX_TILE", 3000)
     states, meshes = history(3), {1: (2, 4), 2: (8, 1), 3: (1, 8)}
-    save_all(tmp_path / "plain", states, excp.Chain(initial=INITIAL))
+    save_all(tmp_path / "plain", states, excp.Chain(initial=INITIAL, exact=0))
     save_all(
-        tmp_path / "sharded", {n: sharded(states[n], *meshes[n]) for n in states}, excp.Chain(initial=INITIAL)
+        tmp_path / "sharded",
+        {n: sharded(states[n], *meshes[n]) for n in states},
+        excp.Chain(initial=INITIAL, exact=0),
     )
     assert len(manifest_of(tmp_path / "plain", 3).leaves["params", "stack"].pieces) > 8
     for mesh in meshes.values():
@@ -396,7 +402,7 @@ def test_a_probe_that_fails_loses_that_save_only(tmp_path):
         calls.append(state["step"])
         return 1 / (calls != [2, 2])
 
-    chain = excp.Chain(probe=probe)
+    chain = excp.Chain(probe=probe, exact=0)
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(1, args=excp.Save(states[1], chain))
         with pytest.raises(ZeroDivisionError):

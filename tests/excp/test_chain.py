@@ -1,8 +1,6 @@
 """Roots, keyframes, retention and rollback."""
 
 import errno
-import fcntl
-import os
 import shutil
 
 import numpy as np
@@ -43,16 +41,8 @@ def assert_all_restore(directory):
     return survivors
 
 
-@pytest.fixture
-def no_links(monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    monkeypatch.setattr(os, "link", refuse)
-
-
 def test_keyframes_bound_the_chain(tmp_path):
-    save_all(tmp_path, steps(*range(1, 8)), excp.Chain(keyframe_every=3))
+    save_all(tmp_path, steps(*range(1, 8)), excp.Chain(keyframe_every=3, exact=0))
     assert list(kinds(tmp_path).values()) == ["key", "delta", "delta"] * 2 + ["key"]
     assert [len(manifest_of(tmp_path, step).ancestors) for step in (3, 4, 5)] == [2, 0, 1]
 
@@ -126,19 +116,19 @@ def test_weights_may_come_go_and_change_shape(tmp_path):
 
 
 @pytest.mark.parametrize("linkable", [True, False])
-def test_a_named_base(tmp_path, request, linkable):
+def test_a_chain_outlives_its_base(tmp_path, request, linkable):
     save_all(tmp_path / "pretrained", steps(1, 2))
     if not linkable:
         request.getfixturevalue("no_links")
-    save_all(tmp_path / "tuned", steps(3), excp.Chain(base=tmp_path / "pretrained/2/default"))
-    assert kinds(tmp_path / "tuned") == {3: "delta"}
-    assert_all_restore(tmp_path / "tuned")
-    shutil.rmtree(tmp_path / "pretrained")
-    if linkable:
-        assert_all_restore(tmp_path / "tuned")
-    else:
-        with pytest.raises(excp.CheckpointError, match=r"pretrained/2/default/manifest is missing"):
-            restore(tmp_path / "tuned", 3)
+    chain = excp.Chain(base=tmp_path / "pretrained/2/default", exact=0)
+    options = ocp.CheckpointManagerOptions(preservation_policy=excp.KeepAncestors(chain, LatestN(1)))
+    with ocp.CheckpointManager(tmp_path / "tuned", options=options) as manager:
+        manager.save(3, args=excp.Save(STATES[3], chain))
+        shutil.rmtree(tmp_path / "pretrained")
+        manager.save(4, args=excp.Save(STATES[4], chain))
+    assert [ancestor.step for ancestor in manifest_of(tmp_path / "tuned", 4).ancestors] == ["1", "2", "3"]
+    assert assert_all_restore(tmp_path / "tuned") == ([4] if linkable else [3, 4])
+    assert len(list(tmp_path.glob("tuned/*/default/ancestors/*.manifest"))) == (3 if linkable else 2)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +146,7 @@ def test_a_named_base(tmp_path, request, linkable):
     ],
 )
 def test_stock_retention_breaks_nothing(tmp_path, options, survivors):
-    chain = excp.Chain(initial=INITIAL)
+    chain = excp.Chain(initial=INITIAL, exact=0)
     with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**options)) as manager:
         for step, state in STATES.items():
             manager.save(step, args=excp.Save(state, chain), metrics={"score": step % 7})
@@ -164,7 +154,7 @@ def test_stock_retention_breaks_nothing(tmp_path, options, survivors):
 
 
 def test_disk_use_stays_bounded(tmp_path):
-    chain, sizes = excp.Chain(keyframe_every=4), []
+    chain, sizes = excp.Chain(keyframe_every=4, exact=0), []
     for step in STATES:
         save_all(tmp_path, steps(step), chain, max_to_keep=3)
         sizes.append(take_inventory(str(tmp_path)).total_bytes)
@@ -179,7 +169,7 @@ def test_an_exact_array_that_keeps_changing_goes_with_its_step(tmp_path):
 
 
 def test_deleting_the_parent_while_its_child_is_being_written(tmp_path):
-    chain = excp.Chain()
+    chain = excp.Chain(exact=0)
     with ocp.CheckpointManager(tmp_path) as manager:
         for step in (1, 2, 3, 4):
             manager.save(step, args=excp.Save(STATES[step], chain))
@@ -192,7 +182,7 @@ def test_deleting_the_parent_while_its_child_is_being_written(tmp_path):
 
 
 def test_the_seed_is_not_used_again_once_every_step_is_deleted(tmp_path):
-    chain = excp.Chain(initial=INITIAL)
+    chain = excp.Chain(initial=INITIAL, exact=0)
     save_all(tmp_path, steps(1), chain)
     shutil.rmtree(tmp_path / "1")
     save_all(tmp_path, steps(9), chain)
@@ -201,7 +191,7 @@ def test_the_seed_is_not_used_again_once_every_step_is_deleted(tmp_path):
 
 @pytest.mark.usefixtures("no_links")
 def test_without_links_or_the_policy_every_step_is_a_keyframe(tmp_path, caplog):
-    chain = excp.Chain()
+    chain = excp.Chain(exact=0)
     excp.KeepAncestors(chain)  # made, but never given to the manager
     save_all(tmp_path, steps(1, 2, 3), chain, max_to_keep=2)
     assert kinds(tmp_path) == {2: "key", 3: "key"}
@@ -220,7 +210,7 @@ def test_without_links_or_the_policy_every_step_is_a_keyframe(tmp_path, caplog):
     ids=["latest", "best", "all"],
 )
 def test_without_links_the_policy_keeps_ancestors(tmp_path, policy, survivors):
-    chain = excp.Chain(keyframe_every=5)
+    chain = excp.Chain(keyframe_every=5, exact=0)
     options = ocp.CheckpointManagerOptions(
         preservation_policy=excp.KeepAncestors(chain, policy), best_fn=dict.popitem
     )
@@ -232,7 +222,7 @@ def test_without_links_the_policy_keeps_ancestors(tmp_path, policy, survivors):
 
 
 def test_saving_again_after_a_rollback(tmp_path):
-    chain, other = excp.Chain(), history(4, seed=1)
+    chain, other = excp.Chain(exact=0), history(4, seed=1)
     save_all(tmp_path, steps(1, 2, 3, 4), chain)
     abandoned = restore(tmp_path, 4)
     ocp.CheckpointManager(tmp_path).delete(3)  # step 4 of the old history is left behind
@@ -243,9 +233,9 @@ def test_saving_again_after_a_rollback(tmp_path):
 
 @pytest.mark.usefixtures("no_links")
 def test_two_histories_are_never_mixed(tmp_path):
-    chain = excp.Chain()
+    chain = excp.Chain(exact=0)
     save_all(tmp_path, steps(1, 2, 3), chain, preservation_policy=excp.KeepAncestors(chain))
-    ocp.CheckpointManager(tmp_path).delete(2)
+    shutil.rmtree(tmp_path / "2")
     save_all(tmp_path, {2: history(2, seed=1)[2]}, chain)
     with pytest.raises(
         excp.CheckpointError, match=r"2/default/manifest is not the checkpoint.* restores is 2"
@@ -261,7 +251,7 @@ def test_a_failed_save_is_logged_at_once_and_poisons_nothing(tmp_path, monkeypat
         real(address, content)
 
     monkeypatch.setattr(storage, "write", write)
-    chain, manager = excp.Chain(), ocp.CheckpointManager(tmp_path / "failing")
+    chain, manager = excp.Chain(exact=0), ocp.CheckpointManager(tmp_path / "failing")
     for step in (1, 2, 3):
         manager.save(step, args=excp.Save(STATES[step], chain))
     with pytest.raises(OSError, match="No space"):
@@ -275,10 +265,10 @@ def test_a_failed_save_is_logged_at_once_and_poisons_nothing(tmp_path, monkeypat
 
 @pytest.mark.parametrize("restarted", [True, False])
 def test_a_damaged_parent_is_not_built_upon(tmp_path, caplog, restarted):
-    chain = excp.Chain()
+    chain = excp.Chain(exact=0)
     save_all(tmp_path, steps(1, 2), chain)
     flip_byte(tmp_path / "1/default/weights.0", None if restarted else -1)
-    save_all(tmp_path, steps(3), excp.Chain() if restarted else chain)
+    save_all(tmp_path, steps(3), excp.Chain(exact=0) if restarted else chain)
     assert manifest_of(tmp_path, 3).kind == "key"
     assert "the parent is unusable" in caplog.text
     assert weight_error(restore(tmp_path, 3), STATES[3]) == 0
@@ -317,22 +307,3 @@ def test_any_folder_name_can_stand_in_a_note(tmp_path):
     save_all(directory, steps(2), max_to_keep=1)
     assert str(directory) in manifest_of(directory, 2).note
     assert assert_all_restore(directory) == [2]
-
-
-def test_a_lock_refuses_a_second_holder_until_it_is_freed(tmp_path):
-    with excp.lock(tmp_path), pytest.raises(excp.CheckpointError, match="already using"), excp.lock(tmp_path):
-        pass
-    with excp.lock(tmp_path):
-        save_all(tmp_path, steps(1))
-    assert assert_all_restore(tmp_path) == [1]
-
-
-def test_without_file_locks_saving_goes_on_with_a_warning(tmp_path, monkeypatch, caplog):
-    def refuse(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")  # as Lustre answers
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    with excp.lock(tmp_path):
-        save_all(tmp_path, steps(1, 2))
-    assert "has no locks" in caplog.text
-    assert assert_all_restore(tmp_path) == [1, 2]

@@ -58,7 +58,11 @@ def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
     run_job(4, 1, job, "resume", codec)
     assert kinds(job) == {2: "delta", 3: "delta", 4: "delta"}
     if codec == "paper":
-        save_all(tmp_path / "alone", {n: STATES[n] for n in (1, 2, 3, 4)}, excp.Chain(codec, initial=INITIAL))
+        save_all(
+            tmp_path / "alone",
+            {n: STATES[n] for n in (1, 2, 3, 4)},
+            excp.Chain(codec, initial=INITIAL, exact=0),
+        )
     for step in (3, 4):
         restored = restore(job, step, STATES[step])
         if codec == "paper":
@@ -109,7 +113,7 @@ def test_an_error_on_one_process_fails_that_save_on_both_and_no_other(tmp_path):
 
 @pytest.mark.xdist_group("s3")
 def test_a_chain_on_s3(bucket, yalm):
-    directory, chain = f"{bucket}/chain", excp.Chain(initial=INITIAL, keyframe_every=3)
+    directory, chain = f"{bucket}/chain", excp.Chain(initial=INITIAL, keyframe_every=3, exact=0)
     policy = excp.KeepAncestors(chain, LatestN(1))
     save_all(
         directory,
@@ -151,10 +155,15 @@ def test_compress_and_export_on_s3_with_tensorflow_installed(bucket, yalm, tmp_p
 
 
 @pytest.mark.xdist_group("s3")
-def test_on_s3_stock_retention_gets_keyframes(bucket, yalm):
+def test_on_s3_stock_retention_gets_keyframes_and_breaks_no_earlier_delta(bucket, yalm):
     directory, states = f"{bucket}/stock", {step: STATES[step] for step in (1, 2, 3)}
-    save_all(directory, states, max_to_keep=2, temporary_path_class=atomicity.CommitFileTemporaryPath)
-    assert kinds(directory) == {2: "key", 3: "key"}
+    options = {"temporary_path_class": atomicity.CommitFileTemporaryPath}
+    save_all(
+        directory, states, chain := excp.Chain(), preservation_policy=excp.KeepAncestors(chain), **options
+    )
+    save_all(directory, {4: STATES[4]}, excp.Chain(), max_to_keep=3, **options)
+    assert kinds(directory) == {2: "delta", 3: "delta", 4: "key"}
+    assert all(0.05 < weight_error(restore(directory, step), STATES[step]) < NEAR for step in (2, 3))
     yalm("ckpt", "thin", directory, "--keep-last=1")
-    assert kinds(directory) == {3: "key"}
-    assert_same_bits(restore(directory, 3)["params"], STATES[3]["params"])
+    assert {path.partition("/")[0] for path in storage.files(directory)} == {"4"}
+    assert_same_bits(restore(directory, 4, STATES[4]), STATES[4])

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+from operator import itemgetter
 from unittest import mock
 
 import jax
@@ -27,9 +29,9 @@ def first(count):
     return dict(list(STATES.items())[:count])
 
 
-@pytest.mark.parametrize("exact", [1, 2])
-def test_the_newest_steps_restore_bit_for_bit_and_the_others_from_the_chain(yalm, tmp_path, exact):
-    save_all(tmp_path / "a", STATES, excp.Chain(exact=exact))
+@pytest.mark.parametrize(("options", "exact"), [({}, 1), ({"exact": 2}, 2)])
+def test_the_newest_steps_restore_bit_for_bit_and_the_others_from_the_chain(yalm, tmp_path, options, exact):
+    save_all(tmp_path / "a", STATES, excp.Chain(**options))
     assert copies(tmp_path / "a") == [4, 5][-exact:]
     assert_same_bits(restore(tmp_path / "a", 5, STATES[5]), STATES[5])
     assert_same_bits(restore(tmp_path / "a", 5, weights_only=True), {"params": STATES[5]["params"]})
@@ -66,6 +68,48 @@ def test_an_exact_copy_goes_only_once_a_later_one_has_committed(tmp_path, monkey
     assert_same_bits(restore(tmp_path, 2, STATES[2]), STATES[2])
     save_all(tmp_path, {4: STATES[4]}, excp.Chain(exact=1))
     assert copies(tmp_path) == [4]
+
+
+@pytest.mark.parametrize(
+    ("options", "newest"),
+    [
+        ({"max_to_keep": 1, "enable_async_checkpointing": False}, 4),
+        ({"max_to_keep": 1, "best_fn": itemgetter("score")}, 2),
+        ({"max_to_keep": 1, "best_fn": itemgetter("score"), "enable_background_delete": True}, 2),
+    ],
+)
+def test_the_newest_step_that_a_manager_keeps_is_exact(tmp_path, monkeypatch, options, newest):
+    deleter, is_closing = ocp.path.deleter.StandardCheckpointDeleter, threading.Event()
+    if "enable_background_delete" in options:  # it lags until the handler has closed
+        monkeypatch.setattr(
+            deleter, "delete", lambda *a, real=deleter.delete: is_closing.wait(60) and real(*a)
+        )
+        monkeypatch.setattr(
+            excp.Handler, "close", lambda h, real=excp.Handler.close: (real(h), is_closing.set())
+        )
+    with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**options)) as manager:
+        for step, state in first(4).items():
+            manager.save(step, args=excp.Save(state), metrics={"score": -abs(step - 2)})
+    assert copies(tmp_path) == [newest]
+    assert_same_bits(restore(tmp_path, newest, STATES[newest]), STATES[newest])
+
+
+def test_a_lossy_restore_of_a_whole_state_says_what_is_lost(yalm, tmp_path, caplog):
+    save_all(tmp_path, first(3), excp.Chain("archive"))
+
+    def said(*arguments, **options):
+        caplog.clear()
+        restore(tmp_path, *arguments, **options)
+        return "".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+
+    zeros = "the first moments (the momentum, and any accumulated gradients) are zeros"
+    assert f"1/default is restored lossily: {zeros}, and the second moments are approximate." in said(1)
+    assert f"{zeros}, and the weights and second moments are approximate." in said(2, STATES[2])
+    assert "too noisy to train on" in said(2)
+    assert said(3) == said(2, weights_only=True) == said(2, {"params": STATES[2]["params"]}) == ""
+    for layout in ("safetensors", "original"):
+        done = yalm("ckpt", "export", tmp_path, "--steps=2:", "--format", layout, "--out", tmp_path / layout)
+        assert f"The export of step 2 is lossy: {zeros}" in " ".join(done.err.split())
 
 
 def test_a_later_delta_is_not_decoded_from_its_parents_copy(tmp_path):

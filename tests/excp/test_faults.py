@@ -110,8 +110,13 @@ def test_retention_deletes_nothing_while_the_storage_fails(tmp_path, monkeypatch
     monkeypatch.setattr(storage, "link", lambda *_: False)
     save(tmp_path, [1, 2, 3], excp.Chain())
     chain = excp.Chain("lossless")  # so that only the policy looks at the folder
-    intercept(failing([operation]))
-    policy = excp.KeepAncestors(chain, LatestN(2))
+
+    class FailingPolicy(LatestN):
+        def should_preserve(self, *arguments, **options):
+            intercept(failing([operation]))
+            return super().should_preserve(*arguments, **options)
+
+    policy = excp.KeepAncestors(chain, FailingPolicy(2))
     save_all(tmp_path, {4: STATES[4]}, chain, preservation_policy=policy)
     assert ocp.CheckpointManager(tmp_path).all_steps() == [1, 2, 3, 4]
 

@@ -62,14 +62,14 @@ def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, codec,
         step: sharded(state, 2, 2) | EXTRAS
         for step, state in history(3, dtype=dtype, gradient=gradient).items()
     }
-    save_all(tmp_path, states, excp.Chain(codec, initial=initial))
+    save_all(tmp_path, states, excp.Chain(codec, initial=initial, exact=0))
     for step in (1, 3):
         assert_decodes_as_documented(tmp_path / f"{step}/default")
 
 
 @pytest.mark.parametrize(("shape", "bits"), [((67, 520), 1), ((300, 20), 0.5), ((40, 40), 9)])
 def test_the_manual_covers_low_rank_parts_classes_and_padded_lanes(tmp_path, shape, bits):
-    save_all(tmp_path, structured(3, shape), excp.Chain(bits=bits))
+    save_all(tmp_path, structured(3, shape), excp.Chain(bits=bits, exact=0))
     (code,) = codes_of(tmp_path, 3)
     assert code.exponents.size
     assert_decodes_as_documented(tmp_path / "3/default")
@@ -129,11 +129,11 @@ def test_the_frozen_chains_restore(name, expected):
 @pytest.mark.gpu
 @pytest.mark.parametrize("codec", ["resume", "paper"])
 def test_a_checkpoint_made_on_a_gpu_decodes_identically_on_a_cpu(tmp_path, codec):
-    states, chain = history(3), excp.Chain(codec, initial=INITIAL)
+    states, chain = history(3), excp.Chain(codec, initial=INITIAL, exact=0)
     save_all(tmp_path / "gpu", jax.device_put(states, jax.devices("gpu")[0]), chain)
     on_gpu = restore(tmp_path / "gpu", 3)["params"]
     assert on_gpu["stack"].device.platform == "gpu"
-    save_all(tmp_path / "host", states, excp.Chain(codec, initial=INITIAL))
+    save_all(tmp_path / "host", states, excp.Chain(codec, initial=INITIAL, exact=0))
     assert_same_bits(on_gpu, restore(tmp_path / "host", 3)["params"])
     drawn = jax.jit(excp.Normal(1, 0.02), static_argnums=0)((3, 50))
     assert_same_bits(drawn, spec_decoder.noise(1, 0.02, (3, 50)))
@@ -197,7 +197,7 @@ def sample(tmp_path_factory, request):
     """A delta with its parent, in a folder of its own."""
     directory = tmp_path_factory.mktemp("fuzz")
     states = {step: state | EXTRAS for step, state in structured(2, (17, 33), rank=1).items()}
-    save_all(directory, states, excp.Chain(request.param), max_to_keep=1)
+    save_all(directory, states, excp.Chain(request.param, exact=0), max_to_keep=1)
     return directory / "2/default"
 
 

@@ -19,7 +19,7 @@ from yalm_jax.excp.format import entropy
 def test_pruning_follows_the_papers_rule(tmp_path, gradient):
     states = history(2, gradient=gradient)
     states[2]["params"]["stack"][1] += 0.005 * np.random.default_rng(5).normal(size=(128, 128))
-    save_all(tmp_path, states, excp.Chain("paper"))
+    save_all(tmp_path, states, excp.Chain("paper", exact=0))
     restored, (adam, _) = restore(tmp_path, 2, states[2]), states[2]["opt_state"]
 
     for layer in range(2):
@@ -53,26 +53,26 @@ def test_codebooks_are_as_good_as_scipys_k_means(draw):
 
 def test_errors_do_not_add_up_along_a_chain(tmp_path):
     states = history(25)
-    save_all(tmp_path, states, excp.Chain("paper", initial=INITIAL))
+    save_all(tmp_path, states, excp.Chain("paper", initial=INITIAL, exact=0))
     assert set(kinds(tmp_path).values()) == {"delta"}
     errors = [weight_error(restore(tmp_path, step), states[step]) for step in (1, 5, 25)]
     assert 0.05 < min(errors) < max(errors) < 1.1 * min(errors) < 0.2
 
 
 def test_the_seed_stands_in_for_the_first_weights(tmp_path):
-    save_all(tmp_path, history(1), excp.Chain("paper", initial=INITIAL))
+    save_all(tmp_path, history(1), excp.Chain("paper", initial=INITIAL, exact=0))
     assert (tmp_path / "1/default/weights.0").stat().st_size < 0.5 * 38_000  # under 4 bits a weight
 
 
 def test_neither_the_mesh_nor_the_tiles_change_a_bit(tmp_path, monkeypatch):
     states, meshes = history(3), {1: (2, 4), 2: (8, 1), 3: (1, 1)}
-    save_all(tmp_path / "plain", states, excp.Chain("paper", initial=INITIAL))
+    save_all(tmp_path / "plain", states, excp.Chain("paper", initial=INITIAL, exact=0))
     monkeypatch.setattr(tiles, "MAX_TILE", 999)
     with jax.set_mesh(jax.make_mesh((8,), ("ambient",))):
         save_all(
             tmp_path / "sharded",
             {n: sharded(states[n], *meshes[n]) for n in states},
-            excp.Chain("paper", initial=INITIAL),
+            excp.Chain("paper", initial=INITIAL, exact=0),
         )
     for step in states:
         assert_same_bits(
@@ -82,18 +82,18 @@ def test_neither_the_mesh_nor_the_tiles_change_a_bit(tmp_path, monkeypatch):
 
 def test_moments_sharded_finer_than_their_weights(tmp_path):
     states = history(2)
-    save_all(tmp_path / "plain", states, excp.Chain("paper"))
+    save_all(tmp_path / "plain", states, excp.Chain("paper", exact=0))
     mixed = {
         n: {**sharded(state, 4, 2), "params": sharded(state["params"], 1, 1)} for n, state in states.items()
     }
-    save_all(tmp_path / "mixed", mixed, excp.Chain("paper"))
+    save_all(tmp_path / "mixed", mixed, excp.Chain("paper", exact=0))
     assert_same_bits(restore(tmp_path / "mixed", 2), restore(tmp_path / "plain", 2))
 
 
 def test_weights_unrelated_to_their_parent_are_stored_exactly(tmp_path):
     states = history(2)
     states[2]["params"] = jax.tree.map(lambda weight: weight[..., ::-1].copy(), states[2]["params"])
-    save_all(tmp_path, states, excp.Chain("paper"))
+    save_all(tmp_path, states, excp.Chain("paper", exact=0))
     assert_same_bits(restore(tmp_path, 2)["params"], states[2]["params"])
     assert "too far" in manifest_of(tmp_path, 2).note
     assert not (tmp_path / "2/default/ancestors").exists()
@@ -102,7 +102,7 @@ def test_weights_unrelated_to_their_parent_are_stored_exactly(tmp_path):
 def test_a_residual_that_is_pruned_away_earns_a_warning(tmp_path, caplog):
     states = history(2, gradient=1e-6)
     states[2]["params"]["matrix"] = states[1]["params"]["matrix"] + np.float32(1e-3)
-    save_all(tmp_path, states, excp.Chain("paper"))
+    save_all(tmp_path, states, excp.Chain("paper", exact=0))
     (warning,) = (message for message in caplog.messages if "pruning" in message)
     assert "params/matrix" in warning
 

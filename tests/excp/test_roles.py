@@ -250,7 +250,7 @@ def test_an_equinox_model_with_its_functions(tmp_path):
 
 
 def test_weights_and_moments_in_items_of_their_own(yalm, tmp_path):
-    chains = {"params": excp.Chain(), "opt_state": excp.Chain()}
+    chains = {"params": excp.Chain(exact=0), "opt_state": excp.Chain(exact=0)}
     with ocp.CheckpointManager(tmp_path) as manager:
         for step, state in history(2).items():
             saves = {item: excp.Save(state[item], chain) for item, chain in chains.items()}

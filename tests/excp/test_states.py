@@ -137,7 +137,7 @@ def test_a_target_that_does_not_match_is_refused(tmp_path, target, message):
 
 
 def test_the_two_apis_continue_and_read_each_others_chain(tmp_path):
-    states, chain = history(3), excp.Chain()
+    states, chain = history(3), excp.Chain(exact=0)
     composite = ocp.args.Composite
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(1, args=composite(model=excp.Save(states[1], chain), extra=ocp.args.JsonSave({"n": 1})))
@@ -175,7 +175,7 @@ def test_manager_options(tmp_path, options):
 
 @pytest.mark.parametrize("checkpointer", [ocp.Checkpointer, ocp.AsyncCheckpointer])
 def test_a_bare_checkpointer_writes_keyframes(tmp_path, checkpointer):
-    states, chain = history(2), excp.Chain()
+    states, chain = history(2), excp.Chain(exact=0)
     with checkpointer(excp.Handler()) as saver:
         for step, state in states.items():
             saver.save(tmp_path / "run7" / str(step), args=excp.Save(state, chain))
@@ -192,7 +192,7 @@ def test_a_save_returns_before_writing_and_allows_donation(tmp_path, monkeypatch
     address = params["stack"].unsafe_buffer_pointer()
 
     with ocp.CheckpointManager(tmp_path) as manager:
-        manager.save(1, args=excp.Save({"params": params}, excp.Chain(codec)))
+        manager.save(1, args=excp.Save({"params": params}, excp.Chain(codec, exact=0)))
         assert not list(tmp_path.rglob("weights.0"))
         params = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(params)
         assert params["stack"].unsafe_buffer_pointer() == address
@@ -203,7 +203,10 @@ def test_a_save_returns_before_writing_and_allows_donation(tmp_path, monkeypatch
 def test_a_save_returns_before_encoding_compiles_nothing_and_holds_no_array(tmp_path, monkeypatch, caplog):
     released, lay_out = threading.Event(), quantizer.lay_out
     monkeypatch.setattr(quantizer, "lay_out", lambda *args: released.wait(60) and lay_out(*args))
-    states, chain = {n: sharded(state, 2, 2) for n, state in history(2).items()}, excp.Chain(initial=INITIAL)
+    states, chain = (
+        {n: sharded(state, 2, 2) for n, state in history(2).items()},
+        excp.Chain(initial=INITIAL, exact=0),
+    )
     [getattr(leaf, "addressable_shards", None) for leaf in jax.tree.leaves(states)]  # JAX keeps these views
     gc.collect()
     before = len(jax.live_arrays())
@@ -222,7 +225,11 @@ def test_a_save_returns_before_encoding_compiles_nothing_and_holds_no_array(tmp_
 
 def test_a_users_probe_runs_on_the_thread_that_saves_which_is_told_that_it_blocks(tmp_path, caplog):
     threads = set()
-    save_all(tmp_path, history(3), excp.Chain(probe=lambda _: threads.add(threading.current_thread()) or 1.0))
+    save_all(
+        tmp_path,
+        history(3),
+        excp.Chain(probe=lambda _: threads.add(threading.current_thread()) or 1.0, exact=0),
+    )
     assert threads == {threading.current_thread()}
     assert caplog.text.count("blocks until the state is encoded") == 1
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from pathlib import Path
 
 from yalm_jax.excp.format import storage
@@ -93,7 +94,8 @@ class Faulty:
     def __getattr__(self, operation):
         def run(address, *arguments):
             real = getattr(self._medium.backend, operation)
-            if not address.startswith(self._medium.root):
+            # A lease's requests come from a thread of its own, so they would shift the numbers.
+            if not address.startswith(self._medium.root) or threading.current_thread().name == "lease":
                 return real(address, *arguments)
             fails = len(self.operations) in self._failing
             self.operations.append((operation, address))

@@ -120,6 +120,8 @@ def export(
             else:
                 write_safetensors(files[number], state)
             results.print(f"Step {number} ({kind}): {f'{out}/{number}' if manager else files[number]}")
+    if not weights_only:
+        _warn_of_loss(dict(zip(chosen, ([source] for source in sources), strict=True)))
 
 
 @app.command()
@@ -149,7 +151,7 @@ def compress(
     require(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
-    chain = functools.partial(excp.Chain, *([codec.lower()] if codec else []), bits=bits)
+    chain = functools.partial(excp.Chain, *([codec.lower()] if codec else []), bits=bits, exact=0)
     chain()  # it refuses a wrong option before anything is read
     address, target = storage.absolute(source), storage.absolute(parse_address(out))
     real = [os.path.realpath(path) if storage.is_local(path) else path for path in (address, target)]
@@ -235,7 +237,6 @@ def thin(
     """Drop steps. Every step that stays restores as before."""
     from yalm_jax import excp
     from yalm_jax.config.parse import LAST_LAUNCH
-    from yalm_jax.excp.format import LOCK_FILE, storage
     from yalm_jax.excp.tools import thin_series
     from yalm_jax.run.clock_steps import seems_clock_step
     from yalm_jax.run.folder import RunFolder
@@ -244,8 +245,7 @@ def thin(
     directory = _directory(run)
     folder = RunFolder(posixpath.dirname(directory))
     is_run = folder.has("config.yaml")
-    has_lock = storage.is_file(f"{directory}/{LOCK_FILE}")
-    with excp.lock(directory) if has_lock else contextlib.nullcontext():
+    with contextlib.nullcontext() if dry_run else excp.lock(directory):
         require(
             not (is_run and folder.read_ledger().pending),
             f"A rollback of {run} was interrupted. Launch the run or repeat the rollback, and then thin it.",
@@ -274,8 +274,22 @@ def _export_original(steps: list["Step"], out: str) -> None:
             return {CHAIN: f"{step.directory}/{EXACT}"}
         return {item: _best(step, item) for item in step.items()}
 
-    for step, written in export_original({step: items_of(step) for step in steps}, out):
+    items = {step: items_of(step) for step in steps}
+    for step, written in export_original(items, out):
         results.print(printable(f"Step {step.number}: {written}"))
+    _warn_of_loss({step.number or 0: list(items[step].values()) for step in steps})
+
+
+def _warn_of_loss(exported: Mapping[int, list[str]]) -> None:
+    """Says what is lossy in whole steps, given the directories of their items."""
+    from yalm_jax.excp.chain import Checkpoint, describe_loss
+
+    steps: dict[str, list[int]] = {}
+    for number, directories in exported.items():
+        if loss := ", and ".join(filter(None, (describe_loss(Checkpoint(one)) for one in directories))):
+            steps.setdefault(loss, []).append(number)
+    for loss, numbers in steps.items():
+        messages.print(f"Warning: The export of step {_listed(numbers)} is lossy: {loss}.")
 
 
 def _best(step: "Step", item: str) -> str:

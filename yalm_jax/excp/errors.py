@@ -15,6 +15,13 @@ class PeerError(CheckpointError):
     """Another process failed at what this one was doing with it."""
 
 
+class TakenError(CheckpointError):
+    """Another job is writing to the folder."""
+
+    def __str__(self) -> str:
+        return f"Another process is already using {self.args[0]}. Stop it, or use another folder."
+
+
 class DamagedError(CheckpointError):
     """A stored file is missing, or does not hold what was written."""
 

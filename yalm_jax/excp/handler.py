@@ -24,6 +24,7 @@ from yalm_jax.excp.chain.restore import abstract_tree, restore_best
 from yalm_jax.excp.chain.series import Series
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import HANDLER_NAME, locate
 
 log = logging.getLogger(__name__)
@@ -56,11 +57,17 @@ class Handler(ocp.AsyncCheckpointHandler):
     def metadata(self, directory: epath.Path) -> PyTree:
         return _metadata(directory)
 
+    def finalize(self, directory: epath.Path) -> None:
+        """The last word before Orbax commits the step."""
+        confirm_hold(locate(storage.absolute(directory))[0].folder)
+
     def close(self) -> None:
         while self._saved:
             item, series = self._saved.popitem()
             if series.exact and series.newest_step:
-                exact_copies.drop_old(series.newest_step, item, series.exact, is_finished=True)
+                exact_copies.drop_old(
+                    series.newest_step, item, series.exact, series.leaving, is_finished=True
+                )
 
     @classmethod
     def typestr(cls) -> str:
@@ -191,6 +198,8 @@ def _encode(
         with collectives.all_or_none("compress the state"):
             item = series.encode(snapshot, directory, found, evaluate)
     except Exception as error:
+        if type(error) is CheckpointError:  # a mistake in the options, which every later save would repeat
+            raise
         log.error("Step %s is stored exactly only, as the codec failed. %s", locate(directory)[0].name, error)
         return [exact_copies.in_place_of_item(snapshot, directory)]
     return [exact_copies.copy_of(item), item]
@@ -203,7 +212,7 @@ def _finish(
     try:
         with line.in_use(), collectives.all_or_none(f"save step {step.name}"):
             if series.exact:
-                exact_copies.drop_old(step, item, series.exact, is_finished=False)
+                exact_copies.drop_old(step, item, series.exact, series.leaving, is_finished=False)
             for pending in encode():
                 pending.write()
     except Exception as error:

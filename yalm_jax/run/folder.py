@@ -1,5 +1,6 @@
 """A run's folder: its configuration, ledger, logs and checkpoints."""
 
+import contextlib
 import datetime
 import logging
 import os
@@ -12,7 +13,7 @@ from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import MAX_STEPS, Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import Step, list_directories, numbered, storage
+from yalm_jax.excp.format import Step, confirm_hold, list_directories, numbered, storage
 from yalm_jax.run.checkpoints import is_step
 from yalm_jax.run.ledger import MAX_BYTES, Ledger, parse_ledger
 from yalm_jax.run.listing import Listing
@@ -23,6 +24,20 @@ CONFIG, LEDGER, PHASES, ABANDONED = "config.yaml", "rollbacks.json", "phases.jso
 _DATA_KEYS = {"data.path", "data.sources", "data.stdlib_chars", "seq_len"}
 
 log = logging.getLogger(__name__)
+
+
+class _HeldLog(Log):
+    """A log that ends a launch which has lost its folder to another, at its next row."""
+
+    def __init__(self, path: Path, checkpoints: str) -> None:
+        super().__init__(path)
+        self._checkpoints = checkpoints
+
+    def append(self, row: Row) -> None:
+        # A bucket's logs are local until they are published, so training need not wait for an answer.
+        with contextlib.suppress(OSError):
+            confirm_hold(self._checkpoints, may_wait=storage.is_local(self._checkpoints))
+        super().append(row)
 
 
 class RunFolder:
@@ -36,9 +51,9 @@ class RunFolder:
         self._mirror = None if storage.is_local(self.address) else tempfile.TemporaryDirectory("-yalm-run")
         self.path = Path(self._mirror.name if self._mirror else self.address)
         self.checkpoints = f"{self.address}/checkpoints"
-        self.events = Log(self.path / "events.jsonl")
-        self.metrics = Log(self.path / "metrics.jsonl")
-        self.thermometers = Log(self.path / "thermometers.jsonl")
+        self.events = _HeldLog(self.path / "events.jsonl", self.checkpoints)
+        self.metrics = _HeldLog(self.path / "metrics.jsonl", self.checkpoints)
+        self.thermometers = _HeldLog(self.path / "thermometers.jsonl", self.checkpoints)
         self.tensorboard = self.path / "tensorboard"
         self._published: dict[Path, tuple[int, int]] = {}
         self._publishing = threading.Lock()
@@ -126,6 +141,7 @@ class RunFolder:
     def _upload(self, name: str) -> None:
         try:
             if (version := _version(file := self.path / name)) != self._published.get(file):
+                confirm_hold(self.checkpoints)
                 storage.copy(str(file), f"{self.address}/{name}")
                 self._published[file] = version
         except OSError as error:
@@ -139,6 +155,7 @@ class RunFolder:
 
     def _write(self, name: str, content: bytes) -> None:
         if self.is_writer:
+            confirm_hold(self.checkpoints)
             storage.write(f"{self.address}/{name}", content)
 
 

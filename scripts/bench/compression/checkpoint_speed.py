@@ -94,7 +94,7 @@ def host_copy(state: Any) -> list[np.ndarray]:
 
 def measure(method: str, parameters: float, gradient: float, length: int, directory: str) -> dict[str, float]:
     workload, manager = Workload(parameters, gradient), ocp.CheckpointManager(directory)
-    chain = None if method == "stock" else excp.Chain(method)
+    chain = None if method == "stock" else excp.Chain(method, exact=0)
     save = ocp.args.StandardSave if method == "stock" else functools.partial(excp.Save, chain=chain)
     restore = ocp.args.StandardRestore if method == "stock" else excp.Restore
     is_chained, own = method not in ("stock", "lossless"), workload.parameters / jax.process_count()

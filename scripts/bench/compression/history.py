@@ -47,7 +47,9 @@ def measure(run: Trainer, codec: str, count: str, option: str = "") -> Result:
         return float((jnp.exp(true) * (true - other)).sum(-1).mean())
 
     initial = {"params": run.programs.initial_params}
-    chain = excp.Chain(codec, probe=None if option == "blind" else run.evaluator.probe, initial=initial)
+    chain = excp.Chain(
+        codec, probe=None if option == "blind" else run.evaluator.probe, initial=initial, exact=0
+    )
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         if option.isdecimal():

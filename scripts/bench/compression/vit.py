@@ -71,7 +71,7 @@ def train(codec: str, seed: int, directory: str) -> dict[str, float]:
     params = jax.jit(ViT().init)(jax.random.key(seed), images[:1])["params"]
     state, worst = {"params": params, "opt_state": OPTIMIZER.init(params)}, -np.inf
     chain = excp.Chain(
-        codec, probe=lambda s: measure(s["params"], images[:PROBE_IMAGES], labels[:PROBE_IMAGES])[0]
+        codec, exact=0, probe=lambda s: measure(s["params"], images[:PROBE_IMAGES], labels[:PROBE_IMAGES])[0]
     )
     with ocp.CheckpointManager(directory) as manager:
         for step in range(1, STEPS + 1):

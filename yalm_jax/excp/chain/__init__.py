@@ -6,7 +6,7 @@ from yalm_jax.excp.chain.leaves import assemble, own_share
 from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.probing import Evaluate
 from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
-from yalm_jax.excp.chain.restore import require_match, restore_item, stored_snapshot
+from yalm_jax.excp.chain.restore import describe_loss, require_match, restore_item, stored_snapshot
 from yalm_jax.excp.chain.retention import needs_of
 from yalm_jax.excp.chain.series import KEYFRAME_EVERY
 from yalm_jax.excp.chain.verify import Verifier, explain_damage
@@ -19,6 +19,7 @@ __all__ = [
     "Verifier",
     "assemble",
     "copy_within",
+    "describe_loss",
     "explain_damage",
     "needs_of",
     "own_share",

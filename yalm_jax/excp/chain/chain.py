@@ -39,10 +39,10 @@ class Chain:
       initial: a part of the state's tree with a `Normal` or a number in the place of each weight. The
         first save into an empty folder is then a delta against those values.
       base: the directory of another ExCP checkpoint, such as "run/checkpoints/1000/default", against
-        which the first save into an empty folder is a delta.
+        which the first save into an empty folder is a delta. That save takes in what it needs of the base.
       roles: where the weights and moments are, if their structure does not show it.
-      exact: the newest so many steps are also kept losslessly, and a restore prefers that copy. With 1,
-        training goes on after a preemption as if there had been none.
+      exact: the newest so many steps are also kept losslessly, and a restore prefers that copy. So
+        training goes on after a preemption as if there had been none. 0 keeps none.
 
     Example:
       >>> chain = excp.Chain("archive")
@@ -63,7 +63,7 @@ class Chain:
         initial: PyTree = None,
         base: str | os.PathLike[str] | None = None,
         roles: Roles | None = None,
-        exact: int = 0,
+        exact: int = 1,
     ) -> None:
         if not (isinstance(exact, numbers.Integral) and exact >= 0):
             raise CheckpointError(f"`exact` counts steps, so it must be 0 or more, not {exact!r}.")

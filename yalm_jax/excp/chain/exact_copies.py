@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+from collections.abc import Collection
 
 import jax
 
@@ -10,6 +11,7 @@ from yalm_jax.excp.arrays.evidence import Evidence
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.pending import PendingItem, new_id
+from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import EXACT_COPY, Step
@@ -40,7 +42,7 @@ def in_place_of_item(snapshot: Snapshot, directory: str) -> PendingItem:
     return PendingItem(new_id(), directory, "", settled, lineage.Lineage(), Draft(), {}).with_all_exact()
 
 
-def drop_old(newest: Step, item: str, keep: int, is_finished: bool) -> None:
+def drop_old(newest: Step, item: str, keep: int, leaving: Collection[int], is_finished: bool) -> None:
     """Removes all but the copies of the newest `keep` committed steps. A failure only leaves some.
 
     Orbax calls no handler after a commit. So this runs during the next save, and when the manager closes.
@@ -52,7 +54,7 @@ def drop_old(newest: Step, item: str, keep: int, is_finished: bool) -> None:
         if is_finished and (last := Step(newest.folder, newest.name)).is_committed():
             steps = itertools.chain([last], steps)
         old, gaps = [], 0
-        for step in steps:
+        for step in (step for step in steps if step.number not in leaving):
             copy = f"{step.directory}/{item}/{EXACT_COPY}"
             if keep and copy_within(f"{step.directory}/{item}"):
                 keep -= 1
@@ -63,5 +65,5 @@ def drop_old(newest: Step, item: str, keep: int, is_finished: bool) -> None:
         for copy in reversed(old):  # oldest first, so that the next call finds what this one leaves
             storage.remove(f"{copy}/{MANIFEST}")
             storage.remove_tree(copy)
-    except OSError as error:
+    except (CheckpointError, OSError) as error:
         log.warning("Older exact copies stay for now: %s", error)

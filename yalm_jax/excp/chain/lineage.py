@@ -1,15 +1,14 @@
 """Chooses the parent of a new checkpoint, checks it, and makes sure that it cannot be taken away.
 
-Orbax tells a handler neither the retention options nor the deletions. So where the storage has hard links,
-each step links its ancestors' weight files, and needs nothing outside its own directory. Elsewhere, only
-`KeepAncestors` makes a delta safe.
+Where the storage has hard links, each step links its ancestors' weight files, and needs nothing outside its
+own directory. Elsewhere a delta reads its ancestors' steps, which saves room only if those stay.
 """
 
 import contextlib
 import dataclasses
 import os
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 import jax
@@ -80,11 +79,12 @@ def steps_with(item: str, step: Step, earlier_only: bool) -> Iterator[Step]:
             yield others[number]
 
 
-def newest_earlier(step: Step, item: str) -> str | None:
-    """The directory of the item in the newest committed step before this one."""
+def newest_earlier(step: Step, item: str, leaving: Collection[int]) -> str | None:
+    """The directory of the item in the newest committed step before this one that is not leaving."""
     name = ""
     if jax.process_index() == 0:  # alone, because a deletion or a cache can change what another would list
-        name = next((other.name for other in steps_with(item, step, earlier_only=True)), "")
+        others = steps_with(item, step, earlier_only=True)
+        name = next((other.name for other in others if other.number not in leaving), "")
     name = os.fsdecode(collectives.broadcast(os.fsencode(name)))
     return f"{Step(step.folder, name).directory}/{item}" if name else None
 
@@ -130,26 +130,34 @@ def secure(checkpoint: Checkpoint, directory: str, is_base: bool, is_protected: 
     )
     inherited = [*checkpoint.ancestors, Files(checkpoint.own.prefix, newest)]
 
-    # A named base may be on another disk, where it stays the user's to keep.
     own = [files for files in inherited if not is_base and files.prefix.startswith(f"{folder}/")]
     foreign = [files for files in inherited if files not in own]
     linked = [files for group in (own, foreign) if group and _link(group, directory) for files in group]
     if own and own[0] not in linked and not is_protected:
         raise NoParent(
             "this storage has no hard links and the manager has not called excp.KeepAncestors, "
-            "so deleting an older step could break a delta"
+            "which keeps the steps that a delta is decoded from"
         )
+    if foreign and foreign[0] not in linked:  # they are another run's, which may delete them at any time
+        copy_in(_share(foreign), directory)
+        linked += foreign
 
     def relocate(files: Files) -> Ancestor:
         assert files.ancestor is not None
-        location = files.prefix
-        if files in linked:
-            location = f"{LINKS}/{files.id}."
-        elif files in own:
-            location = "../.." + files.prefix.removeprefix(folder)
+        location = f"{LINKS}/{files.id}." if files in linked else "../.." + files.prefix.removeprefix(folder)
         return dataclasses.replace(files.ancestor, location=location)
 
     return [relocate(files) for files in inherited]
+
+
+def copy_in(share: list[tuple[Files, str]], directory: str) -> None:
+    """Copies ancestors' files, each given with its name, to where an item's links to them would be."""
+
+    def copy(file: tuple[Files, str]) -> None:
+        files, name = file
+        storage.copy(files.prefix + name, f"{directory}/{LINKS}/{files.id}.{name}")
+
+    storage.for_each(copy, share)
 
 
 def steps_needed(ancestors: list[Ancestor]) -> set[int]:

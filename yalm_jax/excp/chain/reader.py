@@ -18,7 +18,7 @@ from yalm_jax.excp.codecs import table
 from yalm_jax.excp.errors import DamagedError
 from yalm_jax.excp.format import entropy, storage
 from yalm_jax.excp.format.container import TAIL_BYTES, Container, parsing
-from yalm_jax.excp.format.manifest import MANIFEST, WEIGHTS, Ancestor, Manifest, StoredArray
+from yalm_jax.excp.format.manifest import EXACT, MANIFEST, WEIGHTS, Ancestor, Manifest, StoredArray
 from yalm_jax.excp.format.pieces import Mode, Piece
 from yalm_jax.excp.format.read_ahead import ReadAhead, largest_read
 from yalm_jax.excp.format.steps import are_siblings
@@ -136,6 +136,11 @@ class Checkpoint:
         """The initial values from which an array is decoded, if it is."""
         _, root = list(self._links(path))[-1]
         return root.initial if root else None
+
+    def is_lossy(self, path: trees.Path) -> bool:
+        """Whether a leaf comes back other than it was saved. An unchanged weight is as its parent left it."""
+        is_array = isinstance(self.manifest.leaves.get(path), StoredArray)
+        return is_array and any(link and link.coding != EXACT for _, link in self._links(path))
 
     def _decode(self, path: trees.Path, box: Box | None, restoring: bool) -> np.ndarray:
         leaf = self.manifest.leaves[path]

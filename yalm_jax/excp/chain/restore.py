@@ -23,11 +23,21 @@ from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format.manifest import Manifest, StoredArray
 from yalm_jax.excp.format.steps import EXACT_COPY
 
+ROLE_NAMES = {
+    "weight": "weights",
+    "first": "first moments (the momentum, and any accumulated gradients)",
+    "second": "second moments",
+}
+
 log = logging.getLogger(__name__)
 
 
 def restore_item(directory: str, target: PyTree = None, weights_only: bool = False) -> PyTree:
     """Restores the state in an item's directory. It succeeds on every process or on none."""
+    return _restore_item(directory, target, weights_only)[0]
+
+
+def _restore_item(directory: str, target: PyTree, weights_only: bool) -> tuple[PyTree, Checkpoint]:
     request = jax.tree.structure(target), weights_only
     with explain_damage(directory, request), collectives.all_or_none(f"restore {directory}"):
         checkpoint = Checkpoint(directory)
@@ -37,7 +47,7 @@ def restore_item(directory: str, target: PyTree = None, weights_only: bool = Fal
     state = finish()
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
     log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
-    return state
+    return state, checkpoint
 
 
 def restore_best(directory: str, target: PyTree, weights_only: bool) -> PyTree:
@@ -60,7 +70,33 @@ def restore_best(directory: str, target: PyTree, weights_only: bool) -> PyTree:
             return finish()
         del finish
         log.warning("The exact copy is damaged, so this restore is lossy. %s", damage or "")
-    return restore_item(directory, target, weights_only)
+    state, checkpoint = _restore_item(directory, target, weights_only)
+    if not weights_only and jax.process_index() == 0:
+        paths = [trees.path_of(keys) for keys, _ in jax.tree.leaves_with_path(target)]
+        if loss := describe_loss(checkpoint, None if target is None else paths):
+            log.warning(
+                "%s is restored lossily: %s. Training goes on unchanged only from an exact copy, which "
+                "excp.Chain(exact=N) keeps of the newest N steps.",
+                directory,
+                loss,
+            )
+    return state
+
+
+def describe_loss(checkpoint: Checkpoint, paths: Collection[trees.Path] | None = None) -> str:
+    """Says what is lossy in a state, or in a part of it. A part with nothing but weights needs no word."""
+    arrays, dropped = checkpoint.manifest.arrays(), checkpoint.manifest.dropped()
+    wanted = set(checkpoint.manifest.leaves if paths is None else paths)
+    if wanted <= checkpoint.manifest.weights().keys() and len(wanted) < len(checkpoint.manifest.leaves):
+        return ""
+    lossy = {(arrays[path].role, path in dropped) for path in wanted if checkpoint.is_lossy(path)}
+    parts = [
+        f"the {name} are {fate}"
+        for is_dropped, fate in ((True, "zeros"), (False, "approximate"))
+        if (name := " and ".join(name for role, name in ROLE_NAMES.items() if (role, is_dropped) in lossy))
+    ]
+    is_noisy = checkpoint.manifest.codec == "archive" and ("weight", False) in lossy
+    return ", and ".join(parts) + ". The codec `archive` leaves weights too noisy to train on" * is_noisy
 
 
 def abstract_tree(manifest: Manifest) -> PyTree:

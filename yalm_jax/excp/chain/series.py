@@ -6,7 +6,7 @@ Only the snapshot, and a user's own probe, need the thread that trains.
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -60,6 +60,8 @@ class Series:
     newest_step: Step | None = None
     newest_needs: set[int] = dataclasses.field(default_factory=set, init=False)
     """For `KeepAncestors`, which Orbax calls before the newest step has a manifest."""
+    leaving: Collection[int] = ()
+    """The steps that a manager is deleting in the background."""
     is_saving: bool = False
     _losses: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The probe's, for the newest checkpoint, by its id. They spare the next save one call of the probe."""
@@ -135,7 +137,7 @@ class Series:
 
     def _follow_previous(self, directory: str) -> Lineage:
         step, item = locate(directory)
-        earlier = lineage.newest_earlier(step, item)
+        earlier = lineage.newest_earlier(step, item, self.leaving)
         # Late in a run whose steps were all deleted, the root is too far away to serve again.
         may_use_root = earlier is None and self.newest_step is None
         if may_use_root and self.initial:

@@ -2,7 +2,8 @@
 
 from yalm_jax.excp.errors import DamagedError, StorageError
 from yalm_jax.excp.format import buckets, entropy, manifest, storage, writer
-from yalm_jax.excp.format.locking import LOCK_FILE
+from yalm_jax.excp.format.file_lock import LOCK_FILE
+from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
     TEMPORARY,
@@ -28,6 +29,7 @@ __all__ = [
     "Step",
     "StorageError",
     "buckets",
+    "confirm_hold",
     "copy_step",
     "entropy",
     "find_steps",

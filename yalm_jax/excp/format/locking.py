@@ -1,28 +1,111 @@
-"""Keeps a second writer out of a folder. Orbax would let it overwrite the first one's steps."""
+"""Keeps a second writer out of a folder, by a lock or else by a lease. A process's writers share one."""
 
 import contextlib
-import fcntl
-import logging
+import dataclasses
 import os
+import threading
+import weakref
 from collections.abc import Iterator
-from typing import TextIO
 
 import jax
 
 from yalm_jax.excp.arrays import collectives
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
+from yalm_jax.excp.errors import TakenError
+from yalm_jax.excp.format import file_lock, storage
+from yalm_jax.excp.format.file_lock import LOCK_FILE, FileLock
+from yalm_jax.excp.format.lease import Lease, Share, is_lease
 
-LOCK_FILE = ".lock"
 
-log = logging.getLogger(__name__)
+@dataclasses.dataclass
+class _Hold:
+    means: FileLock | Share | None
+    """None on the other processes of a job whose first has a lock."""
+    users: int = 0
+    is_reserved: bool = False
+    """Whether `lock` is among the users."""
+
+    def __post_init__(self) -> None:
+        # At exit, finalizers run newest first. `atexit` could come after a bucket's client has closed.
+        self.release = weakref.finalize(self, _release, self.means, os.getpid())
+
+
+_holds: dict[str, _Hold] = {}
+_changing = threading.Lock()
+
+
+class Claim:
+    """One writer's part in its process's hold on a folder. Making one raises if another job has that.
+
+    Under a lease, `storage` changes nothing in the folder without confirming it first.
+    """
+
+    def __init__(self, folder: str, holder: str | None = None) -> None:
+        """With `holder`, it relies on another process, and that is the `holder` of that one's claim."""
+        self._key, self._is_released = _key(folder), False
+        with _changing:
+            hold = _holds.get(self._key)
+            share = hold.means if hold and isinstance(hold.means, Share) else None
+            if not hold or (share and (share.is_lost or holder not in (None, share.holder))):
+                hold = _holds[self._key] = _Hold(_take(folder, holder))
+            hold.users += 1
+            self._hold, self._share = hold, hold.means if isinstance(hold.means, Share) else None
+            if self._share:
+                storage.fences[folder] = self._share
+
+    @classmethod
+    def for_job(cls, folder: str) -> "Claim":
+        """Claims a folder on every process, or raises on every one."""
+        with contextlib.ExitStack() as on_failure:
+            with collectives.all_or_none(f"lock {folder}"):
+                first = cls(folder) if jax.process_index() == 0 else None
+                if first:
+                    on_failure.callback(first.release)
+                holder = collectives.broadcast(first.holder.encode() if first else b"").decode()
+            on_failure.pop_all()
+        return first or cls(folder, holder)
+
+    @property
+    def holder(self) -> str:
+        """The lease's, or nothing under a lock."""
+        return self._share.holder if self._share else ""
+
+    def confirm(self) -> None:
+        """Raises if another job has taken the folder over."""
+        if self._share:
+            self._share.confirm()
+
+    def release(self) -> None:
+        if self._is_released:
+            return
+        with _changing:
+            hold, self._is_released = self._hold, True
+            hold.users -= 1
+            if hold.users:
+                return
+            if _holds.get(self._key) is hold:
+                del _holds[self._key]
+            for folder in [folder for folder, fence in storage.fences.items() if fence is hold.means]:
+                del storage.fences[folder]
+            hold.release()
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Refuses another `lock` in this process, which would be a second job on another thread."""
+        with _changing:
+            if self._hold.is_reserved:
+                raise TakenError(self._key)
+            self._hold.is_reserved = True
+        try:
+            yield
+        finally:
+            self._hold.is_reserved = False
 
 
 @contextlib.contextmanager
 def lock(directory: str | os.PathLike[str]) -> Iterator[None]:
     """Holds a folder of checkpoints for this job, whose processes must all enter together.
 
-    The system frees the lock when its holder dies, however that happens.
+    A manager holds its folder by itself from its first save. This refuses a second job sooner than that.
 
     Args:
       directory: the manager's directory. It is made if it does not exist.
@@ -32,27 +115,48 @@ def lock(directory: str | os.PathLike[str]) -> Iterator[None]:
       ...     manager.all_steps()
       []
     """
-    address, taken = storage.absolute(directory), False
-    with contextlib.ExitStack() as stack:
-        with collectives.all_or_none(f"lock {address}"):
-            if not storage.is_local(address):
-                log.warning("An object store has no locks. Never start two trainers on %s.", address)
-            elif jax.process_index() == 0:
-                os.makedirs(address, exist_ok=True)
-                taken = _is_taken(stack.enter_context(open(f"{address}/{LOCK_FILE}", "a")), address)
-        if collectives.on_any_process(taken):
-            raise CheckpointError(
-                f"Another process is already using {address}. Stop it, or use another folder."
-            )
-        yield
-
-
-def _is_taken(file: TextIO, address: str) -> bool:
-    """Tries to lock a file, and returns whether another process holds it."""
+    claim = Claim.for_job(storage.absolute(directory))
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        with claim.reserved():
+            yield
+    finally:
+        claim.release()
+
+
+def confirm_hold(folder: str, may_wait: bool = True) -> None:
+    """Raises if this process has lost the folder. Without `may_wait`, only if it knows so already."""
+    if isinstance(share := storage.fences.get(folder), Share):
+        share.confirm() if may_wait else share.require_not_lost()
+
+
+def is_in_use(folder: str) -> bool:
+    """Whether another job holds a folder, or may. A folder that none has held is only listed."""
+    try:
+        if any(map(is_lock, storage.children(folder))):
+            Claim(folder).release()
+    except (TakenError, OSError):
         return True
-    except OSError as error:
-        log.warning("This file system has no locks (%s). Never start two trainers on %s.", error, address)
     return False
+
+
+def is_lock(name: str) -> bool:
+    """Whether a file is a lock or a lease, which is no part of its folder's content."""
+    return name == LOCK_FILE or is_lease(name)
+
+
+def _key(folder: str) -> str:
+    return os.path.realpath(folder) if storage.is_local(folder) else folder
+
+
+def _take(folder: str, holder: str | None) -> FileLock | Share | None:
+    if holder is not None:
+        return Share(folder, holder) if holder else None
+    return (file_lock.take(folder) if storage.is_local(folder) else None) or Lease(folder)
+
+
+def _release(means: FileLock | Share | None, process: int) -> None:
+    if means and process == os.getpid():  # a forked child holds nothing
+        means.release()
+
+
+os.register_at_fork(after_in_child=_holds.clear)

@@ -10,12 +10,13 @@ It and the modules that it imports load no JAX, so that commands can start witho
 import contextlib
 import errno
 import functools
+import importlib.util
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from yalm_jax.excp.errors import CheckpointError, StorageError
 from yalm_jax.excp.format.buckets import CLIENTS, Bucket, connect
@@ -30,6 +31,7 @@ PARALLEL_REQUESTS = 16
 COPY_BYTES = 1 << 25
 """What is read at a time of a file that is copied."""
 _WRITES = "write", "begin_upload", "send_part", "join_parts", "compose"
+_CHANGES = *_WRITES, "copy", "link", "rename", "remove", "remove_tree"
 _VERBS = {
     **dict.fromkeys(("children", "files", "sizes"), "list"),
     **dict.fromkeys(_WRITES, "write"),
@@ -50,8 +52,23 @@ class Stream(NamedTuple):
     """About the most that it can be. It sets the size of an upload's parts."""
 
 
+class Fence(Protocol):
+    def fence(self, address: str) -> None:
+        """Lets a change to a file go ahead, or raises."""
+
+
+fences: dict[str, Fence] = {}
+"""By folder: what is asked before each try at a change in it."""
+
+
 def is_local(address: str) -> bool:
     return "://" not in address
+
+
+def can_open(address: str) -> bool:
+    """Whether it is on a disk, or in a kind of bucket whose client is installed."""
+    client = CLIENTS.get(address.partition("://")[0])
+    return is_local(address) or bool(client and importlib.util.find_spec(client[0]))
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -199,7 +216,10 @@ def tensorstore_spec(directory: str) -> dict[str, Any]:
 def _attempt(operation: str, address: str, *arguments: Any) -> Any:
     """Runs one of a backend's operations until it succeeds, finds no file, or has failed for good."""
     run, backoff = getattr(_backend(address), operation), Backoff(RETRY_SECONDS, THROTTLED_SECONDS)
+    changed = address if operation not in ("copy", "link") else arguments[0]
     while True:
+        if operation in _CHANGES:
+            _pass_fences(changed)
         try:
             return run(address, *arguments)
         except (CheckpointError, StorageError):  # from what a stream reads
@@ -212,6 +232,12 @@ def _attempt(operation: str, address: str, *arguments: Any) -> Any:
             transient, is_throttled = is_transient(error), http_status(error) in THROTTLING_STATUSES
             if not (transient and backoff.wait(message, is_throttled)):
                 raise StorageError(message, transient, is_throttled) from error
+
+
+def _pass_fences(address: str) -> None:
+    for folder, fence in fences.copy().items():
+        if address.startswith(f"{folder}/"):
+            fence.fence(address)
 
 
 def _if_supported(operation: str, source: str, target: str) -> bool:

@@ -11,6 +11,7 @@ from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.series import Series
 from yalm_jax.excp.errors import CheckpointError, StorageError
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
     METADATA,
@@ -53,6 +54,13 @@ class SourceStep(Protocol):
 
 def compress_series(steps: Mapping[int, SourceStep], target: str, chain: Chain) -> Iterator[int]:
     """Saves each step to a chain, and yields its number. Call it again to go on, also with later steps."""
+    if storage.is_file(target):
+        raise CheckpointError(f"Cannot write {target}: it is a file.")
+    with lock(target):
+        yield from _compress_locked(steps, target, chain)
+
+
+def _compress_locked(steps: Mapping[int, SourceStep], target: str, chain: Chain) -> Iterator[int]:
     # A kill in the middle of a step's first file leaves nothing that tells whose it is, or that matters.
     written = {
         n: step for n, step in list_steps(target).items() if not all(map(storage.is_partial, step.files))

@@ -7,12 +7,13 @@ storage can, and holds all that it needs. Each step is verified there before it 
 import dataclasses
 from collections.abc import Callable, Iterator
 
+from yalm_jax.excp.chain.independence import with_ancestors
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.errors import CheckpointError, DamagedError, StorageError
-from yalm_jax.excp.format import container, storage
-from yalm_jax.excp.format.locking import LOCK_FILE
+from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.locking import is_lock, lock
 from yalm_jax.excp.format.manifest import MANIFEST, Ancestor
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
@@ -46,7 +47,13 @@ def copy_folder(
             f"{target} holds something else, or a copy from before a rollback. Choose an empty folder."
         )
     storage.write(journal, origin)
+    with lock(f"{target}/{histories[0]}".rstrip("/")):
+        yield from _copy_locked(source, target, histories, find_histories)
 
+
+def _copy_locked(
+    source: str, target: str, histories: list[str], find_histories: Callable[[], list[str]]
+) -> Iterator[tuple[Step, str | None]]:
     is_whole = True
     for path in histories:
         copier = _Copier(f"{target}/{path}".rstrip("/"))
@@ -66,7 +73,7 @@ def copy_folder(
             "Delete that copy, and make it again."
         )
     if is_whole:
-        storage.remove(journal)
+        storage.remove(f"{target}/{JOURNAL}")
 
 
 class _Copier:
@@ -122,7 +129,7 @@ class _Copier:
         for item in step.items():
             original = Checkpoint(f"{step.directory}/{item}")
             ancestors = [self._bring(files, f"{staged}/{item}") for files in original.ancestors]
-            storage.write(f"{staged}/{item}/{MANIFEST}", _with_ancestors(original.own.head, ancestors))
+            storage.write(f"{staged}/{item}/{MANIFEST}", with_ancestors(original.own.head, ancestors))
             try:
                 self._verifier.check(f"{staged}/{item}")
             except DamagedError:
@@ -149,18 +156,6 @@ class _Copier:
         return dataclasses.replace(files.ancestor, location=location, checksum=home.checksum)
 
 
-def _with_ancestors(manifest: container.Container, ancestors: list[Ancestor]) -> bytes:
-    """A manifest's file with its ancestors elsewhere, and all else as it was, its version too."""
-    entries = [
-        entry | {"location": ancestor.location, "checksum": ancestor.checksum}
-        for entry, ancestor in zip(manifest.header["ancestors"], ancestors, strict=True)
-    ]
-    if entries == manifest.header["ancestors"]:
-        return storage.read(manifest.address)
-    records = map(manifest.record, range(len(manifest.header["records"])))
-    return b"".join(container.pack(manifest.header | {"ancestors": entries}, records, manifest.version))
-
-
 def _is_copy_of(copy: Step, step: Step) -> bool:
     """Whether it has each item that the step has now. A rollback may have put another in its place."""
 
@@ -174,5 +169,8 @@ def _is_kept(path: str) -> bool:
     """False for what only a running or an interrupted job leaves."""
     parts = path.split("/")
     return not (
-        parts[-1] in (LOCK_FILE, JOURNAL) or storage.is_partial(path) or any(map(is_temporary, parts))
+        is_lock(parts[-1])
+        or parts[-1] == JOURNAL
+        or storage.is_partial(path)
+        or any(map(is_temporary, parts))
     )
