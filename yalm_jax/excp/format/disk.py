@@ -87,6 +87,10 @@ class Disk:
     def remove(self, address: str) -> None:
         os.unlink(address)
 
+    def remove_if_empty(self, directory: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(directory)
+
     def remove_tree(self, directory: str) -> None:
         def unless_gone(_function: object, _path: str, failure: Any) -> None:
             if not isinstance(failure[1], FileNotFoundError):

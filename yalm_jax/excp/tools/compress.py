@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.series import Series
 from yalm_jax.excp.errors import CheckpointError, StorageError
 from yalm_jax.excp.format import storage
+from yalm_jax.excp.format.disk import Disk
 from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
@@ -56,8 +58,13 @@ def compress_series(steps: Mapping[int, SourceStep], target: str, chain: Chain) 
     """Saves each step to a chain, and yields its number. Call it again to go on, also with later steps."""
     if storage.is_file(target):
         raise CheckpointError(f"Cannot write {target}: it is a file.")
-    with lock(target):
-        yield from _compress_locked(steps, target, chain)
+    is_new = storage.is_local(target) and not os.path.exists(target)
+    try:
+        with lock(target):
+            yield from _compress_locked(steps, target, chain)
+    finally:
+        if is_new:  # the lock has made it, even for a source that is then refused
+            Disk().remove_if_empty(target)
 
 
 def _compress_locked(steps: Mapping[int, SourceStep], target: str, chain: Chain) -> Iterator[int]:
