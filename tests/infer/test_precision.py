@@ -78,7 +78,10 @@ def test_an_import_records_the_need_and_only_the_user_overrides_it(imported, cas
     assert starting(imported, "precision=bf16").precision == "bf16"
 
 
-def test_a_folder_without_the_record_is_measured(delicate):
+def test_what_an_import_had_no_room_to_measure_is_measured_when_it_is_opened(delicate, monkeypatch):
+    monkeypatch.setattr(rounding, "device_memory", lambda *_: 10_000)
+    model_folder.record_precision(str(delicate), ModelSource(delicate).config)
+    assert ModelSource(delicate).known_to_need_fp32 is None
     assert yalm_jax.load(delicate).precision == starting(delicate).precision == "fp32"
 
 

@@ -17,6 +17,7 @@ from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
 from yalm_jax.parallel.compiler import release_compiler_memory
 from yalm_jax.run.precision import measure_need, record_need
+from yalm_jax.run.rounding import has_room
 
 KEYS_BY_VERSION = {1: SIZE_KEYS, 2: ARCHITECTURE_KEYS}
 """A YaLM with no options is still written as version 1, which every release reads."""
@@ -69,7 +70,12 @@ def read_weights(folder: str, specs: dict[str, ParamSpec], name: str, box: Box) 
 
 
 def record_precision(folder: str, config: ModelConfig) -> None:
-    """Measures whether the weights that were written need fp32, and records that beside them."""
+    """Measures whether the weights that were written need fp32, and records that beside them.
+
+    If this machine has no room for that, it is left to those that open the model, which hold all of it.
+    """
+    if not has_room(config):
+        return
     release_compiler_memory()  # writing them has left as much behind as compiling does
     record_need(folder, measure_need(config, functools.partial(read_weights, folder, named_specs(config))))
 

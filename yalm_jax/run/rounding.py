@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.model.tape import NO_TAPE
 from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.parallel.compiler import frugal_options
+from yalm_jax.parallel.mesh import device_memory
 
 Read = Callable[[str, boxes.Box], np.ndarray]
 
@@ -26,6 +28,14 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "bf16")
 TOKENS = 128
 TABLE_ENTRIES = 1 << 24
 """Of an embedding, at one time."""
+BYTES_AN_ENTRY = 10
+"""Of a layer, with its casts. A layer of YaLM-100B in fp16 takes 6.5."""
+
+
+def has_room(config: ModelConfig) -> bool:
+    """Whether the default device can hold a layer as `bf16_divergence` runs it."""
+    entries = sum(math.prod(spec.unstacked.shape) for spec in jax.tree.leaves(model_specs(config)["blocks"]))
+    return BYTES_AN_ENTRY * entries <= device_memory(jax.sharding.Mesh(jax.local_devices()[:1], ("one",)), 1)
 
 
 def trial_tokens(vocab_size: int) -> np.ndarray:
