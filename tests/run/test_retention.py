@@ -20,7 +20,7 @@ from yalm_jax.run.retention import Retention
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """Steps 1 to 9. The keyframes are 1, 4 and 7, and each other step is decoded from those back to one."""
-    folder, chain = tmp_path_factory.mktemp("run"), excp.Chain(keyframe_every=3)
+    folder, chain = tmp_path_factory.mktemp("run"), excp.Chain(keyframe_every=3, exact=0)
     weights = np.random.default_rng(0).normal(0, [[[1]]] + [[[0.01]]] * 8, (9, 8, 8)).astype("f4").cumsum(0)
     options = ocp.CheckpointManagerOptions(preservation_policy=excp.KeepAncestors(chain))
     with pytest.MonkeyPatch.context() as patch, ocp.CheckpointManager(folder, options=options) as manager:

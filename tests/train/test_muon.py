@@ -120,7 +120,7 @@ def test_a_muon_run_resumes_exactly_and_its_chain_compresses(tmp_path):
 def test_the_codec_is_finer_where_the_momentum_is_large(tmp_path):
     weights, change, momentum = np.random.default_rng(0).normal(size=(3, 128, 128)).astype("f4")
     momentum[:64] *= 16
-    chain = excp.Chain(bits=3)
+    chain = excp.Chain(bits=3, exact=0)
     with ocp.CheckpointManager(tmp_path) as manager:
         for step in (0, 1):
             state = {
