@@ -33,15 +33,14 @@ def train(
     from yalm_jax.cli.failing import leaving_together
     from yalm_jax.config.parse import load_config
     from yalm_jax.parallel.cluster import Flags
-    from yalm_jax.train.launch import join_job, open_run, result_of
+    from yalm_jax.train.launch import join_job, open_run
 
     loaded = load_config(config, overrides or [])
     join_job(loaded, Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
     hidden = jax.process_index() != 0
     with leaving_together(), open_run(loaded, started) as trainer:
         with training_progress(trainer.state.progress.step, trainer.config.last_step, hidden) as show:
-            trainer.train(None if hidden else show)
-        result = result_of(trainer)
+            result = trainer.train(None if hidden else show)
         if loaded.showcase and result.step >= trainer.config.steps and jax.process_count() == 1:
             show_run(trainer)
     if result.signal:

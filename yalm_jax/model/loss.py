@@ -27,6 +27,15 @@ class Chunk(NamedTuple):
     weights: jax.Array
 
 
+class Watched(NamedTuple):
+    """What the loss shows to the thermometers. It has no gradient."""
+
+    row_sums: jax.Array
+    """Each row's part of the loss."""
+    largest_logit: jax.Array
+    """Of the tokens that have weight."""
+
+
 def output_logits(
     features: jax.Array, table: jax.Array, bias: jax.Array, compute: ComputeContext
 ) -> jax.Array:
@@ -50,8 +59,8 @@ def cross_entropy(
     compute: ComputeContext,
     chunk_tokens: int,
     z_loss: float = 0.0,
-) -> tuple[jax.Array, jax.Array]:
-    """The sum over tokens of weight times cross-entropy, and the largest logit of a token that has weight.
+) -> tuple[jax.Array, Watched]:
+    """The sum over tokens of weight times cross-entropy.
 
     Each token also pays `z_loss` times the squared logarithm of its softmax's denominator, as in PaLM.
     When it is differentiated, the matmul's result is rounded to the working type, as in Megatron.
@@ -100,13 +109,18 @@ def _token_losses(logits: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array
     return losses, largest, total
 
 
-def _softmax_loss(logits: jax.Array, chunk: Chunk, z_loss: float) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    """A chunk's loss and largest logit, and each token's softmax statistics."""
+def _softmax_loss(logits: jax.Array, chunk: Chunk, z_loss: float) -> tuple[Watched, Any]:
+    """A chunk's losses and largest logit, and each token's softmax statistics."""
     losses, largest, total = _token_losses(logits, chunk)
     if z_loss:
         losses += z_loss * jnp.square(largest + jnp.log(total))[..., 0]
     watched = largest[..., 0].max(where=chunk.weights > 0, initial=-jnp.inf)
-    return ((losses * chunk.weights).sum(), watched), (largest, total)
+    return Watched((losses * chunk.weights).sum(1), watched), (largest, total)
+
+
+def _over_chunks(chunks: Watched) -> tuple[jax.Array, Watched]:
+    row_sums = chunks.row_sums.sum(0)
+    return row_sums.sum(), Watched(row_sums, chunks.largest_logit.max())
 
 
 def _is_target(logits: jax.Array, chunk: Chunk) -> jax.Array:
@@ -116,18 +130,18 @@ def _is_target(logits: jax.Array, chunk: Chunk) -> jax.Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _chunked_loss(
     compute: ComputeContext, z_loss: float, chunks: Chunk, table: Matrix, bias: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Watched]:
     output_layer = fetch_output_layer(table, bias, compute)
-    losses, largest = jax.lax.map(
+    watched = jax.lax.map(
         lambda chunk: _softmax_loss(output_logits(chunk.features, *output_layer, compute), chunk, z_loss)[0],
         chunks,
     )
-    return losses.sum(), largest.max()
+    return _over_chunks(watched)
 
 
 def _forward(
     compute: ComputeContext, z_loss: float, chunks: Chunk, table: Matrix, bias: jax.Array
-) -> tuple[tuple[jax.Array, jax.Array], Any]:
+) -> tuple[tuple[jax.Array, Watched], Any]:
     """Takes the gradients while each chunk's logits exist, so they are neither kept nor computed twice."""
     working_table, working_bias = fetch_output_layer(table, bias, compute)
 
@@ -146,14 +160,14 @@ def _forward(
         return jax.tree.map(jnp.add, sums, (d_table, d_logits.sum((0, 1)))), (measured, d_features)
 
     zeros = tuple(jnp.zeros(weight.shape, jnp.float32) for weight in (working_table, bias))
-    (d_table, d_bias), ((losses, largest), d_features) = jax.lax.scan(add_chunk, zeros, chunks)
-    return (losses.sum(), largest.max()), (d_features, cotangent(table, d_table), d_bias.astype(bias.dtype))
+    (d_table, d_bias), (watched, d_features) = jax.lax.scan(add_chunk, zeros, chunks)
+    return _over_chunks(watched), (d_features, cotangent(table, d_table), d_bias.astype(bias.dtype))
 
 
 def _backward(
-    compute: ComputeContext, z_loss: float, saved: Any, cotangents: tuple[jax.Array, jax.Array]
+    compute: ComputeContext, z_loss: float, saved: Any, cotangents: tuple[jax.Array, Watched]
 ) -> tuple[Any, ...]:
-    d_loss, _ = cotangents  # the largest logit is only a thermometer
+    d_loss, _ = cotangents
     d_features, d_table, d_bias = jax.tree.map(lambda x: (x * d_loss).astype(x.dtype), saved)
     return Chunk(d_features, None, None), d_table, d_bias  # type: ignore[arg-type]
 

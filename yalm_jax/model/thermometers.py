@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.model.layers import Params
+from yalm_jax.model.loss import Watched
 
 Readings = dict[str, jax.Array]
 ATTENTION_LOGIT, OUTPUT_LOGIT = "attention_logit_max", "output_logit_max"
+EASIEST_ROW, HARDEST_ROW = "row_loss_min", "row_loss_max"
 _COUNT = "tokens"
 
 
@@ -44,6 +46,19 @@ def over_tokens(stride: int, by_token: Readings, loss_mask: jax.Array) -> Readin
         return values.max((1, 2), where=where, initial=-jnp.inf)
 
     return {name: reduce(name, values) for name, values in by_token.items()} | {_COUNT: sampled.sum()}
+
+
+@jax.named_scope("thermometers")
+def read_loss(watched: Watched, weights: jax.Array) -> Readings:
+    """The largest logit, and the mean loss of the easiest and of the hardest row."""
+    row_weights = weights.sum(1)
+    counts = row_weights > 0
+    means = watched.row_sums / jnp.where(counts, row_weights, 1)
+    return {
+        OUTPUT_LOGIT: watched.largest_logit,
+        EASIEST_ROW: means.min(where=counts, initial=jnp.inf),
+        HARDEST_ROW: means.max(where=counts, initial=-jnp.inf),
+    }
 
 
 @jax.named_scope("thermometers")

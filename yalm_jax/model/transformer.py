@@ -28,7 +28,7 @@ from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits
 from yalm_jax.model.precision import EMBEDDING_AXES, STREAM_AXES, ComputeContext, Matrix, lookup, value_of
 from yalm_jax.model.scan import scan_layers
 from yalm_jax.model.tape import NO_TAPE, Tape
-from yalm_jax.model.thermometers import ATTENTION_LOGIT, OUTPUT_LOGIT, Readings, over_tokens, read_block
+from yalm_jax.model.thermometers import ATTENTION_LOGIT, Readings, over_tokens, read_block, read_loss
 
 Attention = Callable[..., tuple[jax.Array, Any]]
 """(q, k, v, dropout key) -> (the attended values, an auxiliary output such as the cache)."""
@@ -178,7 +178,7 @@ class YaLM(nnx.Module):
         (table, bias), config = self._output_layer(), self.config
         table = self.centred(table) if value_of(table).dtype == jnp.float32 else table  # not a working copy
         with jax.named_scope("loss"):
-            loss, largest_logit = cross_entropy(
+            loss, watched = cross_entropy(
                 features_BTE,
                 table,
                 bias,
@@ -189,7 +189,7 @@ class YaLM(nnx.Module):
                 config.z_loss,
             )
         readings = over_tokens(self.compute.thermometer_stride, by_token, weights_BT > 0)
-        return loss, readings | {OUTPUT_LOGIT: largest_logit}
+        return loss, readings | read_loss(watched, weights_BT)
 
     def token_losses(
         self, tokens_BT: jax.Array, targets_BT: jax.Array, documents_BT: jax.Array | None = None

@@ -23,7 +23,7 @@ _DIVERGENCE = "Divergence, nats a token"
 def loss_chart(runs: Sequence[History]) -> Figure:
     figure = Figure((WIDTH, 4.2), layout="constrained")
     axes = _prepare(figure.subplots(), "Loss", logarithmic=True)
-    labels = short_labels([run.config for run in runs]) if len(runs) > 1 else ["training"]
+    labels = short_labels(runs) if len(runs) > 1 else ["training"]
     for number, run in enumerate(runs):
         colour, steps = f"C{number}", run.steps
         for left in run.abandoned[-MAX_MARKS:]:

@@ -40,6 +40,8 @@ Columns = dict[str, np.ndarray]
 class History:
     name: str
     config: Config
+    lr_factor: float
+    """What rollbacks have left of the configured rate."""
     steps: Columns
     """NaN where a step has no such figure."""
     abandoned: list[Columns]
@@ -49,12 +51,18 @@ class History:
     phases: list[int]
     """The first step of each phase but the first, of those that have begun."""
 
+    @property
+    def lr(self) -> float:
+        """The peak learning rate that is really in use."""
+        return self.config.optimizer.lr * self.lr_factor
+
 
 def read_history(address: str) -> History:
     folder = RunFolder(address)
     config = folder.read_config()
     folder.fetch()
-    rollbacks = range(1, folder.read_ledger().rollbacks + 1)
+    ledger = folder.read_ledger()
+    rollbacks = range(1, ledger.rollbacks + 1)
     left = [folder.path / ABANDONED / str(number) / folder.metrics.path.name for number in rollbacks]
     for file in left:
         folder.fetch(file)
@@ -63,6 +71,7 @@ def read_history(address: str) -> History:
     return History(
         name=address,
         config=config,
+        lr_factor=ledger.lr_factor,
         steps=steps,
         abandoned=[read_columns(file) for file in left],
         events=events,

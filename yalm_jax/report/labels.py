@@ -3,24 +3,30 @@
 from collections.abc import Sequence
 
 from yalm_jax.config.parse import flatten_config, show_value
-from yalm_jax.config.schema import Config
+from yalm_jax.report.history import History
 from yalm_jax.run.compatibility import HARMLESS_KEYS
 
 MAX_LENGTH = 60
 
 
-def differing_settings(configs: Sequence[Config]) -> list[str]:
-    """For each config, `key=value` for the keys in which some differ."""
-    flat = [flatten_config(config) for config in configs]
-    keys = [
-        key for key in flat[0] if key not in HARMLESS_KEYS and any(one[key] != flat[0][key] for one in flat)
-    ]
-    return [" ".join(f"{key}={show_value(one[key])}" for key in keys) for one in flat]
+def differing_settings(runs: Sequence[History]) -> list[str]:
+    """For each run, `key=value` for the keys in which some differ."""
+    shown = [_settings(run) for run in runs]
+    keys = [key for key in shown[0] if any(one[key] != shown[0][key] for one in shown)]
+    return [" ".join(f"{key}={one[key]}" for key in keys) for one in shown]
 
 
-def short_labels(configs: Sequence[Config]) -> list[str]:
+def short_labels(runs: Sequence[History]) -> list[str]:
     """For a legend. The page's table has the settings in full, under the same numbers."""
     return [
         f"{number}. {text[:MAX_LENGTH]}{'…' * (len(text) > MAX_LENGTH)}" if text else f"run {number}"
-        for number, text in enumerate(differing_settings(configs), 1)
+        for number, text in enumerate(differing_settings(runs), 1)
     ]
+
+
+def _settings(run: History) -> dict[str, str]:
+    flat = flatten_config(run.config)
+    shown = {key: show_value(value) for key, value in flat.items() if key not in HARMLESS_KEYS}
+    if run.lr_factor != 1:  # a rescued run must not win a sweep for a rate that it could not bear
+        shown["optimizer.lr"] = f"{run.lr:.4g} (configured as {shown['optimizer.lr']})"
+    return shown

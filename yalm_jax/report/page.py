@@ -33,7 +33,17 @@ td:not(:last-child):not(:first-child), th { white-space: nowrap }
 
 def render(runs: Sequence[History]) -> str:
     title = html.escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
-    header = "Run", "Step", "Loss", "Validation", "Tokens/s", "Rollbacks", "Skipped", "Last event"
+    header = (
+        "Run",
+        "Step",
+        "Loss",
+        "Validation",
+        "Peak rate",
+        "Tokens/s",
+        "Rollbacks",
+        "Skipped",
+        "Last event",
+    )
     parts = [
         f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
         _table(header, (_summary(number, run) for number, run in enumerate(runs, 1))),
@@ -73,6 +83,7 @@ def _summary(number: int, run: History) -> list[str]:
         f"{newest('step', ',.0f')} of {run.config.steps:,}",
         newest("loss", ".4f"),
         newest("val_loss", ".4f"),
+        f"{run.lr:.4g}",
         newest("tokens_per_second", ",.0f", count=100),
         str(len(run.abandoned)),
         f"{np.sum(run.steps['skipped'] == 1):,}",
@@ -81,7 +92,7 @@ def _summary(number: int, run: History) -> list[str]:
 
 
 def _settings(runs: Sequence[History]) -> list[str]:
-    settings = differing_settings([run.config for run in runs])
+    settings = differing_settings(runs)
     rows = [(str(number), text) for number, text in enumerate(settings, 1)]
     return [_table(("Run", "Settings that differ"), rows)] if any(settings) else []
 

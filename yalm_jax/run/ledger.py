@@ -9,9 +9,20 @@ from typing import Any
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.errors import UserError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 1 << 24
 MAX_POSITION = 1 << 62
+
+
+@dataclasses.dataclass
+class Trial:
+    """What a run had before the guard tried its remedies, and how it failed then."""
+
+    skips: list[tuple[int, int]]
+    lr_factor: float
+    step: int
+    excess: float | None
+    """How far the loss was above its best, or None if it was not finite."""
 
 
 @dataclasses.dataclass
@@ -30,12 +41,20 @@ class Ledger:
     """Whether later steps may still lie in the folder."""
     decision: dict[str, Any] | None = None
     """The pending rollback's cause and `skip_until`, until they are in events.jsonl."""
+    trial: Trial | None = None
+    """Kept while the same trouble may come back, so that a remedy which did not help can be undone."""
 
     def skip(self, start: int, stop: int) -> None:
         """Adds a range of positions, merging it with those that it touches."""
         touching = [(a, b) for a, b in self.skips if a <= stop and start <= b]
         merged = min([start, *(a for a, _ in touching)]), max([stop, *(b for _, b in touching)])
         self.skips = sorted([merged, *(skip for skip in self.skips if skip not in touching)])
+
+    def restore_skips(self, skips: Iterable[tuple[int, int]], position: int) -> None:
+        """Goes back to these skips from a position on. What lies before it is the run's history."""
+        self.skips = [(start, min(stop, position)) for start, stop in self.skips if start < position]
+        for start, stop in skips:
+            self.skip(start, stop)
 
     def place(self, position: int, shapes: Iterable[Shape], window: int) -> Iterator[tuple[int, Shape]]:
         """Where each of these batches begins: on a window's edge, and clear of every skipped range."""
@@ -70,20 +89,29 @@ def parse_ledger(content: bytes, file: str) -> Ledger:
     try:
         values = json.loads(content)
         version = values["version"]
-        stored = Ledger(**values) if version == FORMAT_VERSION else Ledger()
-        ledger = dataclasses.replace(stored, skips=[])
+        is_known = version in range(1, FORMAT_VERSION + 1)  # version 1 only lacks the trial
+        stored = Ledger(**values) if is_known else Ledger()
+        ledger = dataclasses.replace(stored, version=FORMAT_VERSION, skips=[])
         counters = [ledger.rollbacks, ledger.tries, ledger.trouble_step, ledger.target]
         counters += [ledger.decision["skip_until"]] if ledger.decision else []
-        for start, stop in stored.skips:
-            counters += [start, stop - start]
-            ledger.skip(start, stop)
-        sound = (
-            all(type(n) is int and 0 <= n < MAX_POSITION for n in counters)
-            and 0 < ledger.lr_factor < math.inf
+        factors, skips = [ledger.lr_factor], stored.skips
+        if is_known and values.get("trial") is not None:
+            trial = ledger.trial = Trial(**values["trial"])
+            trial.skips = [(start, stop) for start, stop in trial.skips]
+            trial.excess = None if trial.excess is None else float(trial.excess)
+            counters, factors, skips = (
+                [*counters, trial.step],
+                [*factors, trial.lr_factor],
+                skips + trial.skips,
+            )
+        counters += [number for start, stop in skips for number in (start, stop - start)]
+        ledger.restore_skips(stored.skips, 0)
+        sound = all(type(n) is int and 0 <= n < MAX_POSITION for n in counters) and all(
+            0 < factor < math.inf for factor in factors
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         raise damaged from None
-    require(version == FORMAT_VERSION, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
+    require(is_known, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
     if not sound or type(ledger.pending) is not bool:
         raise damaged
     return ledger

@@ -1,4 +1,4 @@
-"""Tells a lone spike from a divergence.
+"""Tells a divergence from hard text, and from growth that does no harm.
 
 Its verdicts follow from the steps' results, which are the same on every process, and from a memory that each
 checkpoint holds.
@@ -6,7 +6,7 @@ checkpoint holds.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,19 +18,24 @@ from yalm_jax.run.logs import Row
 WATCHED = {ATTENTION_LOGIT: 10.0, "attention_rms": 1.0, "ffn_rms": 1.0, "stream_rms": 1.0, OUTPUT_LOGIT: 10.0}
 """In the order of the forward pass, each with the size below which its growth is of no interest."""
 MOVED, RAN_AWAY = math.log(2), math.log(10)
-MAX_ATTENTION_LOGIT = 1e4
+RUNAWAY_PATIENCE = 8
+"""Over `guard.patience`. Activations may grow tenfold early in a healthy run, but they do not keep it up."""
 LOSS_RATE, NOISE_RATE, BASELINE_RATE = 0.1, 0.05, 0.02
 SETTLING_STEPS = 20
 """After a start, a new shape or a lossy resume, only a loss well above guessing's counts as a spike."""
 SETTLING_MARGINS = 2
 """How far the best level may rise meanwhile. Trouble that begins then must not become the new normal."""
 SPIKE_NOISES, RISE_NOISES, MIN_RISE = 6, 2.5, 0.1
+MIN_WINDOWS = 4
+"""Rare text can fill a batch of fewer windows by chance, so no finite loss makes such a batch odd."""
 HORIZON = 200
 """A sign of trouble that has lasted this many steps with no alarm is taken for the run's new normal."""
 
+Blame = Literal["data", "weights"]
+
 
 class Limits(NamedTuple):
-    """A step whose loss lies outside these is skipped."""
+    """A step is skipped if the losses of all its rows lie on one side of these."""
 
     min_loss: float
     max_loss: float
@@ -47,6 +52,9 @@ class Alarm:
     """What moved first, with its layer."""
     layer: int | None
     evidence: dict[str, float]
+    is_sudden: bool = False
+    """Whether the values stopped being finite with no warning, as they do when a device errs."""
+    blame: Blame = "weights"
 
     def __str__(self) -> str:
         what = {
@@ -83,6 +91,7 @@ class Memory:
     noise: float = 0.0
     last_loss: float = 0.0
     sound_position: int = 0
+    """That of the last batch whose loss was at most `best`."""
     strikes: int = 0
     strikes_since: int = 0
     rising_since: int = 0
@@ -96,13 +105,11 @@ class Memory:
 
 
 class Guard:
-    def __init__(
-        self, config: GuardConfig, memory: Memory, vocab_size: int, may_be_imported: bool = False
-    ) -> None:
-        self.memory, self._config = memory, config
-        # Someone else's model may work far above the limit, as Pythia does.
-        self._max_attention_logit = math.inf if may_be_imported else MAX_ATTENTION_LOGIT
-        self._worse_than_guessing = 1.25 * math.log(vocab_size)
+    """Follows a run whose text is shuffled in windows of `window` tokens."""
+
+    def __init__(self, config: GuardConfig, memory: Memory, vocab_size: int, window: int) -> None:
+        self.memory, self._config, self._window = memory, config, window
+        self._guessing = math.log(vocab_size)
 
     def settle(self, bounded: bool = True) -> None:
         """Learns the loss's level anew, as it may now move for a known reason: freely unless `bounded`."""
@@ -119,36 +126,59 @@ class Guard:
             self.settle(bounded=False)
         self.memory.setting = setting
 
-    def limits(self, step: int, shape: Shape, setting: int | None = None) -> Limits:
-        """A step's limits, from the steps up to two before it, as the last one is usually still running."""
+    def limits(self, step: int, shape: Shape, setting: int | None = None, repeats: bool = False) -> Limits:
+        """A step's limits, from the steps up to two before it, as the last one is usually still running.
+
+        Once the text `repeats`, the model may know a whole batch by heart, so no loss is too low.
+        """
         memory = self.memory
+        if shape.tokens < MIN_WINDOWS * self._window:
+            return Limits(-math.inf, math.inf)
         limits, level = self._limits(), memory.level
         if memory.step == step - 1:
             limits, level = Limits(*memory.earlier_limits), memory.earlier_level
         is_new = shape != (memory.batch_size, memory.seq_len) or setting not in (None, memory.setting)
         if memory.settling or is_new:
             return self._wide(level)
-        return limits
+        return limits._replace(min_loss=-math.inf) if repeats else limits
 
     def observe(self, row: Row, is_excused: bool = False) -> Alarm | None:
         """Takes each step's results in turn. One that `is_excused` was skipped for a harmless reason."""
-        memory, step = self.memory, row["step"]
+        memory, step, shape = self.memory, row["step"], Shape(row["batch_size"], row["seq_len"])
         memory.earlier_limits, memory.earlier_level = np.array(self._limits()), memory.level
         memory.step = step
-        if (row["batch_size"], row["seq_len"]) != (memory.batch_size, memory.seq_len):
-            memory.batch_size, memory.seq_len = row["batch_size"], row["seq_len"]
+        # Steps that share a window share its difficulty, so their noise says too little of the text's.
+        if shape != (memory.batch_size, memory.seq_len) or shape.tokens < self._window:
+            memory.batch_size, memory.seq_len = shape
             self.settle()
         if is_excused or not self._config.enabled:
             return None
         growth = self._follow_thermometers(row)
-        if row["skipped"]:
+        if not row["skipped"]:
+            self._follow_loss(row)
+        if row["skipped"] or (not memory.settling and self._is_high(min(row["loss"], memory.level))):
             memory.strikes, memory.strikes_since = memory.strikes + 1, memory.strikes_since or step
         else:
             memory.strikes = max(0, memory.strikes - 1)
             memory.strikes_since = memory.strikes_since if memory.strikes else 0
-            memory.sound_position = row["position"]
-            self._follow_loss(row["loss"], step)
         return self._alarm(row, growth)
+
+    def confirm(self, alarm: Alarm, loss_now: float) -> Alarm | None:
+        """Judges an alarm about the loss by what the batch at `sound_position` scores now.
+
+        If that has not risen, the model is no worse than it was. Then a risen loss only means harder text,
+        which is to be trained on, and the guard gets used to it.
+        """
+        memory = self.memory
+        worsening = loss_now - memory.best
+        if alarm.cause == "rise" and worsening <= self._margin() / 2:
+            memory.best += self._margin() / 2
+            memory.strikes = memory.strikes_since = 0
+            return None
+        is_data = worsening < abs(alarm.evidence["loss"] - memory.best) / 3
+        return dataclasses.replace(
+            alarm, blame="data" if is_data else "weights", evidence=alarm.evidence | {"replayed": loss_now}
+        )
 
     @property
     def healthy_until(self) -> int:
@@ -162,7 +192,7 @@ class Guard:
 
     def _wide(self, level: float) -> Limits:
         # Wide layers start with logits that are far from uniform, so the first losses pass in any case.
-        return Limits(-math.inf, max(self._worse_than_guessing, 1.1 * level) if level else math.inf)
+        return Limits(-math.inf, max(1.25 * self._guessing, 1.1 * level) if level else math.inf)
 
     def _limits(self) -> Limits:
         memory = self.memory
@@ -176,18 +206,27 @@ class Guard:
     def _margin(self) -> float:
         return max(self._config.rise * self.memory.best, RISE_NOISES * self.memory.noise, MIN_RISE)
 
-    def _follow_loss(self, loss: float, step: int) -> None:
-        memory = self.memory
+    def _is_high(self, loss: float) -> bool:
+        return loss > self.memory.best + self._margin()
+
+    def _follow_loss(self, row: Row) -> None:
+        memory, loss = self.memory, row["loss"]
         if not memory.level:
-            memory.level, memory.last_loss = loss, loss
+            memory.level = memory.best = memory.last_loss = loss
+            memory.ceiling = max(loss, self._guessing)
+            if row["batch_size"] * row["seq_len"] >= MIN_WINDOWS * self._window:  # or it may be easy text
+                memory.ceiling = min(memory.ceiling, loss + SETTLING_MARGINS * self._margin())
         # While it settles the averages are short, so that they soon forget the old level.
         pace = 3 if memory.settling else 1
+        # The best level never rises again, so a few easy batches must not pull it far down.
+        memory.level += pace * LOSS_RATE * max(loss - memory.level, -self._margin())
         memory.noise += pace * NOISE_RATE * (abs(loss - memory.last_loss) - memory.noise)
-        memory.level += pace * LOSS_RATE * (loss - memory.level)
         memory.best = min(memory.level, (memory.ceiling or math.inf) if memory.settling else memory.best)
         memory.last_loss, memory.settling = loss, max(0, memory.settling - 1)
+        if loss <= memory.best:
+            memory.sound_position = row["position"]
         rising = memory.level > memory.best + self._margin() / 3
-        memory.rising_since = (memory.rising_since or step) if rising else 0
+        memory.rising_since = (memory.rising_since or row["step"]) if rising else 0
 
     def _follow_thermometers(self, row: Row) -> np.ndarray:
         """How far each stands above its baseline, as a logarithm. What is not finite is infinitely far."""
@@ -207,8 +246,7 @@ class Guard:
         memory.moved_since = np.where(
             growth > MOVED, np.where(memory.moved_since, memory.moved_since, row["step"]), 0
         )
-        ran_away = growth.max() > RAN_AWAY or readings[ATTENTION_LOGIT].max() > self._max_attention_logit
-        memory.runaway_steps = memory.runaway_steps + 1 if ran_away else 0
+        memory.runaway_steps = memory.runaway_steps + 1 if growth.max() > RAN_AWAY else 0
         if not row["skipped"]:
             memory.baselines = memory.baselines + BASELINE_RATE * np.nan_to_num(growth, posinf=0)
         return growth
@@ -222,40 +260,32 @@ class Guard:
 
     def _alarm(self, row: Row, growth: np.ndarray) -> Alarm | None:
         memory, patience = self.memory, self._config.patience
-        if memory.strikes >= patience:
-            cause = "spikes" if math.isfinite(row["loss"] + row["grad_norm"]) else "not_finite"
-        elif memory.runaway_steps >= patience:
+        if memory.strikes >= patience and not math.isfinite(row["loss"] + row["grad_norm"]):
+            cause = "not_finite"
+        elif memory.runaway_steps >= RUNAWAY_PATIENCE * patience:
             cause = "runaway"
-        elif not memory.settling and memory.level > memory.best + self._margin():
-            cause = "rise"
+        elif memory.strikes >= patience:
+            cause = "spikes" if row["skipped"] else "rise"
         else:
             return None
-        onset = self._onset() or memory.step - HORIZON  # a slow drift has no beginning within it
+        # A slow drift has no beginning within the horizon, though its last strikes do.
+        is_drift = 0 < memory.rising_since <= memory.step - HORIZON and cause == "rise"
+        onset = memory.step - HORIZON if is_drift else self._onset() or memory.step - HORIZON
         evidence = {
             "loss": row["loss"],
             "grad_norm": row["grad_norm"],
             "level": memory.level,
             "best": memory.best,
         }
-        if not memory.moved_since.any() and cause != "runaway":
-            first = "grad_norm" if math.isfinite(row["loss"]) and cause == "not_finite" else "loss"
-            return Alarm(cause, row["step"], row["position"], onset, first, None, evidence)
-        # Of those that moved in the same step, the first in the forward pass is the source.
-        order = (
-            np.where(memory.moved_since, memory.moved_since, np.inf)
-            if memory.moved_since.any()
-            else -memory.baselines
-        )
-        layer, column = map(int, np.unravel_index(order.argmin(), order.shape))
-        name = list(WATCHED)[column]
-        evidence["baseline"] = WATCHED[name] * math.exp(memory.baselines[layer, column])
-        evidence["reading"] = evidence["baseline"] * math.exp(growth[layer, column])
-        return Alarm(
-            cause,
-            row["step"],
-            row["position"],
-            onset,
-            name,
-            None if name == OUTPUT_LOGIT else layer,
-            evidence,
-        )
+        first, layer = "grad_norm" if math.isfinite(row["loss"]) and cause == "not_finite" else "loss", None
+        if memory.moved_since.any():
+            # Of those that moved in the same step, the first in the forward pass is the source.
+            order = np.where(memory.moved_since, memory.moved_since, np.inf)
+            index, column = map(int, np.unravel_index(order.argmin(), order.shape))
+            first = list(WATCHED)[column]
+            layer = None if first == OUTPUT_LOGIT else index
+            evidence["baseline"] = WATCHED[first] * math.exp(memory.baselines[index, column])
+            evidence["reading"] = evidence["baseline"] * math.exp(growth[index, column])
+        had_warning = self._is_high(memory.level) or memory.runaway_steps > memory.strikes
+        is_sudden = cause == "not_finite" and not had_warning
+        return Alarm(cause, row["step"], row["position"], onset, first, layer, evidence, is_sudden)

@@ -1,7 +1,6 @@
 """Training from Python. `yalm train` takes the same path."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import time
@@ -16,17 +15,8 @@ from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.parallel.hardware import GPU_MEMORY_SHARE
 from yalm_jax.parallel.mesh import split_cpu
 from yalm_jax.train.loop import OnStep, Trainer
+from yalm_jax.train.outcome import FitResult
 from yalm_jax.train.setup import set_up
-
-
-@dataclasses.dataclass(frozen=True)
-class FitResult:
-    run_dir: str
-    """The run's folder, as `load`, `evaluate` and `export` take it."""
-    step: int
-    """The step that was saved last."""
-    signal: int | None
-    """The number of the signal that stopped training before its last step, if one did."""
 
 
 def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None = None) -> FitResult:
@@ -42,7 +32,7 @@ def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None 
         After a rollback, steps come again.
 
     Returns:
-      Where the run is, and how far it came.
+      Where the run is, how far it came, its final loss, and the rate at which it really trained.
 
     Raises:
       ValueError: for a bad config, a run that has diverged for good, or saves that fail.
@@ -57,8 +47,7 @@ def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None 
     started, loaded = time.monotonic(), load_config(os.fspath(config), overrides)
     join_job(loaded, cluster.Flags())
     with open_run(loaded, started) as trainer:
-        trainer.train(on_step)
-    return result_of(trainer)
+        return trainer.train(on_step)
 
 
 def join_job(config: Config, flags: cluster.Flags) -> None:
@@ -78,10 +67,3 @@ def open_run(config: Config, started: float | None = None) -> Iterator[Trainer]:
     """A trainer that holds its run's folder, and has resumed from it."""
     with set_up(config, started) as setup:
         yield Trainer(setup)
-
-
-def result_of(trainer: Trainer) -> FitResult:
-    step = trainer.state.progress.step
-    return FitResult(
-        trainer.folder.address, step, trainer.stop.agreed if step < trainer.config.last_step else None
-    )

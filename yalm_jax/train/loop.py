@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
 import jax
+import jax.numpy as jnp
 
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
@@ -26,6 +27,7 @@ from yalm_jax.train.loss_setting import loss_setting
 from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.monitor.wandb import WeightsAndBiases
+from yalm_jax.train.outcome import FitResult, describe, read_result
 from yalm_jax.train.pacer import Pacer
 from yalm_jax.train.probes import ProbeQueue
 from yalm_jax.train.resume import resume, saved_items, settle_guard
@@ -34,6 +36,8 @@ from yalm_jax.train.saver import Saver
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.signals import SaveClock, StopRequest
 from yalm_jax.train.step.batches import Batch
+from yalm_jax.train.step.optimizer import RATE
+from yalm_jax.train.step.programs import Controls
 
 OnStep = Callable[[Row], object]
 
@@ -59,12 +63,12 @@ class Trainer:
         self.state = resume(setup)
         self._course = self._plan(setup.phases)
 
-    def train(self, on_step: OnStep | None = None) -> None:
+    def train(self, on_step: OnStep | None = None) -> FitResult:
         """Trains to the last step or to a stop signal, going back whenever the guard raises an alarm."""
         config, folder = self.config, self.folder
         if self.state.progress.step >= config.last_step:
             confirm_finished(self.setup, self.state.progress.step)
-            return
+            return read_result(self.setup, self.state.progress.step, None)
         with contextlib.ExitStack() as stack:
             stack.callback(folder.publish)
             self._record_launch()
@@ -73,9 +77,8 @@ class Trainer:
             wandb = stack.enter_context(contextlib.closing(WeightsAndBiases(config, folder)))
             while alarm := self._train_until_alarm(on_step, wandb):
                 with self._doing("rollbacks"):
-                    blame_data = alarm.cause == "spikes" and self._weights_are_sound(alarm)
                     self.state.drop_arrays()
-                    self.state = roll_back(self.setup, alarm, blame_data)
+                    self.state = roll_back(self.setup, alarm)
                     self._course = self._plan(self._course.phases)
                     with self._watching("Recording the phases"), peers.together():
                         folder.record_phases(self._course.phases)
@@ -84,8 +87,11 @@ class Trainer:
             self._record("finish" if step == config.steps else "stop")
             with peers.together():  # JAX gives the others only minutes to wait for this one at their exit
                 folder.publish()
+        result = read_result(self.setup, step, self.stop.agreed)
         if step:
-            log.info("Saved step %d of %d in %s.", step, config.steps, folder.address)
+            figures = describe(result, config.optimizer.lr)
+            log.info("Saved step %d of %d in %s. %s", step, config.steps, folder.address, figures)
+        return result
 
     def _train_until_alarm(self, on_step: OnStep | None, wandb: WeightsAndBiases) -> Alarm | None:
         config, state, progress = self.config, self.state, self.state.progress
@@ -205,7 +211,10 @@ class Trainer:
                 )
                 log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
             self.state.guard.expect(loss_setting(self.config, self._course.phases, row["step"]))
-            if alarm := self.state.observe(row):
+            alarm = self.state.observe(row)
+            if alarm and alarm.cause in ("spikes", "rise"):
+                alarm = self.state.guard.confirm(alarm, self._replay_sound_batch(alarm))
+            if alarm:
                 return alarm
         return None
 
@@ -219,15 +228,17 @@ class Trainer:
         ends_well = step == config.steps and is_tried and not guard.is_near_alarm
         return step if ends_well else guard.healthy_until
 
-    def _weights_are_sound(self, alarm: Alarm) -> bool:
-        """Whether the last batch that passed still does. The state is about to be dropped in any case."""
+    def _replay_sound_batch(self, alarm: Alarm) -> float:
+        """The present loss of the last batch that did well. The state stays as it is."""
         state, shape = self.state, self.config.stages().shape_at(alarm.step)
         with self._watching("Trying a batch again"):
             position = max(state.guard.memory.sound_position, self._course.readable_from)
             ((_, _, batch),) = self.programs.batcher.prefetch(self._course.stream, [(position, shape)])
-            controls = self._controls(alarm.step + 2, shape)
-            state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, controls)
-            return not measured["skipped"]
+            skipping = self.programs.place_controls(Controls(max_loss=-math.inf))
+            schedule = jax.tree.map(jnp.copy, state.arrays["opt_state"][RATE])  # even a skipped step moves it
+            state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, skipping)
+            state.arrays["opt_state"][RATE] = schedule
+            return float(measured["loss"])
 
     def _repeat_last_batches(self) -> None:
         state, step = self.state, self.state.progress.step + 1
@@ -243,7 +254,9 @@ class Trainer:
                 jax.block_until_ready(state.arrays)
 
     def _controls(self, step: int, shape: Shape, rate: float = 1) -> jax.Array:
-        controls = self.state.controls(step, shape, loss_setting(self.config, self._course.phases, step))
+        setting = loss_setting(self.config, self._course.phases, step)
+        repeats = max(self._course.stream.epochs(self.state.progress.position)) >= 1
+        controls = self.state.controls(step, shape, setting, repeats)
         return self.programs.place_controls(
             controls._replace(
                 lr_factor=rate * self.setup.ledger.lr_factor * self._course.ramp_factor(step),

@@ -61,11 +61,11 @@ class RunState:
         """Frees the devices' memory before a restore, since there may be no room for two states."""
         self.arrays = cast(State, {})
 
-    def controls(self, step: int, shape: Shape, setting: int | None = None) -> Controls:
+    def controls(self, step: int, shape: Shape, setting: int, repeats: bool) -> Controls:
         """A step's inputs. They follow from the steps up to two before: the last may still be running."""
         is_last_known = self.guard.memory.step == step - 1
         scale = self.loss_scale.previous if is_last_known else self.loss_scale.value
-        return Controls(*self.guard.limits(step, shape, setting), loss_scale=scale)
+        return Controls(*self.guard.limits(step, shape, setting, repeats), loss_scale=scale)
 
     def observe(self, row: Row) -> Alarm | None:
         """Takes each step's results in turn."""
@@ -73,5 +73,4 @@ class RunState:
 
 
 def _guard(config: Config, memory: Memory) -> Guard:
-    may_be_imported = config.init.path is not None and config.model.family != "yalm"
-    return Guard(config.guard, memory, config.model.vocab_size, may_be_imported)
+    return Guard(config.guard, memory, config.model.vocab_size, config.seq_len)

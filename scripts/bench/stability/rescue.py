@@ -1,10 +1,11 @@
-"""Real faults, with and without the guard, and healthy runs that must raise no alarm.
+"""Real faults before and after the first checkpoint, at three intervals between checkpoints.
 
 Results are kept in --work, so that the same command goes on where it stopped.
 """
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -18,7 +19,7 @@ import jax
 import numpy as np
 
 from scripts.bench.compression.protocol import train_unless_interrupted
-from scripts.bench.tables import print_table, spread
+from scripts.bench.tables import print_table
 from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.prepare.documents import Reader
@@ -36,7 +37,7 @@ from yalm_jax.train.rollback import DivergedError
 
 CONFIG = Path(__file__).with_name("stability.yaml")
 VOCAB_SIZE, STORE_CHARS = 512, 6_000_000
-FAULT_STEP, GARBAGE_STEPS = 270, 60
+INTERVALS, LATE_STEP, GARBAGE_STEPS = (20, 50, 250), 270, 60
 FAULTS = {
     "garbage": f"{GARBAGE_STEPS} steps of garbage documents",
     "rate": "A learning rate 100 times too high",
@@ -44,6 +45,27 @@ FAULTS = {
     "fp16-gradients": "fp16: the loss scale jumps to 2^30",
     "fp16-activations": "fp16: a layer's weights grow 1,000-fold",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    fault: str
+    seed: int
+    every: int = INTERVALS[1]
+    is_early: bool = False
+    """Whether the fault strikes before the first checkpoint."""
+    is_guarded: bool = True
+
+    @property
+    def step(self) -> int:
+        """The last one before the fault."""
+        if not self.is_early:
+            return LATE_STEP
+        return 0 if self.fault == "rate" else self.every * 3 // 5
+
+    def folder(self, work: Path) -> Path:
+        name = f"{self.fault}-seed{self.seed}-every{self.every}-at{self.step}"
+        return work / (name if self.is_guarded else f"{name}-unguarded")
 
 
 def corpus_store(corpus: Path, work: Path) -> Path:
@@ -61,14 +83,13 @@ def corpus_store(corpus: Path, work: Path) -> Path:
     return folder
 
 
-def with_garbage(config: Config, out: Path) -> Path:
-    """A copy of the store in which noise replaces what the run reads from FAULT_STEP on."""
+def with_garbage(config: Config, step: int, out: Path) -> Path:
+    """A copy of the store in which noise replaces what the run reads after this step."""
     store, window = TokenStore(Path(config.data.path)), config.seq_len
     rng = np.random.default_rng(config.seed)
     split, stages = store.split("train"), config.stages()
     tokens, stream = split.read([(0, split.size)]), TokenStream([split], window, config.seed)
-    first = sum(stages.shape_at(step).tokens for step in range(1, FAULT_STEP)) // window
-    for number in range(first, first + GARBAGE_STEPS * config.batch_size):
+    for number in range(stages.tokens(1, step) // window, stages.tokens(1, step + GARBAGE_STEPS) // window):
         (noise,) = store.tokenizer.encode(["".join(map(chr, rng.integers(33, 0x250, 2 * window)))])
         place = tokens[stream.locate(number)[1] :][1:window]
         place[:] = noise[: len(place)]
@@ -94,66 +115,64 @@ def strike(run: Trainer, fault: str) -> None:
         )
 
 
-def train(work: Path, fault: str, seed: int, guarded: bool) -> None:
-    folder = run_folder(work, fault, seed, guarded)
+def train(work: Path, case: Case) -> None:
+    folder, fault = case.folder(work), case.fault
     settings = [
         f"run_dir={folder}",
         f"data.path={work / 'tokens'}",
-        f"seed={seed}",
-        f"guard.enabled={guarded}",
+        f"seed={case.seed}",
+        f"checkpoint.every={case.every}",
+        f"guard.enabled={case.is_guarded}",
     ]
     config = load_config(CONFIG, settings)
     if fault == "garbage":
-        settings.append(f"data.path={with_garbage(config, folder / 'tokens')}")
-    elif fault == "rate":
-        settings.append(f"optimizer.lr={100 * config.optimizer.lr}")
+        settings.append(f"data.path={with_garbage(config, case.step, folder / 'tokens')}")
     elif fault.startswith("fp16"):
         settings.append("precision=fp16")
-    # Some healthy runs also stop and resume from the lossy chain.
-    stops = [250, 450] if fault == "healthy" and seed >= 10 else []
-    if stops:
-        settings.append("checkpoint.exact=0")
-    for stop in (*stops, config.steps):
-        with open_run(load_config(CONFIG, [*settings, f"stop_at={stop}"])) as run:
-            launch, is_due = run._launch, [True]
-
-            def launch_with_fault(*arguments, run=run, launch=launch, is_due=is_due):
-                if run.state.progress.step == FAULT_STEP and is_due:
-                    strike(run, fault)
-                    is_due.clear()
-                return launch(*arguments)
-
-            run._launch = launch_with_fault
-            with contextlib.suppress(DivergedError):
+    elif fault == "rate":
+        if case.step:  # a sound run is resumed with a mistyped rate
+            with open_run(dataclasses.replace(config, stop_at=case.step)) as run:
                 train_unless_interrupted(run)
+        settings.append(f"optimizer.lr={100 * config.optimizer.lr}")
+    with open_run(load_config(CONFIG, settings)) as run:
+        launch, is_due = run._launch, [True]
+
+        def launch_with_fault(*arguments):
+            if run.state.progress.step == case.step and is_due:
+                strike(run, fault)
+                is_due.clear()
+            return launch(*arguments)
+
+        run._launch = launch_with_fault
+        with contextlib.suppress(DivergedError):
+            train_unless_interrupted(run)
 
 
-def run_folder(work: Path, fault: str, seed: int, guarded: bool) -> Path:
-    return work / f"{fault}-{seed}{'' if guarded else '-unguarded'}"
-
-
-def outcome(work: Path, fault: str, seed: int, guarded: bool = True) -> dict:
-    folder = run_folder(work, fault, seed, guarded)
+def outcome(work: Path, case: Case) -> dict:
+    folder = case.folder(work)
     if not (folder / "done").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        if fault == "nan":
-            in_two_processes(work, seed, guarded)
+        if case.fault == "nan":
+            in_two_processes(work, case)
         else:
-            train(work, fault, seed, guarded)
+            train(work, case)
         (folder / "done").touch()
-    events = [event for event, _ in read_rows(folder / "events.jsonl")]
+    rollbacks = [event for event, _ in read_rows(folder / "events.jsonl") if event["event"] == "rollback"]
     *_, (last, _) = read_rows(folder / "metrics.jsonl")
-    result = {name: sum(event["event"] == name for event in events) for name in ("rollback", "skip")}
-    result["loss"] = last.get("val_loss") or math.nan
+    result = {
+        "loss": last.get("val_loss") or math.nan,
+        "rollbacks": len(rollbacks),
+        "lr_factor": rollbacks[-1]["lr_factor"] if rollbacks else 1,
+    }
     print(folder.name, result, file=sys.stderr, flush=True)
     return result
 
 
-def in_two_processes(work: Path, seed: int, guarded: bool) -> None:
+def in_two_processes(work: Path, case: Case) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", __spec__.name, "-", "--work", str(work), "--worker"]
-    workers = [subprocess.Popen([*command, json.dumps([port, rank, seed, guarded])]) for rank in range(2)]
+    workers = [subprocess.Popen([*command, json.dumps([port, rank, vars(case)])]) for rank in range(2)]
     if [worker.wait() for worker in workers] != [0, 0]:
         sys.exit("A worker failed.")
 
@@ -162,40 +181,40 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder of text")
     parser.add_argument("--work", type=Path, default=Path("runs/stability"))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--healthy", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    work = arguments.work.absolute()
+    work, seed = arguments.work.absolute(), arguments.seed
     os.environ["JAX_PLATFORMS"] = "cpu"  # for the workers
     use_compilation_cache()
     if arguments.worker:
-        port, rank, seed, guarded = json.loads(arguments.worker)
+        port, rank, case = json.loads(arguments.worker)
         cluster.join(cluster.Flags(f"127.0.0.1:{port}", 2, rank))
-        train(work, "nan", seed, guarded)
+        train(work, Case(**case))
         return
 
     corpus_store(arguments.corpus, work)
-    seeds, rows = range(arguments.seeds), []
-    healthy = [outcome(work, "healthy", seed)["loss"] for seed in seeds]
-    for fault in arguments.faults:
-        guarded, unguarded = (
-            [outcome(work, fault, seed, guard) for seed in seeds] for guard in (True, False)
-        )
-        rises = (
-            [run["loss"] / loss - 1 for run, loss in zip(runs, healthy, strict=True)]
-            for runs in (guarded, unguarded)
-        )
-        counts = (", ".join(str(run[name]) for run in guarded) for name in ("rollback", "skip"))
-        rows.append(
-            [FAULTS[fault], *(spread(r, "+.1%") if np.isfinite(r).all() else "NaN" for r in rises), *counts]
-        )
-    print(f"Healthy validation loss: {spread(healthy, '.3f')}\n")
-    print_table(["Fault", "Guarded", "Unguarded", "Rollbacks", "Skipped steps"], rows)
-    calm = [outcome(work, "healthy", seed) for seed in range(arguments.healthy)]
-    totals = {name: sum(run[name] for run in calm) for name in ("rollback", "skip")}
-    print(f"\n{len(calm)} healthy runs: {totals['rollback']} rollbacks, {totals['skip']} skipped steps")
+    healthy = outcome(work, Case("none", seed))["loss"]
+
+    def cell(case: Case) -> str:
+        result = outcome(work, case)
+        text = "NaN" if math.isnan(result["loss"]) else f"{result['loss'] / healthy - 1:+.1%}"
+        cut = f", rate x {result['lr_factor']:.2g}" if result["lr_factor"] != 1 else ""
+        return f"{text} ({result['rollbacks']}{cut})" if case.is_guarded else text
+
+    rows = [
+        [
+            FAULTS[fault],
+            "before" if is_early else "after",
+            *(cell(Case(fault, seed, every, is_early)) for every in INTERVALS),
+            cell(Case(fault, seed, is_early=is_early, is_guarded=False)),
+        ]
+        for fault in arguments.faults
+        for is_early in (True, False)
+    ]
+    print(f"Healthy validation loss: {healthy:.3f}. In brackets are the rollbacks.\n")
+    print_table(["Fault", "First checkpoint", *(f"Every {every}" for every in INTERVALS), "Unguarded"], rows)
 
 
 if __name__ == "__main__":

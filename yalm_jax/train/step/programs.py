@@ -17,7 +17,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.model.attention import choose_kernel
 from yalm_jax.model.layers import Params
-from yalm_jax.model.thermometers import Readings, read_gradients, read_trust
+from yalm_jax.model.thermometers import EASIEST_ROW, HARDEST_ROW, Readings, read_gradients, read_trust
 from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.parallel.compiler import compiler_options, release_compiler_memory
 from yalm_jax.run.initial import draw_weights, initial_values
@@ -44,6 +44,7 @@ class Controls(NamedTuple):
 
     min_loss: ArrayLike = -math.inf
     max_loss: ArrayLike = math.inf
+    """The step is skipped if every row's loss is below the one, or every row's is above the other."""
     loss_scale: ArrayLike = 1.0
     lr_factor: ArrayLike = 1.0
     probes: ArrayLike = 0
@@ -152,7 +153,7 @@ class TrainingPrograms:
         loss, readings, gradients = accumulate(self._model_for(batch), params, batch, key, scale)
         with jax.named_scope("optimizer"):
             norm = global_norm(gradients, self.specs)
-            accepted = self._accepts(loss, norm, controls)
+            accepted = self._accepts(loss, norm, readings, controls)
             updates, opt_state, ratios = self.optimizer.update(
                 gradients, state["opt_state"], params, accepted
             )
@@ -174,9 +175,10 @@ class TrainingPrograms:
             metrics["thermometers"] = readings | (read_trust(ratios, self.specs) if ratios else {})
         return {"params": params, "opt_state": opt_state}, metrics
 
-    def _accepts(self, loss: jax.Array, norm: jax.Array, controls: Controls) -> ArrayLike:
+    def _accepts(self, loss: jax.Array, norm: jax.Array, readings: Readings, controls: Controls) -> ArrayLike:
         if self.config.guard.enabled:
-            return jnp.isfinite(loss + norm) & (controls.min_loss <= loss) & (loss <= controls.max_loss)
+            is_odd = (readings[HARDEST_ROW] < controls.min_loss) | (readings[EASIEST_ROW] > controls.max_loss)
+            return jnp.isfinite(loss + norm) & ~is_odd
         return jnp.isfinite(norm) if self.config.precision == "fp16" else True
 
     def _evaluate(self, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
