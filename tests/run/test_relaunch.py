@@ -30,8 +30,8 @@ from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.ledger import Ledger
 from yalm_jax.run.phases import Phases
 from yalm_jax.train import setup
+from yalm_jax.train.remedies import is_new_trouble
 from yalm_jax.train.resume import prefers_exact
-from yalm_jax.train.rollback import is_new_trouble
 
 pytestmark = pytest.mark.quick
 

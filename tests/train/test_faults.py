@@ -365,7 +365,7 @@ def drop_exact_copies_in_a_rollback(patch):
 
 
 def go_back_to_the_seed(patch):
-    patch.setattr("yalm_jax.train.rollback.by_preference", lambda *_: [])
+    patch.setattr("yalm_jax.train.remedies.Remedies.places", lambda *_: [])
 
 
 @pytest.mark.parametrize(

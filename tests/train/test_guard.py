@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
-from yalm_jax.run.ledger import Ledger, parse_ledger
+from yalm_jax.run.ledger import Ledger, Trial, parse_ledger
 from yalm_jax.train.guard import HORIZON, WATCHED, Guard, Memory
 from yalm_jax.train.loss_scale import LossScale
 
@@ -21,18 +21,23 @@ pytestmark = pytest.mark.quick
 LAYERS, VOCAB, SHAPE = 4, 50_000, Shape(8, 64)
 
 
+def new_guard(window=64):
+    return Guard(GuardConfig(), Memory.new(LAYERS), VOCAB, window)
+
+
 def healthy(step, seed=0):
     return 3 + 7.8 * math.exp(-step / 60) + np.random.default_rng([seed, step]).normal(0, 0.05)
 
 
 def watch(loss=healthy, heat=lambda step, readings: None, shape=lambda step: SHAPE, steps=600, guard=None):
-    """The first alarm, and the steps skipped until then. It skips as the compiled step does."""
-    guard, skipped = guard or Guard(GuardConfig(), Memory.new(LAYERS), VOCAB), []
+    """The first alarm, and the steps skipped until then. `loss` gives a step's, or its rows'."""
+    guard, skipped = guard or new_guard(), []
     for step in range(guard.memory.step + 1, steps + 1):
-        limits, value = guard.limits(step, shape(step)), loss(step)
+        limits, rows = guard.limits(step, shape(step)), np.array(loss(step))
+        value = rows.mean()
         readings = {name: np.full(LAYERS, 2 * floor) for name, floor in WATCHED.items()}
         heat(step, readings := readings | {"output_logit_max": np.array(12.0)})
-        passes = limits.min_loss <= value <= limits.max_loss
+        passes = np.isfinite(value) and limits.min_loss <= rows.max() and rows.min() <= limits.max_loss
         skipped += [step] * (not passes)
         row = {"step": step, "position": 512 * step, "loss": value, "grad_norm": 1.0, "skipped": not passes}
         if alarm := guard.observe(row | shape(step)._asdict() | {"thermometers": readings}):
@@ -67,7 +72,7 @@ def test_a_creeping_rise_is_dated_near_its_start():
 
 
 def test_a_harmless_lasting_rise_does_not_date_later_trouble():
-    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    guard = new_guard()
     assert watch(lambda step: 2.0 if step < 500 else 2.08, guard=guard, steps=2000) == (None, [])
     assert guard.healthy_until == 1995
     alarm, _ = watch(lambda step: 6.0, guard=guard, steps=2010)
@@ -95,12 +100,86 @@ def test_a_runaway_names_what_moved_first():
     assert "attention_logit_max of layer 2 moved first" in str(alarm)
 
 
-def test_attention_logits_that_grow_slowly_are_caught_in_the_end():
+@pytest.mark.parametrize(
+    "growth", [lambda step: 1.005**step, lambda step: 1 if step < 60 else 30], ids=["slow", "once"]
+)
+def test_activations_may_grow_while_the_loss_falls(growth):
     def heat(step, readings):
-        readings["attention_logit_max"][3] *= 1.005**step
+        readings["attention_logit_max"][0] *= growth(step)
 
-    alarm, _ = watch(heat=heat, steps=1500)
-    assert (alarm.cause, alarm.thermometer, alarm.layer) == ("runaway", "attention_logit_max", 3)
+    assert watch(heat=heat, steps=2000) == (None, [])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8])
+@pytest.mark.parametrize("odd", [13.0, 0.1])
+@pytest.mark.parametrize("every", [7, 50])
+def test_a_rare_row_of_hard_or_easy_text_is_trained_on(rows, odd, every):
+    def loss(step):
+        return [healthy(step)] * (rows - 1) + [healthy(step) if step % every else odd]
+
+    assert watch(loss, shape=lambda _: Shape(rows, 64), steps=1000) == (None, [])
+
+
+def test_easy_batches_in_a_row_do_not_make_the_usual_loss_look_high():
+    def loss(step):
+        return 0.1 if 500 <= step < 504 else healthy(step)
+
+    assert watch(loss, shape=lambda _: Shape(1, 64), steps=1000) == (None, [])
+
+
+def test_steps_that_share_a_hard_window_are_trained_on():
+    def loss(step):
+        return 6.0 if 400 <= step < 416 else healthy(step)
+
+    assert watch(loss, shape=lambda _: Shape(2, 32), guard=new_guard(window=1024)) == (None, [])
+
+
+def test_a_small_batch_is_never_skipped_for_its_loss_but_a_lasting_rise_is_caught():
+    alarm, skipped = watch(lambda step: healthy(step) + 3 * (step >= 400), shape=lambda _: Shape(2, 64))
+    assert (alarm.cause, alarm.onset, skipped) == ("rise", 400, [])
+    assert alarm.step < 410
+
+
+def test_a_loss_that_rises_in_the_first_steps_does_not_become_the_level():
+    alarm, _ = watch(lambda step: min(3 + 0.5 * step, 8))
+    assert alarm.cause == "rise"
+    assert alarm.onset < 10
+
+
+def test_text_that_repeats_may_be_known_by_heart():
+    watch(guard=(guard := new_guard()))
+    assert guard.limits(601, SHAPE).min_loss > 1
+    assert guard.limits(601, SHAPE, repeats=True).min_loss == -math.inf
+
+
+@pytest.mark.parametrize(
+    ("rise", "replayed", "blame"),
+    [(4, 3.0, "data"), (4, 6.5, "weights"), (4, math.nan, "weights"), (-2.8, 3.0, "data")],
+)
+def test_an_earlier_batch_tells_bad_data_from_bad_weights(rise, replayed, blame):
+    alarm, _ = watch(lambda step: healthy(step) + rise * (step >= 500), guard=(guard := new_guard()))
+    assert 512 * 480 < guard.memory.sound_position < 512 * 500
+    assert guard.confirm(alarm, replayed).blame == blame
+
+
+@pytest.mark.parametrize(("replayed", "is_confirmed"), [(2.9, False), (3.3, True)])
+def test_a_rise_counts_only_if_an_earlier_batch_has_risen_too(replayed, is_confirmed):
+    def loss(step):
+        return healthy(step) + np.clip(step - 500, 0, 100) * 0.004
+
+    alarm, _ = watch(loss, guard=(guard := new_guard()), steps=1000)
+    assert alarm.cause == "rise"
+    assert bool(guard.confirm(alarm, replayed)) == is_confirmed
+    assert bool(watch(loss, guard=guard, steps=1000)[0]) == is_confirmed
+
+
+@pytest.mark.parametrize(("growth", "is_sudden"), [(1, True), (2, False)])
+def test_a_nan_is_sudden_unless_something_warned_of_it(growth, is_sudden):
+    def heat(step, readings):
+        readings["stream_rms"] *= growth ** max(0, step - 290)
+
+    alarm, _ = watch(lambda step: healthy(step) if step < 300 else math.nan, heat)
+    assert (alarm.cause, alarm.is_sudden) == ("not_finite", is_sudden)
 
 
 @pytest.mark.parametrize("lasting", [0, 0.6])
@@ -113,19 +192,19 @@ def test_a_new_stage_may_raise_the_loss(lasting):
 
 
 def test_a_collapse_at_a_new_stage_does_not_become_the_level():
-    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    guard = new_guard()
     alarm, _ = watch(
         lambda step: healthy(step) if step < 400 else 7.0,
         shape=lambda step: Shape(8, 64 << (step >= 400)),
         guard=guard,
     )
     assert alarm.cause == "rise"
-    assert guard.healthy_until < 400 <= alarm.onset < alarm.step < 425
+    assert guard.healthy_until < 400 <= alarm.onset < alarm.step < 430
 
 
 @pytest.mark.parametrize(("setting", "cause"), [(2, None), (1, "spikes")])
 def test_other_data_may_have_any_level(setting, cause):
-    (guard := Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)).expect(1)
+    (guard := new_guard()).expect(1)
     watch(guard=guard, steps=400)
     guard.expect(setting)
     alarm, _ = watch(lambda step: healthy(step) + 4, guard=guard)
@@ -133,7 +212,7 @@ def test_other_data_may_have_any_level(setting, cause):
 
 
 def test_thermometers_that_are_switched_on_late_learn_their_baselines():
-    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    guard = new_guard()
     for step in range(1, 50):
         row = {"step": step, "position": 0, "loss": healthy(step), "grad_norm": 1.0, "skipped": False}
         guard.observe(row | SHAPE._asdict())
@@ -142,7 +221,7 @@ def test_thermometers_that_are_switched_on_late_learn_their_baselines():
 
 def test_limits_do_not_depend_on_whether_the_last_step_is_known_yet():
     """A checkpoint makes the loop wait for its step, and that must change nothing."""
-    guard = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB)
+    guard = new_guard()
 
     def shape(step):
         return Shape(8, 64 << (step >= 40))
@@ -154,7 +233,7 @@ def test_limits_do_not_depend_on_whether_the_last_step_is_known_yet():
 
 
 def test_the_loss_scale_falls_at_an_overflow_and_rises_after_calm():
-    guard, scaling, scales = Guard(GuardConfig(), Memory.new(LAYERS), VOCAB), LossScale(), []
+    guard, scaling, scales = new_guard(), LossScale(), []
     for step in range(1, 250):
         scales.append(scale := scaling.value)
         overflows = scale > 2**9
@@ -188,8 +267,19 @@ FROZEN = (
 def test_the_first_format_of_the_ledger_opens(tmp_path, encoding):
     (tmp_path / "ledger").write_text(FROZEN, encoding, newline="\r\n")
     assert parse_ledger((tmp_path / "ledger").read_bytes(), "ledger") == Ledger(
-        1, [(512, 4096)], 0.3, 2, 2, 17, 10, False
+        2, [(512, 4096)], 0.3, 2, 2, 17, 10, False
     )
+
+
+def test_the_second_format_of_the_ledger_opens():
+    frozen = (
+        b'{"version": 2, "skips": [[0, 64]], "lr_factor": 0.3, "rollbacks": 2, "tries": 2, '
+        b'"trouble_step": 17, "target": 10, "pending": false, "decision": null, '
+        b'"trial": {"skips": [[0, 64]], "lr_factor": 1.0, "step": 15, "excess": 2.5}}\n'
+    )
+    ledger = Ledger(2, [(0, 64)], 0.3, 2, 2, 17, 10, trial=Trial([(0, 64)], 1.0, 15, 2.5))
+    assert parse_ledger(frozen, "ledger") == ledger
+    assert ledger.dump() == frozen
 
 
 @pytest.mark.parametrize(
@@ -202,6 +292,10 @@ def test_the_first_format_of_the_ledger_opens(tmp_path, encoding):
         {"target": 1.5},
         {"pending": "no"},
         {"more": 1},
+        {"trial": 3},
+        {"trial": {"skips": [[9, 3]], "lr_factor": 1, "step": 1, "excess": None}},
+        {"trial": {"skips": [], "lr_factor": 0, "step": 1, "excess": None}},
+        {"trial": {"skips": [], "lr_factor": 1, "step": 1, "excess": []}},
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import UserError
 
 FORMAT_VERSION = 2
 MAX_BYTES = 1 << 24
@@ -83,35 +83,35 @@ class Ledger:
 
 
 def parse_ledger(content: bytes, file: str) -> Ledger:
+    """Reads either version. The first only lacks `trial`."""
     damaged = UserError(f"{file} is damaged. Mend it from the rollback events in events.jsonl.")
     if len(content) > MAX_BYTES:
         raise damaged
     try:
         values = json.loads(content)
         version = values["version"]
-        is_known = version in range(1, FORMAT_VERSION + 1)  # version 1 only lacks the trial
-        stored = Ledger(**values) if is_known else Ledger()
-        ledger = dataclasses.replace(stored, version=FORMAT_VERSION, skips=[])
-        counters = [ledger.rollbacks, ledger.tries, ledger.trouble_step, ledger.target]
-        counters += [ledger.decision["skip_until"]] if ledger.decision else []
-        factors, skips = [ledger.lr_factor], stored.skips
-        if is_known and values.get("trial") is not None:
-            trial = ledger.trial = Trial(**values["trial"])
-            trial.skips = [(start, stop) for start, stop in trial.skips]
-            trial.excess = None if trial.excess is None else float(trial.excess)
-            counters, factors, skips = (
-                [*counters, trial.step],
-                [*factors, trial.lr_factor],
-                skips + trial.skips,
-            )
-        counters += [number for start, stop in skips for number in (start, stop - start)]
-        ledger.restore_skips(stored.skips, 0)
-        sound = all(type(n) is int and 0 <= n < MAX_POSITION for n in counters) and all(
-            0 < factor < math.inf for factor in factors
-        )
-    except (ValueError, TypeError, KeyError, RecursionError):
+        ledger = _checked(values) if version in (1, FORMAT_VERSION) else None
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
         raise damaged from None
-    require(is_known, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
-    if not sound or type(ledger.pending) is not bool:
-        raise damaged
+    if ledger is None:
+        raise UserError(f"{file} has format version {version}. Upgrade yalm-jax to read it.")
+    return ledger
+
+
+def _checked(values: dict[str, Any]) -> Ledger:
+    ledger = Ledger(**values | {"version": FORMAT_VERSION})
+    counters = [ledger.rollbacks, ledger.tries, ledger.trouble_step, ledger.target]
+    counters += [ledger.decision["skip_until"]] if ledger.decision else []
+    factors, skips = [ledger.lr_factor], ledger.skips
+    ledger.skips = []
+    ledger.restore_skips(skips, 0)  # which sorts and merges what a person has edited
+    if values.get("trial") is not None:
+        trial = ledger.trial = Trial(**values["trial"])
+        trial.skips = [(start, stop) for start, stop in trial.skips]
+        trial.excess = None if trial.excess is None else float(trial.excess)
+        counters, factors, skips = [*counters, trial.step], [*factors, trial.lr_factor], skips + trial.skips
+    counters += [number for start, stop in skips for number in (start, stop - start)]
+    are_counters = all(type(number) is int and 0 <= number < MAX_POSITION for number in counters)
+    if not (are_counters and all(0 < one < math.inf for one in factors) and type(ledger.pending) is bool):
+        raise ValueError
     return ledger
