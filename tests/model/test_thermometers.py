@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy.special import erf, softmax
 
@@ -75,7 +76,10 @@ def test_every_reading_is_what_its_name_says(stride, devices, overrides):
     )
 
     layers, logits = activations(params, inputs)
+    by_row = optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(1)
     expected = {
+        "row_loss_min": by_row.min(),
+        "row_loss_max": by_row.max(),
         "output_logit_max": logits.max(),
         "attention_logit_max": [scores[..., :WINDOW, :WINDOW].max() for scores, _ in layers],
     }

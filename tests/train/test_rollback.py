@@ -1,6 +1,5 @@
 """Faults in real runs, and going back by hand."""
 
-import json
 import math
 import shutil
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+import yalm_jax
 from tests.helpers import (
     assert_same_bits,
     events,
@@ -21,6 +21,7 @@ from tests.helpers import (
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.run.ledger import Ledger
+from yalm_jax.train.guard import Alarm, Guard
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.step.programs import Controls, TrainingPrograms
 
@@ -69,11 +70,12 @@ def copy(healthy, tmp_path):
 def garbage(monkeypatch):
     """Puts bytes that Python's source never has in place of the data of some steps of a healthy run."""
 
-    def spoil(first, last):
+    def spoil(first, last, spoiled=slice(None)):
         def read(stream, position, rows, length, real=TokenStream.read):
+            batch = np.array(real(stream, position, rows, length))
             if (first - 1) * TOKENS <= position < last * TOKENS:
-                return tuple(128 + tokens // 2 for tokens in random_rows(rows, length, position))
-            return real(stream, position, rows, length)
+                batch[:, spoiled] = 128 + np.array(random_rows(rows, length, position))[:, spoiled] // 2
+            return tuple(batch)
 
         monkeypatch.setattr(TokenStream, "read", read)
 
@@ -134,6 +136,44 @@ def test_a_lone_spike_is_skipped(train, garbage, tmp_path):
     assert not events(tmp_path, "rollback")
 
 
+def test_a_batch_that_is_only_partly_hard_is_trained_on(train, garbage, healthy, tmp_path):
+    garbage(70, 70, slice(8))
+    train(tmp_path)
+    assert values(tmp_path)[69]["loss"] > 1.5 * values(healthy)[69]["loss"]
+    assert not events(tmp_path, "skip") + events(tmp_path, "rollback")
+
+
+def test_a_dismissed_alarm_leaves_no_trace(train, healthy, tmp_path, monkeypatch):
+    def observe(guard, row, real=Guard.observe, **options):
+        real(guard, row, **options)
+        alarm = Alarm("rise", row["step"], row["position"], 45, "loss", None, {"loss": row["loss"]})
+        return alarm if row["step"] in (50, 60) else None
+
+    monkeypatch.setattr(Guard, "observe", observe)
+    train(tmp_path)
+    assert values(tmp_path) == values(healthy)
+
+
+def test_a_rate_that_is_too_high_from_the_start_is_cut_and_reported(yalm, healthy, tmp_path, caplog):
+    caplog.set_level("INFO", "yalm_jax")
+    settings = "tiny", f"run_dir={tmp_path}", *SETTINGS, "optimizer.lr=2", "checkpoint.every=10"
+    result, rows = yalm_jax.fit(*settings), values(tmp_path)
+    rollbacks = events(tmp_path, "rollback")
+    assert [event["to_step"] for event in rollbacks[:2]] == [0, 0]
+    assert list(tmp_path.glob("abandoned/*/checkpoints/10"))
+    assert [row["position"] for row in rows] == [row["position"] for row in values(healthy)]
+    assert (result.loss, result.val_loss) == (rows[-1]["loss"], rows[-1]["val_loss"])
+    assert result.val_loss < 1.2 * values(healthy)[-1]["val_loss"]
+    assert result.rollbacks == len(rollbacks)
+    assert result.lr == pytest.approx(10 * rows[-1]["lr"])
+    assert f"{result.val_loss:.4f}, peak learning rate {result.lr:.4g}, in place of" in caplog.messages[-1]
+    assert yalm_jax.fit(*settings) == result
+
+    yalm("report", tmp_path, healthy, "--out", page := tmp_path / "page.html")
+    assert f"<td>{result.lr:.4g}</td>" in page.read_text()
+    assert f"optimizer.lr={result.lr:.4g} (configured as 2" in page.read_text()
+
+
 def test_a_stretch_of_garbage_is_left_out_at_the_full_rate(
     train, yalm, garbage, healthy, tmp_path, monkeypatch
 ):
@@ -170,9 +210,9 @@ def test_a_checkpoint_too_near_the_trouble_is_passed_over(train, poison, tmp_pat
 
 
 def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poison, healthy, tmp_path):
-    poison(8, 6)
+    poison(8, 2)
     train(tmp_path / "unbroken", "stop_at=50")
-    poison(8, 6)
+    poison(8, 2)
     for stop in (23, 42, 50):
         train(tmp_path / "broken", f"stop_at={stop}")
         assert exact_steps(tmp_path / "broken") == {23: [20, 23], 42: [23, 40, 42], 50: [42, 50]}[stop]
@@ -182,7 +222,7 @@ def test_repeated_trouble_lowers_the_rate_and_restarts_change_nothing(train, poi
         ("seed", 1),
         ("seed", 0.3),
     ]
-    assert rows[0]["position"] == (13 + 11) * TOKENS
+    assert rows[0]["position"] == 0
     assert rows[-1]["lr"] == pytest.approx(0.3 * values(healthy)[49]["lr"])
 
 
@@ -242,7 +282,7 @@ def test_a_rollback_with_nothing_that_restores_moves_nothing(train, copy, monkey
 
 @pytest.mark.parametrize("how", ["fork", "thin"])
 def test_early_trouble_in_a_fork_or_a_thinned_run_keeps_its_only_step(
-    train, yalm, poison, copy, tmp_path, how
+    train, yalm, poison, healthy, copy, tmp_path, how
 ):
     if how == "fork":
         yalm("rollback", copy, "--to=80", "--fork", run := tmp_path / "fork")
@@ -253,7 +293,7 @@ def test_early_trouble_in_a_fork_or_a_thinned_run_keeps_its_only_step(
     poison(80, 80, 80, 80)
     train(run)
     assert [event["to_step"] for event in events(run, "rollback") if "onset" in event] == [80] * 4
-    assert json.loads((run / "rollbacks.json").read_text())["skips"][0][0] == 80 * TOKENS
+    assert values(run)[:80] == values(healthy)[:80]
 
 
 def test_after_its_tries_it_stops_with_status_3(train, poison, tmp_path):
