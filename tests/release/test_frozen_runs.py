@@ -72,9 +72,8 @@ def test_it_goes_on_as_it_did_with_its_guard_undisturbed(yalm, settled, change):
         np.testing.assert_allclose([row[key] for row in rows], [row[key] for row in expected], rtol=1e-5)
     final = stored(settled, 40)
     for path, leaf in without_setting(np.load("state_40.npz")).items():
-        if (
-            path.startswith(("guard/", "progress/")) and path != "guard/sound_position"
-        ):  # now a batch that did well
+        # That release remembered the last batch that passed, and not the last that did well.
+        if path.startswith(("guard/", "progress/")) and path != "guard/sound_position":
             np.testing.assert_allclose(final[path], leaf, rtol=1e-3, err_msg=path)
 
 

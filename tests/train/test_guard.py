@@ -13,6 +13,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
 from yalm_jax.run.ledger import Ledger, Trial, parse_ledger
+from yalm_jax.train.diagnosis import diagnose
 from yalm_jax.train.guard import HORIZON, WATCHED, Guard, Memory
 from yalm_jax.train.loss_scale import LossScale
 
@@ -152,14 +153,31 @@ def test_text_that_repeats_may_be_known_by_heart():
     assert guard.limits(601, SHAPE, repeats=True).min_loss == -math.inf
 
 
-@pytest.mark.parametrize(
-    ("rise", "replayed", "blame"),
-    [(4, 3.0, "data"), (4, 6.5, "weights"), (4, math.nan, "weights"), (-2.8, 3.0, "data")],
-)
-def test_an_earlier_batch_tells_bad_data_from_bad_weights(rise, replayed, blame):
-    alarm, _ = watch(lambda step: healthy(step) + rise * (step >= 500), guard=(guard := new_guard()))
-    assert 512 * 480 < guard.memory.sound_position < 512 * 500
-    assert guard.confirm(alarm, replayed).blame == blame
+@pytest.mark.parametrize("odd", [7.0, 0.2])
+@pytest.mark.parametrize(("last", "sound_again"), [(506, 508), (560, 568), (3000, 4600)])
+def test_the_end_of_bad_data_is_found_by_looking_ahead(odd, last, sound_again):
+    def loss(step):
+        return odd if 500 <= step <= last else healthy(step)
+
+    alarm, _ = watch(loss, guard=(guard := new_guard()))
+    alarm = diagnose(guard, alarm, lambda position: loss(position // 512))
+    assert (alarm.blame, alarm.onset, alarm.bad_until) == ("data", 500, 512 * sound_again)
+
+
+@pytest.mark.parametrize("replayed", [6.5, math.nan])
+def test_the_weights_are_to_blame_if_an_earlier_batch_fails_too(replayed):
+    alarm, _ = watch(lambda step: healthy(step) + 4 * (step >= 500), guard=(guard := new_guard()))
+    alarm = diagnose(guard, alarm, lambda _: replayed)
+    assert (alarm.blame, alarm.onset) == ("weights", 500)
+
+
+def test_if_all_that_follows_looks_odd_the_trouble_began_earlier():
+    def loss(step):
+        return 3.0 if step < 80 else 9.0
+
+    alarm, _ = watch(loss, guard=(guard := new_guard()))
+    alarm = diagnose(guard, alarm, lambda position: loss(position // 512))
+    assert (alarm.blame, alarm.onset) == ("weights", 1)
 
 
 @pytest.mark.parametrize(("replayed", "is_confirmed"), [(2.9, False), (3.3, True)])
@@ -169,7 +187,7 @@ def test_a_rise_counts_only_if_an_earlier_batch_has_risen_too(replayed, is_confi
 
     alarm, _ = watch(loss, guard=(guard := new_guard()), steps=1000)
     assert alarm.cause == "rise"
-    assert bool(guard.confirm(alarm, replayed)) == is_confirmed
+    assert bool(diagnose(guard, alarm, lambda _: replayed)) == is_confirmed
     assert bool(watch(loss, guard=guard, steps=1000)[0]) == is_confirmed
 
 

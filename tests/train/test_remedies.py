@@ -57,7 +57,7 @@ def test_trouble_long_after_the_last_is_no_evidence_against_the_rate():
 
 def test_bad_data_and_sudden_nans_are_no_evidence_against_the_rate():
     run = Run()
-    assert [run.fail(110, blame="data")[1:] for _ in range(2)] == [(1, 19), (1, 43)]
+    assert [run.fail(110, blame="data", bad_until=n * BATCH)[1:] for n in (130, 170)] == [(1, 30), (1, 70)]
     assert [run.fail(112, loss=math.nan, is_sudden=True)[1] for _ in range(3)] == [1, 1, 1]
 
 

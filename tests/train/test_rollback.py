@@ -183,20 +183,27 @@ def test_a_stretch_of_garbage_is_left_out_at_the_full_rate(
     )
     garbage(70, 90)
     train(tmp_path)
-    first, second = events(tmp_path, "rollback")
+    (first,) = events(tmp_path, "rollback")
     assert (first["step"], first["onset"], first["to_step"], first["kind"]) == (74, 70, 60, "exact")
-    assert (second["to_step"], second["blame"], second["lr_factor"]) == (60, "data", 1)
+    assert (first["blame"], first["lr_factor"]) == ("data", 1)
     assert len(traced) == 1
 
     rows = values(tmp_path)
     assert rows[:60] == values(healthy)[:60]
     assert [row["step"] for row in rows] == list(range(1, 91))
-    assert rows[60]["position"] == second["skips"][0][1] >= 90 * TOKENS
+    assert rows[60]["position"] == first["skips"][0][1] >= 90 * TOKENS
     assert rows[-1]["val_loss"] == pytest.approx(values(healthy)[-1]["val_loss"], rel=0.02)
     assert [row["step"] for row in json_lines(tmp_path / "abandoned/1/metrics.jsonl")] == list(range(61, 75))
     assert "\ufffd" in yalm("data", "batch", tmp_path, 70, "--abandoned=1").out
     assert "\ufffd" not in yalm("data", "batch", tmp_path, 70).out
     yalm("ckpt", "verify", tmp_path)
+
+
+def test_garbage_that_was_taken_for_normal_is_left_out_too(train, garbage, healthy, tmp_path):
+    garbage(1, 50)
+    train(tmp_path)
+    assert [(event["to_step"], event["lr_factor"]) for event in events(tmp_path, "rollback")] == [(0, 1)]
+    assert values(tmp_path)[-1]["val_loss"] == pytest.approx(values(healthy)[-1]["val_loss"], rel=0.05)
 
 
 def test_a_checkpoint_too_near_the_trouble_is_passed_over(train, poison, tmp_path):

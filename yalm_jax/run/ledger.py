@@ -99,7 +99,7 @@ def parse_ledger(content: bytes, file: str) -> Ledger:
 
 
 def _checked(values: dict[str, Any]) -> Ledger:
-    ledger = Ledger(**values | {"version": FORMAT_VERSION})
+    ledger = dataclasses.replace(Ledger(**values), version=FORMAT_VERSION)
     counters = [ledger.rollbacks, ledger.tries, ledger.trouble_step, ledger.target]
     counters += [ledger.decision["skip_until"]] if ledger.decision else []
     factors, skips = [ledger.lr_factor], ledger.skips

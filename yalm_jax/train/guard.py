@@ -31,8 +31,6 @@ MIN_WINDOWS = 4
 HORIZON = 200
 """A sign of trouble that has lasted this many steps with no alarm is taken for the run's new normal."""
 
-Blame = Literal["data", "weights"]
-
 
 class Limits(NamedTuple):
     """A step is skipped if the losses of all its rows lie on one side of these."""
@@ -54,7 +52,9 @@ class Alarm:
     evidence: dict[str, float]
     is_sudden: bool = False
     """Whether the values stopped being finite with no warning, as they do when a device errs."""
-    blame: Blame = "weights"
+    blame: Literal["data", "weights"] = "weights"
+    bad_until: int = 0
+    """If the data is to blame, a position at which it is sound again."""
 
     def __str__(self) -> str:
         what = {
@@ -117,7 +117,7 @@ class Guard:
         if not bounded:
             memory.ceiling = 0.0
         elif memory.best and not memory.settling:
-            memory.ceiling = memory.best + SETTLING_MARGINS * self._margin()
+            memory.ceiling = memory.best + SETTLING_MARGINS * self.margin
         memory.settling = SETTLING_STEPS
 
     def expect(self, setting: int, equivalent: int | None = None) -> None:
@@ -163,22 +163,15 @@ class Guard:
             memory.strikes_since = memory.strikes_since if memory.strikes else 0
         return self._alarm(row, growth)
 
-    def confirm(self, alarm: Alarm, loss_now: float) -> Alarm | None:
-        """Judges an alarm about the loss by what the batch at `sound_position` scores now.
+    def dismiss(self) -> None:
+        """Gets used to a loss that has risen although the model is no worse."""
+        self.memory.best += self.margin / 2
+        self.memory.strikes = self.memory.strikes_since = 0
 
-        If that has not risen, the model is no worse than it was. Then a risen loss only means harder text,
-        which is to be trained on, and the guard gets used to it.
-        """
-        memory = self.memory
-        worsening = loss_now - memory.best
-        if alarm.cause == "rise" and worsening <= self._margin() / 2:
-            memory.best += self._margin() / 2
-            memory.strikes = memory.strikes_since = 0
-            return None
-        is_data = worsening < abs(alarm.evidence["loss"] - memory.best) / 3
-        return dataclasses.replace(
-            alarm, blame="data" if is_data else "weights", evidence=alarm.evidence | {"replayed": loss_now}
-        )
+    @property
+    def margin(self) -> float:
+        """How far the loss may rise over its best level."""
+        return max(self._config.rise * self.memory.best, RISE_NOISES * self.memory.noise, MIN_RISE)
 
     @property
     def healthy_until(self) -> int:
@@ -198,16 +191,13 @@ class Guard:
         memory = self.memory
         if memory.settling:
             return self._wide(memory.level)
-        spike = max(SPIKE_NOISES * memory.noise, self._margin())
+        spike = max(SPIKE_NOISES * memory.noise, self.margin)
         # Text that repeats itself shows as a collapse, and would spoil the weights as noise does.
         collapse = max(spike, memory.last_loss / 2, 1)
         return Limits(memory.last_loss - collapse, memory.level + spike)
 
-    def _margin(self) -> float:
-        return max(self._config.rise * self.memory.best, RISE_NOISES * self.memory.noise, MIN_RISE)
-
     def _is_high(self, loss: float) -> bool:
-        return loss > self.memory.best + self._margin()
+        return loss > self.memory.best + self.margin
 
     def _follow_loss(self, row: Row) -> None:
         memory, loss = self.memory, row["loss"]
@@ -215,17 +205,17 @@ class Guard:
             memory.level = memory.best = memory.last_loss = loss
             memory.ceiling = max(loss, self._guessing)
             if row["batch_size"] * row["seq_len"] >= MIN_WINDOWS * self._window:  # or it may be easy text
-                memory.ceiling = min(memory.ceiling, loss + SETTLING_MARGINS * self._margin())
+                memory.ceiling = min(memory.ceiling, loss + SETTLING_MARGINS * self.margin)
         # While it settles the averages are short, so that they soon forget the old level.
         pace = 3 if memory.settling else 1
         # The best level never rises again, so a few easy batches must not pull it far down.
-        memory.level += pace * LOSS_RATE * max(loss - memory.level, -self._margin())
+        memory.level += pace * LOSS_RATE * max(loss - memory.level, -self.margin)
         memory.noise += pace * NOISE_RATE * (abs(loss - memory.last_loss) - memory.noise)
         memory.best = min(memory.level, (memory.ceiling or math.inf) if memory.settling else memory.best)
         memory.last_loss, memory.settling = loss, max(0, memory.settling - 1)
         if loss <= memory.best:
             memory.sound_position = row["position"]
-        rising = memory.level > memory.best + self._margin() / 3
+        rising = memory.level > memory.best + self.margin / 3
         memory.rising_since = (memory.rising_since or row["step"]) if rising else 0
 
     def _follow_thermometers(self, row: Row) -> np.ndarray:

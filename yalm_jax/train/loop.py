@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
 from yalm_jax.train import refill
 from yalm_jax.train.course import Course
+from yalm_jax.train.diagnosis import diagnose
 from yalm_jax.train.evaluation import Evaluator
 from yalm_jax.train.finished import confirm_finished
 from yalm_jax.train.guard import Alarm
@@ -213,7 +215,7 @@ class Trainer:
             self.state.guard.expect(loss_setting(self.config, self._course.phases, row["step"]))
             alarm = self.state.observe(row)
             if alarm and alarm.cause in ("spikes", "rise"):
-                alarm = self.state.guard.confirm(alarm, self._replay_sound_batch(alarm))
+                alarm = diagnose(self.state.guard, alarm, functools.partial(self._loss_at, row["step"]))
             if alarm:
                 return alarm
         return None
@@ -228,11 +230,11 @@ class Trainer:
         ends_well = step == config.steps and is_tried and not guard.is_near_alarm
         return step if ends_well else guard.healthy_until
 
-    def _replay_sound_batch(self, alarm: Alarm) -> float:
-        """The present loss of the last batch that did well. The state stays as it is."""
-        state, shape = self.state, self.config.stages().shape_at(alarm.step)
-        with self._watching("Trying a batch again"):
-            position = max(state.guard.memory.sound_position, self._course.readable_from)
+    def _loss_at(self, step: int, position: int) -> float:
+        """The present loss of a batch of this step's shape. The state stays as it is."""
+        state, shape = self.state, self.config.stages().shape_at(step)
+        with self._watching("Trying a batch"):
+            position = max(position, self._course.readable_from)
             ((_, _, batch),) = self.programs.batcher.prefetch(self._course.stream, [(position, shape)])
             skipping = self.programs.place_controls(Controls(max_loss=-math.inf))
             schedule = jax.tree.map(jnp.copy, state.arrays["opt_state"][RATE])  # even a skipped step moves it

@@ -12,7 +12,7 @@ from yalm_jax.train.guard import Alarm
 
 MIN_TROUBLE_STEPS = 100
 """Trouble that begins this soon after the last alarm, or within one checkpoint's interval, is the same."""
-TRIES_AT_ONE_STEP, MAX_DOUBLINGS = 3, 20
+TRIES_AT_ONE_STEP = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,9 @@ class Remedies:
     def apply(self, step: int, position: int) -> int:
         """Chooses a remedy for going on from this step, and returns the position up to which to skip."""
         ledger, alarm, guard, trial = self.ledger, self.alarm, self.config.guard, self.ledger.trial
-        batch = self.config.stages().shape_at(alarm.step).tokens
-        if alarm.blame == "data":  # bad data may go on, so each further try looks twice as far for its end
+        if alarm.blame == "data":
             ledger.trial = None
-            return alarm.position + batch * (1 + guard.patience * 2 ** min(ledger.tries - 1, MAX_DOUBLINGS))
+            return alarm.bad_until
         if trial is None:
             ledger.trial = Trial(ledger.skips, ledger.lr_factor, alarm.step, self._excess())
         elif self._is_stuck() and step < ledger.target:
@@ -59,7 +58,7 @@ class Remedies:
             ledger.restore_skips(trial.skips, position)
             ledger.lr_factor *= guard.lr_factor
             return 0
-        return alarm.position + batch
+        return alarm.position + self.config.stages().shape_at(alarm.step).tokens
 
     def give_up(self) -> Ledger:
         """The ledger for a later launch. It keeps a lower rate only if that has eased the trouble."""
