@@ -12,6 +12,8 @@ import tokenizers
 
 import yalm_jax
 from tests.data.helpers import BYTE_LEVEL
+from tests.data.test_llama_options import PIPELINES
+from tests.data.test_llama_options import save as save_tokenizer
 from tests.helpers import ROOT, assert_same_bits
 from tests.infer.exports import random_model
 from tests.model.helpers import REFERENCE
@@ -276,3 +278,9 @@ def test_the_frozen_version_2_model_opens(tmp_path):
     model = yalm_jax.load(tmp_path / "model", precision="fp32")
     np.testing.assert_allclose(model(model.encode(expected["text"])), expected["logits"], atol=1e-5)
     assert ModelSource(tmp_path / "model").prepends_begin is True
+
+
+def test_legacy_comes_with_the_tokenizer(imported, tmp_path):
+    save_tokenizer(save(tmp_path / "in"), PIPELINES[0], {"tokenizer_class": "LlamaTokenizer", "legacy": True})
+    imported(tmp_path / "in")
+    assert ModelSource(tmp_path / "out").tokenizer.encode_as_transformers("a</s>b") == [6, 2, 7]

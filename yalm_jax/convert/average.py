@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from yalm_jax.data.tokenizer import files_of
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.format import storage
@@ -52,7 +53,8 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
                 total += np.float32(share) * values
             model_folder.write_weights(str(folder), name, spec, None, total, "float32")
         if source.tokenizer:
-            storage.write(f"{folder}/{source.tokenizer.file_name}", source.tokenizer.content)
+            for name, content in files_of(source.tokenizer).items():
+                storage.write(f"{folder}/{name}", content)
         if source.known_to_need_fp32 is not None:
             record_need(str(folder), source.known_to_need_fp32)
         masking = {"mask_documents": source.masks_documents, "learn_starts": source.learns_starts}

@@ -11,7 +11,7 @@ from typing import Any
 
 from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import MAX_STEPS, Config
-from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer
+from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, files_of
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import Step, confirm_hold, list_directories, numbered, storage
 from yalm_jax.run.checkpoints import is_step
@@ -91,7 +91,8 @@ class RunFolder:
     def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
         # The first makes the folder a run, so an interrupted launch can be repeated. The last ends a fork.
         self._write(LAST_LAUNCH, dump_config(config).encode())
-        self._write(tokenizer.file_name, tokenizer.content)
+        for name, content in files_of(tokenizer).items():
+            self._write(name, content)
         for stale in FILE_NAMES:
             if stale != tokenizer.file_name and self.is_writer and self.has(stale):
                 storage.remove(f"{self.address}/{stale}")

@@ -12,6 +12,7 @@ from yalm_jax.convert.native.config import read_config
 from yalm_jax.convert.native.folder import CONFIG, SourceFolder
 from yalm_jax.convert.native.tensors import Link, links
 from yalm_jax.convert.native.vocabulary import prepends_begin, read_tokenizer
+from yalm_jax.data.tokenizer import files_of
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.format import storage
 from yalm_jax.model.architecture import Architecture
@@ -46,7 +47,8 @@ def import_model(source: Address, out: Address) -> None:
         for link in links(config.architecture):
             _write(str(scratch), link, tensors)
         if tokenizer:
-            storage.write(f"{scratch}/{tokenizer.file_name}", tokenizer.content)
+            for name, content in files_of(tokenizer).items():
+                storage.write(f"{scratch}/{name}", content)
         model_folder.record_precision(str(scratch), config)
         model_folder.finish(str(scratch), description)
     count = sum(np.prod(tensor.shape) for tensor in tensors.values())

@@ -7,6 +7,7 @@ from typing import Any
 from yalm_jax.convert.native.folder import CONFIG, SourceFolder
 from yalm_jax.convert.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
 from yalm_jax.data.tokenizer import (
+    OPTIONS,
     ByteTokenizer,
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
@@ -17,7 +18,6 @@ from yalm_jax.data.tokenizer import (
 
 FILES = HuggingFaceTokenizer.file_name, SentencePieceTokenizer.file_name
 """In the order in which transformers prefers them."""
-OPTIONS = "tokenizer_config.json"
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int
     if file is None:
         log.warning("%s has no %s. To work with text, give --vocab-file.", folder.name, " or ".join(FILES))
         return None
+    folder.find(OPTIONS)  # it is read with the tokenizer, so the hub must have sent it
     tokenizer = open_tokenizer(str(file))
     if original := _before_export(folder, tokenizer):
         tokenizer = original
