@@ -18,7 +18,7 @@ from yalm_jax.config.schema import (
     OptimizerConfig,
     SourceConfig,
 )
-from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import remove_step
 from yalm_jax.run import rewind
@@ -189,3 +189,11 @@ def test_a_milestone_is_restored_exactly_after_its_key_is_dropped(run):
 )
 def test_tries_are_counted_anew_after_an_interval_between_saves(options, step, is_new):
     assert is_new_trouble(CheckpointConfig(**options), 850, step) == is_new
+
+
+def test_a_run_on_token_files_may_be_told_their_tokenizer(run):
+    run.record_setup(config := run.read_config(), UnknownTokenizer())
+    with pytest.raises(UserError, match="its tokenizer is not this data's"):
+        require_compatible(run, config, ByteTokenizer())
+    named = dataclasses.replace(config, data=dataclasses.replace(config.data, tokenizer="bytes"))
+    assert require_compatible(run, named, ByteTokenizer()) == {"data.tokenizer": (None, "bytes")}

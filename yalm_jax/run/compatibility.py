@@ -7,7 +7,7 @@ from yalm_jax.config.parse import LAST_LAUNCH, flatten_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.store import DESCRIPTION
-from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
+from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, UnknownTokenizer, load_tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.config import ARCHITECTURE_KEYS
 from yalm_jax.run import model_folder
@@ -60,7 +60,10 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
     if tokenizer is None:
         same_tokenizer = changed.keys().isdisjoint(TEXT_KEYS)
     else:
-        same_tokenizer = tokenizer.content == load_tokenizer(folder.address).content
+        own = load_tokenizer(folder.address)
+        # A run on token files may be told their tokenizer later.
+        is_named = isinstance(own, UnknownTokenizer) and bool(config.data.tokenizer)
+        same_tokenizer = is_named or tokenizer.content == own.content
     require(same_tokenizer, f"Cannot resume {folder.address}: its tokenizer is not this data's. {_ELSEWHERE}")
     return changed
 
