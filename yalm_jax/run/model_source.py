@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 from yalm_jax.config.schema import Config
-from yalm_jax.data.corpus import is_among
+from yalm_jax.data.corpus import Source, fingerprint, is_among, open_store
+from yalm_jax.data.released_splits import require_same_splits
+from yalm_jax.data.token_files import bare_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes
@@ -132,6 +134,11 @@ class ModelSource:
         require(not self._imported, f"{self.address} has no data of its own. Give a token store or text.")
         data = self._folder.read_config().data
         if data.all_sources:
+            recorded = self._folder.read_phases().sources
+            for one in data.all_sources:
+                if bare_files(one.path):
+                    source = Source(one.label, one.weight, open_store(one.path))
+                    require_same_splits(source, fingerprint(source.store), recorded)
             return {source.label: source.path for source in data.all_sources}
         # A fork, or a run in a bucket, does not keep its store of the standard library.
         return {one.name: str(one.store.folder) for one in stdlib_corpus(data, self._folder).sources}
