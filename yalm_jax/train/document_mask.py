@@ -37,7 +37,7 @@ def with_settled_mask(config: Config, folder: RunFolder, tokenizer: Tokenizer | 
     return dataclasses.replace(config, data=dataclasses.replace(data, learn_starts=learns))
 
 
-def warn_of_missing_ends(corpus: Corpus) -> None:
+def require_ends(corpus: Corpus) -> None:
     """Refuses token files that the mask would not cut. A token store always has end ids."""
     for store in (source.store for source in corpus.sources if isinstance(source.store, TokenFiles)):
         tokens, end = store.whole(), corpus.tokenizer.eos

@@ -26,7 +26,7 @@ from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import Phases, parse_phases
 from yalm_jax.run.start import with_start_architecture
 from yalm_jax.train.commit import Committer
-from yalm_jax.train.document_mask import warn_of_missing_ends, with_settled_mask
+from yalm_jax.train.document_mask import require_ends, with_settled_mask
 from yalm_jax.train.fine_tuning import with_checked_start
 from yalm_jax.train.loss_setting import first_release_setting
 from yalm_jax.train.monitor.wandb import require_wandb
@@ -103,7 +103,7 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 corpus, ledger = found or stdlib_corpus(config.data, folder), folder.read_ledger()
             _require_same_text(corpus)
             if config.data.mask_documents:
-                peers.on_first(lambda: warn_of_missing_ends(corpus))
+                peers.on_first(lambda: require_ends(corpus))
             phases = _read_phases(folder, corpus, ledger)
             with peers.together():
                 changed |= replaced_sources(phases, corpus)
