@@ -281,7 +281,7 @@ class Trainer:
         clock_steps = peers.on_first(
             lambda: [n for n, one in self.folder.steps().items() if is_clock_step(one)]
         )
-        if step and options.exact and self.state.kind != "exact":
+        if step and options.exact_steps and self.state.kind != "exact":
             saved[step] = [CHAIN]  # an exact tier that did not restore must not displace an older one
         is_seeded = self.config.init.path is None and not any(CHAIN in items for items in saved.values())
         chain = excp.Chain(

@@ -13,6 +13,8 @@ from yalm_jax.train.guard import Alarm
 MIN_TROUBLE_STEPS = 100
 """Trouble that begins this soon after the last alarm, or within one checkpoint's interval, is the same."""
 TRIES_AT_ONE_STEP = 3
+MIN_LR_FACTOR = 1e-30
+"""The step takes the factor in fp32, and the ledger refuses a zero."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Remedies:
             ledger.lr_factor = trial.lr_factor
         elif self._points_to_the_rate():
             ledger.restore_skips(trial.skips, position)
-            ledger.lr_factor *= guard.lr_factor
+            ledger.lr_factor = max(ledger.lr_factor * guard.lr_factor, MIN_LR_FACTOR)
             return 0
         return alarm.position + self.config.stages().shape_at(alarm.step).tokens
 
