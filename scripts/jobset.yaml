@@ -23,7 +23,7 @@ spec:
     publishNotReadyAddresses: true
   failurePolicy:
     maxRestarts: 5
-    # A bucket has no locks, so no new pod may start while an old one is still saving.
+    # A new pod would be refused while an old one is still saving.
     restartStrategy: BlockingRecreate
     rules:
       - name: preempted

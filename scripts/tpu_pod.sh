@@ -41,7 +41,7 @@ $dry_run || changes=$(git -C "$root" stash create)
 run git -C "$root" archive "--output=$scratch/yalm-jax.tar.gz" "${changes:-HEAD}"
 run gcloud compute tpus tpu-vm scp "$scratch/yalm-jax.tar.gz" "$name:" "--zone=$zone" --worker=all
 
-# A bucket has no locks, so each host keeps one. The trainer inherits it.
+# Each host keeps a lock, so that a second launch disturbs no running one. The trainer inherits it.
 lock="exec 9>.yalm.lock; flock -n 9 || { echo 'A run is still going on this slice.' >&2; exit 1; }"
 if [ -n "${PYTHON:-}" ]; then
   find_python="export PYTHON=$(printf %q "$PYTHON")"
