@@ -22,8 +22,8 @@ pytestmark = pytest.mark.quick
 LAYERS, VOCAB, SHAPE = 4, 50_000, Shape(8, 64)
 
 
-def new_guard(window=64):
-    return Guard(GuardConfig(), Memory.new(LAYERS), VOCAB, window)
+def new_guard():
+    return Guard(GuardConfig(), Memory.new(LAYERS), VOCAB, SHAPE.seq_len)
 
 
 def healthy(step, seed=0):
@@ -128,13 +128,6 @@ def test_easy_batches_in_a_row_do_not_make_the_usual_loss_look_high():
     assert watch(loss, shape=lambda _: Shape(1, 64), steps=1000) == (None, [])
 
 
-def test_steps_that_share_a_hard_window_are_trained_on():
-    def loss(step):
-        return 6.0 if 400 <= step < 416 else healthy(step)
-
-    assert watch(loss, shape=lambda _: Shape(2, 32), guard=new_guard(window=1024)) == (None, [])
-
-
 def test_a_small_batch_is_never_skipped_for_its_loss_but_a_lasting_rise_is_caught():
     alarm, skipped = watch(lambda step: healthy(step) + 3 * (step >= 400), shape=lambda _: Shape(2, 64))
     assert (alarm.cause, alarm.onset, skipped) == ("rise", 400, [])
@@ -153,7 +146,7 @@ def test_text_that_repeats_may_be_known_by_heart():
     assert guard.limits(601, SHAPE, repeats=True).min_loss == -math.inf
 
 
-@pytest.mark.parametrize("odd", [7.0, 0.2])
+@pytest.mark.parametrize("odd", [7.0, 0.2, math.nan])
 @pytest.mark.parametrize(("last", "sound_again"), [(506, 508), (560, 568), (3000, 4600)])
 def test_the_end_of_bad_data_is_found_by_looking_ahead(odd, last, sound_again):
     def loss(step):
@@ -188,7 +181,18 @@ def test_a_rise_counts_only_if_an_earlier_batch_has_risen_too(replayed, is_confi
     alarm, _ = watch(loss, guard=(guard := new_guard()), steps=1000)
     assert alarm.cause == "rise"
     assert bool(diagnose(guard, alarm, lambda _: replayed)) == is_confirmed
-    assert bool(watch(loss, guard=guard, steps=1000)[0]) == is_confirmed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_divergence_in_noisy_batches_is_not_dismissed_for_ever(seed):
+    def loss(batch, step):
+        return 3 + 0.001 * max(0, step - 500) + np.random.default_rng([seed, batch]).normal(0, 0.3)
+
+    guard, alarm = new_guard(), None
+    while not alarm:
+        alarm, _ = watch(lambda step: loss(step, step), guard=guard, steps=2000)
+        alarm = diagnose(guard, alarm, lambda position: loss(position // 512, guard.memory.step))
+    assert alarm.evidence["level"] < 4.5
 
 
 @pytest.mark.parametrize(("growth", "is_sudden"), [(1, True), (2, False)])

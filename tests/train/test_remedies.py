@@ -103,3 +103,16 @@ def test_only_a_run_that_never_had_a_healthy_step_goes_back_to_its_seed(
     settings, target, steps, onset, expected
 ):
     assert Run(*settings, ledger=Ledger(target=target)).fail(onset, steps)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("onset", "details", "expected"),
+    [
+        (1002, {"blame": "data", "bad_until": 1040 * BATCH}, 1000),
+        (886, {"is_backdated": True}, 1000),
+        (886, {}, 0),
+        (1, {"is_backdated": True}, 0),
+    ],
+)
+def test_a_first_step_is_not_given_up_on_a_guess(onset, details, expected):
+    assert Run("checkpoint.every=1000").fail(onset, [1000], **details)[0] == expected

@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.ledger import Ledger
 from yalm_jax.train.guard import Alarm, Guard
 from yalm_jax.train.loop import Trainer
@@ -335,6 +336,12 @@ def test_by_hand(train, yalm, copy, healthy):
     assert rows[45]["lr"] == pytest.approx(before[45]["lr"] / 2)
     assert yalm("data", "batch", copy, 45).out == planned
     yalm("ckpt", "verify", copy)
+
+
+def test_going_back_by_hand_forgets_the_trouble_of_later_steps(yalm, copy):
+    (copy / "rollbacks.json").write_bytes(Ledger(rollbacks=1, tries=1, trouble_step=88).dump())
+    yalm("rollback", copy, "--to=40")
+    assert RunFolder(copy).read_ledger() == Ledger(rollbacks=2, target=40)
 
 
 def test_repeating_a_rollback_skips_no_more(yalm, copy):

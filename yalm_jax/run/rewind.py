@@ -99,7 +99,9 @@ def requested_ledger(
         target == 0 or target in steps,
         f"{folder.address} has no step {target}. `yalm ckpt ls` lists those that it has.",
     )
-    ledger = dataclasses.replace(ledger, target=target, tries=0, pending=False, decision=None, trial=None)
+    ledger = dataclasses.replace(
+        ledger, target=target, tries=0, trouble_step=0, pending=False, decision=None, trial=None
+    )
     ledger.lr_factor = lr_factor or ledger.lr_factor
     for first, last in skips:
         require(

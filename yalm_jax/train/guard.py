@@ -52,6 +52,8 @@ class Alarm:
     evidence: dict[str, float]
     is_sudden: bool = False
     """Whether the values stopped being finite with no warning, as they do when a device errs."""
+    is_backdated: bool = False
+    """Whether the onset is only a guess, from before steps that had passed for healthy."""
     blame: Literal["data", "weights"] = "weights"
     bad_until: int = 0
     """If the data is to blame, a position at which it is sound again."""
@@ -147,8 +149,7 @@ class Guard:
         memory, step, shape = self.memory, row["step"], Shape(row["batch_size"], row["seq_len"])
         memory.earlier_limits, memory.earlier_level = np.array(self._limits()), memory.level
         memory.step = step
-        # Steps that share a window share its difficulty, so their noise says too little of the text's.
-        if shape != (memory.batch_size, memory.seq_len) or shape.tokens < self._window:
+        if shape != (memory.batch_size, memory.seq_len):
             memory.batch_size, memory.seq_len = shape
             self.settle()
         if is_excused or not self._config.enabled:
@@ -164,8 +165,7 @@ class Guard:
         return self._alarm(row, growth)
 
     def dismiss(self) -> None:
-        """Gets used to a loss that has risen although the model is no worse."""
-        self.memory.best += self.margin / 2
+        """Takes back an alarm. The best level stays, or a slow divergence could pass a little at a time."""
         self.memory.strikes = self.memory.strikes_since = 0
 
     @property
@@ -260,7 +260,8 @@ class Guard:
             return None
         # A slow drift has no beginning within the horizon, though its last strikes do.
         is_drift = 0 < memory.rising_since <= memory.step - HORIZON and cause == "rise"
-        onset = memory.step - HORIZON if is_drift else self._onset() or memory.step - HORIZON
+        is_backdated = is_drift or not self._onset()
+        onset = memory.step - HORIZON if is_backdated else self._onset()
         evidence = {
             "loss": row["loss"],
             "grad_norm": row["grad_norm"],
@@ -278,4 +279,6 @@ class Guard:
             evidence["reading"] = evidence["baseline"] * math.exp(growth[index, column])
         had_warning = self._is_high(memory.level) or memory.runaway_steps > memory.strikes
         is_sudden = cause == "not_finite" and not had_warning
-        return Alarm(cause, row["step"], row["position"], onset, first, layer, evidence, is_sudden)
+        return Alarm(
+            cause, row["step"], row["position"], onset, first, layer, evidence, is_sudden, is_backdated
+        )

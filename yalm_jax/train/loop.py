@@ -213,8 +213,7 @@ class Trainer:
                 )
                 log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
             self.state.guard.expect(loss_setting(self.config, self._course.phases, row["step"]))
-            alarm = self.state.observe(row)
-            if alarm and alarm.cause in ("spikes", "rise"):
+            if alarm := self.state.observe(row):
                 alarm = diagnose(self.state.guard, alarm, functools.partial(self._loss_at, row["step"]))
             if alarm:
                 return alarm
@@ -240,7 +239,7 @@ class Trainer:
             schedule = jax.tree.map(jnp.copy, state.arrays["opt_state"][RATE])  # even a skipped step moves it
             state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, skipping)
             state.arrays["opt_state"][RATE] = schedule
-            return float(measured["loss"])
+            return float(measured["loss"]) if math.isfinite(measured["grad_norm"]) else math.nan
 
     def _repeat_last_batches(self) -> None:
         state, step = self.state, self.state.progress.step + 1

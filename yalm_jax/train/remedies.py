@@ -42,8 +42,8 @@ class Remedies:
         elif self.alarm.onset > target or self.ledger.tries > 1:
             # Trouble right after the step that the run last set out from does not yet condemn that step.
             healthy_until = max(healthy_until, target)
-        if steps and healthy_until < min(steps) and self._is_first_save(min(steps)):
-            return []  # the run has never had a healthy step
+        if steps and healthy_until < min(steps) and self._was_never_healthy(min(steps)):
+            return []
         return sorted(steps, key=lambda step: (step > healthy_until, abs(step - healthy_until)))
 
     def apply(self, step: int, position: int) -> int:
@@ -68,10 +68,13 @@ class Remedies:
         factor = trial.lr_factor if trial and not self._has_eased() else ledger.lr_factor
         return dataclasses.replace(ledger, tries=0, trial=None, lr_factor=factor)
 
-    def _is_first_save(self, step: int) -> bool:
-        """Whether the run came to this step straight from its seed, unlike a fork or a thinned run."""
-        saves = self.config.checkpoint
-        return not self.ledger.target and (step == _save_interval(saves) or step < _longest_gap(saves))
+    def _was_never_healthy(self, oldest: int) -> bool:
+        """Whether a run whose oldest step is suspect has had no better one."""
+        alarm, saves = self.alarm, self.config.checkpoint
+        if alarm.blame == "data" or (alarm.is_backdated and alarm.onset > 1):
+            return False
+        # A fork has a target, and a thinned run has lost the step that it saved first.
+        return not self.ledger.target and (oldest == _save_interval(saves) or oldest < _longest_gap(saves))
 
     def _points_to_the_rate(self) -> bool:
         """Whether trouble that has come back on other text was made by the updates themselves."""

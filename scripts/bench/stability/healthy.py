@@ -46,8 +46,8 @@ RUNS = {
     "rare-documents-batch-2": small_batches(2, "data.path=WORK/sprinkled"),
     "easy-source-batch-1": small_batches(1, english_with("repetitive", (19, 1))),
     "code-batch-1": small_batches(1, CODE),
-    "code-short-batches": small(
-        CODE, "seq_len=512", "batch_size=2", "curriculum=[{until: 400, batch_size: 4, seq_len: 32}]"
+    "code-short-rows": small(
+        CODE, "seq_len=512", "batch_size=2", "curriculum=[{until: 400, batch_size: 16, seq_len: 32}]"
     ),
     "changing-mixture": small(
         english_with("russian", (1, 0)),
