@@ -160,6 +160,21 @@ def test_a_manager_that_was_taken_over_changes_nothing(tmp_path, clock, passing)
     assert restore(tmp_path, 3)["step"] == 3
 
 
+def test_a_folder_that_is_made_anew_is_leased_anew(tmp_path, clock):
+    old = ocp.CheckpointManager(tmp_path)
+    old.save(1, args=excp.Save(STATES[1]))
+    old.wait_until_finished()
+    storage.remove_tree(str(tmp_path))
+    with ocp.CheckpointManager(tmp_path) as new:
+        new.save(1, args=excp.Save(STATES[1]))
+        new.wait_until_finished()
+        clock.now += lease.SECONDS
+        new.save(2, args=excp.Save(STATES[2]))
+        old.close()
+        assert len(leases(tmp_path)) == 1
+    assert list(kinds(tmp_path)) == [1, 2]
+
+
 def test_a_run_that_was_taken_over_records_nothing(tmp_path, clock):
     folder = RunFolder(tmp_path)
     with excp.lock(folder.checkpoints):

@@ -2,7 +2,10 @@
 
 import gc
 import itertools
+import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import orbax.checkpoint as ocp
@@ -10,7 +13,7 @@ import pytest
 from orbax.checkpoint.experimental import v1
 
 from tests.excp.helpers import commit_all, history, kinds, restore, save_all
-from tests.helpers import assert_same_bits, fingerprint
+from tests.helpers import ROOT, assert_same_bits, fingerprint
 from yalm_jax import excp
 from yalm_jax.excp.chain import Verifier, restore_item
 from yalm_jax.excp.errors import StorageError, TakenError
@@ -186,6 +189,56 @@ def test_a_manager_of_other_checkpoints_is_left_alone(tmp_path):
             manager.save(step, args=ocp.args.JsonSave({"step": step}))
     held.release()
     assert storage.children(str(tmp_path)) == ["2"]
+
+
+def test_a_manager_of_other_checkpoints_needs_no_client_of_ours(tmp_path, monkeypatch):
+    def attempt(*_):
+        raise StorageError("no credentials")
+
+    monkeypatch.setattr(storage, "_attempt", attempt)
+    (tmp_path / "9.orbax-checkpoint-tmp").mkdir()
+    with manager_of(tmp_path, max_to_keep=2, cleanup_tmp_directories=True) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, args=ocp.args.JsonSave({"step": step}))
+        manager.wait_until_finished()
+        manager.delete(2)
+    assert os.listdir(tmp_path) == ["3"]
+
+
+def test_a_folder_that_is_made_anew_is_locked_anew(tmp_path):
+    old = manager_of(tmp_path, enable_async_checkpointing=False)
+    old.save(1, args=excp.Save(STATES[1]))
+    shutil.rmtree(tmp_path)
+    with manager_of(tmp_path) as new:
+        new.save(1, args=excp.Save(STATES[1]))
+        assert is_held(tmp_path)
+        old.close()
+        assert is_held(tmp_path)
+    assert not is_held(tmp_path)
+
+
+FORKING_JOB = """
+import os, sys
+from yalm_jax.excp.format import locking
+claim = locking.Claim(sys.argv[1])
+locking._changing.acquire()  # as another thread may have
+if os.fork():
+    os._exit(0)
+locking.Claim(sys.argv[1] + "/own")
+claim.release()
+print("forked", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_forked_child_does_not_keep_the_lock_of_a_killed_job(tmp_path):
+    command, pipe = [sys.executable, "-c", FORKING_JOB, tmp_path], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=ROOT) as job:
+        assert job.stdout.readline() == b"forked\n"
+        job.wait()
+        assert (tmp_path / file_lock.LOCK_FILE).exists()
+        assert not is_held(tmp_path)
+        assert is_held(tmp_path / "own")
 
 
 def test_commands_that_write_are_refused_beside_a_writer(yalm, tmp_path):

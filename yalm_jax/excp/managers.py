@@ -18,13 +18,15 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
 from yalm_jax.excp.arrays import collectives
 from yalm_jax.excp.chain import independence
 from yalm_jax.excp.chain.chain import series_of
 from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.locking import Claim, is_in_use
+from yalm_jax.excp.format.locking import Claim, is_in_use, is_lock
+from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import Step, siblings, step_number
 from yalm_jax.excp.handler import Save
 
@@ -40,7 +42,7 @@ class Keeper:
     def __init__(self, manager: ocp.CheckpointManager) -> None:
         self._manager = weakref.ref(manager)
         self._deleter: Any = getattr(manager, DELETER, None)
-        self._folder = storage.absolute(manager.directory)
+        self._path, self._folder = manager.directory, storage.absolute(manager.directory)
         self._claim: Claim | None = None
         self._owed: set[int] = set()
         """The steps that the manager has given up, but that a failure of the storage has kept."""
@@ -108,10 +110,16 @@ class Keeper:
                     "Open the manager again and go on from its newest step, or use another folder."
                 )
 
+    def _may_be_ours(self, numbers: set[int]) -> bool:
+        if self._claim:
+            return True
+        steps = (path for path in _entries(self._path) if step_number(path.name) in numbers)
+        return storage.can_open(self._folder) and any(any(step.glob(f"*/{MANIFEST}")) for step in steps)
+
     @contextlib.contextmanager
     def _making_way(self, numbers: set[int]) -> Iterator[None]:
         """Holds the folder while these steps are deleted, once no other step needs them."""
-        if not (numbers and jax.process_index() == 0 and storage.can_open(self._folder)):
+        if not (numbers and jax.process_index() == 0 and self._may_be_ours(numbers)):
             yield
             return
         if self._claim:
@@ -121,7 +129,8 @@ class Keeper:
         steps = [Step(self._folder, name) for name, number in there.items() if number in numbers]
         with contextlib.ExitStack() as stack:
             if ours := sorted((step for step in steps if step.items()), key=lambda step: -(step.number or 0)):
-                stack.callback((claim := Claim(self._folder)).release)
+                if not (claim := self._claim):
+                    stack.callback((claim := Claim(self._folder)).release)
                 for oldest in {step.name.rstrip("0123456789"): step for step in ours}.values():
                     independence.free_from(oldest, numbers | self._leaving)
                 claim.confirm()
@@ -154,6 +163,11 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, method)
 
 
+def _entries(folder: epath.Path) -> list[epath.Path]:
+    """Lists a folder as Orbax does. Our client may not reach a bucket that has nothing of ours."""
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
 def _keeper_of(manager: Any) -> Keeper:
     if not isinstance(getattr(manager, DELETER, None), Keeper):  # it may be older than this module
         setattr(manager, DELETER, Keeper(manager))
@@ -167,7 +181,10 @@ def _open(manager: ocp.CheckpointManager, call: functools.partial) -> None:
     if options and options.cleanup_tmp_directories and not options.multiprocessing_options.active_processes:
         folder = storage.absolute(given.arguments["directory"])
         if collectives.on_any_process(
-            jax.process_index() == 0 and storage.can_open(folder) and is_in_use(folder)
+            jax.process_index() == 0
+            and storage.can_open(folder)
+            and any(is_lock(path.name) for path in _entries(epath.Path(folder)))
+            and is_in_use(folder)
         ):
             given.arguments["options"] = options = copy.copy(options)
             options.cleanup_tmp_directories = False

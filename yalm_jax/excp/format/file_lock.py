@@ -19,9 +19,21 @@ class FileLock:
     def __init__(self, file: TextIO) -> None:
         self._file = file
 
+    def is_in_place(self) -> bool:
+        """Whether the folder still has the file that is locked."""
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._file.name))
+        except FileNotFoundError:
+            return False
+
     def release(self) -> None:
         with self._file, contextlib.suppress(OSError):
-            Disk().remove(self._file.name)
+            if self.is_in_place():  # a folder that was made anew may have another's
+                Disk().remove(self._file.name)
+
+    def leave_to_parent(self) -> None:
+        """In a forked child. The lock lasts for as long as any process has its descriptor."""
+        self._file.close()
 
 
 def take(folder: str) -> FileLock | None:
@@ -37,10 +49,9 @@ def take(folder: str) -> FileLock | None:
                 raise TakenError(folder) from None
             except OSError:
                 return None
-            with contextlib.suppress(FileNotFoundError):  # its last holder may just have removed it
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    stack.pop_all()
-                    return FileLock(file)
+            if (lock := FileLock(file)).is_in_place():  # its last holder may just have removed it
+                stack.pop_all()
+                return lock
     return None
 
 

@@ -48,6 +48,12 @@ class Share:
                     self._refresh()
         self.require_not_lost()
 
+    def is_in_place(self) -> bool:
+        """Whether the folder still has the lease, however lately that was confirmed. If not, it is lost."""
+        with self._confirming:
+            self.is_lost = self.is_lost or not self._is_listed()
+        return not self.is_lost
+
     def require_not_lost(self) -> None:
         if self.is_lost:
             raise CheckpointError(
@@ -76,6 +82,9 @@ class Share:
             self.is_lost = True
 
     def _still_holds(self) -> bool:
+        return self._is_listed()
+
+    def _is_listed(self) -> bool:
         # A directory that is read during a renewal may show neither of the two names.
         return any(self.holder in _leases(self.folder).values() for _ in range(2))
 

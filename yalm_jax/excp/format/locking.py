@@ -28,6 +28,13 @@ class _Hold:
         # At exit, finalizers run newest first. `atexit` could come after a bucket's client has closed.
         self.release = weakref.finalize(self, _release, self.means, os.getpid())
 
+    def serves(self, holder: str | None) -> bool:
+        """Whether a new claim may join it. The folder may have been removed and made anew since."""
+        if holder is None:
+            return self.means is None or self.means.is_in_place()
+        # The job's first process has just looked.
+        return not isinstance(self.means, Share) or (holder == self.means.holder and not self.means.is_lost)
+
 
 _holds: dict[str, _Hold] = {}
 _changing = threading.Lock()
@@ -44,8 +51,7 @@ class Claim:
         self._key, self._is_released = _key(folder), False
         with _changing:
             hold = _holds.get(self._key)
-            share = hold.means if hold and isinstance(hold.means, Share) else None
-            if not hold or (share and (share.is_lost or holder not in (None, share.holder))):
+            if not (hold and hold.serves(holder)):
                 hold = _holds[self._key] = _Hold(_take(folder, holder))
             hold.users += 1
             self._hold, self._share = hold, hold.means if isinstance(hold.means, Share) else None
@@ -130,10 +136,9 @@ def confirm_hold(folder: str, may_wait: bool = True) -> None:
 
 
 def is_in_use(folder: str) -> bool:
-    """Whether another job holds a folder, or may. A folder that none has held is only listed."""
+    """Whether another job holds a folder, or may. It takes the folder for a moment to find out."""
     try:
-        if any(map(is_lock, storage.children(folder))):
-            Claim(folder).release()
+        Claim(folder).release()
     except (TakenError, OSError):
         return True
     return False
@@ -159,4 +164,15 @@ def _release(means: FileLock | Share | None, process: int) -> None:
         means.release()
 
 
-os.register_at_fork(after_in_child=_holds.clear)
+def _forget_holds() -> None:
+    """A forked child, such as a loader's worker, may outlive the job, and must not keep its folders."""
+    global _changing
+    _changing = threading.Lock()  # a thread that the child lacks may have had it
+    for hold in _holds.values():
+        if isinstance(hold.means, FileLock):
+            hold.means.leave_to_parent()
+    _holds.clear()
+    storage.fences.clear()
+
+
+os.register_at_fork(after_in_child=_forget_holds)
