@@ -104,6 +104,7 @@ def test_a_cooldown_keeps_its_steps_batch_and_mixture(run, tmp_path, until, shap
     launch(run, 0, data=data, curriculum=(Stage(until, *shape),))
     cool = fork_cooldown(run.address, 10, 50, str(tmp_path / "cool")).read_config()
     assert cool.stages().shapes(11, 60) == [shape]
+    assert dataclasses.replace(cool, batch_size=16).stages().shapes(11, 60) == [(16, shape[1])]
     assert {cool.data.weights_at(step) for step in range(11, 61)} == {(3, 0)}
 
 

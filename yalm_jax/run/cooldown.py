@@ -13,6 +13,8 @@ from yalm_jax.run.rewind import requested_ledger, write_fork
 
 ROUNDING = 1e-6
 """A rate this near its floor has reached it, and so falls to 0."""
+ANY_BATCH = 1 << 30
+"""A stage is capped at `batch_size`, so one with this many rows follows it."""
 
 
 def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFolder:
@@ -53,7 +55,7 @@ def _with_batch_of(step: int, config: Config) -> Config:
         return config
     shape = config.stages().shape_at(step)
     # `seq_len` cuts the data into windows, and cannot fall. So shorter rows need a stage that never ends.
-    stages = () if shape.seq_len == config.seq_len else (Stage(MAX_STEPS, *shape),)
+    stages = () if shape.seq_len == config.seq_len else (Stage(MAX_STEPS, ANY_BATCH, shape.seq_len),)
     return dataclasses.replace(config, batch_size=shape.batch_size, curriculum=stages)
 
 
