@@ -31,8 +31,9 @@ def split(tmp_path, monkeypatch):
     for name, size in ("FRAGMENT_CHARS", 500), ("SEARCH_CHARS", 200), ("BLOCK_CHARS", 2000):
         monkeypatch.setattr(blocks, name, size)
 
+    (folder := tmp_path / "in").mkdir()
+
     def run(share=0.01, **files):
-        (folder := tmp_path / "in").mkdir()
         for name, content in files.items():
             if isinstance(content, str):
                 (folder / f"{name}.txt").write_text(content)
@@ -73,11 +74,56 @@ def test_stories_of_a_held_out_split_are_cut_from_a_big_file(split, name, form):
     assert not shares_a_passage(STORIES[3] + STORIES[11], train, 16)
 
 
-def test_boilerplate_stays(split):
-    texts = [story(99, 200) + text for text in STORIES]
+@pytest.mark.parametrize("round_passages", [50, 1 << 20])
+def test_near_copies_of_the_documents_that_we_hold_out_are_dropped(split, monkeypatch, round_passages):
+    monkeypatch.setattr(passages, "ROUND_PASSAGES", round_passages)
+    train, held = split(0.1, all=[f"{copy} {text}" for text in STORIES for copy in (1, 2)])
+    assert sum(text in held for text in STORIES) > 1
+    assert not shares_a_passage(held, train)
+    assert all(train.count(text) == 2 for text in STORIES if text not in held)
+
+
+@pytest.mark.parametrize("has_validation", [True, False])
+def test_documents_of_stock_phrases_are_accepted(split, has_validation):
+    phrases = ["The cat sat on the mat and looked at the door. ", "The dog ran to the park and came back. "]
+    texts = ["".join(random.Random(number).choices(phrases, k=12)) for number in range(200)]
+    train, held = split(train=texts[5:], **{"val": texts[:5]} if has_validation else {})
+    assert len(train) > 10 * len(held) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("test.jsonl", ""),
+        ("test.jsonl", '{"question": "Why?"}'),
+        ("test.jsonl", '{"text": null}'),
+        ("test.csv", "id,question\n1,Why?\n"),
+        ("test.csv", "id,text\n"),
+    ],
+)
+def test_a_test_file_without_such_text_is_passed_over(split, tmp_path, name, content):
+    (tmp_path / "in" / name).write_text(content)
+    stored = split(train=["a", "b", "c"], val=["d"], test_hard=["b"])
+    assert stored == ["<a><c>", "<d>"]
+
+
+def test_a_test_file_whose_first_record_has_no_text_is_not_passed_over(split):
+    with pytest.raises(UserError, match="not a string"):
+        split(train=["a", "b", "c"], val=["d"], test=[None, "b"])
+
+
+@pytest.mark.parametrize(("prompt", "own"), [(200, 400), (2000, 10)])
+def test_boilerplate_stays(split, prompt, own):
+    texts = [story(99, prompt) + text[:own] for text in STORIES]
     assert split(train=texts[:30], val=texts[30:]) == [
         f"<{'><'.join(part)}>" for part in (texts[:30], texts[30:])
     ]
+
+
+def test_one_file_of_short_questions_after_a_long_prompt_is_accepted(split):
+    texts = [story(99, 1000) + text[:40] for text in STORIES]
+    train, _ = split(train="".join(texts[:30]), val="".join(texts[30:]))
+    assert train == f"<{''.join(texts[:30])}\n>"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Reads documents from text, JSON and tables, without ever holding a whole file."""
 
+import collections
+import contextlib
 import dataclasses
 import io
 import itertools
@@ -22,6 +24,10 @@ _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _BLANK_LINES = re.compile(r"\A\s*\n")
 
 log = logging.getLogger(__name__)
+
+
+class NoTextError(UserError):
+    """A file or a record is sound, but has no text in the field."""
 
 
 @dataclasses.dataclass
@@ -72,7 +78,9 @@ class Reader:
                     is_empty = False
                     yield document
             if is_empty and skipped == self.skipped and not (self.as_is or kind in kinds.PAGES):
-                self._reject(UserError(f"{file} holds no text, as after a failed export. Mend or remove it."))
+                self._reject(
+                    NoTextError(f"{file} holds no text, as after a failed export. Mend or remove it.")
+                )
             self._earlier_bytes += file.stat().st_size
 
     def texts(self, files: Iterable[Path]) -> Iterator[str]:
@@ -89,6 +97,18 @@ class Reader:
             return any(dataclasses.replace(self, skip_bad=None).texts([file]))
         except UserError:
             return False
+
+    def has_text(self, file: Path) -> bool:
+        """Whether a file has any document. It raises if the file is too damaged to tell."""
+        # Skipping would keep a table from having title rows, and there the header tells.
+        reader = dataclasses.replace(
+            self, skip_bad=self.skip_bad or kinds.suffix(file) not in kinds.DELIMITED
+        )
+        with contextlib.suppress(NoTextError):
+            for document in reader.documents([file]):
+                collections.deque(document, 0)  # chunks must be read before their file is closed
+                return True
+        return False
 
     def _documents_of(self, raw: Any, kind: str) -> Iterator[Document]:
         knows_names = not self.as_is and kind not in kinds.CODE
@@ -228,7 +248,7 @@ class Reader:
         if (key := _key(self.field, header.cells)) is None:
             if UNDECODABLE in header.source or "\0" in header.source:
                 raise _encoding_fault(header.source, encoding, place)
-            raise UserError(
+            raise NoTextError(
                 f"{self._no_field(header.cells, place)} If that is not the header, the table has title rows "
                 f"or rows of another width. {delimited.ADVICE}"
             )
@@ -274,8 +294,8 @@ class Reader:
                 values.append(fields[key])
         return values[0] if len(values) == 1 else "\n\n".join(self._checked(one, place) for one in values)
 
-    def _no_field(self, names: Iterable[str], place: str) -> UserError:
-        return UserError(
+    def _no_field(self, names: Iterable[str], place: str) -> NoTextError:
+        return NoTextError(
             f"{place} has no field {self.field!r}; its fields are: {_listed(names)}. "
             f"Choose one with {self.field_flag}."
         )
@@ -296,7 +316,7 @@ class Reader:
     def _reject(self, error: UserError) -> None:
         if not self.skip_bad:
             hint = "" if self.skip_bad is None else " --skip-bad would count such records and go on."
-            raise UserError(f"{error}{hint}") from None
+            raise type(error)(f"{error}{hint}") from None
         self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or str(error)
 
 

@@ -88,6 +88,7 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
             "nothing to train on. Fetch the training split, or give only the files to train on.",
         )
         train, validation, test = validation + test, [], []  # one split alone is what was asked for
+    test = [file for file in test if not file.is_file() or file.stat().st_size]  # nothing of it is stored
     found = Splits(*(listing.with_content(files, reader) for files in (train, validation, test)))
     # A data set's subsets often overlap, as C4's `en` and `en.noblocklist` do.
     if len(folders := sorted({file.parent for file in train})) > 1:

@@ -28,8 +28,6 @@ class Holdout(NamedTuple):
     dropped: np.ndarray
     train_documents: int
     held_documents: int
-    is_whole_documents: bool = False
-    """Whether we chose it, and took only whole documents."""
 
 
 def choose(train: Outlines, validation: Outlines, test: Outlines, share: float) -> Holdout:
@@ -76,7 +74,7 @@ def by_share(outlines: Outlines, share: float, dropped: np.ndarray = _NONE["dige
     held, taken = _spans(chosen), int(_lengths(chosen).sum())
     require(size - taken >= 4, "The input holds no text, or too little to split.")
     wanted = max(2, int(share * size))
-    if is_too_little := taken < wanted / 4:  # a few long documents, such as books
+    if taken < wanted / 4:  # a few long documents, such as books
         documents = np.concatenate(list(kept()))
         rest = documents[~np.isin(documents["start"], chosen["start"])]
         held = np.concatenate([held, _ends(rest, wanted - taken)])
@@ -85,7 +83,7 @@ def by_share(outlines: Outlines, share: float, dropped: np.ndarray = _NONE["dige
         "The documents are copies of so few that any held-out text would be trained on too. Remove the "
         "copies, or give other text as a validation split.",
     )
-    return Holdout(held, held[:0], count - len(chosen), len(chosen), not is_too_little)
+    return Holdout(held, held[:0], count - len(chosen), len(chosen))
 
 
 def _are_among(documents: np.ndarray, digests: np.ndarray) -> np.ndarray:

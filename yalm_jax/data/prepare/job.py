@@ -26,6 +26,7 @@ from yalm_jax.data.prepare.blocks import Fragment, blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import Splits
 from yalm_jax.data.prepare.holdout import choose
+from yalm_jax.data.prepare.listing import some
 from yalm_jax.data.prepare.passages import held_text, without_copies
 from yalm_jax.data.prepare.store_writer import write_store
 from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
@@ -79,6 +80,10 @@ def prepare(
         "Shards need a folder that all jobs share. Copy the store to the bucket afterwards.",
     )
     require_vacant(out, DESCRIPTION)
+    # A test split is only read to drop its copies from training, and may well have other columns.
+    if blank := {file for file in files.test if not reader.has_text(file)}:
+        log.info("Found no text to keep out of training in %s.", some(sorted(blank)))
+        files = files._replace(test=[file for file in files.test if file not in blank])
     (work := scratch_for(out)).mkdir(parents=True, exist_ok=True)
     with _locked(work / f"{shard.number}-of-{shard.of}.lock") as is_free:
         require(is_free, f"Another process is already preparing this part of {out}.")
@@ -192,11 +197,9 @@ class _Job:
                 self._on_progress(stage, done / len(files), tokens := tokens + len(ids))
 
         holdout = choose(outlines(train), outlines(validation), outlines(test), share)
-        if test or not holdout.is_whole_documents:
-            # Text that was split elsewhere, or cut in two, may share long passages with the rest.
-            own = held_text(ids_of("Reading", train + validation), holdout, self._tokenizer)
-            held_out = itertools.chain(own, ids_of("Reading", test))
-            holdout = without_copies(holdout, held_out, ids_of("Comparing", train), self._tokenizer)
+        own = held_text(ids_of("Reading", train + validation), holdout, self._tokenizer)
+        held_out = itertools.chain(own, ids_of("Reading", test))
+        holdout = without_copies(holdout, held_out, lambda: ids_of("Comparing", train), self._tokenizer)
         write_store(store, ids_of("Joining", train + validation), self._tokenizer, holdout)
 
 
