@@ -167,3 +167,17 @@ def test_on_s3_stock_retention_gets_keyframes_and_breaks_no_earlier_delta(bucket
     yalm("ckpt", "thin", directory, "--keep-last=1")
     assert {path.partition("/")[0] for path in storage.files(directory)} == {"4"}
     assert_same_bits(restore(directory, 4, STATES[4]), STATES[4])
+
+
+@pytest.mark.xdist_group("s3")
+def test_on_s3_a_manager_that_only_deletes_breaks_no_delta(bucket):
+    directory, chain = f"{bucket}/deleted", excp.Chain()
+    options = {"temporary_path_class": atomicity.CommitFileTemporaryPath}
+    policy = excp.KeepAncestors(chain)
+    save_all(
+        directory, {step: STATES[step] for step in (1, 2, 3)}, chain, preservation_policy=policy, **options
+    )
+    with ocp.CheckpointManager(directory, options=ocp.CheckpointManagerOptions(**options)) as manager:
+        manager.delete(1)
+    assert kinds(directory) == {2: "delta", 3: "delta"}
+    assert weight_error(restore(directory, 2), STATES[2]) < NEAR
