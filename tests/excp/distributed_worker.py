@@ -173,7 +173,8 @@ if __name__ == "__main__":
 
     def write(file, content, real=storage.write):
         real(file, content)
-        print("wrote", "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:]), storage.size(file))
+        name = "/".join(part.split(".orbax")[0] for part in file.split("/")[-3:])
+        sys.stdout.write(f"wrote {name} {storage.size(file)}\n")  # threads would mix the parts of a `print`
 
     storage.write = write
     mesh = (jax.process_count(), jax.local_device_count())
