@@ -47,7 +47,7 @@ RUNS = {
     "easy-source-batch-1": small_batches(1, english_with("repetitive", (19, 1))),
     "code-batch-1": small_batches(1, CODE),
     "code-short-rows": small(
-        CODE, "seq_len=512", "batch_size=2", "curriculum=[{until: 400, batch_size: 16, seq_len: 32}]"
+        CODE, "seq_len=256", "batch_size=8", "curriculum=[{until: 400, batch_size: 8, seq_len: 32}]"
     ),
     "changing-mixture": small(
         english_with("russian", (1, 0)),
