@@ -14,7 +14,7 @@ from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
 from yalm_jax.run.ledger import Ledger, Trial, parse_ledger
 from yalm_jax.train.diagnosis import diagnose
-from yalm_jax.train.guard import HORIZON, WATCHED, Guard, Memory
+from yalm_jax.train.guard import HORIZON, NO_LIMITS, WATCHED, Guard, Memory
 from yalm_jax.train.loss_scale import LossScale
 
 pytestmark = pytest.mark.quick
@@ -229,8 +229,15 @@ def test_other_data_may_have_any_level(setting, cause):
     (guard := new_guard()).expect(1)
     watch(guard=guard, steps=400)
     guard.expect(setting)
-    alarm, _ = watch(lambda step: healthy(step) + 4, guard=guard)
-    assert (alarm and alarm.cause) == cause
+    alarm, skipped = watch(lambda step: healthy(step) + 20, guard=guard)
+    assert (alarm and alarm.cause, bool(skipped)) == (cause, bool(cause))
+
+
+def test_the_first_steps_on_other_data_have_no_limits():
+    (guard := new_guard()).expect(1)
+    watch(guard=guard, steps=400)
+    assert guard.limits(401, SHAPE, setting=1).max_loss < 4
+    assert guard.limits(401, SHAPE, setting=2) == guard.limits(402, SHAPE, setting=2) == NO_LIMITS
 
 
 def test_thermometers_that_are_switched_on_late_learn_their_baselines():

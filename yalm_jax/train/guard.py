@@ -22,7 +22,7 @@ RUNAWAY_PATIENCE = 8
 """Over `guard.patience`. Activations may grow tenfold early in a healthy run, but they do not keep it up."""
 LOSS_RATE, NOISE_RATE, BASELINE_RATE = 0.1, 0.05, 0.02
 SETTLING_STEPS = 20
-"""After a start, a new shape or a lossy resume, only a loss well above guessing's counts as a spike."""
+"""After a start or a new shape, only a loss well above guessing's counts as a spike."""
 SETTLING_MARGINS = 2
 """How far the best level may rise meanwhile. Trouble that begins then must not become the new normal."""
 SPIKE_NOISES, RISE_NOISES, MIN_RISE = 6, 2.5, 0.1
@@ -37,6 +37,9 @@ class Limits(NamedTuple):
 
     min_loss: float
     max_loss: float
+
+
+NO_LIMITS = Limits(-math.inf, math.inf)
 
 
 @dataclasses.dataclass
@@ -135,12 +138,13 @@ class Guard:
         """
         memory = self.memory
         if shape.tokens < MIN_WINDOWS * self._window:
-            return Limits(-math.inf, math.inf)
+            return NO_LIMITS
         limits, level = self._limits(), memory.level
         if memory.step == step - 1:
             limits, level = Limits(*memory.earlier_limits), memory.earlier_level
-        is_new = shape != (memory.batch_size, memory.seq_len) or setting not in (None, memory.setting)
-        if memory.settling or is_new:
+        if limits == NO_LIMITS or setting not in (None, memory.setting):
+            return NO_LIMITS
+        if memory.settling or shape != (memory.batch_size, memory.seq_len):
             return self._wide(level)
         return limits._replace(min_loss=-math.inf) if repeats else limits
 
@@ -189,8 +193,8 @@ class Guard:
 
     def _limits(self) -> Limits:
         memory = self.memory
-        if memory.settling:
-            return self._wide(memory.level)
+        if memory.settling:  # on a language that it has never seen, a model does far worse than guessing
+            return self._wide(memory.level) if memory.ceiling else NO_LIMITS
         spike = max(SPIKE_NOISES * memory.noise, self.margin)
         # Text that repeats itself shows as a collapse, and would spoil the weights as noise does.
         collapse = max(spike, memory.last_loss / 2, 1)
