@@ -259,3 +259,11 @@ def test_a_failed_upload_keeps_the_tokens_and_a_refused_read_is_not_damage(
 def test_refusals(yalm, corpus, tmp_path, monkeypatch, option, message):
     monkeypatch.chdir(tmp_path)
     assert message in yalm("prepare", corpus, "--out", tmp_path / "out", option, code=1).err
+
+
+@pytest.mark.parametrize(("flags", "low", "high"), [([], 200, 800), (["--validation=0.01"], 1500, 2500)])
+def test_a_large_corpus_holds_out_less_unless_asked(yalm, tmp_path, monkeypatch, flags, low, high):
+    monkeypatch.setattr("yalm_jax.data.prepare.holdout.MAX_DEFAULT_TOKENS", 500)
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "text {n:04d}"}}\n' for n in range(20_000)))
+    yalm("prepare", tmp_path / "a.jsonl", "--tokenizer=bytes", "--out", tmp_path / "out", *flags)
+    assert low < TokenStore(tmp_path / "out").summaries["validation"].tokens < high

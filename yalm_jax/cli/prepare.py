@@ -28,8 +28,12 @@ def prepare(
     encoding: Encoding = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Count bad records, and go on.")] = False,
     validation: Annotated[
-        float, typer.Option(help="The share of documents to hold out, if there is no validation split.")
-    ] = 0.01,
+        float | None,
+        typer.Option(
+            help="The share of documents to hold out, if there is no validation split.",
+            show_default="0.01, but at most 100M tokens",
+        ),
+    ] = None,
     shard: Annotated[
         str, typer.Option(help="I/N: do one of N parts. The last to finish makes the store.")
     ] = "0/1",

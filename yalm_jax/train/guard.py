@@ -142,7 +142,7 @@ class Guard:
         limits, level = self._limits(), memory.level
         if memory.step == step - 1:
             limits, level = Limits(*memory.earlier_limits), memory.earlier_level
-        if limits == NO_LIMITS or setting not in (None, memory.setting):
+        if NO_LIMITS in (limits, self._limits()) or setting not in (None, memory.setting):
             return NO_LIMITS
         if memory.settling or shape != (memory.batch_size, memory.seq_len):
             return self._wide(level)

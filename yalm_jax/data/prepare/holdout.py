@@ -11,6 +11,8 @@ from yalm_jax.errors import require
 DOCUMENT = np.dtype([("start", "i8"), ("stop", "i8"), ("checksum", "i8"), ("digest", "u8")])
 NO_CHECKSUM = 1 << 32
 """That of a document that lies in several blocks. No share reaches it."""
+DEFAULT_SHARE, MAX_DEFAULT_TOKENS = 0.01, 100_000_000
+"""More tokens would add nothing to an evaluation, and the search for their passages would take longer."""
 MIN_PIECE = 64
 """The fewest tokens worth cutting from each copy of a document."""
 _NONE = np.empty(0, DOCUMENT)
@@ -30,11 +32,14 @@ class Holdout(NamedTuple):
     held_documents: int
 
 
-def choose(train: Outlines, validation: Outlines, test: Outlines, share: float) -> Holdout:
+def choose(train: Outlines, validation: Outlines, test: Outlines, share: float | None) -> Holdout:
     """Holds out `validation`, whose blocks follow those of `train`, or if it has no text a share of `train`.
 
     Training documents that are in `validation` or `test` too are dropped.
     """
+    if share is None:
+        tokens = sum(int(outline["stop"][-1]) for outline in train())
+        share = min(DEFAULT_SHARE, MAX_DEFAULT_TOKENS / max(1, tokens))
     given, tested = (np.concatenate([_NONE, *_documents(one)]) for one in (validation, test))
     digests = np.unique(np.concatenate([given, tested])["digest"])
     if not len(digests):

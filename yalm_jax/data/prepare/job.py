@@ -66,7 +66,7 @@ def prepare(
     out: str,
     tokenizer: Tokenizer | int,
     reader: Reader,
-    validation: float,
+    validation: float | None,
     shard: Shard = Shard(),  # noqa: B008
     on_progress: Progress = lambda *_: None,
 ) -> bool:
@@ -74,7 +74,10 @@ def prepare(
 
     `tokenizer` may be a number, which is the size of a vocabulary to train.
     """
-    require(0 < validation <= 0.5, f"--validation must be above 0 and at most 0.5, not {validation}.")
+    require(
+        validation is None or 0 < validation <= 0.5,
+        f"--validation must be above 0 and at most 0.5, not {validation}.",
+    )
     require(
         shard.of == 1 or storage.is_local(out),
         "Shards need a folder that all jobs share. Copy the store to the bucket afterwards.",
@@ -135,7 +138,7 @@ class _Job:
             log.info("This shard is done, and %d are not. The last to finish makes the store.", waiting)
         return not waiting
 
-    def join(self, target: str, validation: float, shard: Shard) -> bool:
+    def join(self, target: str, validation: float | None, shard: Shard) -> bool:
         """Makes the store from the parts. Returns False if another shard is making it."""
         with _locked(self._work / "join.lock") as is_free:
             if not is_free:
@@ -182,7 +185,7 @@ class _Job:
         storage.write(str(file), content.getvalue())
         return len(tokens.ids)
 
-    def _write(self, store: Path, counts: list[int], share: float) -> None:
+    def _write(self, store: Path, counts: list[int], share: float | None) -> None:
         train, validation, test = parts = list[Path](), list[Path](), list[Path]()
         for (folder, _), split, count in zip(self._groups, self._splits, counts, strict=True):
             parts[split].extend(folder / f"{block}.npz" for block in range(count))
