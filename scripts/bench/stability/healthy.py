@@ -98,7 +98,7 @@ def make_stores(corpus: Path, library: Path, work: Path) -> None:
         store_texts(documents, tokenizer, work / name, 0.05)
     store_texts(code, train_tokenizer(some_code, CODE_VOCAB_SIZE), work / "library", 0.01)
     import_model(OPEN_MODEL, str(work / "smollm2"))
-    # So little that the model goes through it three times, and learns much of it by heart.
+    # So little that the model goes through it several times, and may learn it by heart.
     store_texts(english[:9], load_tokenizer(str(work / "smollm2")), work / "smollm2-text", 0.15)
 
 
