@@ -69,7 +69,7 @@ def test_lasting_trouble_raises_an_alarm(value, cause):
 def test_a_creeping_rise_is_dated_near_its_start():
     alarm, skipped = watch(lambda step: healthy(step) + max(0, step - 400) * 0.005)
     assert (alarm.cause, skipped) == ("rise", [])
-    assert 400 < alarm.onset < 440 < alarm.step < 490
+    assert 400 < alarm.onset < 440 < alarm.step < 520
 
 
 def test_a_harmless_lasting_rise_does_not_date_later_trouble():
@@ -81,7 +81,7 @@ def test_a_harmless_lasting_rise_does_not_date_later_trouble():
 
 
 def test_a_slow_drift_gives_up_a_bounded_number_of_steps():
-    alarm, _ = watch(lambda step: 2 + 1e-4 * step, steps=3000)
+    alarm, _ = watch(lambda step: 3 + 1e-4 * step, steps=4000)
     assert (alarm.cause, alarm.step - alarm.onset) == ("rise", HORIZON)
     assert alarm.step > 2000
 
@@ -119,6 +119,21 @@ def test_a_rare_row_of_hard_or_easy_text_is_trained_on(rows, odd, every):
         return [healthy(step)] * (rows - 1) + [healthy(step) if step % every else odd]
 
     assert watch(loss, shape=lambda _: Shape(rows, 64), steps=1000) == (None, [])
+
+
+def test_the_batches_after_a_hard_one_are_no_collapse():
+    def loss(step):
+        return [0.5] * 7 + [0.5 if step % 50 else 25.0]
+
+    assert watch(loss) == (None, [])
+
+
+@pytest.mark.parametrize(("level", "rise", "steps"), [(0.5, 0.25, 300), (0.5, 0.45, 30), (3, 0.45, 30)])
+def test_a_loss_that_wavers_and_recovers_is_left_alone(level, rise, steps):
+    def loss(step):
+        return healthy(step) - 3 + level + rise * (600 <= step < 600 + steps)
+
+    assert watch(loss, shape=lambda _: Shape(2, 64), steps=1000) == (None, [])
 
 
 def test_easy_batches_in_a_row_do_not_make_the_usual_loss_look_high():

@@ -18,14 +18,16 @@ from yalm_jax.run.logs import Row
 WATCHED = {ATTENTION_LOGIT: 10.0, "attention_rms": 1.0, "ffn_rms": 1.0, "stream_rms": 1.0, OUTPUT_LOGIT: 10.0}
 """In the order of the forward pass, each with the size below which its growth is of no interest."""
 MOVED, RAN_AWAY = math.log(2), math.log(10)
-RUNAWAY_PATIENCE = 8
-"""Over `guard.patience`. Activations may grow tenfold early in a healthy run, but they do not keep it up."""
+LONG_PATIENCE = 8
+"""Over `guard.patience`. In a healthy run, activations may leap and the loss may waver, but not for long."""
 LOSS_RATE, NOISE_RATE, BASELINE_RATE = 0.1, 0.05, 0.02
 SETTLING_STEPS = 20
 """After a start or a new shape, only a loss well above guessing's counts as a spike."""
 SETTLING_MARGINS = 2
 """How far the best level may rise meanwhile. Trouble that begins then must not become the new normal."""
-SPIKE_NOISES, RISE_NOISES, MIN_RISE = 6, 2.5, 0.1
+SPIKE_NOISES, RISE_NOISES = 6, 2.5
+MIN_SCALE = 3.0
+"""`guard.rise` is a share of at least this loss, since a low loss wavers as many nats as a high one."""
 MIN_WINDOWS = 4
 """Rare text can fill a batch of fewer windows by chance, so no finite loss makes such a batch odd."""
 HORIZON = 200
@@ -175,7 +177,7 @@ class Guard:
     @property
     def margin(self) -> float:
         """How far the loss may rise over its best level."""
-        return max(self._config.rise * self.memory.best, RISE_NOISES * self.memory.noise, MIN_RISE)
+        return max(self._config.rise * max(self.memory.best, MIN_SCALE), RISE_NOISES * self.memory.noise)
 
     @property
     def healthy_until(self) -> int:
@@ -197,8 +199,8 @@ class Guard:
             return self._wide(memory.level) if memory.ceiling else NO_LIMITS
         spike = max(SPIKE_NOISES * memory.noise, self.margin)
         # Text that repeats itself shows as a collapse, and would spoil the weights as noise does.
-        collapse = max(spike, memory.last_loss / 2, 1)
-        return Limits(memory.last_loss - collapse, memory.level + spike)
+        usual = min(memory.last_loss, memory.level)  # the last batch may have been a hard one
+        return Limits(usual - max(spike, usual / 2, 1), memory.level + spike)
 
     def _is_high(self, loss: float) -> bool:
         return loss > self.memory.best + self.margin
@@ -254,11 +256,12 @@ class Guard:
 
     def _alarm(self, row: Row, growth: np.ndarray) -> Alarm | None:
         memory, patience = self.memory, self._config.patience
+        is_steep = row["skipped"] or memory.level > memory.best + 2 * self.margin
         if memory.strikes >= patience and not math.isfinite(row["loss"] + row["grad_norm"]):
             cause = "not_finite"
-        elif memory.runaway_steps >= RUNAWAY_PATIENCE * patience:
+        elif memory.runaway_steps >= LONG_PATIENCE * patience:
             cause = "runaway"
-        elif memory.strikes >= patience:
+        elif memory.strikes >= (patience if is_steep else LONG_PATIENCE * patience):
             cause = "spikes" if row["skipped"] else "rise"
         else:
             return None
