@@ -72,8 +72,9 @@ def test_it_goes_on_as_it_did_with_its_guard_undisturbed(yalm, settled, change):
         np.testing.assert_allclose([row[key] for row in rows], [row[key] for row in expected], rtol=1e-5)
     final = stored(settled, 40)
     for path, leaf in without_setting(np.load("state_40.npz")).items():
-        # That release remembered the last batch that passed, and not the last that did well.
-        if path.startswith(("guard/", "progress/")) and path != "guard/sound_position":
+        # That release chose the batch to replay, and the lower limit, by other rules.
+        is_comparable = path not in ("guard/sound_position", "guard/earlier_limits")
+        if path.startswith(("guard/", "progress/")) and is_comparable:
             np.testing.assert_allclose(final[path], leaf, rtol=1e-3, err_msg=path)
 
 

@@ -15,6 +15,8 @@ from yalm_jax.config.schema import Config
 pytestmark = pytest.mark.quick
 
 RELEASED = json.loads((ROOT / "tests/data/frozen/surface_846412d.json").read_text())
+# Left out, it is still 0.01, but for corpora of over ten billion tokens. CHANGELOG.md has the upgrade step.
+RELEASED["commands"]["yalm prepare"]["flags"]["--validation"]["default"] = "None"
 
 
 @pytest.mark.parametrize("name", RELEASED["callables"])
