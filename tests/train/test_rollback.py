@@ -316,6 +316,11 @@ def test_after_its_tries_it_stops_with_status_3(train, poison, tmp_path):
     assert math.isfinite(values(tmp_path)[-1]["val_loss"])
 
 
+def test_a_guard_that_does_nothing_changes_no_bit(train, healthy, tmp_path):
+    train(tmp_path, "guard.enabled=false")
+    assert values(tmp_path) == values(healthy)
+
+
 def test_without_the_guard_a_nan_stays(train, poison, tmp_path):
     poison(3)
     train(tmp_path, "guard.enabled=false", "stop_at=12")

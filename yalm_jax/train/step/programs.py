@@ -51,6 +51,8 @@ class Controls(NamedTuple):
     """How many probes this process's saves have asked for. The step returns the highest of any."""
     save: ArrayLike = 0
     """Whether this process's clock calls for a save. Likewise."""
+    guarded: ArrayLike = 1
+    """`guard.enabled`. As an input, it leaves one program, which rounds alike with and without the guard."""
 
 
 class TrainingPrograms:
@@ -97,7 +99,7 @@ class TrainingPrograms:
 
     def place_controls(self, controls: Controls = Controls()) -> jax.Array:  # noqa: B008
         """The step's third argument: a row for each device, filled by the device's own process."""
-        row = np.array([controls], np.float32)
+        row = np.array([controls._replace(guarded=self.config.guard.enabled)], np.float32)
         return jax.make_array_from_callback(self._controls.shape, self._controls.sharding, lambda _: row)
 
     def trace_step(self, shape: Shape) -> jax.stages.Traced:
@@ -176,10 +178,9 @@ class TrainingPrograms:
         return {"params": params, "opt_state": opt_state}, metrics
 
     def _accepts(self, loss: jax.Array, norm: jax.Array, readings: Readings, controls: Controls) -> ArrayLike:
-        if self.config.guard.enabled:
-            is_odd = (readings[HARDEST_ROW] < controls.min_loss) | (readings[EASIEST_ROW] > controls.max_loss)
-            return jnp.isfinite(loss + norm) & ~is_odd
-        return jnp.isfinite(norm) if self.config.precision == "fp16" else True
+        is_odd = (readings[HARDEST_ROW] < controls.min_loss) | (readings[EASIEST_ROW] > controls.max_loss)
+        unguarded = jnp.isfinite(norm) if self.config.precision == "fp16" else True
+        return jnp.where(controls.guarded, jnp.isfinite(loss + norm) & ~is_odd, unguarded)
 
     def _evaluate(self, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
         losses = token_losses(self._model_for(batch), params, batch)
