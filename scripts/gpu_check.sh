@@ -12,7 +12,7 @@
 # Python 3.12, JAX (with Flax, Optax and Orbax), PyTorch (with transformers) and the usual scientific and test
 # packages, gather the rest on any machine with a network, and bring .wheels/ along:
 #
-#   python3 -m pip download --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux2014_x86_64 -d .wheels tensorboardX zstandard
+#   python3 -m pip download --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux2014_x86_64 -d .wheels msgspec tensorboardX zstandard
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)

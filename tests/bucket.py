@@ -104,7 +104,7 @@ def point_clients(patch, scheme, url):
     """Sends this process's requests for a scheme to a loopback server, through a new client."""
     import fsspec
 
-    from yalm_jax.excp.format import storage
+    from yalm_jax import storage
 
     patch.setattr(storage, "_bucket", functools.cache(storage._bucket.__wrapped__))
     if scheme == "s3":

@@ -10,7 +10,7 @@ import numpy as np
 from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import with_vocabulary
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
 
 ROOT = Path(__file__).parents[1]
 

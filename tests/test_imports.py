@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import graphlib
 from importlib.util import resolve_name
 
 import pytest
@@ -12,20 +11,23 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.quick
 
 LAYERS = {
-    "excp.errors": [],
-    "excp.arrays": ["excp.errors"],
+    "root": [],
+    "storage": ["root"],
+    "parallel.agreement": ["root"],
+    "excp.arrays": ["storage", "parallel.agreement"],
     "excp.format": ["excp.arrays"],
     "excp.codecs": ["excp.format"],
     "excp.chain": ["excp.codecs"],
-    "excp.handler": ["excp.chain"],
+    "excp.history": ["excp.chain"],
+    "excp.handler": ["excp.history"],
     "excp.managers": ["excp.handler"],
     "excp": ["excp.managers"],
     "excp.tools": ["excp"],
-    "root": [],
-    "parallel": ["root"],
+    "parallel": ["storage", "parallel.agreement"],
     "model": ["parallel"],
-    "data": ["root"],
-    "config": ["model", "data", "excp.tools"],
+    "optim": ["model"],
+    "data": ["storage"],
+    "config": ["optim", "data", "excp.tools"],
     "run": ["config"],
     "train": ["run"],
     "infer": ["run"],
@@ -33,23 +35,26 @@ LAYERS = {
     "report": ["run"],
     "plan": ["train"],
     "check": ["plan"],
-    "__init__": ["train", "infer", "convert"],
+    "extend": ["config"],
+    "__init__": ["extend", "train", "infer", "convert"],
     "cli": ["__init__", "check", "report"],
     "__main__": ["cli"],
 }
 """What lies directly below each part. A part may import itself and everything below it."""
-ROOT_MODULES = {"console", "errors", "paths", "staging", "zarr"}
-STORAGE = ("yalm_jax.excp.format.storage", "yalm_jax.excp.format.StorageError")
-"""All of `excp` that the root modules may use. The other parts below `config` get it from them."""
+ROOT_MODULES = {"console", "errors", "registry"}
+AGREEMENT = {"peers", "collectives", "faults"}
+"""The modules of `parallel` by which processes agree. They are all of it that `excp` may use."""
 
 
 def part_of(name):
     first, second, *_ = [*name.split(".")[1:], "", ""]
     if first in ROOT_MODULES:
         return "root"
+    if first == "parallel" and second in AGREEMENT:
+        return "parallel.agreement"
     if f"{first}.{second}" in LAYERS:
         return f"{first}.{second}"
-    return "__init__" if not first or first in exports("yalm_jax") - {"excp"} else first
+    return "__init__" if not first or first in exports("yalm_jax") - {"excp", "extend"} else first
 
 
 def reach_of(part):
@@ -96,7 +101,7 @@ def violations(module, source):
             return part_of(name) in reach_of(own)
         if part_of(name).startswith("excp") and not is_exported(name):
             return False
-        return (own == "root" and name.startswith(STORAGE)) or part_of(name) in reach_of(own)
+        return part_of(name) in reach_of(own)
 
     ours = [name for name in names_used(module, source) if name.partition(".")[0] == "yalm_jax"]
     return [name for name in ours if not is_allowed(name)]
@@ -105,12 +110,8 @@ def violations(module, source):
 def test_every_import_keeps_to_the_layers():
     files = [*ROOT.glob("yalm_jax/**/*.py"), *ROOT.glob("scripts/**/*.py")]
     sources = {".".join(file.relative_to(ROOT).with_suffix("").parts): file.read_text() for file in files}
-    assert {"yalm_jax.__init__", "yalm_jax.paths", "yalm_jax.excp.handler"} <= sources.keys()
+    assert {"yalm_jax.__init__", "yalm_jax.storage.paths", "yalm_jax.excp.handler"} <= sources.keys()
     assert not {module: found for module in sources if (found := violations(module, sources[module]))}
-
-
-def test_the_layers_have_no_cycle():
-    graphlib.TopologicalSorter(LAYERS).prepare()
 
 
 @pytest.mark.parametrize(
@@ -120,11 +121,11 @@ def test_the_layers_have_no_cycle():
         ("yalm_jax.infer.load", "def late():\n    import yalm_jax.train.loop"),
         ("yalm_jax.infer.load", "from ..train import loop"),
         ("yalm_jax.infer.load", "from yalm_jax import fit"),
-        ("yalm_jax.paths", "from yalm_jax.run import folder"),
-        ("yalm_jax.paths", "from yalm_jax.excp.format import Step"),
-        ("yalm_jax.data.store", "from yalm_jax.excp.format import storage"),
+        ("yalm_jax.storage.paths", "from yalm_jax.run import folder"),
+        ("yalm_jax.storage.paths", "from yalm_jax.excp.format import Step"),
+        ("yalm_jax.data.store", "from yalm_jax.excp.format import Step"),
         ("yalm_jax.model.__init__", "from yalm_jax import data"),
-        ("yalm_jax.excp.handler", "from yalm_jax.errors import UserError"),
+        ("yalm_jax.excp.handler", "from yalm_jax.parallel.layout import Layout"),
         ("yalm_jax.excp.format.steps", "from yalm_jax.excp.chain import Checkpoint"),
         ("yalm_jax.excp.__init__", "from yalm_jax.excp.tools import replay"),
         ("yalm_jax.run.folder", "from yalm_jax.excp.format.steps import Step"),

@@ -22,8 +22,8 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.hardware import parse_target
 from yalm_jax.parallel.hlo import Instruction, Program
 from yalm_jax.plan.compiled import programs_for
+from yalm_jax.train.memory import compiled_bytes
 from yalm_jax.train.monitor.profile import part_of
-from yalm_jax.train.step.memory import compiled_bytes
 
 FREE = "parameter", "tuple", "get-tuple-element", "bitcast", "constant"
 SLICING = "slice", "dynamic-slice", "gather"

@@ -74,8 +74,8 @@ def our_gradients(module: Any, ids: Sequence[int]) -> dict[str, np.ndarray]:
 
 
 def as_native(architecture: Any, arrays: dict[str, np.ndarray]) -> Iterable[tuple[str, np.ndarray]]:
-    from yalm_jax.convert.native import native_tensors
-    from yalm_jax.run.model_source import Weights
+    from yalm_jax.convert.hf.tensors import native_tensors
+    from yalm_jax.run.weights import Weights
 
     weights = Weights(0, "exact", lambda name, box: arrays[name][tuple(slice(*span) for span in box)])
     return native_tensors(architecture, weights)

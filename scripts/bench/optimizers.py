@@ -22,12 +22,13 @@ from scripts.bench.compression.protocol import VOCABULARY, held_out_loss, train_
 from scripts.bench.tables import print_table, spread
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
-from yalm_jax.config.schema import Config, DataConfig
+from yalm_jax.config.schema import Config
+from yalm_jax.data.config import DataConfig
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
 
 SMALL = Path(__file__).parent / "compression/small.yaml"
 STEPS, TIMED_STEPS = 1000, 30

@@ -10,8 +10,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model import layers, loss, plain_attention, transformer
+from yalm_jax.model import layers, transformer
 from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.ops import cross_entropy as loss
+from yalm_jax.model.ops import plain_attention
 from yalm_jax.model.thermometers import read_block
 
 

@@ -88,7 +88,7 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
         result = {
             "tokens_per_second": statistics.median(speeds[WARM_UP:]),
             "peak_memory": (device.memory_stats() or {}).get("peak_bytes_in_use") or host_peak(),
-            "micro_batch": programs.blueprint.micro_batch,
+            "micro_batch": programs.sharding_plan.micro_batch,
             "attention": programs.kernels[shape.seq_len],
             "version": f"JAX {jax.__version__}",
             "device": device.device_kind,

@@ -12,9 +12,8 @@ import pytest
 
 from tests.helpers import fingerprint
 from tests.hosts import make_hosts
-from yalm_jax import excp
-from yalm_jax.excp.format import storage
-from yalm_jax.train import resume
+from yalm_jax import excp, storage
+from yalm_jax.train.saving import resume
 
 SMALL = (
     *("tiny", "precision=fp32", "batch_size=8", "seq_len=32", "model.layers=1", "thermometers.enabled=false"),

@@ -13,7 +13,7 @@ from tests.helpers import programs_of
 from yalm_jax.check import attention, devices, machines
 from yalm_jax.check.devices import all_reduce, compute, matmul
 from yalm_jax.errors import UserError
-from yalm_jax.model.plain_attention import xla_attention
+from yalm_jax.model.ops.plain_attention import xla_attention
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 from yalm_jax.plan.storage import host_bytes
 
@@ -70,7 +70,7 @@ def test_a_host_whose_processes_leave_gpus_idle_is_named(monkeypatch):
 def test_the_host_memory_that_saves_hold(settings, processes, bytes_a_parameter):
     programs = programs_of(*settings, devices=8)
     expected = bytes_a_parameter * programs.model.count_parameters()
-    assert host_bytes(programs.blueprint, processes) == pytest.approx(expected, rel=0.02)
+    assert host_bytes(programs.sharding_plan, processes) == pytest.approx(expected, rel=0.02)
 
 
 def test_processes_divide_their_hosts_cores_and_memory(monkeypatch):
@@ -113,7 +113,7 @@ def gives_nan(q, k, v, documents):
 def test_a_wrong_attention_kernel_is_found(monkeypatch, kernel, wrong):
     programs = programs_of("curriculum=[]", "data.mask_documents=true")
     assert "xla at length 64" in attention.check_attention(programs)
-    monkeypatch.setattr("yalm_jax.model.attention.xla_attention", kernel)
+    monkeypatch.setattr("yalm_jax.model.ops.attention.xla_attention", kernel)
     with pytest.raises(UserError, match=f"at length 64, {wrong} is off by"):
         attention.check_attention(programs)
 

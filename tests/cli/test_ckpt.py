@@ -13,9 +13,9 @@ import safetensors.numpy
 
 from tests.excp.helpers import INITIAL, history, kinds, restore, save_all, sharded
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
-from yalm_jax import excp
+from yalm_jax import excp, storage
+from yalm_jax.errors import StorageError
 from yalm_jax.excp.codecs import table
-from yalm_jax.excp.format import StorageError, storage
 
 STATES = history(6)
 

@@ -8,9 +8,10 @@ import pytest
 
 from tests.excp.helpers import commit_all, history
 from tests.helpers import ROOT, assert_same_bits, fingerprint, flip_byte
-from yalm_jax import excp
+from yalm_jax import excp, storage
+from yalm_jax.errors import StorageError
 from yalm_jax.excp.chain import restore_item
-from yalm_jax.excp.format import StorageError, list_steps, storage
+from yalm_jax.excp.format import list_steps
 from yalm_jax.excp.tools import copy_folder, take_inventory
 
 STATES = history(10, shapes={"w": (128, 128)})
@@ -153,17 +154,15 @@ def test_a_copy_goes_on_after_the_storage_fails_at_any_change(tmp_path, monkeypa
     commit_all(source := tmp_path / "source", {n: STATES[n] for n in (1, 2)}, excp.Chain())
     if not has_links:
         monkeypatch.setattr(storage, "_if_supported", lambda *_: False)
-    real = storage._attempt
     for k in itertools.count():
         target, turns = f"{tmp_path}/{k}", itertools.count()
 
         def attempt(operation, *arguments, k=k, turns=turns):
             if operation in ("write", "copy", "link", "rename", "remove") and next(turns) >= k:
                 raise StorageError("outage")
-            return real(operation, *arguments)
 
         with monkeypatch.context() as patch, contextlib.suppress(StorageError):
-            patch.setattr(storage, "_attempt", attempt)
+            patch.setattr(storage, "observers", [attempt])
             list(copy_folder(str(source), target))
             break
         for step in list_steps(target).values():

@@ -17,6 +17,7 @@ from tests.bucket import point_clients
 from tests.data.helpers import documents_of, tokens_of
 from tests.helpers import fingerprint, flip_byte
 from tests.proxy import Proxy
+from yalm_jax import storage
 from yalm_jax.data import store as store_module
 from yalm_jax.data.prepare import blocks, job, store_writer
 from yalm_jax.data.prepare.documents import Reader
@@ -24,9 +25,8 @@ from yalm_jax.data.prepare.files import Splits
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.errors import UserError
-from yalm_jax.excp.format import StorageError, storage
-from yalm_jax.staging import PLACING
+from yalm_jax.errors import StorageError, UserError
+from yalm_jax.storage.staging import PLACING
 
 pytestmark = pytest.mark.quick
 
@@ -201,13 +201,12 @@ def test_whichever_storage_operation_fails_the_same_command_finishes(yalm, tmp_p
     for failing in itertools.count():
         out, calls = tmp_path / str(failing), itertools.count()
 
-        def attempt(*arguments, real=storage._attempt):
+        def attempt(*arguments):
             if next(calls) >= failing:  # noqa: B023
                 raise StorageError("outage")
-            return real(*arguments)
 
         with monkeypatch.context() as patch, contextlib.suppress(StorageError):
-            patch.setattr(storage, "_attempt", attempt)
+            patch.setattr(storage, "observers", [attempt])
             job.prepare(Splits([text], []), str(out), ByteTokenizer(), Reader(), 0.01)
         if not (out / "store.json").exists():
             yalm("prepare", text, "--tokenizer=bytes", "--out", out)

@@ -13,7 +13,7 @@ import yalm_jax
 from tests.data.helpers import BYTE_LEVEL, tokens_of, write_megatron
 from tests.helpers import json_lines
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
-from yalm_jax.config.schema import EvalSet
+from yalm_jax.data.config import EvalSet
 from yalm_jax.data.corpus import open_store
 from yalm_jax.data.tokenizer import UnknownTokenizer
 from yalm_jax.errors import UserError

@@ -10,13 +10,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
-from yalm_jax import excp
-from yalm_jax.excp.arrays import collectives, host, trees
-from yalm_jax.excp.chain import pending, restore_item, series_of
+from yalm_jax import excp, storage
+from yalm_jax.excp.arrays import host, trees
+from yalm_jax.excp.chain import pending, restore_item, writer_of
 from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import COMMIT_MARKER, file_lock, lease, storage
+from yalm_jax.excp.format import COMMIT_MARKER
+from yalm_jax.parallel import collectives
+from yalm_jax.storage import file_lock, lease
 
 FLOOR = 100
 REPLICATED = {"stack": (40, 64, 64), "vector": (64,)}
@@ -137,7 +139,7 @@ def restore_as_replicas(directory):
             lambda x: jax.make_array_from_callback(x.shape, everywhere, x.__getitem__), values
         )
         target |= {"guard": values["guard"]} if "guard" in values else {}  # it stays on the host
-        series = series_of(excp.Chain("lossless"))
+        series = writer_of(excp.Chain("lossless"))
         with collectives.all_or_none("save"):
             series.encode_protected(series.snapshot(target), f"{directory}/{name}/1/exact").write()
         restored = restore_item(f"{directory}/{name}/1/exact", target)

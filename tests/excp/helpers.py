@@ -6,15 +6,15 @@ import optax
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.arrays.seeded import initial_values
 from yalm_jax.excp.arrays.tiles import matrix_shape
-from yalm_jax.excp.chain import series_of
+from yalm_jax.excp.chain import writer_of
 from yalm_jax.excp.chain.probing import evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.codecs.tiled.tile_code import Code
-from yalm_jax.excp.format import COMMIT_MARKER, storage
+from yalm_jax.excp.format import COMMIT_MARKER
 from yalm_jax.excp.format.steps import list_steps
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
@@ -72,7 +72,7 @@ def save_all(directory, states, chain=None, **options):
 
 def commit_all(folder, states, chain, item="default"):
     """Saves without Orbax, as the trainer does, which is quicker."""
-    series = series_of(chain)
+    series = writer_of(chain)
     for number, state in states.items():
         snapshot = series.snapshot(state, item=item)
         evaluate = series.probe and evaluate_on(state, snapshot, series.probe, series.needs_each_loss)

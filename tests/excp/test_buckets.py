@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from tests.excp.helpers import commit_all, history, kinds
 from tests.excp.test_storage import ANSWERS, OPERATIONS, in_buckets, on_s3, proxy, root  # noqa: F401
 from tests.helpers import ROOT
-from yalm_jax import excp, zarr
-from yalm_jax.excp.format import StorageError, failures, storage, uploads
+from yalm_jax import excp, storage
+from yalm_jax.errors import StorageError
+from yalm_jax.storage import failures, uploads, zarr
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("s3")
@@ -165,7 +166,7 @@ def test_throttling_never_makes_a_keyframe(root, proxy, clock, monkeypatch):
 @pytest.mark.parametrize("root", ["gs"], indirect=True)
 def test_users_get_the_client_of_google_cloud_storage_that_is_tested(root):
     script = """
-from yalm_jax.paths import storage
+from yalm_jax.storage.paths import storage
 import gcsfs
 assert type(storage._bucket("gs")._client) is gcsfs.core.GCSFileSystem
 """

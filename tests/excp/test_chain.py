@@ -20,9 +20,8 @@ from tests.excp.helpers import (
     weight_error,
 )
 from tests.helpers import assert_same_bits, flip_byte
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.excp.chain import lineage
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import Ancestor
 from yalm_jax.excp.tools.inventory import take_inventory
 

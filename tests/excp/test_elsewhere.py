@@ -15,8 +15,7 @@ from tests.excp.distributed_worker import FLOOR, loss
 from tests.excp.helpers import INITIAL, NEAR, history, kinds, manifest_of, restore, save_all, weight_error
 from tests.excp.spec_decoder import read_file
 from tests.helpers import ROOT, assert_same_bits, flip_byte, free_ports
-from yalm_jax import excp
-from yalm_jax.excp.format import storage
+from yalm_jax import excp, storage
 
 STATES = history(6)
 

@@ -13,9 +13,9 @@ import pytest
 
 from tests.excp.helpers import NEAR, history, kinds, restore, save_all, sharded, weight_error
 from tests.helpers import assert_same_bits, flip_byte
-from yalm_jax import excp
+from yalm_jax import excp, storage
+from yalm_jax.errors import StorageError
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import StorageError, storage
 from yalm_jax.excp.tools import replay
 
 STATES = history(5)

@@ -12,10 +12,9 @@ from orbax.checkpoint.checkpoint_managers import LatestN
 
 from tests.excp.helpers import commit_all, history, kinds, manifest_of, save_all
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
-from yalm_jax import excp
+from yalm_jax import excp, storage
+from yalm_jax.errors import DamagedError, StorageError
 from yalm_jax.excp.chain import restore_item, verify
-from yalm_jax.excp.errors import DamagedError, StorageError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import list_steps
 from yalm_jax.excp.tools import Contents, compress_series, thin_series
 
@@ -34,16 +33,7 @@ def save(folder, numbers, chain, item="default"):
 @pytest.fixture
 def intercept(monkeypatch):
     """Calls a function before each operation of the storage layer."""
-    real = storage._attempt
-
-    def install(before):
-        def attempt(operation, address, *arguments):
-            before(operation, address)
-            return real(operation, address, *arguments)
-
-        monkeypatch.setattr(storage, "_attempt", attempt)
-
-    return install
+    return lambda before: monkeypatch.setattr(storage, "observers", [before])
 
 
 @pytest.fixture(params=["disk", "bucket"])

@@ -13,11 +13,11 @@ import pytest
 from tests.excp.helpers import history, kinds, restore
 from tests.excp.test_storage import root  # noqa: F401
 from tests.helpers import ROOT, fingerprint
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.config.parse import load_config
-from yalm_jax.excp.errors import StorageError
-from yalm_jax.excp.format import file_lock, lease, storage
+from yalm_jax.errors import StorageError
 from yalm_jax.run.folder import RunFolder
+from yalm_jax.storage import file_lock, lease
 from yalm_jax.train.setup import set_up
 
 # ruff: noqa: F811
@@ -182,7 +182,7 @@ def test_a_run_that_was_taken_over_records_nothing(tmp_path, clock):
         clock.now += lease.SECONDS
         for change in (
             lambda: folder.metrics.append({"step": 1}),
-            lambda: folder.record_ledger(folder.read_ledger()),
+            lambda: folder.record_rollback_log(folder.read_rollback_log()),
         ):
             with pytest.raises(excp.CheckpointError, match="took over"):
                 change()

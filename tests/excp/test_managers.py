@@ -14,10 +14,10 @@ from orbax.checkpoint.experimental import v1
 
 from tests.excp.helpers import commit_all, history, kinds, restore, save_all
 from tests.helpers import ROOT, assert_same_bits, fingerprint
-from yalm_jax import excp
+from yalm_jax import excp, storage
+from yalm_jax.errors import StorageError, TakenError
 from yalm_jax.excp.chain import Verifier, restore_item
-from yalm_jax.excp.errors import StorageError, TakenError
-from yalm_jax.excp.format import file_lock, storage
+from yalm_jax.storage import file_lock
 
 pytestmark = pytest.mark.quick
 
@@ -90,17 +90,16 @@ def test_the_v1_api_is_kept_in_check_too(tmp_path, deltas):
 
 def test_a_deletion_harms_nothing_whichever_call_before_it_fails(tmp_path, no_links, monkeypatch):
     commit_all(tmp_path / "whole", steps(1, 2, 3), excp.Chain())
-    real, folder = storage._attempt, tmp_path / "struck"
+    folder = tmp_path / "struck"
     for k in itertools.count():
         shutil.copytree(tmp_path / "whole", folder)
 
         def attempt(*arguments, k=k, turns=itertools.count()):  # noqa: B008
             if next(turns) == k:
                 raise StorageError("an outage")
-            return real(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(storage, "_attempt", attempt)
+            patch.setattr(storage, "observers", [attempt])
             try:
                 ocp.CheckpointManager(folder).delete(1)
                 break
@@ -195,7 +194,7 @@ def test_a_manager_of_other_checkpoints_needs_no_client_of_ours(tmp_path, monkey
     def attempt(*_):
         raise StorageError("no credentials")
 
-    monkeypatch.setattr(storage, "_attempt", attempt)
+    monkeypatch.setattr(storage, "observers", [attempt])
     (tmp_path / "9.orbax-checkpoint-tmp").mkdir()
     with manager_of(tmp_path, max_to_keep=2, cleanup_tmp_directories=True) as manager:
         for step in (1, 2, 3):

@@ -16,10 +16,11 @@ from tests.excp.helpers import commit_all, history
 from tests.excp.test_elsewhere import run_job
 from tests.helpers import assert_same_bits
 from tests.proxy import Proxy
-from yalm_jax import excp
+from yalm_jax import excp, storage
+from yalm_jax.errors import DamagedError
 from yalm_jax.excp.arrays import boxes, tiles
 from yalm_jax.excp.chain import Checkpoint, own_share, restore_item
-from yalm_jax.excp.format import DamagedError, container, read_ahead, storage
+from yalm_jax.excp.format import container, read_ahead
 from yalm_jax.excp.format.read_ahead import ReadAhead
 
 on_s3 = pytest.mark.xdist_group("s3")

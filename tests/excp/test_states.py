@@ -32,9 +32,8 @@ from tests.excp.helpers import (
     weight_error,
 )
 from tests.helpers import ROOT, assert_same_bits
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import storage
 
 ODDS_AND_ENDS = {
     "integers": (jnp.arange(300), np.arange(300) << 40, np.uint8(7), 10**30, True),

@@ -13,7 +13,9 @@ from tests.bucket import point_clients
 from tests.helpers import ROOT, values
 from tests.infer.conftest import RUN_SETTINGS
 from tests.proxy import Proxy
-from yalm_jax.excp.format import StorageError, list_steps, storage
+from yalm_jax import storage
+from yalm_jax.errors import StorageError
+from yalm_jax.excp.format import list_steps
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -258,17 +260,11 @@ def test_only_the_storage_layer_deletes():
         len([*deletions("from os import remove\nshutil.rmtree(a)\n(a / 'b').unlink()\nitems.remove(1)")]) == 3
     )
     deleting = [file for file in ROOT.glob("yalm_jax/**/*.py") if any(deletions(file.read_text()))]
-    assert sorted(deleting) == [ROOT / f"yalm_jax/excp/format/{name}.py" for name in ("buckets", "disk")]
+    assert sorted(deleting) == [ROOT / f"yalm_jax/storage/{name}.py" for name in ("buckets", "disk")]
 
 
-def test_the_layer_is_one_module_whether_or_not_jax_comes_later():
-    script = """
-import sys
-from yalm_jax.data.prepare import job
-assert "jax" not in sys.modules
-from yalm_jax.excp.format import StorageError, storage
-assert storage is job.storage and storage.StorageError is StorageError
-"""
+def test_the_layer_and_its_users_load_no_jax():
+    script = "import sys, yalm_jax.data.prepare.job; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 

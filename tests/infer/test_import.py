@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import yalm_jax
 from tests.helpers import ROOT, fingerprint, flip_byte
 from tests.model.helpers import REFERENCE, load_case
-from yalm_jax.convert.release import FILE_NAME
 from yalm_jax.convert.torch_file import Tensor, TorchFile
+from yalm_jax.convert.yandex.release import FILE_NAME
 from yalm_jax.errors import UserError
 from yalm_jax.run import model_folder
 

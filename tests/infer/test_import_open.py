@@ -17,9 +17,8 @@ from tests.data.test_llama_options import save as save_tokenizer
 from tests.helpers import ROOT, assert_same_bits
 from tests.infer.exports import random_model
 from tests.model.helpers import REFERENCE
-from yalm_jax.convert.native import native_config, native_tensors
-from yalm_jax.convert.native.config import read_config
-from yalm_jax.convert.native.tensors import links
+from yalm_jax.convert.hf.config import native_config, read_config
+from yalm_jax.convert.hf.tensors import links, native_tensors
 from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import ModelConfig

@@ -13,13 +13,12 @@ import yalm_jax
 from scripts.bench import open_models
 from tests.helpers import assert_same_bits
 from tests.infer.native import TEXT, random_model, save_tokenizer, transformers
-from yalm_jax.convert.native import native_config, native_tensors
-from yalm_jax.convert.native.classes import CLASSES, LLAMA
-from yalm_jax.convert.native.config import read_config
-from yalm_jax.convert.native.importing import import_model
-from yalm_jax.convert.native.tensors import links
+from yalm_jax.convert.hf.classes import CLASSES, LLAMA
+from yalm_jax.convert.hf.config import native_config, read_config
+from yalm_jax.convert.hf.importing import import_model
+from yalm_jax.convert.hf.tensors import links, native_tensors
 from yalm_jax.data.tokenizer import open_tokenizer
-from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
 from yalm_jax.run.model_source import ModelSource
 

@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 from tests.infer.conftest import RUN_SETTINGS
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
 from yalm_jax.convert.average import average_steps
-from yalm_jax.convert.native.importing import import_model
+from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh

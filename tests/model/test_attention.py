@@ -12,8 +12,8 @@ from tests.helpers import programs_of
 from tests.model.helpers import random_params
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.errors import UserError
-from yalm_jax.model.attention import cudnn_attention, splash_attention
-from yalm_jax.model.plain_attention import xla_attention
+from yalm_jax.model.ops.attention import cudnn_attention, splash_attention
+from yalm_jax.model.ops.plain_attention import xla_attention
 
 FULL_LENGTH = "seq_len=128", "curriculum=[]"
 LAYOUTS = "data-parallel", "zero1", "zero3", "hybrid mesh.fsdp=4", "tensor-sequence", "context-parallel"

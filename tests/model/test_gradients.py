@@ -12,7 +12,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.parallel.mesh import build_mesh
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
 
 SHAPE = Shape(16, 24)
 MAX_ERROR, MAX_SCALE_ERROR = 0.05, 0.02

@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from tests.helpers import programs_of, random_rows
 from tests.model.helpers import build, random_params, random_tokens
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.model import attention
+from yalm_jax.model.ops import attention
 
 SHAPE = Shape(8, 128)
 SETTINGS = "curriculum=[]", "batch_size=8", "seq_len=128", "micro_batch=2", "data.mask_documents=true"

@@ -39,7 +39,7 @@ def draw_layout(devices, rng):
 def first_step(overrides, devices, rows):
     """The loss, and for each tensor its update and its first moment, which is a tenth of its gradient."""
     programs = programs_of(*SETTINGS, f"batch_size={rows}", *overrides, devices=devices)
-    assert devices == 1 or (programs.layout.mesh.size == devices and programs.blueprint.micro_batches > 1)
+    assert devices == 1 or (programs.layout.mesh.size == devices and programs.sharding_plan.micro_batches > 1)
     shape, state = programs.config.stages().final, programs.initial_state()
     before = jax.tree.map(np.array, state["params"])
     batch = programs.batcher.place(*random_rows(*shape))

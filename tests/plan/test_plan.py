@@ -16,7 +16,7 @@ from yalm_jax.parallel.hardware import CHIPS, parse_target
 from yalm_jax.plan import topologies
 from yalm_jax.plan.compiled import attention_kernel, programs_for
 from yalm_jax.plan.estimate import make_plan
-from yalm_jax.train.step import memory
+from yalm_jax.train import memory
 
 CLUSTERS = [
     ("yalm-1.3b-a100-8", "a100-80gb:8", 8 * 312e12, 27.2),
@@ -297,14 +297,14 @@ def by_micro_batch():
 def test_auto_takes_the_largest_micro_batch_that_fits(monkeypatch, by_micro_batch, misjudged):
     """The compiler's count decides, however far the estimate is from it."""
 
-    def estimate(blueprint, platform, estimate=memory.estimate_bytes):
-        parts = dataclasses.astuple(estimate(blueprint, platform))
+    def estimate(sharding_plan, platform, estimate=memory.estimate_bytes):
+        parts = dataclasses.astuple(estimate(sharding_plan, platform))
         return memory.DeviceBytes(*(int(misjudged * part) for part in parts))
 
     def chosen(room):
         monkeypatch.setattr(memory, "device_memory", lambda _: room / memory.HEADROOM)
         fitted = memory.fit_micro_batch(by_micro_batch["auto"], lambda one: by_micro_batch[one.micro_batch])
-        return fitted.blueprint.micro_batch
+        return fitted.sharding_plan.micro_batch
 
     monkeypatch.setattr(memory, "estimate_bytes", estimate)
     needed = memory.compiled_bytes(by_micro_batch[2])

@@ -13,7 +13,7 @@ from yalm_jax import excp
 from yalm_jax.config.parse import load_config
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.loss_setting import first_release_setting
+from yalm_jax.train.stability.loss_config_hash import first_release_setting
 
 
 def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch):

@@ -10,10 +10,10 @@ import pytest
 
 from tests.helpers import fingerprint
 from yalm_jax.config.parse import dump_config, load_config
-from yalm_jax.config.schema import DataConfig
+from yalm_jax.data.config import DataConfig
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
-from yalm_jax.run.ledger import Ledger
+from yalm_jax.run.rollback_log import RollbackLog
 
 pytestmark = pytest.mark.quick
 
@@ -43,7 +43,7 @@ def run(tmp_path):
     write_rows(
         folder / "events.jsonl", [{"event": "rollback", "step": 7399, "to_step": 7000, "cause": HOSTILE}]
     )
-    (folder / "rollbacks.json").write_bytes(Ledger(rollbacks=1).dump())
+    (folder / "rollbacks.json").write_bytes(RollbackLog(rollbacks=1).dump())
     config = dataclasses.replace(load_config("tiny"), data=DataConfig(path=HOSTILE))
     (folder / "config.yaml").write_text(dump_config(config))
     return folder

@@ -8,7 +8,9 @@ import pytest
 from tests.bucket import point_clients
 from tests.infer.conftest import RUN_SETTINGS
 from tests.proxy import Proxy
-from yalm_jax.excp.format import StorageError, list_directories, storage
+from yalm_jax import storage
+from yalm_jax.errors import StorageError
+from yalm_jax.excp.format import list_directories
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.listing import Listing
 

@@ -14,21 +14,16 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from yalm_jax.config.curriculum import Stage
-from yalm_jax.config.schema import (
-    CheckpointConfig,
-    Config,
-    DataConfig,
-    MixtureStage,
-    OptimizerConfig,
-    SourceConfig,
-)
+from yalm_jax.config.schema import CheckpointConfig, Config
+from yalm_jax.data.config import DataConfig, MixtureStage, SourceConfig
 from yalm_jax.data.corpus import Corpus, Source, fingerprint, open_store
 from yalm_jax.data.order import shuffle, shuffle_first
 from yalm_jax.data.phases import DataPhase, phased_stream, readable_from
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.run.ledger import Ledger
+from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.run.phases import Phases, parse_phases
+from yalm_jax.run.rollback_log import RollbackLog
 
 pytestmark = pytest.mark.quick
 
@@ -57,7 +52,7 @@ class Run:
     """Does to the record what launches, steps and rollbacks do."""
 
     def __init__(self, weights, **changes):
-        self.phases, self.ledger, self.batches = Phases(), Ledger(), []
+        self.phases, self.rollback_log, self.batches = Phases(), RollbackLog(), []
         self.config = Config(steps=1000, batch_size=3, seq_len=WINDOW)
         self.launch(weights, **changes)
 
@@ -72,7 +67,9 @@ class Run:
         self.config = config = dataclasses.replace(self.config, **changes)
         self.names = [source.label for source in config.data.all_sources]
         self.corpus = Corpus([Source(name, 1, SPLITS[name]) for name in self.names], ByteTokenizer())
-        planned = self.phases.replanned(config, self.corpus, self.ledger, len(self.batches), self.position)
+        planned = self.phases.replanned(
+            config, self.corpus, self.rollback_log, len(self.batches), self.position
+        )
         self.phases = parse_phases(planned.dump(), "")  # as a fork, or the next launch, has it
         assert self.phases == planned
         splits = {fingerprint(SPLITS[name]): SPLITS[name] for name in self.names}
@@ -80,12 +77,12 @@ class Run:
 
     def train(self, steps):
         shapes = [self.config.stages().shape_at(len(self.batches) + 1 + step) for step in range(steps)]
-        for position, shape in self.ledger.place(self.position, shapes, self.config.seq_len):
+        for position, shape in self.rollback_log.place(self.position, shapes, self.config.seq_len):
             self.batches.append((position, rows := self.stream.read(position, *shape)[0]))
             names = [list(SIZES)[row[0] // APART] for row in rows]
             recorded = dict(self.phases.weights_at(len(self.batches)))
             assert all(fingerprint(SPLITS[name]) in recorded for name in set(names))
-            if all(stop <= position for _, stop in self.ledger.skips):
+            if all(stop <= position for _, stop in self.rollback_log.skips):
                 weights = dict(zip(self.names, self.config.data.weights_at(len(self.batches)), strict=True))
                 assert all(weights[name] for name in names)
 
@@ -93,7 +90,7 @@ class Run:
         end = self.position
         del self.batches[max(0, len(self.batches) - steps) :]
         if skipping and self.position < end:
-            self.ledger.skip(self.position, end)
+            self.rollback_log.skip(self.position, end)
         self.launch()
 
     def replay(self, position, rows, length):
@@ -165,7 +162,7 @@ def skip_by_hand(run, target, ranges):
     for first, last in ranges:
         start, stop = run.batches[first - 1][0], run.batches[last - 1][0] + 3 * WINDOW
         skipped |= {row[0] for _, rows in run.batches[first - 1 : last] for row in rows}
-        run.ledger.skip(start, stop)
+        run.rollback_log.skip(start, stop)
     run.go_back(len(run.batches) - target, skipping=False)
     return skipped
 

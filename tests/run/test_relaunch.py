@@ -9,29 +9,24 @@ import pytest
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
-from yalm_jax.config.rate import scheduled_rate
-from yalm_jax.config.schema import (
-    CheckpointConfig,
-    Config,
-    DataConfig,
-    MixtureStage,
-    OptimizerConfig,
-    SourceConfig,
-)
+from yalm_jax.config.schema import CheckpointConfig, Config
+from yalm_jax.data.config import DataConfig, MixtureStage, SourceConfig
 from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import remove_step
+from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.optim.schedules import scheduled_rate
 from yalm_jax.run import rewind
 from yalm_jax.run.compatibility import require_compatible
 from yalm_jax.run.cooldown import fork_cooldown
 from yalm_jax.run.corpus import find_corpus
 from yalm_jax.run.first_phase import with_first_phase
 from yalm_jax.run.folder import CONFIG, RunFolder
-from yalm_jax.run.ledger import Ledger
 from yalm_jax.run.phases import Phases
+from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train import setup
-from yalm_jax.train.remedies import is_new_trouble
-from yalm_jax.train.resume import prefers_exact
+from yalm_jax.train.saving.resume import prefers_exact
+from yalm_jax.train.stability.remedies import is_new_trouble
 
 pytestmark = pytest.mark.quick
 
@@ -46,7 +41,7 @@ def launch(run, step, **changes):
     """Records what a launch at this step would, and returns its config."""
     config = dataclasses.replace(run.read_config(), **changes)
     before = run.read_phases() if step else Phases()
-    run.record_phases(before.replanned(config, find_corpus(config.data), Ledger(), step, 32 * step))
+    run.record_phases(before.replanned(config, find_corpus(config.data), RollbackLog(), step, 32 * step))
     run.record_setup(config, ByteTokenizer())
     return config
 
@@ -160,8 +155,8 @@ def test_shorter_rows_are_refused_before_anything_is_restored(run):
 def test_back_at_the_seed_the_record_stays_for_its_skips(run):
     corpus = find_corpus(launch(run, 0).data)
     shutil.rmtree(run.checkpoints)
-    assert setup._read_phases(run, corpus, Ledger(skips=[(0, 32)])) == run.read_phases()
-    assert setup._read_phases(run, corpus, Ledger()) == Phases()
+    assert setup._read_phases(run, corpus, RollbackLog(skips=[(0, 32)])) == run.read_phases()
+    assert setup._read_phases(run, corpus, RollbackLog()) == Phases()
 
 
 def test_a_host_with_other_text_is_refused(run, monkeypatch):

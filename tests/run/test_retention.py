@@ -8,10 +8,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import storage
 from yalm_jax.run.checkpoints import clear_unfinished
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.retention import Retention
@@ -35,7 +34,7 @@ def files(tmp_path_factory):
 def medium(request, files, tmp_path, monkeypatch):
     medium = Disk(tmp_path) if request.param == "disk" else Bucket()
     medium.faulty = Faulty(medium)
-    monkeypatch.setattr(storage, "_backend", lambda _: medium.faulty)
+    monkeypatch.setitem(storage.mounts, medium.root, medium.faulty)
     monkeypatch.setattr(storage, "RETRY_SECONDS", 0)
     monkeypatch.setattr("os.fsync", lambda _: None)
     for path, content in files.items():

@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from yalm_jax.excp.format import storage
+from yalm_jax import storage
 
 CHANGES = {"write", "copy", "link", "rename", "remove", "remove_tree"}
 

@@ -13,7 +13,7 @@ from yalm_jax.run.clock_steps import is_clock_step
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train import setup
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
 
 TOKENS_A_STEP = 16
 SETTINGS = (
@@ -66,13 +66,13 @@ def fit(tokens, tmp_path):
 def poison(patch, step):
     """Spoils the weights before that step's batch, which a rollback then skips."""
 
-    def launch(trainer, position, *rest, real=Trainer._launch):
+    def launch(trainer, position, *rest, real=Trainer.run_step):
         if position == (step - 1) * TOKENS_A_STEP:
             arrays = trainer.state.arrays
             arrays["params"] = jax.tree.map(lambda leaf: leaf * math.nan, arrays["params"])
         return real(trainer, position, *rest)
 
-    patch.setattr(Trainer, "_launch", launch)
+    patch.setattr(Trainer, "run_step", launch)
 
 
 def saved(run):

@@ -11,16 +11,17 @@ import yalm_jax
 from tests.helpers import ROOT, assert_same_bits, events, values
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from tests.train.small_runs import fit, fit_in, poison, saved, tokens, unbroken  # noqa: F401
+from yalm_jax import storage
 from yalm_jax.config.parse import load_config, shipped_configs
 from yalm_jax.excp.chain import Verifier, restore_item
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import Step, storage
+from yalm_jax.excp.format import Step
 from yalm_jax.run.clock_steps import is_clock_step
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
-from yalm_jax.train import signals
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.saver import Saver
+from yalm_jax.train.saving.saver import Saver
+from yalm_jax.train.stability import signals
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("small_runs")
@@ -43,11 +44,11 @@ def clock(monkeypatch):
     """A set of the steps that the clock saves. It takes two steps to be heard."""
     steps = set()
 
-    def launch(trainer, *arguments, real=Trainer._launch):
+    def launch(trainer, *arguments, real=Trainer.run_step):
         monkeypatch.setattr(signals.SaveClock, "asked", trainer.state.progress.step + 2 in steps)
         return real(trainer, *arguments)
 
-    monkeypatch.setattr(Trainer, "_launch", launch)
+    monkeypatch.setattr(Trainer, "run_step", launch)
     return steps
 
 
@@ -198,8 +199,7 @@ def test_no_failure_on_the_way_to_a_deletion_costs_the_step_that_replaces_it(
     """Steps 3 and 5 are the clock's. A launch reads their marks, finds 5 healthy, and deletes 3."""
     medium = Disk(tmp_path) if kind is Disk else Bucket()
     faulty, run = Faulty(medium), f"{medium.root}/run"
-    backend = storage._backend
-    monkeypatch.setattr(storage, "_backend", lambda at: faulty if at.startswith(medium.root) else backend(at))
+    monkeypatch.setitem(storage.mounts, medium.root, faulty)
     monkeypatch.setattr(storage, "RETRY_SECONDS", 0)
     clock.update({3, 5})
     with pytest.raises(Crash):

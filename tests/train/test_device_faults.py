@@ -13,13 +13,14 @@ from tests.helpers import events, free_ports
 from tests.train.small_runs import arguments, saved, tokens  # noqa: F401
 from yalm_jax.cli import failing
 from yalm_jax.errors import UserError
-from yalm_jax.excp.chain.series import Series
+from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.parallel.faults import exit_status
-from yalm_jax.train import loop, resume
-from yalm_jax.train.commit import Committer
-from yalm_jax.train.evaluation import Evaluator
+from yalm_jax.train import loop
+from yalm_jax.train.batches import Batcher
+from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
-from yalm_jax.train.step.batches import Batcher
+from yalm_jax.train.saving import resume
+from yalm_jax.train.saving.commit import Committer
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("small_runs")
@@ -31,12 +32,12 @@ import sys, jax
 from yalm_jax.cli import main
 from yalm_jax.train.loop import Trainer
 
-def launch(trainer, *arguments, real=Trainer._launch):
+def launch(trainer, *arguments, real=Trainer.run_step):
     if trainer.state.progress.step == 3 and jax.process_index() == int(sys.argv[1]):
         raise jax.errors.JaxRuntimeError(sys.argv[2])
     return real(trainer, *arguments)
 
-Trainer._launch = launch
+Trainer.run_step = launch
 main(sys.argv[3:])
 """
 
@@ -83,11 +84,11 @@ def train(yalm, tokens, tmp_path, monkeypatch):
     ("owner", "name"),
     [
         (resume, "first_state"),
-        (loop.Trainer, "_launch"),
+        (loop.Trainer, "run_step"),
         (MetricsWriter, "_fetch"),
         (Batcher, "prefetch"),
         (Evaluator, "validate"),
-        (Series, "snapshot"),
+        (ChainWriter, "snapshot"),
         (Committer, "commit"),
     ],
 )
@@ -105,7 +106,7 @@ def test_a_fault_in_a_probe_ends_the_launch_and_the_exact_state_stays(train, tmp
     assert (saved(tmp_path), events(tmp_path, "save_failed")) == ("10!", [])
 
 
-@pytest.mark.parametrize(("owner", "name"), [(MetricsWriter, "_fetch"), (Series, "snapshot")])
+@pytest.mark.parametrize(("owner", "name"), [(MetricsWriter, "_fetch"), (ChainWriter, "snapshot")])
 def test_running_out_of_memory_is_final_and_names_the_fix(train, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, mock.Mock(side_effect=jax.errors.JaxRuntimeError(NO_MEMORY)))
     assert "lower micro_batch" in train(code=1)

@@ -21,20 +21,21 @@ import pytest
 
 from tests.helpers import free_ports
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
+from yalm_jax import storage
 from yalm_jax.cli.advice import advice_for
 from yalm_jax.config.parse import dump_config, load_config, parse_config
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import list_directories, list_steps, remove_item, storage
+from yalm_jax.excp.format import list_directories, list_steps, remove_item
 from yalm_jax.excp.tools import thin_series
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.rewind import roll_back_by_hand
 from yalm_jax.train import setup
-from yalm_jax.train.commit import Committer
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
+from yalm_jax.train.saving.commit import Committer
 
 TOKENS_A_STEP, NEWEST, PATIENCE = 8, 28, 2
 SETTINGS = (
@@ -59,16 +60,12 @@ class World:
         self.committed, self.last_sound_step = set(), 0
         self.poisoned_position = self.trainer = None
 
-        def backend(address, real=storage._backend):
-            is_ours = storage.is_local(address) == storage.is_local(medium.root)
-            return self.faulty if is_ours else real(address)
-
         def commit(committer, step, item, *arguments, real=Committer.commit, **options):
             real(committer, step, item, *arguments, **options)
             manifest = medium.backend.read(f"{committer.checkpoints}/{step}/{item}/manifest", slice(None))
             self.committed = self.committed | {(step, item, manifest)}
 
-        def launch(trainer, position, *arguments, real=Trainer._launch):
+        def launch(trainer, position, *arguments, real=Trainer.run_step):
             if position == self.poisoned_position:
                 arrays = trainer.state.arrays
                 arrays["params"] = jax.tree.map(lambda leaf: leaf * math.nan, arrays["params"])
@@ -77,9 +74,9 @@ class World:
                 self.last_sound_step = max(self.last_sound_step, row["step"])
             return row
 
-        patch.setattr(storage, "_backend", backend)
+        patch.setitem(storage.mounts, medium.root, self.faulty)
         patch.setattr(Committer, "commit", commit)
-        patch.setattr(Trainer, "_launch", launch)
+        patch.setattr(Trainer, "run_step", launch)
 
     def train(self, stop_at, run=None):
         with open_run(configure(run or self.run, self._tokens, stop_at)) as self.trainer:
@@ -353,7 +350,7 @@ def clear_what_is_not_listed(patch):
             raise OSError("Simulated stop, to look at what is left")
         return []
 
-    patch.setattr("yalm_jax.train.resume.clear_unfinished", clear)
+    patch.setattr("yalm_jax.train.saving.resume.clear_unfinished", clear)
 
 
 def drop_exact_copies_in_a_rollback(patch):
@@ -365,7 +362,7 @@ def drop_exact_copies_in_a_rollback(patch):
 
 
 def go_back_to_the_seed(patch):
-    patch.setattr("yalm_jax.train.remedies.Remedies.places", lambda *_: [])
+    patch.setattr("yalm_jax.train.stability.remedies.Remedies.places", lambda *_: [])
 
 
 @pytest.mark.parametrize(

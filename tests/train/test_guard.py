@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
-from yalm_jax.run.ledger import Ledger, Trial, parse_ledger
-from yalm_jax.train.diagnosis import diagnose
-from yalm_jax.train.guard import HORIZON, NO_LIMITS, WATCHED, Guard, Memory
-from yalm_jax.train.loss_scale import LossScale
+from yalm_jax.run.rollback_log import RollbackLog, Trial, parse_rollback_log
+from yalm_jax.train.stability.diagnosis import diagnose
+from yalm_jax.train.stability.guard import HORIZON, NO_LIMITS, WATCHED, Guard, Memory
+from yalm_jax.train.stability.loss_scale import LossScale
 
 pytestmark = pytest.mark.quick
 
@@ -289,13 +289,13 @@ def test_the_loss_scale_falls_at_an_overflow_and_rises_after_calm():
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 60)), max_size=6), st.integers(1, 4))
 def test_batches_avoid_every_skipped_position(ranges, rows):
-    ledger, skipped = Ledger(), set()
+    rollback_log, skipped = RollbackLog(), set()
     for start, length in ranges:
-        ledger.skip(start, start + length)
+        rollback_log.skip(start, start + length)
         skipped |= set(range(start, start + length))
-    assert {n for start, stop in ledger.skips for n in range(start, stop)} == skipped
+    assert {n for start, stop in rollback_log.skips for n in range(start, stop)} == skipped
     position = 0
-    for placed, shape in ledger.place(0, [Shape(rows, 4)] * 40, window=4):
+    for placed, shape in rollback_log.place(0, [Shape(rows, 4)] * 40, window=4):
         clear = (n for n in range(position, 2000, 4) if skipped.isdisjoint(range(n, n + shape.tokens)))
         assert placed == next(clear)
         position = placed + shape.tokens
@@ -310,7 +310,7 @@ FROZEN = (
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_first_format_of_the_ledger_opens(tmp_path, encoding):
     (tmp_path / "ledger").write_text(FROZEN, encoding, newline="\r\n")
-    assert parse_ledger((tmp_path / "ledger").read_bytes(), "ledger") == Ledger(
+    assert parse_rollback_log((tmp_path / "ledger").read_bytes(), "ledger") == RollbackLog(
         2, [(512, 4096)], 0.3, 2, 2, 17, 10, False
     )
 
@@ -321,9 +321,9 @@ def test_the_second_format_of_the_ledger_opens():
         b'"trouble_step": 17, "target": 10, "pending": false, "decision": null, '
         b'"trial": {"skips": [[0, 64]], "lr_factor": 1.0, "step": 15, "excess": 2.5}}\n'
     )
-    ledger = Ledger(2, [(0, 64)], 0.3, 2, 2, 17, 10, trial=Trial([(0, 64)], 1.0, 15, 2.5))
-    assert parse_ledger(frozen, "ledger") == ledger
-    assert ledger.dump() == frozen
+    rollback_log = RollbackLog(2, [(0, 64)], 0.3, 2, 2, 17, 10, trial=Trial([(0, 64)], 1.0, 15, 2.5))
+    assert parse_rollback_log(frozen, "ledger") == rollback_log
+    assert rollback_log.dump() == frozen
 
 
 @pytest.mark.parametrize(
@@ -346,7 +346,7 @@ def test_the_second_format_of_the_ledger_opens():
 def test_a_damaged_ledger_is_refused(tmp_path, change):
     (tmp_path / "ledger").write_text(json.dumps(json.loads(FROZEN) | change))
     with pytest.raises(UserError, match="is damaged"):
-        parse_ledger((tmp_path / "ledger").read_bytes(), "ledger")
+        parse_rollback_log((tmp_path / "ledger").read_bytes(), "ledger")
 
 
 @given(
@@ -354,8 +354,10 @@ def test_a_damaged_ledger_is_refused(tmp_path, change):
     st.lists(st.tuples(st.integers(1, 4), st.integers(1, 12)), min_size=1, max_size=3),
 )
 def test_jumping_ahead_ends_where_going_through_every_batch_does(skips, stages):
-    ledger, stretches = Ledger(), [(Shape(rows, 4), count) for rows, count in stages]
+    rollback_log, stretches = RollbackLog(), [(Shape(rows, 4), count) for rows, count in stages]
     for start, size in skips:
-        ledger.skip(start, start + size)
-    *_, (position, shape) = ledger.place(0, [shape for shape, count in stretches for _ in range(count)], 4)
-    assert ledger.after(0, stretches, 4) == position + shape.tokens
+        rollback_log.skip(start, start + size)
+    *_, (position, shape) = rollback_log.place(
+        0, [shape for shape, count in stretches for _ in range(count)], 4
+    )
+    assert rollback_log.after(0, stretches, 4) == position + shape.tokens

@@ -14,8 +14,8 @@ import pytest
 
 from tests.helpers import events, free_ports, json_lines, programs_of
 from tests.hosts import make_hosts
+from yalm_jax import storage
 from yalm_jax.config.parse import load_config
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.tools import take_inventory
 from yalm_jax.train.launch import open_run
 
@@ -32,12 +32,12 @@ import sys, threading
 from yalm_jax.cli import main
 from yalm_jax.train.loop import Trainer
 
-def stall_for_ever(trainer, *arguments, real=Trainer._launch):
+def stall_for_ever(trainer, *arguments, real=Trainer.run_step):
     if trainer.state.progress.step == 15 and "--process-id=1" in sys.argv:
         threading.Event().wait()
     return real(trainer, *arguments)
 
-Trainer._launch = stall_for_ever
+Trainer.run_step = stall_for_ever
 main()
 """
 

@@ -5,9 +5,9 @@ import numpy as np
 import optax
 import pytest
 
-from yalm_jax.config.schema import OptimizerConfig
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.train.step.optimizer import Optimizer, learning_rate
+from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.optim.optimizer import Optimizer, learning_rate
 
 pytestmark = pytest.mark.quick
 

@@ -106,13 +106,13 @@ def test_resumes_around_the_change_and_retention_change_no_bit(yalm, data, whole
 
 
 def test_the_guard_goes_back_across_a_scheduled_change_and_repeats_nothing(yalm, copy, monkeypatch):
-    def launch(run, position, *rest, real=Trainer._launch):
+    def launch(run, position, *rest, real=Trainer.run_step):
         if position == 41 * 64:
             run.state.arrays["params"]["vocab_bias"] *= np.nan
         return real(run, position, *rest)
 
     yalm("rollback", copy, "--to=25")
-    monkeypatch.setattr(Trainer, "_launch", launch)
+    monkeypatch.setattr(Trainer, "run_step", launch)
     yalm("train", copy / "config.yaml", "guard.patience=2", "stop_at=50")
     assert events(copy, "rollback")[-1]["to_step"] == 30
     assert [sources_of(yalm, copy, step) for step in (31, 40, 41)] == ["aaaa", "aaaa", "babb"]
@@ -229,11 +229,11 @@ def test_a_cooldown_falls_from_its_steps_rate_to_the_floor(yalm, whole, copy, tm
 
 
 def test_without_the_guard_a_nan_does_not_displace_the_last_sound_step(yalm, copy, monkeypatch):
-    def launch(run, *rest, real=Trainer._launch):
+    def launch(run, *rest, real=Trainer.run_step):
         run.state.arrays["params"]["vocab_bias"] *= np.nan
         return real(run, *rest)
 
-    monkeypatch.setattr(Trainer, "_launch", launch)
+    monkeypatch.setattr(Trainer, "run_step", launch)
     yalm("rollback", copy, "--to=30")
     thin = "checkpoint={every: 2, keep_last: 1, exact_every: null}"
     yalm("train", copy / "config.yaml", "guard.enabled=false", thin, "stop_at=34")

@@ -27,10 +27,11 @@ from tests.train.small_runs import (  # noqa: F401
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel import cluster
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.train import loop, pacer, setup
-from yalm_jax.train.evaluation import Evaluator
+from yalm_jax.train import loop, setup
+from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
-from yalm_jax.train.saver import Saver
+from yalm_jax.train.saving.saver import Saver
+from yalm_jax.train.stability import pacer
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("small_runs")

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from yalm_jax.config.parse import load_config
-from yalm_jax.run.ledger import Ledger
-from yalm_jax.train.guard import Alarm
-from yalm_jax.train.remedies import Remedies
+from yalm_jax.run.rollback_log import RollbackLog
+from yalm_jax.train.stability.guard import Alarm
+from yalm_jax.train.stability.remedies import Remedies
 
 pytestmark = pytest.mark.quick
 
@@ -17,27 +17,31 @@ BATCH = 16 * 64
 class Run:
     """Has a checkpoint every 20 steps, and answers alarms as a rollback does."""
 
-    def __init__(self, *settings, ledger=None):
+    def __init__(self, *settings, rollback_log=None):
         self.config = load_config("tiny", ["curriculum=[]", "steps=9000", "checkpoint.every=20", *settings])
-        self.ledger = ledger or Ledger()
+        self.rollback_log = rollback_log or RollbackLog()
 
     def remedies(self, onset, loss=9.0, **details):
         step, cause = onset + 4, "spikes" if math.isfinite(loss) else "not_finite"
-        position = self.ledger.after(0, self.config.stages().stretches(1, step), 64) - BATCH
+        position = self.rollback_log.after(0, self.config.stages().stretches(1, step), 64) - BATCH
         alarm = Alarm(cause, step, position, onset, "loss", None, {"loss": loss, "best": 3.0}, **details)
-        remedies = Remedies(self.config, self.ledger, alarm)
+        remedies = Remedies(self.config, self.rollback_log, alarm)
         remedies.count_try()
         return remedies
 
     def fail(self, onset, steps=None, **details):
         """The step that it goes back to, the rate's factor, and how many batches are skipped in all."""
-        remedies, ledger = self.remedies(onset, **details), self.ledger
+        remedies, rollback_log = self.remedies(onset, **details), self.rollback_log
         step = next(iter(remedies.places(steps or list(range(20, onset + 5, 20)))), 0)
-        position = ledger.after(0, self.config.stages().stretches(1, step), 64) if step else 0
+        position = rollback_log.after(0, self.config.stages().stretches(1, step), 64) if step else 0
         if (until := remedies.apply(step, position)) > position:
-            ledger.skip(position, until)
-        ledger.target = step
-        return step, round(ledger.lr_factor, 4), sum(stop - start for start, stop in ledger.skips) // BATCH
+            rollback_log.skip(position, until)
+        rollback_log.target = step
+        return (
+            step,
+            round(rollback_log.lr_factor, 4),
+            sum(stop - start for start, stop in rollback_log.skips) // BATCH,
+        )
 
 
 def test_the_rate_falls_only_once_other_data_has_failed_too_and_that_data_comes_back():
@@ -46,7 +50,7 @@ def test_the_rate_falls_only_once_other_data_has_failed_too_and_that_data_comes_
 
 
 def test_skips_that_are_history_or_the_users_own_stay():
-    run = Run(ledger=Ledger(skips=[(500 * BATCH, 503 * BATCH)]))
+    run = Run(rollback_log=RollbackLog(skips=[(500 * BATCH, 503 * BATCH)]))
     assert [run.fail(onset) for onset in (110, 150)] == [(100, 1, 17), (140, 0.3, 17)]
 
 
@@ -102,7 +106,7 @@ def test_a_run_that_stops_keeps_a_cut_only_if_it_eased_the_trouble(onset, factor
 def test_only_a_run_that_never_had_a_healthy_step_goes_back_to_its_seed(
     settings, target, steps, onset, expected
 ):
-    assert Run(*settings, ledger=Ledger(target=target)).fail(onset, steps)[0] == expected
+    assert Run(*settings, rollback_log=RollbackLog(target=target)).fail(onset, steps)[0] == expected
 
 
 @pytest.mark.parametrize(

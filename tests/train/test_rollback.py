@@ -21,10 +21,10 @@ from tests.helpers import (
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.run.ledger import Ledger
-from yalm_jax.train.guard import Alarm, Guard
+from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.step.programs import Controls, TrainingPrograms
+from yalm_jax.train.programs import Controls, TrainingPrograms
+from yalm_jax.train.stability.guard import Alarm, Guard
 
 pytestmark = pytest.mark.xdist_group("rollbacks")
 
@@ -90,14 +90,14 @@ def poison(monkeypatch):
     def arrange(*steps):
         due = list(steps)
 
-        def launch(run, *arguments, real=Trainer._launch):
+        def launch(run, *arguments, real=Trainer.run_step):
             if due[:1] == [run.state.progress.step]:
                 ffn_out = run.state.arrays["params"]["blocks"]["ffn_out"]
                 ffn_out["kernel"] = ffn_out["kernel"].at[1, 0, 0].set(math.nan)
                 due.pop(0)
             return real(run, *arguments)
 
-        monkeypatch.setattr(Trainer, "_launch", launch)
+        monkeypatch.setattr(Trainer, "run_step", launch)
 
     return arrange
 
@@ -120,7 +120,7 @@ def test_a_skipped_step_changes_nothing_but_the_schedule(fault):
 
 
 def test_fp16_finds_its_loss_scale_and_trains_as_fp32_does(train, healthy, tmp_path, monkeypatch):
-    monkeypatch.setattr("yalm_jax.train.loss_scale.STEPS_TO_DOUBLE", 3)
+    monkeypatch.setattr("yalm_jax.train.stability.loss_scale.STEPS_TO_DOUBLE", 3)
     train(tmp_path, "precision=fp16")
     rows = values(tmp_path)
     assert len(events(tmp_path, "skip")) == sum(row["skipped"] for row in rows) > 0
@@ -259,7 +259,7 @@ def test_a_rotten_exact_tier_does_not_displace_a_sound_one(train, yalm, copy):
 
 
 def test_a_run_is_not_thinned_in_the_middle_of_a_rollback(yalm, copy):
-    (copy / "rollbacks.json").write_bytes(Ledger(rollbacks=1, target=40, pending=True).dump())
+    (copy / "rollbacks.json").write_bytes(RollbackLog(rollbacks=1, target=40, pending=True).dump())
     before = fingerprint(copy)
     assert "was interrupted" in yalm("ckpt", "thin", copy, "--keep-last=1", code=1).err
     assert fingerprint(copy) == before
@@ -276,12 +276,12 @@ def test_a_damaged_target_is_passed_over_for_a_suspect_step_and_never_for_the_se
 
 
 def test_a_rollback_with_nothing_that_restores_moves_nothing(train, copy, monkeypatch):
-    def launch(run, *arguments, real=Trainer._launch):
+    def launch(run, *arguments, real=Trainer.run_step):
         for manifest in copy.glob("checkpoints/*/*/manifest") if run.state.progress.step == 90 else ():
             manifest.write_bytes(b"rotten")
         return real(run, *arguments)
 
-    monkeypatch.setattr(Trainer, "_launch", launch)
+    monkeypatch.setattr(Trainer, "run_step", launch)
     before = fingerprint(copy / "checkpoints").keys()
     assert "No checkpoint of" in train(copy, "steps=99", "optimizer.lr=1e9", code=1).err
     assert fingerprint(copy / "checkpoints").keys() == before
@@ -344,9 +344,9 @@ def test_by_hand(train, yalm, copy, healthy):
 
 
 def test_going_back_by_hand_forgets_the_trouble_of_later_steps(yalm, copy):
-    (copy / "rollbacks.json").write_bytes(Ledger(rollbacks=1, tries=1, trouble_step=88).dump())
+    (copy / "rollbacks.json").write_bytes(RollbackLog(rollbacks=1, tries=1, trouble_step=88).dump())
     yalm("rollback", copy, "--to=40")
-    assert RunFolder(copy).read_ledger() == Ledger(rollbacks=2, target=40)
+    assert RunFolder(copy).read_rollback_log() == RollbackLog(rollbacks=2, target=40)
 
 
 def test_repeating_a_rollback_skips_no_more(yalm, copy):

@@ -20,18 +20,17 @@ from tensorboardX.record_writer import RecordWriter
 import yalm_jax
 from tests.excp.helpers import kinds
 from tests.helpers import assert_same_bits, events, fingerprint, flip_byte, json_lines, random_rows, values
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import storage
-from yalm_jax.run.ledger import Ledger
-from yalm_jax.train import refill
+from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
+from yalm_jax.train.saving import refill
 
 pytestmark = pytest.mark.xdist_group("runs")
 
@@ -117,12 +116,12 @@ def test_a_lossy_resume_fills_the_momentum_again_and_changes_nothing_else(unbrok
 
 
 def test_the_momentum_is_never_filled_from_text_that_was_skipped_or_is_yet_to_come():
-    ledger, shape = Ledger(skips=[(800, 1600)]), Shape(2, 50)
-    assert [at for at, _ in refill.last_batches(ledger, 2000, shape, 50)] == [
+    rollback_log, shape = RollbackLog(skips=[(800, 1600)]), Shape(2, 50)
+    assert [at for at, _ in refill.last_batches(rollback_log, 2000, shape, 50)] == [
         *range(400, 800, 100),
         *range(1600, 2000, 100),
     ]
-    assert [at for at, _ in refill.last_batches(ledger, 250, shape, 50)] == [0, 100]
+    assert [at for at, _ in refill.last_batches(rollback_log, 250, shape, 50)] == [0, 100]
 
 
 def test_the_checkpoint_keys_reach_the_codec(train, yalm, tmp_path):

@@ -8,7 +8,7 @@ from tests.model.helpers import layout_of
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
-from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.hardware import peak_flops
 

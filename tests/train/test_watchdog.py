@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
+from yalm_jax import storage
 from yalm_jax.config.schema import Config
-from yalm_jax.excp.format import storage
-from yalm_jax.train import watchdog
-from yalm_jax.train.probes import ProbeQueue
+from yalm_jax.train.saving.probes import ProbeQueue
+from yalm_jax.train.stability import watchdog
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_the_codec_is_not_timed_while_it_waits_for_its_probe_and_the_probe_is(do
                 patrol(dog, 2)
 
     probes = ProbeQueue(probe)
-    with mock.patch("yalm_jax.train.probes.trees"), ThreadPoolExecutor(1) as codec:
+    with mock.patch("yalm_jax.train.saving.probes.trees"), ThreadPoolExecutor(1) as codec:
         job = codec.submit(compress)
         while not any(watch.is_waiting for watch in dog._watches.copy()) and not job.done():
             time.sleep(0.001)

@@ -10,9 +10,9 @@ import numpy as np
 
 from yalm_jax.check.processes import on_each_process
 from yalm_jax.errors import require
-from yalm_jax.model import attention
-from yalm_jax.model.precision import DTYPES
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.model.ops import attention
+from yalm_jax.model.ops.precision import DTYPES
+from yalm_jax.train.programs import TrainingPrograms
 
 TOLERANCE = {"fp32": 5e-3, "fp16": 5e-3, "bf16": 2e-2}
 """The largest relative error. It is loose in fp32, which accelerators multiply with fewer bits."""
@@ -37,7 +37,7 @@ def check_attention(programs: TrainingPrograms) -> str:
 
 def _largest_error(programs: TrainingPrograms, length: int) -> float:
     config, layout, kernel = programs.config, programs.layout, programs.kernels[length]
-    rows = min(programs.blueprint.micro_batch, MAX_ROWS)
+    rows = min(programs.sharding_plan.micro_batch, MAX_ROWS)
     shape, ways, random = config.model.architecture, layout.attention_ways(), np.random.default_rng(0)
     heads = [shape.heads // ways] * 2 + [math.lcm(shape.kv_heads, ways) // ways] * 2
     tensors = [

@@ -16,12 +16,13 @@ from typing import NoReturn, TypedDict
 
 import jax
 
+from yalm_jax import storage
 from yalm_jax.check import attention, devices, machines, trial
 from yalm_jax.check.processes import check_peers, some, this_process
-from yalm_jax.config.schema import Config, DataConfig, InitConfig
+from yalm_jax.config.schema import Config, InitConfig
+from yalm_jax.data.config import DataConfig
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp import CheckpointError
-from yalm_jax.excp.format import storage
 from yalm_jax.parallel.mesh import build_mesh, target_of
 from yalm_jax.parallel.peers import PeerFailure, Peers
 from yalm_jax.plan.roofline import axis_speeds
@@ -30,7 +31,7 @@ from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.monitor.wandb import require_wandb
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
 
 DEADLINES = {"steps": 3600, "checkpoint": 1800}
 """Seconds, for the checks that compile a step or read a whole state."""
@@ -196,14 +197,16 @@ class Checker:
         return " ".join([found, *programs.layout.unused_axis_warnings()])
 
     def _check_hosts(self) -> str:
-        needed = host_bytes(self._laid_out().blueprint, jax.process_count()) if self._passed("mesh") else 0
+        needed = (
+            host_bytes(self._laid_out().sharding_plan, jax.process_count()) if self._passed("mesh") else 0
+        )
         return machines.check_hosts(needed)
 
     def _check_bandwidth(self) -> str:
-        blueprint = self._laid_out().blueprint
-        mesh = blueprint.layout.mesh
+        sharding_plan = self._laid_out().sharding_plan
+        mesh = sharding_plan.layout.mesh
         target = target_of(mesh)
-        return devices.check_bandwidth(mesh, axis_speeds(blueprint, target) if target else {})
+        return devices.check_bandwidth(mesh, axis_speeds(sharding_plan, target) if target else {})
 
     def _check_storage(self) -> str:
         self._scratch.append(trial.scratch_folder(self._config.run_dir))

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.check.processes import check_peers, on_each_process, some
 from yalm_jax.config.schema import Config, ProfileConfig, WandbConfig
 from yalm_jax.data.stream import validation_rows
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.format import storage
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.grace import grace_advice
 from yalm_jax.plan.roofline import step_seconds
@@ -26,12 +26,12 @@ from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.corpus import find_corpus, with_vocabulary
 from yalm_jax.run.logs import Row
 from yalm_jax.run.start import with_start_architecture
-from yalm_jax.staging import PARTIAL
-from yalm_jax.train.commit import Committer
+from yalm_jax.storage.staging import PARTIAL
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.resume import restore_first
-from yalm_jax.train.step.memory import estimate_bytes
-from yalm_jax.train.step.programs import State
+from yalm_jax.train.memory import estimate_bytes
+from yalm_jax.train.programs import State
+from yalm_jax.train.saving.commit import Committer
+from yalm_jax.train.saving.resume import restore_first
 
 STEPS = 6
 """Until the trial's preemption. One more follows its resume."""
@@ -147,7 +147,7 @@ def check_steps(
         raise SystemExit(128 + trainer.stop.heard)
 
     shape = trainer.config.stages().final
-    estimate = estimate_bytes(trainer.programs.blueprint, jax.default_backend()).total
+    estimate = estimate_bytes(trainer.programs.sharding_plan, jax.default_backend()).total
     holder = "process, with Python and the compiler" if jax.default_backend() == "cpu" else "device"
     peak = max(on_each_process(_peak_memory))
     found = (
@@ -195,7 +195,7 @@ def _describe_speed(trainer: Trainer, target: Target | None, rows: list[Row]) ->
         speed += f" and MFU {middle['mfu']:.1%}"
     if not target:
         return f"{speed} (the planner does not know this device, for an estimate)"
-    planned = shape.tokens / step_seconds(trainer.programs.blueprint, target, shape)
+    planned = shape.tokens / step_seconds(trainer.programs.sharding_plan, target, shape)
     return f"{speed} (the planner estimates {planned:,.0f} tokens/s)"
 
 

@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from yalm_jax.cli.model_options import Plugins
 from yalm_jax.cli.train import ConfigSource, Coordinator, Overrides, PeerTimeout, Processes, ProcessId, TpuPod
 from yalm_jax.console import messages, printable, results
+from yalm_jax.registry import import_plugins
 
 if TYPE_CHECKING:
     from yalm_jax.check.runner import Result
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 def check(
     config: ConfigSource,
     overrides: Overrides = None,
+    plugins: Plugins = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object at the end.")] = False,
     coordinator: Coordinator = None,
     processes: Processes = None,
@@ -27,11 +30,14 @@ def check(
     from yalm_jax.check.runner import Checker
     from yalm_jax.config.parse import load_config
     from yalm_jax.parallel.cluster import Flags
+    from yalm_jax.parallel.peers import peers
     from yalm_jax.train.launch import join_job
 
     loaded = load_config(config, overrides or [])
     logging.getLogger("yalm_jax").setLevel(logging.WARNING)
     join_job(loaded, Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
+    with peers.together():
+        import_plugins(plugins)
     console, is_first = messages if as_json else results, jax.process_index() == 0
 
     def show(result: "Result") -> None:

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from yalm_jax.cli.display.inventory import print_inventory
-from yalm_jax.cli.model_options import Steps
+from yalm_jax.cli.model_options import Plugins, Steps
 from yalm_jax.console import messages, printable, results
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import parse_address
+from yalm_jax.registry import import_plugins
+from yalm_jax.storage.paths import parse_address
 
 if TYPE_CHECKING:
     from yalm_jax.excp.format import Step
@@ -91,7 +92,8 @@ def export(
     item: Item = None,
 ) -> None:
     """Write steps as stock Orbax checkpoints, as safetensors, or in the layout that was compressed."""
-    from yalm_jax.excp.format import list_steps, storage
+    from yalm_jax import storage
+    from yalm_jax.excp.format import list_steps
     from yalm_jax.excp.tools import open_manager, replay, write_safetensors, write_stock
 
     chosen, out = _select(run, steps, item), storage.absolute(parse_address(out))
@@ -142,10 +144,9 @@ def compress(
     ] = None,
 ) -> None:
     """Turn a series of checkpoints into a chain: Orbax's, a transformers Trainer's, or any tensor files."""
-    from yalm_jax import excp
+    from yalm_jax import excp, storage
     from yalm_jax.convert.history.naming import Prefixes
     from yalm_jax.convert.history.series import find_file_series
-    from yalm_jax.excp.format import storage
     from yalm_jax.excp.tools import SourceStep, compress_series, find_stock_series
 
     require(
@@ -184,10 +185,12 @@ def average(
         str | None,
         typer.Option(help="linear, cosine or sqrt: weigh the steps as that decay of the rate would."),
     ] = None,
+    plugins: Plugins = None,
 ) -> None:
     """Average steps into a model that eval, generate and export open."""
     from yalm_jax.convert.average import average_steps
 
+    import_plugins(plugins)
     chosen = average_steps(run, steps, out, decay and decay.lower())
     results.print(
         printable(f"{out} holds the average of {len(chosen)} steps from {chosen[0]} to {chosen[-1]}.")
@@ -199,7 +202,7 @@ def copy(
     source: Folder, target: Annotated[str, typer.Argument(help="An empty folder, or a bucket's.")]
 ) -> None:
     """Copy a run or a history to another disk or a bucket, each byte once, and verify it there."""
-    from yalm_jax.excp.format import storage
+    from yalm_jax import storage
     from yalm_jax.excp.tools import copy_folder
     from yalm_jax.run.folder import ABANDONED
 
@@ -247,7 +250,7 @@ def thin(
     is_run = folder.has("config.yaml")
     with contextlib.nullcontext() if dry_run else excp.lock(directory):
         require(
-            not (is_run and folder.read_ledger().pending),
+            not (is_run and folder.read_rollback_log().pending),
             f"A rollback of {run} was interrupted. Launch the run or repeat the rollback, and then thin it.",
         )
         exact_item = EXACT if is_run and not drop_exact else None
@@ -306,7 +309,8 @@ def _best(step: "Step", item: str) -> str:
 
 
 def _directory(run: str) -> str:
-    from yalm_jax.excp.format import Step, find_steps, storage
+    from yalm_jax import storage
+    from yalm_jax.excp.format import Step, find_steps
 
     address = storage.absolute(run)
     names = storage.children(address)

@@ -12,15 +12,15 @@ def cooldown(
     step: Annotated[int | None, typer.Option(help="A saved step.  [default: the newest]")] = None,
 ) -> None:
     """Fork a run so that its rate falls from a step's to its floor. Then `yalm train` runs the fork."""
-    from yalm_jax.paths import storage
+    from yalm_jax import storage
     from yalm_jax.run.cooldown import fork_cooldown
     from yalm_jax.run.folder import CONFIG
 
     folder = fork_cooldown(run, step, steps, out)
-    config, ledger = folder.read_config(), folder.read_ledger()
-    rate, where = ledger.lr_factor * config.optimizer.lr, f"{folder.address}/{CONFIG}"
+    config, rollback_log = folder.read_config(), folder.read_rollback_log()
+    rate, where = rollback_log.lr_factor * config.optimizer.lr, f"{folder.address}/{CONFIG}"
     results.print(
-        f"The rate falls from {rate:.4g} at step {ledger.target} to "
+        f"The rate falls from {rate:.4g} at step {rollback_log.target} to "
         f"{rate * config.optimizer.final_lr_fraction:.4g} at step {config.steps}."
     )
     is_local = storage.is_local(where)

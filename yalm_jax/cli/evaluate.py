@@ -6,9 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from yalm_jax.cli.data import AsIs, Encoding, Field, NoQuotes, Separator
-from yalm_jax.cli.model_options import BatchSize, Mesh, ModelPath, Precision, Steps, VocabFile, parse_mesh
+from yalm_jax.cli.model_options import (
+    BatchSize,
+    Mesh,
+    ModelPath,
+    Plugins,
+    Precision,
+    Steps,
+    VocabFile,
+    parse_mesh,
+)
 from yalm_jax.console import printable, results
 from yalm_jax.errors import require
+from yalm_jax.registry import import_plugins
 
 
 def evaluate(
@@ -35,6 +45,7 @@ def evaluate(
     precision: Precision = "auto",
     mesh: Mesh = None,
     vocab_file: VocabFile = None,
+    plugins: Plugins = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each result.")] = False,
 ) -> None:
     """Measure loss, perplexity and bits per byte, or run the harness's tasks."""
@@ -42,6 +53,7 @@ def evaluate(
         not (tasks and (data or max_tokens)), "--tasks bring their own data. Leave out DATA and --max-tokens."
     )
     require(tasks or not (include_path or limit), "--include-path and --limit need --tasks.")
+    import_plugins(plugins)
     options: dict[str, Any] = {
         "steps": steps,
         "seq_length": seq_length,

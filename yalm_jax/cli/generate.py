@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from yalm_jax.cli.data import Encoding
-from yalm_jax.cli.model_options import BatchSize, Mesh, Precision, Step, VocabFile, parse_mesh
+from yalm_jax.cli.model_options import BatchSize, Mesh, Plugins, Precision, Step, VocabFile, parse_mesh
 from yalm_jax.errors import require
+from yalm_jax.registry import import_plugins
 
 MAX_SAMPLES = 10_000_000
 
@@ -42,6 +43,7 @@ def generate(
     precision: Precision = "auto",
     mesh: Mesh = None,
     vocab_file: VocabFile = None,
+    plugins: Plugins = None,
 ) -> None:
     """Generate text. Without a prompt, a file or a number of samples, it asks for prompts."""
     require((model is None) != (load is None), "Name one model, either first or with --load.")
@@ -54,6 +56,7 @@ def generate(
     )
     require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
     require(num_samples or not genfile, "--genfile needs --num-samples.")
+    import_plugins(plugins)
     from yalm_jax.data.prepare.documents import Reader
     from yalm_jax.infer import modes
     from yalm_jax.infer.generate import Generator, Settings

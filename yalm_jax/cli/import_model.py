@@ -10,6 +10,6 @@ def import_model(
 ) -> None:
     """Convert a Llama or GPT-NeoX model from Hugging Face."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
-    from yalm_jax.convert.native import importing
+    from yalm_jax.convert.hf import importing
 
     importing.import_model(source, out)

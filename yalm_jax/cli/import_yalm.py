@@ -16,6 +16,6 @@ def import_yalm(
 ) -> None:
     """Convert Yandex's released weights. The same command resumes."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
-    from yalm_jax.convert import importing
+    from yalm_jax.convert.yandex import importing
 
     importing.import_yalm(source, out, heads=heads, vocab_file=vocab_file)

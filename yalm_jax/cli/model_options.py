@@ -11,7 +11,7 @@ ModelPath = Annotated[str, typer.Argument(help="A run folder, or an imported or 
 Step = Annotated[int | None, typer.Option(help="Which step of a run.  [default: the newest]")]
 Steps = Annotated[
     str | None,
-    typer.Option("--steps", "--step", help="500, or 100,200, or 100:900, or all.  [default: the newest]"),
+    typer.Option(help="500, or 100,200, or 100:900, or all.  [default: the newest]"),
 ]
 Precision = Annotated[
     str, typer.Option(help="bf16, fp16 or fp32. auto is fp32 on a CPU or if the model needs it, else bf16.")
@@ -20,9 +20,13 @@ Mesh = Annotated[
     str | None, typer.Option(help="Such as tensor=8, or data=2,tensor=4.  [default: one device]")
 ]
 BatchSize = Annotated[int, typer.Option(help="Rows at a time.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", help="A module or a .py file that registers your own parts."),
+]
 VocabFile = Annotated[
     str | None,
-    typer.Option("--vocab-file", "--tokenizer", help="A tokenizer's file, if the model has none."),
+    typer.Option(help="A tokenizer's file, if the model has none."),
 ]
 
 

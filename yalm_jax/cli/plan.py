@@ -4,8 +4,10 @@ from typing import Annotated
 
 import typer
 
+from yalm_jax.cli.model_options import Plugins
 from yalm_jax.cli.train import ConfigSource, Overrides
 from yalm_jax.parallel.hardware import CHIPS, parse_target
+from yalm_jax.registry import import_plugins
 
 
 def plan(
@@ -18,6 +20,7 @@ def plan(
     compiling: Annotated[
         bool, typer.Option("--compile", help="Also compile the real step for the target.")
     ] = False,
+    plugins: Plugins = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell whether a run fits on a cluster, and what it would cost. It exits with 1 if it does not fit."""
@@ -31,6 +34,7 @@ def plan(
     from yalm_jax.run.corpus import with_known_vocabulary
     from yalm_jax.run.start import with_planned_architecture
 
+    import_plugins(plugins)
     loaded = with_known_vocabulary(with_planned_architecture(load_config(config, settings)))
     ranked = rank_meshes(loaded, cluster) if search else None
     best = ranked[0]["overrides"] if ranked else []

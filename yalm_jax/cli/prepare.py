@@ -53,7 +53,7 @@ def prepare(
     from yalm_jax.data.prepare.files import find_splits
     from yalm_jax.data.store import TokenStore
     from yalm_jax.data.tokenizer import open_tokenizer
-    from yalm_jax.paths import parse_address
+    from yalm_jax.storage.paths import parse_address
 
     reader = Reader(field, encoding, skip_bad, separator=separator, as_is=as_is, has_quotes=not no_quotes)
     files, folder = find_splits(inputs, reader), parse_address(out)

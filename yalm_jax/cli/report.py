@@ -16,9 +16,10 @@ def report(
 ) -> None:
     """Draw runs on one self-contained HTML page."""
     require(len(runs) <= MAX_RUNS, f"A page has colours for {MAX_RUNS} runs, not {len(runs)}. Give fewer.")
-    from yalm_jax.paths import parse_address, storage
+    from yalm_jax import storage
     from yalm_jax.report.history import read_history
     from yalm_jax.report.page import render
+    from yalm_jax.storage.paths import parse_address
 
     page = parse_address(out or (runs[0] if storage.is_local(runs[0]) else "."))
     page = os.path.normpath(f"{page}/{PAGE}") if not out or os.path.isdir(page) else page

@@ -24,10 +24,11 @@ def rollback(
     from yalm_jax.run.rewind import roll_back_by_hand
 
     folder = roll_back_by_hand(run, to, [_steps(text) for text in skip or []], lr_factor, fork)
-    ledger = folder.read_ledger()
+    rollback_log = folder.read_rollback_log()
+    skipped = sum(stop - start for start, stop in rollback_log.skips)
     results.print(
-        f"{folder.address} goes on from step {ledger.target}, at {ledger.lr_factor:g} times the configured "
-        f"rate, with {sum(stop - start for start, stop in ledger.skips):,} tokens skipped."
+        f"{folder.address} goes on from step {rollback_log.target}, at {rollback_log.lr_factor:g} times the "
+        f"configured rate, with {skipped:,} tokens skipped."
     )
 
 

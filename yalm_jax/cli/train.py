@@ -3,6 +3,9 @@ from typing import Annotated
 
 import typer
 
+from yalm_jax.cli.model_options import Plugins
+from yalm_jax.registry import import_plugins
+
 ConfigSource = Annotated[str, typer.Argument(help="A YAML file, or a shipped name such as quickstart.")]
 Overrides = Annotated[
     list[str] | None,
@@ -18,6 +21,7 @@ PeerTimeout = Annotated[int, typer.Option(help="Seconds of silence after which a
 def train(
     config: ConfigSource,
     overrides: Overrides = None,
+    plugins: Plugins = None,
     coordinator: Coordinator = None,
     processes: Processes = None,
     process_id: ProcessId = None,
@@ -33,10 +37,13 @@ def train(
     from yalm_jax.cli.failing import leaving_together
     from yalm_jax.config.parse import load_config
     from yalm_jax.parallel.cluster import Flags
+    from yalm_jax.parallel.peers import peers
     from yalm_jax.train.launch import join_job, open_run
 
     loaded = load_config(config, overrides or [])
     join_job(loaded, Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
+    with peers.together():  # only now, since a module that uses a device would keep JAX from joining
+        import_plugins(plugins)
     hidden = jax.process_index() != 0
     with leaving_together(), open_run(loaded, started) as trainer:
         with training_progress(trainer.state.progress.step, trainer.config.last_step, hidden) as show:

@@ -21,7 +21,7 @@ import yaml
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import require_known
+from yalm_jax.storage.paths import require_known
 
 LAST_LAUNCH = "last-launch.yaml"
 """The trainer's own copy of the config, which marks a folder as a run."""

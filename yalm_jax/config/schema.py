@@ -2,25 +2,25 @@
 
 import bisect
 import dataclasses
-import posixpath
 import re
 from typing import Literal, cast
 
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
-from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
+from yalm_jax.data.config import DataConfig, EvalConfig
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import Chain, CheckpointError
 from yalm_jax.excp.chain import KEYFRAME_EVERY
 from yalm_jax.excp.codecs import Codec, CodecName, Limits, choose_codec
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.precision import Precision
+from yalm_jax.model.ops.precision import Precision
+from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.parallel.layout import ShardingRules
 from yalm_jax.parallel.mesh import MeshConfig
 
 FORMAT_VERSION = 1
 ARCHIVE = "archive"
 """The codec whose steps are too noisy to train on."""
-MAX_CPU_DEVICES = MAX_SOURCES = 1024
+MAX_CPU_DEVICES = 1024
 MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
 
@@ -38,85 +38,6 @@ def is_default(precision: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class SourceConfig:
-    path: str
-    weight: float = 1.0
-    name: str | None = None
-
-    def __post_init__(self) -> None:
-        require(self.weight >= 0, f"The weight of {self.path} must be 0 or positive, not {self.weight}.")
-
-    @property
-    def label(self) -> str:
-        return _label(self.path, self.name)
-
-
-@dataclasses.dataclass(frozen=True)
-class MixtureStage:
-    """The weight of each of `data.sources`, for the steps after `after`."""
-
-    after: int
-    weights: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        require_at_least(1, self, "In data.schedule, ", "after")
-        require(
-            any(self.weights) and min(self.weights) >= 0,
-            f"In data.schedule, the weights after step {self.after} must be 0 or positive, and not all 0.",
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class DataConfig:
-    path: str | None = None
-    sources: tuple[SourceConfig, ...] = ()
-    tokenizer: str | None = None
-    stdlib_chars: int = 0
-    """Without a path, train on this much of the Python standard library's source."""
-    stdlib_vocab: int = 0
-    """SentencePiece pieces to train on that source; 0 uses bytes."""
-    mask_documents: bool = False
-    learn_starts: bool | None = None
-    """Whether the mask gives an id that both ends and begins documents to the one that it begins."""
-    schedule: tuple[MixtureStage, ...] = ()
-
-    def __post_init__(self) -> None:
-        require_at_least(0, self, "data.", "stdlib_chars")
-        require(not (self.path and self.sources), "Set data.path or data.sources, but not both.")
-        require(self.all_sources or not self.tokenizer, "data.tokenizer needs data.path or data.sources.")
-        require(len(self.sources) <= MAX_SOURCES, f"data.sources may have {MAX_SOURCES} entries at most.")
-        labels = [source.label for source in self.sources]
-        twice = next((label for label in labels if labels.count(label) > 1), None)
-        require(twice is None, f"Two of data.sources are called {twice}. Give each its own `name`.")
-        require(any(self.weights_at(1)), "All of data.sources have the weight 0. Give one a positive weight.")
-        starts = [stage.after for stage in self.schedule]
-        require(starts == sorted(set(starts)), f"data.schedule must have rising steps, not {starts}.")
-        for stage in self.schedule:
-            require(
-                len(stage.weights) == len(self.sources),
-                f"data.schedule has {len(stage.weights)} weights after step {stage.after}, for "
-                f"{len(self.sources)} data.sources. Give one for each, in the same order.",
-            )
-        require(
-            not self.stdlib_vocab or self.stdlib_vocab in VOCAB_RANGE,
-            f"data.stdlib_vocab must be 0, or from {VOCAB_RANGE[0]} to {VOCAB_RANGE[-1]}.",
-        )
-
-    @property
-    def all_sources(self) -> tuple[SourceConfig, ...]:
-        return (SourceConfig(self.path),) if self.path else self.sources
-
-    def weights_at(self, step: int) -> tuple[float, ...]:
-        """Each source's weight in a step, counted from 1."""
-        first = tuple(source.weight for source in self.sources) or (1.0,)
-        return next((stage.weights for stage in reversed(self.schedule) if stage.after < step), first)
-
-    @property
-    def stdlib_folder(self) -> str:
-        return f"stdlib-{self.stdlib_chars}-{self.stdlib_vocab}"
-
-
-@dataclasses.dataclass(frozen=True)
 class InitConfig:
     path: str | None = None
     step: int | None = None
@@ -127,26 +48,6 @@ class InitConfig:
 
     def __post_init__(self) -> None:
         require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")
-
-
-@dataclasses.dataclass(frozen=True)
-class EvalSet:
-    path: str
-    name: str | None = None
-
-    @property
-    def label(self) -> str:
-        return _label(self.path, self.name)
-
-
-@dataclasses.dataclass(frozen=True)
-class EvalConfig:
-    every: int = 1000
-    tokens: int = 1 << 20
-    sets: tuple[EvalSet, ...] = ()
-
-    def __post_init__(self) -> None:
-        require_at_least(1, self, "eval.", "every", "tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,34 +100,6 @@ class CheckpointConfig:
     @property
     def uses_probe(self) -> bool:
         return self.probe_tokens > 0 and self.chosen_codec().uses_probe
-
-
-@dataclasses.dataclass(frozen=True)
-class OptimizerConfig:
-    name: Literal["lamb", "adamw", "muon"] = "lamb"
-    lr: float = 5e-3
-    warmup: int = 1000
-    decay: Literal["cosine", "linear", "wsd"] = "cosine"
-    decay_steps: int | None = None
-    """Those at the end in which the rate of `wsd` falls; by default a fifth of all."""
-    final_lr_fraction: float = 0.1
-    beta1: float = 0.9
-    beta2: float = 0.99
-    eps: float = 1e-8
-    weight_decay: float = 0.01
-    clip: float = 1.0
-    """The limit on the gradient's global norm; 0 sets none."""
-
-    def __post_init__(self) -> None:
-        require_at_least(0, self, "optimizer.", "lr", "warmup", "final_lr_fraction", "weight_decay", "clip")
-        require_at_least(1, self, "optimizer.", "decay_steps")
-        require(
-            self.decay == "wsd" or self.decay_steps is None,
-            f"optimizer.decay_steps is for optimizer.decay=wsd, not {self.decay}. Set it to null.",
-        )
-        require(self.eps > 0, f"optimizer.eps must be positive, not {self.eps}.")
-        for key in ("beta1", "beta2"):
-            require(0 <= getattr(self, key) < 1, f"optimizer.{key} must be at least 0 and below 1.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -357,7 +230,3 @@ class Config:
 
     def stages(self) -> Curriculum:
         return Curriculum(self.curriculum, Shape(self.batch_size, self.seq_len))
-
-
-def _label(path: str, name: str | None) -> str:
-    return name or posixpath.basename(path.rstrip("/"))

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.data.tokenizer import files_of
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.format import storage
 from yalm_jax.model.specs import named_specs
-from yalm_jax.paths import parse_address
 from yalm_jax.run import model_folder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.run.precision import record_need
-from yalm_jax.staging import building
+from yalm_jax.storage.paths import parse_address
+from yalm_jax.storage.staging import building
 
 DECAYS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "linear": lambda progress: 1 - progress,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.data.megatron import find_pair, open_megatron
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.store import DESCRIPTION, TokenStore
@@ -15,7 +16,7 @@ from yalm_jax.data.stream import Readable, TokenStream, validation_rows
 from yalm_jax.data.token_files import TokenFiles, bare_files, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
-from yalm_jax.paths import Address, parse_address, storage
+from yalm_jax.storage.paths import Address, parse_address
 
 Store = TokenStore | TokenFiles
 SAMPLES, SAMPLE_TOKENS = 32, 2048

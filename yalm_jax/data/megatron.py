@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.data.signatures import HEAD_BYTES, require_downloaded
 from yalm_jax.data.token_files import TokenFile, TokenFiles, is_bare
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import local_path, storage
+from yalm_jax.storage.paths import local_path
 
 HEADER = struct.Struct("<9sQBQQ")
 MAGIC = b"MMIDIDX\0\0"

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 
+from yalm_jax import storage
 from yalm_jax.data.corpus import Source, fingerprint
 from yalm_jax.data.token_files import TokenFiles, bare_files, describe_file
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.paths import local_path, storage
+from yalm_jax.storage.paths import local_path
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import tensorstore as ts
 
-from yalm_jax import zarr
+from yalm_jax import storage
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import Address, storage
-from yalm_jax.staging import PARTIAL
+from yalm_jax.storage import zarr
+from yalm_jax.storage.paths import Address
+from yalm_jax.storage.staging import PARTIAL
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.data.signatures import HEAD_BYTES, refuse_other_formats
 from yalm_jax.data.split_names import HELD_OUT, Siblings, read_name
 from yalm_jax.data.store import SPLITS, SplitSummary, require_in_vocabulary
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
-from yalm_jax.paths import local_path, storage
+from yalm_jax.storage.paths import local_path
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.01, 1 << 24
 SCAN_TOKENS = 1 << 22

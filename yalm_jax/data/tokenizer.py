@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
+from yalm_jax import storage
 from yalm_jax.data.signatures import require_downloaded
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import Address, parse_address, storage
+from yalm_jax.storage.paths import Address, parse_address
 
 MAX_MODEL_BYTES = 1 << 28
 TRAINED_EOS = 2

@@ -4,12 +4,12 @@ This package stands alone: it imports neither the rest of yalm_jax nor Flax. The
 public surface. What its subpackages export is for the rest of yalm_jax, and may change.
 """
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp import managers
 from yalm_jax.excp.arrays.roles import Roles
 from yalm_jax.excp.arrays.seeded import Normal
 from yalm_jax.excp.chain.chain import Chain
 from yalm_jax.excp.chain.retention import KeepAncestors
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.handler import Handler, Restore, Save
 

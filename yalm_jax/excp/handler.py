@@ -11,21 +11,21 @@ import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import future
 
-from yalm_jax.excp.arrays import collectives
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain import exact_copies, stock
-from yalm_jax.excp.chain.chain import Chain, series_of
+from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.probing import Evaluate, evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import abstract_tree, restore_best
-from yalm_jax.excp.chain.series import Series
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
+from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import HANDLER_NAME, locate
+from yalm_jax.parallel import collectives
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Handler(ocp.AsyncCheckpointHandler):
     """
 
     def __init__(self) -> None:
-        self._saved: dict[str, Series] = {}
+        self._saved: dict[str, ChainWriter] = {}
         """By item."""
 
     async def async_save(self, directory: epath.Path, args: "Save") -> list[future.Future]:
@@ -74,7 +74,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         return HANDLER_NAME
 
     def _start(self, directory: epath.Path, args: "Save") -> list[future.Future]:
-        self._saved[locate(storage.absolute(directory))[1]] = series_of(args.chain)
+        self._saved[locate(storage.absolute(directory))[1]] = writer_of(args.chain)
         # The parent's files are linked before returning, since the caller may delete it at once.
         future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0), name="excp_directory").result()
         return [future.CommitFutureAwaitingContractedSignals(args._start(directory), name="excp_write")]
@@ -100,7 +100,7 @@ class Save(ocp.args.CheckpointArgs):
 
     def __post_init__(self) -> None:
         # Orbax waits for the save before, without a word, and only then calls the handler.
-        self._is_early = isinstance(self.chain, Chain) and series_of(self.chain).is_saving
+        self._is_early = isinstance(self.chain, Chain) and writer_of(self.chain).is_saving
 
     # Having these two methods keeps v1 from handing an item named "state" to its own pytree handler.
     async def save(self, directory: Any) -> Awaitable[None]:
@@ -111,7 +111,7 @@ class Save(ocp.args.CheckpointArgs):
 
     def _start(self, directory: epath.Path) -> Coroutine[Any, Any, None]:
         """Does the part of a save that blocks, and returns the rest."""
-        series, address = series_of(self.chain), storage.absolute(directory)
+        series, address = writer_of(self.chain), storage.absolute(directory)
         if self._is_early:
             series.warn_once(
                 "A save was due while the one before was still being encoded, and has waited for it. "
@@ -189,7 +189,7 @@ def _metadata(directory: epath.Path) -> PyTree:
 
 
 def _encode(
-    series: Series, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+    series: ChainWriter, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
 ) -> list[PendingItem]:
     """The item, and its exact copy if it has one. That is not lost with the codec."""
     if not series.exact:
@@ -206,7 +206,7 @@ def _encode(
 
 
 def _finish(
-    series: Series, line: collectives.Line, directory: str, encode: Callable[[], list[PendingItem]]
+    series: ChainWriter, line: collectives.Line, directory: str, encode: Callable[[], list[PendingItem]]
 ) -> None:
     step, item = locate(directory)
     try:

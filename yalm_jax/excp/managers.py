@@ -20,15 +20,15 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from yalm_jax.excp.arrays import collectives
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.chain import independence
-from yalm_jax.excp.chain.chain import series_of
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
+from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.format.locking import Claim, is_in_use, is_lock
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import Step, siblings, step_number
 from yalm_jax.excp.handler import Save
+from yalm_jax.parallel import collectives
 
 DELETER = "_checkpoint_deleter"
 """The one private name of a manager that this relies on. No public one is told of its deletions."""
@@ -72,7 +72,7 @@ class Keeper:
         self._owed.difference_update([step.number])
         self._leaving.difference_update([step.number])
         for save in saves:
-            series_of(save.chain).leaving = self._leaving
+            writer_of(save.chain).leaving = self._leaving
 
     def delete(self, step: int) -> None:
         if self._claim and (manager := self._manager()):

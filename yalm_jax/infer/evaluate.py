@@ -22,8 +22,9 @@ from yalm_jax.errors import require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
 from yalm_jax.infer.score import Scorer
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.paths import Address, parse_address
-from yalm_jax.run.model_source import ModelSource, Weights
+from yalm_jax.run.model_source import ModelSource
+from yalm_jax.run.weights import Weights
+from yalm_jax.storage.paths import Address, parse_address
 
 Chunks = Iterator[tuple[np.ndarray, int | None]]
 """Ids, with the bytes of their text if that is at hand."""

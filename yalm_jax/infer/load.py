@@ -14,10 +14,10 @@ from yalm_jax.errors import require
 from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import YaLM, build_model
-from yalm_jax.paths import Address
 from yalm_jax.run.model_source import ModelSource
+from yalm_jax.storage.paths import Address
 
 
 class Model:

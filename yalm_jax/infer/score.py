@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.model.attention import choose_kernel
+from yalm_jax.model.ops.attention import choose_kernel
 from yalm_jax.model.transformer import Params, build_model
 
 

@@ -13,14 +13,15 @@ from yalm_jax.config.schema import is_default
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.precision import DTYPES, ComputeContext, Precision
+from yalm_jax.model.ops.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
 from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import compiler_options
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
-from yalm_jax.paths import Address
-from yalm_jax.run.model_source import ModelSource, Weights, choose_tokenizer
+from yalm_jax.run.model_source import ModelSource, choose_tokenizer
+from yalm_jax.run.weights import Weights
+from yalm_jax.storage.paths import Address
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yalm_jax.model.attention import expected_kernel
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.ops.attention import expected_kernel
+from yalm_jax.model.ops.precision import ComputeContext
 
 # Bytes moved outside the matmuls for each channel, as scripts/bench/compiled_step.py counts them for an H100.
 STREAM_TRAFFIC = {"scanned": 96, "unrolled": 60}

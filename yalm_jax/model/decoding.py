@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from yalm_jax.model.plain_attention import repeat_heads, xla_attention
-from yalm_jax.model.precision import matmul
-from yalm_jax.model.rotary import rotate
+from yalm_jax.model.ops.plain_attention import repeat_heads, xla_attention
+from yalm_jax.model.ops.precision import matmul
+from yalm_jax.model.ops.rotary import rotate
 from yalm_jax.model.transformer import YaLM
 
 LayerCache = tuple[jax.Array, jax.Array]

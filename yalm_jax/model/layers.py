@@ -14,9 +14,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from yalm_jax.model.architecture import Activation, Architecture
-from yalm_jax.model.norm import normalise
-from yalm_jax.model.precision import ComputeContext, Matrix, add_bias, add_projection, project
-from yalm_jax.model.tape import NO_TAPE, Tape
+from yalm_jax.model.ops.norm import normalise
+from yalm_jax.model.ops.precision import ComputeContext, Matrix, add_bias, add_projection, project
+from yalm_jax.model.ops.tape import NO_TAPE, Tape
 from yalm_jax.parallel.layout import Axes
 
 Params = dict[str, Any]

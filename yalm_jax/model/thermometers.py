@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.model.layers import Params
-from yalm_jax.model.loss import Watched
+from yalm_jax.model.ops.cross_entropy import Watched
 
 Readings = dict[str, jax.Array]
 ATTENTION_LOGIT, OUTPUT_LOGIT = "attention_logit_max", "output_logit_max"

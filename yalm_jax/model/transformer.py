@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
 
-from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.costs import TokenCosts, token_costs
 from yalm_jax.model.layers import (
@@ -24,10 +23,16 @@ from yalm_jax.model.layers import (
     dropout,
     gelu,
 )
-from yalm_jax.model.loss import cross_entropy, fetch_output_layer, output_logits, token_cross_entropies
-from yalm_jax.model.precision import EMBEDDING_AXES, STREAM_AXES, ComputeContext, Matrix, lookup, value_of
-from yalm_jax.model.scan import scan_layers
-from yalm_jax.model.tape import NO_TAPE, Tape
+from yalm_jax.model.ops.attention import attend
+from yalm_jax.model.ops.cross_entropy import (
+    cross_entropy,
+    fetch_output_layer,
+    output_logits,
+    token_cross_entropies,
+)
+from yalm_jax.model.ops.precision import EMBEDDING_AXES, STREAM_AXES, ComputeContext, Matrix, lookup, value_of
+from yalm_jax.model.ops.scan import scan_layers
+from yalm_jax.model.ops.tape import NO_TAPE, Tape
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, Readings, over_tokens, read_block, read_loss
 
 Attention = Callable[..., tuple[jax.Array, Any]]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.model.layers import Params, ParamSpec, split_parts
-from yalm_jax.model.precision import CastMatrix, Matrix
+from yalm_jax.model.ops.precision import CastMatrix, Matrix
 from yalm_jax.model.transformer import YaLM
 
 

@@ -14,8 +14,9 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from yalm_jax import storage
 from yalm_jax.errors import UserError, install_command
-from yalm_jax.paths import require_known, storage
+from yalm_jax.storage.paths import require_known
 
 OptionValue = bool | int | str
 Options = dict[str, OptionValue]

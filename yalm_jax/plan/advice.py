@@ -9,17 +9,17 @@ from yalm_jax.model.specs import tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.roofline import TPU_ROWS, is_ragged
 from yalm_jax.plan.storage import tensor_state_bytes
-from yalm_jax.train.step.blueprint import Blueprint
+from yalm_jax.train.sharding_plan import ShardingPlan
 
 LARGE_TENSOR = 1 << 24
 """The number of entries from which a replicated tensor gets a warning."""
 
 
-def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
+def layout_warnings(sharding_plan: ShardingPlan, target: Target) -> Iterator[str]:
     """A sentence for each way in which the layout wastes memory or time, with its fix."""
-    layout = blueprint.layout
+    layout = sharding_plan.layout
     yield from layout.unused_axis_warnings()
-    if replicated := replicated_tensors(blueprint):
+    if replicated := replicated_tensors(sharding_plan):
         state_axes = [name for name, size in layout.mesh.shape.items() if size > 1]
         if set(state_axes) <= set(layout.rules.state):
             fix = "Choose a mesh whose sizes divide one of its dimensions."
@@ -33,35 +33,35 @@ def layout_warnings(blueprint: Blueprint, target: Target) -> Iterator[str]:
             f"The heads are split {layout.ways('heads')} ways, which reaches outside a node or slice, "
             "over the slow network. Lower mesh.tensor."
         )
-    if is_ragged(blueprint, target):
+    if is_ragged(sharding_plan, target):
         axes = [f"mesh.{name}" for name in layout.rules.hidden if layout.mesh.shape[name] > 1]
         yield (
             f"A device's share of model.hidden is no multiple of {TPU_ROWS}, so a TPU may gather and scatter "
             f"weights by all-reduces, which send twice as much. Change {' or '.join(axes) or 'model.hidden'}."
         )
-    if idle := blueprint.micro_batches * blueprint.micro_batch - blueprint.device_rows:
+    if idle := sharding_plan.micro_batches * sharding_plan.micro_batch - sharding_plan.device_rows:
         yield (
-            f"A device's {blueprint.device_rows} rows are filled up with {idle} idle one(s). "
+            f"A device's {sharding_plan.device_rows} rows are filled up with {idle} idle one(s). "
             "Choose a micro_batch that divides them."
         )
 
 
-def replicated_tensors(blueprint: Blueprint) -> dict[str, int]:
+def replicated_tensors(sharding_plan: ShardingPlan) -> dict[str, int]:
     """The bytes, with moments, of the large tensors whose master copy each of several devices holds whole."""
     return {
-        tensor_name(path): tensor_state_bytes(blueprint.config, spec)
-        for path, spec in jax.tree.leaves_with_path(blueprint.specs)
+        tensor_name(path): tensor_state_bytes(sharding_plan.config, spec)
+        for path, spec in jax.tree.leaves_with_path(sharding_plan.specs)
         if (entries := math.prod(spec.shape)) >= LARGE_TENSOR
-        and blueprint.layout.mesh.size > 1
-        and blueprint.sizes(spec).stored == entries
+        and sharding_plan.layout.mesh.size > 1
+        and sharding_plan.sizes(spec).stored == entries
     }
 
 
-def ways_to_save_memory(blueprint: Blueprint) -> list[str]:
+def ways_to_save_memory(sharding_plan: ShardingPlan) -> list[str]:
     """The settings that would save memory and that the config does not use yet."""
     ways = []
-    if blueprint.micro_batch > 1:
+    if sharding_plan.micro_batch > 1:
         ways.append("a lower micro_batch")
-    if blueprint.config.model.remat != "full":
+    if sharding_plan.config.model.remat != "full":
         ways.append("model.remat=full")
     return [*ways, "more devices"]

@@ -15,8 +15,8 @@ from yalm_jax.parallel.hlo import Array, Instruction, Program
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh
 from yalm_jax.plan.estimate import lay_out
 from yalm_jax.plan.topologies import absent_devices
-from yalm_jax.train.step.memory import HEADROOM, compiled_bytes, estimate_bytes
-from yalm_jax.train.step.programs import TrainingPrograms
+from yalm_jax.train.memory import HEADROOM, compiled_bytes, estimate_bytes
+from yalm_jax.train.programs import TrainingPrograms
 
 _KINDS = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?")
 _FUSED_ATTENTION = {
@@ -73,7 +73,7 @@ def programs_for(config: Config, target: Target) -> TrainingPrograms:
 def compile_plan(config: Config, target: Target) -> CompiledPlan:
     """Compiles the step at its final shape, and reads its memory, attention kernel and collectives."""
     programs, start = programs_for(config, target), time.perf_counter()
-    estimate = estimate_bytes(programs.blueprint, target.chip.platform)
+    estimate = estimate_bytes(programs.sharding_plan, target.chip.platform)
     try:
         needed = compiled_bytes(programs)
     except jax.errors.JaxRuntimeError as error:

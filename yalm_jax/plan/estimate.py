@@ -17,8 +17,8 @@ from yalm_jax.plan.grace import Grace, needed_grace
 from yalm_jax.plan.roofline import step_seconds, training_days
 from yalm_jax.plan.storage import checkpoint_storage, exact_bytes
 from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
-from yalm_jax.train.step.blueprint import Blueprint
-from yalm_jax.train.step.memory import HEADROOM, estimate_bytes, largest_estimated
+from yalm_jax.train.memory import HEADROOM, estimate_bytes, largest_estimated
+from yalm_jax.train.sharding_plan import ShardingPlan
 
 SCHEDULED_SHARE = 0.8
 """What XLA's scheduler plans with, of a GPU. The trainer's share is larger, which covers a low estimate."""
@@ -57,7 +57,7 @@ class Plan(TypedDict):
     ways_to_save_memory: NotRequired[list[str]]
 
 
-def lay_out(config: Config, target: Target) -> Blueprint:
+def lay_out(config: Config, target: Target) -> ShardingPlan:
     """The config on an abstract mesh of the whole target, with micro_batch=auto settled by estimate."""
     shape = config.mesh.shape(target.size, target.island_size)
     require(
@@ -68,7 +68,7 @@ def lay_out(config: Config, target: Target) -> Blueprint:
     if config.micro_batch == "auto":
         rows = largest_estimated(config, mesh, target.chip.platform, memory_limit(target))
         config = dataclasses.replace(config, micro_batch=rows or 1)
-    return Blueprint(config, mesh)
+    return ShardingPlan(config, mesh)
 
 
 def memory_limit(target: Target) -> int:
@@ -83,38 +83,38 @@ def make_plan(config: Config, target: Target) -> Plan:
     storage = checkpoint_storage(config, parameters)
     plan = Plan(target=str(target), parameters=parameters, checkpoints=storage, fits=False)
     try:
-        blueprint = lay_out(config, target)
+        sharding_plan = lay_out(config, target)
     except UserError as error:
         return plan | {"problem": f"{error} --search finds the meshes that do suit it."}
-    final, needs = config.stages().final, estimate_bytes(blueprint, target.chip.platform)
-    seconds = step_seconds(blueprint, target, final)
+    final, needs = config.stages().final, estimate_bytes(sharding_plan, target.chip.platform)
+    seconds = step_seconds(sharding_plan, target, final)
     flops = final.tokens * config.model.architecture.flops_per_token(final.seq_len)
     return plan | {
         "fits": needs.total <= memory_limit(target),
-        "mesh": dict(blueprint.layout.mesh.shape),
-        "micro_batch": blueprint.micro_batch,
-        "micro_batches": blueprint.micro_batches,
-        "tensors": _tensors(blueprint),
+        "mesh": dict(sharding_plan.layout.mesh.shape),
+        "micro_batch": sharding_plan.micro_batch,
+        "micro_batches": sharding_plan.micro_batches,
+        "tensors": _tensors(sharding_plan),
         # A save takes no device memory. The first release had the keys `checkpoint` and `step`.
         "memory": dataclasses.asdict(needs)
         | {"checkpoint": 0, "step": needs.total, "total": needs.total, "limit": memory_limit(target)},
-        "traffic": by_axis(traffic(blueprint, final)),
+        "traffic": by_axis(traffic(sharding_plan, final)),
         "estimate": {
             "step_seconds": seconds,
             "tokens_per_second": final.tokens / seconds,
             "mfu": flops / seconds / (target.size * target.chip.flops),
-            "days": training_days(blueprint, target),
+            "days": training_days(sharding_plan, target),
         },
         "grace": needed_grace(config, target, seconds),
         # One goes only after the next has committed.
         "clock_save_bytes": 2 * exact_bytes(config) if config.checkpoint.minutes else 0,
-        "warnings": list(layout_warnings(blueprint, target)),
-        "ways_to_save_memory": ways_to_save_memory(blueprint),
+        "warnings": list(layout_warnings(sharding_plan, target)),
+        "ways_to_save_memory": ways_to_save_memory(sharding_plan),
     }
 
 
-def _tensors(blueprint: Blueprint) -> list[TensorPlan]:
-    layout = blueprint.layout
+def _tensors(sharding_plan: ShardingPlan) -> list[TensorPlan]:
+    layout = sharding_plan.layout
 
     def splits(sharding: jax.NamedSharding) -> list[list[str]]:
         return [[name for name in names if layout.mesh.shape[name] > 1] for names in mesh_axes(sharding)]
@@ -126,7 +126,7 @@ def _tensors(blueprint: Blueprint) -> list[TensorPlan]:
             "sharding": splits(layout.stored(spec.shape, spec.axes)),
             "working_shape": layout.padded(spec.shape, spec.axes),
             "working_sharding": splits(layout.sharding(spec.axes)),
-            "bytes_per_device": 4 * blueprint.sizes(spec).stored,
+            "bytes_per_device": 4 * sharding_plan.sizes(spec).stored,
         }
-        for path, spec in jax.tree.leaves_with_path(blueprint.specs)
+        for path, spec in jax.tree.leaves_with_path(sharding_plan.specs)
     ]

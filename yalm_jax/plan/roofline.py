@@ -5,11 +5,11 @@ import math
 import jax
 
 from yalm_jax.config.curriculum import Shape
+from yalm_jax.optim.muon import device_flops
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, across_islands
 from yalm_jax.plan.traffic import ACTIVATIONS, LAYER_WEIGHTS, MUON, REPLICAS, traffic
-from yalm_jax.train.step.blueprint import Blueprint
-from yalm_jax.train.step.muon import device_flops
+from yalm_jax.train.sharding_plan import ShardingPlan
 
 SUSTAINED = 0.7
 """The share of a nominal speed that matmuls, memory and links are taken to reach."""
@@ -20,49 +20,49 @@ TPU_ROWS = 16
 """The rows in a TPU's tile of bf16."""
 
 
-def step_seconds(blueprint: Blueprint, target: Target, shape: Shape) -> float:
+def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> float:
     """The time of one step. A layer's weights travel while the one before computes; nothing else overlaps."""
-    chip, costs = target.chip, blueprint.model.token_costs(shape.seq_len, target.chip.platform)
-    micro_batches, tokens = blueprint.batcher.dimensions(shape)[0], blueprint.device_tokens(shape)
+    chip, costs = target.chip, sharding_plan.model.token_costs(shape.seq_len, target.chip.platform)
+    micro_batches, tokens = sharding_plan.batcher.dimensions(shape)[0], sharding_plan.device_tokens(shape)
     flops = tokens * costs.flops + sum(
-        device_flops(spec, blueprint.layout) for spec in blueprint.orthogonalised
+        device_flops(spec, sharding_plan.layout) for spec in sharding_plan.orthogonalised
     )
-    if blueprint.config.precision == "fp32":
+    if sharding_plan.config.precision == "fp32":
         flops *= FP32_SLOWDOWN[chip.platform]
     moved = tokens * costs.moved_bytes
-    for size in map(blueprint.sizes, jax.tree.leaves(blueprint.specs)):
+    for size in map(sharding_plan.sizes, jax.tree.leaves(sharding_plan.specs)):
         moved += UPDATE_BYTES * size.stored + micro_batches * ACCUMULATION_BYTES * size.gathered
     computing = flops / chip.flops + moved / (chip.memory_speed * 1e9)
 
-    speeds = axis_speeds(blueprint, target)
+    speeds = axis_speeds(sharding_plan, target)
     sending = {
         purpose: sum(sent / speeds[axis] for axis, sent in axes.items())
-        for purpose, axes in traffic(blueprint, shape).items()
+        for purpose, axes in traffic(sharding_plan, shape).items()
     }
-    if is_ragged(blueprint, target):
+    if is_ragged(sharding_plan, target):
         sending[LAYER_WEIGHTS] *= 2
     layers = max(computing + sending[ACTIVATIONS], sending[LAYER_WEIGHTS])
     return (layers + sending[REPLICAS] + sending[MUON]) / SUSTAINED
 
 
-def is_ragged(blueprint: Blueprint, target: Target) -> bool:
+def is_ragged(sharding_plan: ShardingPlan, target: Target) -> bool:
     """Whether a TPU gathers shards of weights that end inside a tile, which is slow."""
-    share = blueprint.config.model.hidden // blueprint.layout.ways("hidden")
-    return bool(target.chip.torus and blueprint.gathers_layers and share % TPU_ROWS)
+    share = sharding_plan.config.model.hidden // sharding_plan.layout.ways("hidden")
+    return bool(target.chip.torus and sharding_plan.gathers_layers and share % TPU_ROWS)
 
 
-def training_days(blueprint: Blueprint, target: Target) -> float:
+def training_days(sharding_plan: ShardingPlan, target: Target) -> float:
     """The whole run's time, with the curriculum, and with no failure, evaluation or save."""
-    stretches = blueprint.config.stages().stretches(1, blueprint.config.steps)
-    return sum(count * step_seconds(blueprint, target, shape) for shape, count in stretches) / 86_400
+    stretches = sharding_plan.config.stages().stretches(1, sharding_plan.config.steps)
+    return sum(count * step_seconds(sharding_plan, target, shape) for shape, count in stretches) / 86_400
 
 
-def axis_speeds(blueprint: Blueprint, target: Target) -> dict[str, float]:
+def axis_speeds(sharding_plan: ShardingPlan, target: Target) -> dict[str, float]:
     """The bytes a second that one device can send along each mesh axis.
 
     A ring that leaves a node or slice uses the network ports of all its members there.
     """
-    chip, shape = target.chip, [blueprint.layout.mesh.shape[axis] for axis in MESH_AXES]
+    chip, shape = target.chip, [sharding_plan.layout.mesh.shape[axis] for axis in MESH_AXES]
     spans = across_islands(shape, target.islands)
     inside = [size // span for size, span in zip(shape, spans, strict=True)]
     speeds: dict[str, float] = {}

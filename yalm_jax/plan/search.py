@@ -13,7 +13,7 @@ from yalm_jax.parallel.mesh import MESH_AXES, MeshConfig
 from yalm_jax.plan.advice import layout_warnings, replicated_tensors
 from yalm_jax.plan.estimate import lay_out, memory_limit
 from yalm_jax.plan.roofline import step_seconds
-from yalm_jax.train.step.memory import estimate_bytes
+from yalm_jax.train.memory import estimate_bytes
 
 
 class Candidate(TypedDict):
@@ -56,16 +56,16 @@ def _candidate(config: Config, target: Target, mesh: dict[Any, int], remat: Any)
         overrides.append(f"sharding.state=[{','.join(state)}]")
     largest = lay_out(dataclasses.replace(config, micro_batch="auto"), target)
     rows = max(size for size in range(1, largest.micro_batch + 1) if largest.device_rows % size == 0)
-    blueprint = lay_out(dataclasses.replace(config, micro_batch=rows), target)
-    needed = estimate_bytes(blueprint, target.chip.platform).total
+    sharding_plan = lay_out(dataclasses.replace(config, micro_batch=rows), target)
+    needed = estimate_bytes(sharding_plan, target.chip.platform).total
     return {
         "mesh": mesh,
         "remat": remat,
         "micro_batch": rows,
         "fits": needed <= memory_limit(target),
         "bytes": needed,
-        "step_seconds": step_seconds(blueprint, target, config.stages().final),
-        "warnings": list(layout_warnings(blueprint, target)),
+        "step_seconds": step_seconds(sharding_plan, target, config.stages().final),
+        "warnings": list(layout_warnings(sharding_plan, target)),
         "overrides": [*overrides, f"micro_batch={rows}", f"model.remat={remat}"],
     }
 

@@ -10,8 +10,8 @@ from yalm_jax.excp.codecs import choose_codec
 from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import model_specs
-from yalm_jax.train.step.blueprint import Blueprint
-from yalm_jax.train.step.muon import is_orthogonalised
+from yalm_jax.optim.muon import is_orthogonalised
+from yalm_jax.train.sharding_plan import ShardingPlan
 
 
 def tensor_state_bytes(config: Config, spec: ParamSpec) -> int:
@@ -30,16 +30,16 @@ def exact_bytes(config: Config) -> int:
     return round(share * state_bytes(config))
 
 
-def host_bytes(blueprint: Blueprint, processes: int) -> int:
+def host_bytes(sharding_plan: ShardingPlan, processes: int) -> int:
     """The most memory that saves hold in one process."""
-    config, specs = blueprint.config, jax.tree.leaves(blueprint.specs)
+    config, specs = sharding_plan.config, jax.tree.leaves(sharding_plan.specs)
     snapshot = state_bytes(config) // processes
     if not config.checkpoint.chosen_codec().is_lossy:
         return snapshot
     # The codec holds as much again, with the parent's weights, while the next save is written. A probe's
     # weights come on top, and replicas do not divide those.
-    devices = blueprint.layout.mesh.size // processes
-    probed = sum(min(math.prod(spec.shape), devices * blueprint.sizes(spec).stored) for spec in specs)
+    devices = sharding_plan.layout.mesh.size // processes
+    probed = sum(min(math.prod(spec.shape), devices * sharding_plan.sizes(spec).stored) for spec in specs)
     return 2 * snapshot + 4 * probed
 
 

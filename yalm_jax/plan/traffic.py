@@ -8,19 +8,19 @@ from collections.abc import Container
 import jax
 
 from yalm_jax.config.curriculum import Shape
+from yalm_jax.optim.muon import share
 from yalm_jax.parallel.mesh import MESH_AXES
-from yalm_jax.train.step.blueprint import Blueprint
-from yalm_jax.train.step.muon import share
+from yalm_jax.train.sharding_plan import ShardingPlan
 
 Traffic = dict[str, collections.Counter[str]]
 """Bytes by purpose, and then by mesh axis."""
 LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, MUON = "layer weights", "replicas", "activations", "muon"
 
 
-def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
+def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
     """The traffic of one step with this batch shape."""
-    layout, itemsize = blueprint.layout, blueprint.working_itemsize
-    micro_batches = blueprint.batcher.dimensions(shape)[0]
+    layout, itemsize = sharding_plan.layout, sharding_plan.working_itemsize
+    micro_batches = sharding_plan.batcher.dimensions(shape)[0]
     sent: Traffic = {
         purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, MUON)
     }
@@ -33,8 +33,11 @@ def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
                 whole /= ways
 
     token_axes = {*layout.rules.batch, *layout.rules.sequence}
-    for spec in jax.tree.leaves(blueprint.specs):
-        sizes, working = blueprint.sizes(spec), set(itertools.chain(*mesh_axes(layout.sharding(spec.axes))))
+    for spec in jax.tree.leaves(sharding_plan.specs):
+        sizes, working = (
+            sharding_plan.sizes(spec),
+            set(itertools.chain(*mesh_axes(layout.sharding(spec.axes)))),
+        )
         stored = set(itertools.chain(*mesh_axes(layout.stored(spec.shape, spec.axes))))
         # Gathered for the forward and for the backward pass; the gradient goes back in fp32.
         add(LAYER_WEIGHTS, working & token_axes, micro_batches * sizes.gathered * (2 * itemsize + 4))
@@ -43,15 +46,15 @@ def traffic(blueprint: Blueprint, shape: Shape) -> Traffic:
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
         add(REPLICAS, deferred & stored, (4 + itemsize) * sizes.working)
 
-    for spec in blueprint.orthogonalised:
+    for spec in sharding_plan.orthogonalised:
         sharing = share(spec, layout)
         held = itemsize * sharing.layers * math.prod(spec.unstacked.shape)
         for _, exchanged in sharing.exchanges:  # there and back; an all-to-all sends as much as a gather
             add(MUON, exchanged, 2 * held)
         add(MUON, sharing.replicas, held * layout.count(sharing.replicas))
 
-    tokens = blueprint.device_tokens(shape)
-    for axis, per_token in blueprint.model.token_costs(shape.seq_len).exchanged_bytes.items():
+    tokens = sharding_plan.device_tokens(shape)
+    for axis, per_token in sharding_plan.model.token_costs(shape.seq_len).exchanged_bytes.items():
         axes = set(layout.rules.mesh_axes(axis))
         add(ACTIVATIONS, axes if axis == "sequence" else axes - token_axes, tokens * per_token)
     return sent

@@ -61,8 +61,8 @@ def read_history(address: str) -> History:
     folder = RunFolder(address)
     config = folder.read_config()
     folder.fetch()
-    ledger = folder.read_ledger()
-    rollbacks = range(1, ledger.rollbacks + 1)
+    rollback_log = folder.read_rollback_log()
+    rollbacks = range(1, rollback_log.rollbacks + 1)
     left = [folder.path / ABANDONED / str(number) / folder.metrics.path.name for number in rollbacks]
     for file in left:
         folder.fetch(file)
@@ -71,7 +71,7 @@ def read_history(address: str) -> History:
     return History(
         name=address,
         config=config,
-        lr_factor=ledger.lr_factor,
+        lr_factor=rollback_log.lr_factor,
         steps=steps,
         abandoned=[read_columns(file) for file in left],
         events=events,

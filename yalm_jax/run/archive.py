@@ -1,8 +1,9 @@
 """Keeps training from going on from what the codec `archive` stored."""
 
 from yalm_jax.config.schema import ARCHIVE
+from yalm_jax.errors import DamagedError
 from yalm_jax.excp.chain import Checkpoint
-from yalm_jax.excp.format import DamagedError, Step
+from yalm_jax.excp.format import Step
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 
 

@@ -27,7 +27,7 @@ def locate_batch(folder: RunFolder, step: int) -> tuple[int, Shape]:
     newest, _ = last_row_until(folder.metrics.path, config.steps)
     require(newest == row, f"{folder.metrics.path.name} has lost step {step}, so its batch is unknown.")
     stages, (done, position) = config.stages(), _end_of(row)
-    end = folder.read_ledger().after(position, stages.stretches(done + 1, step), config.seq_len)
+    end = folder.read_rollback_log().after(position, stages.stretches(done + 1, step), config.seq_len)
     return end - stages.shape_at(step).tokens, stages.shape_at(step)
 
 
@@ -66,7 +66,7 @@ def _phases_for(folder: RunFolder, config: Config, step: int) -> Phases:
     if done == step:
         return phases
     corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder)
-    return phases.replanned(config, corpus, folder.read_ledger(), done, position)
+    return phases.replanned(config, corpus, folder.read_rollback_log(), done, position)
 
 
 def _open_source(folder: RunFolder, phases: Phases, key: str, tokenizer: Tokenizer, step: int) -> Readable:

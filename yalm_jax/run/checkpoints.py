@@ -6,17 +6,17 @@ Each step has the item `default`, its link in the ExCP chain, and the newest als
 
 import logging
 
+from yalm_jax import storage
+from yalm_jax.errors import DamagedError
 from yalm_jax.excp.chain import needs_of
 from yalm_jax.excp.format import (
     COMMIT_MARKER,
-    DamagedError,
     Step,
     copy_step,
     is_temporary,
     list_directories,
     move_step,
     remove_item,
-    storage,
 )
 
 CHAIN, EXACT = "default", "exact"

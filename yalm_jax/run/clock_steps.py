@@ -2,8 +2,9 @@
 
 import json
 
+from yalm_jax import storage
 from yalm_jax.excp.chain import Checkpoint
-from yalm_jax.excp.format import Step, storage
+from yalm_jax.excp.format import Step
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 
 MARK = "by_clock.json"

@@ -53,7 +53,7 @@ def require_compatible(folder: RunFolder, config: Config, tokenizer: Tokenizer |
         changed.pop("init.path", None)
     conflicts = "; ".join("{}={}, not {}".format(key, *changed[key]) for key in FIXED_KEYS if key in changed)
     require(not conflicts, f"Cannot resume {folder.address}: it was trained with {conflicts}. {_ELSEWHERE}")
-    if step := max(folder.surviving_steps(folder.read_ledger()), default=0):
+    if step := max(folder.surviving_steps(folder.read_rollback_log()), default=0):
         require_no_shorter_rows(folder.read_phases().settings_at(step).config.seq_len, config.seq_len)
     if tokenizer is None and folder.has(f"{config.data.stdlib_folder}/{DESCRIPTION}"):
         tokenizer = load_tokenizer(f"{folder.address}/{config.data.stdlib_folder}")

@@ -3,13 +3,14 @@
 import dataclasses
 
 from yalm_jax.config.curriculum import Stage
-from yalm_jax.config.schema import MAX_STEPS, Config, DataConfig
+from yalm_jax.config.schema import MAX_STEPS, Config
+from yalm_jax.data.config import DataConfig
 from yalm_jax.errors import require
-from yalm_jax.paths import parse_address
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import RECORDED, Phases
 from yalm_jax.run.rewind import requested_ledger, write_fork
+from yalm_jax.storage.paths import parse_address
 
 ROUNDING = 1e-6
 """A rate this near its floor has reached it, and so falls to 0."""
@@ -22,8 +23,11 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     source = RunFolder(address)
     config = source.read_config()
     source.fetch()
-    ledger = requested_ledger(source, source.read_ledger(), step, [], None)
-    require(step := ledger.target, f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.")
+    rollback_log = requested_ledger(source, source.read_rollback_log(), step, [], None)
+    require(
+        step := rollback_log.target,
+        f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.",
+    )
     phases = source.read_phases()
     settings = phases.settings_at(step)
     then = dataclasses.replace(_with_batch_of(step, settings.config), data=_data_of(step, phases))
@@ -35,7 +39,7 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     # Rollbacks since that step may have changed the factor.
     row, _ = last_row_until(source.metrics.path, step)
     if row and row["step"] == step and row.get("lr"):
-        ledger.lr_factor = float(f"{row['lr'] / rate:.5g}")
+        rollback_log.lr_factor = float(f"{row['lr'] / rate:.5g}")
     optimizer = dataclasses.replace(
         then.optimizer,
         lr=rate,
@@ -46,7 +50,7 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     )
     config = dataclasses.replace(config, **{key: getattr(then, key) for key in RECORDED})
     config = dataclasses.replace(config, steps=step + steps, tokens=None, stop_at=None, optimizer=optimizer)
-    return write_fork(source, RunFolder(parse_address(out)), ledger, config)
+    return write_fork(source, RunFolder(parse_address(out)), rollback_log, config)
 
 
 def _with_batch_of(step: int, config: Config) -> Config:

@@ -5,8 +5,10 @@ import logging
 import math
 from typing import Any
 
+from yalm_jax import storage
 from yalm_jax.config.parse import LAST_LAUNCH
-from yalm_jax.config.schema import Config, DataConfig
+from yalm_jax.config.schema import Config
+from yalm_jax.data.config import DataConfig
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.data.prepare.stdlib import stdlib_documents
 from yalm_jax.data.prepare.store_writer import store_texts
@@ -14,7 +16,6 @@ from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, load_tokenizer, open_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.format import storage
 from yalm_jax.run.folder import RunFolder
 
 VOCAB_MULTIPLE = 128

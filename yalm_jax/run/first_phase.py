@@ -5,7 +5,8 @@ import dataclasses
 import logging
 import math
 
-from yalm_jax.config.schema import Config, DataConfig, SourceConfig
+from yalm_jax.config.schema import Config
+from yalm_jax.data.config import DataConfig, SourceConfig
 from yalm_jax.data.corpus import Corpus, fingerprint, numbered, open_store
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.phases import DataPhase

@@ -9,18 +9,19 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from yalm_jax import storage
 from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import MAX_STEPS, Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, files_of
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import Step, confirm_hold, list_directories, numbered, storage
+from yalm_jax.excp.format import Step, confirm_hold, list_directories, numbered
 from yalm_jax.run.checkpoints import is_step
-from yalm_jax.run.ledger import MAX_BYTES, Ledger, parse_ledger
 from yalm_jax.run.listing import Listing
 from yalm_jax.run.logs import Log, Row
 from yalm_jax.run.phases import Phases, Settings, parse_phases
+from yalm_jax.run.rollback_log import MAX_BYTES, RollbackLog, parse_rollback_log
 
-CONFIG, LEDGER, PHASES, ABANDONED = "config.yaml", "rollbacks.json", "phases.json", "abandoned"
+CONFIG, ROLLBACKS, PHASES, ABANDONED = "config.yaml", "rollbacks.json", "phases.json", "abandoned"
 _DATA_KEYS = {"data.path", "data.sources", "data.stdlib_chars", "seq_len"}
 
 log = logging.getLogger(__name__)
@@ -77,9 +78,13 @@ class RunFolder:
         named = numbered([Step(self.checkpoints, name) for name in storage.children(self.checkpoints)])
         return any(map(is_step, named.values()))
 
-    def surviving_steps(self, ledger: Ledger) -> dict[int, Step]:
+    def surviving_steps(self, rollback_log: RollbackLog) -> dict[int, Step]:
         """Without those that an interrupted rollback has yet to move."""
-        return {n: step for n, step in self.steps().items() if not ledger.pending or n <= ledger.target}
+        return {
+            n: step
+            for n, step in self.steps().items()
+            if not rollback_log.pending or n <= rollback_log.target
+        }
 
     def read_config(self) -> Config:
         """That of the last launch, and not config.yaml, which people edit."""
@@ -98,12 +103,14 @@ class RunFolder:
                 storage.remove(f"{self.address}/{stale}")
         self._write(CONFIG, dump_config(config, to_edit=True).encode())
 
-    def read_ledger(self) -> Ledger:
-        content = self._read(LEDGER)
-        return Ledger() if content is None else parse_ledger(content, f"{self.address}/{LEDGER}")
+    def read_rollback_log(self) -> RollbackLog:
+        content = self._read(ROLLBACKS)
+        return (
+            RollbackLog() if content is None else parse_rollback_log(content, f"{self.address}/{ROLLBACKS}")
+        )
 
-    def record_ledger(self, ledger: Ledger) -> None:
-        self._write(LEDGER, ledger.dump())
+    def record_rollback_log(self, rollback_log: RollbackLog) -> None:
+        self._write(ROLLBACKS, rollback_log.dump())
 
     def read_phases(self, abandoned: int | None = None) -> Phases:
         """The record, now or before a rollback. Without one, the config and the fetched events give it."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from yalm_jax.config.schema import EvalSet
+from yalm_jax.data.config import EvalSet
 from yalm_jax.data.corpus import is_among, is_text, open_held_out, open_store
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader

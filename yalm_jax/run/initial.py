@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from yalm_jax import excp
 from yalm_jax.config.parse import load_config
 from yalm_jax.model.layers import Params, ParamSpec
-from yalm_jax.model.precision import ComputeContext
+from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.run.corpus import with_known_vocabulary

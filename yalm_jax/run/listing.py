@@ -2,7 +2,8 @@
 
 import threading
 
-from yalm_jax.excp.format import Step, list_directories, storage
+from yalm_jax import storage
+from yalm_jax.excp.format import Step, list_directories
 from yalm_jax.run.checkpoints import CHAIN
 
 

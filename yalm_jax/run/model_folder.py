@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from yalm_jax import zarr
+from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import Box
-from yalm_jax.excp.format import storage
 from yalm_jax.model.config import ARCHITECTURE_KEYS, SIZE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
 from yalm_jax.parallel.compiler import release_compiler_memory
 from yalm_jax.run.precision import measure_need, record_need
 from yalm_jax.run.rounding import has_room
+from yalm_jax.storage import zarr
 
 KEYS_BY_VERSION = {1: SIZE_KEYS, 2: ARCHITECTURE_KEYS}
 """A YaLM with no options is still written as version 1, which every release reads."""

@@ -1,65 +1,22 @@
 """The weights that a run folder or a model folder holds, read a part at a time."""
 
-import contextlib
-import dataclasses
 import fnmatch
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import jax
-import numpy as np
-
+from yalm_jax import storage
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Source, fingerprint, is_among, open_store
 from yalm_jax.data.released_splits import require_same_splits
 from yalm_jax.data.token_files import bare_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer, open_tokenizer, require_fits
-from yalm_jax.errors import UserError, require
-from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.chain import Checkpoint, assemble, explain_damage, require_match
-from yalm_jax.excp.format import DamagedError, storage
-from yalm_jax.excp.tools import open_in_order
-from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.specs import named_specs, tensor_name
-from yalm_jax.model.transformer import Params
-from yalm_jax.paths import Address, parse_address
-from yalm_jax.run.archive import explain_archived, is_only_archived
-from yalm_jax.run.checkpoints import CHAIN, EXACT
+from yalm_jax.errors import require
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
 from yalm_jax.run.precision import measure_need, recorded_need
 from yalm_jax.run.step_selection import select_steps
-
-READ_ENTRIES = 1 << 26
-
-
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    step: int
-    kind: str
-    """exact, key or delta."""
-    read: Callable[[str, boxes.Box], np.ndarray]
-
-    def parts(self, name: str, spec: ParamSpec) -> Iterator[np.ndarray]:
-        """Each layer of a stack, or else the whole tensor."""
-        whole = boxes.whole(spec.shape)
-        if not spec.stacked:
-            yield self.read(name, whole)
-            return
-        layers, at_once = spec.shape[0], max(1, READ_ENTRIES // math.prod(spec.shape[1:]))
-        for first in range(0, layers, at_once):
-            yield from self.read(name, ((first, min(first + at_once, layers)), *whole[1:]))
-
-    def restore(self, target: Params) -> Params:
-        """Reads the weights into a tree's shapes and shardings. Each process reads only its own shards."""
-
-        def one(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            name = tensor_name(path)
-            return assemble(leaf.shape, leaf.sharding, lambda box: self.read(name, box).astype(leaf.dtype))
-
-        return jax.tree.map_with_path(one, target)
+from yalm_jax.run.weights import RunWeights, Weights
+from yalm_jax.storage.paths import Address, parse_address
 
 
 class ModelSource:
@@ -101,9 +58,9 @@ class ModelSource:
         )
         self._folder = folder = RunFolder(address)
         run = folder.read_config()
-        tokenizer, ledger = find_tokenizer(root), folder.read_ledger()
+        tokenizer, rollback_log = find_tokenizer(root), folder.read_rollback_log()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
-        self._steps = folder.surviving_steps(ledger)
+        self._steps = folder.surviving_steps(rollback_log)
         require(self._steps, f"{self.address} has no checkpoint yet.")
         # The last launch may have changed these, and then never trained.
         trained = folder.read_phases().settings_at(max(self._steps)).config
@@ -114,6 +71,7 @@ class ModelSource:
             bool(trained.data.learn_starts),
         )
         self.known_to_need_fp32 = _need_of_run(run)
+        self._saved = RunWeights(root, self._steps, self.config)
 
     def needs_fp32(self, step: int | None = None) -> bool:
         """Whether bf16 would spoil the model. Unless that is known, it is measured on this step."""
@@ -151,51 +109,16 @@ class ModelSource:
     def weights(self, step: int | None) -> Weights:
         """A step's weights, from its exact copy if it has one."""
         number = self.choose(step)
-        if self._imported:
-            return Weights(0, "exact", self._imported.read)
-        saved = dataclasses.replace(self._steps[number], listed=None)  # a live run drops exact copies
-        directory = f"{saved.directory}/{EXACT if saved.has(EXACT) else CHAIN}"
-        with self._explained(number, directory):
-            return self._of_checkpoint(number, Checkpoint(directory))
+        return Weights(0, "exact", self._imported.read) if self._imported else self._saved.weights(number)
 
     def require_trainable(self, step: int) -> None:
         """Refuses a step as the start of a run if only the codec `archive` keeps it."""
-        if self._steps and is_only_archived(dataclasses.replace(self._steps[step], listed=None)):
-            raise UserError(f"{explain_archived(step, self.address, self._steps)} Choose another init.step.")
+        if not self._imported:
+            self._saved.require_trainable(step)
 
     def walk(self, steps: Sequence[int], only: str | None = None) -> Iterator[Weights]:
         """Yields the weights of rising steps, decoding each, or `only` one tensor, from the one before."""
-        if self._imported:
-            yield self.weights(0)
-            return
-        # A step's two items commit separately, so one that has the exact item may lack the other.
-        compressed = [step for step in steps if not self._steps[step].has(EXACT)]
-        directories = [f"{self._steps[step].directory}/{CHAIN}" for step in compressed]
-        chain = open_in_order(directories, ("params", *only.split("/")) if only else None)
-        for step in steps:
-            yield self._of_checkpoint(step, next(chain)) if step in compressed else self.weights(step)
-
-    def _of_checkpoint(self, step: int, checkpoint: Checkpoint) -> Weights:
-        for name, spec in named_specs(self.config).items():
-            require_match(
-                checkpoint, ("params", *name.split("/")), jax.ShapeDtypeStruct(spec.shape, "float32")
-            )
-
-        def read(name: str, box: boxes.Box) -> np.ndarray:
-            with self._explained(step, checkpoint.directory):
-                return checkpoint.read(("params", *name.split("/")), box)
-
-        return Weights(step, checkpoint.manifest.kind, read)
-
-    @contextlib.contextmanager
-    def _explained(self, step: int, directory: str) -> Iterator[None]:
-        try:
-            with explain_damage(directory):
-                yield
-        except DamagedError as error:
-            if not (directory.endswith(EXACT) and self._steps[step].has(CHAIN)):
-                raise
-            raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
+        return iter([self.weights(0)]) if self._imported else self._saved.walk(steps, only)
 
 
 def _need_of_run(run: Config) -> bool | None:

@@ -13,15 +13,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values
-from yalm_jax.config.rate import scheduled_rate
-from yalm_jax.config.schema import MAX_STEPS, CheckpointConfig, Config, DataConfig
+from yalm_jax.config.schema import MAX_STEPS, CheckpointConfig, Config
+from yalm_jax.data.config import DataConfig
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.phases import DataPhase
 from yalm_jax.data.released_splits import require_same_splits
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import storage
-from yalm_jax.run.ledger import MAX_BYTES, MAX_POSITION, Ledger
+from yalm_jax.optim.schedules import scheduled_rate
+from yalm_jax.run.rollback_log import MAX_BYTES, MAX_POSITION, RollbackLog
 
 FORMAT_VERSION = 2
 """Version 1 gave each of the settings whole, and repeated text after a rise of `seq_len`."""
@@ -134,7 +135,9 @@ class Phases:
             for one, end in zip(self.settings, ends, strict=True)
         )
 
-    def replanned(self, config: Config, corpus: Corpus, ledger: Ledger, step: int, position: int) -> "Phases":
+    def replanned(
+        self, config: Config, corpus: Corpus, rollback_log: RollbackLog, step: int, position: int
+    ) -> "Phases":
         """The record of a run that goes on from this step and position, under this config."""
         for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True):
             require_same_splits(source, fingerprint, self.sources)
@@ -145,7 +148,7 @@ class Phases:
         new = Settings.of(config, step, corpus.fingerprints)
         phases = Phases(
             self._settings_with(new),
-            self._data_with(new, ledger, position),
+            self._data_with(new, rollback_log, position),
             {key: source for key, source in self.sources.items() if key not in opened} | opened,
             min(self.known_after, step),
         )
@@ -184,13 +187,13 @@ class Phases:
             new = dataclasses.replace(new, warm_from=old.rate(step), warm_after=step)
         return *past, new
 
-    def _data_with(self, new: Settings, ledger: Ledger, position: int) -> tuple[DataPhase, ...]:
+    def _data_with(self, new: Settings, rollback_log: RollbackLog, position: int) -> tuple[DataPhase, ...]:
         step, window, stages = new.step, new.config.seq_len, new.config.stages()
 
         def start_after(last: int) -> int:
             """Where the batch that follows a step begins, before it is moved to a window's edge."""
-            end = ledger.after(position, stages.stretches(step + 1, last), window)
-            return next(ledger.place(end, [stages.shape_at(last + 1)], 1))[0]
+            end = rollback_log.after(position, stages.stretches(step + 1, last), window)
+            return next(rollback_log.place(end, [stages.shape_at(last + 1)], 1))[0]
 
         def last_step_before(place: int) -> int:
             if place <= position:
@@ -201,7 +204,7 @@ class Phases:
         # the stream, it stays only up to the launch's first batch.
         later = [one for one in self.settings if one.step > step]
         is_same = self.data and all(map(new.has_stream_of, [self.settings_at(step + 1), *later]))
-        kept_until = last_step_before(ledger.skips[-1][1]) if is_same and ledger.skips else step
+        kept_until = last_step_before(rollback_log.skips[-1][1]) if is_same and rollback_log.skips else step
         planned_from = start_after(kept_until)
         phases = [
             dataclasses.replace(one, step=min(one.step, step)) for one in self.data if one.position < position

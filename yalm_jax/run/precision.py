@@ -3,8 +3,8 @@
 import json
 import logging
 
+from yalm_jax import storage
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.format import storage
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.run.rounding import Read, bf16_divergence
 

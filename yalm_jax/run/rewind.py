@@ -2,43 +2,43 @@
 
 import dataclasses
 
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import Step, copy_step, storage
-from yalm_jax.paths import parse_address
+from yalm_jax.excp.format import Step, copy_step
 from yalm_jax.run.archive import explain_archived, is_archived, is_only_archived
 from yalm_jax.run.batches import locate_batch
 from yalm_jax.run.checkpoints import EXACT, copy_ancestors, set_aside, tiers
 from yalm_jax.run.clock_steps import remove_mark
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder, new_event
-from yalm_jax.run.ledger import MAX_POSITION, Ledger
 from yalm_jax.run.logs import Row, json_line, last_row_until
+from yalm_jax.run.rollback_log import MAX_POSITION, RollbackLog
+from yalm_jax.storage.paths import parse_address
 
 MAX_LR_FACTOR = 1000
 
 
-def rewind(folder: RunFolder, ledger: Ledger, **timing: object) -> None:
+def rewind(folder: RunFolder, rollback_log: RollbackLog, **timing: object) -> None:
     """Carries out the ledger's pending rollback, whose target is known to restore.
 
     The ledger is recorded first, so after an interruption the next launch calls this again.
     """
     if folder.is_writer:
-        folder.record_ledger(ledger)
-        folder.record_phases(folder.read_phases(), ledger.rollbacks)
-        name = f"{ABANDONED}/{ledger.rollbacks}"
+        folder.record_rollback_log(rollback_log)
+        folder.record_phases(folder.read_phases(), rollback_log.rollbacks)
+        name = f"{ABANDONED}/{rollback_log.rollbacks}"
         for log in (folder.metrics, folder.thermometers):
-            log.cut_after(ledger.target, shelter=folder.path / name / log.path.name)
-        set_aside(folder.steps(), ledger.target, f"{folder.address}/{name}/checkpoints")
-        if ledger.decision and _last_event(folder).get("rollback") != ledger.rollbacks:
-            outcome = {key: getattr(ledger, key) for key in ("tries", "skips", "lr_factor")}
-            outcome |= {"to_step": ledger.target, "rollback": ledger.rollbacks}
-            folder.record_event("rollback", **ledger.decision | outcome, **timing)
+            log.cut_after(rollback_log.target, shelter=folder.path / name / log.path.name)
+        set_aside(folder.steps(), rollback_log.target, f"{folder.address}/{name}/checkpoints")
+        if rollback_log.decision and _last_event(folder).get("rollback") != rollback_log.rollbacks:
+            outcome = {key: getattr(rollback_log, key) for key in ("tries", "skips", "lr_factor")}
+            outcome |= {"to_step": rollback_log.target, "rollback": rollback_log.rollbacks}
+            folder.record_event("rollback", **rollback_log.decision | outcome, **timing)
         folder.publish()
-    ledger.pending, ledger.decision = False, None
-    folder.record_ledger(ledger)
+    rollback_log.pending, rollback_log.decision = False, None
+    folder.record_rollback_log(rollback_log)
 
 
 def roll_back_by_hand(
@@ -56,25 +56,25 @@ def roll_back_by_hand(
     )
     if fork is not None:
         folder.fetch()
-        ledger = folder.read_ledger()
+        rollback_log = folder.read_rollback_log()
         return write_fork(
             folder,
             RunFolder(parse_address(fork)),
-            requested_ledger(folder, ledger, target, skips, lr_factor),
+            requested_ledger(folder, rollback_log, target, skips, lr_factor),
             config,
         )
     with excp.lock(folder.checkpoints):
         folder.fetch()
-        ledger = folder.read_ledger()
-        if ledger.pending:
-            rewind(folder, ledger)
+        rollback_log = folder.read_rollback_log()
+        if rollback_log.pending:
+            rewind(folder, rollback_log)
         # Steps are numbered anew past a skip, so the same words again would skip other data.
-        done = _last_event(folder).get("skipped_steps", []) if target in (None, ledger.target) else []
+        done = _last_event(folder).get("skipped_steps", []) if target in (None, rollback_log.target) else []
         done = [(first, last) for first, last in done]
         wanted = requested_ledger(
-            folder, ledger, target, [skip for skip in skips if skip not in done], lr_factor
+            folder, rollback_log, target, [skip for skip in skips if skip not in done], lr_factor
         )
-        wanted.rollbacks, wanted.pending = ledger.rollbacks + 1, True
+        wanted.rollbacks, wanted.pending = rollback_log.rollbacks + 1, True
         wanted.decision = {
             "step": wanted.target,
             "cause": "by_hand",
@@ -87,29 +87,29 @@ def roll_back_by_hand(
 
 def requested_ledger(
     folder: RunFolder,
-    ledger: Ledger,
+    rollback_log: RollbackLog,
     target: int | None,
     skips: list[tuple[int, int]],
     lr_factor: float | None,
-) -> Ledger:
+) -> RollbackLog:
     """The ledger after the request, once that is found sound."""
-    steps = folder.surviving_steps(ledger)
+    steps = folder.surviving_steps(rollback_log)
     target = max(steps, default=0) if target is None else target
     require(
         target == 0 or target in steps,
         f"{folder.address} has no step {target}. `yalm ckpt ls` lists those that it has.",
     )
-    ledger = dataclasses.replace(
-        ledger, target=target, tries=0, trouble_step=0, pending=False, decision=None, trial=None
+    rollback_log = dataclasses.replace(
+        rollback_log, target=target, tries=0, trouble_step=0, pending=False, decision=None, trial=None
     )
-    ledger.lr_factor = lr_factor or ledger.lr_factor
+    rollback_log.lr_factor = lr_factor or rollback_log.lr_factor
     for first, last in skips:
         require(
             target < first <= last,
             f"--skip {first}:{last} must be a rising range after step {target}, from which the run goes on.",
         )
         (start, _), (position, shape) = locate_batch(folder, first), locate_batch(folder, last)
-        ledger.skip(start, min(position + shape.tokens, MAX_POSITION))
+        rollback_log.skip(start, min(position + shape.tokens, MAX_POSITION))
     if target and is_only_archived(steps[target]):
         raise UserError(f"{explain_archived(target, folder.address, steps)} Choose another step.")
     if target and (problem := _problem_of(steps[target])):
@@ -117,12 +117,12 @@ def requested_ledger(
             f"Step {target} does not restore, so nothing was changed. {problem} "
             "`yalm ckpt verify` lists the steps that do."
         )
-    return ledger
+    return rollback_log
 
 
-def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Config) -> RunFolder:
+def write_fork(source: RunFolder, fork: RunFolder, rollback_log: RollbackLog, config: Config) -> RunFolder:
     """Makes a run that goes on from the ledger's target under this config."""
-    target = ledger.target
+    target = rollback_log.target
     event = {"step": target, "source": source.address, "cause": "by_hand"}
     fork.fetch(fork.events.path)
     # The event is written first and config.yaml last, which tells an interrupted fork from anything else.
@@ -131,7 +131,7 @@ def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Confi
         is_begun or _is_vacant(fork.address),
         f"{fork.address} already exists and is not an empty folder. Choose another.",
     )
-    line = json_line(new_event("fork", **event, skips=ledger.skips, lr_factor=ledger.lr_factor))
+    line = json_line(new_event("fork", **event, skips=rollback_log.skips, lr_factor=rollback_log.lr_factor))
     storage.write(f"{fork.address}/{fork.events.path.name}", line)
     if target and not _copy_whole(source, target, fork):
         # The folder is left empty, so that it can take another step.
@@ -144,7 +144,7 @@ def write_fork(source: RunFolder, fork: RunFolder, ledger: Ledger, config: Confi
     for original, copy in ((source.metrics, fork.metrics), (source.thermometers, fork.thermometers)):
         if end := last_row_until(original.path, target)[1]:
             storage.write(f"{fork.address}/{copy.path.name}", storage.read(str(original.path), slice(end)))
-    fork.record_ledger(dataclasses.replace(ledger, rollbacks=0))
+    fork.record_rollback_log(dataclasses.replace(rollback_log, rollbacks=0))
     fork.record_phases(source.read_phases())
     fork.record_setup(dataclasses.replace(config, run_dir=fork.address), load_tokenizer(source.address))
     return fork

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.model.attention import attend
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import Params, ParamSpec
-from yalm_jax.model.loss import output_logits
-from yalm_jax.model.precision import ComputeContext, Precision
+from yalm_jax.model.ops.attention import attend
+from yalm_jax.model.ops.cross_entropy import output_logits
+from yalm_jax.model.ops.precision import ComputeContext, Precision
+from yalm_jax.model.ops.tape import NO_TAPE
 from yalm_jax.model.specs import model_specs, tensor_name
-from yalm_jax.model.tape import NO_TAPE
 from yalm_jax.model.transformer import YaLM, build_model
 from yalm_jax.parallel.compiler import frugal_options
 from yalm_jax.parallel.mesh import device_memory

@@ -3,10 +3,10 @@
 import dataclasses
 import logging
 
+from yalm_jax import storage
 from yalm_jax.config.parse import LAST_LAUNCH, show_value
 from yalm_jax.config.schema import Config, is_default
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import storage
 from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import is_same_start

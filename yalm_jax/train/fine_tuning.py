@@ -10,7 +10,7 @@ from yalm_jax.parallel.peers import peers
 from yalm_jax.run.compatibility import is_same_start
 from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.model_source import ModelSource
-from yalm_jax.train.step.programs import State, TrainingPrograms
+from yalm_jax.train.programs import State, TrainingPrograms
 
 log = logging.getLogger(__name__)
 

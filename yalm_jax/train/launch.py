@@ -15,7 +15,7 @@ from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.parallel.hardware import GPU_MEMORY_SHARE
 from yalm_jax.parallel.mesh import split_cpu
 from yalm_jax.train.loop import OnStep, Trainer
-from yalm_jax.train.outcome import FitResult
+from yalm_jax.train.monitor.outcome import FitResult
 from yalm_jax.train.setup import set_up
 
 

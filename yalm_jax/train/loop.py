@@ -13,33 +13,33 @@ import jax.numpy as jnp
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
+from yalm_jax.optim.optimizer import RATE
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.clock_steps import is_clock_step
 from yalm_jax.run.compatibility import HARMLESS_KEYS
 from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
-from yalm_jax.train import refill
-from yalm_jax.train.course import Course
-from yalm_jax.train.diagnosis import diagnose
-from yalm_jax.train.evaluation import Evaluator
+from yalm_jax.train.batches import Batch
+from yalm_jax.train.data_plan import DataPlan
 from yalm_jax.train.finished import confirm_finished
-from yalm_jax.train.guard import Alarm
-from yalm_jax.train.loss_setting import loss_setting
+from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
+from yalm_jax.train.monitor.outcome import FitResult, describe, read_result
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.monitor.wandb import WeightsAndBiases
-from yalm_jax.train.outcome import FitResult, describe, read_result
-from yalm_jax.train.pacer import Pacer
-from yalm_jax.train.probes import ProbeQueue
-from yalm_jax.train.resume import resume, saved_items, settle_guard
-from yalm_jax.train.rollback import note_changes, roll_back
-from yalm_jax.train.saver import Saver
+from yalm_jax.train.programs import Controls
+from yalm_jax.train.saving import refill
+from yalm_jax.train.saving.probes import ProbeQueue
+from yalm_jax.train.saving.resume import resume, saved_items, settle_guard
+from yalm_jax.train.saving.saver import Saver
 from yalm_jax.train.setup import Setup
-from yalm_jax.train.signals import SaveClock, StopRequest
-from yalm_jax.train.step.batches import Batch
-from yalm_jax.train.step.optimizer import RATE
-from yalm_jax.train.step.programs import Controls
+from yalm_jax.train.stability.diagnosis import diagnose
+from yalm_jax.train.stability.guard import Alarm
+from yalm_jax.train.stability.loss_config_hash import loss_config_hash
+from yalm_jax.train.stability.pacer import Pacer
+from yalm_jax.train.stability.rollback import note_changes, roll_back
+from yalm_jax.train.stability.signals import SaveClock, StopRequest
 
 OnStep = Callable[[Row], object]
 
@@ -63,7 +63,7 @@ class Trainer:
         self._is_finite = False
         self._clock = SaveClock(self.config.checkpoint.minutes)
         self.state = resume(setup)
-        self._course = self._plan(setup.phases)
+        self._data_plan = self._plan(setup.phases)
 
     def train(self, on_step: OnStep | None = None) -> FitResult:
         """Trains to the last step or to a stop signal, going back whenever the guard raises an alarm."""
@@ -81,9 +81,9 @@ class Trainer:
                 with self._doing("rollbacks"):
                     self.state.drop_arrays()
                     self.state = roll_back(self.setup, alarm)
-                    self._course = self._plan(self._course.phases)
+                    self._data_plan = self._plan(self._data_plan.phases)
                     with self._watching("Recording the phases"), peers.together():
-                        folder.record_phases(self._course.phases)
+                        folder.record_phases(self._data_plan.phases)
                     self._compile()
             step = self.state.progress.step
             self._record("finish" if step == config.steps else "stop")
@@ -102,13 +102,13 @@ class Trainer:
         if state.dropped:
             refill.refill(state, self._repeat_last_batches)
         shapes = map(config.stages().shape_at, range(progress.step + 1, config.last_step + 1))
-        plan = self.setup.ledger.place(progress.position, shapes, config.seq_len)
+        plan = self.setup.rollback_log.place(progress.position, shapes, config.seq_len)
         with (
             self._doing("steps"),
             self._new_saver().running() as saver,
             contextlib.closing(MetricsWriter(self.setup, progress.step, on_step, wandb)) as metrics,
             contextlib.closing(self.profiler),
-            contextlib.closing(self.programs.batcher.prefetch(self._course.stream, plan)) as batches,
+            contextlib.closing(self.programs.batcher.prefetch(self._data_plan.stream, plan)) as batches,
         ):
             # The host judges each step while the devices run the next, so that they never wait for it.
             running: list[Future[Row]] = []
@@ -161,7 +161,7 @@ class Trainer:
                 pacer.hold()
         if not self.stop.admits_step():
             return None
-        return pacer.launch(shape, lambda: metrics.fetch(self._launch(position, shape, batch)))
+        return pacer.launch(shape, lambda: metrics.fetch(self.run_step(position, shape, batch)))
 
     def _save(self, saver: Saver, by_clock: bool = False) -> int:
         """Saves the newest step, and returns its number."""
@@ -178,8 +178,11 @@ class Trainer:
         shape = self.config.stages().shape_at(step or self.state.progress.step)
         return self._watching("A step", shape, is_brief=True)
 
-    def _launch(self, position: int, shape: Shape, batch: Batch) -> Row:
-        """Starts the next step, and returns its row, whose values may still be being computed."""
+    def run_step(self, position: int, shape: Shape, batch: Batch) -> Row:
+        """Starts the next step, and returns its row, whose values may still be being computed.
+
+        Every step passes through here, so tests and benchmarks wrap it to inject faults and to take times.
+        """
         config, state, progress = self.config, self.state, self.state.progress
         progress.step += 1
         progress.tokens += shape.tokens
@@ -192,7 +195,9 @@ class Trainer:
                 jax.block_until_ready(state.arrays)
             with self._doing("evaluation"), self._watching("An evaluation"):
                 measured |= self.evaluator.validate(state.arrays["params"])
-            measured |= self.setup.corpus.by_source("epochs", self._course.stream.epochs(progress.position))
+            measured |= self.setup.corpus.by_source(
+                "epochs", self._data_plan.stream.epochs(progress.position)
+            )
         counters = {"step": progress.step, "tokens": progress.tokens, "position": position}
         return counters | measured | shape._asdict()
 
@@ -212,7 +217,7 @@ class Trainer:
                     "skip", level=self.state.guard.memory.level, **{k: row[k] for k in sorted(keys)}
                 )
                 log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
-            self.state.guard.expect(loss_setting(self.config, self._course.phases, row["step"]))
+            self.state.guard.expect(loss_config_hash(self.config, self._data_plan.phases, row["step"]))
             if alarm := self.state.observe(row):
                 alarm = diagnose(self.state.guard, alarm, functools.partial(self._loss_at, row["step"]))
             if alarm:
@@ -224,7 +229,7 @@ class Trainer:
         config, guard, step = self.config, self.state.guard, self.state.progress.step
         if not config.guard.enabled:  # even so, a NaN must not displace the last sound checkpoint
             return step if self._is_finite else 0
-        set_out_from = self.setup.ledger.target
+        set_out_from = self.setup.rollback_log.target
         is_tried = not set_out_from or step > set_out_from + config.guard.patience
         ends_well = step == config.steps and is_tried and not guard.is_near_alarm
         return step if ends_well else guard.healthy_until
@@ -233,8 +238,8 @@ class Trainer:
         """The present loss of a batch of this step's shape. The state stays as it is."""
         state, shape = self.state, self.config.stages().shape_at(step)
         with self._watching("Trying a batch"):
-            position = max(position, self._course.readable_from)
-            ((_, _, batch),) = self.programs.batcher.prefetch(self._course.stream, [(position, shape)])
+            position = max(position, self._data_plan.readable_from)
+            ((_, _, batch),) = self.programs.batcher.prefetch(self._data_plan.stream, [(position, shape)])
             skipping = self.programs.place_controls(Controls(max_loss=-math.inf))
             schedule = jax.tree.map(jnp.copy, state.arrays["opt_state"][RATE])  # even a skipped step moves it
             state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, skipping)
@@ -245,22 +250,26 @@ class Trainer:
         state, step = self.state, self.state.progress.step + 1
         shape = self.config.stages().shape_at(step)
         plan = refill.last_batches(
-            self.setup.ledger, state.progress.position, shape, self.config.seq_len, self._course.readable_from
+            self.setup.rollback_log,
+            state.progress.position,
+            shape,
+            self.config.seq_len,
+            self._data_plan.readable_from,
         )
         controls = self._controls(step, shape, refill.RATE)
         log.info("Filling the momentum again, from %d earlier batches.", len(plan))
-        for _, _, batch in self.programs.batcher.prefetch(self._course.stream, plan):
+        for _, _, batch in self.programs.batcher.prefetch(self._data_plan.stream, plan):
             with self._watching("Repeating a batch"):
                 state.arrays, _ = self.programs.compile_step(shape)(state.arrays, batch, controls)
                 jax.block_until_ready(state.arrays)
 
     def _controls(self, step: int, shape: Shape, rate: float = 1) -> jax.Array:
-        setting = loss_setting(self.config, self._course.phases, step)
-        repeats = max(self._course.stream.epochs(self.state.progress.position)) >= 1
+        setting = loss_config_hash(self.config, self._data_plan.phases, step)
+        repeats = max(self._data_plan.stream.epochs(self.state.progress.position)) >= 1
         controls = self.state.controls(step, shape, setting, repeats)
         return self.programs.place_controls(
             controls._replace(
-                lr_factor=rate * self.setup.ledger.lr_factor * self._course.ramp_factor(step),
+                lr_factor=rate * self.setup.rollback_log.lr_factor * self._data_plan.ramp_factor(step),
                 probes=self._probes.asked,
                 save=self._clock.asked,
             )
@@ -294,38 +303,39 @@ class Trainer:
             initial={"params": self.programs.initial_params} if is_seeded else None,
         )
         return Saver(
-            setup, chain, self._probes, self.stop, saved, clock_steps, self._course.phases.is_milestone
+            setup, chain, self._probes, self.stop, saved, clock_steps, self._data_plan.phases.is_milestone
         )
 
-    def _plan(self, phases: Phases) -> Course:
+    def _plan(self, phases: Phases) -> DataPlan:
         """Plans the steps after a restored state, and tells the guard what to expect of them."""
         with self._watching("Reading data"), peers.together():
-            course = Course(self.setup, phases, self.state.progress)
-        settle_guard(self.setup, course.phases, self.state)
-        return course
+            data_plan = DataPlan(self.setup, phases, self.state.progress)
+        settle_guard(self.setup, data_plan.phases, self.state)
+        return data_plan
 
     def _record_launch(self) -> None:
-        setup, state, changed = self.setup, self.state, self._course.changes()
+        setup, state, changed = self.setup, self.state, self._data_plan.changes()
         for key, (old, new) in changed.items():
             if key not in HARMLESS_KEYS:
                 log.info("%s was %s, and is now %s.", key, show_value(old), show_value(new))
-        of_rate = self._course.announce()
+        of_rate = self._data_plan.announce()
         with self._watching("Recording the launch"), peers.together():
             note_changes(setup, state.progress.step)
             if self.folder.is_writer and self.folder.metrics.path.exists():
                 # Before the new phases are recorded, so that a crash leaves no rows that they misdescribe.
                 self.folder.metrics.cut_after(state.progress.step)
             # Before the config, from which a run without this record has its first phase.
-            self.folder.record_phases(self._course.phases)
+            self.folder.record_phases(self._data_plan.phases)
             self.folder.record_setup(self.config, setup.corpus.tokenizer)
             if state.kind == "seed":
                 self._record("start")
             else:
                 self._record("resume", kind=state.kind, changed=changed, **of_rate)
             self.folder.publish()
-        if setup.ledger.lr_factor != 1:
+        if setup.rollback_log.lr_factor != 1:
             log.info(
-                "After rollbacks, the learning rate is %.3g times the configured one.", setup.ledger.lr_factor
+                "After rollbacks, the learning rate is %.3g times the configured one.",
+                setup.rollback_log.lr_factor,
             )
 
     def _record(self, event: str, **details: object) -> None:

@@ -20,20 +20,20 @@ from yalm_jax.run.compatibility import Changes, replaced_sources, require_compat
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths, with_vocabulary
 from yalm_jax.run.first_phase import with_first_phase
 from yalm_jax.run.folder import PHASES, RunFolder
-from yalm_jax.run.ledger import Ledger
 from yalm_jax.run.listing import Listing
 from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import Phases, parse_phases
+from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.run.start import with_start_architecture
-from yalm_jax.train.commit import Committer
 from yalm_jax.train.document_mask import require_ends, with_settled_mask
 from yalm_jax.train.fine_tuning import with_checked_start
-from yalm_jax.train.loss_setting import first_release_setting
+from yalm_jax.train.memory import fit_micro_batch
+from yalm_jax.train.monitor.timesheet import Timesheet
 from yalm_jax.train.monitor.wandb import require_wandb
-from yalm_jax.train.step.memory import fit_micro_batch
-from yalm_jax.train.step.programs import TrainingPrograms
-from yalm_jax.train.timesheet import Timesheet
-from yalm_jax.train.watchdog import Watchdog
+from yalm_jax.train.programs import TrainingPrograms
+from yalm_jax.train.saving.commit import Committer
+from yalm_jax.train.stability.loss_config_hash import first_release_setting
+from yalm_jax.train.stability.watchdog import Watchdog
 
 BUDGET_KEYS = ("tokens", "batch_size", "seq_len", "curriculum")
 
@@ -50,7 +50,7 @@ class Setup:
     folder: RunFolder
     listing: Listing
     committer: Committer
-    ledger: Ledger
+    rollback_log: RollbackLog
     phases: Phases
     """As the last launch left them."""
     changed: Changes
@@ -100,11 +100,11 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
             if found is None:
                 peers.on_first(lambda: bool(stdlib_corpus(config.data, folder)))  # the others find it
             with peers.together():
-                corpus, ledger = found or stdlib_corpus(config.data, folder), folder.read_ledger()
+                corpus, rollback_log = found or stdlib_corpus(config.data, folder), folder.read_rollback_log()
             _require_same_text(corpus)
             if config.data.mask_documents:
                 peers.on_first(lambda: require_ends(corpus))
-            phases = _read_phases(folder, corpus, ledger)
+            phases = _read_phases(folder, corpus, rollback_log)
             with peers.together():
                 changed |= replaced_sources(phases, corpus)
         if config.micro_batch == "auto":
@@ -118,7 +118,7 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
             folder,
             listing,
             committer,
-            ledger,
+            rollback_log,
             phases,
             changed,
             equivalent,
@@ -143,7 +143,11 @@ def _with_spent_budget(config: Config, folder: RunFolder) -> Config:
     """Counts the steps so far towards `tokens` as they were, since the batch's shape may have changed."""
 
     def steps() -> int:
-        step = max(folder.surviving_steps(folder.read_ledger()), default=0) if folder.has(LAST_LAUNCH) else 0
+        step = (
+            max(folder.surviving_steps(folder.read_rollback_log()), default=0)
+            if folder.has(LAST_LAUNCH)
+            else 0
+        )
         if not step:
             return config.with_budget().steps
         last = folder.read_config()
@@ -170,12 +174,12 @@ def _require_same_text(corpus: Corpus) -> None:
             )
 
 
-def _read_phases(folder: RunFolder, corpus: Corpus, ledger: Ledger) -> Phases:
+def _read_phases(folder: RunFolder, corpus: Corpus, rollback_log: RollbackLog) -> Phases:
     """The record as it is before this launch. Process 0 reads it for all."""
 
     def read() -> str | None:
         # Back at the seed, the record still says which text the skips cover.
-        if not (folder.has(LAST_LAUNCH) and (folder.steps() or (ledger.skips and folder.has(PHASES)))):
+        if not (folder.has(LAST_LAUNCH) and (folder.steps() or (rollback_log.skips and folder.has(PHASES)))):
             return None
         return with_first_phase(folder.read_phases(), folder, corpus).dump().decode()
 

@@ -8,9 +8,9 @@ import numpy as np
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.run.logs import Row
-from yalm_jax.train.guard import Alarm, Guard, Memory
-from yalm_jax.train.loss_scale import LossScale
-from yalm_jax.train.step.programs import Controls, State
+from yalm_jax.train.programs import Controls, State
+from yalm_jax.train.stability.guard import Alarm, Guard, Memory
+from yalm_jax.train.stability.loss_scale import LossScale
 
 
 @dataclasses.dataclass

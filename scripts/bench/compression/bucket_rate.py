@@ -15,8 +15,7 @@ from pathlib import Path
 import numpy as np
 import orbax.checkpoint as ocp
 
-from yalm_jax import excp
-from yalm_jax.excp.format import storage
+from yalm_jax import excp, storage
 
 TESTS = Path(__file__).parents[3] / "tests"
 

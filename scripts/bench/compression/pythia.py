@@ -25,7 +25,7 @@ from yalm_jax.excp.tools import replay, take_inventory
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.saver import Saver
+from yalm_jax.train.saving.saver import Saver
 
 CHECKPOINTS, RESUMES = 12, 2
 KL_TOKENS, FINAL_TOKENS, NEW_TOKENS = 1024, 16_384, 12

@@ -23,17 +23,17 @@ import numpy as np
 
 from scripts.bench.compression.stand_in_bucket import ROOT, StandInBucket
 from scripts.bench.tables import print_table
-from yalm_jax import excp
+from yalm_jax import excp, storage
 from yalm_jax.config.parse import load_config
 from yalm_jax.excp.arrays import boxes, host, tiles, trees
-from yalm_jax.excp.chain import Checkpoint, own_share, plan_reads, series_of
+from yalm_jax.excp.chain import Checkpoint, own_share, plan_reads, writer_of
 from yalm_jax.excp.codecs import choose_codec
-from yalm_jax.excp.format import COMMIT_MARKER, entropy, storage
+from yalm_jax.excp.format import COMMIT_MARKER, entropy
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, Ancestor, Manifest
 from yalm_jax.excp.format.writer import Draft, write_manifest
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.train.commit import Committer
-from yalm_jax.train.step.blueprint import Blueprint
+from yalm_jax.train.saving.commit import Committer
+from yalm_jax.train.sharding_plan import ShardingPlan
 
 KINDS = "mu", "nu", "params"
 GUARD = "guard", "memory"
@@ -73,10 +73,10 @@ def layout_of(
     sizes = {
         axis: size if size > 0 else devices // abs(math.prod(sizes.values())) for axis, size in sizes.items()
     }
-    blueprint = Blueprint(config, jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes)))
+    sharding_plan = ShardingPlan(config, jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes)))
     layout = {}
-    for path, spec in jax.tree.leaves_with_path(blueprint.specs):
-        shard = blueprint.layout.stored(spec.shape, spec.axes).shard_shape(spec.shape)
+    for path, spec in jax.tree.leaves_with_path(sharding_plan.specs):
+        shard = sharding_plan.layout.stored(spec.shape, spec.axes).shard_shape(spec.shape)
         ways = tuple(length // part for length, part in zip(spec.shape, shard, strict=True))
         layout["/".join(trees.path_of(path))] = (
             spec.shape,
@@ -215,7 +215,7 @@ def restore(directory: str, layout: dict, process: int) -> None:
 def resume(directory: str, layout: dict, process: int) -> None:
     """Adds what else the trainer asks for each process: the trial commit, the ledger and the state's kind."""
     Committer(FOLDER)
-    RunFolder(f"{ROOT}/run").read_ledger()
+    RunFolder(f"{ROOT}/run").read_rollback_log()
     restore(directory, layout, process)
     Checkpoint(directory)
 
@@ -234,7 +234,7 @@ def read_for_save(directory: str, layout: dict, process: int) -> None:
                 read(box)
         return choose_codec("lossless").encode()
 
-    series = series_of(excp.Chain(roles=excp.Roles(weights="params", first_moment="mu", second_moment="nu")))
+    series = writer_of(excp.Chain(roles=excp.Roles(weights="params", first_moment="mu", second_moment="nu")))
     snapshot = series.snapshot(tree_of(arrays_of(layout, process)))
     with mock.patch.object(type(series.codec), "encode", staticmethod(encode)):
         pending = series.encode_protected(snapshot, f"{FOLDER}/{int(directory.split('/')[-2]) + 1}/default")

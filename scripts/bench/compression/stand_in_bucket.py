@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from unittest import mock
 
-from yalm_jax.excp.format import buckets, storage, writer
+from yalm_jax import storage
+from yalm_jax.excp.format import writer
+from yalm_jax.storage import buckets
 
 ROOT = "s3://stand-in"
 PAGE = 1000

@@ -23,7 +23,8 @@ from yalm_jax.infer.decoder import Decoder, Request
 from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.run import model_folder
-from yalm_jax.run.model_source import ModelSource, Weights
+from yalm_jax.run.model_source import ModelSource
+from yalm_jax.run.weights import Weights
 
 PROBE_BYTES = 1 << 30
 

@@ -22,7 +22,7 @@ def write_release(folder: Path, layers: int) -> None:
 
     import torch
 
-    from yalm_jax.convert.release import FILE_NAME, layout
+    from yalm_jax.convert.yandex.release import FILE_NAME, layout
 
     folder.mkdir()
     for number, entries in itertools.groupby(layout(layers), lambda entry: entry.file):

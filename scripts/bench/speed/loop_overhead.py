@@ -22,7 +22,7 @@ from yalm_jax.config.schema import Config
 from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.saver import Saver
+from yalm_jax.train.saving.saver import Saver
 
 STAGE_STEPS, BLOCK, BARE_STEPS = 10, 8, 4
 # A config's own peak rate diverges if it never decays, and a rollback would count as overhead.
@@ -49,7 +49,7 @@ def measure_loop(config: Config) -> None:
     first = STAGE_STEPS + BLOCK
     bare_times, loop_seconds, blocked, row_seconds = [], [], [], {}
     with open_run(config) as run:
-        bare, launch, save, resumed = BareStep(run), run._launch, Saver.save, 0.0
+        bare, launch, save, resumed = BareStep(run), run.run_step, Saver.save, 0.0
 
         def launch_or_pause(*arguments):
             nonlocal resumed
@@ -69,7 +69,7 @@ def measure_loop(config: Config) -> None:
         def note(row: dict) -> None:
             row_seconds[row["step"]] = row["batch_size"] * row["seq_len"] / row["tokens_per_second"]
 
-        run._launch = launch_or_pause
+        run.run_step = launch_or_pause
         with mock.patch.object(Saver, "save", timed_save):
             run.train(note)
     step = statistics.mean(bare_times)

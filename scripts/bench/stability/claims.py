@@ -20,8 +20,8 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import with_vocabulary
-from yalm_jax.run.ledger import Ledger
-from yalm_jax.train.step.programs import Controls, TrainingPrograms
+from yalm_jax.run.rollback_log import RollbackLog
+from yalm_jax.train.programs import Controls, TrainingPrograms
 
 SETTINGS = "steps=300", "guard.enabled=false", "thermometers.enabled=false", "optimizer.lr=1"
 RATES = 0.003, 0.01, 0.03, 0.05, 0.1
@@ -43,7 +43,7 @@ DIVERGED = 1.2
 def final_loss(programs: TrainingPrograms, corpus: Corpus, seed: int, rate: float) -> float:
     config = dataclasses.replace(programs.config, seed=seed)
     state = TrainingPrograms(config, programs.layout.mesh).initial_state()
-    plan = Ledger().place(0, map(config.stages().shape_at, range(1, config.steps + 1)), config.seq_len)
+    plan = RollbackLog().place(0, map(config.stages().shape_at, range(1, config.steps + 1)), config.seq_len)
     controls = programs.place_controls(Controls(lr_factor=rate))
     for _, shape, batch in programs.batcher.prefetch(corpus.stream(config.seq_len, seed), plan):
         state, metrics = programs.compile_step(shape)(state, batch, controls)

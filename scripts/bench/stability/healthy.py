@@ -15,7 +15,7 @@ from pathlib import Path
 import yalm_jax
 from scripts.bench.stability.rescue import CONFIG
 from scripts.bench.tables import print_table
-from yalm_jax.convert.native.importing import import_model
+from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.prepare.vocabulary import train_tokenizer

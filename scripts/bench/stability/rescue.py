@@ -33,7 +33,7 @@ from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.run.logs import read_rows
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.rollback import DivergedError
+from yalm_jax.train.stability.rollback import DivergedError
 
 CONFIG = Path(__file__).with_name("stability.yaml")
 VOCAB_SIZE, STORE_CHARS = 512, 6_000_000
@@ -135,7 +135,7 @@ def train(work: Path, case: Case) -> None:
                 train_unless_interrupted(run)
         settings.append(f"optimizer.lr={100 * config.optimizer.lr}")
     with open_run(load_config(CONFIG, settings)) as run:
-        launch, is_due = run._launch, [True]
+        launch, is_due = run.run_step, [True]
 
         def launch_with_fault(*arguments):
             if run.state.progress.step == case.step and is_due:
@@ -143,7 +143,7 @@ def train(work: Path, case: Case) -> None:
                 is_due.clear()
             return launch(*arguments)
 
-        run._launch = launch_with_fault
+        run.run_step = launch_with_fault
         with contextlib.suppress(DivergedError):
             train_unless_interrupted(run)
 

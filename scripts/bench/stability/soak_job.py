@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.helpers import free_ports
-from yalm_jax import cli
-from yalm_jax.excp.format import storage
+from yalm_jax import cli, storage
 from yalm_jax.train.loop import Trainer
 
 PATIENCE_SECONDS = 300

@@ -1,4 +1,4 @@
-"""The config and the tensors of a YaLM, as hugging_face/modeling_yalm.py reads them."""
+"""The config and the tensors of a YaLM, as hf/remote_code/modeling_yalm.py reads them."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs
-from yalm_jax.run.model_source import Weights
+from yalm_jax.run.weights import Weights
 
 CLASSES = {"AutoConfig": "YalmConfig", "AutoModel": "YalmModel", "AutoModelForCausalLM": "YalmForCausalLM"}
 KEYS = {

@@ -11,15 +11,16 @@ import numpy as np
 from yalm_jax.convert.export.custom import custom_config, custom_tensors
 from yalm_jax.convert.export.shards import write_shards
 from yalm_jax.convert.export.tokenizer import needs_code, tokenizer_files
-from yalm_jax.convert.native import native_config, native_tensors
+from yalm_jax.convert.hf.config import native_config
+from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
-from yalm_jax.model.precision import DTYPES
-from yalm_jax.paths import Address, parse_address
+from yalm_jax.model.ops.precision import DTYPES
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
-from yalm_jax.staging import building
+from yalm_jax.storage.paths import Address, parse_address
+from yalm_jax.storage.staging import building
 
-CODE = Path(__file__).parents[1] / "hugging_face"
+CODE = Path(__file__).parents[1] / "hf" / "remote_code"
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from yalm_jax.convert.export.pipelines import Json, added_token, describe, read_sentencepiece
-from yalm_jax.convert.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
+from yalm_jax.convert.yandex.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
 from yalm_jax.data.tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer
 from yalm_jax.run.model_source import ModelSource
 

@@ -9,14 +9,15 @@ from typing import IO, Any
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.convert.history.layout import gaps
 from yalm_jax.convert.history.series import LAYOUT_VERSION
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp import CheckpointError
 from yalm_jax.excp.chain import Checkpoint, explain_damage
-from yalm_jax.excp.format import COMMIT_MARKER, Step, storage
+from yalm_jax.excp.format import COMMIT_MARKER, Step
 from yalm_jax.excp.tools import original_of, replay, write_stock_step
-from yalm_jax.staging import scratch_folder
+from yalm_jax.storage.staging import scratch_folder
 
 BLOCK_BYTES = 1 << 24
 

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredTensor, lay_out
 from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
-from yalm_jax.excp.format import step_number, storage
+from yalm_jax.excp.format import step_number
 from yalm_jax.excp.tools import Contents
 
 LAYOUT_VERSION = 1

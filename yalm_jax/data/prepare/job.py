@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from yalm_jax import storage
 from yalm_jax.data.prepare.blocks import Fragment, blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import Splits
@@ -33,8 +34,7 @@ from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
 from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import storage
-from yalm_jax.staging import discard, put_in_place, require_vacant, scratch_for
+from yalm_jax.storage.staging import discard, put_in_place, require_vacant, scratch_for
 
 PARTS_VERSION = 3
 GROUP_BYTES = 1 << 24

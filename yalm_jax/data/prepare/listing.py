@@ -14,7 +14,7 @@ from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.signatures import TOKENS_ADVICE
 from yalm_jax.data.split_names import read_name
 from yalm_jax.errors import UserError, require
-from yalm_jax.paths import local_path
+from yalm_jax.storage.paths import local_path
 
 MAX_DEPTH = 200
 MAX_SCRIPTS = 5

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from yalm_jax import zarr
+from yalm_jax import storage
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.holdout import Holdout, by_share
 from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
 from yalm_jax.data.tokenizer import Tokenizer, files_of
-from yalm_jax.paths import Address, storage
-from yalm_jax.staging import building
+from yalm_jax.storage import zarr
+from yalm_jax.storage.paths import Address
+from yalm_jax.storage.staging import building
 
 FILE_TOKENS = 1 << 24
 CHUNK_TOKENS = 1 << 13

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, collectives, replicas, tiles, trees
+from yalm_jax.excp.arrays import boxes, replicas, tiles, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, Path
+from yalm_jax.parallel import collectives
 
 OWN_PAGES_FROM = 1 << 16
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.errors import CheckpointError
 
 LOSSY_DTYPES = ("float32", "bfloat16", "float16")
 

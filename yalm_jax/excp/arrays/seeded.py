@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.errors import CheckpointError
 
 _WORDS = 3
 _CENTRE = _WORDS * 0xFFFF

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import HostArray
 from yalm_jax.excp.arrays.roles import ParameterPaths, Roles, Structure
 from yalm_jax.excp.arrays.structure import find_structure
 from yalm_jax.excp.arrays.transfer import copy_to_host
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree, Value
-from yalm_jax.excp.errors import CheckpointError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import re
 from collections import Counter, defaultdict
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES, Mirrors, Moment, Roles, Structure, Tree, roots_of
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.errors import CheckpointError
 
 MOMENT_FIELDS = {
     "mu": "first",

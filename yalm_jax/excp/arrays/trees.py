@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.errors import CheckpointError
 
 Path = tuple[str, ...]
 """The keys from a tree's root to one of its nodes."""

@@ -1,6 +1,6 @@
 """Series of checkpoints: saving against a parent, retention, and restoring."""
 
-from yalm_jax.excp.chain.chain import series_of
+from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.leaves import assemble, own_share
 from yalm_jax.excp.chain.pending import PendingItem
@@ -8,8 +8,8 @@ from yalm_jax.excp.chain.probing import Evaluate
 from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
 from yalm_jax.excp.chain.restore import describe_loss, require_match, restore_item, stored_snapshot
 from yalm_jax.excp.chain.retention import needs_of
-from yalm_jax.excp.chain.series import KEYFRAME_EVERY
 from yalm_jax.excp.chain.verify import Verifier, explain_damage
+from yalm_jax.excp.chain.writer import KEYFRAME_EVERY
 
 __all__ = [
     "KEYFRAME_EVERY",
@@ -26,6 +26,6 @@ __all__ = [
     "plan_reads",
     "require_match",
     "restore_item",
-    "series_of",
     "stored_snapshot",
+    "writer_of",
 ]

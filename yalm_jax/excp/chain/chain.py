@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from jax.typing import ArrayLike
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.roles import Roles
 from yalm_jax.excp.arrays.seeded import Initial, Normal
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
-from yalm_jax.excp.chain.series import KEYFRAME_EVERY, Series
+from yalm_jax.excp.chain.writer import KEYFRAME_EVERY, ChainWriter
 from yalm_jax.excp.codecs.protocol import Limits
 from yalm_jax.excp.codecs.table import choose_codec
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MAX_ANCESTORS
 
 
@@ -79,7 +79,7 @@ class Chain:
             if bound is not None and probe is None:
                 raise CheckpointError(f"{name} needs a probe, which measures the loss.")
         chosen = choose_codec(codec, Limits(bits, max_loss_rise, max_divergence))
-        self._series: Series = Series(
+        self._series: ChainWriter = ChainWriter(
             codec_name=codec,
             codec=chosen,
             probe=probe if chosen.uses_probe else None,
@@ -93,7 +93,7 @@ class Chain:
         )
 
 
-def series_of(chain: Chain) -> Series:
+def writer_of(chain: Chain) -> ChainWriter:
     """What saves a chain's checkpoints. It is no part of the public surface."""
     return chain._series
 

@@ -7,12 +7,12 @@ from collections.abc import Collection
 
 import jax
 
-from yalm_jax.excp.arrays.evidence import Evidence
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
+from yalm_jax.excp.arrays.role_sampler import RoleSampler
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.pending import PendingItem, new_id
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import EXACT_COPY, Step
 from yalm_jax.excp.format.writer import Draft
@@ -36,7 +36,7 @@ def in_place_of_item(snapshot: Snapshot, directory: str) -> PendingItem:
     """The exact state as the item itself, for a save whose codec has failed."""
     settled = snapshot
     if not snapshot.structure.is_named:  # the roles may be what has failed
-        settled = Evidence(snapshot).settle(lambda _: False)
+        settled = RoleSampler(snapshot).settle(lambda _: False)
     if jax.process_index() == 0:
         lineage.settle_links(directory, [])
     return PendingItem(new_id(), directory, "", settled, lineage.Lineage(), Draft(), {}).with_all_exact()

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 from collections.abc import Collection
 
+from yalm_jax import storage
+from yalm_jax.errors import DamagedError
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.errors import DamagedError
-from yalm_jax.excp.format import container, storage
+from yalm_jax.excp.format import container
 from yalm_jax.excp.format.manifest import MANIFEST, Ancestor
 from yalm_jax.excp.format.steps import Step, siblings
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import boxes, replicas, tiles, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import HostArray, Reader
 from yalm_jax.excp.arrays.trees import Leaf, Path, Value
 from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import StoredArray
 
 

@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import jax
 
-from yalm_jax.excp.arrays import collectives
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, PeerError, StorageError
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.errors import CheckpointError, PeerError, StorageError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import WEIGHTS, Ancestor
 from yalm_jax.excp.format.steps import Step, list_steps, locate, siblings, step_number
+from yalm_jax.parallel import collectives
 
 LINKS = "ancestors"
 LOOKS_BACK = 3

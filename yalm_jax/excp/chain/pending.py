@@ -5,7 +5,6 @@ import secrets
 
 import jax
 
-from yalm_jax.excp.arrays import collectives
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.lineage import Lineage
@@ -13,6 +12,7 @@ from yalm_jax.excp.codecs.table import require_decodable
 from yalm_jax.excp.format.manifest import EXACT, Manifest
 from yalm_jax.excp.format.steps import EXACT_COPY, locate
 from yalm_jax.excp.format.writer import Draft, write_manifest
+from yalm_jax.parallel import collectives
 
 
 def new_id() -> str:

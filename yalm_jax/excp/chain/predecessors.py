@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from yalm_jax.excp.arrays import collectives, host
+from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import HostArray, Reader
 from yalm_jax.excp.arrays.roles import ParameterPaths
@@ -20,6 +20,7 @@ from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.writer import Draft
+from yalm_jax.parallel import collectives
 
 MIN_REPEATED_BYTES = 1 << 12
 """An exact array this large is compared with the parent's, and not stored again if it has not changed."""

@@ -12,11 +12,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 
-from yalm_jax.excp.arrays import collectives, host, trees
+from yalm_jax.errors import CheckpointError
+from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import Reader, Shards
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree
-from yalm_jax.excp.errors import CheckpointError
+from yalm_jax.parallel import collectives
 
 MAX_LOSSES = 1 << 24
 

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from yalm_jax import storage
+from yalm_jax.errors import DamagedError
 from yalm_jax.excp.arrays import boxes, host, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.seeded import Initial, initial_values
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.codecs import table
-from yalm_jax.excp.errors import DamagedError
-from yalm_jax.excp.format import entropy, storage
+from yalm_jax.excp.format import entropy
 from yalm_jax.excp.format.container import TAIL_BYTES, Container, parsing
 from yalm_jax.excp.format.manifest import EXACT, MANIFEST, WEIGHTS, Ancestor, Manifest, StoredArray
 from yalm_jax.excp.format.pieces import Mode, Piece

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.excp.arrays import collectives, host, trees
+from yalm_jax.errors import CheckpointError, DamagedError
+from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
@@ -19,9 +20,9 @@ from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.leaves import restore_leaves
 from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
 from yalm_jax.excp.chain.verify import explain_damage, recheck
-from yalm_jax.excp.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format.manifest import Manifest, StoredArray
 from yalm_jax.excp.format.steps import EXACT_COPY
+from yalm_jax.parallel import collectives
 
 ROLE_NAMES = {
     "weight": "weights",

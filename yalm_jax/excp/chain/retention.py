@@ -7,10 +7,10 @@ from typing import Any
 
 from orbax.checkpoint.checkpoint_managers import PreservationPolicy
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.chain import lineage
-from yalm_jax.excp.chain.chain import Chain, series_of
+from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.steps import Step, siblings
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class KeepAncestors:
     """
 
     def __init__(self, chain: Chain, policy: PreservationPolicy | None = None) -> None:
-        self._series, self._policy = series_of(chain), policy
+        self._series, self._policy = writer_of(chain), policy
         self._needs: dict[tuple[Step, datetime], set[int]] = {}
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:

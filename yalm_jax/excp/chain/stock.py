@@ -7,12 +7,12 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
-from yalm_jax.excp.arrays.evidence import Evidence
+from yalm_jax.excp.arrays.role_sampler import RoleSampler
 from yalm_jax.excp.arrays.snapshot import take_snapshot
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import STOCK_METADATA, locate
 
 
@@ -67,7 +67,7 @@ def restore_stock(directory: str, target: PyTree, weights_only: bool) -> PyTree:
                 raise CheckpointError(f"{name} was saved with shape {shape}, which is not the target's.")
     if not weights_only:
         return state
-    snapshot = Evidence(take_snapshot(state, item=locate(directory)[1])).settle(lambda _: False)
+    snapshot = RoleSampler(take_snapshot(state, item=locate(directory)[1])).settle(lambda _: False)
     if not (weights := {paths.weight for paths in snapshot.parameters}):
         raise CheckpointError(f"Found no weights in {directory}. Restore it without weights_only.")
     if target is None:

@@ -6,12 +6,12 @@ import functools
 import math
 from collections.abc import Iterator
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.lineage import steps_with
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import locate
 
 ADVICE_BYTES = 1 << 31

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.host import HostArray, Reader
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.codecs.parameter import Parameter
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import MAX_ANCESTORS, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft

@@ -4,12 +4,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.codecs.lossless import LosslessCodec
 from yalm_jax.excp.codecs.paper.codec import PaperCodec
 from yalm_jax.excp.codecs.protocol import Codec, Coding, Limits
 from yalm_jax.excp.codecs.tiled.codec import TiledCodec
 from yalm_jax.excp.codecs.tiled.search import Goal
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import DROPPED, EXACT, Manifest, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 

@@ -1,8 +1,6 @@
 """The files of a checkpoint, and the storage that holds them."""
 
-from yalm_jax.excp.errors import DamagedError, StorageError
-from yalm_jax.excp.format import buckets, entropy, manifest, storage, writer
-from yalm_jax.excp.format.file_lock import LOCK_FILE
+from yalm_jax.excp.format import entropy, manifest, writer
 from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
@@ -23,12 +21,8 @@ from yalm_jax.excp.format.steps import (
 
 __all__ = [
     "COMMIT_MARKER",
-    "LOCK_FILE",
     "TEMPORARY",
-    "DamagedError",
     "Step",
-    "StorageError",
-    "buckets",
     "confirm_hold",
     "copy_step",
     "entropy",
@@ -42,7 +36,6 @@ __all__ = [
     "remove_item",
     "remove_step",
     "step_number",
-    "storage",
     "write_metadata",
     "writer",
 ]

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from yalm_jax.excp.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format import entropy, storage
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, DamagedError
+from yalm_jax.excp.format import entropy
 
 FORMAT_VERSION = 2
 MAGIC = b"ExCP"

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import jax
 
-from yalm_jax.excp.arrays import collectives
-from yalm_jax.excp.errors import TakenError
-from yalm_jax.excp.format import file_lock, storage
-from yalm_jax.excp.format.file_lock import LOCK_FILE, FileLock
-from yalm_jax.excp.format.lease import Lease, Share, is_lease
+from yalm_jax import storage
+from yalm_jax.errors import TakenError
+from yalm_jax.parallel import collectives
+from yalm_jax.storage import file_lock
+from yalm_jax.storage.file_lock import LOCK_FILE, FileLock
+from yalm_jax.storage.lease import Lease, Share, is_lease
 
 
 @dataclasses.dataclass

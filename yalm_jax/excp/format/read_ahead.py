@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from yalm_jax.excp.format import storage
+from yalm_jax import storage
 from yalm_jax.excp.format.container import READ_BYTES, Container
 
 CONNECTIONS = 16

@@ -13,8 +13,8 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS
 
 COMMIT_MARKER = "commit_success.txt"

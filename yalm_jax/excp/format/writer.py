@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, collectives, trees
+from yalm_jax import storage
+from yalm_jax.excp.arrays import boxes, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import HostArray
 from yalm_jax.excp.arrays.threads import in_threads
-from yalm_jax.excp.format import container, entropy, storage
+from yalm_jax.excp.format import container, entropy
 from yalm_jax.excp.format.manifest import DROPPED, EXACT, MANIFEST, STATE, WEIGHTS, Manifest, StoredArray
 from yalm_jax.excp.format.pieces import Mode, Piece, Pieces
+from yalm_jax.parallel import collectives
 
 Record = bytes | Callable[[], bytes]
 """A function makes its record only as that is written, so a process never holds all of its exact ones."""

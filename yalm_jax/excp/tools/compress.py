@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, StorageError
 from yalm_jax.excp.arrays.trees import PyTree
-from yalm_jax.excp.chain.chain import Chain, series_of
+from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.series import Series
-from yalm_jax.excp.errors import CheckpointError, StorageError
-from yalm_jax.excp.format import storage
-from yalm_jax.excp.format.disk import Disk
+from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
@@ -24,6 +23,7 @@ from yalm_jax.excp.format.steps import (
     remove_item,
     write_metadata,
 )
+from yalm_jax.storage.disk import Disk
 
 GROUP_SIZE = 1 << 24
 """The weights that are in memory together, unless one tensor has more."""
@@ -84,7 +84,7 @@ def _compress_locked(steps: Mapping[int, SourceStep], target: str, chain: Chain)
     if passed := [number for number in steps if number not in written and number < max(written, default=0)]:
         raise CheckpointError(f"{target} lacks step {passed[0]}, but has later ones. Choose an empty folder.")
 
-    template, chains = series_of(chain), dict[str, Series]()
+    template, chains = writer_of(chain), dict[str, ChainWriter]()
     if not template.codec.is_lossy and any(map(_is_lossy, written.values())):
         raise CheckpointError(
             f"{target} already holds lossy steps, which would stay so. Choose an empty folder."

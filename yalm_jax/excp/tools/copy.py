@@ -7,12 +7,12 @@ storage can, and holds all that it needs. Each step is verified there before it 
 import dataclasses
 from collections.abc import Callable, Iterator
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, DamagedError, StorageError
 from yalm_jax.excp.chain.independence import with_ancestors
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.errors import CheckpointError, DamagedError, StorageError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.locking import is_lock, lock
 from yalm_jax.excp.format.manifest import MANIFEST, Ancestor
 from yalm_jax.excp.format.steps import (

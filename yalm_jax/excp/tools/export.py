@@ -9,12 +9,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.numpy
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import decode_state
 from yalm_jax.excp.chain.verify import explain_damage
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import can_rename
 
 

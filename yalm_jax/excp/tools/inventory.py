@@ -5,10 +5,10 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.manifest import EXACT, MANIFEST
 from yalm_jax.excp.format.steps import EXACT_COPY, find_steps, step_number
 from yalm_jax.excp.tools.subtrees import Subtree, measure_subtrees, stored_exactly

@@ -16,12 +16,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import boxes, host, trees
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain import stock
-from yalm_jax.excp.errors import CheckpointError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, STOCK_METADATA, Step, find_steps
 from yalm_jax.excp.tools.compress import Contents
 from yalm_jax.excp.tools.export import stock_arguments, storing_stock

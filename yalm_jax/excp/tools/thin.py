@@ -8,11 +8,11 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
+from yalm_jax import storage
+from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.retention import needs_of
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format import storage
 from yalm_jax.excp.format.steps import TEMPORARY, Step, find_steps, remove_step
 
 JOURNAL = ".thinning"

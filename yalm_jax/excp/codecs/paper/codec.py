@@ -14,7 +14,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from yalm_jax.excp.arrays import boxes, collectives, tiles, trees
+from yalm_jax.excp.arrays import boxes, tiles, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import off_heap
 from yalm_jax.excp.arrays.threads import in_threads
@@ -26,6 +26,7 @@ from yalm_jax.excp.format import entropy
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft
+from yalm_jax.parallel import collectives
 
 MAX_LAYERS = 1024
 ALPHA = 5e-5

@@ -15,7 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from yalm_jax.excp.arrays import collectives, host, tiles
+from yalm_jax.errors import CheckpointError
+from yalm_jax.excp.arrays import host, tiles
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
@@ -26,10 +27,10 @@ from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 from yalm_jax.excp.codecs.tiled.search import Goal, Trial
 from yalm_jax.excp.codecs.tiled.tile import Tile, is_codable
 from yalm_jax.excp.codecs.tiled.tile_code import Code, Levels
-from yalm_jax.excp.errors import CheckpointError
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft
+from yalm_jax.parallel import collectives
 
 MIN_BUDGET = 8192
 """The least budget in bits. A manifest takes about as many, so a smaller one gains nothing."""

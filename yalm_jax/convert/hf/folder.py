@@ -1,0 +1,102 @@
+"""Finds the files of a Hugging Face model, on the disk or on the hub, and reads their tables of contents."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from yalm_jax.convert.history.layout import FLOAT_TYPES, StoredTensor, safetensors_header
+from yalm_jax.data.signatures import HEAD_BYTES, require_downloaded
+from yalm_jax.errors import UserError, require
+from yalm_jax.storage.paths import Address, local_path
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MAX_JSON_BYTES = 1 << 26
+
+
+class SourceFolder:
+    """A local folder, or else a name on the hub, whose files are downloaded only when they are asked for."""
+
+    def __init__(self, source: Address) -> None:
+        self.name, self._path = str(source), local_path(source, "the model")
+        self._is_on_hub = not self._path.exists()
+        require(not self._path.is_file(), f"{source} is a file. Give the folder that holds it and {CONFIG}.")
+        require(
+            not self._is_on_hub or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name),
+            f"{source} does not exist. Give a folder, or a name on the Hugging Face hub.",
+        )
+        self._revision: str | None = None
+
+    def find(self, name: str) -> Path | None:
+        if self._is_on_hub:
+            return self._download(name)
+        file = self._path / name
+        require(file.is_file() or not file.is_symlink(), f"{file} is a link to nothing. Download it again.")
+        if not file.is_file():
+            return None
+        with file.open("rb") as stream:
+            require_downloaded(str(file), stream.read(HEAD_BYTES))
+        return file
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (file := self.find(name)) is None:
+            return None
+        require(file.stat().st_size <= MAX_JSON_BYTES, f"{file} is too large to be a model's {name}.")
+        try:
+            values = json.loads(file.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{file} is not JSON ({error}). Mend it, or download it again.") from None
+        require(isinstance(values, dict), f"{file} is not a JSON object. Download it again.")
+        return values
+
+    def tensors(self) -> dict[str, StoredTensor | str]:
+        """Every tensor of the model by its name. One that is not fp32, fp16 or bf16 has only its type."""
+        found: dict[str, StoredTensor | str] = {}
+        for file in self._weight_files():
+            start, header = safetensors_header(file)
+            for name, entry in header.items():
+                require(name not in found, f"{self.name} has {name} in two files. Download it again.")
+                dtype, place = FLOAT_TYPES.get(entry["dtype"]), start + entry["data_offsets"][0]
+                shape = tuple(entry["shape"])
+                found[name] = (
+                    entry["dtype"] if dtype is None else StoredTensor(file, name, place, dtype, shape)
+                )
+        return found
+
+    def _weight_files(self) -> list[Path]:
+        if whole := self.find(WEIGHTS):  # transformers too prefers it to an index
+            return [whole]
+        index = self.read_json(INDEX)
+        if index is None:
+            raise UserError(
+                f"{self.name} has neither {WEIGHTS} nor {INDEX}. Pickles, such as pytorch_model.bin, are "
+                "not read: load the model in transformers, and write it with `save_pretrained`."
+            )
+        places = index.get("weight_map")
+        names = list(places.values()) if isinstance(places, dict) else []
+        require(
+            names and all(isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,200}", name) for name in names),
+            f"The weight_map of {self.name}/{INDEX} must name files that lie beside it. Download it again.",
+        )
+        files = {name: self.find(name) for name in sorted(set(names))}
+        missing = [name for name, file in files.items() if file is None]
+        require(not missing, f"{self.name} lacks {', '.join(missing[:5])}. Download it again.")
+        return [file for file in files.values() if file]
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            file = Path(hf_hub_download(self.name, name, revision=self._revision))
+        except Exception as error:  # its errors come from whichever HTTP library it uses
+            # The second means that the hub was not reached, which says nothing about the file.
+            if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+                error, errors.LocalEntryNotFoundError
+            ):
+                return None
+            cause = " ".join(str(error).split())[:400]
+            raise UserError(
+                f"{self.name} is not a folder, and the hub gave no {name} for it: {cause}"
+            ) from None
+        self._revision = file.parent.name  # the commit, so that all files are of one version
+        return file

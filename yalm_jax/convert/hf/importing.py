@@ -1,0 +1,129 @@
+"""Converts a Hugging Face Llama or GPT-NeoX into a model folder, a tensor at a time."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from yalm_jax import storage
+from yalm_jax.convert.hf.classes import class_of
+from yalm_jax.convert.hf.config import read_config
+from yalm_jax.convert.hf.folder import CONFIG, SourceFolder
+from yalm_jax.convert.hf.tensors import Link, links
+from yalm_jax.convert.hf.vocabulary import prepends_begin, read_tokenizer
+from yalm_jax.convert.history.layout import StoredTensor
+from yalm_jax.data.tokenizer import files_of
+from yalm_jax.errors import UserError, require
+from yalm_jax.model.architecture import Architecture
+from yalm_jax.run import model_folder
+from yalm_jax.storage.paths import Address, parse_address
+from yalm_jax.storage.staging import building, require_vacant
+
+BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)")
+"""Constants that older versions of transformers saved, and that it now computes."""
+MAX_SHOWN, ROWS_AT_ONCE = 5, 1024
+
+log = logging.getLogger(__name__)
+
+
+def import_model(source: Address, out: Address) -> None:
+    """Writes a model folder from a Hugging Face folder or hub name. No code of the model's is run."""
+    folder, target = SourceFolder(source), storage.absolute(parse_address(out))
+    require_vacant(target, model_folder.DESCRIPTION)  # before a long download
+    values = folder.read_json(CONFIG)
+    if values is None:
+        raise UserError(
+            f"{folder.name} has no {CONFIG}, so it is no Hugging Face model. "
+            "For Yandex's release, use `yalm import-yalm`."
+        )
+    config, length = read_config(values, f"{folder.name}/{CONFIG}")
+    tokenizer = read_tokenizer(folder, values, config.vocab_size)
+    description = model_folder.describe(config, length)
+    if tokenizer:
+        description["prepend_begin"] = prepends_begin(folder, tokenizer)
+    tensors = _match(config.architecture, folder.tensors(), folder.name)
+    with building(target, model_folder.DESCRIPTION) as scratch:
+        for link in links(config.architecture):
+            _write(str(scratch), link, tensors)
+        if tokenizer:
+            for name, content in files_of(tokenizer).items():
+                storage.write(f"{scratch}/{name}", content)
+        model_folder.record_precision(str(scratch), config)
+        model_folder.finish(str(scratch), description)
+    count = sum(np.prod(tensor.shape) for tensor in tensors.values())
+    log.info("%s holds the model: %s, %s parameters.", target, config.family, f"{count:,}")
+
+
+def _match(
+    architecture: Architecture, found: dict[str, StoredTensor | str], source: str
+) -> dict[str, StoredTensor]:
+    """The tensors that the architecture needs. It refuses any that is missing, extra or of another shape."""
+    shapes = {
+        name: shape
+        for link in links(architecture)
+        for layer in link.layers
+        for name, shape in zip(link.names(layer), link.shapes(), strict=True)
+    }
+    others = [f"{name} ({kind})" for name, kind in found.items() if isinstance(kind, str) and name in shapes]
+    require(not others, f"{source} has weights that are not fp32, fp16 or bf16: {_listed(others)}.")
+    if architecture.tied_head:
+        found = _without_tied_head(architecture, found, source)
+    extra = [name for name in found if name not in shapes and not BUFFERS.fullmatch(name)]
+    tensors = {name: one for name in shapes if isinstance(one := found.get(name), StoredTensor)}
+    missing = [name for name in shapes if name not in tensors]
+    require(not missing, f"{source} lacks tensors that its {CONFIG} calls for: {_listed(missing)}.")
+    require(not extra, f"{source} has tensors that its {CONFIG} has no place for: {_listed(extra)}.")
+    for name, shape in shapes.items():
+        require(
+            tensors[name].shape == shape,
+            f"{source} has {name} of shape {tensors[name].shape}, where its {CONFIG} calls for {shape}.",
+        )
+    return tensors
+
+
+def _without_tied_head(
+    architecture: Architecture, found: dict[str, StoredTensor | str], source: str
+) -> dict[str, StoredTensor | str]:
+    """A tied table may be saved under either of its names, or under both."""
+    modules, rest = class_of(architecture.family).modules, dict(found)
+    table_name, head_name = (f"{modules[name]}.weight" for name in ("embedding", "output_embedding"))
+    if head := rest.pop(head_name, None):
+        table = rest.setdefault(table_name, head)
+        require(
+            table is head or _are_equal(table, head),
+            f"{source} has tie_word_embeddings=true, but its {head_name} differs from {table_name}. "
+            f"To use both, set that to false in {CONFIG}.",
+        )
+    return rest
+
+
+def _are_equal(first: StoredTensor | str, second: StoredTensor | str) -> bool:
+    if isinstance(first, str) or isinstance(second, str) or first.shape != second.shape:
+        return False
+    return all(map(np.array_equal, _in_blocks(first.map()), _in_blocks(second.map())))
+
+
+def _write(folder: str, link: Link, tensors: dict[str, StoredTensor]) -> None:
+    layers = {layer: [tensors[name] for name in link.names(layer)] for layer in link.layers}
+    dtypes = {tensor.dtype.name for parts in layers.values() for tensor in parts}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"  # which holds the others without loss
+    for layer, parts in layers.items():
+        arrays = [tensor.map().astype(dtype, copy=False) for tensor in parts]
+        for tensor, array in zip(parts, arrays, strict=True):
+            require(
+                all(np.isfinite(block).all() for block in _in_blocks(array)),
+                f"{tensor.name} in {tensor.file} is not finite. It is damaged, or its training failed.",
+            )
+        model_folder.write_weights(folder, link.name, link.spec, layer, link.join(arrays), dtype)
+    if link.spec.is_matrix:
+        log.info("Wrote %s.", link.name)
+
+
+def _in_blocks(array: np.ndarray) -> Iterable[np.ndarray]:
+    rows = np.atleast_2d(array)
+    return (rows[first : first + ROWS_AT_ONCE] for first in range(0, len(rows), ROWS_AT_ONCE))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:MAX_SHOWN]) + (f" and {len(names) - MAX_SHOWN} more" if names[MAX_SHOWN:] else "")

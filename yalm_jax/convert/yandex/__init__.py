@@ -1,0 +1,1 @@
+"""Yandex's release of YaLM-100B."""

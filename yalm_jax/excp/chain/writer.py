@@ -1,0 +1,232 @@
+"""The stages of a save: a snapshot on the host, the choice of a parent, encoding, and writing.
+
+Only the snapshot, and a user's own probe, need the thread that trains.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from yalm_jax.errors import CheckpointError
+from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.arrays.role_sampler import RoleSampler
+from yalm_jax.excp.arrays.roles import Roles
+from yalm_jax.excp.arrays.seeded import Initial
+from yalm_jax.excp.arrays.snapshot import Snapshot, take_snapshot
+from yalm_jax.excp.arrays.trees import Path, PyTree
+from yalm_jax.excp.chain import lineage
+from yalm_jax.excp.chain.lineage import Lineage, NoParent
+from yalm_jax.excp.chain.pending import PendingItem, new_id
+from yalm_jax.excp.chain.predecessors import Predecessors
+from yalm_jax.excp.chain.probing import Evaluate, Judge, Probe
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.codecs.parameter import Parameter
+from yalm_jax.excp.codecs.protocol import Codec
+from yalm_jax.excp.format.manifest import Manifest
+from yalm_jax.excp.format.pieces import Mode
+from yalm_jax.excp.format.steps import Step, locate
+from yalm_jax.excp.format.writer import Draft
+
+KEYFRAME_EVERY = 32
+FROZEN_SHARE = 0.05
+"""If more of a state than this does not change, a keyframe would spend most of its bytes on that."""
+MIN_BYTES_TO_WARN = 1 << 15
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class ChainWriter:
+    """Saves the checkpoints of one `Chain`. Every process makes the same calls."""
+
+    codec_name: str
+    codec: Codec
+    probe: Probe | None
+    needs_each_loss: bool
+    keyframe_every: int
+    initial: dict[Path, Initial]
+    base: str | None
+    roles: Roles | None
+    exact: int
+    max_links: int
+
+    group_size: float = math.inf
+    """Without a probe: how many weights are coded together, and so are in memory at one time."""
+    protected_folder: str | None = None
+    """Where no step is deleted while another needs it. Without hard links, only there are deltas written."""
+    newest_step: Step | None = None
+    newest_needs: set[int] = dataclasses.field(default_factory=set, init=False)
+    """For `KeepAncestors`, which Orbax calls before the newest step has a manifest."""
+    leaving: Collection[int] = ()
+    """The steps that a manager is deleting in the background."""
+    is_saving: bool = False
+    _losses: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The probe's, for the newest checkpoint, by its id. They spare the next save one call of the probe."""
+    _checksums: dict[Path, int] = dataclasses.field(default_factory=dict, init=False)
+    _warnings: set[str] = dataclasses.field(default_factory=set)
+
+    def snapshot(self, state: PyTree, whole: bool = False, item: str = "") -> Snapshot:
+        """Copies to the host what the codec needs of a state, or all of it."""
+        snapshot = take_snapshot(state, self.roles, (lambda _: []) if whole else self.unneeded, item)
+        weights = sorted(snapshot.structure.weights) if self.codec.is_lossy else []
+        if self.initial and weights and not self.initial.keys() & snapshot.leaves.keys():
+            raise CheckpointError(
+                "`initial` names no weight of the state. "
+                f"It must use the same paths: {trees.path_name(weights[0])}."
+            )
+        return snapshot
+
+    def layout(self, state: PyTree) -> Snapshot:
+        """A snapshot without any array's values."""
+        return take_snapshot(state, self.roles, Snapshot.arrays)
+
+    def unneeded(self, snapshot: Snapshot) -> list[Path]:
+        """The arrays whose values the codec does not read."""
+        structure, arrays = snapshot.structure, snapshot.arrays()
+        guides = structure.muon_momenta()
+        return [
+            path
+            for moment in structure.moments
+            if self.codec.drops_first_moment and moment.order == "first" and moment.is_typed
+            for name, path in moment.leaves.items()
+            if arrays[path].size >= self.codec.min_size
+            and path not in guides
+            and any(host[name] in structure.weights for host in moment.hosts)
+        ]
+
+    def find_lineage(self, directory: str) -> Lineage:
+        """Chooses what a new checkpoint builds on. From then on, no deletion can take that away."""
+        found = Lineage()
+        if self.codec.is_lossy:
+            try:
+                found = self._follow_previous(directory)
+            except NoParent as reason:
+                found = self._begin_anew(reason)
+        step, needs = locate(directory)[0], lineage.steps_needed(found.ancestors)
+        self.newest_needs = needs | (self.newest_needs if step == self.newest_step else set())
+        self.newest_step = step
+        return found
+
+    def encode(
+        self, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+    ) -> PendingItem:
+        """Encodes a snapshot against its lineage, or with exact weights if that proves to be damaged."""
+        try:
+            return lineage.agree_on_parent(lambda: self._encode(snapshot, directory, found, evaluate))
+        except NoParent as reason:
+            return self._encode(snapshot, directory, self._begin_anew(reason), evaluate)
+
+    def encode_protected(
+        self, snapshot: Snapshot, directory: str, evaluate: Evaluate | None = None
+    ) -> PendingItem:
+        """Both of the above, for a caller that commits steps itself and deletes none that another needs."""
+        self.protected_folder = locate(directory)[0].folder
+        return self.encode(snapshot, directory, self.find_lineage(directory), evaluate)
+
+    def warn_once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._warnings:
+            self._warnings.add(topic or message)
+            log.warning("%s", message)
+
+    def _begin_anew(self, reason: NoParent) -> Lineage:
+        self.warn_once(f"Writing a keyframe, because {reason}.")
+        return Lineage(note=str(reason))
+
+    def _follow_previous(self, directory: str) -> Lineage:
+        step, item = locate(directory)
+        earlier = lineage.newest_earlier(step, item, self.leaving)
+        # Late in a run whose steps were all deleted, the root is too far away to serve again.
+        may_use_root = earlier is None and self.newest_step is None
+        if may_use_root and self.initial:
+            return Lineage(is_seeded=True)
+        if (source := self.base if may_use_root else earlier) is None:
+            return Lineage(note="there is no earlier step")
+
+        @lineage.reading_parent()
+        def secure() -> Lineage:
+            previous = Checkpoint(source)
+            links = lineage.secure(previous, directory, may_use_root, self.protected_folder == step.folder)
+            every = self._keyframe_interval(previous.manifest)
+            return lineage.follow(links, previous.manifest.position + 1, every, self.max_links)
+
+        return lineage.agree_on_parent(secure)
+
+    def _keyframe_interval(self, previous: Manifest) -> float:
+        arrays = previous.arrays().values()
+        frozen, size = sum(a.bytes_in(Mode.SAME) for a in arrays), sum(a.size_in_bytes for a in arrays)
+        may_go_without = self.max_links < KEYFRAME_EVERY <= self.keyframe_every
+        return math.inf if may_go_without and frozen > FROZEN_SHARE * size else self.keyframe_every
+
+    def _encode(
+        self, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+    ) -> PendingItem:
+        checkpoint_id, draft = new_id(), Draft()
+        before, evidence = Predecessors(snapshot, directory, found, self.initial), RoleSampler(snapshot)
+        snapshot, arrays = evidence.settle(before.is_frozen), snapshot.arrays()
+        pending = PendingItem(checkpoint_id, directory, self.codec_name, snapshot, found, draft, {})
+        if not self.codec.is_lossy:
+            return pending.with_all_exact()
+
+        taken = {path for path in arrays if arrays[path].size >= self.codec.min_size} - set(snapshot.delicate)
+        parameters = [before.parameter(paths) for paths in snapshot.parameters if paths.weight in taken]
+        for group in self._in_groups(parameters):
+            measured = self._encode_group(pending, group, before, evaluate)
+            pending.measured = max(pending.measured, measured, key=lambda one: one.get("error", -1))
+        for path, role in snapshot.loose.items():
+            if path in taken:
+                self.codec.encode_moment(path, arrays[path], role, draft)
+
+        weights = [paths.weight for paths in snapshot.parameters]
+        rest = [path for path in arrays if path not in draft.arrays]
+        roles = dict.fromkeys(weights, "weight")
+        before.plan_for_exact({path: roles.get(path) for path in rest})
+        changing = [path for path in rest if before.add_exact(draft, path, roles.get(path), self._checksums)]
+        # Until a second save, nothing tells a frozen array from one that is stored anew each time.
+        unknown = changing if weights or snapshot.loose else rest
+        sizes = {path: arrays[path].size * arrays[path].dtype.itemsize for path in unknown}
+        coded = self.codec.bytes_per_parameter(keyframe=False) * sum(each.weight.size for each in parameters)
+        if sum(sizes.values()) > max(coded, MIN_BYTES_TO_WARN) or (rest == list(arrays) and not weights):
+            self._warn_of_exact(sizes, evidence, weights)
+        return pending
+
+    def _in_groups(self, parameters: list[Parameter]) -> Iterator[list[Parameter]]:
+        """Runs of about equal size, since each has a budget of its own."""
+        ends = np.cumsum([parameter.weight.size for parameter in parameters])
+        count = max(1, math.ceil(ends[-1] / self.group_size)) if parameters else 0
+        for number in range(count):
+            if group := [
+                p for p, end in zip(parameters, ends, strict=True) if (end - 1) * count // ends[-1] == number
+            ]:
+                yield group
+
+    def _encode_group(
+        self, pending: PendingItem, group: list[Parameter], before: Predecessors, evaluate: Evaluate | None
+    ) -> dict[str, float]:
+        earlier = pending.lineage.previous
+        losses = self._losses.get(earlier[-1].id) if earlier else None
+        previous = before.restored(group) if losses is None else losses
+        before.plan_for_codec(group, with_restored=bool(evaluate) and losses is None)
+        judge = Judge(pending.snapshot, evaluate, previous) if evaluate else None
+        encoded = self.codec.encode(group, pending.draft, judge, before.measured)
+        if judge and "divergence" in encoded.measured:
+            self._losses = {pending.id: judge.losses[encoded.measured["divergence"]]}
+        if encoded.warning:
+            self.warn_once(encoded.warning)
+        return encoded.measured
+
+    def _warn_of_exact(self, sizes: dict[Path, int], evidence: RoleSampler, weights: list[Path]) -> None:
+        if not sizes or "exact" in self._warnings:
+            return
+        largest = max(sizes, key=sizes.__getitem__)
+        finding = (
+            "Most of each checkpoint is" if weights else "Found no weights in the state, so all of it is"
+        )
+        self.warn_once(
+            f"{finding} stored exactly: {sum(sizes.values()):,} bytes in arrays of no known role, such as "
+            f"{trees.path_name(largest)}. If they are what they look like, give the chain "
+            f"roles={evidence.suggest_roles(largest, weights)}. `yalm ckpt ls` shows the bytes by subtree.",
+            topic="exact",
+        )

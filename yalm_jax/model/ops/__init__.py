@@ -1,0 +1,1 @@
+"""Kernels, custom gradients and the scan over layers: how the model is made fast and small."""

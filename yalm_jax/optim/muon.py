@@ -1,0 +1,126 @@
+"""Muon (Jordan et al., 2024): the momentum of each layer's matrices, orthogonalised.
+
+Optax's own takes every 2-D array and no other, treats a fused projection as one matrix, and leaves the
+sharding of the work to the compiler.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from yalm_jax.model.layers import Params, ParamSpec, split_parts
+from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.parallel.layout import Layout
+
+NEWTON_SCHULZ_STEPS = 5
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+UPDATE_RMS = 0.2
+"""About that of Adam's updates, so that one rate serves all tensors (Liu et al., arXiv 2502.16982)."""
+
+
+def is_orthogonalised(spec: ParamSpec) -> bool:
+    """Whether Muon takes a tensor. Adam takes the embedding and all vectors."""
+    return spec.is_matrix and "vocab" not in spec.axes
+
+
+def scale_by_muon(
+    config: OptimizerConfig, specs: Params, layout: Layout, dtype: DTypeLike
+) -> optax.GradientTransformation:
+    """Muon's direction for the matrices, with its matmuls in `dtype`, and Adam's for the rest."""
+
+    def orthogonalise_all(momenta: Params, _params: Params) -> Params:
+        def one(spec: ParamSpec, momentum: jax.Array) -> jax.Array:
+            return _by_layer(momentum.astype(dtype), spec, layout) if is_orthogonalised(spec) else momentum
+
+        return optax.tree.cast(jax.tree.map(one, specs, momenta), jnp.float32)
+
+    return optax.partition(
+        {
+            "muon": optax.chain(optax.trace(config.beta1, nesterov=True), optax.stateless(orthogonalise_all)),
+            "adam": optax.scale_by_adam(config.beta1, config.beta2, config.eps),
+        },
+        jax.tree.map(lambda spec: "muon" if is_orthogonalised(spec) else "adam", specs),
+    )
+
+
+def orthogonalise(matrices: jax.Array) -> jax.Array:
+    """Brings each matrix's singular values near 1, and then its entries' RMS near `UPDATE_RMS`."""
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return orthogonalise(matrices.mT).mT
+    wide = matrices.astype(jnp.float32)
+    wide /= abs(wide).max((-2, -1), keepdims=True) + 1e-30  # or a tiny gradient's squares would vanish
+    x = (wide / (jnp.linalg.norm(wide, axis=(-2, -1), keepdims=True) + 1e-30)).astype(matrices.dtype)
+    a, b, c = COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    return x * (UPDATE_RMS * math.sqrt(x.shape[-1]))
+
+
+class Sharing(NamedTuple):
+    """How the devices share one stack's layers. A single matrix is a stack of one."""
+
+    stored: jax.P
+    exchanges: list[tuple[int, tuple[str, ...]]]
+    """The sides of the matrices that are split, each with its mesh axes."""
+    replicas: tuple[str, ...]
+    """The mesh axes along which the stack is whole."""
+    layers: int
+    """For each device, with any padding."""
+
+
+def share(spec: ParamSpec, layout: Layout) -> Sharing:
+    stored, sizes = layout.stored(spec.shape, spec.axes).spec, layout.mesh.shape
+    stored, layers = (stored, spec.shape[0]) if spec.stacked else (jax.P(None, *stored), 1)
+    split = [tuple(name for name in jax.tree.leaves(axes) if sizes[name] > 1) for axes in tuple(stored)]
+    replicas = tuple(name for name in sizes if sizes[name] > 1 and name not in itertools.chain(*split))
+    exchanges = [(side, split[side]) for side in (1, 2) if split[side]]
+    return Sharing(stored, exchanges, replicas, math.ceil(layers / layout.mesh.size))
+
+
+def device_flops(spec: ParamSpec, layout: Layout) -> int:
+    """The matmul FLOPs that a stack takes on each device."""
+    (rows, columns), parts = spec.unstacked.shape, spec.parts or (1,)
+    sides = [sorted((rows, columns * part // sum(parts))) for part in parts]
+    one_step = sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
+    return share(spec, layout).layers * NEWTON_SCHULZ_STEPS * one_step
+
+
+def _by_layer(stack: jax.Array, spec: ParamSpec, layout: Layout) -> jax.Array:
+    """Deals whole layers out to all devices, orthogonalises them there, and brings the shards back.
+
+    The exchanges are spelt out, since the compiler may get there by way of the whole stack on every device.
+    """
+    stored, exchanges, replicas, layers = share(spec, layout)
+    padded = layers * layout.count(replicas + tuple(axis for _, axes in exchanges for axis in axes))
+
+    @functools.partial(jax.shard_map, mesh=layout.mesh, in_specs=stored, out_specs=stored, check_vma=False)
+    def on_device(shard: jax.Array) -> jax.Array:
+        x = jnp.pad(shard, ((0, padded - len(shard)), (0, 0), (0, 0)))
+        if replicas:
+            x = x.reshape(layout.count(replicas), -1, *x.shape[1:])[jax.lax.axis_index(replicas)]
+        for dimension, axes in exchanges:
+            x = jax.lax.all_to_all(x, axes, 0, dimension, tiled=True)
+        x = _in_parts(x, spec.parts)
+        for dimension, axes in reversed(exchanges):
+            x = jax.lax.all_to_all(x, axes, dimension, 0, tiled=True)
+        return (jax.lax.all_gather(x, replicas, tiled=True) if replicas else x)[: len(shard)]
+
+    return on_device(stack) if spec.stacked else on_device(stack[None])[0]
+
+
+def _in_parts(fused: jax.Array, parts: tuple[int, ...]) -> jax.Array:
+    """Orthogonalises each of the projections that are interleaved in a matrix."""
+    if not parts:
+        return orthogonalise(fused)
+    by_group = [
+        orthogonalise(matrix).reshape(*fused.shape[:-1], -1, width)
+        for matrix, width in zip(split_parts(fused, parts), parts, strict=True)
+    ]
+    return jnp.concatenate(by_group, axis=-1).reshape(fused.shape)

@@ -1,0 +1,112 @@
+"""The loss and the gradient of a whole batch, a micro-batch at a time."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.model.ops.scan import RunningSum
+from yalm_jax.model.thermometers import Readings, over_micro_batches
+from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.working import with_fp32_gradient, working_copy
+from yalm_jax.train.batches import Batch
+
+LossInputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
+"""Tokens, targets, their weights, and documents."""
+Measured = tuple[jax.Array, Readings]
+"""A loss and its thermometers."""
+
+
+def token_losses(model: YaLM, params: Params, batch: Batch) -> jax.Array:
+    """Each token's loss, without dropout."""
+    bound = model.bind(working_copy(model, params))
+    return jax.lax.map(lambda rows: bound.token_losses(rows.inputs, rows.targets, rows.documents), batch)
+
+
+def accumulate(
+    model: YaLM, params: Params, batch: Batch, key: jax.Array, scale: jax.Array | None
+) -> tuple[jax.Array, Readings, Params]:
+    """The mean loss, the thermometers, and the gradient in the master weights' layout.
+
+    fp16 needs a `scale`, which keeps small gradients from vanishing on their way back.
+    """
+    fp32, to_master = jax.vjp(lambda master: working_copy(model, master, cast=False), params)
+    add_up = _by_replica if len(batch.inputs) > 1 and model.compute.layout.replica_axes() else _add_up
+    gradients, (losses, readings) = add_up(
+        model, working_copy(model, params), fp32, _weighted(batch, scale), key
+    )
+    sums = losses.sum(), to_master(gradients)[0]
+    loss, gradients = sums if scale is None else optax.tree.scale(1 / scale, sums)
+    return loss, over_micro_batches(readings), gradients
+
+
+def _add_up(
+    model: YaLM, working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
+) -> tuple[Params, Measured]:
+    """The gradient's sum, and each micro-batch's loss and thermometers."""
+    specs = model.specs()
+
+    def is_added_in_place(spec: ParamSpec) -> bool:
+        return model.config.scan and spec.stacked and spec.is_matrix
+
+    def loss(sinks: Params, micro_batch: LossInputs, key: jax.Array) -> Measured:
+        def weights(spec: ParamSpec, values: Any, sinks: Any) -> Any:
+            return jax.tree.map(RunningSum if is_added_in_place(spec) else with_fp32_gradient, values, sinks)
+
+        return model.bind(jax.tree.map(weights, specs, working, sinks)).loss(*micro_batch, key)
+
+    def add(sums: Params, keyed: tuple[LossInputs, jax.Array]) -> tuple[Params, Measured]:
+        sinks = jax.tree.map(lambda spec, s, f: s if is_added_in_place(spec) else f, specs, sums, fp32)
+        measured, gradients = jax.value_and_grad(loss, has_aux=True)(sinks, *keyed)
+        sums = jax.tree.map(
+            lambda spec, s, g: g if is_added_in_place(spec) else optax.tree.add(s, g), specs, sums, gradients
+        )
+        return _constrain(model, sums), measured
+
+    keys = jax.random.split(key, len(micro_batches[0]))
+    return jax.lax.scan(add, optax.tree.zeros_like(fp32), (micro_batches, keys))
+
+
+def _by_replica(
+    model: YaLM, working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
+) -> tuple[Params, Measured]:
+    """`_add_up` inside each replica first, so that gradients cross the slowest links once a step."""
+    layout = model.compute.layout
+    axes = layout.replica_axes()
+
+    def one_replica(
+        working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
+    ) -> tuple[Params, Measured]:
+        replica = build_model(
+            model.config, dataclasses.replace(model.compute, layout=layout.inside_replica())
+        )
+        gradients, measured = _add_up(replica, working, fp32, micro_batches, key[0])
+        return jax.tree.map(lambda gradient: gradient[None], gradients), measured
+
+    whole, by_rows = jax.P(), jax.P(None, axes)
+    gradients, measured = jax.shard_map(
+        one_replica,
+        mesh=layout.mesh,
+        in_specs=(whole, whole, by_rows, jax.P(axes)),
+        out_specs=jax.P(axes),
+        axis_names=set(axes),
+        check_vma=False,
+    )(working, fp32, micro_batches, jax.random.split(key, layout.count(axes)))
+    return jax.tree.map(lambda gradient: gradient.sum(0), gradients), measured
+
+
+def _weighted(batch: Batch, scale: jax.Array | None) -> LossInputs:
+    """The arguments of the model's loss. Every unmasked token weighs the same, however the batch is cut."""
+    weights = batch.loss_mask.astype(jnp.float32) / batch.loss_mask.sum().astype(jnp.float32)
+    return batch.inputs, batch.targets, weights if scale is None else weights * scale, batch.documents
+
+
+def _constrain(model: YaLM, gradients: Params) -> Params:
+    def constrain(spec: ParamSpec, gradient: Any) -> Any:
+        axes = spec.unstacked.axes if isinstance(gradient, list) else spec.axes
+        return jax.tree.map(lambda array: model.compute.constrain(array, axes), gradient)
+
+    return jax.tree.map(constrain, model.specs(), gradients)

@@ -1,0 +1,133 @@
+"""The bytes that one device needs for a step: a quick estimate, and the compiler's count."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, Mesh
+
+from yalm_jax.config.schema import Config
+from yalm_jax.errors import require
+from yalm_jax.optim.muon import share
+from yalm_jax.parallel.mesh import device_memory
+from yalm_jax.train.programs import TrainingPrograms
+from yalm_jax.train.sharding_plan import ShardingPlan
+
+HEADROOM = 0.95
+"""Of a device's memory. The allocator wastes some, and evaluations need a little."""
+MUON_COPIES = 3
+"""Of the layers that a device orthogonalises: what it is sent, and the iteration's input and result."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceBytes:
+    """The memory that training takes on one device."""
+
+    weights: int
+    """The master, its working copy, and what is gathered at one time."""
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def estimate_bytes(sharding_plan: ShardingPlan, platform: str) -> DeviceBytes:
+    """An estimate from the shapes alone, at the final batch shape."""
+    config, model, itemsize = sharding_plan.config, sharding_plan.config.model, sharding_plan.working_itemsize
+    specs = jax.tree.leaves(sharding_plan.specs)
+    stacks = [sharding_plan.sizes(spec) for spec in specs if spec.stacked]
+    ends = [sharding_plan.sizes(spec) for spec in specs if not spec.stacked]
+    stored, working = sum(size.stored for size in stacks + ends), sum(size.working for size in stacks + ends)
+    largest_end = max(size.gathered for size in ends)
+
+    weights, gradients = 4 * stored + itemsize * working, 4 * working
+
+    costs = sharding_plan.model.token_costs(config.seq_len, platform, config.data.mask_documents)
+    tokens = sharding_plan.micro_batch * config.seq_len // sharding_plan.layout.ways("sequence")
+    chunk = math.ceil(tokens / math.ceil(tokens / model.loss_chunk))
+    in_layer, in_loss = tokens * costs.layer_bytes, chunk * costs.logit_bytes + 4 * largest_end
+    if sharding_plan.gathers_layers:
+        layer = [size.gathered // model.layers for size in stacks]
+        weights += itemsize * largest_end
+        in_layer += 2 * itemsize * sum(layer) + 4 * max(layer)
+    activations = tokens * costs.kept_bytes + max(in_layer, in_loss)
+    # Muon keeps no second moment. Its whole layers come once the activations have gone.
+    moments = 2 * stored - sum(sharding_plan.sizes(spec).stored for spec in sharding_plan.orthogonalised)
+    whole_layers = sum(
+        share(spec, sharding_plan.layout).layers * math.prod(spec.unstacked.shape)
+        for spec in sharding_plan.orthogonalised
+    )
+    return DeviceBytes(
+        weights=weights,
+        gradients=gradients,
+        optimizer=4 * moments + max(0, MUON_COPIES * itemsize * whole_layers - activations),
+        activations=activations,
+    )
+
+
+def compiled_bytes(programs: TrainingPrograms) -> int:
+    """The step's arguments and temporaries, at the final shape."""
+    memory = programs.compile_step(programs.config.stages().final).memory_analysis()
+    assert memory is not None
+    if programs.layout.mesh.devices.flat[0].platform == "tpu":  # its temporaries include on-chip memory
+        return memory.peak_memory_in_bytes
+    apart = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return apart + memory.temp_size_in_bytes
+
+
+def micro_batch_choices(device_rows: int) -> list[int]:
+    """The sizes that differ in how many micro-batches a step takes, the smallest first."""
+    return sorted({math.ceil(device_rows / count) for count in range(1, device_rows + 1)})
+
+
+def largest_estimated(
+    config: Config, mesh: Mesh | AbstractMesh, platform: str, limit: float, error: float = 1
+) -> int | None:
+    """The largest micro-batch whose estimate fits, if the step takes `error` times its estimate."""
+    for rows in reversed(micro_batch_choices(ShardingPlan(config, mesh).device_rows)):
+        needs = estimate_bytes(ShardingPlan(dataclasses.replace(config, micro_batch=rows), mesh), platform)
+        if error * needs.total <= limit:
+            return rows
+    return None
+
+
+def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingPrograms]) -> TrainingPrograms:
+    """The programs with the largest micro-batch that fits. The estimate steers; the compiler decides."""
+    config, mesh = whole.config, whole.layout.mesh
+    # Processes with unequal memory must still compile one program.
+    smallest = multihost_utils.process_allgather(np.float32(device_memory(mesh))).min()
+    platform, limit = mesh.devices.flat[0].platform, HEADROOM * float(smallest)
+    fitting, untried, error = None, micro_batch_choices(whole.sharding_plan.device_rows), 1.0
+    while untried:
+        guess = largest_estimated(config, mesh, platform, limit, error) or 1
+        rows = max((size for size in untried if size <= guess), default=untried[0])
+        programs = build(dataclasses.replace(config, micro_batch=rows))
+        estimate = estimate_bytes(programs.sharding_plan, platform)
+        try:
+            needed = compiled_bytes(programs)
+        except jax.errors.JaxRuntimeError as refusal:  # a TPU's compiler gives no program that does not fit
+            if "RESOURCE_EXHAUSTED" not in str(refusal):
+                raise
+            needed = int(1.1 * limit)
+        error = needed / estimate.total
+        if needed <= limit:
+            fitting, untried = programs, [size for size in untried if size > rows]
+        else:
+            untried = [size for size in untried if size < rows]
+    require(
+        fitting,
+        f"Even micro_batch=1 does not fit in {limit / 2**30:.1f} GiB. Set model.remat=full, lower "
+        "model.loss_chunk, or use more devices; `yalm plan` shows what takes the memory.",
+    )
+    assert fitting
+    log.info("micro_batch=auto takes %d row(s) at a time.", fitting.sharding_plan.micro_batch)
+    return fitting

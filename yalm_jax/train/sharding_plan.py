@@ -1,0 +1,91 @@
+"""A configuration laid out on a mesh. It needs no devices, so the planner shares it with the trainer."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.schema import Config
+from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.ops.precision import DTYPES, ComputeContext
+from yalm_jax.model.specs import model_specs, require_divisible_model
+from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.optim.muon import is_orthogonalised
+from yalm_jax.parallel.layout import Layout
+from yalm_jax.train.batches import Batcher
+
+
+class ShardSizes(NamedTuple):
+    """A tensor's entries on one device: of the master, of the working copy, and of that once gathered."""
+
+    stored: int
+    working: int
+    gathered: int
+
+
+class ShardingPlan:
+    """How a run's model and batches are split over a mesh. Building it refuses those that do not divide."""
+
+    def __init__(self, config: Config, mesh: Mesh | AbstractMesh, end_of_document: int = 0) -> None:
+        self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
+        # Given unrolled layers, XLA keeps all their gathered weights at once.
+        self.gathers_layers = any(
+            spec.stacked and spec.is_matrix and self.layout.is_gathered(spec.axes)
+            for spec in jax.tree.leaves(self.specs)
+        )
+        model = dataclasses.replace(config.model, scan=config.model.scan or self.gathers_layers)
+        self.config = dataclasses.replace(config, model=model)
+        self.shapes = [*config.stages().shapes(1, config.steps), config.stages().final]
+        require_divisible_model(self.layout, config.model)
+        for shape in self.shapes:
+            what = f"A batch with batch_size={shape.batch_size} and seq_len={shape.seq_len}"
+            self.layout.require_divisible(what, shape, ("batch", "stream"))
+
+        self.working_itemsize = np.dtype(DTYPES[config.precision]).itemsize
+        self.orthogonalised = [
+            spec
+            for spec in jax.tree.leaves(self.specs)
+            if config.optimizer.name == "muon" and is_orthogonalised(spec)
+        ]
+        """The tensors that Muon takes."""
+        self.device_rows = config.batch_size // self.layout.ways("batch")
+        limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
+        end = end_of_document if config.data.mask_documents else None
+        self.batcher = Batcher(self.layout, limit * config.seq_len, end, bool(config.data.learn_starts))
+        self.micro_batches, rows, _ = self.batcher.dimensions(config.stages().final)
+        self.micro_batch = rows // self.layout.ways("batch")
+
+    @functools.cached_property
+    def model(self) -> YaLM:
+        config = self.config
+        return build_model(
+            config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride)
+        )
+
+    def device_tokens(self, shape: Shape) -> float:
+        """The tokens that one device takes in a step, with those of any padding rows."""
+        return (
+            math.prod(self.batcher.dimensions(shape))
+            / self.layout.ways("batch")
+            / self.layout.ways("sequence")
+        )
+
+    def sizes(self, spec: ParamSpec) -> ShardSizes:
+        return _sizes(self.layout, spec)
+
+
+@functools.lru_cache(1024)
+def _sizes(layout: Layout, spec: ParamSpec) -> ShardSizes:
+    padded = layout.padded(spec.shape, spec.axes)
+    return ShardSizes(
+        math.prod(layout.stored(spec.shape, spec.axes).shard_shape(spec.shape)),
+        *(
+            math.prod(sharding(spec.axes).shard_shape(padded))
+            for sharding in (layout.sharding, layout.gathered)
+        ),
+    )

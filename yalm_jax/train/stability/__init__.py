@@ -1,0 +1,1 @@
+"""What keeps a run alive: the guard, rollbacks, the watchdog and stop signals."""

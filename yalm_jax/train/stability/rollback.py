@@ -1,0 +1,68 @@
+"""Carries out a rollback after an alarm, or ends a run that rollbacks have not helped."""
+
+import dataclasses
+import logging
+from typing import NoReturn
+
+from yalm_jax.errors import UserError
+from yalm_jax.parallel.peers import peers
+from yalm_jax.run.compatibility import HARMLESS_KEYS
+from yalm_jax.run.rewind import rewind
+from yalm_jax.train.saving.resume import restore_first, saved_items, skip_to_end_of_trouble
+from yalm_jax.train.setup import Setup
+from yalm_jax.train.stability.guard import Alarm
+from yalm_jax.train.stability.remedies import Remedies
+from yalm_jax.train.state import RunState
+
+log = logging.getLogger(__name__)
+
+
+class DivergedError(UserError):
+    exit_status = 3
+
+
+def roll_back(setup: Setup, alarm: Alarm) -> RunState:
+    """Restores an earlier state, and only then records the decision and moves the later steps aside."""
+    rollback_log, remedies = setup.rollback_log, Remedies(setup.config, setup.rollback_log, alarm)
+    setup.listing.forget()  # it knows nothing of what was dropped before the first save
+    saved = saved_items(setup.folder)
+    remedies.count_try()
+    if rollback_log.tries > setup.config.guard.tries:
+        _give_up(setup, remedies)
+    log.warning("At step %d, %s.", alarm.step, alarm)
+    state = restore_first(setup, saved, remedies.places(list(saved)))
+
+    skip_until = remedies.apply(state.progress.step, state.progress.position)
+    rollback_log.rollbacks, rollback_log.pending = rollback_log.rollbacks + 1, True
+    rollback_log.decision = dataclasses.asdict(alarm) | {"skip_until": skip_until}
+    skip_to_end_of_trouble(setup, state)
+    with setup.watchdog.watching("Moving checkpoints"), peers.together():
+        rewind(setup.folder, rollback_log, seconds=setup.timesheet.take())
+    for step in filter(lambda step: step > rollback_log.target, saved):
+        setup.listing.note_change(str(step))
+    log.warning(
+        "Went back to %s, and on %s at %.3g times the rate.",
+        f"step {rollback_log.target}" if rollback_log.target else "the seed",
+        "past that data" if skip_until else "with the original data",
+        rollback_log.lr_factor,
+    )
+    return state
+
+
+def note_changes(setup: Setup, step: int) -> None:
+    """Makes the step at which the settings changed the first to go back to, as a fork's first step is."""
+    if setup.changed.keys() - HARMLESS_KEYS:
+        setup.rollback_log.target, setup.rollback_log.trial = step, None
+        setup.folder.record_rollback_log(setup.rollback_log)
+
+
+def _give_up(setup: Setup, remedies: Remedies) -> NoReturn:
+    folder, alarm, tries = setup.folder, remedies.alarm, setup.config.guard.tries
+    with peers.together():
+        seconds = setup.timesheet.take()
+        folder.record_event("diverged", tries=tries, **dataclasses.asdict(alarm), seconds=seconds)
+        folder.record_rollback_log(remedies.give_up())
+        raise DivergedError(
+            f"The run stops at step {alarm.step} after {tries} rollback(s): {alarm}. "
+            f"Look at `yalm report`, then go back with `yalm rollback {folder.address} --to STEP`."
+        )
