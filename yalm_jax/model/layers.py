@@ -6,7 +6,7 @@ value. Nothing is allocated until real weights are bound, so those can be create
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from yalm_jax.parallel.layout import Axes
 Params = dict[str, Any]
 """A value for each parameter, as nested dictionaries. That is also the weights' layout in a checkpoint."""
 
+Kind = Literal["matrix", "embedding", "vector"]
+
 
 @dataclasses.dataclass(frozen=True)
 class ParamSpec:
@@ -29,6 +31,8 @@ class ParamSpec:
 
     shape: tuple[int, ...]
     axes: Axes
+    kind: Kind
+    """A matrix lies in the last two dimensions. Any before them count matrices, as layers or experts do."""
     std: float = 0.0
     fill: float = 0.0
     parts: tuple[int, ...] = ()
@@ -46,7 +50,8 @@ class ParamSpec:
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.unstacked.shape) == 2
+        """Whether it is a matrix or an embedding. Those take weight decay, and the matmuls' type."""
+        return self.kind != "vector"
 
 
 def declare(spec: ParamSpec, layers: int | None = None) -> nnx.Param:
@@ -76,8 +81,10 @@ class Linear(nnx.Module):
         parts: tuple[int, ...] = (),
     ) -> None:
         self.axes, self.parts = axes, parts
-        self.kernel = declare(ParamSpec(shape, axes, std=std, parts=parts), layers)
-        self.bias = declare(ParamSpec(shape[1:], axes[1:], parts=parts), layers) if has_bias else None
+        self.kernel = declare(ParamSpec(shape, axes, "matrix", std=std, parts=parts), layers)
+        self.bias = (
+            declare(ParamSpec(shape[1:], axes[1:], "vector", parts=parts), layers) if has_bias else None
+        )
 
     def __call__(self, x: jax.Array, compute: ComputeContext, tape: Tape = NO_TAPE) -> jax.Array:
         return self._apply([self.kernel.get_value()], [_value(self.bias)], x, compute, tape)[0]
@@ -111,8 +118,10 @@ class Norm(nnx.Module):
 
     def __init__(self, shape: Architecture, width: int, axis: str | None, layers: int | None = None) -> None:
         self.axes, self.epsilon = (axis,), shape.norm_epsilon
-        self.scale = declare(ParamSpec((width,), self.axes, fill=1.0), layers)
-        self.bias = declare(ParamSpec((width,), self.axes), layers) if shape.norm == "layer" else None
+        self.scale = declare(ParamSpec((width,), self.axes, "vector", fill=1.0), layers)
+        self.bias = (
+            declare(ParamSpec((width,), self.axes, "vector"), layers) if shape.norm == "layer" else None
+        )
 
     def __call__(self, x: jax.Array, compute: ComputeContext, dtype: DTypeLike | None = None) -> jax.Array:
         """The result has the matmuls' type, or else `dtype`."""

@@ -119,7 +119,7 @@ class YaLM(nnx.Module):
     def __init__(self, config: ModelConfig, compute: ComputeContext) -> None:
         self.config, self.compute = config, compute
         self.architecture = shape = config.architecture
-        table = ParamSpec((shape.vocab_size, shape.embed), EMBEDDING_AXES, std=INIT_STD)
+        table = ParamSpec((shape.vocab_size, shape.embed), EMBEDDING_AXES, "embedding", std=INIT_STD)
         self.embedding = declare(table)
         self.output_embedding = None if shape.tied_head else declare(table)
         self.blocks = Block(config)
@@ -129,7 +129,7 @@ class YaLM(nnx.Module):
             self.stream_norms = Norm(shape, shape.hidden, "hidden", shape.layers)
             self.head = Linear((shape.hidden, shape.embed), ("hidden", "embed"), INIT_STD)
             self.head_norm = Norm(shape, shape.embed, "embed")
-            self.vocab_bias = declare(ParamSpec((shape.vocab_size,), ("vocab",)))
+            self.vocab_bias = declare(ParamSpec((shape.vocab_size,), ("vocab",), "vector"))
         else:
             self.attention_norms = Norm(shape, shape.hidden, "hidden", shape.layers)
             self.final_norm = Norm(shape, shape.hidden, "hidden")
