@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 import jax
+import optax
 
 from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
@@ -19,7 +20,12 @@ from yalm_jax.train.monitor.outcome import FitResult
 from yalm_jax.train.setup import set_up
 
 
-def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None = None) -> FitResult:
+def fit(
+    config: str | os.PathLike[str],
+    *overrides: str,
+    on_step: OnStep | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+) -> FitResult:
     """Trains a model, as `yalm train` does. The same call resumes it.
 
     Under srun or mpirun it joins the job, unless the caller has already called `jax.distributed.initialize`.
@@ -30,6 +36,8 @@ def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None 
       *overrides: settings such as "optimizer.lr=1e-3", or further configs.
       on_step: is called on every process with each step's row of metrics.jsonl, and its `thermometers`.
         After a rollback, steps come again.
+      optimizer: any Optax transformation, in place of the one that the config describes. Pass it again
+        to resume the run.
 
     Returns:
       Where the run is, how far it came, its final loss, and the rate at which it really trained.
@@ -46,7 +54,7 @@ def fit(config: str | os.PathLike[str], *overrides: str, on_step: OnStep | None 
     """
     started, loaded = time.monotonic(), load_config(os.fspath(config), overrides)
     join_job(loaded, cluster.Flags())
-    with open_run(loaded, started) as trainer:
+    with open_run(loaded, started, optimizer) as trainer:
         return trainer.train(on_step)
 
 
@@ -63,7 +71,9 @@ def join_job(config: Config, flags: cluster.Flags) -> None:
 
 
 @contextlib.contextmanager
-def open_run(config: Config, started: float | None = None) -> Iterator[Trainer]:
+def open_run(
+    config: Config, started: float | None = None, optimizer: optax.GradientTransformation | None = None
+) -> Iterator[Trainer]:
     """A trainer that holds its run's folder, and has resumed from it."""
-    with set_up(config, started) as setup:
+    with set_up(config, started, optimizer) as setup:
         yield Trainer(setup)

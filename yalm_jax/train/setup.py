@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 
 import jax
+import optax
 
 from yalm_jax import excp
 from yalm_jax.config.parse import LAST_LAUNCH
@@ -61,7 +62,9 @@ class Setup:
 
 
 @contextlib.contextmanager
-def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
+def set_up(
+    config: Config, started: float | None = None, optimizer: optax.GradientTransformation | None = None
+) -> Iterator[Setup]:
     """Holds a run's folder. A bad config is refused before any write, and bad storage before compiling."""
     timesheet = Timesheet(started)
     split_cpu(config.cpu_devices)
@@ -84,7 +87,9 @@ def set_up(config: Config, started: float | None = None) -> Iterator[Setup]:
                 config = with_vocabulary(config, found)
             config = with_settled_mask(config, folder, tokenizer)
             end_of_document = tokenizer.eos if tokenizer else TRAINED_EOS
-            build = functools.partial(TrainingPrograms, mesh=mesh, end_of_document=end_of_document)
+            build = functools.partial(
+                TrainingPrograms, mesh=mesh, end_of_document=end_of_document, optimizer=optimizer
+            )
             programs = build(config)
 
             check_folder = functools.partial(require_compatible, folder, config, tokenizer)
