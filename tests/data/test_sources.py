@@ -73,7 +73,7 @@ def test_a_sparse_file_is_read_past_32_bits(tmp_path, request):
     with (tmp_path / "a.bin").open("r+b") as file:
         file.seek(2 * start)
         file.write(np.arange(1025, dtype="<u2"))
-    assert stream.read(1024 * window, 1, 1024)[1].tolist() == [list(range(1, 1025))]
+    assert stream.rows(1024 * window, 1, 1024).targets.tolist() == [list(range(1, 1025))]
 
 
 @pytest.mark.quick

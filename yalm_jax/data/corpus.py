@@ -6,13 +6,11 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from yalm_jax import storage
 from yalm_jax.data.megatron import find_pair, open_megatron
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import Readable, TokenStream, validation_rows
+from yalm_jax.data.stream import Boundary, Readable, Rows, TokenStream, validation_rows
 from yalm_jax.data.token_files import TokenFiles, bare_files, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
@@ -99,21 +97,20 @@ class Corpus:
     def fingerprints(self) -> list[str]:
         return numbered([fingerprint(source.store) for source in self.sources])
 
-    def stream(self, window: int, seed: int) -> TokenStream:
+    def stream(self, window: int, seed: int, boundary: Boundary | None = None) -> TokenStream:
         """The stream of a run whose data never changes."""
-        return TokenStream(
-            [source.store.split("train") for source in self.sources], window, seed, self.mixture
-        )
+        splits = [source.store.split("train") for source in self.sources]
+        return TokenStream(splits, window, seed, self.mixture, boundary=boundary)
 
-    def rows(self, split: str, length: int, max_tokens: int) -> tuple[np.ndarray, ...]:
+    def rows(self, split: str, length: int, max_tokens: int, boundary: Boundary | None = None) -> Rows:
         """Fixed rows of a split, as `validation_rows` gives them, from each source by its weight."""
         counts = self.mixture.counts(-(-max_tokens // length))
         parts = [
-            validation_rows(source.store.split(split), length, count * length)
+            validation_rows(source.store.split(split), length, count * length, boundary)
             for source, count in zip(self.sources, counts, strict=True)
             if count
         ]
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+        return Rows.concatenate(parts)
 
     def by_source(self, figure: str, values: Sequence[object]) -> dict[str, object]:
         """Metrics under the keys FIGURE/SOURCE, or under FIGURE if there is one source."""

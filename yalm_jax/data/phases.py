@@ -4,12 +4,10 @@ import bisect
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-import numpy as np
-
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.order import ContinuedOrder, Order
 from yalm_jax.data.order_v1 import RepeatingOrder
-from yalm_jax.data.stream import Readable, TokenStream
+from yalm_jax.data.stream import Boundary, Readable, TokenStream
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +28,9 @@ class DataPhase:
         return -(-self.position // self.window)
 
 
-def phased_stream(phases: Sequence[DataPhase], splits: Mapping[str, Readable], seed: int) -> TokenStream:
+def phased_stream(
+    phases: Sequence[DataPhase], splits: Mapping[str, Readable], seed: int, boundary: Boundary | None = None
+) -> TokenStream:
     """The stream of these phases, over splits by their fingerprints. It begins at `readable_from`."""
     window, places = phases[0].window, {fingerprint: index for index, fingerprint in enumerate(splits)}
     orders: Sequence[Order] = [Order(split.size, window, seed) for split in splits.values()]
@@ -44,8 +44,7 @@ def phased_stream(phases: Sequence[DataPhase], splits: Mapping[str, Readable], s
             orders = wider = [kind(*pair, window) for pair in zip(orders, cursors, strict=True)]
             cursors = [order.first for order in wider]
         legs.append(_Leg(phase, places, cursors))
-    stream = TokenStream if window == phases[0].window else _PiecedStream
-    return stream(list(splits.values()), window, seed, _Legs(legs), orders)
+    return TokenStream(list(splits.values()), window, seed, _Legs(legs), orders, boundary)
 
 
 def readable_from(phases: Sequence[DataPhase], fingerprints: Collection[str]) -> int:
@@ -56,33 +55,6 @@ def readable_from(phases: Sequence[DataPhase], fingerprints: Collection[str]) ->
             break
         position = phase.position
     return position + -position % window
-
-
-class _PiecedStream(TokenStream):
-    """A stream whose windows may have several pieces. Each token's target is its successor in the source."""
-
-    def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        first, skip = divmod(position, self._window)
-        count = -(-(skip + rows * length) // self._window)
-        turns = [self._turns.locate(number) for number in range(first, first + count)]
-        windows = np.empty((2, count, self._window), np.int32)
-        for source in {source for source, _ in turns}:
-            own = [number for number, turn in enumerate(turns) if turn[0] == source]
-            pieces = [piece for number in own for piece in self._orders[source].pieces(turns[number][1])]
-            windows[:, own] = _read_pieces(self._splits[source], pieces).reshape(2, len(own), self._window)
-        inputs, targets = windows.reshape(2, -1)[:, skip : skip + rows * length].reshape(2, rows, length)
-        return inputs, targets
-
-
-def _read_pieces(split: Readable, pieces: list[tuple[int, int]]) -> np.ndarray:
-    """The pieces' tokens end to end, and their successors, as [2, tokens]. The split wraps around."""
-    ranges = [
-        (max(0, start - lap), min(split.size, stop + 1 - lap))
-        for start, stop in pieces
-        for lap in range(0, stop + 1, split.size)
-    ]
-    tokens, ends = split.read(ranges), np.cumsum([stop + 1 - start for start, stop in pieces])
-    return np.stack([np.delete(tokens, ends - 1), np.delete(tokens, np.append(0, ends[:-1]))])
 
 
 class _Leg:

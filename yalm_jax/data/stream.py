@@ -7,12 +7,58 @@ into rows, so short rows drop no token and nothing depends on the batch size, th
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.order import Order
+
+Ranges = list[tuple[int, int]]
+
+
+class Readable(Protocol):
+    """A split: one long sequence of token ids.
+
+    If only some of them are to be predicted, it also has `read_mask(ranges)`, which is true for those.
+    """
+
+    size: int
+
+    def read(self, ranges: Ranges) -> np.ndarray:
+        """The tokens of these ranges, end to end."""
+
+
+class Rows(NamedTuple):
+    """Rows of tokens on the host. Each array is [rows, length]."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    loss_mask: np.ndarray
+    """True for the targets that count toward the loss."""
+    segments: np.ndarray | None = None
+    """Each input's document, counted within its row. None lets a token attend to all before it."""
+
+    @staticmethod
+    def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        fields = [arrays for arrays in zip(*parts, strict=True) if arrays[0] is not None]
+        return Rows(*map(np.concatenate, fields))
+
+
+class Boundary(NamedTuple):
+    """Where `data.mask_documents` cuts rows into documents."""
+
+    end_id: int
+    begins_next: bool = False
+    """Whether that id belongs to the document that follows it, as GPT-2's does."""
+
+    def cut(self, rows: Rows) -> Rows:
+        """Numbers the documents of each row. After an id that only ends one, no target counts."""
+        is_end = rows.inputs == self.end_id
+        ends_so_far = is_end.cumsum(-1, np.int32)
+        if self.begins_next:
+            return rows._replace(segments=ends_so_far)
+        return rows._replace(loss_mask=rows.loss_mask & ~is_end, segments=ends_so_far - is_end)
 
 
 class Turns(Protocol):
@@ -23,12 +69,6 @@ class Turns(Protocol):
     def counts(self, windows: int) -> list[int]: ...
 
 
-class Readable(Protocol):
-    size: int
-
-    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray: ...
-
-
 class TokenStream:
     def __init__(
         self,
@@ -37,24 +77,28 @@ class TokenStream:
         seed: int,
         turns: Turns | None = None,
         orders: Sequence[Order] = (),
+        boundary: Boundary | None = None,
     ) -> None:
         self._splits, self._window, self._turns = splits, window, turns or Mixture([1])
         self._orders = orders or [Order(split.size, window, seed) for split in splits]
+        self._boundary = boundary
 
-    def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and their next tokens, each [rows, length], from `position` tokens into the stream."""
+    def rows(self, position: int, count: int, length: int) -> Rows:
+        """`count` rows of `length` tokens, from `position` tokens into the stream."""
         first, skip = divmod(position, self._window)
-        count = math.ceil((skip + rows * length) / self._window)
-        sources, starts = np.array([self.locate(number) for number in range(first, first + count)]).T
-        windows = np.empty((count, self._window + 1), np.int32)
-        for source in set(sources.tolist()):
-            own = sources == source
-            windows[own] = _read_windows(self._splits[source], starts[own].tolist(), self._window)
+        end = skip + count * length
+        turns = [self._turns.locate(first + index) for index in range(math.ceil(end / self._window))]
+        windows = [np.empty((len(turns), self._window), dtype) for dtype in (np.int32, np.int32, bool)]
+        for source in {source for source, _ in turns}:
+            own = [index for index, turn in enumerate(turns) if turn[0] == source]
+            pieces = [piece for index in own for piece in self._orders[source].pieces(turns[index][1])]
+            for array, values in zip(windows, _read_pieces(self._splits[source], pieces), strict=True):
+                array[own] = values.reshape(len(own), self._window)
+        rows = Rows(*(array.reshape(-1)[skip:end].reshape(count, length) for array in windows))
+        return self._boundary.cut(rows) if self._boundary else rows
 
-        def cut(tokens: np.ndarray) -> np.ndarray:
-            return tokens.reshape(-1)[skip : skip + rows * length].reshape(rows, length)
-
-        return cut(windows[:, :-1]), cut(windows[:, 1:])
+    def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:  # MOVED
+        return self.rows(position, rows, length)[:2]
 
     def locate(self, window: int) -> tuple[int, int]:
         """A window's source, and the token at which it starts there."""
@@ -67,34 +111,34 @@ class TokenStream:
         return [count / order.windows for count, order in zip(counts, self._orders, strict=True)]
 
 
-def validation_rows(
-    split: Readable, length: int, max_tokens: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Inputs, targets and which targets count: the same evenly spaced rows every time."""
+def validation_rows(split: Readable, length: int, max_tokens: int, boundary: Boundary | None = None) -> Rows:
+    """The same evenly spaced rows every time. Targets past the split's end do not count."""
     windows = math.ceil((split.size - 1) / length)
-    rows = min(windows, math.ceil(max_tokens / length))
-    starts = [row * windows // rows * length for row in range(rows)]
-    tokens = _read_windows(split, starts, length)
-    live = np.add.outer(starts, np.arange(1, length + 1)) < split.size
-    return tokens[:, :-1], tokens[:, 1:], live
+    count = min(windows, math.ceil(max_tokens / length))
+    starts = [row * windows // count * length for row in range(count)]
+    pieces = [(start, start + length) for start in starts]
+    inputs, targets, loss_mask = (array.reshape(count, length) for array in _read_pieces(split, pieces))
+    is_inside = np.add.outer(starts, np.arange(1, length + 1)) < split.size
+    rows = Rows(inputs, targets, loss_mask & is_inside)
+    return boundary.cut(rows) if boundary else rows
 
 
-def _read_windows(split: Readable, starts: list[int], length: int) -> np.ndarray:
-    """Reads tokens as [windows, length + 1]. The split's last window wraps around to its beginning."""
-    ranges = []
-    for start in starts:
-        left = length + 1
-        while left:
-            stop = min(start + left, split.size)
-            ranges.append((start, stop))
-            start, left = 0, left - (stop - start)
-    return split.read(ranges).astype(np.int32).reshape(len(starts), length + 1)
+def read_with_mask(split: Readable, ranges: Ranges) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of these ranges end to end, and which of them are to be predicted."""
+    tokens = split.read(ranges).astype(np.int32, copy=False)
+    return tokens, split.read_mask(ranges) if hasattr(split, "read_mask") else np.ones(len(tokens), bool)
 
 
-def number_documents(
-    inputs: np.ndarray, live: np.ndarray, end: int, end_begins: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which targets count, and each token's document number. No target follows an id that only ends."""
-    ends = inputs == end
-    numbers = ends.cumsum(-1, np.int32)
-    return (live, numbers) if end_begins else (live & ~ends, numbers - ends)
+def _read_pieces(split: Readable, pieces: Ranges) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pieces' tokens end to end, each one's successor, and the loss mask. The split wraps around."""
+    ranges = [
+        (max(0, start - lap), min(split.size, stop + 1 - lap))
+        for start, stop in pieces
+        for lap in range(0, stop + 1, split.size)
+    ]
+    tokens, mask = read_with_mask(split, ranges)
+    # Each piece came with one more token, which is only a target, as its first is only an input.
+    is_input = np.ones(len(tokens), bool)
+    is_input[np.cumsum([stop + 1 - start for start, stop in pieces]) - 1] = False
+    is_target = np.roll(is_input, 1)
+    return tokens[is_input], tokens[is_target], mask[is_target]

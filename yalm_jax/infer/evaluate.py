@@ -15,7 +15,7 @@ from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.data.store import SPLITS
-from yalm_jax.data.stream import number_documents
+from yalm_jax.data.stream import Boundary, Rows
 from yalm_jax.data.token_files import is_bare
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
 from yalm_jax.errors import require
@@ -108,12 +108,11 @@ def evaluate(
     def measure(weights: Weights, name: str | None) -> Evaluation:
         read, tokenizer = parts[name]
         nats, tokens, sizes = 0.0, 0, list[int]()
-        for inputs, targets, live in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
-            documents = None
+        for rows in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
             if source.masks_documents:
-                live, documents = number_documents(inputs, live, tokenizer.eos, source.learns_starts)
-            nats += float(scorer(inputs, targets, documents)[0].sum(where=live))
-            tokens += int(live.sum())
+                rows = Boundary(tokenizer.eos, source.learns_starts).cut(rows)
+            nats += float(scorer(rows.inputs, rows.targets, rows.segments)[0].sum(where=rows.loss_mask))
+            tokens += int(rows.loss_mask.sum())
         require(tokens, "The data has no token to predict.")
         size = sum(sizes)
         loss, bits = nats / tokens, nats / math.log(2) / size if size else math.nan
@@ -196,13 +195,13 @@ def _measured(
             return
 
 
-def _batches(chunks: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[tuple[np.ndarray, ...]]:
+def _batches(chunks: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[Rows]:
     """Inputs, targets and which of them count. Every token but the very first is a target once."""
     size = math.prod(shape)
 
-    def batch(ids: np.ndarray) -> tuple[np.ndarray, ...]:
+    def batch(ids: np.ndarray) -> Rows:
         padded, live = np.pad(ids, (0, size + 1 - len(ids))), np.arange(size) < len(ids) - 1
-        return padded[:-1].reshape(shape), padded[1:].reshape(shape), live.reshape(shape)
+        return Rows(padded[:-1].reshape(shape), padded[1:].reshape(shape), live.reshape(shape))
 
     held = np.empty(0, np.int64)
     for chunk in chunks:

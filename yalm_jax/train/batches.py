@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.data.stream import TokenStream, number_documents
+from yalm_jax.data.stream import Boundary, Rows, TokenStream
 from yalm_jax.parallel.layout import Layout
 
 BATCH_AXES = (None, "batch", "sequence")
@@ -25,23 +25,31 @@ class Batch(NamedTuple):
     targets: jax.Array
     loss_mask: jax.Array
     """True for the tokens that count toward the loss."""
-    documents: jax.Array | None = None
-    """Each token's document, counted within its row, if documents are masked."""
+    segments: jax.Array | None = None
+    """Each token's document, counted within its row, if documents are kept apart."""
+
+    @property
+    def documents(self) -> jax.Array | None:  # MOVED
+        return self.segments
 
 
 class Batcher:
     """Makes batches in which a device takes at most `micro_tokens` at a time, or else one row.
 
-    Masked rows pad the last micro-batch. With `end_of_document`, documents are kept apart, and with
-    `end_begins` that id belongs to the next one.
+    Masked rows pad the last micro-batch.
     """
 
     def __init__(
-        self, layout: Layout, micro_tokens: int, end_of_document: int | None = None, end_begins: bool = False
+        self,
+        layout: Layout,
+        micro_tokens: int,
+        end: int | None = None,  # MOVED
+        end_begins: bool = False,  # MOVED
+        has_segments: bool = False,
     ) -> None:
-        self._ways, self._micro_tokens, self._end = layout.ways("batch"), micro_tokens, end_of_document
-        self._sharding = layout.sharding(BATCH_AXES)
-        self._end_begins = end_begins
+        self._ways, self._micro_tokens = layout.ways("batch"), micro_tokens
+        self._sharding, self._has_segments = layout.sharding(BATCH_AXES), has_segments or end is not None
+        self._boundary = None if end is None else Boundary(end, end_begins)  # MOVED
 
     def dimensions(self, shape: Shape) -> tuple[int, int, int]:
         """The number of micro-batches, and the rows and the length of each."""
@@ -52,13 +60,29 @@ class Batcher:
     def abstract(self, shape: Shape) -> Batch:
         """A batch's shapes and shardings, to compile for."""
         array = functools.partial(jax.ShapeDtypeStruct, self.dimensions(shape), sharding=self._sharding)
-        documents = [] if self._end is None else [array("int32")]
-        return Batch(*[array("int32"), array("int32"), array("bool"), *documents])  # type: ignore[arg-type]
+        segments = array("int32") if self._has_segments else None
+        return Batch(array("int32"), array("int32"), array("bool"), segments)  # type: ignore[arg-type]
 
-    def place(self, inputs: np.ndarray, targets: np.ndarray, loss_mask: np.ndarray | None = None) -> Batch:
-        """A batch on the devices, from arrays [rows, length] that every process has whole."""
-        arrays = inputs, targets, np.ones(inputs.shape, bool) if loss_mask is None else loss_mask
-        return self._build(Shape(*inputs.shape), lambda rows: [array[rows] for array in arrays])
+    def place(
+        self,
+        inputs: np.ndarray,
+        targets: np.ndarray,
+        loss_mask: np.ndarray | None = None,
+        segments: np.ndarray | None = None,
+    ) -> Batch:
+        """A batch on the devices, from `Rows` that every process has whole.
+
+        By default every target counts, and each row is one document.
+        """
+        if loss_mask is None:
+            loss_mask = np.ones(inputs.shape, bool)
+        if segments is None and self._boundary:  # MOVED
+            loss_mask, segments = self._boundary.cut(Rows(inputs, targets, loss_mask))[2:]  # MOVED
+        if segments is None and self._has_segments:
+            segments = np.zeros(inputs.shape, np.int32)
+        shape, arrays = Shape(*inputs.shape), (inputs, targets, loss_mask, segments)
+        own = self._own_rows(shape)
+        return self._distribute(shape, own, Rows(*(array[own] for array in arrays if array is not None)))
 
     def prefetch(
         self, stream: TokenStream, batches: Iterable[tuple[int, Shape]]
@@ -66,13 +90,12 @@ class Batcher:
         """Each position and shape with its batch, which a thread has read ahead."""
 
         def load(position: int, shape: Shape) -> tuple[int, Shape, Batch]:
-            def read(rows: np.ndarray) -> list[np.ndarray]:
-                runs, length = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1), shape.seq_len
-                parts = [stream.read(position + int(run[0]) * length, len(run), length) for run in runs]
-                inputs, targets = np.concatenate(parts, axis=1)
-                return [inputs, targets, np.ones(inputs.shape, bool)]
-
-            return position, shape, self._build(shape, read)
+            own, length = self._own_rows(shape), shape.seq_len
+            runs = np.split(own, np.flatnonzero(np.diff(own) > 1) + 1)
+            parts = [stream.rows(position + int(run[0]) * length, len(run), length) for run in runs]
+            if parts[0].segments is None and self._boundary:  # MOVED
+                parts = [self._boundary.cut(part) for part in parts]  # MOVED
+            return position, shape, self._distribute(shape, own, Rows.concatenate(parts))
 
         with ThreadPoolExecutor(1, "batches") as pool:
             ahead: collections.deque[Future[tuple[int, Shape, Batch]]] = collections.deque()
@@ -83,16 +106,17 @@ class Batcher:
             while ahead:
                 yield ahead.popleft().result()
 
-    def _build(self, shape: Shape, read: Callable[[np.ndarray], list[np.ndarray]]) -> Batch:
-        """A batch, of which `read` is asked only for the rows that this process's devices take."""
+    def _own_rows(self, shape: Shape) -> np.ndarray:
+        """The numbers of the rows that this process's devices take."""
         count, rows, _ = dimensions = self.dimensions(shape)
         wanted = np.zeros((count, rows), bool)
         for index in self._sharding.addressable_devices_indices_map(dimensions).values():
             wanted[(index or ())[:2]] = True
-        numbers = np.flatnonzero(wanted.reshape(-1)[: shape.batch_size])
-        inputs, targets, loss_mask = own = read(numbers)
-        if self._end is not None:
-            own = [inputs, targets, *number_documents(inputs, loss_mask, self._end, self._end_begins)]
+        return np.flatnonzero(wanted.reshape(-1)[: shape.batch_size])
+
+    def _distribute(self, shape: Shape, numbers: np.ndarray, own: Rows) -> Batch:
+        """A batch, from this process's rows and their numbers."""
+        count, rows, _ = dimensions = self.dimensions(shape)
 
         def distribute(values: np.ndarray) -> jax.Array:
             whole = np.zeros((count * rows, shape.seq_len), values.dtype)
@@ -101,4 +125,4 @@ class Batcher:
                 dimensions, self._sharding, whole.reshape(dimensions).__getitem__
             )
 
-        return Batch(*map(distribute, own))
+        return Batch(*jax.tree.map(distribute, own))

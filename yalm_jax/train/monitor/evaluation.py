@@ -6,34 +6,42 @@ import numpy as np
 
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
-from yalm_jax.data.stream import validation_rows
+from yalm_jax.data.stream import Boundary, Readable, validation_rows
+from yalm_jax.errors import require
 from yalm_jax.model.transformer import Params
 from yalm_jax.run.held_out import open_set
 from yalm_jax.run.logs import Row
+from yalm_jax.train.batches import Batch
 from yalm_jax.train.programs import State, TrainingPrograms
 
 
 class Evaluator:
-    def __init__(self, config: Config, programs: TrainingPrograms, corpus: Corpus) -> None:
-        self._programs, self._corpus, place = programs, corpus, programs.batcher.place
-        self._held_out = [
-            place(*validation_rows(source.store.split("validation"), config.seq_len, config.eval.tokens))
-            for source in corpus.sources
-        ]
-        sources = [source.path for source in config.data.all_sources]
-        sets = {
-            one.label: open_set(one, corpus.tokenizer, config.eval.tokens, sources)
-            for one in config.eval.sets
-        }
+    def __init__(
+        self, config: Config, programs: TrainingPrograms, corpus: Corpus, boundary: Boundary | None = None
+    ) -> None:
+        self._programs, self._corpus = programs, corpus
+
+        def batch_of(name: str, tokens: Readable) -> Batch:
+            rows = validation_rows(tokens, config.seq_len, config.eval.tokens, boundary)
+            require(
+                rows.loss_mask.any(),
+                f"The validation rows of {name} have no token to predict. Raise eval.tokens, or hold out "
+                "more tokens that count toward the loss.",
+            )
+            return programs.batcher.place(*rows)
+
+        self._held_out = [batch_of(one.name, one.store.split("validation")) for one in corpus.sources]
+        sources, most = [source.path for source in config.data.all_sources], config.eval.tokens
         self._sets = {
-            f"val_loss/{name}": place(*validation_rows(tokens, config.seq_len, config.eval.tokens))
-            for name, tokens in sets.items()
+            f"val_loss/{one.label}": batch_of(one.label, open_set(one, corpus.tokenizer, most, sources))
+            for one in config.eval.sets
         }
         self.batches = [*self._held_out, *self._sets.values()]
         """All that it evaluates, for compiling ahead."""
         if config.checkpoint.uses_probe:
             # Training text, so that the validation loss stays an independent check of the checkpoints.
-            self._probe_batch = place(*corpus.rows("train", config.seq_len, config.checkpoint.probe_tokens))
+            rows = corpus.rows("train", config.seq_len, config.checkpoint.probe_tokens, boundary)
+            self._probe_batch = programs.batcher.place(*rows)
             self.batches.append(self._probe_batch)
 
     def validate(self, params: Params) -> Row:
