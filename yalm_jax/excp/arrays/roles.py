@@ -1,7 +1,7 @@
 """Weights and their moments, which are all that is ever stored lossily, and how a user names them."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from yalm_jax.errors import CheckpointError
@@ -49,6 +49,45 @@ def roots_of(paths: str | Sequence[str] | None) -> list[Path]:
     """The subtrees that one argument of `Roles` names."""
     names = [paths] if isinstance(paths, str) else paths or []
     return [tuple(filter(None, name.split("/"))) for name in names]
+
+
+class WeightPaths(NamedTuple):
+    """Where a weight and its moments are in a state. They all have one shape."""
+
+    weight: Path
+    first: Path | None = None
+    """A running mean or sum of its gradients. A lossy codec may drop that."""
+    second: Path | None = None
+    """A running mean or sum of their squares, which tells how much each entry matters."""
+    guide: Path | None = None
+    """Another weight's second moment, which serves in place of its own. For a copy, the original's."""
+    is_copy: bool = False
+    """Whether it follows another weight, as an EMA does, and so gets a smaller budget."""
+    momentum_decay: float | None = None
+    """Set if `first` is the sum m = decay * m + gradient, and its square stands in for a second moment."""
+
+    def arrays(self) -> list[Path]:
+        return [path for path in (self.weight, self.first, self.second, self.guide) if path is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class StateRoles:
+    """The roles of a state's arrays. Whatever it leaves out is stored exactly."""
+
+    weights: Sequence[WeightPaths] = ()
+    other_moments: Mapping[Path, str] = dataclasses.field(default_factory=dict)
+    """Moments that are no weight's own, such as accumulated gradients. Each is "first" or "second"."""
+    alike: Sequence[Sequence[Path]] = ()
+    """Further sets of arrays of one shape that will be compared, and so must be cut into the same tiles."""
+
+    def weight_paths(self) -> set[Path]:
+        return {paths.weight for paths in self.weights}
+
+    def unused_first_moments(self) -> list[Path]:
+        """The first moments that do not stand in for a second."""
+        own = [paths.first for paths in self.weights if paths.momentum_decay is None]
+        others = [path for path, order in self.other_moments.items() if order == "first"]
+        return [path for path in own + others if path is not None]
 
 
 class ParameterPaths(NamedTuple):

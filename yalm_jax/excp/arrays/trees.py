@@ -32,6 +32,7 @@ class Flat:
 
     skeleton: Skeleton = None
     leaves: dict[Path, Leaf] = dataclasses.field(default_factory=dict)
+    node_types: dict[Path, type] = dataclasses.field(default_factory=dict)
     nnx_params: set[Path] = dataclasses.field(default_factory=set)
     optax_nodes: set[Path] = dataclasses.field(default_factory=set)
 
@@ -62,6 +63,7 @@ def flatten(tree: PyTree) -> Flat:
                 )
             flat.leaves[path] = node
             return _LEAF
+        flat.node_types[path] = type(node)
         # By name, because this package does not import Flax.
         if any(
             kind.__name__ == "Param" and kind.__module__.startswith("flax.") for kind in type(node).__mro__
