@@ -46,9 +46,9 @@ def test_a_run_starts_from_a_compressed_step_and_goes_back_to_it(yalm, run, tmp_
     train = "train", "tiny", *RUN_SETTINGS, f"run_dir={tmp_path}", f"init.path={run}", "stop_at=2"
     assert "Starting from step 8" in yalm(*train, "init.step=8").err
     losses = [row["loss"] for row in json_lines(tmp_path / "metrics.jsonl")]
-    inputs, targets = TokenStream([TokenStore(next(run.glob("stdlib-*"))).split("train")], 32, 0).read(
+    inputs, targets = TokenStream([TokenStore(next(run.glob("stdlib-*"))).split("train")], 32, 0).rows(
         0, 4, 32
-    )
+    )[:2]
     logits = yalm_jax.load(run, 8, "fp32")(inputs)
     assert losses[0] == pytest.approx(
         float(softmax_cross_entropy_with_integer_labels(logits, targets).mean())
@@ -119,7 +119,7 @@ def test_huge_logits_are_neither_rolled_back_nor_rounded_away(continued):
     source, run = continued
     assert events(run, "rollback") == []
     store = TokenStore(next(run.glob("stdlib-*")))
-    inputs, targets = TokenStream([store.split("train")], 32, 0).read(0, 4, 32)
+    inputs, targets = TokenStream([store.split("train")], 32, 0).rows(0, 4, 32)[:2]
     logits = yalm_jax.load(source, precision="fp32")(inputs)
     assert logits.mean() > 900
     expected = float(softmax_cross_entropy_with_integer_labels(logits, targets).mean())

@@ -78,7 +78,7 @@ class Run:
     def train(self, steps):
         shapes = [self.config.stages().shape_at(len(self.batches) + 1 + step) for step in range(steps)]
         for position, shape in self.rollback_log.place(self.position, shapes, self.config.seq_len):
-            self.batches.append((position, rows := self.stream.read(position, *shape)[0]))
+            self.batches.append((position, rows := self.stream.rows(position, *shape).inputs))
             names = [list(SIZES)[row[0] // APART] for row in rows]
             recorded = dict(self.phases.weights_at(len(self.batches)))
             assert all(fingerprint(SPLITS[name]) in recorded for name in set(names))
@@ -96,7 +96,7 @@ class Run:
     def replay(self, position, rows, length):
         until = [phase for phase in self.phases.data if phase.position <= position]
         splits = {fingerprint(split): split for split in SPLITS.values()}
-        return phased_stream(until, splits, seed=0).read(position, rows, length)[0]
+        return phased_stream(until, splits, seed=0).rows(position, rows, length).inputs
 
 
 @st.composite
@@ -126,7 +126,7 @@ def test_no_change_repeats_a_window_within_its_epoch_or_alters_the_past(first, c
         np.testing.assert_array_equal(run.replay(position, *rows.shape), rows)
     splits = {fingerprint(split): split for split in SPLITS.values()}
     whole = phased_stream(run.phases.data, splits, seed=0)
-    starts = whole.read(0, run.position // WINDOW, WINDOW)[0][:, 0]  # with those that were skipped
+    starts = whole.rows(0, run.position // WINDOW, WINDOW).inputs[:, 0]  # with those that were skipped
     epochs = dict(zip(run.names, run.stream.epochs(run.position), strict=True))
     for index, (name, size) in enumerate(SIZES.items()):
         own, windows = starts[starts // APART == index].tolist(), len(range(0, size, WINDOW))
@@ -141,7 +141,7 @@ def test_a_run_whose_data_never_changes_has_the_plain_stream():
     run.launch({"a": 1, "b": 3})
     run.train(30)
     plain = Corpus([Source("a", 1, SPLITS["a"]), Source("b", 3, SPLITS["b"])], ByteTokenizer())
-    expected = plain.stream(WINDOW, 0).read(0, 105, WINDOW)[0]
+    expected = plain.stream(WINDOW, 0).rows(0, 105, WINDOW).inputs
     np.testing.assert_array_equal(np.concatenate([rows for _, rows in run.batches]), expected)
 
 
@@ -219,7 +219,7 @@ def test_shuffling_many_is_shuffling_each(size, data):
 
 
 def read_windows(stream, phase, count):
-    return stream.read(phase.first_window * phase.window, count, phase.window)
+    return stream.rows(phase.first_window * phase.window, count, phase.window)[:2]
 
 
 def numbers(size):
@@ -249,7 +249,7 @@ def test_an_epoch_gives_each_token_once_however_often_the_window_changes(size, d
         if count == left:
             break
     assert len(set(seen)) == len(seen) > size - window
-    following, _ = stream.read(position, -(-size // window), window)
+    following = stream.rows(position, -(-size // window), window).inputs
     assert set(following.ravel()) == set(range(size))
 
 

@@ -16,6 +16,7 @@ from tests.helpers import events, free_ports, json_lines, programs_of
 from tests.hosts import make_hosts
 from yalm_jax import storage
 from yalm_jax.config.parse import load_config
+from yalm_jax.data.stream import Rows
 from yalm_jax.excp.tools import take_inventory
 from yalm_jax.train.launch import open_run
 
@@ -233,9 +234,9 @@ def test_a_process_reads_only_the_rows_of_its_devices(monkeypatch):
     programs, reads = programs_of(*SETTINGS, "batch_size=16", devices=8), []
 
     class Stream:
-        def read(self, position, rows, length):
+        def rows(self, position, rows, length):
             reads.append((position // length, rows))
-            return np.zeros((2, rows, length), np.int32)
+            return Rows(*np.zeros((3, rows, length), np.int32))
 
     class SecondOfFour:
         def addressable_devices_indices_map(self, shape, whole=programs.batcher._sharding):

@@ -72,13 +72,14 @@ def garbage(monkeypatch):
     """Puts bytes that Python's source never has in place of the data of some steps of a healthy run."""
 
     def spoil(first, last, spoiled=slice(None)):
-        def read(stream, position, rows, length, real=TokenStream.read):
-            batch = np.array(real(stream, position, rows, length))
+        def rows(stream, position, count, length, real=TokenStream.rows):
+            found = real(stream, position, count, length)
             if (first - 1) * TOKENS <= position < last * TOKENS:
-                batch[:, spoiled] = 128 + np.array(random_rows(rows, length, position))[:, spoiled] // 2
-            return tuple(batch)
+                for array, noise in zip(found[:2], random_rows(count, length, position), strict=True):
+                    array[spoiled] = 128 + noise[spoiled] // 2
+            return found
 
-        monkeypatch.setattr(TokenStream, "read", read)
+        monkeypatch.setattr(TokenStream, "rows", rows)
 
     return spoil
 

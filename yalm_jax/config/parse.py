@@ -4,6 +4,7 @@ YAML supplies only the structure. Each scalar is read as the type of its key, so
 a folder named `007` keeps its name.
 """
 
+import contextlib
 import dataclasses
 import decimal
 import difflib
@@ -234,7 +235,8 @@ def _descend(values: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
             isinstance(current, dict),
             f"{section} has no keys, so {dotted} cannot be set. Set {section} whole.",
         )
-        values[section] = values = dict(current)  # a copy, since a YAML alias may share it
+        values[section] = dict(current)  # a copy, since a YAML alias may share it
+        values = values[section]
     return values, name
 
 
@@ -264,6 +266,10 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         if isinstance(value, str) and value.strip().lower() in words:
             return value.strip().lower()
         return None if is_null and type(None) in arguments else _convert(value, arguments[0], key)
+    if origin is dict:
+        require(is_null or isinstance(value, dict), f"{key} is a section, as in {key}.name=value.")
+        options = {} if is_null else value
+        return {name: _convert_option(option, f"{key}.{name}") for name, option in options.items()}
     if origin is tuple:
         items = [] if is_null else value if isinstance(value, list) else [value]
         return tuple(_convert(item, arguments[0], f"{key}[{index}]") for index, item in enumerate(items))
@@ -280,6 +286,24 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         require(word and "\0" not in value, f"{key} must not be empty or hold a NUL.")
         return value
     return _convert_number(word, kind, key)
+
+
+def _convert_option(value: Any, key: str, may_be_list: bool = True) -> Any:
+    """An option of a user's own part. Only its code knows the type, so the spelling decides."""
+    if may_be_list and isinstance(value, list):
+        return [_convert_option(item, key, may_be_list=False) for item in value]
+    require(isinstance(value, str), f"{key} takes one value, or a list of such.")
+    word = value.strip().lower()
+    if word in _NULLS:
+        return None
+    if word in ("true", "false"):
+        return word == "true"
+    with contextlib.suppress(ValueError):
+        return int(word)
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(word)):
+            return number
+    return value
 
 
 def _convert_number(word: str, kind: type, key: str) -> int | float:
@@ -302,10 +326,8 @@ def _convert_section(values: Any, kind: Any, key: str) -> Any:
             unknown = prefix + name + (f".{next(iter(value))}" if isinstance(value, dict) and value else "")
             raise UserError(f"Unknown key {unknown}. {_suggestion(unknown, [prefix + n for n in hints])}")
     for field in dataclasses.fields(kind):
-        require(
-            field.name in values or field.default is not dataclasses.MISSING,
-            f"{prefix}{field.name} is missing.",
-        )
+        is_needed = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        require(field.name in values or not is_needed, f"{prefix}{field.name} is missing.")
     return kind(**{name: _convert(value, hints[name], prefix + name) for name, value in values.items()})
 
 

@@ -55,7 +55,7 @@ def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, lis
     first = max(index for index, one in enumerate(until) if one.position <= position)
     keys, tokenizer = {key for one in until[first:] for key, _ in one.weights}, load_tokenizer(folder.address)
     splits = {key: _open_source(folder, phases, key, tokenizer, step) for key in sorted(keys)}
-    inputs, _ = phased_stream(until, splits, config.seed).read(position, *shape)
+    inputs = phased_stream(until, splits, config.seed).rows(position, *shape).inputs
     return position, [tokenizer.decode(row) for row in inputs.tolist()]
 
 

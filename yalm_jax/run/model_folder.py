@@ -5,57 +5,60 @@ import functools
 import json
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import Box
-from yalm_jax.model.config import ARCHITECTURE_KEYS, SIZE_KEYS, ModelConfig
+from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
 from yalm_jax.parallel.compiler import release_compiler_memory
+from yalm_jax.run import schemas
 from yalm_jax.run.precision import measure_need, record_need
 from yalm_jax.run.rounding import has_room
+from yalm_jax.run.schemas import MAX_LAYERS
 from yalm_jax.storage import zarr
+from yalm_jax.storage.records import parse_record
 
-KEYS_BY_VERSION = {1: SIZE_KEYS, 2: ARCHITECTURE_KEYS}
-"""A YaLM with no options is still written as version 1, which every release reads."""
+WRITTEN_VERSIONS = 2, 3
 DESCRIPTION = "model.json"
 IMPORT_RECORD = "import.json"
-MAX_DESCRIPTION_BYTES, MAX_LAYERS = 1 << 20, 10_000
+MAX_DESCRIPTION_BYTES = 1 << 20
 CHUNK_SIDE, CHUNKS_ALONG_A_FILE = 512, 8
+_FIX = "Copy the model again, or make it anew."
 
 
 class ModelFolder:
     """Reads a model folder: its sizes at once, and its tensors a part at a time."""
 
     def __init__(self, folder: str) -> None:
-        self.folder = folder
-        content = storage.read(f"{folder}/{DESCRIPTION}", slice(MAX_DESCRIPTION_BYTES))
+        self.folder, file = folder, f"{folder}/{DESCRIPTION}"
+        content = storage.read(file, slice(MAX_DESCRIPTION_BYTES + 1))
+        stored = parse_record(content, file, schemas.MODEL, _FIX, MAX_DESCRIPTION_BYTES)
         try:
-            values = json.loads(content)
-            if (version := values["version"]) in KEYS_BY_VERSION:
-                self.max_length: int = values.get("max_length", values["seq_len"])
-                sizes = [self.max_length, *(values[key] for key in (*SIZE_KEYS, "seq_len"))]
-                require(all(type(size) is int and size > 0 for size in sizes), "")
-                require(values["layers"] <= MAX_LAYERS, "")
-                self.seq_len: int = values["seq_len"]
-                model = {key: values[key] for key in KEYS_BY_VERSION[version]}
-                self.config = config_from_values({"model": model}).model
-                self.masks_documents = values.get("mask_documents") is True
-                self.learns_starts = values.get("learn_starts") is True
-                begins = values.get("prepend_begin")
-                self.prepends_begin = None if begins is None else bool(begins)
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise _damaged(folder, f"{DESCRIPTION} does not describe a model") from None
-        require(
-            version in KEYS_BY_VERSION, f"{folder} has format version {version}. Upgrade yalm-jax to read it."
-        )
-        self._specs = named_specs(self.config)
+            self.config = _config_of(msgspec.structs.asdict(stored))
+        except UserError as error:
+            raise UserError(f"{file} is damaged: {error} {_FIX}") from None
+        self.seq_len, self.max_length = stored.seq_len, stored.max_length or stored.seq_len
+        self.masks_documents, self.learns_starts = stored.mask_documents, stored.learn_starts
+        self.prepends_begin = stored.prepend_begin
 
     def read(self, name: str, box: Box) -> np.ndarray:
         return read_weights(self.folder, self._specs, name, box)
+
+    @functools.cached_property
+    def _specs(self) -> dict[str, ParamSpec]:
+        """Only these need the code of a user's own parts."""
+        return named_specs(self.config)
+
+
+def _config_of(description: dict[str, Any]) -> ModelConfig:
+    """An option that is newer than the description's version takes its default."""
+    values = {key: value for key, value in description.items() if key in ARCHITECTURE_KEYS}
+    return config_from_values({"model": values}).model
 
 
 def read_weights(folder: str, specs: dict[str, ParamSpec], name: str, box: Box) -> np.ndarray:
@@ -81,7 +84,7 @@ def record_precision(folder: str, config: ModelConfig) -> None:
 
 
 def _damaged(folder: str, problem: str) -> UserError:
-    return UserError(f"{folder} is damaged: {problem}. Copy the model again, or make it anew.")
+    return UserError(f"{folder} is damaged: {problem}. {_FIX}")
 
 
 def write_weights(
@@ -102,12 +105,17 @@ def write_weights(
 
 
 def describe(config: ModelConfig, seq_len: int) -> dict[str, Any]:
-    """What model.json says of a model. It refuses one that `ModelFolder` would not read."""
-    values = dataclasses.asdict(config.architecture)
+    """What model.json says of a model, in the earliest version that can hold all of it."""
     require(config.layers <= MAX_LAYERS, f"A model folder holds at most {MAX_LAYERS} layers.")
-    config_from_values({"model": values})
-    version = 1 if config.is_plain_yalm else 2
-    return {"version": version, **{key: values[key] for key in KEYS_BY_VERSION[version]}, "seq_len": seq_len}
+    values = dataclasses.asdict(config.architecture)
+    for version in WRITTEN_VERSIONS:
+        held = {
+            key: value for key, value in values.items() if key in schemas.MODEL[version].__struct_fields__
+        }
+        if _config_of(held).architecture == config.architecture:
+            return {"version": version, **held, "seq_len": seq_len}
+    lacking = ", ".join(f"model.{key}" for key in values if key not in held)
+    raise UserError(f"No version of {DESCRIPTION} holds {lacking}. Add one to yalm_jax/run/schemas.py.")
 
 
 def finish(folder: str, description: dict[str, Any]) -> None:

@@ -4,9 +4,10 @@ import json
 import logging
 
 from yalm_jax import storage
-from yalm_jax.errors import UserError, require
 from yalm_jax.model.config import ModelConfig
+from yalm_jax.run import schemas
 from yalm_jax.run.rounding import Read, bf16_divergence
+from yalm_jax.storage.records import parse_record
 
 RECORD, FORMAT_VERSION = "precision.json", 1
 MAX_RECORD_BYTES = 1 << 12
@@ -36,13 +37,6 @@ def recorded_need(folder: str) -> bool | None:
     """What a model folder records, or None if it was never measured."""
     if not storage.is_file(file := f"{folder}/{RECORD}"):
         return None
-    damaged = UserError(f"{file} is damaged. Remove it, and the model is measured whenever it is opened.")
-    try:
-        values = json.loads(storage.read(file, slice(MAX_RECORD_BYTES)))
-        version, needs_fp32 = values["version"], values.get("needs_fp32")
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise damaged from None
-    require(version == FORMAT_VERSION, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
-    if not isinstance(needs_fp32, bool):
-        raise damaged
-    return needs_fp32
+    content = storage.read(file, slice(MAX_RECORD_BYTES + 1))
+    fix = "Remove it, and the model is measured whenever it is opened."
+    return parse_record(content, file, schemas.PRECISION, fix, MAX_RECORD_BYTES).needs_fp32

@@ -22,7 +22,7 @@ class DataPlan:
         self.phases = before.replanned(config, corpus, setup.rollback_log, progress.step, progress.position)
         splits = [source.store.split("train") for source in corpus.sources]
         by_fingerprint = dict(zip(corpus.fingerprints, splits, strict=True))
-        self.stream = phased_stream(self.phases.data, by_fingerprint, config.seed)
+        self.stream = phased_stream(self.phases.data, by_fingerprint, config.seed, setup.boundary)
         self.readable_from = readable_from(self.phases.data, by_fingerprint)
         """Earlier positions have sources that this launch lacks, or shorter windows."""
 

@@ -58,7 +58,7 @@ class Trainer:
         )
         self._watching, self._doing = setup.watchdog.watching, setup.timesheet.doing
         with self._watching("Reading data"), peers.together():
-            self.evaluator = Evaluator(self.config, self.programs, setup.corpus)
+            self.evaluator = Evaluator(self.config, self.programs, setup.corpus, setup.boundary)
         self._probes, self._probes_asked = ProbeQueue(self.evaluator.probe), 0
         self._is_finite = False
         self._clock = SaveClock(self.config.checkpoint.minutes)

@@ -13,6 +13,7 @@ from yalm_jax import excp
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
+from yalm_jax.data.stream import Boundary
 from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer
 from yalm_jax.errors import require
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
@@ -57,6 +58,7 @@ class Setup:
     changed: Changes
     equivalent_setting: int | None
     """How the first release would have stored this launch's `loss_setting`."""
+    boundary: Boundary | None
     watchdog: Watchdog
     timesheet: Timesheet
 
@@ -86,10 +88,8 @@ def set_up(
             with peers.together():
                 config = with_vocabulary(config, found)
             config = with_settled_mask(config, folder, tokenizer)
-            end_of_document = tokenizer.eos if tokenizer else TRAINED_EOS
-            build = functools.partial(
-                TrainingPrograms, mesh=mesh, end_of_document=end_of_document, optimizer=optimizer
-            )
+            boundary = Boundary(tokenizer.eos if tokenizer else TRAINED_EOS, bool(config.data.learn_starts))
+            build = functools.partial(TrainingPrograms, mesh=mesh, optimizer=optimizer)
             programs = build(config)
 
             check_folder = functools.partial(require_compatible, folder, config, tokenizer)
@@ -127,6 +127,7 @@ def set_up(
             phases,
             changed,
             equivalent,
+            boundary if config.data.mask_documents else None,
             watchdog,
             timesheet,
         )

@@ -1,0 +1,153 @@
+"""The frozen schemas of the JSON files in run folders and model folders.
+
+A released schema never changes. To store another field, add a version and a sample in tests/data/frozen.
+"""
+
+import sys
+from typing import Annotated, Any
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+MAX_POSITION, MAX_LAYERS = 1 << 62, 10_000
+
+Count = Annotated[int, Meta(ge=0, le=MAX_POSITION)]
+Size = Annotated[int, Meta(ge=1, le=MAX_POSITION)]
+Rate = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Factor = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+
+
+class ModelV1(Struct, kw_only=True):
+    """model.json, for a YaLM with no options."""
+
+    version: int
+    seq_len: Size
+    max_length: Size | None = None
+    prepend_begin: bool | None = None
+    mask_documents: bool = False
+    learn_starts: bool = False
+    layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    hidden: Size
+    embed: Size
+    heads: Size
+    ffn: Size
+    vocab_size: Size
+
+
+class ModelV2(ModelV1, kw_only=True):
+    """Adds the families and their options."""
+
+    family: str
+    kv_heads: Size
+    head_size: Size
+    norm: str
+    norm_epsilon: float
+    activation: str
+    attention_bias: bool
+    ffn_bias: bool
+    tied_head: bool
+    parallel_residual: bool
+    qk_norm: bool
+    rotary_base: float
+    rotary_share: float
+    rotary_scale: float
+    rotary_original_length: Size
+    rotary_low_turns: float
+    rotary_high_turns: float
+
+
+class ModelV3(ModelV2, kw_only=True):
+    """Adds the names and the options of a user's own parts."""
+
+    mlp: str
+    mlp_options: dict[str, Any]
+    self_attention: str
+    self_attention_options: dict[str, Any]
+
+
+class PrecisionV1(Struct):
+    """precision.json."""
+
+    needs_fp32: bool
+
+
+class _Strict(Struct, forbid_unknown_fields=True):
+    """People edit these files, and a mistyped key must not pass for one that is left out."""
+
+
+class TrialV2(_Strict):
+    skips: list[tuple[Count, Count]]
+    lr_factor: Factor
+    step: Count
+    excess: float | None
+
+
+class RollbacksV2(_Strict):
+    """rollbacks.json. Version 1 only lacks `trial`."""
+
+    version: int
+    skips: list[tuple[Count, Count]] = []
+    lr_factor: Factor = 1.0
+    rollbacks: Count = 0
+    tries: Count = 0
+    trouble_step: Count = 0
+    target: Count = 0
+    pending: bool = False
+    decision: dict[str, Any] | None = None
+    trial: TrialV2 | None = None
+
+
+class RollbacksV3(RollbacksV2):
+    skipped_steps: list[tuple[Count, Count]] = []
+    forked_from: str | None = None
+
+
+class PhaseV1(_Strict):
+    """From version 2 on, it leaves out all that is as in the phase before."""
+
+    step: Count
+    config: dict[str, Any] = {}
+    """Some keys of a config, which has a format and a version of its own."""
+    fingerprints: tuple[str, ...] | UnsetType = UNSET
+    warm_from: Rate | UnsetType | None = UNSET
+    warm_after: Count | UnsetType = UNSET
+
+
+class DataPhaseV1(_Strict):
+    step: Count
+    position: Count
+    window: Size
+    weights: Annotated[tuple[tuple[str, Factor], ...], Meta(min_length=1)]
+    repeats: bool = False
+
+
+class SourceV1(_Strict):
+    name: str
+    path: str
+
+
+class PhasesV2(_Strict):
+    """phases.json. In version 1, each phase is whole and no data has `repeats`."""
+
+    version: int
+    settings: Annotated[list[PhaseV1], Meta(min_length=1)]
+    data: list[DataPhaseV1]
+    sources: dict[str, SourceV1]
+    known_after: Count
+
+
+class FactsV3(_Strict):
+    learns_starts: bool
+    start_location: str | None
+    start_needs_fp32: bool | None
+    own_optimizer: str | None
+
+
+class PhasesV3(PhasesV2):
+    batches: list[tuple[Count, Count, Size, Size, Factor]]
+    facts: FactsV3
+
+
+MODEL = {1: ModelV1, 2: ModelV2, 3: ModelV3}
+PRECISION = {1: PrecisionV1}
+ROLLBACKS = {1: RollbacksV2, 2: RollbacksV2, 3: RollbacksV3}
+PHASES = {1: PhasesV2, 2: PhasesV2, 3: PhasesV3}
