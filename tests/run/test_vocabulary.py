@@ -44,7 +44,7 @@ def test_token_files_are_searched_unless_they_are_too_large(monkeypatch):
     assert launched("yalm-125m", "data.path=train.bin").model.vocab_size == 1024
     monkeypatch.setattr("yalm_jax.run.corpus.MAX_SCANNED_TOKENS", 100)
     assert launched("yalm-125m", "data.path=train.bin").model.vocab_size == 50304
-    with pytest.raises(UserError, match="do not record their vocabulary"):
+    with pytest.raises(UserError, match="does not record its vocabulary"):
         launched("tiny", "data.path=train.bin")
 
 

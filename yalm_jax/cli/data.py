@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from yalm_jax.cli.model_options import Plugins
 from yalm_jax.console import printable, results
+from yalm_jax.registry import import_plugins
 
 if TYPE_CHECKING:
     from yalm_jax.data.corpus import Store
@@ -25,19 +27,23 @@ Separator = Annotated[
     ),
 ]
 NoQuotes = Annotated[bool, typer.Option("--no-quotes", help="In CSV and TSV, take quotation marks for text.")]
+MAX_SHOWN_TOKENS = 1 << 24
+"""A larger source of the user's own is not read for its largest id. It may have no end to speak of."""
 app = typer.Typer(help="Look at token stores.", no_args_is_help=True)
 
 
 @app.command()
 def show(
     path: Annotated[
-        str, typer.Argument(help="A token store, or Megatron's, nanoGPT's or llm.c's token files.")
+        str, typer.Argument(help="A token store, another trainer's token files, or source://NAME:ARGUMENT.")
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    plugins: Plugins = None,
 ) -> None:
     """Count a store's documents and tokens."""
     from yalm_jax.data.corpus import open_store
 
+    import_plugins(plugins)
     print_store(open_store(path), as_json)
 
 
@@ -48,10 +54,12 @@ def batch(
     abandoned: Annotated[
         int | None, typer.Option(help="Look among the steps that this rollback left.")
     ] = None,
+    plugins: Plugins = None,
 ) -> None:
     """Print the text of a step's batch."""
     from yalm_jax.run.batches import batch_text
 
+    import_plugins(plugins)
     position, rows = batch_text(run, step, abandoned)
     results.print(f"Step {step}: {len(rows)} rows from position {position:,}")
     for number, text in enumerate(rows):
@@ -59,22 +67,21 @@ def batch(
 
 
 def print_store(store: "Store", as_json: bool = False) -> None:
+    from yalm_jax.data.registered import RegisteredStore
     from yalm_jax.data.tokenizer import UnknownTokenizer
 
     size = None if isinstance(store.tokenizer, UnknownTokenizer) else store.tokenizer.vocab_size
-    totals = {
-        "documents": sum(split.documents for split in store.summaries.values()),
-        "tokens": sum(split.tokens for split in store.summaries.values()),
-        "max_id": store.max_id,
-        "vocab_size": size,
-    }
+    tokens = sum(split.tokens for split in store.summaries.values())
+    max_id = None if isinstance(store, RegisteredStore) and tokens > MAX_SHOWN_TOKENS else store.max_id
     if as_json:
+        documents = sum(split.documents for split in store.summaries.values())
+        totals = {"documents": documents, "tokens": tokens, "max_id": max_id, "vocab_size": size}
         print(json.dumps({**totals, "splits": store.summaries}, default=dataclasses.asdict))
         return
-    vocabulary = "an unknown vocabulary" if size is None else f"vocabulary of {size:,}"
-    vocabulary += f", end id {store.tokenizer.eos}" if size else ""
-    results.print(f"{store.folder}: {vocabulary}, largest id {store.max_id:,}")
+    vocabulary = f"vocabulary of {size:,}, end id {store.tokenizer.eos}" if size else "an unknown vocabulary"
+    largest = "" if max_id is None else f", largest id {max_id:,}"
+    results.print(f"{store.folder}: {vocabulary}{largest}")
     for name, split in store.summaries.items():
         # Not all files count documents, and a split may be just the end of another split's last one.
-        documents = f"{split.documents:,} documents, " if split.documents else ""
-        results.print(f"  {name}: {documents}{split.tokens:,} tokens")
+        counted = f"{split.documents:,} documents, " if split.documents else ""
+        results.print(f"  {name}: {counted}{split.tokens:,} tokens")

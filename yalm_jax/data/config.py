@@ -4,6 +4,7 @@ import dataclasses
 import posixpath
 
 from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
+from yalm_jax.data.registered import is_registered, name_and_argument
 from yalm_jax.errors import require, require_at_least
 
 MAX_SOURCES = 1024
@@ -109,4 +110,6 @@ class EvalConfig:
 
 
 def _label(path: str, name: str | None) -> str:
-    return name or posixpath.basename(path.rstrip("/"))
+    if name:
+        return name
+    return name_and_argument(path)[0] if is_registered(path) else posixpath.basename(path.rstrip("/"))

@@ -9,19 +9,23 @@ from typing import NamedTuple
 from yalm_jax import storage
 from yalm_jax.data.megatron import find_pair, open_megatron
 from yalm_jax.data.mixture import Mixture
+from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import Boundary, Readable, Rows, TokenStream, validation_rows
+from yalm_jax.data.stream import Boundary, Readable, Rows, TokenStream, chunk_ranges, validation_rows
 from yalm_jax.data.token_files import TokenFiles, bare_files, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
 from yalm_jax.storage.paths import Address, parse_address
 
-Store = TokenStore | TokenFiles
+Store = TokenStore | TokenFiles | RegisteredStore
 SAMPLES, SAMPLE_TOKENS = 32, 2048
+SAMPLES_FOR_ENDS = 16
 
 
 def open_store(address: Address, tokenizer: Tokenizer | None = None, held_out: bool = False) -> Store:
-    """Opens a token store, or another trainer's token files, which are taken to have `tokenizer`."""
+    """Opens a token store, token files or a registered source. Those with no tokenizer take this one."""
+    if is_registered(str(address)):
+        return RegisteredStore(storage.absolute(address), tokenizer)  # as the run records it
     folder = parse_address(address)
     if storage.is_file(f"{folder}/{DESCRIPTION}"):
         return TokenStore(folder)
@@ -57,8 +61,11 @@ def fingerprint(store: Store) -> str:
     """Identifies training text wherever it lies, by its size and evenly spaced samples. Runs store it."""
     split = store.split("train")
     starts = [number * split.size // SAMPLES for number in range(SAMPLES)]
-    tokens = split.read([(start, min(start + SAMPLE_TOKENS, split.size)) for start in starts])
-    return hashlib.sha256(f"{split.size}/".encode() + tokens.astype("<u4").tobytes()).hexdigest()[:16]
+    samples = [(start, min(start + SAMPLE_TOKENS, split.size)) for start in starts]
+    digest = hashlib.sha256(f"{split.size}/".encode() + split.read(samples).astype("<u4").tobytes())
+    if hasattr(split, "read_mask"):
+        digest.update(split.read_mask(samples).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def numbered(fingerprints: Sequence[str]) -> list[str]:
@@ -77,11 +84,11 @@ class Source(NamedTuple):
 
 
 class Corpus:
-    """Weighted sources with one tokenizer. Token files take the given one, or else the stores'."""
+    """Weighted sources with one tokenizer. Those that record none take the given one, or the others'."""
 
     def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer | None = None) -> None:
         self.sources, self.mixture = sources, Mixture([source.weight for source in sources])
-        stores = [source.store for source in sources if isinstance(source.store, TokenStore)]
+        stores = [one.store for one in sources if not isinstance(one.store.tokenizer, UnknownTokenizer)]
         self.tokenizer = tokenizer or (stores[0].tokenizer if stores else UnknownTokenizer())
         for store in stores:
             rival = "data.tokenizer" if tokenizer else stores[0].folder
@@ -111,6 +118,18 @@ class Corpus:
             if count
         ]
         return Rows.concatenate(parts)
+
+    def require_ends(self) -> None:
+        """Refuses data that `data.mask_documents` would not cut. A token store always has end ids."""
+        end = self.tokenizer.eos
+        for store in (source.store for source in self.sources if not isinstance(source.store, TokenStore)):
+            tokens = store.split("train")
+            samples = chunk_ranges(tokens.size, stride=tokens.size // SAMPLES_FOR_ENDS)
+            require(
+                any(end in tokens.read([span]) for span in samples),
+                f"data.mask_documents finds no end id ({end}) in {store.folder}. Check data.tokenizer, and "
+                "that an end id was written after each document. Or set data.mask_documents=false.",
+            )
 
     def by_source(self, figure: str, values: Sequence[object]) -> dict[str, object]:
         """Metrics under the keys FIGURE/SOURCE, or under FIGURE if there is one source."""

@@ -6,7 +6,7 @@ into rows, so short rows drop no token and nothing depends on the batch size, th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.order import Order
 
 Ranges = list[tuple[int, int]]
+CHUNK_TOKENS = 1 << 20
 
 
 class Readable(Protocol):
@@ -127,6 +128,11 @@ def read_with_mask(split: Readable, ranges: Ranges) -> tuple[np.ndarray, np.ndar
     """The tokens of these ranges end to end, and which of them are to be predicted."""
     tokens = split.read(ranges).astype(np.int32, copy=False)
     return tokens, split.read_mask(ranges) if hasattr(split, "read_mask") else np.ones(len(tokens), bool)
+
+
+def chunk_ranges(size: int, stride: int = CHUNK_TOKENS) -> Iterator[tuple[int, int]]:
+    """Ranges that are small enough to read at once. They cover a split, or sample it by a longer stride."""
+    return ((start, min(start + CHUNK_TOKENS, size)) for start in range(0, size, max(stride, CHUNK_TOKENS)))
 
 
 def _read_pieces(split: Readable, pieces: Ranges) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,15 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from yalm_jax import storage
+from yalm_jax.data.registered import is_registered
 from yalm_jax.data.signatures import HEAD_BYTES, refuse_other_formats
 from yalm_jax.data.split_names import HELD_OUT, Siblings, read_name
 from yalm_jax.data.store import SPLITS, SplitSummary, require_in_vocabulary
+from yalm_jax.data.stream import Ranges, chunk_ranges
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
 from yalm_jax.storage.paths import local_path
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.01, 1 << 24
-SCAN_TOKENS = 1 << 22
 LLM_C_HEADER = struct.Struct("<3i1012x")
 LLM_C_TYPES = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """The version and the type of ids that go with each magic number: GPT-2's and Llama 3's."""
@@ -66,10 +67,7 @@ class TokenFiles:
     @functools.cached_property
     def max_id(self) -> int:
         """The largest id, found by reading every token."""
-        ranges = (
-            (start, min(start + SCAN_TOKENS, self._size)) for start in range(0, self._size, SCAN_TOKENS)
-        )
-        return max(int(self.read([span]).max()) for span in ranges)
+        return max(int(self.read([span]).max()) for span in chunk_ranges(self._size))
 
     def split(self, name: str) -> "Stretch":
         start = 0 if name == "train" else self.summaries["train"].tokens
@@ -78,7 +76,7 @@ class TokenFiles:
     def whole(self) -> "Stretch":
         return Stretch(self, 0, self._size)
 
-    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+    def read(self, ranges: Ranges) -> np.ndarray:
         parts = [np.empty(0, np.int32)]
         for start, stop in ranges:
             while start < stop:
@@ -107,7 +105,7 @@ class Stretch:
     def __init__(self, store: TokenFiles, start: int, size: int) -> None:
         self._store, self._start, self.size = store, start, size
 
-    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+    def read(self, ranges: Ranges) -> np.ndarray:
         return self._store.read([(self._start + start, self._start + stop) for start, stop in ranges])
 
 
@@ -154,6 +152,8 @@ def _splits_of(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 def bare_files(folder: str) -> list[str]:
     """The names of a folder's .bin files that have no index, in order."""
+    if is_registered(folder):
+        return []
     names = sorted(name for name in storage.children(folder) if not name.startswith("."))
     return [name for name in names if is_bare(f"{folder}/{name}")]
 

@@ -54,13 +54,14 @@ def find_corpus(data: DataConfig) -> Corpus | None:
     return Corpus(sources, open_tokenizer(data.tokenizer) if data.tokenizer else None)
 
 
-def with_vocabulary(config: Config, corpus: Corpus | None) -> Config:
-    """Fills in `model.vocab_size` from the data, unless the run has begun with a larger one."""
-    if not config.model.vocab_size:
-        folder = RunFolder(config.run_dir, is_writer=False)
-        begun = folder.read_config().model.vocab_size if folder.has(LAST_LAUNCH) else 0
-        has_files = corpus and isinstance(corpus.tokenizer, UnknownTokenizer)
-        if begun > (0 if has_files else _padded(_ids_needed(config, corpus))) and folder.has_steps():
+def with_vocabulary(config: Config, corpus: Corpus | None, begun: int | None = None) -> Config:
+    """Fills in `model.vocab_size` from the data, unless the run has `begun` to save with a larger one."""
+    if begun is None and not config.model.vocab_size:  # MOVED
+        folder = RunFolder(config.run_dir, is_writer=False)  # MOVED
+        begun = folder.read_config().model.vocab_size if folder.has(LAST_LAUNCH) and folder.has_steps() else 0
+    if begun and not config.model.vocab_size:
+        is_unknown = corpus and isinstance(corpus.tokenizer, UnknownTokenizer)
+        if is_unknown or begun > _padded(_ids_needed(config, corpus)):
             config = _with_size(config, begun)
     return _fitted(config, corpus)
 
@@ -132,6 +133,6 @@ def _ids_in_files(config: Config, corpus: Corpus) -> int:
         return max(source.store.max_id for source in corpus.sources) + 1
     require(
         config.model.planned_vocab_size,
-        "Token files do not record their vocabulary. Set data.tokenizer, or model.vocab_size.",
+        "The data does not record its vocabulary. Set data.tokenizer, or model.vocab_size.",
     )
     return config.model.planned_vocab_size
