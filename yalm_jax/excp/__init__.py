@@ -9,9 +9,9 @@ from yalm_jax.excp import managers
 from yalm_jax.excp.arrays.roles import Roles
 from yalm_jax.excp.arrays.seeded import Normal
 from yalm_jax.excp.chain.chain import Chain
-from yalm_jax.excp.chain.retention import KeepAncestors
 from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.handler import Handler, Restore, Save
+from yalm_jax.excp.history.retention import KeepAncestors
 
 managers.install()
 

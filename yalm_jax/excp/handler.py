@@ -21,10 +21,11 @@ from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.probing import Evaluate, evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import abstract_tree, restore_best
+from yalm_jax.excp.chain.restore import abstract_tree
 from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import HANDLER_NAME, locate
+from yalm_jax.excp.history.copies import restore_best
 from yalm_jax.parallel import collectives
 
 log = logging.getLogger(__name__)

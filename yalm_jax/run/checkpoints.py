@@ -8,7 +8,6 @@ import logging
 
 from yalm_jax import storage
 from yalm_jax.errors import DamagedError
-from yalm_jax.excp.chain import needs_of
 from yalm_jax.excp.format import (
     COMMIT_MARKER,
     Step,
@@ -18,6 +17,7 @@ from yalm_jax.excp.format import (
     move_step,
     remove_item,
 )
+from yalm_jax.excp.history import needs_of
 
 CHAIN, EXACT = "default", "exact"
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from yalm_jax.config.schema import CheckpointConfig
-from yalm_jax.excp.chain import needs_of
 from yalm_jax.excp.format import Step, remove_step
+from yalm_jax.excp.history import needs_of
 from yalm_jax.run.checkpoints import CHAIN, EXACT
 from yalm_jax.run.clock_steps import seems_clock_step
 

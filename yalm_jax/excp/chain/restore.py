@@ -10,18 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.errors import CheckpointError, DamagedError
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
-from yalm_jax.excp.chain import stock
-from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.leaves import restore_leaves
 from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
 from yalm_jax.excp.chain.verify import explain_damage, recheck
 from yalm_jax.excp.format.manifest import Manifest, StoredArray
-from yalm_jax.excp.format.steps import EXACT_COPY
 from yalm_jax.parallel import collectives
 
 ROLE_NAMES = {
@@ -35,10 +32,10 @@ log = logging.getLogger(__name__)
 
 def restore_item(directory: str, target: PyTree = None, weights_only: bool = False) -> PyTree:
     """Restores the state in an item's directory. It succeeds on every process or on none."""
-    return _restore_item(directory, target, weights_only)[0]
+    return open_and_restore(directory, target, weights_only)[1]
 
 
-def _restore_item(directory: str, target: PyTree, weights_only: bool) -> tuple[PyTree, Checkpoint]:
+def open_and_restore(directory: str, target: PyTree, weights_only: bool) -> tuple[Checkpoint, PyTree]:
     request = jax.tree.structure(target), weights_only
     with explain_damage(directory, request), collectives.all_or_none(f"restore {directory}"):
         checkpoint = Checkpoint(directory)
@@ -48,40 +45,7 @@ def _restore_item(directory: str, target: PyTree, weights_only: bool) -> tuple[P
     state = finish()
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
     log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
-    return state, checkpoint
-
-
-def restore_best(directory: str, target: PyTree, weights_only: bool) -> PyTree:
-    """Restores any item that a manager may hold, from its exact copy if it has a sound one."""
-    with collectives.all_or_none(f"restore {directory}"):
-        is_stock = collectives.on_any_process(jax.process_index() == 0 and stock.is_stock(directory))
-        has_copy = collectives.on_any_process(jax.process_index() == 0 and bool(copy_within(directory)))
-    if is_stock:
-        return stock.restore_stock(directory, target, weights_only)
-    if has_copy:
-        copy, finish, damage = f"{directory}/{EXACT_COPY}", None, None
-        with collectives.all_or_none(f"restore {directory}"):
-            try:
-                finish = decode_state(Checkpoint(copy), target, weights_only)
-            except DamagedError as error:
-                damage = error
-            is_sound = not collectives.on_any_process(damage is not None)
-        if finish and is_sound:
-            log.info("Restored %s: kind exact, exact.", copy)
-            return finish()
-        del finish
-        log.warning("The exact copy is damaged, so this restore is lossy. %s", damage or "")
-    state, checkpoint = _restore_item(directory, target, weights_only)
-    if not weights_only and jax.process_index() == 0:
-        paths = [trees.path_of(keys) for keys, _ in jax.tree.leaves_with_path(target)]
-        if loss := describe_loss(checkpoint, None if target is None else paths):
-            log.warning(
-                "%s is restored lossily: %s. Training goes on unchanged only from an exact copy, which "
-                "excp.Chain(exact=N) keeps of the newest N steps.",
-                directory,
-                loss,
-            )
-    return state
+    return checkpoint, state
 
 
 def describe_loss(checkpoint: Checkpoint, paths: Collection[trees.Path] | None = None) -> str:

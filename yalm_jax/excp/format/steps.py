@@ -21,8 +21,10 @@ COMMIT_MARKER = "commit_success.txt"
 METADATA = "_CHECKPOINT_METADATA"
 STOCK_METADATA = "_METADATA"
 """Stock Orbax writes it for each pytree."""
+CHAIN = "default"
+"""The item that is a trainer's step's link in the chain. It is also Orbax's name for a step's only item."""
 EXACT_COPY = "exact"
-"""The directory within an item in which `Chain(exact=...)` keeps the same state losslessly."""
+"""The directory that holds an item's state losslessly. See `copies_of`."""
 TEMPORARY = ".orbax-checkpoint-tmp"
 HANDLER_NAME = "yalm_jax.excp.handler.HandlerV1"
 """Every step stores this, for Orbax to find the handler again. It can never change."""
@@ -92,6 +94,23 @@ def locate(item_directory: str) -> tuple[Step, str]:
     return Step(folder, _TEMPORARY_SUFFIX.sub("", step)), _TEMPORARY_SUFFIX.sub("", item)
 
 
+def copies_of(item_directory: str) -> list[str]:
+    """The directories that hold an item's state, best first. If none does, it is the item's own.
+
+    The handler keeps an exact copy within the item, as STEP/ITEM/exact, since Orbax commits a step only once.
+    The trainer commits STEP/exact before the codec has begun on STEP/default.
+    """
+    step_directory, item = posixpath.split(item_directory)
+    holders = [item_directory, step_directory] if item == CHAIN else [item_directory]
+    exact = [copy for holder in holders if is_written(copy := f"{holder}/{EXACT_COPY}")]
+    return exact if exact and not is_written(item_directory) else [*exact, item_directory]
+
+
+def is_written(copy: str) -> bool:
+    """Whether an item or an exact copy was written to its end. It may have been damaged since."""
+    return storage.is_file(f"{copy}/{MANIFEST}") or storage.is_file(f"{copy}/{COMMIT_MARKER}")
+
+
 def list_directories(folder: str) -> list[Step]:
     """Every directory of a folder that holds files, a step or not, from one listing."""
     found = collections.defaultdict(set)
@@ -109,13 +128,7 @@ def list_steps(folder: str, prefix: str = "") -> dict[int, Step]:
 
 def find_steps(folder: str) -> dict[int, Step]:
     """Lists the steps of a folder whose prefix is not known. Beside plain numbers, `best_2024` is none."""
-    directories = list_directories(folder)
-    prefixes = sorted({_parse(step.name)[0] for step in directories if step.number is not None}) or [""]
-    if prefixes[0] and len(prefixes) > 1:
-        raise CheckpointError(
-            f"{folder} holds several numbered series ({', '.join(prefixes)}). Move all but one elsewhere."
-        )
-    return numbered(directories, prefixes[0])
+    return numbered(list_directories(folder), None)
 
 
 def siblings(step: Step) -> dict[int, Step]:
@@ -162,18 +175,15 @@ def can_rename(folder: str) -> bool:
     trial = f"{folder}/trial{TEMPORARY}"
     renamed = f"{trial}-0"
     storage.remove_tree(renamed)
-    try:
-        storage.write(f"{trial}/file", b"")
-    except FileNotFoundError:
-        raise CheckpointError(f"Cannot write {folder}: it is a file, or lies below one.") from None
+    storage.write(f"{trial}/file", b"")
     was_renamed = storage.rename(trial, renamed)
     storage.remove_tree(renamed if was_renamed else trial)
     return was_renamed
 
 
 def copy_step(step: Step, folder: str, without: str | None = None) -> None:
-    """Copies a step into another folder, perhaps without one item. After an interruption, call it again."""
-    paths = [path for path in storage.files(step.directory) if path.partition("/")[0] != without]
+    """Copies a step into another folder, but for one path in it. After an interruption, call it again."""
+    paths = [path for path in storage.files(step.directory) if not f"{path}/".startswith(f"{without}/")]
     for rank in range(4):
         storage.for_each(
             lambda path: storage.copy(f"{step.directory}/{path}", f"{folder}/{step.name}/{path}"),
@@ -219,9 +229,19 @@ def _rank(path: str) -> int:
     return {MANIFEST: 1, COMMIT_MARKER: 2}.get(name, 0)
 
 
-def numbered(directories: list[Step], prefix: str = "") -> dict[int, Step]:
-    """Those that are named PREFIX and a number, by that number, oldest first."""
+def numbered(directories: list[Step], prefix: str | None = "") -> dict[int, Step]:
+    """Those that are named PREFIX and a number, by that number, oldest first.
+
+    With None, the names show the prefix. Beside plain numbers, `best_2024` is no step.
+    """
     steps = {_parse(step.name): step for step in directories}
+    if prefix is None:
+        prefixes = sorted({start for start, number in steps if number is not None}) or [""]
+        if (prefix := prefixes[0]) and len(prefixes) > 1:
+            raise CheckpointError(
+                f"{directories[0].folder} holds several numbered series ({', '.join(prefixes)}). "
+                "Move all but one elsewhere."
+            )
     return dict(sorted((n, step) for (start, n), step in steps.items() if start == prefix and n is not None))
 
 

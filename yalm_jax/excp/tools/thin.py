@@ -11,9 +11,9 @@ from collections.abc import Callable
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.retention import needs_of
 from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.format.steps import TEMPORARY, Step, find_steps, remove_step
+from yalm_jax.excp.history.retention import needs_of
 
 JOURNAL = ".thinning"
 """Names the steps being removed. Nothing else tells half of one from a whole one that lost its marker."""

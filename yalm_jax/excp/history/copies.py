@@ -1,0 +1,173 @@
+"""Reads a saved state from its best copy: the exact one if that restores, and else the compressed one."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from yalm_jax.errors import CheckpointError, DamagedError
+from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.arrays.trees import PyTree
+from yalm_jax.excp.chain import stock
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import decode_state, describe_loss, open_and_restore
+from yalm_jax.excp.chain.verify import explain_damage
+from yalm_jax.excp.format.container import Container
+from yalm_jax.excp.format.manifest import MANIFEST
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_written
+from yalm_jax.parallel import collectives
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class DroppedError(CheckpointError):
+    """What a reader set out to read has since been deleted, moved or saved anew. Nothing is damaged."""
+
+
+class Copies:
+    """The copies of one saved state, best first, for a reader that a live run may overtake.
+
+    Each is known by the id that it had when this was made, so that no later state is taken for it.
+    """
+
+    def __init__(self, directories: Sequence[str]) -> None:
+        self._ids = {directory: _id_of(directory) for directory in directories}
+        self._left, self._lock = list(directories), threading.Lock()
+        self._opened: dict[str, Checkpoint] = {}
+        self._start: tuple[str | None, dict[trees.Path, np.ndarray]] = None, {}
+
+    @classmethod
+    def of(cls, step: Step, item: str = CHAIN) -> "Copies":
+        return cls(copies_of(f"{step.directory}/{item}"))
+
+    @property
+    def directory(self) -> str:
+        """The best copy that has not failed so far."""
+        return self._left[0]
+
+    def read(self, work: Callable[[Checkpoint], T]) -> T:
+        """Does `work` with the best copy, and again with the next if that one proves damaged or gone.
+
+        Raises:
+          DroppedError: if the last copy is no longer there.
+          DamagedError: if it is there, and damaged.
+        """
+        while True:
+            directory = self.directory
+            try:
+                return work(self._open(directory))
+            except DamagedError as error:
+                is_dropped = self.is_dropped(directory)
+                if directory != self._left[-1]:
+                    self.give_up(directory, f"{directory} was dropped meanwhile." if is_dropped else error)
+                    continue
+                if is_dropped:
+                    raise DroppedError(
+                        f"{directory} was dropped or rolled back while it was being read. "
+                        "`yalm ckpt ls` lists the steps that there are now."
+                    ) from None
+                with explain_damage(directory):
+                    raise
+
+    def give_up(self, directory: str, reason: object) -> None:
+        """Goes on to the copy after this one, and says so."""
+        with self._lock:  # several threads may be reading
+            if directory in self._left[:-1]:
+                self._left.remove(directory)
+                log.warning("%s So the step is read from its lossy copy.", reason)
+
+    def is_dropped(self, directory: str) -> bool:
+        """Whether a copy has gone, or another has taken its place."""
+        then, now = self._ids[directory], _id_of(directory)
+        return now is None or (bool(now) and then != "" and now != then)
+
+    def _open(self, directory: str) -> Checkpoint:
+        if directory not in self._opened:
+            checkpoint = Checkpoint(directory)
+            if self._ids[directory] not in (checkpoint.manifest.id, ""):
+                raise DamagedError(directory, "was replaced")
+            checkpoint.start_from(*self._start)
+            self._opened[directory] = checkpoint
+        return self._opened[directory]
+
+
+def in_order(states: Sequence[Copies], only: trees.Path | None = None) -> Iterator[Copies]:
+    """Yields the states of rising steps, each set to be decoded from the one before, not from its keyframe.
+
+    That holds for all their weights, or `only` for one, which takes less memory.
+    """
+
+    def references(checkpoint: Checkpoint) -> tuple[str, dict[trees.Path, np.ndarray]]:
+        paths = [path for path in checkpoint.manifest.weights() if only in (None, path)]
+        return checkpoint.manifest.id, {path: checkpoint.reference(path) for path in paths}
+
+    start: tuple[str | None, dict[trees.Path, np.ndarray]] = None, {}
+    for copies in states:
+        copies._start, copies._opened = start, {}
+        yield copies
+        if copies is not states[-1] and not copies.directory.endswith(f"/{EXACT_COPY}"):
+            with contextlib.suppress(DroppedError):  # the next is then decoded from further back
+                start = copies.read(references)
+        copies._start, copies._opened = (None, {}), {}
+
+
+def restore_best(item: str, target: PyTree, weights_only: bool) -> PyTree:
+    """Restores any item that a manager may hold, on all processes from the same copy."""
+    with collectives.all_or_none(f"restore {item}"):
+        is_first = jax.process_index() == 0
+        is_stock = collectives.on_any_process(is_first and stock.is_stock(item))
+        listed = collectives.broadcast("\0".join(copies_of(item)).encode() if is_first else b"")
+    if is_stock:
+        return stock.restore_stock(item, target, weights_only)
+    *exact_copies, last = listed.decode().split("\0")
+    for copy in exact_copies:
+        finish, damage = None, None
+        with collectives.all_or_none(f"restore {item}"):
+            try:
+                finish = decode_state(Checkpoint(copy), target, weights_only)
+            except DamagedError as error:
+                damage = error
+            is_sound = not collectives.on_any_process(damage is not None)
+        if finish and is_sound:
+            log.info("Restored %s: kind exact, exact.", copy)
+            return finish()
+        del finish
+        log.warning("The exact copy is damaged, so this restore is lossy. %s", damage or "")
+    checkpoint, state = open_and_restore(last, target, weights_only)
+    if not weights_only and is_first:
+        paths = [trees.path_of(keys) for keys, _ in jax.tree.leaves_with_path(target)]
+        if loss := describe_loss(checkpoint, None if target is None else paths):
+            log.warning(
+                "%s is restored lossily: %s. Training goes on unchanged only from an exact copy, which "
+                "excp.Chain(exact=N) keeps of the newest N steps.",
+                item,
+                loss,
+            )
+    return state
+
+
+def tiers(step: Step) -> list[str]:
+    """The items that a trainer's step has, the exact one first. Both hold the same state."""
+    return [item for item in (EXACT_COPY, CHAIN) if step.has(item)]
+
+
+def is_archived(copy: str) -> bool:
+    """Whether the codec `archive` wrote it, too noisily to train on. Damage is left for a restore to find."""
+    try:
+        return Checkpoint(copy).manifest.codec == "archive"
+    except DamagedError:
+        return False
+
+
+def _id_of(copy: str) -> str | None:
+    """The id in a copy's manifest. It is "" if that is damaged, and None if there is no such copy."""
+    try:
+        return str(Container(f"{copy}/{MANIFEST}").header.get("id", ""))
+    except DamagedError:
+        return "" if is_written(copy) else None
