@@ -74,7 +74,7 @@ def test_each_shipped_config_fits_its_cluster(plan, config, target, peak, compil
     result = plan(config, target)
     assert (result["fits"], result["warnings"]) == (True, [])
     if compiled_gib:
-        assert result["memory"]["step"] / 2**30 == pytest.approx(compiled_gib, rel=0.15)
+        assert result["memory"]["total"] / 2**30 == pytest.approx(compiled_gib, rel=0.15)
     by_rule_of_thumb = 6 * result["parameters"] * result["estimate"]["tokens_per_second"] / peak
     assert result["estimate"]["mfu"] == pytest.approx(by_rule_of_thumb, rel=0.1)  # which omits attention
     assert 0.3 < by_rule_of_thumb < 0.65

@@ -13,10 +13,10 @@ from yalm_jax.excp.tools import take_inventory
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.optim import muon
 from yalm_jax.optim.config import OptimizerConfig
-from yalm_jax.optim.optimizer import Optimizer
+from yalm_jax.optim.table import make_optimizer
 from yalm_jax.parallel.hlo import Program
 from yalm_jax.plan.compiled import collectives
-from yalm_jax.plan.traffic import MUON, traffic
+from yalm_jax.plan.traffic import OPTIMIZER, traffic
 
 CONFIG = OptimizerConfig(name="muon", lr=0.01, warmup=0, final_lr_fraction=1, clip=0, weight_decay=0)
 MESHES = [
@@ -42,7 +42,7 @@ def gradients(programs, seed):
 
 
 def second_update(programs):
-    optimizer = Optimizer(CONFIG, 10, programs.specs, layout=programs.layout)
+    optimizer = make_optimizer(CONFIG, 10, programs.specs, layout=programs.layout)
     shardings = jax.tree.map(lambda leaf: leaf.sharding, programs.abstract_state["params"])
     first, second = (jax.device_put(gradients(programs, seed), shardings) for seed in (0, 1))
 
@@ -89,7 +89,7 @@ def test_each_matrix_is_updated_as_optax_would_update_it_alone(mesh):
         np.testing.assert_allclose(update, -0.01 * expected, atol=2e-6, err_msg=name)
 
     # Two updates are compiled, of which only the second's orthogonalisation is used.
-    planned = sum(traffic(programs.sharding_plan, programs.config.stages().final)[MUON].values())
+    planned = sum(traffic(programs.sharding_plan, programs.config.stages().final)[OPTIMIZER].values())
     results = sum(one.array.bytes for one in collectives(Program(compiled.as_text())))
     assert results / 2 <= planned <= results
 

@@ -7,19 +7,23 @@ import pytest
 
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.optim.config import OptimizerConfig
-from yalm_jax.optim.optimizer import Optimizer, learning_rate
+from yalm_jax.optim.table import make_optimizer
 
 pytestmark = pytest.mark.quick
 
 SPECS = {
-    "stack": ParamSpec((3, 5, 7), ("layers", None, None)),
-    "stacked_bias": ParamSpec((3, 7), ("layers", None)),
-    "matrix": ParamSpec((4, 6), (None, None)),
-    "zero_matrix": ParamSpec((4, 6), (None, None)),
-    "scale": ParamSpec((6,), (None,)),
+    "stack": ParamSpec((3, 5, 7), ("layers", None, None), "matrix"),
+    "stacked_bias": ParamSpec((3, 7), ("layers", None), "vector"),
+    "matrix": ParamSpec((4, 6), (None, None), "matrix"),
+    "zero_matrix": ParamSpec((4, 6), (None, None), "matrix"),
+    "scale": ParamSpec((6,), (None,), "vector"),
 }
 CONFIG = OptimizerConfig(lr=0.05, warmup=3, weight_decay=0.1, clip=8.0, final_lr_fraction=0.2)
 STEPS = 10
+
+
+def learning_rate(config, steps):
+    return make_optimizer(config, steps, SPECS).schedule
 
 
 def start():
@@ -79,7 +83,7 @@ def lamb_from_the_paper():
 
 
 def test_lamb_matches_the_paper_layer_by_layer():
-    ours = separate(run(Optimizer(CONFIG, STEPS, SPECS)))
+    ours = separate(run(make_optimizer(CONFIG, STEPS, SPECS)))
     for name, expected in lamb_from_the_paper().items():
         np.testing.assert_allclose(
             ours[name], expected, rtol=0, atol=1e-5 * np.abs(expected).max(), err_msg=str(name)
@@ -87,7 +91,7 @@ def test_lamb_matches_the_paper_layer_by_layer():
 
 
 def test_a_zero_bias_keeps_moving_after_a_slow_warm_up():
-    optimizer = Optimizer(OptimizerConfig(lr=1e-2, warmup=100), 1000, SPECS)
+    optimizer = make_optimizer(OptimizerConfig(lr=1e-2, warmup=100), 1000, SPECS)
     params, steady = start(), gradient(2)
     state, update = optimizer.init(params), jax.jit(optimizer.update)
     for _ in range(100):
@@ -103,7 +107,7 @@ def test_adamw_is_optax_adamw():
     stock = optax.adamw(learning_rate(config, STEPS), 0.9, 0.99, weight_decay=0.1, mask=mask)
     expected = run(optax.chain(optax.clip_by_global_norm(8), stock))
     close = functools.partial(np.testing.assert_allclose, atol=3e-7)  # our clip multiplies, and Optax divides
-    jax.tree.map(close, run(Optimizer(config, STEPS, SPECS)), expected)
+    jax.tree.map(close, run(make_optimizer(config, STEPS, SPECS)), expected)
 
 
 @pytest.mark.parametrize(("decay", "at_a_quarter"), [("cosine", 0.8682), ("linear", 0.775)])

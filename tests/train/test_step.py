@@ -10,6 +10,7 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
 from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
+from yalm_jax.optim.optimizer import steps_taken
 from yalm_jax.parallel.hardware import peak_flops
 
 
@@ -46,7 +47,7 @@ def test_a_stock_optimizer_trains_and_a_nan_gradient_leaves_its_state_untouched(
     assert skipped["skipped"]
     assert np.isnan(skipped["grad_norm"])
     assert_same_bits(*((one["params"], one["opt_state"]["custom"]) for one in (state, before)))
-    assert programs.optimizer.steps_taken(state["opt_state"]) == 2
+    assert steps_taken(state["opt_state"]) == 2
 
     state["params"]["vocab_bias"] = sound
     assert step(state, batch, controls)[1]["loss"] < first["loss"]

@@ -5,10 +5,14 @@ from typing import Literal
 
 from yalm_jax.errors import require, require_at_least
 
+GIVEN = "custom"
+"""The name that a run records if its optimizer was given to `fit`, with a learning rate of its own."""
+
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["lamb", "adamw", "muon"] = "lamb"
+    name: str | Literal["lamb", "adamw", "muon"] = "lamb"
+    """One of ours, or one that a user has registered."""
     lr: float = 5e-3
     warmup: int = 1000
     decay: Literal["cosine", "linear", "wsd"] = "cosine"

@@ -12,41 +12,49 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import DTypeLike
 
 from yalm_jax.model.layers import Params, ParamSpec, split_parts
-from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.optim.adam import AdamW
+from yalm_jax.optim.optimizer import Costs, Transformations
 from yalm_jax.parallel.layout import Layout
 
 NEWTON_SCHULZ_STEPS = 5
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 UPDATE_RMS = 0.2
 """About that of Adam's updates, so that one rate serves all tensors (Liu et al., arXiv 2502.16982)."""
+COPIES = 3
+"""Of the layers that a device orthogonalises: what it is sent, and the iteration's input and result."""
 
 
-def is_orthogonalised(spec: ParamSpec) -> bool:
-    """Whether Muon takes a tensor. Adam takes the embedding and all vectors."""
-    return spec.is_matrix and "vocab" not in spec.axes
+class Muon(AdamW):
+    """Muon's direction for the matrices, and Adam's for the embeddings and the vectors."""
 
+    def direction(self) -> Transformations:
+        def orthogonalise_all(momenta: Params, _params: Params) -> Params:
+            return optax.tree.cast(jax.tree.map(self._orthogonalise, self.specs, momenta), jnp.float32)
 
-def scale_by_muon(
-    config: OptimizerConfig, specs: Params, layout: Layout, dtype: DTypeLike
-) -> optax.GradientTransformation:
-    """Muon's direction for the matrices, with its matmuls in `dtype`, and Adam's for the rest."""
+        momentum = optax.trace(self.config.beta1, nesterov=True)
+        directions = {"muon": optax.chain(momentum, optax.stateless(orthogonalise_all))} | super().direction()
+        labels = jax.tree.map(lambda spec: "muon" if spec.kind == "matrix" else "adam", self.specs)
+        return {"muon": optax.partition(directions, labels)}
 
-    def orthogonalise_all(momenta: Params, _params: Params) -> Params:
-        def one(spec: ParamSpec, momentum: jax.Array) -> jax.Array:
-            return _by_layer(momentum.astype(dtype), spec, layout) if is_orthogonalised(spec) else momentum
+    def costs(self) -> Costs:
+        assert self.layout
+        flops, held, exchanges = 0, 0, []
+        for spec in (spec for spec in jax.tree.leaves(self.specs) if spec.kind == "matrix"):
+            sharing = share(spec, self.layout)
+            own = jnp.dtype(self.dtype).itemsize * sharing.layers * math.prod(spec.unstacked.shape)
+            flops, held = flops + sharing.layers * _layer_flops(spec), held + own
+            # There and back. An all-to-all sends as much as a gather.
+            exchanges += [(axes, 2 * own) for _, axes in sharing.exchanges]
+            exchanges.append((sharing.replicas, own * self.layout.count(sharing.replicas)))
+        return Costs(flops, COPIES * held, exchanges)
 
-        return optax.tree.cast(jax.tree.map(one, specs, momenta), jnp.float32)
-
-    return optax.partition(
-        {
-            "muon": optax.chain(optax.trace(config.beta1, nesterov=True), optax.stateless(orthogonalise_all)),
-            "adam": optax.scale_by_adam(config.beta1, config.beta2, config.eps),
-        },
-        jax.tree.map(lambda spec: "muon" if is_orthogonalised(spec) else "adam", specs),
-    )
+    def _orthogonalise(self, spec: ParamSpec, momentum: jax.Array) -> jax.Array:
+        assert self.layout
+        return (
+            _by_layer(momentum.astype(self.dtype), spec, self.layout) if spec.kind == "matrix" else momentum
+        )
 
 
 def orthogonalise(matrices: jax.Array) -> jax.Array:
@@ -68,7 +76,7 @@ class Sharing(NamedTuple):
 
     stored: jax.P
     exchanges: list[tuple[int, tuple[str, ...]]]
-    """The sides of the matrices that are split, each with its mesh axes."""
+    """The dimensions of a layer that are split, each with its mesh axes."""
     replicas: tuple[str, ...]
     """The mesh axes along which the stack is whole."""
     layers: int
@@ -80,16 +88,16 @@ def share(spec: ParamSpec, layout: Layout) -> Sharing:
     stored, layers = (stored, spec.shape[0]) if spec.stacked else (jax.P(None, *stored), 1)
     split = [tuple(name for name in jax.tree.leaves(axes) if sizes[name] > 1) for axes in tuple(stored)]
     replicas = tuple(name for name in sizes if sizes[name] > 1 and name not in itertools.chain(*split))
-    exchanges = [(side, split[side]) for side in (1, 2) if split[side]]
+    exchanges = [(side, split[side]) for side in range(1, len(split)) if split[side]]
     return Sharing(stored, exchanges, replicas, math.ceil(layers / layout.mesh.size))
 
 
-def device_flops(spec: ParamSpec, layout: Layout) -> int:
-    """The matmul FLOPs that a stack takes on each device."""
-    (rows, columns), parts = spec.unstacked.shape, spec.parts or (1,)
+def _layer_flops(spec: ParamSpec) -> int:
+    """The matmul FLOPs that one layer of a stack takes."""
+    (*matrices, rows, columns), parts = spec.unstacked.shape, spec.parts or (1,)
     sides = [sorted((rows, columns * part // sum(parts))) for part in parts]
     one_step = sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
-    return share(spec, layout).layers * NEWTON_SCHULZ_STEPS * one_step
+    return math.prod(matrices) * NEWTON_SCHULZ_STEPS * one_step
 
 
 def _by_layer(stack: jax.Array, spec: ParamSpec, layout: Layout) -> jax.Array:
@@ -102,7 +110,7 @@ def _by_layer(stack: jax.Array, spec: ParamSpec, layout: Layout) -> jax.Array:
 
     @functools.partial(jax.shard_map, mesh=layout.mesh, in_specs=stored, out_specs=stored, check_vma=False)
     def on_device(shard: jax.Array) -> jax.Array:
-        x = jnp.pad(shard, ((0, padded - len(shard)), (0, 0), (0, 0)))
+        x = jnp.pad(shard, [(0, padded - len(shard))] + [(0, 0)] * (shard.ndim - 1))
         if replicas:
             x = x.reshape(layout.count(replicas), -1, *x.shape[1:])[jax.lax.axis_index(replicas)]
         for dimension, axes in exchanges:

@@ -8,7 +8,7 @@ import jax
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.roofline import TPU_ROWS, is_ragged
-from yalm_jax.plan.storage import tensor_state_bytes
+from yalm_jax.train.memory import optimizer_bytes
 from yalm_jax.train.sharding_plan import ShardingPlan
 
 LARGE_TENSOR = 1 << 24
@@ -48,8 +48,9 @@ def layout_warnings(sharding_plan: ShardingPlan, target: Target) -> Iterator[str
 
 def replicated_tensors(sharding_plan: ShardingPlan) -> dict[str, int]:
     """The bytes, with moments, of the large tensors whose master copy each of several devices holds whole."""
+    moments = optimizer_bytes(sharding_plan.config.optimizer, sharding_plan.config.model)
     return {
-        tensor_name(path): tensor_state_bytes(sharding_plan.config, spec)
+        tensor_name(path): 4 * entries + moments[tensor_name(path)]
         for path, spec in jax.tree.leaves_with_path(sharding_plan.specs)
         if (entries := math.prod(spec.shape)) >= LARGE_TENSOR
         and sharding_plan.layout.mesh.size > 1

@@ -65,10 +65,11 @@ def lay_out(config: Config, target: Target) -> ShardingPlan:
         f"The mesh uses {math.prod(shape)} of the {target.size} devices. Set mesh.data or mesh.fsdp to -1.",
     )
     mesh = AbstractMesh(shape, MESH_AXES, AXIS_TYPES)
-    if config.micro_batch == "auto":
-        rows = largest_estimated(config, mesh, target.chip.platform, memory_limit(target))
-        config = dataclasses.replace(config, micro_batch=rows or 1)
-    return ShardingPlan(config, mesh)
+    sharding_plan = ShardingPlan(config, mesh)
+    if config.micro_batch != "auto":
+        return sharding_plan
+    rows = largest_estimated(sharding_plan, target.chip.platform, memory_limit(target))
+    return sharding_plan.with_micro_batch(rows or 1)
 
 
 def memory_limit(target: Target) -> int:
@@ -95,9 +96,7 @@ def make_plan(config: Config, target: Target) -> Plan:
         "micro_batch": sharding_plan.micro_batch,
         "micro_batches": sharding_plan.micro_batches,
         "tensors": _tensors(sharding_plan),
-        # A save takes no device memory. The first release had the keys `checkpoint` and `step`.
-        "memory": dataclasses.asdict(needs)
-        | {"checkpoint": 0, "step": needs.total, "total": needs.total, "limit": memory_limit(target)},
+        "memory": dataclasses.asdict(needs) | {"total": needs.total, "limit": memory_limit(target)},
         "traffic": by_axis(traffic(sharding_plan, final)),
         "estimate": {
             "step_seconds": seconds,

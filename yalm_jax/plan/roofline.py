@@ -5,10 +5,9 @@ import math
 import jax
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.optim.muon import device_flops
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, across_islands
-from yalm_jax.plan.traffic import ACTIVATIONS, LAYER_WEIGHTS, MUON, REPLICAS, traffic
+from yalm_jax.plan.traffic import ACTIVATIONS, LAYER_WEIGHTS, OPTIMIZER, REPLICAS, traffic
 from yalm_jax.train.sharding_plan import ShardingPlan
 
 SUSTAINED = 0.7
@@ -24,9 +23,7 @@ def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> f
     """The time of one step. A layer's weights travel while the one before computes; nothing else overlaps."""
     chip, costs = target.chip, sharding_plan.model.token_costs(shape.seq_len, target.chip.platform)
     micro_batches, tokens = sharding_plan.batcher.dimensions(shape)[0], sharding_plan.device_tokens(shape)
-    flops = tokens * costs.flops + sum(
-        device_flops(spec, sharding_plan.layout) for spec in sharding_plan.orthogonalised
-    )
+    flops = tokens * costs.flops + sharding_plan.optimizer.costs().flops
     if sharding_plan.config.precision == "fp32":
         flops *= FP32_SLOWDOWN[chip.platform]
     moved = tokens * costs.moved_bytes
@@ -42,7 +39,7 @@ def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> f
     if is_ragged(sharding_plan, target):
         sending[LAYER_WEIGHTS] *= 2
     layers = max(computing + sending[ACTIVATIONS], sending[LAYER_WEIGHTS])
-    return (layers + sending[REPLICAS] + sending[MUON]) / SUSTAINED
+    return (layers + sending[REPLICAS] + sending[OPTIMIZER]) / SUSTAINED
 
 
 def is_ragged(sharding_plan: ShardingPlan, target: Target) -> bool:

@@ -8,20 +8,15 @@ import jax
 from yalm_jax.config.schema import Config
 from yalm_jax.excp.codecs import choose_codec
 from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
-from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import model_specs
-from yalm_jax.optim.muon import is_orthogonalised
+from yalm_jax.train.memory import optimizer_bytes
 from yalm_jax.train.sharding_plan import ShardingPlan
 
 
-def tensor_state_bytes(config: Config, spec: ParamSpec) -> int:
-    """A tensor and its moments, in fp32."""
-    moments = 1 if config.optimizer.name == "muon" and is_orthogonalised(spec) else 2
-    return 4 * (1 + moments) * math.prod(spec.shape)
-
-
 def state_bytes(config: Config) -> int:
-    return sum(tensor_state_bytes(config, spec) for spec in jax.tree.leaves(model_specs(config.model)))
+    """The fp32 weights and the optimizer's state."""
+    parameters = sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config.model)))
+    return 4 * parameters + optimizer_bytes(config.optimizer, config.model).total()
 
 
 def exact_bytes(config: Config) -> int:

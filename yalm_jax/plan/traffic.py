@@ -2,19 +2,17 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Container
 
 import jax
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.optim.muon import share
 from yalm_jax.parallel.mesh import MESH_AXES
 from yalm_jax.train.sharding_plan import ShardingPlan
 
 Traffic = dict[str, collections.Counter[str]]
 """Bytes by purpose, and then by mesh axis."""
-LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, MUON = "layer weights", "replicas", "activations", "muon"
+LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, OPTIMIZER = "layer weights", "replicas", "activations", "optimizer"
 
 
 def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
@@ -22,7 +20,7 @@ def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
     layout, itemsize = sharding_plan.layout, sharding_plan.working_itemsize
     micro_batches = sharding_plan.batcher.dimensions(shape)[0]
     sent: Traffic = {
-        purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, MUON)
+        purpose: collections.Counter() for purpose in (LAYER_WEIGHTS, REPLICAS, ACTIVATIONS, OPTIMIZER)
     }
 
     def add(purpose: str, axes: Container[str], whole: float) -> None:
@@ -34,10 +32,8 @@ def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
 
     token_axes = {*layout.rules.batch, *layout.rules.sequence}
     for spec in jax.tree.leaves(sharding_plan.specs):
-        sizes, working = (
-            sharding_plan.sizes(spec),
-            set(itertools.chain(*mesh_axes(layout.sharding(spec.axes)))),
-        )
+        sizes = sharding_plan.sizes(spec)
+        working = set(itertools.chain(*mesh_axes(layout.sharding(spec.axes))))
         stored = set(itertools.chain(*mesh_axes(layout.stored(spec.shape, spec.axes))))
         # Gathered for the forward and for the backward pass; the gradient goes back in fp32.
         add(LAYER_WEIGHTS, working & token_axes, micro_batches * sizes.gathered * (2 * itemsize + 4))
@@ -46,12 +42,8 @@ def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
         add(REPLICAS, deferred & stored, (4 + itemsize) * sizes.working)
 
-    for spec in sharding_plan.orthogonalised:
-        sharing = share(spec, layout)
-        held = itemsize * sharing.layers * math.prod(spec.unstacked.shape)
-        for _, exchanged in sharing.exchanges:  # there and back; an all-to-all sends as much as a gather
-            add(MUON, exchanged, 2 * held)
-        add(MUON, sharing.replicas, held * layout.count(sharing.replicas))
+    for exchanged, whole in sharding_plan.optimizer.costs().exchanges:
+        add(OPTIMIZER, exchanged, whole)
 
     tokens = sharding_plan.device_tokens(shape)
     for axis, per_token in sharding_plan.model.token_costs(shape.seq_len).exchanged_bytes.items():

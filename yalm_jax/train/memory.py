@@ -1,26 +1,30 @@
 """The bytes that one device needs for a step: a quick estimate, and the compiler's count."""
 
+import collections
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
-from jax.sharding import AbstractMesh, Mesh
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import require
-from yalm_jax.optim.muon import share
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.specs import model_specs, named_specs, tensor_name
+from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.optim.optimizer import mirrored_parameters
+from yalm_jax.optim.table import make_optimizer
 from yalm_jax.parallel.mesh import device_memory
 from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.sharding_plan import ShardingPlan
 
 HEADROOM = 0.95
 """Of a device's memory. The allocator wastes some, and evaluations need a little."""
-MUON_COPIES = 3
-"""Of the layers that a device orthogonalises: what it is sent, and the iteration's input and result."""
 
 log = logging.getLogger(__name__)
 
@@ -60,17 +64,30 @@ def estimate_bytes(sharding_plan: ShardingPlan, platform: str) -> DeviceBytes:
         weights += itemsize * largest_end
         in_layer += 2 * itemsize * sum(layer) + 4 * max(layer)
     activations = tokens * costs.kept_bytes + max(in_layer, in_loss)
-    # Muon keeps no second moment. Its whole layers come once the activations have gone.
-    moments = 2 * stored - sum(sharding_plan.sizes(spec).stored for spec in sharding_plan.orthogonalised)
-    whole_layers = sum(
-        share(spec, sharding_plan.layout).layers * math.prod(spec.unstacked.shape)
-        for spec in sharding_plan.orthogonalised
-    )
-    return DeviceBytes(
-        weights=weights,
-        gradients=gradients,
-        optimizer=4 * moments + max(0, MUON_COPIES * itemsize * whole_layers - activations),
-        activations=activations,
+    # The update's own arrays come once the activations have gone.
+    scratch = max(0, sharding_plan.optimizer.costs().scratch_bytes - activations)
+    return DeviceBytes(weights, gradients, _own_optimizer_bytes(sharding_plan) + scratch, activations)
+
+
+@functools.lru_cache(8)
+def optimizer_bytes(
+    optimizer: OptimizerConfig, model: ModelConfig, given: optax.GradientTransformation | None = None
+) -> collections.Counter[str]:
+    """The bytes of the optimizer's arrays, by the parameter that they mirror. The name "" has the others."""
+    specs, sizes = model_specs(model), collections.Counter[str]()
+    state = make_optimizer(optimizer, 1, specs, given=given).abstract_state()
+    for leaf, parameter in zip(jax.tree.leaves(state), mirrored_parameters(state, specs), strict=True):
+        if leaf.ndim:
+            sizes[tensor_name(parameter or ())] += leaf.size * leaf.dtype.itemsize
+    return sizes
+
+
+def _own_optimizer_bytes(sharding_plan: ShardingPlan) -> int:
+    config = sharding_plan.config
+    whole = optimizer_bytes(config.optimizer, config.model, sharding_plan.given_optimizer)
+    return whole[""] + sum(
+        whole[name] * sharding_plan.sizes(spec).stored // math.prod(spec.shape)
+        for name, spec in named_specs(config.model).items()
     )
 
 
@@ -90,11 +107,11 @@ def micro_batch_choices(device_rows: int) -> list[int]:
 
 
 def largest_estimated(
-    config: Config, mesh: Mesh | AbstractMesh, platform: str, limit: float, error: float = 1
+    sharding_plan: ShardingPlan, platform: str, limit: float, error: float = 1
 ) -> int | None:
     """The largest micro-batch whose estimate fits, if the step takes `error` times its estimate."""
-    for rows in reversed(micro_batch_choices(ShardingPlan(config, mesh).device_rows)):
-        needs = estimate_bytes(ShardingPlan(dataclasses.replace(config, micro_batch=rows), mesh), platform)
+    for rows in reversed(micro_batch_choices(sharding_plan.device_rows)):
+        needs = estimate_bytes(sharding_plan.with_micro_batch(rows), platform)
         if error * needs.total <= limit:
             return rows
     return None
@@ -108,7 +125,7 @@ def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingP
     platform, limit = mesh.devices.flat[0].platform, HEADROOM * float(smallest)
     fitting, untried, error = None, micro_batch_choices(whole.sharding_plan.device_rows), 1.0
     while untried:
-        guess = largest_estimated(config, mesh, platform, limit, error) or 1
+        guess = largest_estimated(whole.sharding_plan, platform, limit, error) or 1
         rows = max((size for size in untried if size <= guess), default=untried[0])
         programs = build(dataclasses.replace(config, micro_batch=rows))
         estimate = estimate_bytes(programs.sharding_plan, platform)

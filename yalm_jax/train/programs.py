@@ -1,58 +1,30 @@
 """The programs that run on the devices: initialisation, the training step and evaluation."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypedDict
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
+from jax.tree_util import KeyPath
 
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.model.layers import Params
 from yalm_jax.model.ops.attention import choose_kernel
-from yalm_jax.model.thermometers import EASIEST_ROW, HARDEST_ROW, Readings, read_gradients, read_trust
 from yalm_jax.model.transformer import YaLM, build_model
-from yalm_jax.optim.optimizer import Optimizer, OptimizerState, global_norm, squares_by_layer
+from yalm_jax.optim.optimizer import mirrored_parameters
 from yalm_jax.parallel.compiler import compiler_options, release_compiler_memory
 from yalm_jax.run.initial import draw_weights, initial_values
 from yalm_jax.train.batches import Batch
-from yalm_jax.train.gradients import accumulate, token_losses
+from yalm_jax.train.gradients import token_losses
 from yalm_jax.train.sharding_plan import ShardingPlan
+from yalm_jax.train.step import Controls, Metrics, State, train_step
 
-Metrics = dict[str, ArrayLike | Readings]
-"""A step's scalars by name, and its `thermometers`."""
 COMPILER_THREADS = 4
-
-
-class State(TypedDict):
-    """The arrays that a step updates. The keys are paths in every checkpoint."""
-
-    params: Params
-    """The fp32 master weights."""
-    opt_state: OptimizerState
-
-
-class Controls(NamedTuple):
-    """What the host tells a step. They are inputs, so changing them compiles nothing."""
-
-    min_loss: ArrayLike = -math.inf
-    max_loss: ArrayLike = math.inf
-    """The step is skipped if every row's loss is below the one, or every row's is above the other."""
-    loss_scale: ArrayLike = 1.0
-    lr_factor: ArrayLike = 1.0
-    probes: ArrayLike = 0
-    """How many probes this process's saves have asked for. The step returns the highest of any."""
-    save: ArrayLike = 0
-    """Whether this process's clock calls for a save. Likewise."""
-    guarded: ArrayLike = 1
-    """`guard.enabled`. As an input, it leaves one program, which rounds alike with and without the guard."""
 
 
 class TrainingPrograms:
@@ -74,7 +46,7 @@ class TrainingPrograms:
         end_of_document: int = 0,
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
-        self.sharding_plan = sharding_plan = ShardingPlan(config, mesh, end_of_document)
+        self.sharding_plan = sharding_plan = ShardingPlan(config, mesh, end_of_document, optimizer)
         self.config, self.layout, self.batcher = (
             sharding_plan.config,
             sharding_plan.layout,
@@ -86,8 +58,7 @@ class TrainingPrograms:
             length: choose_kernel(config.model, self.model.compute, platform, length)
             for length in sorted({shape.seq_len for shape in sharding_plan.shapes})
         }
-        dtype = jnp.float32 if config.precision == "fp32" else jnp.bfloat16
-        self.optimizer = Optimizer(config.optimizer, config.steps, self.specs, optimizer, self.layout, dtype)
+        self.optimizer = sharding_plan.optimizer
         self.initial_params = initial_values(self.specs, config.seed)
 
         self._compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}
@@ -152,39 +123,8 @@ class TrainingPrograms:
         )
 
     def _step(self, state: State, batch: Batch, by_device: jax.Array) -> tuple[State, Metrics]:
-        config, controls = self.config, Controls(*by_device.max(0))
-        params, count = state["params"], self.optimizer.steps_taken(state["opt_state"])
-        key = jax.random.fold_in(jax.random.key(config.seed), count)
-        scale = jnp.asarray(controls.loss_scale) if config.precision == "fp16" else None
-        loss, readings, gradients = accumulate(self._model_for(batch), params, batch, key, scale)
-        with jax.named_scope("optimizer"):
-            norm = global_norm(gradients, self.specs)
-            accepted = self._accepts(loss, norm, readings, controls)
-            updates, opt_state, ratios = self.optimizer.update(
-                gradients, state["opt_state"], params, accepted
-            )
-            params = optax.tree.where(
-                accepted, optax.tree.add_scale(params, controls.lr_factor, updates), params
-            )
-        metrics: Metrics = {
-            "loss": loss,
-            "lr": controls.lr_factor * self.optimizer.schedule(count),
-            "grad_norm": norm,
-            "skipped": jnp.logical_not(accepted),
-            "probes": jnp.int32(controls.probes),
-            "save": jnp.int32(controls.save),
-        }
-        if scale is not None:
-            metrics["loss_scale"] = scale
-        if config.thermometers.enabled:
-            readings |= read_gradients(squares_by_layer(gradients, self.specs), self.specs)
-            metrics["thermometers"] = readings | (read_trust(ratios, self.specs) if ratios else {})
-        return {"params": params, "opt_state": opt_state}, metrics
-
-    def _accepts(self, loss: jax.Array, norm: jax.Array, readings: Readings, controls: Controls) -> ArrayLike:
-        is_odd = (readings[HARDEST_ROW] < controls.min_loss) | (readings[EASIEST_ROW] > controls.max_loss)
-        unguarded = jnp.isfinite(norm) if self.config.precision == "fp16" else True
-        return jnp.where(controls.guarded, jnp.isfinite(loss + norm) & ~is_odd, unguarded)
+        controls = Controls(*by_device.max(0))
+        return train_step(self.config, self._model_for(batch), self.optimizer, state, batch, controls)
 
     def _evaluate(self, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
         losses = token_losses(self._model_for(batch), params, batch)
@@ -201,14 +141,12 @@ class TrainingPrograms:
         return {"params": params, "opt_state": self.optimizer.init(params)}
 
     def _with_shardings(self, state: State) -> State:
-        """A leaf with a parameter's path and shape, such as a moment, is split like it. No other is split."""
-        specs = dict(jax.tree.leaves_with_path(self.specs))
+        specs, (leaves, tree) = dict(jax.tree.leaves_with_path(self.specs)), jax.tree.flatten(state)
 
-        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            spec = next((specs[path[start:]] for start in range(len(path)) if path[start:] in specs), None)
-            sharding = self._replicated
-            if spec and spec.shape == leaf.shape:
-                sharding = self.layout.stored(spec.shape, spec.axes)
+        def place(leaf: jax.ShapeDtypeStruct, parameter: KeyPath | None) -> jax.ShapeDtypeStruct:
+            sharding = (
+                self.layout.stored(leaf.shape, specs[parameter].axes) if parameter else self._replicated
+            )
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(place, state)
+        return jax.tree.unflatten(tree, map(place, leaves, mirrored_parameters(state, self.specs)))

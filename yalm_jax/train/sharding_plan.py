@@ -6,7 +6,9 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import AbstractMesh, Mesh
 
 from yalm_jax.config.curriculum import Shape
@@ -15,7 +17,7 @@ from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.ops.precision import DTYPES, ComputeContext
 from yalm_jax.model.specs import model_specs, require_divisible_model
 from yalm_jax.model.transformer import YaLM, build_model
-from yalm_jax.optim.muon import is_orthogonalised
+from yalm_jax.optim.table import make_optimizer
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.train.batches import Batcher
 
@@ -31,7 +33,13 @@ class ShardSizes(NamedTuple):
 class ShardingPlan:
     """How a run's model and batches are split over a mesh. Building it refuses those that do not divide."""
 
-    def __init__(self, config: Config, mesh: Mesh | AbstractMesh, end_of_document: int = 0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh | AbstractMesh,
+        end_of_document: int = 0,
+        optimizer: optax.GradientTransformation | None = None,
+    ) -> None:
         self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
         # Given unrolled layers, XLA keeps all their gathered weights at once.
         self.gathers_layers = any(
@@ -47,12 +55,11 @@ class ShardingPlan:
             self.layout.require_divisible(what, shape, ("batch", "stream"))
 
         self.working_itemsize = np.dtype(DTYPES[config.precision]).itemsize
-        self.orthogonalised = [
-            spec
-            for spec in jax.tree.leaves(self.specs)
-            if config.optimizer.name == "muon" and is_orthogonalised(spec)
-        ]
-        """The tensors that Muon takes."""
+        self.given_optimizer = optimizer
+        dtype = jnp.float32 if config.precision == "fp32" else jnp.bfloat16
+        self.optimizer = make_optimizer(
+            config.optimizer, config.steps, self.specs, self.layout, dtype, optimizer
+        )
         self.device_rows = config.batch_size // self.layout.ways("batch")
         limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
         end = end_of_document if config.data.mask_documents else None
@@ -66,6 +73,10 @@ class ShardingPlan:
         return build_model(
             config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride)
         )
+
+    def with_micro_batch(self, rows: int) -> "ShardingPlan":
+        config = dataclasses.replace(self.config, micro_batch=rows)
+        return ShardingPlan(config, self.layout.mesh, optimizer=self.given_optimizer)
 
     def device_tokens(self, shape: Shape) -> float:
         """The tokens that one device takes in a step, with those of any padding rows."""
