@@ -101,7 +101,7 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
         announce(arguments, result["version"], result["tokens_per_second"], result)
         if not arguments.no_peer:
             stream = run.setup.corpus.stream(config.seq_len, config.seed)
-            batches = np.array([stream.read(n * shape.tokens, *shape) for n in range(KEPT_BATCHES)])
+            batches = np.array([stream.rows(n * shape.tokens, *shape)[:2] for n in range(KEPT_BATCHES)])
             result["loss"] = float(programs.evaluate(params, programs.batcher.place(*batches[0, :, :1])))
             weights = {tensor_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(params)}
             save_file(weights | {"batches": batches}, folder / "weights.safetensors")

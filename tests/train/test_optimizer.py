@@ -5,6 +5,8 @@ import numpy as np
 import optax
 import pytest
 
+from tests.helpers import programs_of
+from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.table import make_optimizer
@@ -126,3 +128,15 @@ def test_warmup_stable_decay(decay_steps, expected):
     )
     rates = [schedule(step - 1) for step in (5, 10, 60, 80, 90, 100)]
     np.testing.assert_allclose(rates, [0.5, 1, *expected], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["lamb", "adamw", "muon"])
+def test_the_declared_moments_are_those_that_optaxs_types_show(name):
+    programs = programs_of(f"optimizer.name={name}", "optimizer.beta1=0.8")
+
+    def arrays(roles):
+        return {one.weight: (one.first, one.second) for one in roles.weights}
+
+    assert arrays(programs.roles) == arrays(optax_roles(programs.abstract_state))
+    decays = {one.momentum_decay for one in programs.roles.weights if not one.second}
+    assert decays == ({0.8} if name == "muon" else set())

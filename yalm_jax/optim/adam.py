@@ -6,7 +6,7 @@ import optax
 
 from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.thermometers import Readings
-from yalm_jax.optim.optimizer import Optimizer, Transformations
+from yalm_jax.optim.optimizer import Moments, Optimizer, Transformations
 
 VECTOR_MIN_RMS = 0.02
 """The floor under the size of a norm's or a bias's parameters, in the trust ratio."""
@@ -30,6 +30,9 @@ class AdamW(Optimizer):
 
     def scaling(self) -> optax.GradientTransformation:
         return optax.identity()
+
+    def moments(self, spec: ParamSpec) -> Moments:
+        return Moments("adam/mu", "adam/nu")
 
 
 class Lamb(AdamW):

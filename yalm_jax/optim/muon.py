@@ -15,7 +15,7 @@ import optax
 
 from yalm_jax.model.layers import Params, ParamSpec, split_parts
 from yalm_jax.optim.adam import AdamW
-from yalm_jax.optim.optimizer import Costs, Transformations
+from yalm_jax.optim.optimizer import Costs, Moments, Transformations
 from yalm_jax.parallel.layout import Layout
 
 NEWTON_SCHULZ_STEPS = 5
@@ -37,6 +37,11 @@ class Muon(AdamW):
         directions = {"muon": optax.chain(momentum, optax.stateless(orthogonalise_all))} | super().direction()
         labels = jax.tree.map(lambda spec: "muon" if spec.kind == "matrix" else "adam", self.specs)
         return {"muon": optax.partition(directions, labels)}
+
+    def moments(self, spec: ParamSpec) -> Moments:
+        if spec.kind == "matrix":
+            return Moments("muon/inner_states/muon/inner_state/0/trace", momentum_decay=self.config.beta1)
+        return Moments("muon/inner_states/adam/inner_state/mu", "muon/inner_states/adam/inner_state/nu")
 
     def costs(self) -> Costs:
         assert self.layout

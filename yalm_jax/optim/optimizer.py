@@ -30,6 +30,15 @@ class Update(NamedTuple):
     readings: Readings
 
 
+class Moments(NamedTuple):
+    """The subtrees of the state that hold a parameter's moments, each as a path with "/" between keys."""
+
+    first: str
+    second: str | None = None
+    momentum_decay: float | None = None
+    """Set if the first is the sum m = decay * m + gradient, whose square can stand in for a second."""
+
+
 class Costs(NamedTuple):
     """What an update takes on one device, beyond a pass over the weights and the state."""
 
@@ -59,6 +68,10 @@ class Optimizer:
 
     def transformations(self) -> Transformations:
         raise NotImplementedError
+
+    def moments(self, spec: ParamSpec) -> Moments | None:
+        """Where a parameter's moments are, which checkpoints compress. None leaves that to be found out."""
+        return None
 
     def costs(self) -> Costs:
         return Costs()

@@ -1,6 +1,7 @@
 """The programs that run on the devices: initialisation, the training step and evaluation."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,6 +14,9 @@ from jax.tree_util import KeyPath
 
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
+from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
+from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.model.layers import Params
 from yalm_jax.model.ops.attention import choose_kernel
 from yalm_jax.model.transformer import YaLM, build_model
@@ -71,6 +75,21 @@ class TrainingPrograms:
         """The state at step 0. Each device draws only its own shards."""
         self.state_around = jax.jit(self._around, donate_argnums=0, out_shardings=self._shardings)
         """The state of a run that starts from these weights."""
+
+    @functools.cached_property
+    def roles(self) -> StateRoles:
+        """Which of the state's arrays are weights and which their moments, for checkpoints."""
+        weights = []
+        for keys, spec in jax.tree.leaves_with_path(self.specs):
+            if (moments := self.optimizer.moments(spec)) is None:
+                return optax_roles(self.abstract_state)
+            path = trees.path_of(keys)
+            first = ("opt_state", *moments.first.split("/"), *path)
+            second = ("opt_state", *moments.second.split("/"), *path) if moments.second else None
+            weights.append(
+                WeightPaths(("params", *path), first, second, momentum_decay=moments.momentum_decay)
+            )
+        return StateRoles(weights)
 
     def place_controls(self, controls: Controls = Controls()) -> jax.Array:  # noqa: B008
         """The step's third argument: a row for each device, filled by the device's own process."""

@@ -40,7 +40,7 @@ import sys, time
 from yalm_jax.data.corpus import Corpus, Source, open_store
 start = time.perf_counter()
 stream = Corpus([Source("", 1, open_store(sys.argv[1]))]).stream(1024, 0)
-stream.read(int(sys.argv[2]), 64, 1024)
+stream.rows(int(sys.argv[2]), 64, 1024)
 print(time.perf_counter() - start)
 """
 
@@ -95,7 +95,7 @@ def stream_speed(store: Path, length: int, sources: int) -> float:
     corpus = Corpus([Source(str(n), 1 + 2 * n, open_store(str(store))) for n in range(sources)])
     stream, start = corpus.stream(length, 0), time.perf_counter()
     for step in range(STEPS):
-        stream.read(step * STEP_TOKENS, STEP_TOKENS // length, length)
+        stream.rows(step * STEP_TOKENS, STEP_TOKENS // length, length)
     return STEPS * STEP_TOKENS / (time.perf_counter() - start)
 
 
