@@ -38,7 +38,6 @@ class TrainingPrograms:
       config: the run.
       mesh: its devices, which may be absent ones.
       platform: chooses the attention kernel; by default the mesh's own.
-      end_of_document: the token after which `data.mask_documents` cuts.
       optimizer: any Optax transformation, in place of the one that `config` describes.
     """
 
@@ -47,10 +46,9 @@ class TrainingPrograms:
         config: Config,
         mesh: Mesh,
         platform: str | None = None,
-        end_of_document: int = 0,
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
-        self.sharding_plan = sharding_plan = ShardingPlan(config, mesh, end_of_document, optimizer)
+        self.sharding_plan = sharding_plan = ShardingPlan(config, mesh, optimizer)
         self.config, self.layout, self.batcher = (
             sharding_plan.config,
             sharding_plan.layout,

@@ -37,7 +37,6 @@ class ShardingPlan:
         self,
         config: Config,
         mesh: Mesh | AbstractMesh,
-        end_of_document: int = 0,
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
         self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
@@ -62,8 +61,7 @@ class ShardingPlan:
         )
         self.device_rows = config.batch_size // self.layout.ways("batch")
         limit = config.micro_batch if isinstance(config.micro_batch, int) else self.device_rows
-        end = end_of_document if config.data.mask_documents else None
-        self.batcher = Batcher(self.layout, limit * config.seq_len, end, bool(config.data.learn_starts))
+        self.batcher = Batcher(self.layout, limit * config.seq_len, has_segments=config.data.mask_documents)
         self.micro_batches, rows, _ = self.batcher.dimensions(config.stages().final)
         self.micro_batch = rows // self.layout.ways("batch")
 
