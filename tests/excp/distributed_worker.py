@@ -17,6 +17,7 @@ from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import COMMIT_MARKER
+from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.parallel import collectives
 from yalm_jax.storage import file_lock, lease
 
@@ -141,7 +142,9 @@ def restore_as_replicas(directory):
         target |= {"guard": values["guard"]} if "guard" in values else {}  # it stays on the host
         series = writer_of(excp.Chain("lossless"))
         with collectives.all_or_none("save"):
-            series.encode_protected(series.snapshot(target), f"{directory}/{name}/1/exact").write()
+            series.encode_protected(
+                series.snapshot(target, optax_roles(target)), f"{directory}/{name}/1/exact"
+            ).write()
         restored = restore_item(f"{directory}/{name}/1/exact", target)
         for array, expected in zip(jax.tree.leaves(restored), jax.tree.leaves(values), strict=True):
             array = jax.device_put(array) if isinstance(array, np.ndarray) else array

@@ -11,11 +11,13 @@ from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.arrays.seeded import initial_values
 from yalm_jax.excp.arrays.tiles import matrix_shape
 from yalm_jax.excp.chain import writer_of
+from yalm_jax.excp.chain.predecessors import frozen_test
 from yalm_jax.excp.chain.probing import evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.codecs.tiled.tile_code import Code
 from yalm_jax.excp.format import COMMIT_MARKER
 from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}
 INITIAL = {"params": {name: excp.Normal(seed, 0.02) for seed, name in enumerate(SHAPES)}}
@@ -71,12 +73,15 @@ def save_all(directory, states, chain=None, **options):
 
 
 def commit_all(folder, states, chain, item="default"):
-    """Saves without Orbax, as the trainer does, which is quicker."""
+    """Saves without Orbax, which is quicker."""
     series = writer_of(chain)
     for number, state in states.items():
-        snapshot = series.snapshot(state, item=item)
+        guess, directory = Guess(state, series.roles, item), f"{folder}/{number}/{item}"
+        snapshot, series.protected_folder = series.snapshot(state, guess.certain), str(folder)
+        found = series.find_lineage(directory)
+        snapshot = guess.settle(snapshot, frozen_test(snapshot, directory, found))
         evaluate = series.probe and evaluate_on(state, snapshot, series.probe, series.needs_each_loss)
-        pending = series.encode_protected(snapshot, f"{folder}/{number}/{item}", evaluate)
+        pending = series.encode(snapshot, directory, found, evaluate, suggest_roles)
         pending.write_blobs()
         pending.write_manifest()
         for directory in (f"{number}/{item}", number):

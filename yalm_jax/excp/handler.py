@@ -19,12 +19,14 @@ from yalm_jax.excp.chain import exact_copies, stock
 from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.predecessors import frozen_test
 from yalm_jax.excp.chain.probing import Evaluate, evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import abstract_tree
 from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import HANDLER_NAME, locate
+from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 from yalm_jax.excp.history.copies import restore_best
 from yalm_jax.parallel import collectives
 
@@ -120,8 +122,11 @@ class Save(ocp.args.CheckpointArgs):
             )
         line, (step, item) = collectives.Line(), locate(address)
         with collectives.all_or_none(f"save step {step.name}"):
-            snapshot = series.snapshot(self.state, whole=series.exact > 0, item=item)
-            encode = functools.partial(_encode, series, snapshot, address, series.find_lineage(address))
+            guess = Guess(self.state, series.roles, item)
+            snapshot = series.snapshot(self.state, guess.certain, whole=series.exact > 0)
+            encode = functools.partial(
+                _encode, series, guess, snapshot, address, series.find_lineage(address)
+            )
             encoded = None
             if series.probe:
                 series.warn_once("With a probe, `save` blocks until the state is encoded.")
@@ -190,19 +195,32 @@ def _metadata(directory: epath.Path) -> PyTree:
 
 
 def _encode(
-    series: ChainWriter, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+    series: ChainWriter,
+    guess: Guess,
+    snapshot: Snapshot,
+    directory: str,
+    found: Lineage,
+    evaluate: Evaluate | None,
 ) -> list[PendingItem]:
     """The item, and its exact copy if it has one. That is not lost with the codec."""
+
+    def encode() -> PendingItem:
+        settled = guess.settle(snapshot, frozen_test(snapshot, directory, found))
+        return series.encode(settled, directory, found, evaluate, suggest_roles)
+
     if not series.exact:
-        return [series.encode(snapshot, directory, found, evaluate)]
+        return [encode()]
     try:
         with collectives.all_or_none("compress the state"):
-            item = series.encode(snapshot, directory, found, evaluate)
+            item = encode()
     except Exception as error:
         if type(error) is CheckpointError:  # a mistake in the options, which every later save would repeat
             raise
         log.error("Step %s is stored exactly only, as the codec failed. %s", locate(directory)[0].name, error)
-        return [exact_copies.in_place_of_item(snapshot, directory)]
+        # Named roles may be what has failed.
+        return [
+            exact_copies.in_place_of_item(snapshot if guess.is_named else guess.settle(snapshot), directory)
+        ]
     return [exact_copies.copy_of(item), item]
 
 

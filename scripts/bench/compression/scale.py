@@ -31,6 +31,7 @@ from yalm_jax.excp.codecs import choose_codec
 from yalm_jax.excp.format import COMMIT_MARKER, entropy
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, Ancestor, Manifest
 from yalm_jax.excp.format.writer import Draft, write_manifest
+from yalm_jax.excp.guessing.guess import Guess
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.saving.commit import Committer
 from yalm_jax.train.sharding_plan import ShardingPlan
@@ -235,7 +236,8 @@ def read_for_save(directory: str, layout: dict, process: int) -> None:
         return choose_codec("lossless").encode()
 
     series = writer_of(excp.Chain(roles=excp.Roles(weights="params", first_moment="mu", second_moment="nu")))
-    snapshot = series.snapshot(tree_of(arrays_of(layout, process)))
+    guess = Guess(state := tree_of(arrays_of(layout, process)), series.roles)
+    snapshot = guess.settle(series.snapshot(state, guess.certain))
     with mock.patch.object(type(series.codec), "encode", staticmethod(encode)):
         pending = series.encode_protected(snapshot, f"{FOLDER}/{int(directory.split('/')[-2]) + 1}/default")
     assert pending.lineage.ancestors, pending.lineage.note

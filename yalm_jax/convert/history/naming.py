@@ -10,21 +10,23 @@ import numpy as np
 from yalm_jax.convert.history.layout import StoredTensor
 
 SAMPLE = 1 << 14
-MOMENTS = {"mu": "exp_avg|momentum_buffer", "nu": "(?<!max_)exp_avg_sq|square_avg"}
-"""PyTorch's names, by Optax's."""
+MOMENTS = {"first": "exp_avg|momentum_buffer", "second": "(?<!max_)exp_avg_sq|square_avg"}
+"""PyTorch's names."""
+SHORT_NAMES = {"first": "mu", "second": "nu"}
+"""These count only within an optimizer's state."""
 _OPTIMIZER = re.compile(r"^([^./]*[./])?(opt|opt_state|optim[a-z_]*|adamw?)[./]", re.IGNORECASE)
 _STATISTIC = re.compile(r"running_(mean|var)$")
 
 Slot = dict[str, StoredTensor]
-"""The moments of one weight, as `mu` and `nu`."""
+"""The moments of one weight, by order: "first" and "second"."""
 
 
 class Prefixes(NamedTuple):
     """How the names of a step's tensors begin, if the user says so."""
 
     weights: str
-    mu: str | None
-    nu: str | None
+    first: str | None
+    second: str | None
 
 
 class Sorted(NamedTuple):
@@ -73,7 +75,7 @@ def match_slots(step: Sorted, neighbour: Mapping[str, StoredTensor]) -> dict[str
             _direction(_sample(step.weights[n]) - _sample(earlier.get(n, step.weights[n]))) for n in weights
         ]
         momenta = [
-            _direction(_sample(step.slots[name].get("mu") or step.slots[name]["nu"])) for name in slots
+            _direction(_sample(step.slots[name].get("first") or step.slots[name]["second"])) for name in slots
         ]
         scores = abs(np.array(momenta) @ np.array(moves).T)
         scores += [
@@ -93,14 +95,14 @@ def _by_name(name: str, file_name: str) -> tuple[str | None, str]:
     """A tensor's role, and its name without the part that gives that."""
     is_optimizers = "optim" in file_name.lower() or _OPTIMIZER.match(name)
     for role, torch_names in MOMENTS.items():
-        names = f"{torch_names}|{role}" if is_optimizers else torch_names
+        names = f"{torch_names}|{SHORT_NAMES[role]}" if is_optimizers else torch_names
         if match := re.search(rf"(^|[./_])({names})(?=$|[./])", name):
             return role, name[: match.start()] + name[match.end() :]
     return None if is_optimizers or _STATISTIC.search(name) else "weights", name
 
 
 def _by_prefix(name: str, prefixes: Prefixes) -> tuple[str | None, str]:
-    for role in ("nu", "mu", "weights"):
+    for role in ("second", "first", "weights"):
         prefix = getattr(prefixes, role)
         if prefix is not None and f"{name}.".replace("/", ".").startswith(
             prefix and f"{prefix}.".replace("/", ".")

@@ -18,10 +18,13 @@ from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredT
 from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
+from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
 from yalm_jax.excp.format import step_number
 from yalm_jax.excp.tools import Contents
 
 LAYOUT_VERSION = 1
+MOMENT_KEYS = {"first": "mu", "second": "nu"}
+"""In stored paths, which must stay the same from step to step and from release to release."""
 MAX_FILES = 100_000
 """In one step."""
 FRESH_SECONDS = 600
@@ -115,17 +118,7 @@ class FileStep:
             f"Found no weights in step {self.number} of {self.series.root}. They must be in fp32, bf16 or "
             "fp16, in safetensors or torch.save files, and begin with what --weights gives, if anything.",
         )
-        places: dict[StoredTensor, tuple[str, ...]] = {
-            t: ("params", name) for name, t in step.weights.items()
-        }
-        places |= {tensor: ("other", name) for name, tensor in step.others.items()}
-        matches = self.series.matches(self.number, step)
-        for name, slot in step.slots.items():
-            for role, tensor in slot.items():
-                places[tensor] = (
-                    ("opt_state", role, matches[name]) if name in matches else ("other", role, name)
-                )
-
+        places, roles = _placed(step, self.series.matches(self.number, step))
         state: dict[str, Any] = {"files": {}}
         for tensor, (*parents, name) in places.items():
             node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, state)
@@ -139,7 +132,26 @@ class FileStep:
             described[key] = {"tensors": tensors, "checksums": layout.checksums}
         state["layout"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
         files = dict(zip(described, layouts, strict=True))
-        return Contents({"default": state}, {"layout_version": LAYOUT_VERSION, "files": files})
+        original = {"layout_version": LAYOUT_VERSION, "files": files}
+        return Contents({"default": state}, original, roles={"default": roles})
+
+
+def _placed(step: Sorted, matches: dict[str, str]) -> tuple[dict[StoredTensor, tuple[str, ...]], StateRoles]:
+    """The path at which each tensor is stored, and the roles of those paths."""
+    places: dict[StoredTensor, tuple[str, ...]] = {t: ("params", name) for name, t in step.weights.items()}
+    places |= {tensor: ("other", name) for name, tensor in step.others.items()}
+    moments: dict[str, dict[str, tuple[str, ...]]] = {name: {} for name in step.weights}
+    for name, slot in step.slots.items():
+        for order, tensor in slot.items():
+            if name in matches:
+                places[tensor] = ("opt_state", MOMENT_KEYS[order], matches[name])
+                moments[matches[name]][order] = places[tensor]
+            else:
+                places[tensor] = ("other", MOMENT_KEYS[order], name)
+    weights = [
+        WeightPaths(("params", name), own.get("first"), own.get("second")) for name, own in moments.items()
+    ]
+    return places, StateRoles(weights)
 
 
 def _holds_tensors(path: str) -> bool:

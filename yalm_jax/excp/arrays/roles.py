@@ -1,16 +1,16 @@
-"""Weights and their moments, which are all that is ever stored lossily, and how a user names them."""
+"""Weights and their moments, which are all that is ever stored lossily.
+
+`StateRoles` says where they are, and is all that a save goes by. `Roles` is a user's hint to the guess at it.
+"""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.trees import Path
 
 LOSSY_DTYPES = ("float32", "bfloat16", "float16")
-
-Tree = dict[Path, Path]
-"""A subtree's floating-point arrays: the path of each in the state, by its path within the subtree."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +43,6 @@ class Roles:
                     f"Roles takes a path such as 'model/layers', or a list of them, as {name}. "
                     f"It got {paths!r:.60}."
                 )
-
-
-def roots_of(paths: str | Sequence[str] | None) -> list[Path]:
-    """The subtrees that one argument of `Roles` names."""
-    names = [paths] if isinstance(paths, str) else paths or []
-    return [tuple(filter(None, name.split("/"))) for name in names]
 
 
 class WeightPaths(NamedTuple):
@@ -90,86 +84,4 @@ class StateRoles:
         return [path for path in own + others if path is not None]
 
 
-class ParameterPaths(NamedTuple):
-    """Where a weight and its moments are in a state."""
-
-    weight: Path
-    first: Path | None = None
-    second: Path | None = None
-    guide: Path | None = None
-    """For a copy of a weight, the original's second moment."""
-    is_copy: bool = False
-
-
-class Moment(NamedTuple):
-    """A tree of first or second moments."""
-
-    order: str
-    root: Path
-    leaves: Tree
-    hosts: list[Tree]
-    """The trees whose moments it may hold, the likeliest first."""
-    is_typed: bool = False
-    """Whether a class of Optax's says what it is, and not just a name."""
-
-
-class Mirrors(NamedTuple):
-    """Trees of the same names and shapes, at least one of which holds weights."""
-
-    trees: list[Tree]
-    outside: int
-    """So many of the first lie outside any optimizer's state. The others can only be copies."""
-    optimizers: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Structure:
-    """What a state's keys, types and shapes tell. The rest takes a look at its values."""
-
-    weights: frozenset[Path]
-    """Those that are certain."""
-    moments: list[Moment]
-    mirrors: list[Mirrors]
-    is_named: bool = False
-    """Whether the user has said what the moments are."""
-
-    def muon_momenta(self) -> set[Path]:
-        """The arrays that stand in for a second moment. Other optimizers' momenta have other scales."""
-        return {
-            path
-            for moment in self.moments
-            if moment.is_typed and "muon" in moment.root and moment.root[-1] == "trace"
-            for path in moment.leaves.values()
-        }
-
-    def groups(self) -> list[list[Path]]:
-        """The arrays that are compared or coded together, and so must be cut into the same tiles."""
-        alike = [[moment.leaves, *moment.hosts] for moment in self.moments]
-        group_of: dict[Path, list[Path]] = {}
-        for trees in alike + [mirrors.trees for mirrors in self.mirrors]:
-            for name in trees[0]:
-                group = sorted({path for tree in trees for path in group_of.get(tree[name], [tree[name]])})
-                group_of |= dict.fromkeys(group, group)
-        return [group for path, group in group_of.items() if path == group[0]]
-
-
-def pair(
-    weights: Sequence[Path], moments: Collection[Moment]
-) -> tuple[list[ParameterPaths], dict[Path, str]]:
-    """Gives each weight its moments. Also returns the orders of the moments that are left over."""
-    found: dict[Path, dict[str, Path]] = {path: {} for path in weights}
-    loose, hosted = {}, set[Path]()
-    for moment in moments:
-        for name, path in moment.leaves.items():
-            hosts = [found[tree[name]] for tree in moment.hosts if tree[name] in found]
-            hosted.update(tree[name] for tree in moment.hosts[1:])
-            if (free := next((host for host in hosts if moment.order not in host), None)) is not None:
-                free[moment.order] = path
-            elif hosts or not moment.hosts:
-                loose[path] = moment.order
-            for host in hosts if moment.order == "second" else []:
-                host.setdefault("guide", path)
-    return [
-        ParameterPaths(weight, **paths, is_copy=weight in hosted and paths.keys() <= {"guide"})
-        for weight, paths in found.items()
-    ], loose
+NO_ROLES = StateRoles()

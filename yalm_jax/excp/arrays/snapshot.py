@@ -1,15 +1,19 @@
 """A state on the host, which is all that a save needs of it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import HostArray
-from yalm_jax.excp.arrays.roles import ParameterPaths, Roles, Structure
-from yalm_jax.excp.arrays.structure import find_structure
+from yalm_jax.excp.arrays.roles import NO_ROLES, StateRoles
 from yalm_jax.excp.arrays.transfer import copy_to_host
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree, Value
+
+SAMPLE = 1 << 12
+"""Entries of each tile."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,22 +22,34 @@ class Snapshot:
 
     skeleton: trees.Skeleton
     leaves: Mapping[Path, HostArray | Value]
-    structure: Structure
-    parameters: Sequence[ParameterPaths] = ()
-    """This and the rest are known once `Evidence` has settled them."""
-    loose: Mapping[Path, str] = dataclasses.field(default_factory=dict)
-    """The order of each moment that belongs to no parameter."""
-    delicate: Collection[Path] = ()
-    """The weights that must stay exact."""
+    roles: StateRoles
+    _samples: dict[Path, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def arrays(self) -> dict[Path, HostArray]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, HostArray)}
+
+    def array(self, path: Path) -> HostArray:
+        leaf = self.leaves[path]
+        assert isinstance(leaf, HostArray), path
+        return leaf
+
+    def sample(self, path: Path) -> np.ndarray:
+        """Some entries of each of this process's tiles of an array, which is read only once for them."""
+        if path not in self._samples:
+            tiles = map(self.array(path).read, self.array(path).tiles)
+            # An odd stride meets every column of the usual widths.
+            parts = [tile.flat[:: tile.size // SAMPLE | 1].astype(np.float32) for tile in tiles]
+            self._samples[path] = np.concatenate([np.zeros(0, np.float32), *parts])
+        return self._samples[path]
+
+    def forget_samples(self) -> None:
+        self._samples.clear()
 
     def reading(self, readers: Mapping[Path, host.Reader]) -> "Snapshot":
         """A snapshot in which these arrays get their values elsewhere."""
         arrays = self.arrays()
         changed = {path: dataclasses.replace(arrays[path], read=read) for path, read in readers.items()}
-        return dataclasses.replace(self, leaves={**self.leaves, **changed})
+        return dataclasses.replace(self, leaves={**self.leaves, **changed}, _samples={})
 
     def without(self, paths: Collection[Path]) -> "Snapshot":
         """A snapshot that does not hold on to these arrays' values."""
@@ -42,16 +58,14 @@ class Snapshot:
 
 def take_snapshot(
     state: PyTree,
-    roles: Roles | None = None,
+    roles: StateRoles = NO_ROLES,
     unneeded: Callable[[Snapshot], Collection[Path]] = lambda _: (),
-    item: str = "",
 ) -> Snapshot:
     """Copies a state to the host, except the values of the `unneeded` arrays. All processes call it."""
     flat = trees.flatten(state)
     for path, leaf in flat.leaves.items():
         _require_storable(path, leaf)
-    structure = find_structure(flat, roles, item)
-    groups = structure.groups()
+    groups = _merged([*roles.alike, *(paths.arrays() for paths in roles.weights)])
     grouped = {path for group in groups for path in group}
     groups += [[path] for path in flat.leaves if path not in grouped]
 
@@ -60,11 +74,23 @@ def take_snapshot(
         sharding = host.finest_sharding([flat.leaves[path] for path in group]) if len(group) > 1 else None
         for path in filter(lambda path: trees.is_array(flat.leaves[path]), group):
             arrays[path], data[path] = host.view(flat.leaves[path], sharding, turn)
-    snapshot = Snapshot(flat.skeleton, flat.leaves | arrays, structure)
+    snapshot = Snapshot(flat.skeleton, flat.leaves | arrays, roles)
     left_out = set(unneeded(snapshot))
     return snapshot.reading(
         copy_to_host({path: arrays[path] for path in arrays if path not in left_out}, data)
     )
+
+
+def _merged(sets: Iterable[Sequence[Path]]) -> list[list[Path]]:
+    """Joins the sets that overlap, and leaves out those of one array."""
+    group_of: dict[Path, list[Path]] = {}
+    for paths in filter(lambda paths: len(paths) > 1, sets):
+        for path in paths:
+            smaller, larger = sorted((group_of.setdefault(one, [one]) for one in (paths[0], path)), key=len)
+            if smaller is not larger:
+                larger += smaller
+                group_of |= dict.fromkeys(smaller, larger)
+    return [sorted(group) for group in {id(group): group for group in group_of.values()}.values()]
 
 
 def _require_storable(path: Path, leaf: Leaf) -> None:

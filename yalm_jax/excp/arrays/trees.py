@@ -28,13 +28,11 @@ _LEAF = "leaf"
 
 @dataclasses.dataclass
 class Flat:
-    """A flattened pytree, with the nodes whose types tell weights from optimizer state."""
+    """A flattened pytree, with the type of each node that is no leaf."""
 
     skeleton: Skeleton = None
     leaves: dict[Path, Leaf] = dataclasses.field(default_factory=dict)
     node_types: dict[Path, type] = dataclasses.field(default_factory=dict)
-    nnx_params: set[Path] = dataclasses.field(default_factory=set)
-    optax_nodes: set[Path] = dataclasses.field(default_factory=set)
 
 
 def path_name(path: Path) -> str:
@@ -64,13 +62,6 @@ def flatten(tree: PyTree) -> Flat:
             flat.leaves[path] = node
             return _LEAF
         flat.node_types[path] = type(node)
-        # By name, because this package does not import Flax.
-        if any(
-            kind.__name__ == "Param" and kind.__module__.startswith("flax.") for kind in type(node).__mro__
-        ):
-            flat.nnx_params.add(path)
-        if type(node).__module__.startswith("optax."):
-            flat.optax_nodes.add(path)
         entries = [[_plain_key(key), visit(child, path + path_of((key,)))] for (key,), child in children]
         return [type(node).__name__ if type(node) in _SEQUENCES.values() else "dict", entries]
 

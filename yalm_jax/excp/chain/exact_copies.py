@@ -9,7 +9,6 @@ import jax
 
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError
-from yalm_jax.excp.arrays.role_sampler import RoleSampler
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.pending import PendingItem, new_id
@@ -34,12 +33,9 @@ def copy_of(item: PendingItem) -> PendingItem:
 
 def in_place_of_item(snapshot: Snapshot, directory: str) -> PendingItem:
     """The exact state as the item itself, for a save whose codec has failed."""
-    settled = snapshot
-    if not snapshot.structure.is_named:  # the roles may be what has failed
-        settled = RoleSampler(snapshot).settle(lambda _: False)
     if jax.process_index() == 0:
         lineage.settle_links(directory, [])
-    return PendingItem(new_id(), directory, "", settled, lineage.Lineage(), Draft(), {}).with_all_exact()
+    return PendingItem(new_id(), directory, "", snapshot, lineage.Lineage(), Draft(), {}).with_all_exact()
 
 
 def drop_old(newest: Step, item: str, keep: int, leaving: Collection[int], is_finished: bool) -> None:

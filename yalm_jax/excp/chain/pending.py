@@ -37,7 +37,7 @@ class PendingItem:
 
     def with_all_exact(self) -> "PendingItem":
         """The same state, stored losslessly and on its own."""
-        draft, weights = Draft(), {paths.weight for paths in self.snapshot.parameters}
+        draft, weights = Draft(), self.snapshot.roles.weight_paths()
         for path, array in self.snapshot.arrays().items():
             draft.add_exact_array(path, array, "weight" if path in weights else None)
         return dataclasses.replace(self, codec="lossless", lineage=Lineage(), draft=draft, measured={})
@@ -67,9 +67,9 @@ class PendingItem:
             and not is_seeded
         ):
             note = "the weights are too far from their parent's or not finite, or no delta kept the bound"
-            found = Lineage(note=note if self.snapshot.parameters else "it has no weights")
+            found = Lineage(note=note if self.snapshot.roles.weights else "it has no weights")
         step, item = locate(self.directory.removesuffix(f"/{EXACT_COPY}" * self.is_copy))
-        is_exact = all(array.coding == EXACT for array in arrays) and not self.snapshot.parameters
+        is_exact = all(array.coding == EXACT for array in arrays) and not self.snapshot.roles.weights
         return Manifest(
             id=self.id,
             step=step.name,

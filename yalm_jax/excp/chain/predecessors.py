@@ -9,12 +9,12 @@ import numpy as np
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import HostArray, Reader
-from yalm_jax.excp.arrays.roles import ParameterPaths
+from yalm_jax.excp.arrays.roles import WeightPaths
 from yalm_jax.excp.arrays.seeded import Initial, initial_values
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.chain.lineage import Lineage, reading_parent
+from yalm_jax.excp.chain.lineage import Lineage, NoParent, reading_parent
 from yalm_jax.excp.chain.reader import Checkpoint, open_ancestors, plan_reads
 from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
@@ -24,8 +24,6 @@ from yalm_jax.parallel import collectives
 
 MIN_REPEATED_BYTES = 1 << 12
 """An exact array this large is compared with the parent's, and not stored again if it has not changed."""
-MOMENTUM_ENERGY = 1 / (1 - 0.9**2)
-"""The mean square of a sum of noisy gradients that decays by 0.9, over that of one gradient."""
 
 
 class Predecessors:
@@ -35,7 +33,7 @@ class Predecessors:
     def __init__(
         self, snapshot: Snapshot, directory: str, found: Lineage, seed: Mapping[Path, Initial]
     ) -> None:
-        self._arrays, self._muon_momenta = snapshot.arrays(), snapshot.structure.muon_momenta()
+        self._arrays = snapshot.arrays()
         self._seed = seed if found.is_seeded else {}
         links = open_ancestors(directory, found.previous)
         self._previous = self._parent = Checkpoint(directory, links) if links else None
@@ -45,7 +43,7 @@ class Predecessors:
         self.measured = self._previous.manifest.measured if self._previous else {}
 
     @reading_parent()
-    def parameter(self, paths: ParameterPaths) -> Parameter:
+    def parameter(self, paths: WeightPaths) -> Parameter:
         """A weight and its moments, with readers of its predecessors."""
         path, weight = paths.weight, self._arrays[paths.weight]
         named = {"first": paths.first, "second": paths.second}
@@ -53,9 +51,8 @@ class Predecessors:
         parameter = Parameter(paths, weight, moments)
         if guide := paths.second or paths.guide:
             parameter.guide = self._arrays[guide].read
-        elif paths.first in self._muon_momenta:
-            momentum = self._arrays[paths.first].read
-            parameter.guide = lambda box: np.square(momentum(box), dtype=np.float32) / MOMENTUM_ENERGY
+        elif paths.first and paths.momentum_decay is not None:
+            parameter.guide = _squares_from(self._arrays[paths.first].read, paths.momentum_decay)
         if path in self._seed:
             parameter.initial = self._seed[path]
             parameter.previous = parameter.reference = _drawing(parameter.initial, weight)
@@ -103,10 +100,9 @@ class Predecessors:
             if each.previous
         }
 
-    def is_frozen(self, paths: Iterable[Path]) -> bool:
-        """Whether the parent has these arrays as they are. All processes call it."""
-        has_changed = not all(self._is_repeat(p, None, box) for p in paths for box in self._arrays[p].tiles)
-        return not collectives.on_any_process(has_changed)
+    def has_changed(self, paths: Iterable[Path]) -> bool:
+        """Whether this process's tiles of these arrays, which have no role, differ from the parent's."""
+        return not all(self._is_repeat(path, None, box) for path in paths for box in self._arrays[path].tiles)
 
     def add_exact(self, draft: Draft, path: Path, role: str | None, checksums: dict[Path, int]) -> bool:
         """Stores an array exactly, or refers to the parent's, and returns whether it is known to change.
@@ -140,6 +136,26 @@ class Predecessors:
             return False
         before = host.round_to(_decoding(self._parent.reference, path)(box), array.dtype)
         return host.have_same_bits(before, array.read(box))
+
+
+def frozen_test(snapshot: Snapshot, directory: str, found: Lineage) -> Callable[[Iterable[Path]], bool]:
+    """A test of whether the parent has some arrays as they are now. All processes call that together."""
+    predecessors = functools.cache(lambda: Predecessors(snapshot, directory, found, {}))
+
+    def is_frozen(paths: Iterable[Path]) -> bool:
+        try:
+            has_changed = predecessors().has_changed(paths)
+        except NoParent:
+            has_changed = True
+        return not collectives.on_any_process(has_changed)
+
+    return is_frozen
+
+
+def _squares_from(momentum: Reader, decay: float) -> Reader:
+    """Estimates the mean square of a noisy gradient from a decaying sum of them."""
+    energy = 1 / (1 - decay**2)
+    return lambda box: np.square(momentum(box), dtype=np.float32) / energy
 
 
 def _is_compared(array: HostArray) -> bool:

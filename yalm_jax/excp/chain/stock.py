@@ -10,10 +10,10 @@ from etils import epath
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
-from yalm_jax.excp.arrays.role_sampler import RoleSampler
 from yalm_jax.excp.arrays.snapshot import take_snapshot
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.format.steps import STOCK_METADATA, locate
+from yalm_jax.excp.guessing.guess import Guess
 
 
 def is_stock(directory: str) -> bool:
@@ -67,8 +67,9 @@ def restore_stock(directory: str, target: PyTree, weights_only: bool) -> PyTree:
                 raise CheckpointError(f"{name} was saved with shape {shape}, which is not the target's.")
     if not weights_only:
         return state
-    snapshot = RoleSampler(take_snapshot(state, item=locate(directory)[1])).settle(lambda _: False)
-    if not (weights := {paths.weight for paths in snapshot.parameters}):
+    guess = Guess(state, item=locate(directory)[1])
+    snapshot = guess.settle(take_snapshot(state, guess.certain))
+    if not (weights := snapshot.roles.weight_paths()):
         raise CheckpointError(f"Found no weights in {directory}. Restore it without weights_only.")
     if target is None:
         return trees.rebuild(trees.prune(snapshot.skeleton, weights), trees.flatten(state).leaves)

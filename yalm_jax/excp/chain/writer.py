@@ -6,14 +6,14 @@ Only the snapshot, and a user's own probe, need the thread that trains.
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
-from yalm_jax.excp.arrays.role_sampler import RoleSampler
-from yalm_jax.excp.arrays.roles import Roles
+from yalm_jax.excp.arrays.roles import Roles, StateRoles
+from yalm_jax.excp.arrays.samples import codable_roles
 from yalm_jax.excp.arrays.seeded import Initial
 from yalm_jax.excp.arrays.snapshot import Snapshot, take_snapshot
 from yalm_jax.excp.arrays.trees import Path, PyTree
@@ -34,6 +34,9 @@ KEYFRAME_EVERY = 32
 FROZEN_SHARE = 0.05
 """If more of a state than this does not change, a keyframe would spend most of its bytes on that."""
 MIN_BYTES_TO_WARN = 1 << 15
+
+SuggestRoles = Callable[[Snapshot, Path], str]
+"""Writes the `Roles` that a user might give for an array of no known role."""
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +71,10 @@ class ChainWriter:
     _checksums: dict[Path, int] = dataclasses.field(default_factory=dict, init=False)
     _warnings: set[str] = dataclasses.field(default_factory=set)
 
-    def snapshot(self, state: PyTree, whole: bool = False, item: str = "") -> Snapshot:
+    def snapshot(self, state: PyTree, roles: StateRoles, whole: bool = False) -> Snapshot:
         """Copies to the host what the codec needs of a state, or all of it."""
-        snapshot = take_snapshot(state, self.roles, (lambda _: []) if whole else self.unneeded, item)
-        weights = sorted(snapshot.structure.weights) if self.codec.is_lossy else []
+        snapshot = take_snapshot(state, roles, (lambda _: []) if whole else self.unneeded)
+        weights = sorted(roles.weight_paths()) if self.codec.is_lossy else []
         if self.initial and weights and not self.initial.keys() & snapshot.leaves.keys():
             raise CheckpointError(
                 "`initial` names no weight of the state. "
@@ -79,23 +82,14 @@ class ChainWriter:
             )
         return snapshot
 
-    def layout(self, state: PyTree) -> Snapshot:
+    def layout(self, state: PyTree, roles: StateRoles) -> Snapshot:
         """A snapshot without any array's values."""
-        return take_snapshot(state, self.roles, Snapshot.arrays)
+        return take_snapshot(state, roles, Snapshot.arrays)
 
     def unneeded(self, snapshot: Snapshot) -> list[Path]:
         """The arrays whose values the codec does not read."""
-        structure, arrays = snapshot.structure, snapshot.arrays()
-        guides = structure.muon_momenta()
-        return [
-            path
-            for moment in structure.moments
-            if self.codec.drops_first_moment and moment.order == "first" and moment.is_typed
-            for name, path in moment.leaves.items()
-            if arrays[path].size >= self.codec.min_size
-            and path not in guides
-            and any(host[name] in structure.weights for host in moment.hosts)
-        ]
+        dropped = snapshot.roles.unused_first_moments() if self.codec.drops_first_moment else []
+        return [path for path in dropped if snapshot.array(path).size >= self.codec.min_size]
 
     def find_lineage(self, directory: str) -> Lineage:
         """Chooses what a new checkpoint builds on. From then on, no deletion can take that away."""
@@ -111,13 +105,20 @@ class ChainWriter:
         return found
 
     def encode(
-        self, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+        self,
+        snapshot: Snapshot,
+        directory: str,
+        found: Lineage,
+        evaluate: Evaluate | None,
+        suggest_roles: SuggestRoles | None = None,
     ) -> PendingItem:
         """Encodes a snapshot against its lineage, or with exact weights if that proves to be damaged."""
         try:
-            return lineage.agree_on_parent(lambda: self._encode(snapshot, directory, found, evaluate))
+            return lineage.agree_on_parent(
+                lambda: self._encode(snapshot, directory, found, evaluate, suggest_roles)
+            )
         except NoParent as reason:
-            return self._encode(snapshot, directory, self._begin_anew(reason), evaluate)
+            return self._encode(snapshot, directory, self._begin_anew(reason), evaluate, suggest_roles)
 
     def encode_protected(
         self, snapshot: Snapshot, directory: str, evaluate: Evaluate | None = None
@@ -161,35 +162,40 @@ class ChainWriter:
         return math.inf if may_go_without and frozen > FROZEN_SHARE * size else self.keyframe_every
 
     def _encode(
-        self, snapshot: Snapshot, directory: str, found: Lineage, evaluate: Evaluate | None
+        self,
+        snapshot: Snapshot,
+        directory: str,
+        found: Lineage,
+        evaluate: Evaluate | None,
+        suggest_roles: SuggestRoles | None,
     ) -> PendingItem:
         checkpoint_id, draft = new_id(), Draft()
-        before, evidence = Predecessors(snapshot, directory, found, self.initial), RoleSampler(snapshot)
-        snapshot, arrays = evidence.settle(before.is_frozen), snapshot.arrays()
+        before, arrays = Predecessors(snapshot, directory, found, self.initial), snapshot.arrays()
         pending = PendingItem(checkpoint_id, directory, self.codec_name, snapshot, found, draft, {})
         if not self.codec.is_lossy:
             return pending.with_all_exact()
 
-        taken = {path for path in arrays if arrays[path].size >= self.codec.min_size} - set(snapshot.delicate)
-        parameters = [before.parameter(paths) for paths in snapshot.parameters if paths.weight in taken]
+        codable = codable_roles(snapshot)
+        taken = {path for path in arrays if arrays[path].size >= self.codec.min_size}
+        parameters = [before.parameter(paths) for paths in codable.weights if paths.weight in taken]
         for group in self._in_groups(parameters):
             measured = self._encode_group(pending, group, before, evaluate)
             pending.measured = max(pending.measured, measured, key=lambda one: one.get("error", -1))
-        for path, role in snapshot.loose.items():
+        for path, role in codable.other_moments.items():
             if path in taken:
                 self.codec.encode_moment(path, arrays[path], role, draft)
 
-        weights = [paths.weight for paths in snapshot.parameters]
+        weights = snapshot.roles.weight_paths()
         rest = [path for path in arrays if path not in draft.arrays]
         roles = dict.fromkeys(weights, "weight")
         before.plan_for_exact({path: roles.get(path) for path in rest})
         changing = [path for path in rest if before.add_exact(draft, path, roles.get(path), self._checksums)]
         # Until a second save, nothing tells a frozen array from one that is stored anew each time.
-        unknown = changing if weights or snapshot.loose else rest
+        unknown = changing if weights or codable.other_moments else rest
         sizes = {path: arrays[path].size * arrays[path].dtype.itemsize for path in unknown}
         coded = self.codec.bytes_per_parameter(keyframe=False) * sum(each.weight.size for each in parameters)
         if sum(sizes.values()) > max(coded, MIN_BYTES_TO_WARN) or (rest == list(arrays) and not weights):
-            self._warn_of_exact(sizes, evidence, weights)
+            self._warn_of_exact(snapshot, sizes, suggest_roles)
         return pending
 
     def _in_groups(self, parameters: list[Parameter]) -> Iterator[list[Parameter]]:
@@ -217,16 +223,21 @@ class ChainWriter:
             self.warn_once(encoded.warning)
         return encoded.measured
 
-    def _warn_of_exact(self, sizes: dict[Path, int], evidence: RoleSampler, weights: list[Path]) -> None:
+    def _warn_of_exact(
+        self, snapshot: Snapshot, sizes: dict[Path, int], suggest_roles: SuggestRoles | None
+    ) -> None:
         if not sizes or "exact" in self._warnings:
             return
         largest = max(sizes, key=sizes.__getitem__)
-        finding = (
-            "Most of each checkpoint is" if weights else "Found no weights in the state, so all of it is"
-        )
+        finding = "Found no weights in the state, so all of it is"
+        if snapshot.roles.weights:
+            finding = "Most of each checkpoint is"
+        advice = ""
+        if suggest_roles:
+            roles = suggest_roles(snapshot, largest)
+            advice = f"If they are what they look like, give the chain roles={roles}. "
         self.warn_once(
             f"{finding} stored exactly: {sum(sizes.values()):,} bytes in arrays of no known role, such as "
-            f"{trees.path_name(largest)}. If they are what they look like, give the chain "
-            f"roles={evidence.suggest_roles(largest, weights)}. `yalm ckpt ls` shows the bytes by subtree.",
+            f"{trees.path_name(largest)}. {advice}`yalm ckpt ls` shows the bytes by subtree.",
             topic="exact",
         )

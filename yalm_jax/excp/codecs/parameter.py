@@ -3,7 +3,7 @@
 import dataclasses
 
 from yalm_jax.excp.arrays.host import HostArray, Reader
-from yalm_jax.excp.arrays.roles import ParameterPaths
+from yalm_jax.excp.arrays.roles import WeightPaths
 from yalm_jax.excp.arrays.seeded import Initial
 from yalm_jax.excp.arrays.trees import Path
 
@@ -12,7 +12,7 @@ from yalm_jax.excp.arrays.trees import Path
 class Parameter:
     """A weight and its moments, which have the same tiles."""
 
-    paths: ParameterPaths
+    paths: WeightPaths
     weight: HostArray
     moments: dict[str, tuple[Path, HostArray]]
     """By role, those that it has."""

@@ -8,8 +8,11 @@ from typing import Any, Protocol
 
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, StorageError
+from yalm_jax.excp.arrays.roles import StateRoles
 from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain.chain import Chain, writer_of
+from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.predecessors import frozen_test
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.locking import lock
@@ -23,6 +26,7 @@ from yalm_jax.excp.format.steps import (
     remove_item,
     write_metadata,
 )
+from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 from yalm_jax.storage.disk import Disk
 
 GROUP_SIZE = 1 << 24
@@ -45,6 +49,8 @@ class Contents:
     """The addresses of the files that are copied as they are, by their paths in the step."""
     handlers: dict[str, str] = dataclasses.field(default_factory=dict)
     """Orbax's, for the items among those."""
+    roles: dict[str, StateRoles] = dataclasses.field(default_factory=dict)
+    """By item, where the source knows them. The others' are guessed."""
 
 
 class SourceStep(Protocol):
@@ -99,7 +105,8 @@ def _compress_locked(steps: Mapping[int, SourceStep], target: str, chain: Chain)
             series = chains.setdefault(
                 item, dataclasses.replace(template, group_size=GROUP_SIZE, max_links=links)
             )
-            series.encode_protected(series.snapshot(state, item=item), f"{staged}/{item}").write()
+            series.protected_folder = target
+            _encode(series, state, contents.roles.get(item), staged, item).write()
             storage.write(f"{staged}/{item}/{COMMIT_MARKER}", b"")
         storage.write(f"{staged}/{COMMIT_MARKER}", b"")
         if staged != step.directory and not storage.rename(staged, step.directory):
@@ -119,6 +126,19 @@ def original_of(step: Step) -> dict[str, Any]:
     """What `compress_series` recorded of a step's source. A user's own metadata may have the same key."""
     custom = custom_metadata(step)
     return custom.get(ORIGINAL, {}) if FINGERPRINT in custom else {}
+
+
+def _encode(
+    series: ChainWriter, state: PyTree, roles: StateRoles | None, step: str, item: str
+) -> PendingItem:
+    directory = f"{step}/{item}"
+    found = series.find_lineage(directory)
+    if roles:
+        return series.encode(series.snapshot(state, roles), directory, found, None)
+    guess = Guess(state, series.roles, item)
+    snapshot = series.snapshot(state, guess.certain)
+    snapshot = guess.settle(snapshot, frozen_test(snapshot, directory, found))
+    return series.encode(snapshot, directory, found, None, suggest_roles)
 
 
 def _is_lossy(step: Step) -> bool:

@@ -18,6 +18,7 @@ from yalm_jax.errors import UserError
 from yalm_jax.excp.arrays import Box, Snapshot, host
 from yalm_jax.excp.chain import PendingItem, stored_snapshot, writer_of
 from yalm_jax.excp.format import Step, remove_item, remove_step
+from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.parallel import collectives
 from yalm_jax.parallel.faults import is_device_fault, is_from_runtime
 from yalm_jax.parallel.peers import is_shared, peers
@@ -148,7 +149,7 @@ class Saver:
         """Compresses the steps that an earlier launch left with their exact tier alone, from that tier."""
         for step in [step for step, items in self._saved.items() if items == {EXACT}]:
             directory = f"{self._committer.checkpoints}/{step}/{EXACT}"
-            layout = self._series[CHAIN].layout(state)
+            layout = self._series[CHAIN].layout(state, optax_roles(state))
             unneeded = self._series[CHAIN].unneeded(layout)
             self._compress(step, functools.partial(stored_snapshot, directory, layout, unneeded))
 
@@ -212,7 +213,7 @@ class Saver:
         return logs
 
     def _snapshot(self, state: Any) -> Snapshot | Exception:
-        return _attempt(lambda: self._series[CHAIN].snapshot(state, whole=True))
+        return _attempt(lambda: self._series[CHAIN].snapshot(state, optax_roles(state), whole=True))
 
     def _await_codec(self, step: int) -> None:
         goes_on = step < self._last_step and not self._stop.agreed
