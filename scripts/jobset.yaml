@@ -5,7 +5,7 @@
 # This manifest has never run on a cluster. It is only checked against JobSet's schema, and needs a JobSet
 # recent enough to have `onJobFailureMessagePatterns`.
 #
-# Set the image, which needs `yalm` with the extras `cuda` and `gcs` or `s3`, the config and the bucket, and
+# Set the image, which needs `yalm` with the extras `cuda13` and `gcs` or `s3`, the config and the bucket, and
 # give the pods a service account that may write to it. The number of nodes stands in three places:
 # `parallelism`, `completions` and `--processes`. Add what your cluster needs for RDMA.
 #
