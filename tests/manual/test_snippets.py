@@ -1,0 +1,122 @@
+"""What the manual tells users to type works. Its pages, and no frozen list, are the public surface.
+
+The snippets of handler.md, models.md and exporting.md run beside the tests of what they show.
+"""
+
+import json
+import re
+import shlex
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer.main
+import yaml
+
+import yalm_jax
+from tests.helpers import ROOT, assert_same_bits
+from yalm_jax.cli import app
+from yalm_jax.config.parse import load_config
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALLER = {
+    "--vocab-size 32000": "--vocab-size 400",
+    "--step 8000 --steps 800": "--step 30 --steps 4",
+    "6000:8000": "20:40",
+    "train yalm-125m": "train tiny run_dir=runs/yalm-125m curriculum=[]",
+    "check yalm-125m": "check tiny",
+    "a time'": "a time' --out-seq-length 4",
+}
+"""The README's sizes, and those that a test can wait for."""
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text())
+
+
+def run_python(block, **names):
+    exec(block, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readmes_commands_lead_from_text_to_an_export(yalm):
+    Path("corpus").mkdir()
+    for file in Path(sysconfig.get_path("stdlib"), "email").glob("*.py"):
+        Path("corpus", f"{file.stem}.txt").write_bytes(file.read_bytes())
+    (script,) = (block for block in blocks("README.md", "sh") if "yalm plan" in block)
+    for large, small in SMALLER.items():
+        assert large in script
+        script = script.replace(large, small)
+    for command in re.split(r"\n|&&", script.strip()):
+        yalm(*shlex.split(command, comments=True)[1:])
+    assert yalm_jax.load("runs/cooled").step == 34
+    assert yalm_jax.load("averaged").step == 0
+    assert json.loads(Path("for-transformers/config.json").read_text())["vocab_size"] >= 400
+
+
+def test_the_python_snippets_train_and_save():
+    from_python, in_your_trainer = blocks("README.md", "python")
+    assert run_python(from_python)["module"](np.array([[1, 2]])).shape == (1, 2, 384)
+    state = {"w": np.arange(6, dtype="f4")}
+    names = run_python(
+        in_your_trainer, path=Path("ours").absolute(), step=1, state=state, abstract_state=state
+    )
+    names["manager"].close()
+    assert names["state"] is not state
+    assert_same_bits(names["state"], state)
+
+
+def test_the_snippet_of_fit_hears_of_every_step():
+    assert len(run_python(blocks("docs/training.md", "python")[0])["losses"]) == 20
+
+
+def test_the_flax_module_learns():
+    (block,) = (one for one in blocks("docs/extending.md", "python") if "init_model" in one)
+    losses = run_python(block)["losses"]
+    assert losses[0] == pytest.approx(np.log(384), rel=0.05)
+    assert losses[-1] < 2
+
+
+@pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "yaml")])
+def test_the_configs_load(block):
+    Path("shown.yaml").write_text(block)
+    config = load_config("tiny", ["shown.yaml"])
+    assert all(getattr(config, key) != getattr(load_config("tiny"), key) for key in yaml.safe_load(block))
+
+
+def unknown_words(text):
+    """The subcommands and the flags, in a page's `yalm` commands, that the program does not have."""
+    fenced = re.findall(r"(?s)```sh\n(.*?)```", text)
+    inline = re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", text))
+    for line in inline + [line for block in fenced for line in re.split(r"\n|&&", block)]:
+        if not (match := re.search(r"(?s)(?:^|\s)yalm ([a-z][^#]*)", line)):
+            continue
+        command, words = typer.main.get_command(app), match[1].split()
+        while words and hasattr(command, "commands") and not words[0].startswith("-"):
+            command = command.commands.get(word := words.pop(0))
+            if command is None:
+                yield word
+        flags = {"--help"}.union(*(one.opts + one.secondary_opts for one in getattr(command, "params", [])))
+        given = re.findall(r"(?<![\w-])--[\w-]+", " ".join(words)) if command else []
+        yield from (flag for flag in given if flag not in flags)
+
+
+@pytest.mark.quick
+def test_every_command_and_flag_that_the_manual_shows_exists():
+    wrong = "`yalm ckpt thin RUN --dry --drop-exact`, `yalm ckpt rm`\n```sh\nsrun yalm train tiny --fast\n```"
+    assert list(unknown_words(wrong)) == ["--dry", "rm", "--fast"]
+    assert not {page.name: found for page in PAGES if (found := list(unknown_words(page.read_text())))}
+
+
+@pytest.mark.quick
+def test_the_manual_imports_only_public_names():
+    code = [block for page in PAGES for block in blocks(page, "py(?:thon)?")]
+    code += [file.read_text() for file in ROOT.glob("examples/*.py")]
+    imports = {line for text in code for line in re.findall(r"(?m)^\s*((?:from|import) yalm_jax.*)", text)}
+    assert imports <= {"import yalm_jax", "from yalm_jax import excp", "from yalm_jax import extend"}
