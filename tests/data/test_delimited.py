@@ -171,10 +171,9 @@ def test_any_table_is_read_or_refused_in_words(read, content):
         assert all(read(content))
 
 
-def test_a_tables_limit_bad_rows_and_reading_as_text(read, monkeypatch):
+def test_a_tables_limit_and_bad_rows(read, monkeypatch):
     content = f"id,text\n1,{'a' * 3_000_000}\n2\n3,b\n"
     assert list(map(len, read(content, skip_bad=True))) == [3_000_000, 1]
-    assert read(content, as_is=True) == [content]
     monkeypatch.setattr(delimited, "MAX_ROW_CHARS", 1000)
     with pytest.raises(UserError, match="line 2: a row exceeds 1,000 characters"):
         read(content)

@@ -260,7 +260,7 @@ def test_nested_fields(tmp_path, suffix):
 
 def test_records_in_a_text_file_are_records_but_a_sample_at_its_top_is_text(tmp_path):
     (file := tmp_path / "a.txt").write_text(LINES)
-    assert (read(file), read(file, as_is=True)) == (TEXTS, [LINES])
+    assert read(file) == TEXTS
     file.write_text(article := '{"text": "a"}\nThat is what a record looks like.\n')
     assert read(file) == [article]
 
@@ -288,7 +288,6 @@ def test_an_end_tokens_name_that_is_spoken_of_stays(tmp_path):
     texts = ["a<|endoftext|>", "b.\n<|endoftext|>\nc", "the <|endoftext|> token"]
     (file := tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     assert read(file) == ["a", "b.\n", "\nc", texts[2]]
-    assert read(file, as_is=True) == texts
 
 
 def test_a_given_encoding_leaves_the_utf_8_files_alone(tmp_path):

@@ -1,5 +1,6 @@
 """Data sets as they are downloaded."""
 
+import gzip
 import json
 
 import pytest
@@ -87,7 +88,7 @@ def test_a_name_that_may_be_a_split_or_a_topic_is_refused(tmp_path, names):
     for find in (find_splits, find_files):
         with pytest.raises(UserError, match=r"Cannot tell whether .* split"):
             find([tmp_path], Reader())
-    assert len(find_splits([tmp_path], Reader(as_is=True)).train) == len(names.split())
+    assert len(find_splits([tmp_path], Reader(has_splits=False)).train) == len(names.split())
 
 
 def test_code_and_the_folders_above_a_corpus_name_no_splits(tmp_path):
@@ -176,7 +177,7 @@ def test_evaluation_takes_one_split_of_each_data_set(tmp_path):
 
     assert names() == ["a/val.jsonl", "b/test.jsonl", "c/0.jsonl"]
     assert names(Reader(), "train") == ["a/train.jsonl", "b/0.jsonl", "c/0.jsonl"]
-    assert len(names(Reader(as_is=True))) == 6
+    assert len(names(Reader(has_splits=False))) == 6
     with pytest.raises(UserError, match="Choose test or train or validation"):
         names(Reader(), "dev")
     with pytest.raises(UserError, match="has no split 'test'"):
@@ -197,17 +198,25 @@ def test_evaluation_takes_one_split_of_a_data_set_with_no_training_text(tmp_path
     assert find_files([tmp_path], split=split) == [tmp_path / f"{split}.jsonl"]
 
 
-def test_as_is_passes_over_an_empty_table(tmp_path):
-    write(tmp_path, "a.txt", "text\n")
-    (tmp_path / "b.parquet").touch()
-    reader = Reader(as_is=True)
-    assert list(reader.texts(find_files([tmp_path], reader))) == ["text\n"]
+def test_empty_and_missing_shards_may_be_allowed(yalm, tmp_path):
+    write(tmp_path, "in/a-0-of-9.txt", " ".join(map(str, range(300))))
+    write(tmp_path, "in/a-2-of-9.txt in/b.parquet", "")
+    write(tmp_path, "in/blank.jsonl", "\n")
+    (tmp_path / "in/c.jsonl.gz").write_bytes(gzip.compress(b""))
+    command = "prepare", tmp_path / "in", "--tokenizer=bytes", "--out", tmp_path / "refused"
+    assert "--allow-missing" in yalm(*command, code=1).err
+    assert prepared(yalm, tmp_path / "out", tmp_path / "in", "--allow-missing")[0][0].startswith("0 1 2")
+    (tmp_path / "in/c.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}')[:12])
+    assert "Check that the file is whole" in " ".join(yalm(*command, "--allow-missing", code=1).err.split())
 
 
-def test_as_is_takes_every_split_and_one_file_is_always_read(tmp_path):
-    write(tmp_path, "README.md test.jsonl train.jsonl table.csv")
-    files = [tmp_path / name for name in ("README.md", "test.jsonl", "train.jsonl")]
-    assert find_splits([tmp_path], Reader(as_is=True)) == (files, [], [])
+def test_without_splits_all_data_is_trained_on_and_one_file_is_always_read(yalm, tmp_path):
+    write(tmp_path, "in/README.md in/test.jsonl in/train.jsonl")
+    files = [tmp_path / "in" / name for name in ("README.md", "test.jsonl", "train.jsonl")]
+    assert find_splits([tmp_path / "in"], Reader(has_splits=False)) == (files[1:], [], [])
+    write(tmp_path, "in/train.jsonl", json.dumps({"text": " ".join(map(str, range(300)))}))
+    write(tmp_path, "in/test.jsonl", json.dumps({"text": "exam"}))
+    assert "exam" in prepared(yalm, tmp_path / "out", tmp_path / "in", "--no-splits")[0]
     for file in files:
         assert find_splits([file], Reader()) == ([file], [], [])
 
@@ -250,7 +259,7 @@ def test_an_empty_shard_among_good_ones_is_refused(yalm, tmp_path, name):
     said = yalm("prepare", tmp_path / "in/*", "--tokenizer=bytes", "--out", tmp_path / "out", code=1).err
     assert f"{name} is empty, as a failed download is" in " ".join(said.split())
     assert [file.name for file in tmp_path.iterdir()] == ["in"]
-    reader = Reader(as_is=True)
+    reader = Reader(allow_missing=True)
     assert list(reader.texts(find_splits([tmp_path / "in/*"], reader).train)) == ["a", "b"]
 
 

@@ -15,9 +15,9 @@ from tests.helpers import json_lines
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
 from yalm_jax.data.config import EvalSet
 from yalm_jax.data.corpus import open_store
+from yalm_jax.data.held_out import open_set
 from yalm_jax.data.tokenizer import UnknownTokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.run.held_out import open_set
 from yalm_jax.train.launch import open_run
 
 IDS = np.random.default_rng(0).integers(0, 50257, 1000)

@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 import yalm_jax
 from tests.helpers import flip_byte, json_lines
+from yalm_jax.data.held_out import Chunk
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.codecs import table
 from yalm_jax.infer.evaluate import _batches, _measured
@@ -55,12 +56,19 @@ def test_text_is_split_at_a_separator_as_prepare_splits_it(yalm, case_b, tmp_pat
     assert one == two
 
 
-def test_as_is_reads_a_folder_as_text_despite_a_stray_bin_file(case_b, text_file):
-    (text_file.parent / "training_args.bin").write_bytes(b"PK\x03\x04")
-    options = {"seq_length": 11, "batch_size": 5, "as_is": True}
-    assert [*yalm_jax.evaluate(case_b, text_file.parent, **options)] == [
-        *yalm_jax.evaluate(case_b, text_file, **options)
-    ]
+def test_a_folder_is_read_whole_on_request_and_a_stray_bin_file_is_named(yalm, case_b, text_file):
+    def tokens(*flags):
+        options = "--seq-length=11", "--batch-size=5", "--json"
+        return json.loads(yalm("eval", case_b, folder, *options, *flags).out)["tokens"]
+
+    (folder := text_file.parent / "set").mkdir()
+    for name in "train.jsonl", "test.jsonl":
+        shutil.copy(text_file, folder / name)
+    one_split = tokens()
+    (folder / "train-2.jsonl").touch()
+    assert tokens("--no-splits", "--allow-missing") == 2 * one_split + 1
+    (folder / "args.bin").write_bytes(b"PK\x03\x04")
+    assert "move it out of" in " ".join(yalm("eval", case_b, folder, code=1).err.split())
 
 
 def test_a_store_has_the_bytes_of_its_text_and_another_tokenizers_is_refused(
@@ -86,7 +94,7 @@ def test_a_walk_gives_each_steps_own_figures_and_decodes_no_ancestor_again(yalm,
         return rows, decode.call_count
 
     walked, in_a_walk = decodes("--steps=4,5:")
-    (alone,), for_two_links = decodes("--step=8")
+    (alone,), for_two_links = decodes("--steps=8")
     assert [(row["step"], row["kind"]) for row in walked] == [(4, "delta"), (8, "delta"), (12, "exact")]
     assert alone == walked[1]
     assert 0 < in_a_walk <= 2 * for_two_links  # each link once for itself, and once for its child
@@ -120,9 +128,11 @@ def test_a_step_with_only_its_exact_copy_opens(yalm, run, tmp_path):
 )
 def test_batches_hold_each_pair_of_neighbours_once(sizes, rows, length, most):
     pieces = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1].astype(int))
-    batches = _batches(_measured(((ids, 0) for ids in pieces), ByteTokenizer(), most, []), (rows, length))
+    chunks = (Chunk(ids, np.ones(len(ids), bool), 0) for ids in pieces)
     pairs = [
-        pair for inputs, targets, live in batches for pair in zip(inputs[live], targets[live], strict=True)
+        pair
+        for inputs, targets, live, _ in _batches(_measured(chunks, ByteTokenizer(), most, []), (rows, length))
+        for pair in zip(inputs[live], targets[live], strict=True)
     ]
     assert pairs == [(n, n + 1) for n in range(sum(sizes) - 1)][:most]
 

@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 Field = Annotated[str, typer.Option(help="The field or column that holds the text, such as doc.text.")]
 Encoding = Annotated[str | None, typer.Option(help="Of the files that are not UTF-8, such as cp1251.")]
-AsIs = Annotated[
+NoSplits = Annotated[
     bool,
-    typer.Option(
-        "--as-is", help="Know no splits or metadata, allow empty files, and read CSV as plain text."
-    ),
+    typer.Option("--no-splits", help="Read all files alike, whichever split their names or a card give."),
+]
+AllowMissing = Annotated[
+    bool, typer.Option("--allow-missing", help="Go on although some shards are empty or absent.")
 ]
 Separator = Annotated[
     str | None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from yalm_jax.cli.data import AsIs, Encoding, Field, NoQuotes, Separator
+from yalm_jax.cli.data import AllowMissing, Encoding, Field, NoQuotes, NoSplits, Separator
 from yalm_jax.cli.model_options import (
     BatchSize,
     Mesh,
@@ -31,8 +31,9 @@ def evaluate(
     field: Field = "text",
     encoding: Encoding = None,
     separator: Separator = None,
-    as_is: AsIs = False,
     no_quotes: NoQuotes = False,
+    no_splits: NoSplits = False,
+    allow_missing: AllowMissing = False,
     max_tokens: Annotated[int | None, typer.Option(help="Take only the first N tokens.")] = None,
     tasks: Annotated[
         str | None,
@@ -72,7 +73,12 @@ def evaluate(
         for row in run_tasks(model, re.findall(r"[^,\s]+", tasks), include_path, limit, **options):
             print(json_line(row).decode() if as_json else _task_lines(row), end="", flush=True)
         return
-    options |= {"as_is": as_is, "separator": separator, "no_quotes": no_quotes}
+    options |= {
+        "separator": separator,
+        "no_quotes": no_quotes,
+        "no_splits": no_splits,
+        "allow_missing": allow_missing,
+    }
     for one in evaluating.evaluate(
         model, data or (), split=split, field=field, encoding=encoding, max_tokens=max_tokens, **options
     ):

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from yalm_jax.cli.data import AsIs, Encoding, Field, NoQuotes, Separator, print_store
+from yalm_jax.cli.data import AllowMissing, Encoding, Field, NoQuotes, NoSplits, Separator, print_store
 from yalm_jax.errors import UserError, require
 
 DEFAULT_VOCAB_SIZE = 32_000
@@ -38,8 +38,9 @@ def prepare(
         str, typer.Option(help="I/N: do one of N parts. The last to finish makes the store.")
     ] = "0/1",
     separator: Separator = None,
-    as_is: AsIs = False,
     no_quotes: NoQuotes = False,
+    no_splits: NoSplits = False,
+    allow_missing: AllowMissing = False,
 ) -> None:
     """Turn text into a token store. The same command resumes."""
     require(
@@ -55,7 +56,15 @@ def prepare(
     from yalm_jax.data.tokenizer import open_tokenizer
     from yalm_jax.storage.paths import parse_address
 
-    reader = Reader(field, encoding, skip_bad, separator=separator, as_is=as_is, has_quotes=not no_quotes)
+    reader = Reader(
+        field,
+        encoding,
+        skip_bad,
+        separator=separator,
+        has_quotes=not no_quotes,
+        has_splits=not no_splits,
+        allow_missing=allow_missing,
+    )
     files, folder = find_splits(inputs, reader), parse_address(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
     chosen = size if tokenizer is None else open_tokenizer(tokenizer)

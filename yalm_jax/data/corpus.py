@@ -7,12 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from yalm_jax import storage
-from yalm_jax.data.megatron import find_pair, open_megatron
 from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import Boundary, Readable, Rows, TokenStream, chunk_ranges, validation_rows
-from yalm_jax.data.token_files import TokenFiles, bare_files, open_token_files
+from yalm_jax.data.stream import Boundary, Rows, TokenStream, chunk_ranges, validation_rows
+from yalm_jax.data.token_files import TokenFiles, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
 from yalm_jax.storage.paths import Address, parse_address
@@ -29,14 +28,7 @@ def open_store(address: Address, tokenizer: Tokenizer | None = None, held_out: b
     folder = parse_address(address)
     if storage.is_file(f"{folder}/{DESCRIPTION}"):
         return TokenStore(folder)
-    files = open_megatron(folder, tokenizer) or open_token_files(folder, tokenizer, held_out)
-    return files or TokenStore(folder)
-
-
-def open_held_out(address: str, tokenizer: Tokenizer) -> tuple[Readable, Tokenizer]:
-    """Opens tokens that are only evaluated: their validation split, or all of files that have none."""
-    store = open_store(address, tokenizer, held_out=True)
-    return store.whole() if isinstance(store, TokenFiles) else store.split("validation"), store.tokenizer
+    return open_token_files(folder, tokenizer, held_out) or TokenStore(folder)
 
 
 def is_among(address: str, others: Iterable[str]) -> bool:
@@ -45,16 +37,6 @@ def is_among(address: str, others: Iterable[str]) -> bool:
         storage.absolute(one).removesuffix(".bin").removesuffix(".idx") for one in (address, *others)
     )
     return given in rest
-
-
-def is_text(address: str, as_is: bool = False) -> bool:
-    """Whether an address is to be read as text: it is local, and neither a store nor token files."""
-    return (
-        storage.is_local(address)
-        and not storage.is_file(f"{address}/{DESCRIPTION}")
-        and not find_pair(address)
-        and (as_is or not bare_files(address))
-    )
 
 
 def fingerprint(store: Store) -> str:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+from typing import Annotated
 
+import msgspec
 import numpy as np
 import tensorstore as ts
 
@@ -11,12 +13,26 @@ from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage import zarr
 from yalm_jax.storage.paths import Address
+from yalm_jax.storage.records import parse_record
 from yalm_jax.storage.staging import PARTIAL
 
-FORMAT_VERSION = 1
-DESCRIPTION = "store.json"
+DESCRIPTION, MAX_DESCRIPTION_BYTES = "store.json", 1 << 20
 SPLITS = ("train", "validation")
 CACHE_BYTES = 1 << 26
+_FIX = "Copy the store again, or prepare it anew."
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
+
+class _SplitV1(msgspec.Struct, frozen=True):
+    documents: _Count
+    tokens: _Count
+
+
+class _DescriptionV1(msgspec.Struct, frozen=True):
+    version: int
+    max_id: _Count
+    train: _SplitV1
+    validation: _SplitV1
 
 
 @dataclasses.dataclass
@@ -48,7 +64,7 @@ class Split:
         return tokens
 
     def _damaged(self, problem: str) -> UserError:
-        return UserError(f"{self.folder} is damaged: {problem}. Copy the store again, or prepare it anew.")
+        return UserError(f"{self.folder} is damaged: {problem}. {_FIX}")
 
 
 class TokenStore:
@@ -66,26 +82,25 @@ class TokenStore:
             f"The token store {folder} does not exist. Make one with `yalm prepare`.",
         )
         require(DESCRIPTION in names, f"{folder} is not a token store. Make one from it with `yalm prepare`.")
-        content = storage.read(description)
-        try:
-            data = json.loads(content)
-            version = int(data["version"])
-            if version == FORMAT_VERSION:
-                self.max_id = int(data["max_id"])
-                self.summaries = {
-                    name: SplitSummary(int(data[name]["documents"]), int(data[name]["tokens"]))
-                    for name in SPLITS
-                }
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-            raise UserError(f"{description} is damaged. Copy the store again, or prepare it anew.") from None
-        require(
-            version == FORMAT_VERSION, f"{folder} has format version {version}. Upgrade yalm-jax to read it."
+        stored = parse_record(
+            storage.read(description), description, {1: _DescriptionV1}, _FIX, MAX_DESCRIPTION_BYTES
         )
+        self.max_id = stored.max_id
+        self.summaries = {
+            "train": SplitSummary(stored.train.documents, stored.train.tokens),
+            "validation": SplitSummary(stored.validation.documents, stored.validation.tokens),
+        }
         self.tokenizer = load_tokenizer(folder)
         require_in_vocabulary(np.array([self.max_id]), self.tokenizer.vocab_size, str(folder))
 
     def split(self, name: str) -> Split:
         return Split(f"{self.folder}/{name}", self.summaries[name].tokens, self.tokenizer.vocab_size)
+
+
+def write_description(folder: Address, max_id: int, train: SplitSummary, validation: SplitSummary) -> None:
+    splits = (_SplitV1(split.documents, split.tokens) for split in (train, validation))
+    text = json.dumps(msgspec.to_builtins(_DescriptionV1(1, max_id, *splits)), indent=1)
+    storage.write(f"{folder}/{DESCRIPTION}", f"{text}\n".encode())
 
 
 def id_type(vocab_size: int) -> str:

@@ -1,4 +1,4 @@
-"""Files of bare token ids, such as nanoGPT's and llm.c's, read where they lie."""
+"""Other trainers' files of token ids, read where they lie: Megatron's, nanoGPT's and llm.c's."""
 
 import bisect
 import functools
@@ -15,12 +15,12 @@ import numpy as np
 
 from yalm_jax import storage
 from yalm_jax.data.registered import is_registered
-from yalm_jax.data.signatures import HEAD_BYTES, refuse_other_formats
+from yalm_jax.data.signatures import HEAD_BYTES, refuse_other_formats, require_downloaded
 from yalm_jax.data.split_names import HELD_OUT, Siblings, read_name
 from yalm_jax.data.store import SPLITS, SplitSummary, require_in_vocabulary
 from yalm_jax.data.stream import Ranges, chunk_ranges
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import local_path
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.01, 1 << 24
@@ -29,6 +29,8 @@ LLM_C_TYPES = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """The version and the type of ids that go with each magic number: GPT-2's and Llama 3's."""
 LLM_C_DATES, LLM_C_VERSIONS = range(20240101, 20250000), range(1, 16)
 """The magic number of each of its formats is a date."""
+MEGATRON_HEADER, MEGATRON_MAGIC = struct.Struct("<9sQBQQ"), b"MMIDIDX\0\0"
+MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f8", 8: "<u2"}
 COMPRESSED = b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"
 
 log = logging.getLogger(__name__)
@@ -110,10 +112,12 @@ class Stretch:
 
 
 def open_token_files(address: str, tokenizer: Tokenizer | None, held_out: bool = False) -> TokenFiles | None:
-    """Opens a .bin file that has no index, or a folder of them. None if the address is neither.
+    """Opens Megatron's two files, a .bin file with no index, or a folder of those. Otherwise None.
 
     With `held_out`, it takes only a folder's validation files, or else its test files, if it has any.
     """
+    if not is_bare(address) and (pair := find_pair(address)):
+        return _open_megatron(pair, tokenizer)
     if is_bare(address) and storage.is_file(address):
         path = local_path(address, "token files")
         return TokenFiles(path, [describe_file(path)], (), tokenizer)
@@ -121,17 +125,24 @@ def open_token_files(address: str, tokenizer: Tokenizer | None, held_out: bool =
         return None
     folder = local_path(address, "token files")
     placed = _splits_of(folder, names)
+
+    def describe(paths: list[Path]) -> list[TokenFile]:
+        try:
+            return [describe_file(path) for path in paths]
+        except UserError as error:
+            raise UserError(f"{error} If it is no part of the data, move it out of {folder}.") from None
+
     train, validation, test = (
         [folder / name for name in names if placed[name] == split] for split in (*SPLITS, "test")
     )
     if held_out:
-        return TokenFiles(folder, [*map(describe_file, validation or test or train)], (), tokenizer)
+        return TokenFiles(folder, describe(validation or test or train), (), tokenizer)
     require(train, f"{folder} has no .bin file to train on. To read one such as {names[0]}, name that file.")
     log.info(
         "%s: %d token file(s) to train on, %d held out, and %d of a test split left out.",
         *(folder, len(train), len(validation), len(test)),
     )
-    return TokenFiles(folder, [*map(describe_file, train)], [*map(describe_file, validation)], tokenizer)
+    return TokenFiles(folder, describe(train), describe(validation), tokenizer)
 
 
 def _splits_of(folder: Path, names: Sequence[str]) -> dict[str, str]:
@@ -191,10 +202,90 @@ def describe_file(path: Path) -> TokenFile:
         f"{path} holds text, not token ids. Make a token store from it with `yalm prepare`.",
     )
     require(size % 2 == 0, f"{path} has an odd number of bytes, so it is cut short or is not 16-bit ids.")
-    ids = np.frombuffer(head, "<u2")
     require(
-        not ids[1::2].max(initial=4 * (size < 64)) < 4 <= ids[::2].max(),
+        not looks_32_bit(head),
         f"{path} seems to hold ids of over 16 bits, which need Megatron's .idx or llm.c's header. "
         f"If it is Megatron's, {path.stem}.idx is missing.",
     )
     return TokenFile(path, np.dtype("<u2"), size // 2)
+
+
+def looks_32_bit(head: bytes) -> bool:
+    """Whether every second 16-bit number is tiny, as the high half of a wider id is."""
+    if len(head) < 64:  # too few to tell
+        return False
+    halves = np.frombuffer(head, "<u2")
+    low, high = halves[::2], halves[1::2]
+    return bool(high.max() < 4 and low.max() >= 4)
+
+
+def find_pair(path: str) -> tuple[Path, Path] | None:
+    """The .bin and the .idx file, from their prefix or from either. None if neither exists."""
+    prefix = path[:-4] if path.lower().endswith((".bin", ".idx")) else path
+    tokens, index = (
+        next(filter(storage.is_file, (prefix + end, prefix + end.upper())), None) for end in (".bin", ".idx")
+    )
+    if tokens is None and index is None:
+        return None
+    local = local_path(prefix, "Megatron's files")
+    return Path(tokens or f"{local}.bin"), Path(index or f"{local}.idx")
+
+
+def is_megatron(address: str) -> bool:
+    return not is_registered(address) and bool(find_pair(address)) and not is_bare(address)
+
+
+def _open_megatron(pair: tuple[Path, Path], tokenizer: Tokenizer | None) -> TokenFiles:
+    for file in pair:
+        require(
+            storage.is_file(str(file)),
+            f"{file} is missing. Megatron's data is a .bin and an .idx file. "
+            "Name nanoGPT's or llm.c's file with its .bin.",
+        )
+        with file.open("rb") as raw:
+            require_downloaded(str(file), raw.read(HEAD_BYTES))
+    tokens, index = pair
+    dtype, size, documents = _read_index(index, tokens)
+    return TokenFiles(tokens, [TokenFile(tokens, dtype, size)], (), tokenizer, documents)
+
+
+def _read_index(index: Path, tokens: Path) -> tuple[np.dtype, int, int]:
+    """The type of the tokens, their number, and that of the documents."""
+    damaged = UserError(f"{index} is cut short or damaged. Copy it again.")
+    with index.open("rb") as file:
+
+        def number(code: str, offset: int) -> int:
+            file.seek(MEGATRON_HEADER.size + offset)
+            return struct.unpack(code, file.read(struct.calcsize(code)))[0]
+
+        header = file.read(MEGATRON_HEADER.size)
+        require(
+            header.startswith(MEGATRON_MAGIC),
+            f"{index} is not the index of a Megatron dataset of the kind `mmap`.",
+        )
+        if len(header) < MEGATRON_HEADER.size:
+            raise damaged
+        _, version, code, sequences, boundaries = MEGATRON_HEADER.unpack(header)
+        require(version == 1, f"{index} has version {version}, and only Megatron's version 1 is known.")
+        if (
+            code not in MEGATRON_TYPES
+            or index.stat().st_size < MEGATRON_HEADER.size + 12 * sequences + 8 * boundaries
+        ):
+            raise damaged
+        dtype, size = np.dtype(MEGATRON_TYPES[code]), tokens.stat().st_size
+        # Code 7 is float64 in older versions of Megatron, and float32 in newer ones.
+        if code == 7 and size == 4 * np.fromfile(file, "<i4", sequences).sum(dtype=np.int64):
+            dtype = np.dtype("<f4")
+        end, bounded = 0, 0
+        if sequences:  # the last one's offset and length
+            end = number("<q", 12 * sequences - 8) + number("<i", 4 * sequences - 4) * dtype.itemsize
+        if boundaries:
+            bounded = number("<q", 12 * sequences + 8 * boundaries - 8)
+    require(
+        end == size and size % dtype.itemsize == 0,
+        f"{tokens} has {size:,} bytes, but {index.name} describes {end:,}. Copy both again.",
+    )
+    if not 0 <= bounded <= sequences:
+        raise damaged
+    # Merging two datasets adds sequences but no boundaries, so each of those counts as a document.
+    return dtype, size // dtype.itemsize, max(0, boundaries - 1) + sequences - bounded

@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from yalm_jax.data.corpus import is_text, open_held_out, open_store
-from yalm_jax.data.megatron import find_pair
-from yalm_jax.data.prepare.blocks import blocks, encode
+from yalm_jax.data.held_out import Chunk, is_text, open_tokens, text_chunks, token_chunks
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
+from yalm_jax.data.registered import is_registered
 from yalm_jax.data.store import SPLITS
 from yalm_jax.data.stream import Boundary, Rows
-from yalm_jax.data.token_files import is_bare
+from yalm_jax.data.token_files import is_megatron
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
 from yalm_jax.infer.score import Scorer
 from yalm_jax.infer.sharded_model import ShardedModel
@@ -26,10 +25,8 @@ from yalm_jax.run.model_source import ModelSource
 from yalm_jax.run.weights import Weights
 from yalm_jax.storage.paths import Address, parse_address
 
-Chunks = Iterator[tuple[np.ndarray, int | None]]
-"""Ids, with the bytes of their text if that is at hand."""
-Part = tuple[Callable[[], Chunks], Tokenizer]
-READ_TOKENS = 1 << 20
+Part = tuple[Callable[[], Iterator[Chunk]], Tokenizer]
+"""What is measured apart: a way to read it from its start, and its tokenizer."""
 
 log = logging.getLogger(__name__)
 
@@ -62,16 +59,17 @@ def evaluate(
     precision: str = "auto",
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,
-    as_is: bool = False,
     separator: str | None = None,
     no_quotes: bool = False,
+    no_splits: bool = False,
+    allow_missing: bool = False,
 ) -> Iterator[Evaluation]:
     """Measures loss, perplexity and bits per byte, and yields each step's result as it is ready.
 
     Args:
       path: a run folder or a model folder.
-      data: token stores, or text as `yalm prepare` takes it. By default the run's own sources. Each store
-        has a result of its own.
+      data: token stores, registered sources, or text as `yalm prepare` takes it. By default the run's own
+        sources. Each store has a result of its own.
       steps: step numbers, or text such as "100:900" or "all". By default the newest.
       split: of a token store or a data set: "validation" or "train", or a data set's "test".
       field: the field or column that holds the text.
@@ -80,10 +78,10 @@ def evaluate(
       max_tokens: predict only the first N tokens.
       batch_size: rows at a time.
       precision: as for `load`, like `mesh` and `vocab_file`.
-      as_is: read all of a folder's splits and metadata, allow empty files, read CSV as plain text,
-        and split at no end token's name.
       separator: the text between documents.
       no_quotes: in CSV and TSV, take quotation marks for text.
+      no_splits: read all files of text, whichever split their names or a card give.
+      allow_missing: go on although some files of text are empty or absent.
 
     Example:
       >>> (result,) = yalm_jax.evaluate("runs/tiny", "book.txt", max_tokens=10)
@@ -99,7 +97,14 @@ def evaluate(
     chosen = source.select(steps)
     sharded = ShardedModel(source, precision, mesh, vocab_file, chosen[-1])
     addresses = [data] if isinstance(data, str | os.PathLike) else data
-    reader = Reader(field, encoding, separator=separator, as_is=as_is, has_quotes=not no_quotes)
+    reader = Reader(
+        field,
+        encoding,
+        separator=separator,
+        has_quotes=not no_quotes,
+        has_splits=not no_splits,
+        allow_missing=allow_missing,
+    )
     parts = _open_data(sharded, addresses, split, reader)
     for read, _ in parts.values():  # before a large model takes minutes to load
         require(next(read(), None), "The data holds no text.")
@@ -132,82 +137,74 @@ def _open_data(
     sharded: ShardedModel, data: Sequence[Address], split: str, reader: Reader
 ) -> dict[str | None, Part]:
     """What is measured apart, by name. One part alone has none."""
-    given = {str(address): parse_address(address) for address in data}
-    if not any(is_text(path, reader.as_is) for path in given.values()):
-        stores = given or sharded.source.own_data()
+    given = {name: name if is_registered(name) else parse_address(name) for name in map(str, data)}
+    stores = {name: path for name, path in given.items() if not is_text(path)}
+    if len(stores) == len(given):
+        stores = stores or sharded.source.own_data()
         return {
             name if len(stores) > 1 else None: _open_store(sharded, path, split)
             for name, path in stores.items()
         }
-    for name, path in given.items():
-        require(
-            is_text(path, reader.as_is),
-            f"{name} is a token store. Evaluate it by itself, or with other stores.",
+    if stores:
+        raise UserError(
+            f"{next(iter(stores))} is a token store. Evaluate it by itself, or with other stores."
         )
     files, tokenizer = find_files(map(str, data), reader, split), sharded.require_tokenizer()
-
-    def read_text() -> Chunks:
-        for block in blocks(reader.documents(files), tokenizer):
-            yield (tokens := encode(block, tokenizer)).ids, tokens.bytes
-
-    return {None: (read_text, tokenizer)}
+    return {None: (lambda: text_chunks(files, reader, tokenizer), tokenizer)}
 
 
 def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
     source = sharded.source
     require(split in SPLITS, f"split must be {' or '.join(SPLITS)}, not {split!r}.")
-    tokenizer = sharded.tokenizer or UnknownTokenizer(source.config.vocab_size)
-    is_megatrons = find_pair(path) and not is_bare(path)
-    if split == "validation" and not (source.has_source(path) or is_megatrons):
-        stored, tokenizer = open_held_out(path, tokenizer)
-    else:
-        store = open_store(path, tokenizer)
-        stored, tokenizer = store.split(split), store.tokenizer
+    assumed = sharded.tokenizer or UnknownTokenizer(source.config.vocab_size)
+    as_in_training = source.has_source(path) or is_megatron(path)
+    tokens, tokenizer = open_tokens(path, assumed, split, as_in_training)
     require_fits(tokenizer, source.config.vocab_size, f"The tokenizer of {path}")
     require(
         sharded.tokenizer is None or sharded.tokenizer.content == tokenizer.content,
         f"{path} was made with another tokenizer than {source.address}'s. Give the text itself.",
     )
-    log.info("Data: the split `%s` of %s, with %s tokens.", split, path, f"{stored.size:,}")
-
-    def read_store() -> Chunks:
-        for start in range(0, stored.size, READ_TOKENS):
-            yield stored.read([(start, min(start + READ_TOKENS, stored.size))]), None
-
-    return read_store, tokenizer
+    log.info("Data: the split `%s` of %s, with %s tokens.", split, path, f"{tokens.size:,}")
+    return lambda: token_chunks(tokens), tokenizer
 
 
 def _measured(
-    chunks: Chunks, tokenizer: Tokenizer, most: int | None, sizes: list[int]
-) -> Iterator[np.ndarray]:
-    """The ids up to the last target. The bytes of each chunk's text go to `sizes`."""
+    chunks: Iterable[Chunk], tokenizer: Tokenizer, most: int | None, sizes: list[int]
+) -> Iterator[Chunk]:
+    """The chunks up to the last target. The bytes of the text that each predicts go to `sizes`."""
     left = sys.maxsize if most is None else most + 1
-    for ids, size in chunks:
+    for ids, loss_mask, size in chunks:
         if size is None or len(ids) > left:
-            ids = ids[:left]
-            targets = ids if sizes else ids[1:]
-            documents = np.split(targets, np.flatnonzero(targets == tokenizer.eos))
-            is_known = not isinstance(tokenizer, UnknownTokenizer)
-            size = sum(len(tokenizer.decode(one.tolist()).encode()) for one in documents) if is_known else 0
+            ids, loss_mask = ids[:left], loss_mask[:left]
+            first_target = 0 if sizes else 1
+            size = _decoded_bytes(ids[first_target:][loss_mask[first_target:]], tokenizer)
         sizes.append(size)
-        yield ids
-        if not (left := left - len(ids)):
+        yield Chunk(ids, loss_mask, size)
+        left -= len(ids)
+        if not left:
             return
 
 
-def _batches(chunks: Iterable[np.ndarray], shape: tuple[int, int]) -> Iterator[Rows]:
-    """Inputs, targets and which of them count. Every token but the very first is a target once."""
+def _decoded_bytes(ids: np.ndarray, tokenizer: Tokenizer) -> int:
+    if isinstance(tokenizer, UnknownTokenizer):
+        return 0
+    documents = np.split(ids, np.flatnonzero(ids == tokenizer.eos))
+    return sum(len(tokenizer.decode(document.tolist()).encode()) for document in documents)
+
+
+def _batches(chunks: Iterable[Chunk], shape: tuple[int, int]) -> Iterator[Rows]:
+    """Rows in which every token but the very first is a target once. Masked targets pad the last."""
     size = math.prod(shape)
 
-    def batch(ids: np.ndarray) -> Rows:
-        padded, live = np.pad(ids, (0, size + 1 - len(ids))), np.arange(size) < len(ids) - 1
-        return Rows(padded[:-1].reshape(shape), padded[1:].reshape(shape), live.reshape(shape))
+    def batch(ids: np.ndarray, loss_mask: np.ndarray) -> Rows:
+        ids, loss_mask = (np.pad(array, (0, size + 1 - len(array))) for array in (ids, loss_mask))
+        return Rows(ids[:-1].reshape(shape), ids[1:].reshape(shape), loss_mask[1:].reshape(shape))
 
-    held = np.empty(0, np.int64)
+    ids, loss_mask = np.empty(0, np.int64), np.empty(0, bool)
     for chunk in chunks:
-        held = np.concatenate([held, chunk])
-        while len(held) > size:
-            yield batch(held[: size + 1])
-            held = held[size:]
-    if len(held) > 1:
-        yield batch(held)
+        ids, loss_mask = np.concatenate([ids, chunk.ids]), np.concatenate([loss_mask, chunk.loss_mask])
+        while len(ids) > size:
+            yield batch(ids[: size + 1], loss_mask[: size + 1])
+            ids, loss_mask = ids[size:], loss_mask[size:]
+    if len(ids) > 1:
+        yield batch(ids, loss_mask)

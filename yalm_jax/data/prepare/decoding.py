@@ -51,6 +51,16 @@ def decoded(raw: io.BufferedReader, encoding: str | None, checked: bool = True) 
         raise UserError(f"Cannot read {raw.name}: {error}. Check that the file is whole.") from None
 
 
+def is_empty(raw: io.BufferedReader) -> bool:
+    """Whether a file holds nothing once it is decompressed. A damaged one is left to its reader."""
+    try:
+        return not decompressed(raw).read(1)
+    except DAMAGE:
+        return False
+    finally:
+        raw.seek(0)
+
+
 def _choose_encoding(sample: bytes, binary: io.BufferedReader, given: str | None) -> str:
     """The byte-order mark's encoding, or else the given one, unless the text is plainly UTF-8."""
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if sample.startswith(mark)), None)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax.data.prepare import boundaries, delimited, kinds
-from yalm_jax.data.prepare.decoding import UNDECODABLE, decoded, require_encoding
+from yalm_jax.data.prepare.decoding import UNDECODABLE, decoded, is_empty, require_encoding
 from yalm_jax.data.prepare.json_values import CHUNK_CHARS, MAX_RECORD_CHARS, json_values
 from yalm_jax.data.signatures import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import UserError, require
@@ -40,10 +40,12 @@ class Reader:
     """None where the command has no such option."""
     field_flag: str = "--field"
     separator: str | None = None
-    as_is: bool = False
-    """Takes names and content for nothing: no splits, metadata or end tokens, and a CSV file is text."""
     has_quotes: bool = True
     """Whether quotation marks in a CSV or TSV file may enclose cells, rather than belong to the text."""
+    has_splits: bool = True
+    """Whether names and cards sort the files into splits. Otherwise all are read alike."""
+    allow_missing: bool = False
+    """Whether files may be empty, and a series or a card's list may lack some."""
 
     def __post_init__(self) -> None:
         require_encoding(self.encoding)
@@ -55,12 +57,6 @@ class Reader:
         self._raw: io.BufferedReader | None = None
 
     @property
-    def suffixes(self) -> tuple[str, ...]:
-        """Of the files that are taken from a folder."""
-        others = (".parquet",) if self.as_is else kinds.COLUMNAR + kinds.DELIMITED + kinds.WIKITEXT
-        return kinds.PLAIN + kinds.JSON + others
-
-    @property
     def bytes_read(self) -> int:
         """The bytes read so far, before decompression."""
         return self._earlier_bytes + (self._raw.tell() if self._raw and not self._raw.closed else 0)
@@ -68,16 +64,15 @@ class Reader:
     def documents(self, files: Iterable[Path]) -> Iterator[Document]:
         """Yields each text file, record or row, or its parts between separators, unless that is blank."""
         for file in files:
-            if self.as_is and not file.stat().st_size:
-                continue
             with file.open("rb", 1 << 16) as raw:
                 self._raw = raw  # type: ignore[assignment]
                 self._sound_lines = 0
-                kind, skipped, is_empty = kinds.suffix(file), self.skipped, True
-                for document in self._documents_of(raw, kind):
-                    is_empty = False
-                    yield document
-            if is_empty and skipped == self.skipped and not (self.as_is or kind in kinds.PAGES):
+                kind, skipped, is_blank = kinds.suffix(file), self.skipped, True
+                if not (self.allow_missing and is_empty(raw)):  # type: ignore[arg-type]
+                    for document in self._documents_of(raw, kind):
+                        is_blank = False
+                        yield document
+            if is_blank and skipped == self.skipped and not (self.allow_missing or kind in kinds.PAGES):
                 self._reject(
                     NoTextError(f"{file} holds no text, as after a failed export. Mend or remove it.")
                 )
@@ -111,11 +106,11 @@ class Reader:
         return False
 
     def _documents_of(self, raw: Any, kind: str) -> Iterator[Document]:
-        knows_names = not self.as_is and kind not in kinds.CODE
+        knows_names = kind not in kinds.CODE
         if kind in kinds.COLUMNAR:
             require_downloaded(raw.name, raw.peek()[:HEAD_BYTES])
             texts = self._columnar_rows(raw, kind)
-        elif kind in kinds.DELIMITED and not self.as_is:
+        elif kind in kinds.DELIMITED:
             texts = self._delimited_rows(raw)
         elif kind in kinds.JSON or self._is_json(raw, kind):
             texts = (text for _, text in self._records(raw))
@@ -132,13 +127,11 @@ class Reader:
 
     def _is_json(self, raw: Any, kind: str) -> bool:
         """Whether a file begins as JSON records do. It decides for names such as part-00000.gz."""
-        with decoded(raw, self.encoding, not self.as_is) as stream:
+        with decoded(raw, self.encoding) as stream:
             if not _RECORD_START.match(stream.read(CHUNK_CHARS)):
                 return False
         if kind not in kinds.PLAIN + kinds.PAGES:
             return True
-        if self.as_is:
-            return False
         with decoded(raw, self.encoding) as stream:  # an article may open with a sample of JSON
             try:
                 return not any(value.problem for value in itertools.islice(json_values(stream, raw.name), 2))
@@ -146,7 +139,7 @@ class Reader:
                 return False
 
     def _records(self, raw: Any) -> Iterator[tuple[dict[str, Any], str]]:
-        with decoded(raw, self.encoding, not self.as_is) as stream:
+        with decoded(raw, self.encoding) as stream:
             for line, source, record, problem in json_values(stream, raw.name):
                 if not self._is_decoded(source, stream.encoding, place := f"{raw.name}, line {line}"):
                     continue
@@ -262,7 +255,7 @@ class Reader:
 
     def _chunks(self, raw: Any) -> Iterator[str]:
         line = 1
-        with decoded(raw, self.encoding, not self.as_is) as stream:
+        with decoded(raw, self.encoding) as stream:
             while chunk := stream.read(CHUNK_CHARS):
                 if places := [chunk.index(mark) for mark in (UNDECODABLE, "\0") if mark in chunk]:
                     line += chunk.count("\n", 0, min(places))

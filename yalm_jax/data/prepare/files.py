@@ -68,10 +68,10 @@ def find_files(
         require(
             not unsure,
             f"Cannot tell whether {some(unsure)} is the training split of {some(files, 1)}. Evaluate them "
-            "one at a time, or add --as-is to read them together.",
+            "one at a time, or add --no-splits to read them together.",
         )
         log.info("Reading %s. Leaving out the other splits: %s.", some(files), some(others))
-    return listing.with_content(_once(files), reader)
+    return listing.with_content(_once(files), reader.allow_missing)
 
 
 def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
@@ -89,7 +89,9 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
         )
         train, validation, test = validation + test, [], []  # one split alone is what was asked for
     test = [file for file in test if not file.is_file() or file.stat().st_size]  # nothing of it is stored
-    found = Splits(*(listing.with_content(files, reader) for files in (train, validation, test)))
+    found = Splits(
+        *(listing.with_content(files, reader.allow_missing) for files in (train, validation, test))
+    )
     # A data set's subsets often overlap, as C4's `en` and `en.noblocklist` do.
     if len(folders := sorted({file.parent for file in train})) > 1:
         log.info("Training on %d files from %d folders: %s.", len(train), len(folders), some(folders, 4))
@@ -106,14 +108,13 @@ def _place(given: Sequence[Path], reader: Reader) -> dict[Path, Placed]:
     """The data among the inputs, in their order, each with its split."""
     files, named = list(dict.fromkeys(file for path in given for file in listing.files_at(path))), set(given)
     require(files, f"There is no file in {some(given)}.")
-    if reader.as_is:
-        return dict.fromkeys(listing.readable(files, named, reader), Placed())
-    listing.require_finished(files)
-    files, placed = _by_cards(files)
+    listing.require_finished(files, reader.allow_missing)
+    files, placed = _by_cards(files, reader.allow_missing)
     files = _without_metadata(files, named, placed, reader)
-    files = listing.readable(
-        files, named | {f for f in placed if kinds.suffix(f) not in kinds.NO_TEXT}, reader
-    )
+    listed = {file for file in placed if kinds.suffix(file) not in kinds.NO_TEXT}
+    files = listing.readable(files, named | listed)
+    if not reader.has_splits:
+        return dict.fromkeys(files, Placed())
     if unplaced := [file for file in files if file not in placed]:
         by_names = splits.by_names([*map(_absolute, unplaced)], map(_absolute, given))
         placed |= {file: by_names[_absolute(file)] for file in unplaced}
@@ -127,11 +128,11 @@ def _require_no_doubt(placed: dict[Path, Placed]) -> None:
             f"Cannot tell whether {doubtful.doubt} is the {doubtful.split} split or only has such a word in "
             "its name. If it is a split, put it in a folder called "
             f"{doubtful.split} and the training files in one called train. If it is not, rename it, or add "
-            "--as-is, which knows no splits."
+            "--no-splits to read all files alike."
         )
 
 
-def _by_cards(files: Sequence[Path]) -> tuple[list[Path], dict[Path, Placed]]:
+def _by_cards(files: Sequence[Path], allow_missing: bool) -> tuple[list[Path], dict[Path, Placed]]:
     """The files that no card among them leaves out, and what any card above a file says of it."""
     known = {_absolute(file): file for file in files}
     listed, left_out = dict[Path, Placed](), set[Path]()
@@ -143,7 +144,7 @@ def _by_cards(files: Sequence[Path]) -> tuple[list[Path], dict[Path, Placed]]:
         if is_whole := folder / card.NAME in known:
             if any(found for entry, found in matches.items() if entry.is_default):
                 matches = {entry: found for entry, found in matches.items() if entry.is_default}
-            _require_listed(folder, matches)
+            _require_listed(folder, matches, allow_missing)
             left_out |= {file for file in known if file.is_relative_to(folder)}
         for entry in sorted(matches, key=lambda entry: _CAUTION.index(entry.split)):
             if entry.split:
@@ -156,13 +157,13 @@ def _by_cards(files: Sequence[Path]) -> tuple[list[Path], dict[Path, Placed]]:
     return [file for file in files if _absolute(file) not in left_out], listed
 
 
-def _require_listed(folder: Path, matches: dict[card.Entry, list[Path]]) -> None:
+def _require_listed(folder: Path, matches: dict[card.Entry, list[Path]], allow_missing: bool) -> None:
     """Refuses a split that lacks a part. A whole split or subset may well have been left on the hub."""
     begun = {(entry.config, entry.split) for entry, found in matches.items() if found}
     for entry, found in matches.items():
         is_missing = not (found or glob.has_magic(entry.pattern)) and (entry.config, entry.split) in begun
         require(
-            begun and not is_missing,
+            begun and (allow_missing or not is_missing),
             f"{folder / card.NAME} lists {entry.pattern}, which is missing. Fetch it, or choose the files "
             "that you have with a pattern that leaves out the card.",
         )
@@ -192,7 +193,8 @@ def _without_metadata(
     if len(metadata) == len(files):
         require(
             named.issuperset(files),
-            f"There is only metadata, such as {files[0]}. Fetch the data, or add --as-is.",
+            f"There is only metadata, such as {files[0]}. Fetch the data. "
+            "To read such files as text, name each of them.",
         )
         return list(files)
     if metadata:

@@ -18,8 +18,9 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from yalm_jax import storage
@@ -34,9 +35,10 @@ from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
 from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from yalm_jax.errors import UserError, require
+from yalm_jax.storage.records import parse_record
 from yalm_jax.storage.staging import discard, put_in_place, require_vacant, scratch_for
 
-PARTS_VERSION = 3
+PARTS_VERSION = 4
 GROUP_BYTES = 1 << 24
 ENCODERS = 2
 """They share all cores. The second fills the gaps in which the first is in Python."""
@@ -59,6 +61,15 @@ class FileGroup(NamedTuple):
     files: list[Path]
     start: int
     size: int
+
+
+class _Summary(msgspec.Struct, frozen=True):
+    """What reading a group of files found. It is written once all its blocks are counted."""
+
+    version: int
+    blocks: int
+    skipped: int
+    first_skipped: str
 
 
 def prepare(
@@ -145,14 +156,12 @@ class _Job:
                 log.info("This shard is done, and another is making the store.")
                 return False
             summaries = [_summary(folder) for folder, _ in self._groups]
-            if skipped := [summary for summary in summaries if summary["skipped"]]:
-                count = sum(summary["skipped"] for summary in skipped)
-                log.warning(
-                    "Skipped %s bad record(s). The first: %s", f"{count:,}", skipped[0]["first_skipped"]
-                )
+            if skipped := [summary for summary in summaries if summary.skipped]:
+                count = sum(summary.skipped for summary in skipped)
+                log.warning("Skipped %s bad record(s). The first: %s", f"{count:,}", skipped[0].first_skipped)
             # Where there are no locks, two shards may both get here. They make the same files.
             storage.remove_tree(str(store := self._work / f"store-{shard.number}"))
-            self._write(store, [summary["blocks"] for summary in summaries], validation)
+            self._write(store, [summary.blocks for summary in summaries], validation)
             try:
                 put_in_place(store, target, DESCRIPTION)
             except OSError:
@@ -169,15 +178,15 @@ class _Job:
             place = group.start + (group.size * (number * GOLDEN_RATIO % 2**32) >> 32)
             return place * shard.of // self._size == shard.number and not (folder / f"{number}.npz").exists()
 
-        if (folder / "summary.json").exists() and not any(map(is_due, range(_summary(folder)["blocks"]))):
+        if (folder / "summary.json").exists() and not any(map(is_due, range(_summary(folder).blocks))):
             return
         folder.mkdir(exist_ok=True)
         count = 0
         for count, block in enumerate(blocks(reader.documents(group.files), self._tokenizer), 1):
             if is_due(count - 1):
                 yield folder / f"{count - 1}.npz", block
-        summary = {"blocks": count, "skipped": reader.skipped, "first_skipped": reader.first_skipped}
-        storage.write(f"{folder}/summary.json", json.dumps(summary).encode())
+        summary = _Summary(PARTS_VERSION, count, reader.skipped, reader.first_skipped)
+        storage.write(f"{folder}/summary.json", json.dumps(msgspec.to_builtins(summary)).encode())
 
     def _write_part(self, file: Path, block: list[Fragment]) -> int:
         tokens, content = encode(block, self._tokenizer), io.BytesIO()
@@ -235,8 +244,9 @@ def _name(files: Sequence[Path], reader: Reader, tokenizer: object) -> str:
     return digest.hexdigest()[:24]
 
 
-def _summary(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "summary.json").read_bytes())
+def _summary(folder: Path) -> _Summary:
+    file, fix = folder / "summary.json", "Remove it, and run the command again without --shard."
+    return parse_record(file.read_bytes(), str(file), {PARTS_VERSION: _Summary}, fix, 1 << 20)
 
 
 def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> Tokenizer:

@@ -16,6 +16,8 @@ JSON, DELIMITED, COLUMNAR = (
     _suffixes("parquet pq arrow"),
 )
 RECORDS = JSON + DELIMITED + COLUMNAR
+TEXT = PLAIN + RECORDS
+"""What is taken from a folder, beside WikiText's files."""
 CODE = _suffixes(
     "py pyi pyx ipynb sh bash bat ps1 c h cc cpp hpp cu cs go rs java kt scala swift js jsx ts tsx css php "
     "rb pl lua r jl hs sql yaml yml toml ini cfg"

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from yalm_jax.data.prepare import kinds
-from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.signatures import TOKENS_ADVICE
 from yalm_jax.data.split_names import read_name
 from yalm_jax.errors import UserError, require
@@ -46,16 +45,16 @@ def files_at(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]
                 yield from files_at(child, above | {path.resolve()})
 
 
-def readable(files: Sequence[Path], asked_for: set[Path], reader: Reader) -> list[Path]:
+def readable(files: Sequence[Path], asked_for: set[Path]) -> list[Path]:
     """Those that were asked for or are of a known kind. The others must be of a kind that is no data."""
     found, others = list[Path](), list[Path]()
     for file in files:
         suffix = kinds.suffix(file)
-        is_known = suffix in reader.suffixes and (suffix not in kinds.WIKITEXT or read_name(file.name).split)
+        is_known = suffix in kinds.TEXT or (suffix in kinds.WIKITEXT and read_name(file.name).split)
         (found if is_known or file in asked_for else others).append(file)
     if not others:
         return found
-    suffixes = ", ".join(one for one in reader.suffixes if one not in kinds.WIKITEXT)
+    suffixes = ", ".join(kinds.TEXT)
     code = [file for file in others if kinds.suffix(file) in kinds.CODE]
     unread = [file for file in others if kinds.suffix(file) not in kinds.CODE + kinds.NO_TEXT]
     unread += code if len(code) > max(MAX_SCRIPTS, len(found)) else []
@@ -65,7 +64,7 @@ def readable(files: Sequence[Path], asked_for: set[Path], reader: Reader) -> lis
         raise UserError(
             f"{os.path.commonpath([f.parent for f in others])} holds no file ending in {suffixes}. {advice}"
         )
-    if unread and not reader.as_is:
+    if unread:
         raise UserError(
             f"Cannot tell how to read {some(unread)}: a folder's data must end in {suffixes}. Convert or "
             "move such files, name them too if they are text, or choose the others with a pattern such as "
@@ -75,7 +74,7 @@ def readable(files: Sequence[Path], asked_for: set[Path], reader: Reader) -> lis
     return found
 
 
-def require_finished(files: Sequence[Path]) -> None:
+def require_finished(files: Sequence[Path], allow_missing: bool) -> None:
     """Refuses a download in progress, among the files or beside them, and a gap in a series of shards."""
     shapes = {_shape(file) for file in files}
     counts = collections.Counter((file.parent, kinds.suffix(file)) for file in files)
@@ -93,22 +92,22 @@ def require_finished(files: Sequence[Path]) -> None:
         for (start, digits, end), present in numbers.items():
             gap = next(number for number in itertools.count(min(present)) if number not in present)
             require(
-                unfinished or gap > max(present),
+                unfinished or allow_missing or gap > max(present),
                 f"{folder / start}{gap:0{digits}}{end} is missing from its series. Download it, or add "
-                "--as-is if it is left out on purpose.",
+                "--allow-missing if it is left out on purpose.",
             )
     require(not unfinished, f"The download of {some(unfinished)} is unfinished. Finish it, or remove it.")
 
 
-def with_content(files: Sequence[Path], reader: Reader) -> list[Path]:
+def with_content(files: Sequence[Path], allow_missing: bool) -> list[Path]:
     """Those that are not empty. Only code, such as __init__.py, is meant to be."""
     for file in files:
         require(file.exists(), f"{file} is a link to nothing. Fetch its data, or remove it.")
         require(file.is_file(), f"{file} is not a regular file. Save its content to a file first.")
         require(
-            file.stat().st_size or reader.as_is or kinds.suffix(file) in kinds.CODE,
+            file.stat().st_size or allow_missing or kinds.suffix(file) in kinds.CODE,
             f"{file} is empty, as a failed download is. Download it again, or remove it. "
-            "If it is meant to be empty, `prepare` and `eval` take --as-is.",
+            "If it is meant to be empty, `prepare` and `eval` take --allow-missing.",
         )
     filled = [file for file in files if file.stat().st_size]
     require(filled or not files, "The input holds no text.")

@@ -1,7 +1,5 @@
 """Writes a token store."""
 
-import dataclasses
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import numpy as np
 from yalm_jax import storage
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.holdout import Holdout, by_share
-from yalm_jax.data.store import DESCRIPTION, FORMAT_VERSION, SPLITS, SplitSummary, TokenStore, id_type
+from yalm_jax.data.store import DESCRIPTION, SPLITS, SplitSummary, TokenStore, id_type, write_description
 from yalm_jax.data.tokenizer import Tokenizer, files_of
 from yalm_jax.storage import zarr
 from yalm_jax.storage.paths import Address
@@ -40,9 +38,7 @@ def write_store(folder: Path, parts: Iterable[np.ndarray], tokenizer: Tokenizer,
         writer.flush()
     for name, content in files_of(tokenizer).items():
         storage.write(f"{folder}/{name}", content)
-    splits = {name: dataclasses.asdict(writer.summary) for name, writer in zip(SPLITS, writers, strict=True)}
-    description = {"version": FORMAT_VERSION, "max_id": max(train.max_id, held_out.max_id), **splits}
-    storage.write(f"{folder}/{DESCRIPTION}", json.dumps(description, indent=1).encode() + b"\n")
+    write_description(folder, max(train.max_id, held_out.max_id), train.summary, held_out.summary)
 
 
 def sorted_tokens(parts: Iterable[np.ndarray], holdout: Holdout) -> Iterator[tuple[np.ndarray, ...]]:

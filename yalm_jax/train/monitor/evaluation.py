@@ -6,10 +6,10 @@ import numpy as np
 
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
+from yalm_jax.data.held_out import open_set
 from yalm_jax.data.stream import Boundary, Readable, validation_rows
 from yalm_jax.errors import require
 from yalm_jax.model.transformer import Params
-from yalm_jax.run.held_out import open_set
 from yalm_jax.run.logs import Row
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.programs import State, TrainingPrograms
@@ -17,7 +17,7 @@ from yalm_jax.train.programs import State, TrainingPrograms
 
 class Evaluator:
     def __init__(
-        self, config: Config, programs: TrainingPrograms, corpus: Corpus, boundary: Boundary | None = None
+        self, config: Config, programs: TrainingPrograms, corpus: Corpus, boundary: Boundary | None
     ) -> None:
         self._programs, self._corpus = programs, corpus
 
