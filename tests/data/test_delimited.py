@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from yalm_jax.data.prepare import delimited
+from yalm_jax.data.prepare import tables
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.errors import UserError
 
@@ -93,7 +93,7 @@ def test_marks_in_a_table_without_quoting_are_text(read, delimiter, texts):
     ],
 )
 def test_marks_are_kept_or_the_table_is_refused(read, monkeypatch, before, delimiter, texts):
-    monkeypatch.setattr(delimited, "SAMPLE_CHARS", 1000)
+    monkeypatch.setattr(tables, "SAMPLE_CHARS", 1000)
     content = unquoted(delimiter, before + texts)
     assert read(content, has_quotes=False) == before + texts
     assert read_or_refused(read, content) in (before + texts, None)
@@ -112,7 +112,7 @@ def read_or_refused(read, content):
 @pytest.mark.parametrize("delimiter", "\t;,")
 @pytest.mark.parametrize("plain", [0, 200])
 def test_quoting_holds_wherever_the_sample_ends(read, monkeypatch, delimiter, plain):
-    monkeypatch.setattr(delimited, "SAMPLE_CHARS", 1000)
+    monkeypatch.setattr(tables, "SAMPLE_CHARS", 1000)
     texts = ["plain"] * plain + ['He said "no".' + "\nand more" * 30] * 9
     csv.writer(content := io.StringIO(), delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     assert read(content.getvalue()) == texts
@@ -174,6 +174,6 @@ def test_any_table_is_read_or_refused_in_words(read, content):
 def test_a_tables_limit_and_bad_rows(read, monkeypatch):
     content = f"id,text\n1,{'a' * 3_000_000}\n2\n3,b\n"
     assert list(map(len, read(content, skip_bad=True))) == [3_000_000, 1]
-    monkeypatch.setattr(delimited, "MAX_ROW_CHARS", 1000)
+    monkeypatch.setattr(tables, "MAX_ROW_CHARS", 1000)
     with pytest.raises(UserError, match="line 2: a row exceeds 1,000 characters"):
         read(content)

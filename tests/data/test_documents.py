@@ -20,7 +20,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yalm_jax.data.prepare import compression, documents, json_values
+from yalm_jax.data.prepare import decoding, documents, json_values
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.errors import UserError
@@ -217,7 +217,7 @@ def test_a_text_splits_as_a_string_does(tmp_path_factory, text, separator, chunk
 
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, zstandard.compress])
 def test_no_damage_to_a_later_member_loses_it_in_silence(tmp_path, monkeypatch, compress):
-    monkeypatch.setattr(compression, "READ_BYTES", 7)
+    monkeypatch.setattr(decoding, "READ_BYTES", 7)
     first, second, file = compress(b"one "), compress(b"two"), tmp_path / "a.txt"
     file.write_bytes(first + second)
     assert read(file) == ["one two\n"]

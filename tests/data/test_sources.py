@@ -15,7 +15,7 @@ from tests.data.helpers import write_megatron
 from tests.helpers import json_lines, values
 from tests.model.helpers import REFERENCE
 from yalm_jax.data.corpus import Corpus, Source, open_store
-from yalm_jax.data.mixture import Mixture
+from yalm_jax.data.stream import Mixture
 from yalm_jax.errors import UserError
 
 MEGATRON = REFERENCE / "megatron_u16/data"

@@ -16,6 +16,7 @@ from yalm_jax.config.parse import LAST_LAUNCH, load_config
 from yalm_jax.data.config import EvalSet
 from yalm_jax.data.corpus import open_store
 from yalm_jax.data.held_out import open_set
+from yalm_jax.data.stream import Rows
 from yalm_jax.data.tokenizer import UnknownTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.train.launch import open_run
@@ -158,8 +159,8 @@ def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, capl
 
     def mask(*overrides):
         with open_run(load_config("tiny", overrides)) as trainer:
-            batch = trainer.programs.batcher.place(row, row)
-        return batch.documents[0, 0].tolist(), int(batch.loss_mask[0, 0].sum())
+            rows = trainer.setup.boundary.cut(Rows(row, row, np.ones(row.shape, bool)))
+        return rows.segments[0].tolist(), int(rows.loss_mask[0].sum())
 
     yalm_jax.fit("tiny", *known, "stop_at=1")
     model, nats = yalm_jax.load(run, precision="fp32"), 0

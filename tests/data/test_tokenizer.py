@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from tests.data.helpers import BYTE_LEVEL, byte_fallback
 from tests.model.helpers import REFERENCE
 from yalm_jax.data.prepare import blocks
-from yalm_jax.data.prepare.stdlib import stdlib_documents
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import TokenStore
-from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer, train_tokenizer
 from yalm_jax.errors import UserError
+from yalm_jax.run.corpus import stdlib_documents
 
 pytestmark = pytest.mark.quick
 

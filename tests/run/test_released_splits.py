@@ -41,7 +41,7 @@ def test_the_run_refuses_other_splits_and_goes_on_once_its_files_are_renamed(
     run.metrics.close()
 
     rows = [list(map(int, row.split())) for row in batch_text(run.address, 1, None)[1]]
-    assert rows == released.stream(8, 0).read(0, 4, 8)[0].tolist()
+    assert rows == released.stream(8, 0).rows(0, 4, 8).inputs.tolist()
     with pytest.raises(UserError, match=r"This run held out .* train_0001\.bin"):
         phases.replanned(config, find_corpus(config.data), RollbackLog(), 1, 32)
     for split, names in ("train", train), ("val", validation), ("test", test):

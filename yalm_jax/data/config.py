@@ -3,8 +3,8 @@
 import dataclasses
 import posixpath
 
-from yalm_jax.data.prepare.vocabulary import VOCAB_RANGE
 from yalm_jax.data.registered import is_registered, name_and_argument
+from yalm_jax.data.tokenizer import VOCAB_RANGE
 from yalm_jax.errors import require, require_at_least
 
 MAX_SOURCES = 1024

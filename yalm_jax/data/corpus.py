@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from yalm_jax import storage
-from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import Boundary, Rows, TokenStream, chunk_ranges, validation_rows
+from yalm_jax.data.stream import Boundary, Mixture, Rows, TokenStream, chunk_ranges, validation_rows
 from yalm_jax.data.token_files import TokenFiles, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require

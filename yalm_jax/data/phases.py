@@ -4,10 +4,8 @@ import bisect
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
-from yalm_jax.data.mixture import Mixture
-from yalm_jax.data.order import ContinuedOrder, Order
-from yalm_jax.data.order_v1 import RepeatingOrder
-from yalm_jax.data.stream import Boundary, Readable, TokenStream
+from yalm_jax.data.order import ContinuedOrder, Order, RepeatingOrder
+from yalm_jax.data.stream import Boundary, Mixture, Readable, TokenStream
 
 
 @dataclasses.dataclass(frozen=True)

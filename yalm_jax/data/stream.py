@@ -5,13 +5,14 @@ order. The stream is those windows end to end, the sources taking turns. A batch
 into rows, so short rows drop no token and nothing depends on the batch size, the mesh or the processes.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.order import Order
 
 Ranges = list[tuple[int, int]]
@@ -70,6 +71,43 @@ class Turns(Protocol):
     def counts(self, windows: int) -> list[int]: ...
 
 
+class Mixture:
+    """Interleaves sources by their weights, with no randomness and no state, by recursive bisection."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        scale = math.lcm(*(weight.denominator for weight in exact))
+        self._sums = [0, *itertools.accumulate(int(weight * scale) for weight in exact)]
+        self.shares = [float(weight / sum(exact)) for weight in exact]
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """A window's source, and how many of that source's came before it."""
+        low, high = 0, len(self.shares)
+        while high - low > 1:
+            middle = (low + high) // 2
+            before = self._from_first_half(number, low, high)
+            if self._from_first_half(number + 1, low, high) > before:
+                number, high = before, middle
+            else:
+                number, low = number - before, middle
+        return low, number
+
+    def counts(self, windows: int) -> list[int]:
+        """How many of the stream's first `windows` windows each source gives."""
+
+        def divide(count: int, low: int, high: int) -> list[int]:
+            if high - low == 1:
+                return [count]
+            first, middle = self._from_first_half(count, low, high), (low + high) // 2
+            return divide(first, low, middle) + divide(count - first, middle, high)
+
+        return divide(windows, 0, len(self.shares))
+
+    def _from_first_half(self, count: int, low: int, high: int) -> int:
+        part, whole = (self._sums[end] - self._sums[low] for end in ((low + high) // 2, high))
+        return (2 * count * part + whole) // (2 * whole) if whole else 0
+
+
 class TokenStream:
     def __init__(
         self,
@@ -97,9 +135,6 @@ class TokenStream:
                 array[own] = values.reshape(len(own), self._window)
         rows = Rows(*(array.reshape(-1)[skip:end].reshape(count, length) for array in windows))
         return self._boundary.cut(rows) if self._boundary else rows
-
-    def read(self, position: int, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:  # MOVED
-        return self.rows(position, rows, length)[:2]
 
     def locate(self, window: int) -> tuple[int, int]:
         """A window's source, and the token at which it starts there."""

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from yalm_jax import storage
+from yalm_jax.data.kinds import HEAD_BYTES, refuse_other_formats, require_downloaded
 from yalm_jax.data.registered import is_registered
-from yalm_jax.data.signatures import HEAD_BYTES, refuse_other_formats, require_downloaded
-from yalm_jax.data.split_names import HELD_OUT, Siblings, read_name
+from yalm_jax.data.splits import HELD_OUT, Siblings, read_name
 from yalm_jax.data.store import SPLITS, SplitSummary, require_in_vocabulary
 from yalm_jax.data.stream import Ranges, chunk_ranges
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer

@@ -1,6 +1,7 @@
-"""Text to token ids and back."""
+"""Text to token ids and back: the kinds of tokenizer, and how one is trained, opened and kept."""
 
 import functools
+import io
 import itertools
 import json
 import os
@@ -12,11 +13,12 @@ import numpy as np
 import sentencepiece
 
 from yalm_jax import storage
-from yalm_jax.data.signatures import require_downloaded
+from yalm_jax.data.kinds import require_downloaded
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import Address, parse_address
 
 MAX_MODEL_BYTES = 1 << 28
+VOCAB_RANGE, MAX_TRAINING_LINE = range(300, 1_000_001), 1024
 TRAINED_EOS = 2
 """The end id of the vocabularies that we train."""
 NO_ID = -1
@@ -185,13 +187,9 @@ def _llama_scheme(description: dict[str, Any], options: dict[str, Any] | None) -
     is_llamas = options.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
     if not is_llamas or steps not in ((_LLAMA_2_NORMALIZER, None), (None, "Metaspace")):
         return None
-    return (
-        "never"
-        if options.get("add_prefix_space") is False
-        else "always"
-        if options.get("legacy")
-        else "first"
-    )
+    if options.get("add_prefix_space") is False:
+        return "never"
+    return "always" if options.get("legacy") else "first"
 
 
 def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
@@ -228,6 +226,37 @@ Tokenizer = ByteTokenizer | SentencePieceTokenizer | HuggingFaceTokenizer | Unkn
 FILE_NAMES = [
     kind.file_name for kind in (ByteTokenizer, SentencePieceTokenizer, HuggingFaceTokenizer, UnknownTokenizer)
 ]
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
+    """Trains a BPE that keeps whitespace and falls back to bytes. Little text gives fewer pieces."""
+    require(
+        vocab_size in VOCAB_RANGE, f"The vocabulary size must be from 300 to 1,000,000, not {vocab_size}."
+    )
+    lines = [line for text in texts for line in re.findall(f".{{1,{MAX_TRAINING_LINE}}}", text)]
+    require(lines, "The input holds no text.")
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            eos_id=TRAINED_EOS,
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            num_threads=CORES,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+        cause = f"its characters alone need {needed[1]}" if needed else str(error)
+        raise UserError(f"Cannot train {vocab_size} pieces on this text: {cause}. Raise the size.") from None
+    return SentencePieceTokenizer(model.getvalue(), "The trained vocabulary")
 
 
 def open_tokenizer(name: str) -> Tokenizer:

@@ -3,6 +3,10 @@
 import dataclasses
 import logging
 import math
+import os
+import sysconfig
+import zlib
+from pathlib import Path
 from typing import Any
 
 from yalm_jax import storage
@@ -10,16 +14,22 @@ from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.config import DataConfig
 from yalm_jax.data.corpus import Corpus, Source, open_store
-from yalm_jax.data.prepare.stdlib import stdlib_documents
 from yalm_jax.data.prepare.store_writer import store_texts
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer, load_tokenizer, open_tokenizer
+from yalm_jax.data.tokenizer import (
+    ByteTokenizer,
+    UnknownTokenizer,
+    load_tokenizer,
+    open_tokenizer,
+    train_tokenizer,
+)
 from yalm_jax.errors import UserError, require
 from yalm_jax.run.folder import RunFolder
 
 VOCAB_MULTIPLE = 128
 STDLIB_VALIDATION_SHARE = 0.03
+STDLIB_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+STDLIB_DOCUMENT_LINES = 200
 MAX_SCANNED_TOKENS = 1 << 30
 
 log = logging.getLogger(__name__)
@@ -97,6 +107,28 @@ def stdlib_corpus(data: DataConfig, run: RunFolder) -> Corpus:
             )
         store_texts(documents, tokenizer, folder, STDLIB_VALIDATION_SHARE)
     return Corpus([Source("stdlib", 1, TokenStore(folder))])
+
+
+def stdlib_documents(max_chars: int) -> list[str]:
+    """Real text that needs no download: the source of the running Python's standard library."""
+    root = Path(sysconfig.get_path("stdlib"))
+    files = []
+    for folder, children, names in os.walk(root):
+        children[:] = [name for name in children if name not in STDLIB_LEFT_OUT]
+        files += [
+            Path(folder, name) for name in names if name.endswith(".py") and "sysconfigdata" not in name
+        ]
+    require(files, f"Found no Python source under {root}. Set data.path to a token store.")
+
+    documents: list[str] = []
+    for file in sorted(files, key=lambda file: zlib.crc32(os.fsencode(file.relative_to(root)))):
+        lines = file.read_text("utf-8", errors="ignore").splitlines(keepends=True)
+        for start in range(0, len(lines), STDLIB_DOCUMENT_LINES):
+            documents.append("".join(lines[start : start + STDLIB_DOCUMENT_LINES]))
+            max_chars -= len(documents[-1])
+            if max_chars <= 0:
+                return documents
+    return documents
 
 
 def _fitted(config: Config, corpus: Corpus | None) -> Config:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.data.stream import Boundary, Rows, TokenStream
+from yalm_jax.data.stream import Rows, TokenStream
 from yalm_jax.parallel.layout import Layout
 
 BATCH_AXES = (None, "batch", "sequence")
@@ -39,17 +39,9 @@ class Batcher:
     Masked rows pad the last micro-batch.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        micro_tokens: int,
-        end: int | None = None,  # MOVED
-        end_begins: bool = False,  # MOVED
-        has_segments: bool = False,
-    ) -> None:
+    def __init__(self, layout: Layout, micro_tokens: int, has_segments: bool = False) -> None:
         self._ways, self._micro_tokens = layout.ways("batch"), micro_tokens
-        self._sharding, self._has_segments = layout.sharding(BATCH_AXES), has_segments or end is not None
-        self._boundary = None if end is None else Boundary(end, end_begins)  # MOVED
+        self._sharding, self._has_segments = layout.sharding(BATCH_AXES), has_segments
 
     def dimensions(self, shape: Shape) -> tuple[int, int, int]:
         """The number of micro-batches, and the rows and the length of each."""
@@ -76,8 +68,6 @@ class Batcher:
         """
         if loss_mask is None:
             loss_mask = np.ones(inputs.shape, bool)
-        if segments is None and self._boundary:  # MOVED
-            loss_mask, segments = self._boundary.cut(Rows(inputs, targets, loss_mask))[2:]  # MOVED
         if segments is None and self._has_segments:
             segments = np.zeros(inputs.shape, np.int32)
         shape, arrays = Shape(*inputs.shape), (inputs, targets, loss_mask, segments)
@@ -93,8 +83,6 @@ class Batcher:
             own, length = self._own_rows(shape), shape.seq_len
             runs = np.split(own, np.flatnonzero(np.diff(own) > 1) + 1)
             parts = [stream.rows(position + int(run[0]) * length, len(run), length) for run in runs]
-            if parts[0].segments is None and self._boundary:  # MOVED
-                parts = [self._boundary.cut(part) for part in parts]  # MOVED
             return position, shape, self._distribute(shape, own, Rows.concatenate(parts))
 
         with ThreadPoolExecutor(1, "batches") as pool:

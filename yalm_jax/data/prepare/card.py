@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from yalm_jax.data.prepare import splits
+from yalm_jax.data import splits
 from yalm_jax.data.prepare.decoding import decoded
 from yalm_jax.errors import UserError, require
 

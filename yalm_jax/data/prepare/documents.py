@@ -6,15 +6,17 @@ import dataclasses
 import io
 import itertools
 import logging
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.data.prepare import boundaries, delimited, kinds
+from yalm_jax.data import kinds
+from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
+from yalm_jax.data.prepare import tables
 from yalm_jax.data.prepare.decoding import UNDECODABLE, decoded, is_empty, require_encoding
 from yalm_jax.data.prepare.json_values import CHUNK_CHARS, MAX_RECORD_CHARS, json_values
-from yalm_jax.data.signatures import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import UserError, require
 
 Document = str | Iterator[str]
@@ -22,6 +24,17 @@ Document = str | Iterator[str]
 MAX_TITLE_ROWS = 50
 _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _BLANK_LINES = re.compile(r"\A\s*\n")
+_NAME = r"<\|(?:endoftext|end_of_text|startoftext|begin_of_text)\|>"
+_OWN_LINE = r"(?<![^\n])(?:</s>|<eos>)(?![^\n])"
+_ENDS_IN_FILE = rf"""(?<![\s=(\[{{,:]["'`]){_NAME}|{_NAME}(?!["'`])|{_OWN_LINE}"""
+"""Anywhere but between quotation marks, as in `eos = "<|endoftext|>"`, where a text speaks of the token."""
+_ENDS_IN_RECORD = (
+    rf"(?<![^\n]){_NAME}|{_NAME}(?![^\n])|(?<=[^\s\"'`]){_NAME}(?=\w)|(?<=[.!?] ){_NAME}|{_OWN_LINE}"
+)
+"""A record is a document already, so a name that stands in a sentence is one of its words."""
+_ANY_NAME = re.compile(r"<(?:\||/s>|eos>)")
+_CONTEXT_CHARS = 32
+"""More than a name and what the patterns look at on either side of it."""
 
 log = logging.getLogger(__name__)
 
@@ -115,14 +128,14 @@ class Reader:
         elif kind in kinds.JSON or self._is_json(raw, kind):
             texts = (text for _, text in self._records(raw))
         else:
-            names = boundaries.IN_FILE if knows_names else None
-            for part in boundaries.split_file(self._chunks(raw), self.separator, names):
+            names = _ENDS_IN_FILE if knows_names else None
+            for part in _split_file(self._chunks(raw), self.separator, names):
                 if first := next(chunks := _trimmed(part, raw.name), ""):
                     yield itertools.chain([first], chunks)
             return
-        names = boundaries.IN_RECORD if knows_names else None
+        names = _ENDS_IN_RECORD if knows_names else None
         for text in texts:
-            parts = boundaries.split_record(text, self.separator, names)
+            parts = _split_record(text, self.separator, names)
             yield from (part for part in parts if part and not part.isspace())
 
     def _is_json(self, raw: Any, kind: str) -> bool:
@@ -172,8 +185,6 @@ class Reader:
         return self._checked(self._inside(record[key], inner, place), place)
 
     def _columnar_rows(self, raw: Any, kind: str) -> Iterator[str]:
-        from yalm_jax.data.prepare import tables  # pyarrow is slow to import
-
         inner: list[str] = []
 
         def choose(names: list[str]) -> str:
@@ -200,34 +211,32 @@ class Reader:
 
     def _delimited_rows(self, raw: Any) -> Iterator[str]:
         with decoded(raw, self.encoding) as stream:
-            dialect = delimited.sniff(stream, raw.name, self.has_quotes, bool(self.skip_bad))
+            dialect = tables.sniff(stream, raw.name, self.has_quotes, bool(self.skip_bad))
         with decoded(raw, self.encoding) as stream:
-            rows = delimited.rows(stream, raw.name, dialect)
+            rows = tables.rows(stream, raw.name, dialect)
             titles = list(itertools.islice(rows, dialect.titles))
             rows = (row for row in rows if any(map(str.strip, row.cells)))
             if not (top := list(itertools.islice(rows, MAX_TITLE_ROWS))):
                 return
             # A spreadsheet pads a title to the table's width, and DuckDB takes that for the header.
-            padded = list(itertools.takewhile(delimited.is_padded_title, top[:-1]))
+            padded = list(itertools.takewhile(tables.is_padded_title, top[:-1]))
             if padded and _key(self.field, top[len(padded)].cells):
                 titles, top = titles + padded, top[len(padded) :]
             header, column = top[0], self._table_column(titles, top, raw.name, stream.encoding)
             rows = itertools.chain(top[1:], rows)
             if self.has_quotes and dialect.delimiter in "\t;|" and '"' not in header.source:
-                rows = delimited.with_sure_quotes(rows, raw.name, dialect, column)
+                rows = tables.with_sure_quotes(rows, raw.name, dialect, column)
             for line, _, cells in rows:
                 place, width = f"{raw.name}, line {line}", len(header.cells)
                 if len(cells) != width:
                     problem = f"{place} has {len(cells)} cell(s), and the header {width}."
-                    self._reject(UserError(f"{problem} {delimited.ADVICE}"))
+                    self._reject(UserError(f"{problem} {tables.ADVICE}"))
                 elif width > 1 and cells == header.cells:  # files that were joined with `cat`
                     continue
                 elif self._is_decoded(cells[column], stream.encoding, place):
                     yield cells[column]
 
-    def _table_column(
-        self, titles: list[delimited.Row], top: list[delimited.Row], name: str, encoding: str
-    ) -> int:
+    def _table_column(self, titles: list[tables.Row], top: list[tables.Row], name: str, encoding: str) -> int:
         """The field's place in the header, `top[0]`. No row that may be the real header is passed over."""
         header, *below = top
         place = f"{name}, line {header.line}"
@@ -236,18 +245,18 @@ class Reader:
             require(
                 row.cells == header.cells or not _key(self.field, row.cells),
                 f"{name}: the header may be line {row.line}, with {len(row.cells)} cell(s), or line "
-                f"{header.line}, with {len(header.cells)}. {delimited.ADVICE}",
+                f"{header.line}, with {len(header.cells)}. {tables.ADVICE}",
             )
         if (key := _key(self.field, header.cells)) is None:
             if UNDECODABLE in header.source or "\0" in header.source:
                 raise _encoding_fault(header.source, encoding, place)
             raise NoTextError(
                 f"{self._no_field(header.cells, place)} If that is not the header, the table has title rows "
-                f"or rows of another width. {delimited.ADVICE}"
+                f"or rows of another width. {tables.ADVICE}"
             )
         require(
             len(titles) <= MAX_TITLE_ROWS,
-            f"{place} seems to be the header, but has too many rows above it. {delimited.ADVICE}",
+            f"{place} seems to be the header, but has too many rows above it. {tables.ADVICE}",
         )
         if header.line > 1:
             log.info("%s: the table begins on line %d.", name, header.line)
@@ -323,6 +332,42 @@ def _key(wanted: str, names: Iterable[str]) -> str | None:
 
 def _listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:60]) for name in itertools.islice(names, 10)).replace("'", "") or "none"
+
+
+def _split_record(text: str, separator: str | None, names: str | None) -> list[str]:
+    """The documents in a text that is at hand."""
+    pattern = _end_pattern(text, separator, names)
+    return re.split(pattern, text) if pattern else [text]
+
+
+def _split_file(chunks: Iterator[str], separator: str | None, names: str | None) -> Iterator[Iterator[str]]:
+    """The documents in a text that comes in chunks. Each comes in chunks too."""
+    reach = len(separator or "") + _CONTEXT_CHARS
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number, held, start = 0, "", 0
+        for chunk in itertools.chain(chunks, [None]):
+            held += chunk or ""
+            settled = len(held) - (0 if chunk is None else reach)
+            pattern = _end_pattern(held, separator, names)
+            for match in re.compile(pattern).finditer(held, start) if pattern else ():
+                if match.start() >= settled:
+                    break
+                yield number, held[start : match.start()]
+                number, start = number + 1, match.end()
+            stop = max(start, settled)
+            yield number, held[start:stop]
+            kept = max(0, stop - _CONTEXT_CHARS)
+            held, start = held[kept:], stop - kept
+
+    parts = itertools.groupby(numbered(), operator.itemgetter(0))
+    return (map(operator.itemgetter(1), part) for _, part in parts)
+
+
+def _end_pattern(text: str, separator: str | None, names: str | None) -> str:
+    """What to split this text at. A pattern that looks behind is slow, so most text is spared it."""
+    ends = f"(?=<)(?:{names})" if names and _ANY_NAME.search(text) else ""
+    return "|".join(filter(None, [re.escape(separator or ""), ends]))
 
 
 def _trimmed(chunks: Iterable[str], name: str) -> Iterator[str]:

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from yalm_jax.data.prepare import card, kinds, listing, splits
+from yalm_jax.data import kinds, splits
+from yalm_jax.data.prepare import card, listing
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.listing import some
-from yalm_jax.data.prepare.splits import Placed
+from yalm_jax.data.splits import Placed
 from yalm_jax.errors import UserError, require
 
 _BY_TOOLS = re.compile(
@@ -71,7 +72,9 @@ def find_files(
             "one at a time, or add --no-splits to read them together.",
         )
         log.info("Reading %s. Leaving out the other splits: %s.", some(files), some(others))
-    return listing.with_content(_once(files), reader.allow_missing)
+    files = listing.with_content(_once(files), reader.allow_missing)
+    require(files, "The input holds no text.")
+    return files
 
 
 def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
@@ -89,9 +92,10 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
         )
         train, validation, test = validation + test, [], []  # one split alone is what was asked for
     test = [file for file in test if not file.is_file() or file.stat().st_size]  # nothing of it is stored
-    found = Splits(
-        *(listing.with_content(files, reader.allow_missing) for files in (train, validation, test))
+    train, validation, test = (
+        listing.with_content(one, reader.allow_missing) for one in (train, validation, test)
     )
+    require(train, "The input holds no text.")
     # A data set's subsets often overlap, as C4's `en` and `en.noblocklist` do.
     if len(folders := sorted({file.parent for file in train})) > 1:
         log.info("Training on %d files from %d folders: %s.", len(train), len(folders), some(folders, 4))
@@ -101,7 +105,7 @@ def find_splits(inputs: Iterable[str | Path], reader: Reader) -> Splits:
         log.info("Holding out the validation split, in place of a share of the rest: %s.", some(validation))
     if test:
         log.info("Leaving out the test split: %s.", some(test))
-    return found
+    return Splits(train, validation, test)
 
 
 def _place(given: Sequence[Path], reader: Reader) -> dict[Path, Placed]:

@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import logging
+import math
 import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -31,15 +32,15 @@ from yalm_jax.data.prepare.holdout import choose
 from yalm_jax.data.prepare.listing import some
 from yalm_jax.data.prepare.passages import held_text, without_copies
 from yalm_jax.data.prepare.store_writer import write_store
-from yalm_jax.data.prepare.vocabulary import sample_text, train_tokenizer
 from yalm_jax.data.store import DESCRIPTION
-from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer, train_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.records import parse_record
 from yalm_jax.storage.staging import discard, put_in_place, require_vacant, scratch_for
 
 PARTS_VERSION = 4
 GROUP_BYTES = 1 << 24
+SAMPLE_CHARS, MIN_SAMPLE_OF_FILE = 1 << 25, 1 << 14
 ENCODERS = 2
 """They share all cores. The second fills the gaps in which the first is in Python."""
 GOLDEN_RATIO = 0x9E3779B9
@@ -254,9 +255,25 @@ def _trained(work: Path, files: Sequence[Path], reader: Reader, size: int) -> To
     file = work / f"{_name(files, reader, size)}.model"
     with _locked(work / "vocabulary.lock", wait=True):
         if not file.exists():
-            trained = train_tokenizer(sample_text(files, dataclasses.replace(reader)), size)
+            trained = train_tokenizer(_sample_text(files, dataclasses.replace(reader)), size)
             storage.write(str(file), trained.content)
     return SentencePieceTokenizer(file.read_bytes(), str(file))
+
+
+def _sample_text(files: Sequence[Path], reader: Reader) -> Iterator[str]:
+    """An equal share from the start of each file, or of evenly spaced files if there are very many."""
+    files = files[:: math.ceil(len(files) * MIN_SAMPLE_OF_FILE / SAMPLE_CHARS)]
+    for file in files:
+        left = SAMPLE_CHARS // len(files)
+        for document in reader.documents([file]):
+            chunks = []
+            for chunk in [document] if isinstance(document, str) else document:
+                chunks.append(chunk[:left])
+                if (left := left - len(chunk)) <= 0:
+                    break
+            yield "".join(chunks)
+            if left <= 0:
+                break
 
 
 @contextlib.contextmanager

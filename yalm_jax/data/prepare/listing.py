@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from yalm_jax.data.prepare import kinds
-from yalm_jax.data.signatures import TOKENS_ADVICE
-from yalm_jax.data.split_names import read_name
+from yalm_jax.data import kinds
+from yalm_jax.data.kinds import TOKENS_ADVICE
+from yalm_jax.data.splits import read_name
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import local_path
 
@@ -109,9 +109,7 @@ def with_content(files: Sequence[Path], allow_missing: bool) -> list[Path]:
             f"{file} is empty, as a failed download is. Download it again, or remove it. "
             "If it is meant to be empty, `prepare` and `eval` take --allow-missing.",
         )
-    filled = [file for file in files if file.stat().st_size]
-    require(filled or not files, "The input holds no text.")
-    return filled
+    return [file for file in files if file.stat().st_size]
 
 
 def some(paths: Sequence[Path], shown: int = 3) -> str:
