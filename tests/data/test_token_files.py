@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 import yalm_jax
 from tests.data.helpers import BYTE_LEVEL, tokens_of, write_megatron
 from tests.helpers import json_lines
-from yalm_jax.config.parse import LAST_LAUNCH, load_config
+from yalm_jax.config.parse import load_config
 from yalm_jax.data.config import EvalSet
 from yalm_jax.data.corpus import open_store
 from yalm_jax.data.held_out import open_set
-from yalm_jax.data.stream import Rows
 from yalm_jax.data.tokenizer import UnknownTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.train.launch import open_run
@@ -149,18 +148,17 @@ def test_a_set_that_the_run_trains_on_gives_only_what_it_holds_out(tmp_path, pat
     assert tokens.read([(0, tokens.size)]).tolist() == IDS[990:].tolist()
 
 
-def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, caplog):
+def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(BYTE_LEVEL))
     np.tile(np.array([258, 5, 6, 7], "<u2"), 225).tofile(tmp_path / "train.bin")
     np.array([258, 5, 6, 258, 7, 8, 9, 258], "<u2").tofile(tmp_path / "val.bin")
-    run, row = tmp_path / "run", np.array([[5, 258, 6, 7, 258, 8, 9, 5]] * 8)
+    run = tmp_path / "run"
     settings = *SMALL, f"data.path={tmp_path}", "data.mask_documents=true"
     known = *settings, f"run_dir={run}", f"data.tokenizer={tmp_path}/tokenizer.json"
 
     def mask(*overrides):
         with open_run(load_config("tiny", overrides)) as trainer:
-            rows = trainer.setup.boundary.cut(Rows(row, row, np.ones(row.shape, bool)))
-        return rows.segments[0].tolist(), int(rows.loss_mask[0].sum())
+            return trainer.setup.boundary
 
     yalm_jax.fit("tiny", *known, "stop_at=1")
     model, nats = yalm_jax.load(run, precision="fp32"), 0
@@ -174,11 +172,7 @@ def test_an_id_that_ends_and_begins_is_trained_as_a_prompts_start(tmp_path, capl
 
     assert next(yalm_jax.evaluate(run, tmp_path / "val.bin", precision="fp32")).tokens == 7
 
-    assert mask(*known) == ([0, 1, 1, 1, 2, 2, 2, 2], 8)
-    released = "".join(line for line in (run / LAST_LAUNCH).open() if "learn_starts" not in line)
-    (run / LAST_LAUNCH).write_text(released)
-    assert mask(*known) == ([0, 0, 1, 1, 1, 2, 2, 2], 6)
-    assert "data.learn_starts=true" in caplog.text
+    assert mask(*known) == (258, True)
     with pytest.raises(UserError, match=r"needs the id that ends a document.*data\.tokenizer"):
         mask(*settings, f"run_dir={tmp_path}/unknown")
     assert not (tmp_path / "unknown").exists()

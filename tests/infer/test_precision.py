@@ -98,7 +98,8 @@ def test_the_need_passes_through_a_run_a_cooldown_and_an_average(yalm, imported,
 
     # A run from before the measurement goes on in bf16, and says nothing of its model.
     launch = run / LAST_LAUNCH
-    launch.write_text(launch.read_text().replace("fp32\n", "bf16\n").replace("needs_fp32: true", ""))
+    launch.write_text(launch.read_text().replace("fp32\n", "bf16\n"))
+    (run / "phases.json").unlink()
     assert starting(source, f"run_dir={run}").precision == "bf16"
     assert ModelSource(run).known_to_need_fp32 is None
 

@@ -13,7 +13,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
 from yalm_jax.model.decoding import extend, prefill
-from yalm_jax.run.compatibility import differences
+from yalm_jax.run.resolve import differences
 
 LLAMA = "model={family: llama, kv_heads: 2, head_size: 16, qk_norm: true, z_loss: 1e-2, rotary_scale: 8}"
 NEOX = "model={family: neox, ffn: 170, scan: false}"

@@ -1,7 +1,6 @@
 """Run folders that 846412d wrote, with how it went on from them."""
 
 import shutil
-import zlib
 
 import jax
 import numpy as np
@@ -11,9 +10,7 @@ import yalm_jax
 from tests.helpers import ROOT, assert_same_bits, events, json_lines
 from yalm_jax import excp
 from yalm_jax.config.parse import load_config
-from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
-from yalm_jax.train.stability.loss_config_hash import first_release_setting
 
 
 def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch):
@@ -96,14 +93,3 @@ def test_a_batch_from_before_an_unrecorded_change_of_data_is_refused(yalm, settl
 def test_a_change_that_moves_the_loss_makes_the_guard_settle(yalm, settled):
     yalm("train", "run/config.yaml", "stop_at=31", "data.mask_documents=true")
     assert stored(settled, 31)["guard/settling"] > 0
-
-
-def test_the_first_releases_checksum_of_a_mixture(tmp_path):
-    config = load_config("tiny", ["data.sources=[{path: /a, name: a}, {path: /b, weight: 2, name: b}]"])
-    released = (
-        "(DataConfig(path=None, sources=(SourceConfig(path='/a', weight=1.0, name='a'), "
-        "SourceConfig(path='/b', weight=2.0, name='b')), tokenizer=None, stdlib_chars=400000, "
-        "stdlib_vocab=0, mask_documents=False), "
-        "GuardConfig(enabled=True, rise=0.1, patience=5, tries=8, lr_factor=0.3), 0.0)"
-    )
-    assert first_release_setting(RunFolder(tmp_path), config) == zlib.crc32(released.encode())

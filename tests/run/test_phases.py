@@ -1,9 +1,10 @@
 """The record of phases, and the stream and the rates that follow from it. Nothing here trains."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
+import shutil
+import tempfile
 import zlib
 from types import SimpleNamespace
 
@@ -22,7 +23,9 @@ from yalm_jax.data.phases import DataPhase, phased_stream, readable_from
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.optim.config import OptimizerConfig
-from yalm_jax.run.phases import Phases, parse_phases
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.phases import Facts, Phases, parse_phases
+from yalm_jax.run.record import read_phases
 from yalm_jax.run.rollback_log import RollbackLog
 
 pytestmark = pytest.mark.quick
@@ -124,6 +127,10 @@ def test_no_change_repeats_a_window_within_its_epoch_or_alters_the_past(first, c
     run.train(1)
     for position, rows in run.batches:
         np.testing.assert_array_equal(run.replay(position, *rows.shape), rows)
+    steps = range(1, len(run.batches) + 1)
+    assert [run.phases.stretch_at(n).position_of(n) for n in steps] == [
+        position for position, _ in run.batches
+    ]
     splits = {fingerprint(split): split for split in SPLITS.values()}
     whole = phased_stream(run.phases.data, splits, seed=0)
     starts = whole.rows(0, run.position // WINDOW, WINDOW).inputs[:, 0]  # with those that were skipped
@@ -304,7 +311,7 @@ def test_the_past_is_readable_as_far_as_its_sources_and_its_window_are_the_prese
 
 
 def rates(run, first, last):
-    return [run.phases.settings_at(step).rate(step) for step in range(first, last + 1)]
+    return [run.phases.at(step).rate(step) for step in range(first, last + 1)]
 
 
 def test_a_rise_is_warmed_up_through_relaunches_and_a_fall_is_not():
@@ -364,9 +371,17 @@ def test_a_fingerprint_follows_the_text_and_never_changes_between_releases():
     assert fingerprint(open_store(FROZEN / "store_v1")) == "b6a7fdd2de6d6f1b"
 
 
+def frozen(name):
+    """The phases of a run with this record."""
+    with tempfile.TemporaryDirectory() as address:
+        shutil.copy(FROZEN / name, f"{address}/phases.json")
+        (folder := RunFolder(address)).record_setup(Config(), ByteTokenizer())
+        return read_phases(folder)
+
+
 def test_the_frozen_version_1_record_gives_its_batches_and_rates():
     run = Run({"a": 1})
-    run.phases = parse_phases((FROZEN / "phases_v1.json").read_bytes(), "")
+    run.phases = frozen("phases_v1.json")
     expected = {
         (0, 4): [10080, 36, 10020],
         (36, 4): [10000, 10072, 10076],
@@ -381,7 +396,7 @@ def test_the_frozen_version_1_record_gives_its_batches_and_rates():
 def released_rises():
     """e1b6147 wrote this after 100 steps of 4 tokens a row and 30 of 8, as it went on with 16."""
     run = Run({"d": 1})
-    run.phases = parse_phases((FROZEN / "phases_v1_rises.json").read_bytes(), "")
+    run.phases = frozen("phases_v1_rises.json")
     run.config = dataclasses.replace(run.config, seq_len=16)
     for position in (*range(0, 1200, 12), *range(1200, 1920, 24)):
         run.batches.append((position, run.replay(position, 3, 4 if position < 1200 else 8)))
@@ -409,15 +424,35 @@ def test_a_new_rise_after_a_released_one_repeats_nothing():
     run.train(12)
     tokens = np.concatenate([rows.ravel() for _, rows in run.batches[150:]])
     assert len(set(tokens) - seen) == len(tokens) == SIZES["d"] - 2880 - 64
-    assert run.phases == parse_phases((FROZEN / "phases_v2.json").read_bytes(), "")
+    assert dataclasses.replace(run.phases, batches=()) == frozen("phases_v2.json")
 
 
 def test_the_frozen_version_2_record_gives_its_batches():
     run = Run({"d": 1})
-    run.phases = parse_phases((FROZEN / "phases_v2.json").read_bytes(), "")
+    run.phases = frozen("phases_v2.json")
     batches = [(at, run.replay(at, 50, length)) for at, length in ((1920, 16), (2880, 32))]
     assert checksum(batches) == 3032456816
     assert [one.config.seq_len for one in run.phases.settings] == [4, 8, 16, 32]
+
+
+def test_the_frozen_version_3_record_is_what_is_written():
+    run = Run({"d": 1})
+    run.phases = dataclasses.replace(run.phases, facts=Facts(False, "../base", True, "0123abcd"))
+    run.train(6)
+    run.rollback_log.lr_factor = 0.3
+    run.go_back(2, skipping=True)
+    run.train(2)
+    run.launch(batch_size=6, optimizer=OptimizerConfig(lr=1))
+    assert run.phases.batches == ((0, 0, 3, 4, 1), (4, 72, 3, 4, 0.3), (6, 96, 6, 4, 0.3))
+    assert frozen("phases_v3.json") == run.phases
+
+
+def test_a_milestone_stays_one_if_any_phase_since_has_pinned_it():
+    run = Run({"d": 1})
+    for every in (4, None, 3, None):
+        run.launch(checkpoint=CheckpointConfig(exact_every=every))
+        run.train(4)
+    assert [step for step in range(1, 17) if run.phases.is_milestone(step)] == [3, 4, 6, 9, 12]
 
 
 def test_a_change_of_settings_does_not_record_the_data_again():
@@ -437,8 +472,41 @@ def test_a_record_that_could_not_be_read_is_never_made(monkeypatch):
         run.launch({"e": 1})
 
 
-@given(st.sampled_from(["phases_v1.json", "phases_v2.json"]), st.data())
-def test_a_damaged_record_is_refused_in_words(name, data):
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("settings", []),
+        ("settings/0/step", 9),
+        ("settings/0/config", {"steps": "x"}),
+        ("settings/0/config/optimizer/lr", -1),
+        ("settings/0/fingerprints", []),
+        ("settings/1/warm_after", 7),
+        ("settings/1/warm_from", "x"),
+        ("data/0/position", 4),
+        ("data/0/window", 0),
+        ("data/0/weights", []),
+        ("data/0/weights/0/0", "unlisted"),
+        ("data/0/weights/0/1", 0),
+        ("batches/1/0", 9),
+        ("batches/1/4", None),
+        ("sources", {}),
+        ("known_after", -1),
+        ("facts/learns_starts", "no"),
+        ("more", 1),
+    ],
+)
+def test_a_damaged_record_is_refused(path, value):
+    values = node = json.loads((FROZEN / "phases_v3.json").read_bytes())
+    *parents, last = (int(key) if key.isdecimal() else key for key in path.split("/"))
+    for key in parents:
+        node = node[key]
+    node[last] = value
+    with pytest.raises(UserError, match=r"phases\.json is damaged: .+ Put back a copy"):
+        parse_phases(json.dumps(values).encode(), "phases.json")
+
+
+@given(st.sampled_from(["phases_v1.json", "phases_v2.json", "phases_v3.json"]), st.data())
+def test_a_record_with_any_value_changed_is_refused_or_works(name, data):
     values = node = json.loads((FROZEN / name).read_bytes())
     while True:
         key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
@@ -446,13 +514,15 @@ def test_a_damaged_record_is_refused_in_words(name, data):
             break
         node = node[key]
     node[key] = data.draw(st.sampled_from([None, -1, 0, 1e99, "x", [], {}]))
-    with contextlib.suppress(UserError):
+    try:
         phases = parse_phases(json.dumps(values).encode(), "phases.json")
-        phases.settings_at(5).rate(5), phases.tokens_until(9), phases.dump()
-        if phases.data:
-            phased_stream(phases.data, {}, 0).epochs(999)
+    except UserError:
+        return
+    assert phases.at(5).rate(5) >= 0
+    assert parse_phases(phases.dump(), "") == phases
+    phased_stream(phases.data, {}, 0).epochs(999)
 
 
 def test_a_later_version_asks_for_an_upgrade():
-    with pytest.raises(UserError, match=r"version 3\. Upgrade"):
-        parse_phases(b'{"version": 3}', "phases.json")
+    with pytest.raises(UserError, match=r"version 4\. Upgrade"):
+        parse_phases(b'{"version": 4}', "phases.json")

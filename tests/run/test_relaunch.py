@@ -1,7 +1,6 @@
-"""What a launch, a fork and the guard make of a run's folder. Nothing here trains."""
+"""What a fork, a cooldown and the guard make of a run's folder. Nothing here trains."""
 
 import dataclasses
-import shutil
 
 import numpy as np
 import pytest
@@ -11,20 +10,18 @@ from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.parse import LAST_LAUNCH, load_config
 from yalm_jax.config.schema import CheckpointConfig, Config
 from yalm_jax.data.config import DataConfig, MixtureStage, SourceConfig
-from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import remove_step
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.schedules import scheduled_rate
 from yalm_jax.run import rewind
-from yalm_jax.run.compatibility import require_compatible
 from yalm_jax.run.cooldown import fork_cooldown
 from yalm_jax.run.corpus import find_corpus
-from yalm_jax.run.first_phase import with_first_phase
 from yalm_jax.run.folder import CONFIG, RunFolder
-from yalm_jax.run.phases import Phases
+from yalm_jax.run.phases import Facts, Phases
+from yalm_jax.run.record import read_phases
 from yalm_jax.run.rollback_log import RollbackLog
-from yalm_jax.train import setup
 from yalm_jax.train.saving.resume import prefers_exact
 from yalm_jax.train.stability.remedies import is_new_trouble
 
@@ -37,10 +34,10 @@ def token_file(path, size=1000):
     return str(path)
 
 
-def launch(run, step, **changes):
+def launch(run, step, facts=None, **changes):
     """Records what a launch at this step would, and returns its config."""
     config = dataclasses.replace(run.read_config(), **changes)
-    before = run.read_phases() if step else Phases()
+    before = read_phases(run) if step else Phases(facts=facts or Facts())
     run.record_phases(before.replanned(config, find_corpus(config.data), RollbackLog(), step, 32 * step))
     run.record_setup(config, ByteTokenizer())
     return config
@@ -110,65 +107,16 @@ def test_a_cooldown_from_the_floor_falls_to_zero(run, tmp_path, steps, last_rate
     assert scheduled_rate(cool.optimizer, cool.steps, 15) == pytest.approx(last_rate)
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "is_logged", "is_same"),
-    [
-        ("renamed.bin", 1000, True, True),
-        ("anneal.bin", 2000, True, False),
-        ("web.bin", 2000, True, False),
-        ("web.bin", 1000, False, True),
-        ("anneal.bin", 1000, False, False),
-    ],
-)
-def test_a_released_runs_lost_store_is_known_by_its_epochs(run, tmp_path, name, size, is_logged, is_same):
-    if is_logged:  # 990 training tokens make 124 windows
-        run.metrics.append({"step": 10, "position": 288, "batch_size": 4, "seq_len": 8, "epochs": 40 / 124})
-        run.metrics.close()
-    (tmp_path / "web.bin").unlink()
-    corpus = find_corpus(DataConfig(path=token_file(tmp_path / "new" / name, size)))
-    phases = with_first_phase(run.read_phases(), run, corpus)
-    assert list(phases.sources) == (corpus.fingerprints if is_same else ["unknown"])
-
-
-def test_the_same_budget_keeps_its_steps_after_a_rollback_across_a_change_of_batch(run):
-    launch(run, 0)
-    launch(run, 20, batch_size=8, tokens=1280, steps=30)
-    config = launch(run, 10)
-    assert setup._with_spent_budget(config, run).steps == 30
-    assert setup._with_spent_budget(dataclasses.replace(config, tokens=1344), run).steps == 26
-
-
 def test_a_budgets_config_has_no_steps_to_edit_in_vain(run):
     launch(run, 0, tokens=640, steps=20)
     assert "\nsteps:" not in (run.path / CONFIG).read_text()
     assert [load_config(run.path / name).steps for name in (CONFIG, LAST_LAUNCH)] == [20, 20]
 
 
-def test_shorter_rows_are_refused_before_anything_is_restored(run):
-    config = launch(run, 0)
-    launch(run, 10, seq_len=16)
-    assert require_compatible(run, config, ByteTokenizer()) == {"seq_len": (16, 8)}
-    with pytest.raises(UserError, match="trained with seq_len=8, not 4"):
-        require_compatible(run, dataclasses.replace(config, seq_len=4), ByteTokenizer())
-
-
-def test_back_at_the_seed_the_record_stays_for_its_skips(run):
-    corpus = find_corpus(launch(run, 0).data)
-    shutil.rmtree(run.checkpoints)
-    assert setup._read_phases(run, corpus, RollbackLog(skips=[(0, 32)])) == run.read_phases()
-    assert setup._read_phases(run, corpus, RollbackLog()) == Phases()
-
-
-def test_a_host_with_other_text_is_refused(run, monkeypatch):
-    monkeypatch.setattr(setup.peers, "on_first", lambda _: ["that of process 0"])
-    with pytest.raises(UserError, match=r"web\.bin holds other text"):
-        setup._require_same_text(find_corpus(run.read_config().data))
-
-
 def test_a_milestone_is_restored_exactly_after_its_key_is_dropped(run):
     launch(run, 0, checkpoint=CheckpointConfig(exact=0, exact_every=10))
     config = launch(run, 15, checkpoint=CheckpointConfig(exact=0))
-    assert [prefers_exact(config, run.read_phases(), step) for step in (10, 15, 20)] == [True, False, False]
+    assert [prefers_exact(config, read_phases(run), step) for step in (10, 15, 20)] == [True, False, False]
     assert not prefers_exact(config, Phases(), 10)
 
 
@@ -185,11 +133,3 @@ def test_a_milestone_is_restored_exactly_after_its_key_is_dropped(run):
 )
 def test_tries_are_counted_anew_after_an_interval_between_saves(options, step, is_new):
     assert is_new_trouble(CheckpointConfig(**options), 850, step) == is_new
-
-
-def test_a_run_on_token_files_may_be_told_their_tokenizer(run):
-    run.record_setup(config := run.read_config(), UnknownTokenizer())
-    with pytest.raises(UserError, match="its tokenizer is not this data's"):
-        require_compatible(run, config, ByteTokenizer())
-    named = dataclasses.replace(config, data=dataclasses.replace(config.data, tokenizer="bytes"))
-    assert require_compatible(run, named, ByteTokenizer()) == {"data.tokenizer": (None, "bytes")}

@@ -1,18 +1,12 @@
 """The size of a run's vocabulary follows from its data."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from tests.helpers import ROOT
-from yalm_jax import excp
 from yalm_jax.config.parse import load_config, shipped_configs
-from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.run.compatibility import require_compatible
 from yalm_jax.run.corpus import find_corpus, with_known_vocabulary, with_vocabulary
-from yalm_jax.run.folder import RunFolder
 
 pytestmark = pytest.mark.quick
 
@@ -46,13 +40,3 @@ def test_token_files_are_searched_unless_they_are_too_large(monkeypatch):
     assert launched("yalm-125m", "data.path=train.bin").model.vocab_size == 50304
     with pytest.raises(UserError, match="does not record its vocabulary"):
         launched("tiny", "data.path=train.bin")
-
-
-def test_a_run_that_began_when_its_config_fixed_the_size_resumes_unchanged():
-    config, run = load_config("yalm-125m", [BYTES]), RunFolder("runs/yalm-125m")
-    released = dataclasses.replace(config.model, vocab_size=50304, planned_vocab_size=0)
-    run.record_setup(dataclasses.replace(config, model=released), ByteTokenizer())
-    assert launched("yalm-125m", BYTES).model.vocab_size == 384
-    (item := run.path / "checkpoints/10/exact").mkdir(parents=True)
-    excp.Handler().save(item, args=excp.Save({"w": np.ones(4, "f4")}, excp.Chain("lossless")))
-    assert require_compatible(run, launched("yalm-125m", BYTES), ByteTokenizer()) == {}

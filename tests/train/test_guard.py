@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers import ROOT
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
@@ -308,20 +309,26 @@ FROZEN = (
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_first_format_of_the_ledger_opens(tmp_path, encoding):
+def test_the_first_format_of_the_rollback_log_opens(tmp_path, encoding):
     (tmp_path / "ledger").write_text(FROZEN, encoding, newline="\r\n")
     assert parse_rollback_log((tmp_path / "ledger").read_bytes(), "ledger") == RollbackLog(
         2, [(512, 4096)], 0.3, 2, 2, 17, 10, False
     )
 
 
-def test_the_second_format_of_the_ledger_opens():
+def test_the_second_format_of_the_rollback_log_opens():
     frozen = (
         b'{"version": 2, "skips": [[0, 64]], "lr_factor": 0.3, "rollbacks": 2, "tries": 2, '
         b'"trouble_step": 17, "target": 10, "pending": false, "decision": null, '
         b'"trial": {"skips": [[0, 64]], "lr_factor": 1.0, "step": 15, "excess": 2.5}}\n'
     )
     rollback_log = RollbackLog(2, [(0, 64)], 0.3, 2, 2, 17, 10, trial=Trial([(0, 64)], 1.0, 15, 2.5))
+    assert parse_rollback_log(frozen, "ledger") == rollback_log
+
+
+def test_the_third_format_of_the_rollback_log_is_what_is_written():
+    frozen = (ROOT / "tests/data/frozen/rollbacks_v3.json").read_bytes()
+    rollback_log = RollbackLog(3, [(0, 64)], 0.3, 2, skipped_steps=[(1, 2)], forked_from="/runs/a")
     assert parse_rollback_log(frozen, "ledger") == rollback_log
     assert rollback_log.dump() == frozen
 
@@ -336,6 +343,8 @@ def test_the_second_format_of_the_ledger_opens():
         {"target": 1.5},
         {"pending": "no"},
         {"more": 1},
+        {"lr_factor": math.nan},
+        {"decision": {"cause": "rise"}},
         {"trial": 3},
         {"trial": {"skips": [[9, 3]], "lr_factor": 1, "step": 1, "excess": None}},
         {"trial": {"skips": [], "lr_factor": 0, "step": 1, "excess": None}},
@@ -343,7 +352,7 @@ def test_the_second_format_of_the_ledger_opens():
     ],
     ids=str,
 )
-def test_a_damaged_ledger_is_refused(tmp_path, change):
+def test_a_damaged_rollback_log_is_refused(tmp_path, change):
     (tmp_path / "ledger").write_text(json.dumps(json.loads(FROZEN) | change))
     with pytest.raises(UserError, match="is damaged"):
         parse_rollback_log((tmp_path / "ledger").read_bytes(), "ledger")

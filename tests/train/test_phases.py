@@ -12,14 +12,14 @@ import yalm_jax
 from tests.helpers import events, fingerprint, values
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.prepare.store_writer import store_texts
-from yalm_jax.data.tokenizer import ByteTokenizer, load_tokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.format import remove_item
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
-from yalm_jax.run.compatibility import require_compatible
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
+from yalm_jax.run.record import read_record
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.setup import set_up
 
@@ -309,8 +309,5 @@ def test_a_run_keeps_its_own_tokenizer_through_a_fork_and_other_sources(yalm, tm
     yalm("data", "batch", fork, 1)
     (made,) = fork.glob("stdlib-*/tokenizer.model")
     assert made.read_bytes() == (tmp_path / "run/tokenizer.model").read_bytes()
-
-    run, tokens = RunFolder(tmp_path / "run"), made.parent
-    config = run.read_config()
-    run.record_setup(load_config(run.path / "config.yaml", [f"data.path={tokens}"]), load_tokenizer(tokens))
-    assert require_compatible(run, config, None).keys() == {"data.path"}
+    record = read_record(RunFolder(fork))
+    assert record.own_stores == {made.parent.name: record.tokenizer}

@@ -18,7 +18,8 @@ def cooldown(
 
     folder = fork_cooldown(run, step, steps, out)
     config, rollback_log = folder.read_config(), folder.read_rollback_log()
-    rate, where = rollback_log.lr_factor * config.optimizer.lr, f"{folder.address}/{CONFIG}"
+    rate, where = rollback_log.peak_rate(config), f"{folder.address}/{CONFIG}"
+    assert rate
     results.print(
         f"The rate falls from {rate:.4g} at step {rollback_log.target} to "
         f"{rate * config.optimizer.final_lr_fraction:.4g} at step {config.steps}."

@@ -21,6 +21,7 @@ from typing import Any
 import yaml
 
 from yalm_jax.config.schema import Config
+from yalm_jax.data.registered import is_registered
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import require_known
 
@@ -33,6 +34,11 @@ MAX_DEPTH = 16
 MAX_FILES = 16
 MAX_INTEGER = 1 << 53
 MIN_SIMILARITY = 0.6
+RETIRED_KEYS = {
+    "data.learn_starts": "A new run always learns how documents start, and a resumed one goes on as it was.",
+    "init.needs_fp32": "The run records that by itself.",
+}
+"""They are passed over in the configs that earlier releases wrote, and refused anywhere else."""
 _NULLS = ("", "~", "null", "none")
 _SPACING = re.compile(r"^[ \xa0-]+|[:,][ \xa0]+|\xa0#", re.MULTILINE)
 """Where a no-break space stands for a plain one, as it does in text that was copied from a web page."""
@@ -52,10 +58,14 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     if config.init.path:
         config = _compose(file, overrides, continues=True)
     # Here and not in the schema, because a stored config must open wherever its paths have gone.
-    paths = [("run_dir", config.run_dir), ("data.path", config.data.path), ("init.path", config.init.path)]
+    require_known("run_dir", config.run_dir)
+    require_known("init.path", config.init.path or "")
+    paths = [("data.path", config.data.path or "")]
     paths += [("A source's path", source.path) for source in config.data.sources]
-    for key, path in paths + [("A set's path", one.path) for one in config.eval.sets]:
-        require_known(key, path or "")
+    paths += [("A set's path", one.path) for one in config.eval.sets]
+    for key, path in paths:
+        if not is_registered(path):
+            require_known(key, path)
     dump_config(config)  # it refuses one that a run could not read back
     return config
 
@@ -71,12 +81,21 @@ def _compose(file: Path, overrides: Sequence[str], continues: bool) -> Config:
             values = _merge(values, _read_extended(_find(override, Path()), continues))
         else:
             _apply(override, values)
-    return _convert(values, Config, "").with_budget()
+    config = _convert(values, Config, "")
+    given = {
+        f"{name}.{key}" for name, section in values.items() if isinstance(section, dict) for key in section
+    }
+    return dataclasses.replace(config, given=frozenset({*values, *given})).with_budget()
 
 
 def parse_config(content: bytes, source: str) -> Config:
     """Reads a config that `dump_config` wrote."""
-    return _convert(_as_mapping(content, source, MAX_OWN_BYTES), Config, "")
+    return _convert(_without_retired(parse_values(content, source)), Config, "")
+
+
+def parse_values(content: bytes, source: str) -> dict[str, Any]:
+    """The sections and keys of a config that any release wrote, with each value as text."""
+    return _as_mapping(content, source, MAX_OWN_BYTES)
 
 
 def config_from_values(values: dict[str, Any]) -> Config:
@@ -87,7 +106,27 @@ def config_from_values(values: dict[str, Any]) -> Config:
             return {key: as_text(inner) for key, inner in value.items()}
         return list(map(as_text, value)) if isinstance(value, list) else str(value)
 
-    return _convert(as_text(values), Config, "")
+    return _convert(_without_retired(as_text(values)), Config, "")
+
+
+def config_values(config: Config) -> dict[str, Any]:
+    """A config's sections and keys, as JSON or YAML can carry them."""
+    return {key: value for key, value in dataclasses.asdict(config).items() if key in _keys(Config)}
+
+
+def _without_retired(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: {key: value for key, value in section.items() if f"{name}.{key}" not in RETIRED_KEYS}
+        if isinstance(section, dict)
+        else section
+        for name, section in values.items()
+    }
+
+
+def _keys(section: Any) -> dict[str, Any]:
+    """The type of each of a section's keys. A field that is not compared is no key."""
+    hints = typing.get_type_hints(section)
+    return {field.name: hints[field.name] for field in dataclasses.fields(section) if field.compare}
 
 
 def _find(source: str, beside: Path) -> Path:
@@ -114,6 +153,8 @@ def _read_extended(file: Path, continues: bool, read: list[Path] | None = None) 
     read.append(file)
     require(len(read) <= MAX_FILES, f"{read[0]} extends itself, or more than {MAX_FILES} configs in all.")
     values, merged = _read_yaml(file), dict[str, Any]()
+    if "version" in values:  # as in every config that a run has written
+        values = _without_retired(values)
     if continues and "model" in values and file in shipped_configs().values():
         values["model"] = {key: value for key, value in values["model"].items() if "rotary" not in key}
     has_both = "steps" in values and _convert(values.get("tokens", ""), int | None, "tokens") is not None
@@ -157,7 +198,7 @@ def _as_mapping(content: bytes, source: str, limit: int) -> dict[str, Any]:
 
 def dump_config(config: Config, to_edit: bool = False) -> str:
     """Writes a config as YAML. One `to_edit` leaves out the `steps` that follow from `tokens`."""
-    values = dataclasses.asdict(config) | {"precision": str(config.precision)}
+    values = config_values(config)
     if to_edit and config.tokens:
         del values["steps"]
     # Unusual spaces and line breaks in a path would not be read back, unless they are escaped.
@@ -181,7 +222,7 @@ def flatten_config(section: Any, prefix: str = "") -> dict[str, Any]:
     """Every dotted key with its value."""
     if not dataclasses.is_dataclass(section):
         return {prefix.rstrip("."): section}
-    parts = (flatten_config(value, f"{prefix}{name}.") for name, value in vars(section).items())
+    parts = (flatten_config(getattr(section, name), f"{prefix}{name}.") for name in _keys(type(section)))
     return {key: value for part in parts for key, value in part.items()}
 
 
@@ -317,13 +358,16 @@ def _convert_number(word: str, kind: type, key: str) -> int | float:
 
 
 def _convert_section(values: Any, kind: Any, key: str) -> Any:
-    hints, prefix = typing.get_type_hints(kind), f"{key}." if key else ""
+    hints, prefix = _keys(kind), f"{key}." if key else ""
     require(
         isinstance(values, dict), f"{key} is a section. Set its keys: {', '.join(prefix + n for n in hints)}."
     )
     for name, value in values.items():
         if name not in hints:
             unknown = prefix + name + (f".{next(iter(value))}" if isinstance(value, dict) and value else "")
+            require(
+                unknown not in RETIRED_KEYS, f"Remove {unknown}, which is no key. {RETIRED_KEYS.get(unknown)}"
+            )
             raise UserError(f"Unknown key {unknown}. {_suggestion(unknown, [prefix + n for n in hints])}")
     for field in dataclasses.fields(kind):
         is_needed = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING

@@ -25,7 +25,7 @@ MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
 
 
-class _Default(str):
+class _Default(str):  # MOVED
     """A value that nobody chose. It equals the one that was chosen, so only `is_default` tells them apart."""
 
 
@@ -43,8 +43,7 @@ class InitConfig:
     step: int | None = None
     max_length: int | None = None
     prepend_begin: bool | None = None
-    needs_fp32: bool | None = None
-    """This and the two before it are the model's, recorded here so that they outlive it."""
+    """This and `max_length` are the model's, recorded here so that they outlive it."""
 
     def __post_init__(self) -> None:
         require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")
@@ -173,7 +172,7 @@ class Config:
     tokens: int | None = None
     """A budget, from which `with_budget` sets `steps`."""
     stop_at: int | None = None
-    precision: Precision = DEFAULT_PRECISION
+    precision: Precision = "bf16"
     batch_size: int = 256
     seq_len: int = 1024
     micro_batch: int | Literal["auto"] | None = None
@@ -194,6 +193,8 @@ class Config:
     profile: ProfileConfig = ProfileConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
     wandb: WandbConfig = WandbConfig()
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    """No key itself, but the dotted keys that a file or an override has set, even if to their defaults."""
 
     def __post_init__(self) -> None:
         require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")

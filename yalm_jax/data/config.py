@@ -49,8 +49,6 @@ class DataConfig:
     stdlib_vocab: int = 0
     """SentencePiece pieces to train on that source; 0 uses bytes."""
     mask_documents: bool = False
-    learn_starts: bool | None = None
-    """Whether the mask gives an id that both ends and begins documents to the one that it begins."""
     schedule: tuple[MixtureStage, ...] = ()
 
     def __post_init__(self) -> None:

@@ -16,6 +16,8 @@ from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.folder import ABANDONED, RunFolder
 from yalm_jax.run.logs import parse_row, read_rows
 from yalm_jax.run.phases import Phases
+from yalm_jax.run.record import read_phases
+from yalm_jax.run.rollback_log import RollbackLog
 
 COLUMNS = (
     "step",
@@ -40,8 +42,7 @@ Columns = dict[str, np.ndarray]
 class History:
     name: str
     config: Config
-    lr_factor: float
-    """What rollbacks have left of the configured rate."""
+    rollback_log: RollbackLog
     steps: Columns
     """NaN where a step has no such figure."""
     abandoned: list[Columns]
@@ -52,9 +53,10 @@ class History:
     """The first step of each phase but the first, of those that have begun."""
 
     @property
-    def lr(self) -> float:
-        """The peak learning rate that is really in use."""
-        return self.config.optimizer.lr * self.lr_factor
+    def peak_rate(self) -> str:
+        """The peak learning rate that is really in use, or its share of an optimizer's own."""
+        rate = self.rollback_log.peak_rate(self.config)
+        return f"{self.rollback_log.lr_factor:.4g} x its own" if rate is None else f"{rate:.4g}"
 
 
 def read_history(address: str) -> History:
@@ -66,12 +68,12 @@ def read_history(address: str) -> History:
     left = [folder.path / ABANDONED / str(number) / folder.metrics.path.name for number in rollbacks]
     for file in left:
         folder.fetch(file)
-    phases, events = folder.read_phases(), list(folder.events.rows())
+    phases, events = read_phases(folder), list(folder.events.rows())
     steps = read_columns(folder.metrics.path, (*COLUMNS, *_held_out(config, phases, events)))
     return History(
         name=address,
         config=config,
-        lr_factor=rollback_log.lr_factor,
+        rollback_log=rollback_log,
         steps=steps,
         abandoned=[read_columns(file) for file in left],
         events=events,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from yalm_jax.config.parse import flatten_config, show_value
 from yalm_jax.report.history import History
-from yalm_jax.run.compatibility import HARMLESS_KEYS
+from yalm_jax.run.resolve import HARMLESS_KEYS
 
 MAX_LENGTH = 60
 
@@ -27,6 +27,7 @@ def short_labels(runs: Sequence[History]) -> list[str]:
 def _settings(run: History) -> dict[str, str]:
     flat = flatten_config(run.config)
     shown = {key: show_value(value) for key, value in flat.items() if key not in HARMLESS_KEYS}
-    if run.lr_factor != 1:  # a rescued run must not win a sweep for a rate that it could not bear
-        shown["optimizer.lr"] = f"{run.lr:.4g} (configured as {shown['optimizer.lr']})"
+    # A rescued run must not win a sweep for a rate that it could not bear.
+    if run.rollback_log.lr_factor != 1:
+        shown["optimizer.lr"] = f"{run.peak_rate} (configured as {shown['optimizer.lr']})"
     return shown

@@ -83,7 +83,7 @@ def _summary(number: int, run: History) -> list[str]:
         f"{newest('step', ',.0f')} of {run.config.steps:,}",
         newest("loss", ".4f"),
         newest("val_loss", ".4f"),
-        f"{run.lr:.4g}",
+        run.peak_rate,
         newest("tokens_per_second", ",.0f", count=100),
         str(len(run.abandoned)),
         f"{np.sum(run.steps['skipped'] == 1):,}",

@@ -3,49 +3,37 @@
 import contextlib
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Store, fingerprint, open_store
 from yalm_jax.data.phases import phased_stream
+from yalm_jax.data.registered import is_registered
 from yalm_jax.data.released_splits import open_as_released
 from yalm_jax.data.stream import Readable
 from yalm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus
-from yalm_jax.run.first_phase import with_first_phase
 from yalm_jax.run.folder import ABANDONED, RunFolder
-from yalm_jax.run.logs import Row, last_row_until, read_rows
-from yalm_jax.run.phases import Phases
+from yalm_jax.run.logs import read_rows
+from yalm_jax.run.migrate import migrate_history
+from yalm_jax.run.phases import Phase, Phases
+from yalm_jax.run.record import RunRecord, read_phases, read_record
 
 
-def locate_batch(folder: RunFolder, step: int) -> tuple[int, Shape]:
-    """The position and shape of a step's batch: as logged, or for a step to come, as planned."""
-    config = folder.read_config()
-    require(1 <= step <= config.steps, f"The run has steps 1 to {config.steps}, not {step}.")
-    row, _ = last_row_until(folder.metrics.path, step)
-    if row and row["step"] == step:
-        return _batch_of(row)
-    newest, _ = last_row_until(folder.metrics.path, config.steps)
-    require(newest == row, f"{folder.metrics.path.name} has lost step {step}, so its batch is unknown.")
-    stages, (done, position) = config.stages(), _end_of(row)
-    end = folder.read_rollback_log().after(position, stages.stretches(done + 1, step), config.seq_len)
-    return end - stages.shape_at(step).tokens, stages.shape_at(step)
+def locate_batch(folder: RunFolder, step: int) -> tuple[int, Shape]:  # MOVED
+    return read_record(folder).locate_batch(step)
 
 
 def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, list[str]]:
     """The position of a step's batch, and each row's text."""
     folder = RunFolder(address)
-    config = folder.read_config()
-    folder.fetch()
+    record = read_record(folder)
+    config = record.last_config
     if abandoned is None:
-        position, shape = locate_batch(folder, step)
-        phases = _phases_for(folder, config, step)
+        position, shape = record.locate_batch(step)
+        phases = record.phases if _is_as_recorded(record, step, position) else _replanned(folder, record)
     else:
-        folder.fetch(log_file := folder.path / ABANDONED / str(abandoned) / folder.metrics.path.name)
-        rows = [row for row, _ in read_rows(log_file) if row["step"] == step]
-        require(rows, f"Rollback {abandoned} of {folder.address} did not abandon step {step}.")
-        position, shape = _batch_of(rows[0])
-        phases = with_first_phase(folder.read_phases(abandoned), folder)
-        phases.sources.update(folder.read_phases().sources)  # they may have moved since
+        position, shape = _abandoned_batch(folder, abandoned, step)
+        phases = migrate_history(folder, read_phases(folder, abandoned), record.rollback_log, [], None)
+        phases.sources.update(record.phases.sources)  # they may have moved since
     require(
         step > phases.known_after,
         f"The batch of step {step} is unknown: the run's data was changed later, by a release that kept no "
@@ -59,19 +47,36 @@ def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, lis
     return position, [tokenizer.decode(row) for row in inputs.tolist()]
 
 
-def _phases_for(folder: RunFolder, config: Config, step: int) -> Phases:
-    """The record, and for a step to come, what the last launch's config would make of it."""
-    phases = with_first_phase(folder.read_phases(), folder)
-    done, position = _end_of(last_row_until(folder.metrics.path, step)[0])
-    if done == step:
-        return phases
+def _is_as_recorded(record: RunRecord, step: int, position: int) -> bool:
+    """Whether the phases hold for a step. After the newest, a rollback by hand or a fork may outdate them."""
+    phases = record.phases
+    if step <= record.newest_step:
+        return True
+    has_config = phases.settings[-1].config == Phase.of(record.last_config, 0).config
+    return has_config and bool(phases.batches) and phases.stretch_at(step).position_of(step) == position
+
+
+def _replanned(folder: RunFolder, record: RunRecord) -> Phases:
+    """What the last launch's config would make of the phases, if it were launched again."""
+    config, done = record.last_config, record.newest_step
     corpus = find_corpus(config.data) or stdlib_corpus(config.data, folder)
-    return phases.replanned(config, corpus, folder.read_rollback_log(), done, position)
+    return record.phases.replanned(
+        config, corpus, record.rollback_log, done, record.phases.position_after(done)
+    )
+
+
+def _abandoned_batch(folder: RunFolder, rollback: int, step: int) -> tuple[int, Shape]:
+    """The batch that is shown for a row of the log that a rollback left behind."""
+    folder.fetch(log_file := folder.path / ABANDONED / str(rollback) / folder.metrics.path.name)
+    row = next((row for row, _ in read_rows(log_file) if row["step"] == step), None)
+    if row is None:
+        raise UserError(f"Rollback {rollback} of {folder.address} did not abandon step {step}.")
+    return row["position"], Shape(row["batch_size"], row["seq_len"])
 
 
 def _open_source(folder: RunFolder, phases: Phases, key: str, tokenizer: Tokenizer, step: int) -> Readable:
     """The training split with this fingerprint, from wherever the run last saw it."""
-    data, path = phases.settings_at(step).config.data, phases.sources[key]["path"]
+    data, path = phases.at(step).config.data, phases.sources[key]["path"]
 
     def open_own(*_: object) -> Store:
         """The run's own store moves with it, and a fork makes it anew."""
@@ -79,18 +84,10 @@ def _open_source(folder: RunFolder, phases: Phases, key: str, tokenizer: Tokeniz
 
     for open_it in (open_store, open_as_released) if data.all_sources else (open_own,):
         # Storage that fails is no UserError, so it does not pass for data that is gone.
-        with contextlib.suppress(UserError):
+        # Nor does a source of the user's own whose module was not named.
+        with contextlib.nullcontext() if is_registered(path) else contextlib.suppress(UserError):
             if (store := open_it(path, tokenizer)) and key.startswith(fingerprint(store)):
                 return store.split("train")
     raise UserError(
         f"Step {step} took text from {path}, which is gone, damaged or holds other text now. Put it back."
     )
-
-
-def _batch_of(row: Row) -> tuple[int, Shape]:
-    return row["position"], Shape(row["batch_size"], row["seq_len"])
-
-
-def _end_of(row: Row | None) -> tuple[int, int]:
-    """The step and the position that a run has come to after this row."""
-    return (row["step"], row["position"] + _batch_of(row)[1].tokens) if row else (0, 0)

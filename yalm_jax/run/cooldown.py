@@ -6,9 +6,10 @@ from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.schema import MAX_STEPS, Config
 from yalm_jax.data.config import DataConfig
 from yalm_jax.errors import require
+from yalm_jax.optim.config import GIVEN
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.phases import RECORDED, Phases
+from yalm_jax.run.record import read_record
 from yalm_jax.run.rewind import requested_ledger, write_fork
 from yalm_jax.storage.paths import parse_address
 
@@ -21,25 +22,27 @@ ANY_BATCH = 1 << 30
 def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFolder:
     """Does what `yalm cooldown` is asked, and returns the new folder. After an interruption, repeat it."""
     source = RunFolder(address)
-    config = source.read_config()
+    record = read_record(source)
+    config, phases = record.last_config, record.phases
+    require(
+        config.optimizer.name != GIVEN,
+        f"The rate of {address} is set by the optimizer that was given to fit(..., optimizer=), so a "
+        "cooldown cannot lower it. An optimizer that you register by name takes the config's schedule.",
+    )
     source.fetch()
-    rollback_log = requested_ledger(source, source.read_rollback_log(), step, [], None)
+    rollback_log = requested_ledger(source, record.rollback_log, step, [], None)
     require(
         step := rollback_log.target,
         f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.",
     )
-    phases = source.read_phases()
-    settings = phases.settings_at(step)
-    then = dataclasses.replace(_with_batch_of(step, settings.config), data=_data_of(step, phases))
-    rate = settings.rate(step)
+    phase = phases.at(step)
+    then = dataclasses.replace(_with_batch_of(step, phase.config), data=_data_of(step, phases))
+    rate = phase.rate(step)
     floor = then.optimizer.lr * then.optimizer.final_lr_fraction
     require(
         rate, f"The rate of step {step} is 0, so there is nothing to cool down. Choose an earlier --step."
     )
-    # Rollbacks since that step may have changed the factor.
-    row, _ = last_row_until(source.metrics.path, step)
-    if row and row["step"] == step and row.get("lr"):
-        rollback_log.lr_factor = float(f"{row['lr'] / rate:.5g}")
+    rollback_log.lr_factor = phases.stretch_at(step).lr_factor  # rollbacks since then may have changed it
     optimizer = dataclasses.replace(
         then.optimizer,
         lr=rate,
@@ -68,7 +71,7 @@ def _data_of(step: int, phases: Phases) -> DataConfig:
     data = phases.data_at(step)
     if not data.schedule:
         return data
-    weights, keys = dict(phases.weights_at(step)), phases.settings_at(step).fingerprints
+    weights, keys = dict(phases.weights_at(step)), phases.at(step).fingerprints
     pairs = zip(data.sources, keys, strict=True)
     sources = tuple(dataclasses.replace(source, weight=weights.get(key, 0.0)) for source, key in pairs)
     return dataclasses.replace(data, sources=sources, schedule=())

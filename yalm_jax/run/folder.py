@@ -1,4 +1,4 @@
-"""A run's folder: its configuration, ledger, logs and checkpoints."""
+"""A run's folder: its configuration, records, logs and checkpoints."""
 
 import contextlib
 import datetime
@@ -11,18 +11,17 @@ from typing import Any
 
 from yalm_jax import storage
 from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
-from yalm_jax.config.schema import MAX_STEPS, Config
+from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, files_of
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import Step, confirm_hold, list_directories, numbered
 from yalm_jax.run.checkpoints import is_step
 from yalm_jax.run.listing import Listing
 from yalm_jax.run.logs import Log, Row
-from yalm_jax.run.phases import Phases, Settings, parse_phases
+from yalm_jax.run.phases import Phases
 from yalm_jax.run.rollback_log import MAX_BYTES, RollbackLog, parse_rollback_log
 
 CONFIG, ROLLBACKS, PHASES, ABANDONED = "config.yaml", "rollbacks.json", "phases.json", "abandoned"
-_DATA_KEYS = {"data.path", "data.sources", "data.stdlib_chars", "seq_len"}
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +86,13 @@ class RunFolder:
         }
 
     def read_config(self) -> Config:
-        """That of the last launch, and not config.yaml, which people edit."""
+        return parse_config(*self.read_config_file())
+
+    def read_config_file(self) -> tuple[bytes, str]:
+        """The content and address of the last launch's config, and not of config.yaml, which people edit."""
         for name in (LAST_LAUNCH, CONFIG):
-            if (content := self._read(name)) is not None:
-                return parse_config(content, f"{self.address}/{name}")
+            if (content := self.read(name)) is not None:
+                return content, f"{self.address}/{name}"
         raise UserError(f"{self.address} is not a run folder: it has no {CONFIG}.")
 
     def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
@@ -104,7 +106,7 @@ class RunFolder:
         self._write(CONFIG, dump_config(config, to_edit=True).encode())
 
     def read_rollback_log(self) -> RollbackLog:
-        content = self._read(ROLLBACKS)
+        content = self.read(ROLLBACKS)
         return (
             RollbackLog() if content is None else parse_rollback_log(content, f"{self.address}/{ROLLBACKS}")
         )
@@ -113,18 +115,12 @@ class RunFolder:
         self._write(ROLLBACKS, rollback_log.dump())
 
     def read_phases(self, abandoned: int | None = None) -> Phases:
-        """The record, now or before a rollback. Without one, the config and the fetched events give it."""
-        name = _phases_file(abandoned)
-        if (content := self._read(name)) is not None:
-            return parse_phases(content, f"{self.address}/{name}")
-        changes = [
-            row["step"] for row in self.events.rows() if _DATA_KEYS.intersection(row.get("changed") or ())
-        ]
-        known_after = 0 if not changes else changes[-1] if abandoned is None else MAX_STEPS
-        return Phases((Settings.of(self.read_config(), 0),), known_after=known_after)
+        from yalm_jax.run.record import read_phases  # MOVED
+
+        return read_phases(self, abandoned)
 
     def record_phases(self, phases: Phases, abandoned: int | None = None) -> None:
-        self._write(_phases_file(abandoned), phases.dump())
+        self._write(phases_file(abandoned), phases.dump())
 
     def record_event(self, event: str, **details: Any) -> None:
         if self.is_writer:
@@ -155,7 +151,7 @@ class RunFolder:
         except OSError as error:
             log.warning("A log was not uploaded. %s", error)
 
-    def _read(self, name: str) -> bytes | None:
+    def read(self, name: str) -> bytes | None:
         """A small file, or None if there is none. Its parser refuses one that is too long."""
         if (size := storage.size(file := f"{self.address}/{name}")) is None:
             return None
@@ -175,7 +171,8 @@ def new_event(event: str, **details: Any) -> Row:
     }
 
 
-def _phases_file(abandoned: int | None) -> str:
+def phases_file(abandoned: int | None) -> str:
+    """The name of the run's record of phases, or of the one from before that rollback."""
     return PHASES if abandoned is None else f"{ABANDONED}/{abandoned}/{PHASES}"
 
 

@@ -14,6 +14,7 @@ from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder
 from yalm_jax.run.precision import measure_need, recorded_need
+from yalm_jax.run.record import read_phases
 from yalm_jax.run.step_selection import select_steps
 from yalm_jax.run.weights import RunWeights, Weights
 from yalm_jax.storage.paths import Address, parse_address
@@ -63,14 +64,14 @@ class ModelSource:
         self._steps = folder.surviving_steps(rollback_log)
         require(self._steps, f"{self.address} has no checkpoint yet.")
         # The last launch may have changed these, and then never trained.
-        trained = folder.read_phases().settings_at(max(self._steps)).config
+        phases = read_phases(folder)
+        trained = phases.at(max(self._steps)).config
         self.config, self.prepends_begin = run.model, run.init.prepend_begin
         self.seq_len, self.max_length = trained.seq_len, max(trained.seq_len, run.init.max_length or 0)
-        self.masks_documents, self.learns_starts = (
-            trained.data.mask_documents,
-            bool(trained.data.learn_starts),
-        )
-        self.known_to_need_fp32 = _need_of_run(run)
+        self.masks_documents = trained.data.mask_documents
+        has_one_id = self.tokenizer is not None and self.tokenizer.bos == self.tokenizer.eos
+        self.learns_starts = self.masks_documents and has_one_id and phases.facts.learns_starts
+        self.known_to_need_fp32 = _need_of_run(run, phases.facts.start_needs_fp32)
         self._saved = RunWeights(root, self._steps, self.config)
 
     def needs_fp32(self, step: int | None = None) -> bool:
@@ -92,7 +93,7 @@ class ModelSource:
         require(not self._imported, f"{self.address} has no data of its own. Give a token store or text.")
         data = self._folder.read_config().data
         if data.all_sources:
-            recorded = self._folder.read_phases().sources
+            recorded = read_phases(self._folder).sources
             for one in data.all_sources:
                 if bare_files(one.path):
                     source = Source(one.label, one.weight, open_store(one.path))
@@ -121,9 +122,9 @@ class ModelSource:
         return iter([self.weights(0)]) if self._imported else self._saved.walk(steps, only)
 
 
-def _need_of_run(run: Config) -> bool | None:
+def _need_of_run(run: Config, start_needs_fp32: bool | None) -> bool | None:
     """A run inherits a need for fp32. Only training in bf16 shows that it has not developed one."""
-    inherited = run.init.needs_fp32 if run.init.path else False
+    inherited = start_needs_fp32 if run.init.path else False
     return inherited if inherited or run.precision == "bf16" else None
 
 

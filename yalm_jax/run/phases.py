@@ -1,4 +1,4 @@
-"""Which settings and which data held from which step: the content of phases.json.
+"""Which settings, data and batches held from which step: the content of phases.json.
 
 A launch's settings hold from the step that it resumes, and so do they after each of its rollbacks. What the
 record has for later steps is then planned anew, and what it has for earlier ones never changes. A skip is a
@@ -9,11 +9,13 @@ import bisect
 import dataclasses
 import itertools
 import json
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from yalm_jax import storage
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import config_from_values
 from yalm_jax.config.schema import MAX_STEPS, CheckpointConfig, Config
 from yalm_jax.data.config import DataConfig
@@ -21,30 +23,32 @@ from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.phases import DataPhase
 from yalm_jax.data.released_splits import require_same_splits
 from yalm_jax.errors import UserError, require
+from yalm_jax.optim.config import GIVEN
 from yalm_jax.optim.schedules import scheduled_rate
-from yalm_jax.run.rollback_log import MAX_BYTES, MAX_POSITION, RollbackLog
+from yalm_jax.run import schemas
+from yalm_jax.run.rollback_log import MAX_BYTES, RollbackLog
+from yalm_jax.storage.records import parse_record
 
-FORMAT_VERSION = 2
-"""Version 1 gave each of the settings whole, and repeated text after a rise of `seq_len`."""
+FORMAT_VERSION = 3
 RECORDED = ("steps", "batch_size", "seq_len", "curriculum", "optimizer", "data")
 """The keys and sections of a config that the record holds."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """What held for the steps after `step`."""
+class Phase:
+    """The settings that held for the steps after `step`."""
 
     step: int
     config: Config
     """Has only the RECORDED keys, and `checkpoint.exact_every`."""
     fingerprints: tuple[str, ...] = ()
-    """Those of the config's sources. Empty for a run from before this record, until they have been opened."""
+    """Those of the config's sources. An old run has none until `migrate` has opened them."""
     warm_from: float | None = None
     """The rate from which a raised schedule is approached, in the warm-up's steps after `warm_after`."""
     warm_after: int = 0
 
     @classmethod
-    def of(cls, config: Config, step: int, fingerprints: Sequence[str] = ()) -> "Settings":
+    def of(cls, config: Config, step: int, fingerprints: Sequence[str] = ()) -> "Phase":
         pinning = CheckpointConfig(exact_every=config.checkpoint.exact_every)
         recorded = Config(checkpoint=pinning, **{key: getattr(config, key) for key in RECORDED})
         return cls(step, recorded, tuple(fingerprints))
@@ -56,7 +60,7 @@ class Settings:
         pairs = (zip(self.fingerprints, data.weights_at(after + 1), strict=True) for after in starts)
         return [(after, tuple(p for p in each if p[1])) for after, each in zip(starts, pairs, strict=True)]
 
-    def has_stream_of(self, other: "Settings") -> bool:
+    def has_stream_of(self, other: "Phase") -> bool:
         """Whether both put the same text at the same positions."""
         ours, theirs = (
             (one.mixtures(), one.config.batch_size, one.config.seq_len, one.config.curriculum)
@@ -65,6 +69,8 @@ class Settings:
         return ours == theirs
 
     def scheduled(self, step: int) -> float:
+        if self.config.optimizer.name == GIVEN:  # it has a schedule of its own, which is unknown here
+            return 1.0
         return float(scheduled_rate(self.config.optimizer, self.config.steps, step))
 
     def ramp_factor(self, step: int) -> float:
@@ -79,35 +85,88 @@ class Settings:
         return self.ramp_factor(step) * self.scheduled(step)
 
 
+class Stretch(NamedTuple):
+    """The steps after `step` took batches of this shape, end to end from `position`, at one rate factor."""
+
+    step: int
+    position: int
+    batch_size: int
+    seq_len: int
+    lr_factor: float
+    """That of the rollback log at the time."""
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.batch_size, self.seq_len)
+
+    def position_of(self, step: int) -> int:
+        return self.position + (step - 1 - self.step) * self.shape.tokens
+
+    def runs_into(self, other: "Stretch") -> bool:
+        """Whether a later stretch says nothing that this one does not."""
+        return other == self._replace(step=other.step, position=self.position_of(other.step + 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What holds for a whole run, and follows from no key of its config."""
+
+    learns_starts: bool = True
+    """Whether `data.mask_documents` gives an id that ends and begins documents to the one it begins."""
+    start_location: str | None = None
+    """`init.path` relative to the run's folder, by which it is known after both have moved."""
+    start_needs_fp32: bool | None = None
+    """Whether bf16 spoils the model at `init.path`, or None if that was not measured."""
+    own_optimizer: str | None = None
+    """A checksum of the paths and shapes in the state of a user's own optimizer, if the run has one."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Phases:
-    settings: tuple[Settings, ...] = ()
+    settings: tuple[Phase, ...] = ()
     data: tuple[DataPhase, ...] = ()
-    """Empty for a run from before this record, until its sources have been opened."""
+    batches: tuple[Stretch, ...] = ()
+    """To the end of the last launch's plan. An old run lacks these, or `data` too, until it is migrated."""
     sources: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     """The `name` and `path` that each fingerprint had last, the most recent at the end."""
     known_after: int = 0
-    """A run from before this record changed its data at this step, so its earlier batches are unknown."""
+    """A run from before this record changed its data at this step, so its earlier text is unknown."""
+    facts: Facts = Facts()
+    version: int = dataclasses.field(default=FORMAT_VERSION, compare=False)
+    """That of the file from which it was read."""
 
-    def settings_at(self, step: int) -> Settings:
+    def at(self, step: int) -> Phase:
+        """The settings that trained a step, or will."""
         return next((one for one in reversed(self.settings) if one.step < step), self.settings[0])
+
+    def stretch_at(self, step: int) -> Stretch:
+        return next((one for one in reversed(self.batches) if one.step < step), self.batches[0])
+
+    def position_after(self, step: int) -> int:
+        """Where in the stream a step's batch ends."""
+        return self.stretch_at(step).position_of(step + 1) if step else 0
+
+    def tokens_until(self, step: int) -> int:
+        """How many the steps up to this one trained on."""
+        begun = [one for one in self.batches if one.step < step]
+        ends = [*(one.step for one in begun[1:]), step]
+        return sum((end - one.step) * one.shape.tokens for one, end in zip(begun, ends, strict=False))
 
     def weights_at(self, step: int) -> tuple[tuple[str, float], ...]:
         """A step's sources by fingerprint. Before a skip, they may be ahead of `data.schedule`."""
         return next(one for one in reversed(self.data) if one.step < step).weights
 
     def is_milestone(self, step: int) -> bool:
-        """Whether `checkpoint.exact_every` pins a step: that of its own time, or the present one."""
-        pinning = (self.settings_at(step), self.settings[-1]) if self.settings else ()
-        return any((every := one.config.checkpoint.exact_every) and step % every == 0 for one in pinning)
+        """Whether `checkpoint.exact_every` pins a step: that of its own phase, or of any later one."""
+        own = self.at(step).step if self.settings else 0
+        intervals = (one.config.checkpoint.exact_every for one in self.settings if one.step >= own)
+        return any(every and step % every == 0 for every in intervals)
 
     def turning_points(self) -> list[int]:
         """The steps after which the training changes, as it does not when a store merely moves."""
 
         def training(config: Config) -> Config:
-            data = DataConfig(
-                mask_documents=config.data.mask_documents, learn_starts=config.data.learn_starts
-            )
+            data = DataConfig(mask_documents=config.data.mask_documents)
             return dataclasses.replace(config, data=data, checkpoint=CheckpointConfig())
 
         pairs = itertools.pairwise(self.settings)
@@ -116,7 +175,7 @@ class Phases:
 
     def data_at(self, step: int) -> DataConfig:
         """A step's `data`, with each source where the run last saw it."""
-        then, last = self.settings_at(step), self.settings[-1].config.data
+        then, last = self.at(step), self.settings[-1].config.data
         data, paths = then.config.data, [self.sources[key]["path"] for key in then.fingerprints]
         if not (paths and data.all_sources):
             return data
@@ -126,14 +185,6 @@ class Phases:
         pairs = zip(data.sources, paths, strict=True)
         sources = tuple(dataclasses.replace(one, path=path, name=one.label) for one, path in pairs)
         return dataclasses.replace(data, sources=sources)
-
-    def tokens_until(self, step: int) -> int:
-        """How many the steps up to this one trained on."""
-        ends = [min(step, one.step) for one in self.settings[1:]] + [step]
-        return sum(
-            one.config.stages().tokens(one.step + 1, end)
-            for one, end in zip(self.settings, ends, strict=True)
-        )
 
     def replanned(
         self, config: Config, corpus: Corpus, rollback_log: RollbackLog, step: int, position: int
@@ -145,12 +196,14 @@ class Phases:
             fingerprint: {"name": source.name, "path": storage.absolute(source.store.folder)}
             for fingerprint, source in zip(corpus.fingerprints, corpus.sources, strict=True)
         }
-        new = Settings.of(config, step, corpus.fingerprints)
-        phases = Phases(
-            self._settings_with(new),
-            self._data_with(new, rollback_log, position),
-            {key: source for key, source in self.sources.items() if key not in opened} | opened,
-            min(self.known_after, step),
+        new = Phase.of(config, step, corpus.fingerprints)
+        phases = dataclasses.replace(
+            self,
+            settings=self._settings_with(new),
+            data=self._data_with(new, rollback_log, position),
+            batches=self._batches_with(new, rollback_log, position),
+            sources={key: source for key, source in self.sources.items() if key not in opened} | opened,
+            known_after=min(self.known_after, step),
         )
         require(
             len(phases.dump()) <= MAX_BYTES,
@@ -160,20 +213,18 @@ class Phases:
         return phases
 
     def dump(self) -> bytes:
-        """The record as JSON. Each of its settings has only what differs from those before."""
-
-        def values(one: Settings) -> dict[str, Any]:
-            config = {key: getattr(one.config, key) for key in RECORDED}
-            config |= {key: vars(value) for key, value in config.items() if dataclasses.is_dataclass(value)}
-            pinning = {"exact_every": one.config.checkpoint.exact_every}
-            return vars(one) | {"config": config | {"checkpoint": pinning}}
-
-        settings = list(itertools.starmap(_changes, itertools.pairwise([{}, *map(values, self.settings)])))
-        data = [{key: value for key, value in vars(one).items() if value is not False} for one in self.data]
-        record = {"version": FORMAT_VERSION, **vars(self), "settings": settings, "data": data}
+        """The record as JSON. Each phase has only what differs from the one before."""
+        whole = [vars(phase) | {"config": _recorded_values(phase.config)} for phase in self.settings]
+        record = vars(self) | {
+            "version": FORMAT_VERSION,
+            "settings": [_changes(old, new) for old, new in itertools.pairwise([{}, *whole])],
+            "data": [
+                {key: value for key, value in vars(one).items() if value is not False} for one in self.data
+            ],
+        }
         return json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
 
-    def _settings_with(self, new: Settings) -> tuple[Settings, ...]:
+    def _settings_with(self, new: Phase) -> tuple[Phase, ...]:
         step = new.step
         if not (past := tuple(one for one in self.settings if one.step < step)):
             return (new,)
@@ -187,7 +238,17 @@ class Phases:
             new = dataclasses.replace(new, warm_from=old.rate(step), warm_after=step)
         return *past, new
 
-    def _data_with(self, new: Settings, rollback_log: RollbackLog, position: int) -> tuple[DataPhase, ...]:
+    def _batches_with(self, new: Phase, rollback_log: RollbackLog, position: int) -> tuple[Stretch, ...]:
+        step, batches = new.step, [one for one in self.batches if one.step < new.step]
+        ahead = new.config.stages().stretches(step + 1, new.config.steps)
+        for start, shape, count in rollback_log.place_stretches(position, ahead, new.config.seq_len):
+            stretch = Stretch(step, start, *shape, rollback_log.lr_factor)
+            if not (batches and batches[-1].runs_into(stretch)):
+                batches.append(stretch)
+            step += count
+        return tuple(batches)
+
+    def _data_with(self, new: Phase, rollback_log: RollbackLog, position: int) -> tuple[DataPhase, ...]:
         step, window, stages = new.step, new.config.seq_len, new.config.stages()
 
         def start_after(last: int) -> int:
@@ -203,7 +264,7 @@ class Phases:
         # Skips are positions, so the recorded data stays up to the last skip's end. If this launch changes
         # the stream, it stays only up to the launch's first batch.
         later = [one for one in self.settings if one.step > step]
-        is_same = self.data and all(map(new.has_stream_of, [self.settings_at(step + 1), *later]))
+        is_same = self.data and all(map(new.has_stream_of, [self.at(step + 1), *later]))
         kept_until = last_step_before(rollback_log.skips[-1][1]) if is_same and rollback_log.skips else step
         planned_from = start_after(kept_until)
         phases = [
@@ -238,85 +299,85 @@ def require_no_shorter_rows(trained: int, seq_len: int) -> None:
 
 
 def parse_phases(content: bytes, file: str) -> Phases:
-    damaged = UserError(
-        f"{file} is damaged. Put back a copy. Or remove it, and the run goes on as if it had always had the "
-        "settings of its last launch."
+    """Reads any version. What an earlier one lacks is left to `migrate`."""
+    fix = (
+        "Put back a copy. Or remove it, and the run goes on as if it had always had the settings of its last "
+        "launch."
     )
+    stored = parse_record(content, file, schemas.PHASES, fix, MAX_BYTES)
     try:
-        values = json.loads(content) if len(content) <= MAX_BYTES else {}
-        if (version := values["version"]) == 1:
-            for before, phase in itertools.pairwise(values["data"]):
-                phase["repeats"] = phase["window"] != before["window"]
-        if is_known := version in (1, FORMAT_VERSION):
-            phases = _from_values(values)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise damaged from None
-    require(is_known, f"{file} has format version {version}. Upgrade yalm-jax to read it.")
-    if not _is_sound(phases):
-        raise damaged
+        phases = _from_stored(stored)
+        _require_sound(phases)
+    except UserError as error:
+        raise UserError(f"{file} is damaged: {error} {fix}") from None
     return phases
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """What `_with_changes` needs to make the new values from the old."""
-    return {
-        key: _changes(old[key], value) if key in old and isinstance(value, dict) else value
-        for key, value in new.items()
-        if key not in old or old[key] != value
-    }
-
-
-def _with_changes(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    return old | {
-        key: _with_changes(old[key], value) if key in old and isinstance(value, dict) else value
-        for key, value in changes.items()
-    }
-
-
-def _from_values(values: dict[str, Any]) -> Phases:
-    return Phases(
-        tuple(
-            Settings(
-                one["step"],
-                config_from_values(one["config"]),
-                tuple(map(str, one["fingerprints"])),
-                None if one["warm_from"] is None else float(one["warm_from"]),
-                one["warm_after"],
-            )
-            for one in itertools.accumulate(values["settings"], _with_changes)
-        ),
-        tuple(
-            DataPhase(**one | {"weights": tuple((str(key), float(weight)) for key, weight in one["weights"])})
-            for one in values["data"]
-        ),
-        {key: {part: str(one[part]) for part in ("name", "path")} for key, one in values["sources"].items()},
-        values["known_after"],
+def _from_stored(stored: schemas.PhasesV2) -> Phases:
+    settings = []
+    values: dict[str, Any] = {"fingerprints": (), "warm_from": None, "warm_after": 0}
+    for changes in stored.settings:
+        values = _with_changes(values, msgspec.structs.asdict(changes))
+        settings.append(Phase(**values | {"config": config_from_values(values["config"])}))
+    phases = Phases(
+        settings=tuple(settings),
+        data=tuple(DataPhase(**msgspec.structs.asdict(one)) for one in stored.data),
+        sources=msgspec.to_builtins(stored.sources),
+        known_after=stored.known_after,
+        version=stored.version,
     )
+    if isinstance(stored, schemas.PhasesV3):
+        batches, facts = map(Stretch._make, stored.batches), Facts(**msgspec.structs.asdict(stored.facts))
+        return dataclasses.replace(phases, batches=tuple(batches), facts=facts)
+    return phases
 
 
-def _is_sound(phases: Phases) -> bool:
-    def are_rising(numbers: list[int], least: int = 0) -> bool:
-        return all(type(n) is int and least <= n < MAX_POSITION for n in numbers) and numbers == sorted(
-            numbers
-        )
-
+def _require_sound(phases: Phases) -> None:
+    """Checks what no schema can: that the parts agree."""
     data = phases.data
-    return (
-        bool(phases.settings)
-        and are_rising([phases.known_after])
-        and are_rising([one.step for one in phases.settings])
-        and all(are_rising([one.warm_after, one.step]) for one in phases.settings)
-        and all(
-            len(one.fingerprints) == (len(one.config.data.weights_at(1)) if data else 0)
-            and phases.sources.keys() >= set(one.fingerprints)
-            for one in phases.settings
-        )
-        and are_rising([one.step for one in data])
-        and are_rising([one.position for one in data])
-        and are_rising([one.window for one in data], least=1)
-        and not (data and (data[0].position or data[0].step))
-        and all(one.weights and type(one.repeats) is bool for one in data)
-        and all(
-            key in phases.sources and 0 < weight < math.inf for one in data for key, weight in one.weights
-        )
-    )
+    rising = {
+        "steps of `settings`": [one.step for one in phases.settings],
+        "steps of `batches`": [one.step for one in phases.batches],
+        "steps of `data`": [one.step for one in data],
+        "positions of `data`": [one.position for one in data],
+        "windows of `data`": [one.window for one in data],
+    }
+    for name, numbers in rising.items():
+        require(numbers == sorted(numbers), f"The {name} are out of order.")
+    require(not data or data[0].position == data[0].step == 0, "`data` does not begin at the start.")
+    for phase in phases.settings:
+        require(phase.warm_after <= phase.step, "A phase's warm-up begins after it.")
+        sources = len(phase.config.data.weights_at(1)) if data else 0
+        require(len(phase.fingerprints) == sources, "A phase does not have one fingerprint for each source.")
+    used = {key for one in phases.settings for key in one.fingerprints}
+    used |= {key for one in data for key, _ in one.weights}
+    require(used <= phases.sources.keys(), "A fingerprint is missing from `sources`.")
+
+
+def _recorded_values(config: Config) -> dict[str, Any]:
+    values = {key: getattr(config, key) for key in RECORDED}
+    sections = {key: vars(value) for key, value in values.items() if dataclasses.is_dataclass(value)}
+    return values | sections | {"checkpoint": {"exact_every": config.checkpoint.exact_every}}
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], depth: int = 2) -> dict[str, Any]:
+    """What `_with_changes` needs to make a phase from the one before. A key's value is never split."""
+    changes = {}
+    for key, value in new.items():
+        if key not in old:
+            changes[key] = value
+        elif old[key] != value:
+            changes[key] = (
+                _changes(old[key], value, depth - 1) if depth and isinstance(value, dict) else value
+            )
+    return changes
+
+
+def _with_changes(old: dict[str, Any], changes: dict[str, Any], depth: int = 2) -> dict[str, Any]:
+    new = dict(old)
+    for key, value in changes.items():
+        if depth and isinstance(value, dict) and isinstance(old.get(key), dict):
+            new[key] = _with_changes(old[key], value, depth - 1)
+        elif value is not msgspec.UNSET:
+            new[key] = value
+    return new

@@ -2,16 +2,21 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from yalm_jax.config.curriculum import Shape
-from yalm_jax.errors import UserError
+import msgspec
 
-FORMAT_VERSION = 2
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.schema import Config
+from yalm_jax.errors import require
+from yalm_jax.optim.config import GIVEN
+from yalm_jax.run import schemas
+from yalm_jax.run.schemas import MAX_POSITION
+from yalm_jax.storage.records import parse_record
+
+FORMAT_VERSION = 3
 MAX_BYTES = 1 << 24
-MAX_POSITION = 1 << 62
 
 
 @dataclasses.dataclass
@@ -27,7 +32,8 @@ class Trial:
 
 @dataclasses.dataclass
 class RollbackLog:
-    version: int = FORMAT_VERSION
+    version: int = dataclasses.field(default=FORMAT_VERSION, compare=False)
+    """That of the file from which it was read."""
     skips: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     """Ranges of positions in the token stream, in order and apart, each without its end."""
     lr_factor: float = 1.0
@@ -43,6 +49,14 @@ class RollbackLog:
     """The pending rollback's cause and `skip_until`, until they are in events.jsonl."""
     trial: Trial | None = None
     """Kept while the same trouble may come back, so that a remedy which did not help can be undone."""
+    skipped_steps: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """The ranges of steps that `yalm rollback --skip` was given since the last launch."""
+    forked_from: str | None = None
+    """The address of the run of which this one is a fork."""
+
+    def peak_rate(self, config: Config) -> float | None:
+        """The peak learning rate that is really in use. That of an optimizer given to `fit` is unknown."""
+        return None if config.optimizer.name == GIVEN else config.optimizer.lr * self.lr_factor
 
     def skip(self, start: int, stop: int) -> None:
         """Adds a range of positions, merging it with those that it touches."""
@@ -66,54 +80,43 @@ class RollbackLog:
             yield position, shape
             position += shape.tokens
 
-    def after(self, position: int, stretches: Iterable[tuple[Shape, int]], window: int) -> int:
-        """Where `place` has come to after so many batches of each shape, without going through them."""
-        for shape, count in stretches:
-            while count:
+    def place_stretches(
+        self, position: int, stretches: Iterable[tuple[Shape, int]], window: int
+    ) -> Iterator[tuple[int, Shape, int]]:
+        """`place` for so many batches of each shape: the start, shape and count of each unbroken series."""
+        for shape, left in stretches:
+            while left:
                 ((position, _),) = self.place(position, [shape], window)
-                clear = min(
-                    ((start - position) // shape.tokens for start, _ in self.skips if start > position),
-                    default=count,
-                )
-                position, count = position + min(clear, count) * shape.tokens, count - min(clear, count)
-        return position
+                before_skips = [
+                    (start - position) // shape.tokens for start, _ in self.skips if start > position
+                ]
+                count = min([left, *before_skips])
+                yield position, shape, count
+                position, left = position + count * shape.tokens, left - count
+
+    def after(self, position: int, stretches: Iterable[tuple[Shape, int]], window: int) -> int:
+        """Where the last of so many batches of each shape ends."""
+        end = position
+        for start, shape, count in self.place_stretches(position, stretches, window):
+            end = start + count * shape.tokens
+        return end
 
     def dump(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
+        return json.dumps(dataclasses.asdict(self) | {"version": FORMAT_VERSION}).encode() + b"\n"
 
 
 def parse_rollback_log(content: bytes, file: str) -> RollbackLog:
-    """Reads either version. The first only lacks `trial`."""
-    damaged = UserError(f"{file} is damaged. Mend it from the rollback events in events.jsonl.")
-    if len(content) > MAX_BYTES:
-        raise damaged
-    try:
-        values = json.loads(content)
-        version = values["version"]
-        rollback_log = _checked(values) if version in (1, FORMAT_VERSION) else None
-    except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
-        raise damaged from None
-    if rollback_log is None:
-        raise UserError(f"{file} has format version {version}. Upgrade yalm-jax to read it.")
-    return rollback_log
+    fix = "Mend it from the rollback events in events.jsonl."
+    stored = parse_record(content, file, schemas.ROLLBACKS, fix, MAX_BYTES)
+    trial = Trial(**msgspec.structs.asdict(stored.trial)) if stored.trial else None
+    ranges = stored.skips + (trial.skips if trial else [])
+    require(all(start <= stop for start, stop in ranges), f"{file} is damaged: a skip runs backwards. {fix}")
+    skip_until = stored.decision.get("skip_until") if stored.decision else 0
+    is_position = type(skip_until) is int and 0 <= skip_until <= MAX_POSITION
+    require(is_position, f"{file} is damaged: its decision's skip_until is no position. {fix}")
 
-
-def _checked(values: dict[str, Any]) -> RollbackLog:
-    rollback_log = dataclasses.replace(RollbackLog(**values), version=FORMAT_VERSION)
-    counters = [rollback_log.rollbacks, rollback_log.tries, rollback_log.trouble_step, rollback_log.target]
-    counters += [rollback_log.decision["skip_until"]] if rollback_log.decision else []
-    factors, skips = [rollback_log.lr_factor], rollback_log.skips
-    rollback_log.skips = []
-    rollback_log.restore_skips(skips, 0)  # which sorts and merges what a person has edited
-    if values.get("trial") is not None:
-        trial = rollback_log.trial = Trial(**values["trial"])
-        trial.skips = [(start, stop) for start, stop in trial.skips]
-        trial.excess = None if trial.excess is None else float(trial.excess)
-        counters, factors, skips = [*counters, trial.step], [*factors, trial.lr_factor], skips + trial.skips
-    counters += [number for start, stop in skips for number in (start, stop - start)]
-    are_counters = all(type(number) is int and 0 <= number < MAX_POSITION for number in counters)
-    if not (
-        are_counters and all(0 < one < math.inf for one in factors) and type(rollback_log.pending) is bool
-    ):
-        raise ValueError
+    rollback_log = RollbackLog(**msgspec.structs.asdict(stored))
+    rollback_log.skips, rollback_log.trial = [], trial
+    for start, stop in stored.skips:
+        rollback_log.skip(start, stop)  # which sorts and merges what a person has edited
     return rollback_log

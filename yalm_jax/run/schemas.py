@@ -147,7 +147,7 @@ class PhasesV3(PhasesV2):
     facts: FactsV3
 
 
-MODEL = {1: ModelV1, 2: ModelV2, 3: ModelV3}
+MODEL: dict[int, type[ModelV1]] = {1: ModelV1, 2: ModelV2, 3: ModelV3}
 PRECISION = {1: PrecisionV1}
-ROLLBACKS = {1: RollbacksV2, 2: RollbacksV2, 3: RollbacksV3}
-PHASES = {1: PhasesV2, 2: PhasesV2, 3: PhasesV3}
+ROLLBACKS: dict[int, type[RollbacksV2]] = {1: RollbacksV2, 2: RollbacksV2, 3: RollbacksV3}
+PHASES: dict[int, type[PhasesV2]] = {1: PhasesV2, 2: PhasesV2, 3: PhasesV3}

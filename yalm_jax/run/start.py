@@ -1,17 +1,17 @@
-"""Gives a run that starts from `init.path` the architecture and the precision of the model that is there."""
+"""The model from which a run with `init.path` starts, and what the run takes over from it."""
 
 import dataclasses
 import logging
+from typing import Any
 
 from yalm_jax import storage
-from yalm_jax.config.parse import LAST_LAUNCH, show_value
-from yalm_jax.config.schema import Config, is_default
+from yalm_jax.config.parse import config_from_values, show_value
+from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
-from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
-from yalm_jax.parallel.peers import peers
-from yalm_jax.run.compatibility import is_same_start
+from yalm_jax.model.config import ARCHITECTURE_KEYS
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
+from yalm_jax.run.record import RunRecord, identity, read_record
 
 FREQUENCY_KEYS = (
     "rotary_base",
@@ -25,42 +25,80 @@ FREQUENCY_KEYS = (
 log = logging.getLogger(__name__)
 
 
-def with_start_architecture(config: Config) -> Config:
-    """A run that has begun knows it by itself, so it outlives the model that it started from."""
-    if (path := config.init.path) is None:
-        return config
-    folder = RunFolder(config.run_dir, is_writer=False)
-    last = folder.read_config() if folder.has(LAST_LAUNCH) and folder.has_steps() else None
-    if last and is_same_start(last.init.path, storage.absolute(path)):
-        model, length, prepend_begin = last.model, last.init.max_length, last.init.prepend_begin
-        needs_fp32 = last.init.needs_fp32
-    else:
-        source = ModelSource(path)
-        model, length, prepend_begin = source.config, source.max_length, source.prepends_begin
-        needs_fp32 = source.known_to_need_fp32
-        if needs_fp32 is None and is_default(config.precision):
-            needs_fp32 = peers.on_first(lambda: source.needs_fp32(config.init.step))
+@dataclasses.dataclass(frozen=True)
+class StartModel:
+    """What a launch needs to know of it, as JSON can carry it."""
 
-    architecture, unset = model.architecture, ModelConfig()
-    conflicts = {
-        key: value
-        for key in ARCHITECTURE_KEYS
-        if (value := getattr(config.model, key)) not in (getattr(unset, key), getattr(architecture, key))
-    }
-    kept = {key: value for key, value in conflicts.items() if key in FREQUENCY_KEYS}
-    for keys, outcome in (conflicts.keys() - kept, "in place of"), (kept, "but the run takes"):
-        if theirs := [
-            f"model.{key}={show_value(getattr(architecture, key))}" for key in conflicts if key in keys
-        ]:
-            log.warning("The model at init.path has %s, %s the config's.", " ".join(theirs), outcome)
+    architecture: dict[str, Any]
+    step: int | None = None
+    max_length: int | None = None
+    prepend_begin: bool | None = None
+    needs_fp32: bool | None = None
+    tokenizer: str | None = None
+    """The `identity` of its tokenizer, if the data has to be checked against that."""
+
+
+def read_start(config: Config, record: RunRecord) -> StartModel | None:
+    """Describes the model at `init.path`. A run that has trained knows it from its own record."""
+    if config.init.path is None:
+        return None
+    path, step = storage.absolute(config.init.path), config.init.step
+    last = record.config if path in record.start_paths else None
+    if last and step is None:  # its source may have gone on since
+        step = last.init.step
+    if last and record.steps:
+        architecture, needs_fp32 = vars(last.model.architecture), record.phases.facts.start_needs_fp32
+        return StartModel(architecture, step, last.init.max_length, last.init.prepend_begin, needs_fp32)
+
+    source = ModelSource(path)
+    try:
+        # A range leaves out the clock's steps, which the source may delete before this run has saved.
+        step = source.select("all")[-1] if step is None else source.choose(step)
+    except UserError as error:
+        raise UserError(f"{error} Set init.step, which an earlier launch may have chosen.") from None
+    source.require_trainable(step)
+    return StartModel(
+        architecture=vars(source.config.architecture),
+        step=step,
+        max_length=source.max_length,
+        prepend_begin=source.prepends_begin,
+        needs_fp32=source.known_to_need_fp32 if "precision" in config.given else source.needs_fp32(step),
+        tokenizer=identity(source.tokenizer) if source.tokenizer else None,
+    )
+
+
+def with_start(config: Config, start: StartModel) -> Config:
+    """With the model's architecture, but for frequencies that were given, and the precision it needs."""
+    theirs = config_from_values({"model": start.architecture}).model.architecture
+    given = {key: getattr(config.model, key) for key in ARCHITECTURE_KEYS if f"model.{key}" in config.given}
+    if not given.get("vocab_size"):  # 0 asks for no size
+        given.pop("vocab_size", None)
+    conflicts = [key for key, value in given.items() if value not in (None, getattr(theirs, key))]
+    kept = [key for key in conflicts if key in FREQUENCY_KEYS]
+    replaced = [key for key in conflicts if key not in FREQUENCY_KEYS]
+    for keys, outcome in (replaced, "in place of"), (kept, "but the run takes"):
+        if keys:
+            values = " ".join(f"model.{key}={show_value(getattr(theirs, key))}" for key in keys)
+            log.warning("The model at init.path has %s, %s the config's.", values, outcome)
     return dataclasses.replace(
         config,
-        precision="fp32" if needs_fp32 and is_default(config.precision) else config.precision,
-        model=config.model.with_architecture(dataclasses.replace(architecture, **kept)),
+        precision="fp32" if start.needs_fp32 and "precision" not in config.given else config.precision,
+        model=config.model.with_architecture(
+            dataclasses.replace(theirs, **{key: given[key] for key in kept})
+        ),
         init=dataclasses.replace(
-            config.init, max_length=length, prepend_begin=prepend_begin, needs_fp32=needs_fp32
+            config.init, step=start.step, max_length=start.max_length, prepend_begin=start.prepend_begin
         ),
     )
+
+
+def with_start_architecture(config: Config) -> Config:
+    """`with_start` for a command that looks at a config and does not launch it."""
+    if config.init.path is None:
+        return config
+    start = read_start(config, read_record(RunFolder(config.run_dir, is_writer=False), opens_data=False))
+    assert start
+    return with_start(config, start)
 
 
 def with_planned_architecture(config: Config) -> Config:

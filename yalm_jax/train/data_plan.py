@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from yalm_jax.data.phases import phased_stream, readable_from
-from yalm_jax.run.compatibility import Changes, differences
 from yalm_jax.run.phases import Phases
+from yalm_jax.run.resolve import Changes, differences
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.state import Progress
 
@@ -33,16 +33,16 @@ class DataPlan:
     def changes(self) -> Changes:
         """How this launch differs from the last, and from the one that trained the step that it resumes."""
         if not self._step:
-            return self._setup.changed
-        then, now = self.phases.settings_at(self._step), self.phases.settings[-1]
-        return self._setup.changed | differences(then.config, now.config)
+            return self._setup.launch.changed
+        then, now = self.phases.at(self._step), self.phases.settings[-1]
+        return self._setup.launch.changed | differences(then.config, now.config)
 
     def announce(self) -> dict[str, Any]:
         """Logs what is to come, and returns what a change does to the rate, for the launch's event."""
         self._announce_data()
         self._warn_of_moved_skips()
         step, now = self._step, self.phases.settings[-1]
-        then, factor = self.phases.settings_at(step), self._setup.rollback_log.lr_factor
+        then, factor = self.phases.at(step), self._setup.rollback_log.lr_factor
         if now.rate(step + 1) == then.rate(step + 1):
             return {}
         old, new = factor * then.rate(step), factor * now.scheduled(step + 1)

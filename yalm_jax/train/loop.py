@@ -8,37 +8,34 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 
 import jax
-import jax.numpy as jnp
 
 from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
-from yalm_jax.optim.optimizer import RATE
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.clock_steps import is_clock_step
-from yalm_jax.run.compatibility import HARMLESS_KEYS
 from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
+from yalm_jax.run.resolve import HARMLESS_KEYS
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.data_plan import DataPlan
-from yalm_jax.train.finished import confirm_finished
 from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
-from yalm_jax.train.monitor.outcome import FitResult, describe, read_result
+from yalm_jax.train.monitor.outcome import FitResult, confirm_finished, describe, read_result
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.monitor.wandb import WeightsAndBiases
 from yalm_jax.train.programs import Controls
 from yalm_jax.train.saving import refill
 from yalm_jax.train.saving.probes import ProbeQueue
-from yalm_jax.train.saving.resume import resume, saved_items, settle_guard
+from yalm_jax.train.saving.resume import resume, saved_items
 from yalm_jax.train.saving.saver import Saver
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.stability.diagnosis import diagnose
 from yalm_jax.train.stability.guard import Alarm
 from yalm_jax.train.stability.loss_config_hash import loss_config_hash
 from yalm_jax.train.stability.pacer import Pacer
-from yalm_jax.train.stability.rollback import note_changes, roll_back
+from yalm_jax.train.stability.rollback import note_changes, roll_back, settle_guard
 from yalm_jax.train.stability.signals import SaveClock, StopRequest
 
 OnStep = Callable[[Row], object]
@@ -91,7 +88,7 @@ class Trainer:
                 folder.publish()
         result = read_result(self.setup, step, self.stop.agreed)
         if step:
-            figures = describe(result, config.optimizer.lr)
+            figures = describe(result, self.setup.rollback_log.lr_factor)
             log.info("Saved step %d of %d in %s. %s", step, config.steps, folder.address, figures)
         return result
 
@@ -217,7 +214,7 @@ class Trainer:
                     "skip", level=self.state.guard.memory.level, **{k: row[k] for k in sorted(keys)}
                 )
                 log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
-            self.state.guard.expect(loss_config_hash(self.config, self._data_plan.phases, row["step"]))
+            self.state.guard.expect(loss_config_hash(self.setup.launch, self._data_plan.phases, row["step"]))
             if alarm := self.state.observe(row):
                 alarm = diagnose(self.state.guard, alarm, functools.partial(self._loss_at, row["step"]))
             if alarm:
@@ -240,10 +237,8 @@ class Trainer:
         with self._watching("Trying a batch"):
             position = max(position, self._data_plan.readable_from)
             ((_, _, batch),) = self.programs.batcher.prefetch(self._data_plan.stream, [(position, shape)])
-            skipping = self.programs.place_controls(Controls(max_loss=-math.inf))
-            schedule = jax.tree.map(jnp.copy, state.arrays["opt_state"][RATE])  # even a skipped step moves it
-            state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, skipping)
-            state.arrays["opt_state"][RATE] = schedule
+            dry_run = self.programs.place_controls(Controls(dry_run=True))
+            state.arrays, measured = self.programs.compile_step(shape)(state.arrays, batch, dry_run)
             return float(measured["loss"]) if math.isfinite(measured["grad_norm"]) else math.nan
 
     def _repeat_last_batches(self) -> None:
@@ -264,7 +259,7 @@ class Trainer:
                 jax.block_until_ready(state.arrays)
 
     def _controls(self, step: int, shape: Shape, rate: float = 1) -> jax.Array:
-        setting = loss_config_hash(self.config, self._data_plan.phases, step)
+        setting = loss_config_hash(self.setup.launch, self._data_plan.phases, step)
         repeats = max(self._data_plan.stream.epochs(self.state.progress.position)) >= 1
         controls = self.state.controls(step, shape, setting, repeats)
         return self.programs.place_controls(

@@ -1,6 +1,7 @@
 """Everything that a checkpoint of a run holds, and its layout there."""
 
 import dataclasses
+import logging
 from typing import Any, cast
 
 import numpy as np
@@ -8,14 +9,18 @@ import numpy as np
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.run.logs import Row
-from yalm_jax.train.programs import Controls, State
+from yalm_jax.run.model_source import ModelSource
+from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.stability.guard import Alarm, Guard, Memory
 from yalm_jax.train.stability.loss_scale import LossScale
+from yalm_jax.train.step import Controls, State
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Progress:
-    """The counters that, with the ledger, determine the data and the schedule from here on."""
+    """The counters that, with the rollback log, determine the data and the schedule from here on."""
 
     step: int = 0
     tokens: int = 0
@@ -70,6 +75,18 @@ class RunState:
     def observe(self, row: Row) -> Alarm | None:
         """Takes each step's results in turn."""
         return self.guard.observe(row, is_excused=self.loss_scale.observe(row))
+
+
+def first_state(programs: TrainingPrograms) -> State:
+    """The state at step 0, from the seed or from `init.path`. The moments and the schedule start anew."""
+    init = programs.config.init
+    if init.path is None:
+        return programs.initial_state()
+    source = ModelSource(init.path)
+    weights = source.weights(init.step)
+    source.require_trainable(weights.step)  # its exact copy may have gone since the first launch
+    log.info("Starting from step %d of %s (%s).", weights.step, init.path, weights.kind)
+    return programs.state_around(weights.restore(programs.abstract_state["params"]))
 
 
 def _guard(config: Config, memory: Memory) -> Guard:

@@ -1,11 +1,19 @@
 """What a launch reports at its end."""
 
 import dataclasses
+import logging
 import math
 
+from yalm_jax.config.parse import show_value
+from yalm_jax.errors import require
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.logs import last_row_until
+from yalm_jax.run.resolve import unmet_settings
 from yalm_jax.train.setup import Setup
+
+MAX_SHOWN = 80
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +28,11 @@ class FitResult:
     """That step's training loss. It is NaN if that was not finite, and None if no such step is logged."""
     val_loss: float | None
     """That step's validation loss, if it was evaluated, as the run's last step always is."""
-    lr: float
-    """The peak learning rate that is really in use: `optimizer.lr`, less any cut by a rollback."""
+    lr: float | None
+    """The peak learning rate that is really in use: `optimizer.lr`, less any cut by a rollback.
+
+    It is None for an optimizer that was given to `fit`, which has a rate of its own.
+    """
     rollbacks: int
     """How often the run has gone back, in all its launches."""
 
@@ -42,18 +53,40 @@ def read_result(setup: Setup, step: int, signal: int | None) -> FitResult:
         signal=signal if step < config.last_step else None,
         loss=logged("loss"),
         val_loss=logged("val_loss"),
-        lr=config.optimizer.lr * rollback_log.lr_factor,
+        lr=rollback_log.peak_rate(config),
         rollbacks=rollback_log.rollbacks,
     )
 
 
-def describe(result: FitResult, configured_lr: float) -> str:
+def confirm_finished(setup: Setup, step: int) -> None:
+    """For a launch with no step left: says so if the run's model is the one asked for, and else refuses."""
+
+    def brief(value: object) -> str:
+        text = show_value(value)
+        return text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}..."
+
+    length = "tokens" if setup.config.tokens else "steps"
+    changes = unmet_settings(setup.launch, setup.corpus.fingerprints, step)
+    unmet = ", ".join(f"{key}={brief(new)} (it has {brief(old)})" for key, (old, new) in changes.items())
+    with peers.together():
+        require(
+            not unmet,
+            f"{setup.folder.address} is already at step {step}, and was not trained with {unmet}. Choose "
+            f"another run_dir for a new run. To go on with these settings, raise {length} or stop_at.",
+        )
+    log.info("Nothing to do: the run is at step %d. Raise %s or stop_at to go on.", step, length)
+
+
+def describe(result: FitResult, lr_factor: float) -> str:
     """The losses and the rate, as a sentence for the log."""
     losses = {"loss": result.loss, "validation loss": result.val_loss}
     parts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
-    parts.append(f"peak learning rate {result.lr:.4g}")
-    if result.lr != configured_lr:
-        parts.append(f"in place of the configured {configured_lr:.4g}")
+    if result.lr is None:
+        parts.append(f"{lr_factor:.4g} times its optimizer's own learning rate")
+    else:
+        parts.append(f"peak learning rate {result.lr:.4g}")
+        if lr_factor != 1:
+            parts.append(f"in place of the configured {result.lr / lr_factor:.4g}")
     if result.rollbacks:
         parts.append(f"after {result.rollbacks} rollback(s)")
     return f"It has {', '.join(parts)}."

@@ -1,12 +1,12 @@
 """Weights & Biases, which is an extra."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import logging
 import posixpath
 from collections.abc import Iterator
 
+from yalm_jax.config.parse import config_values
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import install_command, require
 from yalm_jax.run.folder import RunFolder
@@ -33,7 +33,7 @@ class WeightsAndBiases:
                 self._run = wandb.init(
                     project=config.wandb.project,
                     group=posixpath.basename(folder.address),
-                    config=dataclasses.asdict(config),
+                    config=config_values(config),
                     # Offline data must outlive the launch, and a bucket's local copy does not.
                     dir=folder.address if folder.address == str(folder.path) else None,
                 )

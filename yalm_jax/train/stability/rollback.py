@@ -6,11 +6,13 @@ from typing import NoReturn
 
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.peers import peers
-from yalm_jax.run.compatibility import HARMLESS_KEYS
+from yalm_jax.run.phases import Phases
+from yalm_jax.run.resolve import HARMLESS_KEYS
 from yalm_jax.run.rewind import rewind
 from yalm_jax.train.saving.resume import restore_first, saved_items, skip_to_end_of_trouble
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.stability.guard import Alarm
+from yalm_jax.train.stability.loss_config_hash import loss_config_hash
 from yalm_jax.train.stability.remedies import Remedies
 from yalm_jax.train.state import RunState
 
@@ -51,9 +53,23 @@ def roll_back(setup: Setup, alarm: Alarm) -> RunState:
 
 def note_changes(setup: Setup, step: int) -> None:
     """Makes the step at which the settings changed the first to go back to, as a fork's first step is."""
-    if setup.changed.keys() - HARMLESS_KEYS:
-        setup.rollback_log.target, setup.rollback_log.trial = step, None
-        setup.folder.record_rollback_log(setup.rollback_log)
+    before, rollback_log = dataclasses.replace(setup.rollback_log), setup.rollback_log
+    if setup.launch.changed.keys() - HARMLESS_KEYS:
+        rollback_log.target, rollback_log.trial = step, None
+    rollback_log.skipped_steps = []  # from now on, those numbers mean other data
+    if rollback_log != before:
+        setup.folder.record_rollback_log(rollback_log)
+
+
+def settle_guard(setup: Setup, phases: Phases, state: RunState) -> None:
+    """Tells the guard of the reasons for which the loss may move now."""
+    setting = loss_config_hash(setup.launch, phases, state.progress.step + 1)
+    state.guard.expect(setting, setup.launch.first_release_loss_hash)
+    if state.kind in ("key", "delta"):
+        # Trouble that a rollback has not cured must not become the new level.
+        state.guard.settle(
+            bounded=setup.rollback_log.tries > 0 and setup.rollback_log.target == state.progress.step
+        )
 
 
 def _give_up(setup: Setup, remedies: Remedies) -> NoReturn:
