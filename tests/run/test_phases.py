@@ -20,7 +20,7 @@ from yalm_jax.data.config import DataConfig, MixtureStage, SourceConfig
 from yalm_jax.data.corpus import Corpus, Source, fingerprint, open_store
 from yalm_jax.data.order import shuffle, shuffle_first
 from yalm_jax.data.phases import DataPhase, phased_stream, readable_from
-from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.run.folder import RunFolder
@@ -39,6 +39,7 @@ class Numbers:
     """A store in which each token tells its source and its place."""
 
     def __init__(self, name):
+        self.tokenizer = UnknownTokenizer()
         self.folder, self.size, self._first = f"/{name}", SIZES[name], APART * list(SIZES).index(name)
 
     def split(self, _):

@@ -22,7 +22,6 @@ from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.phases import Facts, Phases
 from yalm_jax.run.record import read_phases
 from yalm_jax.run.rollback_log import RollbackLog
-from yalm_jax.train.saving.resume import prefers_exact
 from yalm_jax.train.stability.remedies import is_new_trouble
 
 pytestmark = pytest.mark.quick
@@ -111,13 +110,6 @@ def test_a_budgets_config_has_no_steps_to_edit_in_vain(run):
     launch(run, 0, tokens=640, steps=20)
     assert "\nsteps:" not in (run.path / CONFIG).read_text()
     assert [load_config(run.path / name).steps for name in (CONFIG, LAST_LAUNCH)] == [20, 20]
-
-
-def test_a_milestone_is_restored_exactly_after_its_key_is_dropped(run):
-    launch(run, 0, checkpoint=CheckpointConfig(exact=0, exact_every=10))
-    config = launch(run, 15, checkpoint=CheckpointConfig(exact=0))
-    assert [prefers_exact(config, read_phases(run), step) for step in (10, 15, 20)] == [True, False, False]
-    assert not prefers_exact(config, Phases(), 10)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.run.test_phases import SPLITS
+from tests.run.test_phases import Numbers
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.corpus import Corpus, Source
 from yalm_jax.data.stream import Boundary
@@ -31,7 +31,7 @@ class OneId(ByteTokenizer):
 
 
 def corpus(tokenizer=None, name="d"):
-    return Corpus([Source(name, 1, SPLITS[name])], tokenizer or ByteTokenizer())
+    return Corpus([Source(name, 1, Numbers(name))], tokenizer or ByteTokenizer())
 
 
 def config(*overrides):

@@ -14,13 +14,13 @@ from tests.train.small_runs import arguments, saved, tokens  # noqa: F401
 from yalm_jax.cli import failing
 from yalm_jax.errors import UserError
 from yalm_jax.excp.chain.writer import ChainWriter
+from yalm_jax.excp.history import History
 from yalm_jax.parallel.faults import exit_status
 from yalm_jax.train import loop
 from yalm_jax.train.batches import Batcher
 from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.saving import resume
-from yalm_jax.train.saving.commit import Committer
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("small_runs")
@@ -89,7 +89,7 @@ def train(yalm, tokens, tmp_path, monkeypatch):
         (Batcher, "prefetch"),
         (Evaluator, "validate"),
         (ChainWriter, "snapshot"),
-        (Committer, "commit"),
+        (History, "commit"),
     ],
 )
 def test_a_fault_ends_the_launch_in_a_line_and_is_no_failed_save(train, tmp_path, monkeypatch, owner, name):

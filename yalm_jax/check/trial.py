@@ -19,10 +19,10 @@ from yalm_jax.check.processes import check_peers, on_each_process, some
 from yalm_jax.config.schema import Config, ProfileConfig, WandbConfig
 from yalm_jax.data.stream import validation_rows
 from yalm_jax.errors import UserError, require
+from yalm_jax.excp.history import CHAIN, History
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.grace import grace_advice
 from yalm_jax.plan.roofline import step_seconds
-from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.run.corpus import find_corpus, with_vocabulary
 from yalm_jax.run.logs import Row
 from yalm_jax.run.start import with_start_architecture
@@ -30,8 +30,6 @@ from yalm_jax.storage.staging import PARTIAL
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.memory import estimate_bytes
 from yalm_jax.train.programs import State
-from yalm_jax.train.saving.commit import Committer
-from yalm_jax.train.saving.resume import restore_first
 
 STEPS = 6
 """Until the trial's preemption. One more follows its resume."""
@@ -80,7 +78,8 @@ def scratch_folder(run_dir: str) -> str:
 def check_storage(run_dir: str, scratch: str) -> str:
     """Every process can write and commit on the run's storage, as each launch requires."""
     try:
-        Committer(f"{scratch}/checkpoints")
+        with History(f"{scratch}/checkpoints").writing():
+            pass
     except OSError as error:
         raise UserError(
             f"{str(error).rstrip('.')}. Set run_dir to a folder or a bucket that every host can write to."
@@ -180,7 +179,7 @@ def check_checkpoint(stopped: Trainer) -> str:
     last = trainer.state.progress.step
     true_loss = trainer.evaluator.validate(trainer.state.arrays["params"])["val_loss"]
     trainer.state.drop_arrays()
-    restored = restore_first(trainer.setup, {last: [CHAIN]}, [last])
+    restored = trainer.restorer.restore(f"{trainer.folder.checkpoints}/{last}/{CHAIN}")
     loss = trainer.evaluator.validate(restored.arrays["params"])["val_loss"]
     _require_restored(math.isfinite(loss), "compressed")
     return f"{found} The compressed tier restores to a validation loss of {loss:.4f}, for {true_loss:.4f}."

@@ -1,6 +1,7 @@
 """Averages a run's steps into a model folder."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -45,7 +46,12 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
     with building(storage.absolute(parse_address(out)), model_folder.DESCRIPTION) as folder:
         for name, spec in named_specs(source.config).items():
             total = np.zeros(spec.shape, np.float32)
-            for share, weights in zip(shares_of(steps, decay), source.walk(steps, name), strict=True):
+            for step, share, weights in zip_longest(steps, shares_of(steps, decay), source.walk(steps, name)):
+                require(
+                    weights and weights.step == step,
+                    f"{run} has dropped or rolled back step {step} meanwhile, so there is no average. "
+                    "Repeat the command, with steps that `yalm ckpt ls` still lists.",
+                )
                 values = weights.read(name, boxes.whole(spec.shape))
                 require(
                     np.isfinite(values).all(), f"Step {weights.step} is not finite in {name}. Leave it out."

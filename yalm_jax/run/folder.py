@@ -14,9 +14,8 @@ from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, files_of
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import Step, confirm_hold, list_directories, numbered
-from yalm_jax.run.checkpoints import is_step
-from yalm_jax.run.listing import Listing
+from yalm_jax.excp.format import Step, confirm_hold
+from yalm_jax.excp.history import History
 from yalm_jax.run.logs import Log, Row
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.rollback_log import MAX_BYTES, RollbackLog, parse_rollback_log
@@ -51,31 +50,23 @@ class RunFolder:
         self._mirror = None if storage.is_local(self.address) else tempfile.TemporaryDirectory("-yalm-run")
         self.path = Path(self._mirror.name if self._mirror else self.address)
         self.checkpoints = f"{self.address}/checkpoints"
+        self.history = History(self.checkpoints)
         self.events = _HeldLog(self.path / "events.jsonl", self.checkpoints)
         self.metrics = _HeldLog(self.path / "metrics.jsonl", self.checkpoints)
         self.thermometers = _HeldLog(self.path / "thermometers.jsonl", self.checkpoints)
         self.tensorboard = self.path / "tensorboard"
         self._published: dict[Path, tuple[int, int]] = {}
         self._publishing = threading.Lock()
-        self._listing: Listing | None = None
-
-    def keep_listing(self) -> Listing:
-        """Has `steps` remember what it lists from now on. The caller must tell the listing of its changes."""
-        self._listing = Listing(self.checkpoints)
-        return self._listing
 
     def has(self, name: str) -> bool:
         return storage.is_file(f"{self.address}/{name}")
 
     def steps(self) -> dict[int, Step]:
         """The steps that were saved, oldest first."""
-        directories = self._listing.directories() if self._listing else list_directories(self.checkpoints)
-        return {number: step for number, step in numbered(directories).items() if is_step(step)}
+        return self.history.steps()
 
     def has_steps(self) -> bool:
-        """Whether `steps` has any. It lists the names and looks into one, where `steps` lists every blob."""
-        named = numbered([Step(self.checkpoints, name) for name in storage.children(self.checkpoints)])
-        return any(map(is_step, named.values()))
+        return self.history.has_steps()
 
     def surviving_steps(self, rollback_log: RollbackLog) -> dict[int, Step]:
         """Without those that an interrupted rollback has yet to move."""

@@ -2,19 +2,18 @@
 
 import dataclasses
 
-from yalm_jax import excp, storage
+from yalm_jax import storage
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import Step, copy_step
-from yalm_jax.run.archive import explain_archived, is_archived, is_only_archived
+from yalm_jax.excp.format import Step, copies_of
+from yalm_jax.excp.history import CHAIN, is_archived
 from yalm_jax.run.batches import locate_batch
-from yalm_jax.run.checkpoints import EXACT, copy_ancestors, set_aside, tiers
-from yalm_jax.run.clock_steps import remove_mark
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder, new_event
 from yalm_jax.run.logs import Row, json_line, last_row_until
 from yalm_jax.run.rollback_log import MAX_POSITION, RollbackLog
+from yalm_jax.run.weights import require_trainable
 from yalm_jax.storage.paths import parse_address
 
 MAX_LR_FACTOR = 1000
@@ -31,7 +30,7 @@ def rewind(folder: RunFolder, rollback_log: RollbackLog, **timing: object) -> No
         name = f"{ABANDONED}/{rollback_log.rollbacks}"
         for log in (folder.metrics, folder.thermometers):
             log.cut_after(rollback_log.target, shelter=folder.path / name / log.path.name)
-        set_aside(folder.steps(), rollback_log.target, f"{folder.address}/{name}/checkpoints")
+        folder.history.set_aside(rollback_log.target, f"{folder.address}/{name}/checkpoints")
         if rollback_log.decision and _last_event(folder).get("rollback") != rollback_log.rollbacks:
             outcome = {key: getattr(rollback_log, key) for key in ("tries", "skips", "lr_factor")}
             outcome |= {"to_step": rollback_log.target, "rollback": rollback_log.rollbacks}
@@ -63,7 +62,7 @@ def roll_back_by_hand(
             requested_ledger(folder, rollback_log, target, skips, lr_factor),
             config,
         )
-    with excp.lock(folder.checkpoints):
+    with folder.history.held():
         folder.fetch()
         rollback_log = folder.read_rollback_log()
         if rollback_log.pending:
@@ -110,8 +109,8 @@ def requested_ledger(
         )
         (start, _), (position, shape) = locate_batch(folder, first), locate_batch(folder, last)
         rollback_log.skip(start, min(position + shape.tokens, MAX_POSITION))
-    if target and is_only_archived(steps[target]):
-        raise UserError(f"{explain_archived(target, folder.address, steps)} Choose another step.")
+    if target:
+        require_trainable(folder.address, steps, target, "Choose another step.")
     if target and (problem := _problem_of(steps[target])):
         raise UserError(
             f"Step {target} does not restore, so nothing was changed. {problem} "
@@ -152,31 +151,28 @@ def write_fork(source: RunFolder, fork: RunFolder, rollback_log: RollbackLog, co
 
 def _copy_whole(source: RunFolder, step: int, fork: RunFolder) -> bool:
     """Copies a step, and tells whether the copy restores. A live run may drop the step at any moment."""
-    if step not in (steps := source.steps()):
-        return False
     try:
-        copy_ancestors(steps, [step], fork.checkpoints)
-        copy_step(steps[step], fork.checkpoints)
+        source.history.fork(step, fork.checkpoints)
     except FileNotFoundError:
         return False
-    remove_mark(f"{fork.checkpoints}/{step}/{EXACT}")  # the step at which a fork begins is history
-    copy = fork.steps().get(step)
+    copy = fork.history.steps().get(step)
     return copy is not None and not _problem_of(copy)
 
 
 def _problem_of(step: Step) -> str | None:
-    """Why no tier of a step restores for training, or None if one does."""
-    problem: str | None = "It has lost its files."
-    for item in tiers(step):
-        if is_archived(directory := f"{step.directory}/{item}"):
+    """Why no copy of a step restores for training, or None if one does."""
+    problem = None
+    for copy in copies_of(f"{step.directory}/{CHAIN}"):
+        if is_archived(copy):
             return f"{problem} Its other copy is of the codec `archive`, and too noisy to train on."
-        if not (problem := Verifier().problem(directory)):
-            break
-    return problem
+        if not (problem := Verifier().problem(copy)):
+            return None
+    return problem if storage.children(step.directory) else "The run has dropped it meanwhile."
 
 
 def _last_event(folder: RunFolder) -> Row:
-    return [{}, *folder.events.rows()][-1]
+    rows = list(folder.events.rows())
+    return rows[-1] if rows else {}
 
 
 def _is_vacant(address: str) -> bool:

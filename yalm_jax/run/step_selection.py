@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from yalm_jax.errors import UserError, require
-from yalm_jax.run.clock_steps import seems_clock_step
+from yalm_jax.excp.history import marks
 
 _PART = re.compile(r"(?P<first>[0-9]{0,18})(\s*:\s*(?P<last>[0-9]{0,18}))?")
 
@@ -23,7 +23,7 @@ def select_steps(wanted: str | Sequence[int] | None, present: Iterable[int], own
     steps = sorted(present)
     require(steps, f"{owner} has no checkpoint yet.")
     parts = wanted.split(",") if isinstance(wanted, str) else list(map(str, () if wanted is None else wanted))
-    passing = {n for n in steps if isinstance(present, Mapping) and seems_clock_step(present[n])}
+    passing = {n for n in steps if isinstance(present, Mapping) and marks.seems_clock_step(present[n])}
     chosen = set() if parts else {steps[-1]}
     for part in (part.strip().lower() for part in parts):
         match = _PART.fullmatch(":" if part == "all" else part)

@@ -1,7 +1,7 @@
 """A model's weights at one step, read a part at a time."""
 
-import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,22 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from yalm_jax.errors import DamagedError, UserError
+from yalm_jax.errors import UserError
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.chain import Checkpoint, assemble, explain_damage, require_match
-from yalm_jax.excp.format import Step
-from yalm_jax.excp.tools import open_in_order
+from yalm_jax.excp.chain import Checkpoint, assemble, require_match
+from yalm_jax.excp.format import Step, copies_of
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, Copies, DroppedError, in_order, is_archived
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import Params
-from yalm_jax.run.archive import explain_archived, is_only_archived
-from yalm_jax.run.checkpoints import CHAIN, EXACT
+from yalm_jax.parallel import collectives
 
 READ_ENTRIES = 1 << 26
 
+log = logging.getLogger(__name__)
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass
 class Weights:
     step: int
     kind: str
@@ -51,51 +52,84 @@ class Weights:
         return jax.tree.map_with_path(one, target)
 
 
+class _StepWeights(Weights):
+    """A saved step's weights. If its exact copy fails, they are its compressed copy's from then on."""
+
+    def __init__(self, step: int, copies: Copies, config: ModelConfig) -> None:
+        def checked_kind(checkpoint: Checkpoint) -> str:
+            for name, spec in named_specs(config).items():
+                require_match(checkpoint, _path(name), jax.ShapeDtypeStruct(spec.shape, "float32"))
+            return checkpoint.manifest.kind
+
+        super().__init__(step, copies.read(checked_kind), self._read)
+        self._copies = copies
+
+    def _read(self, name: str, box: boxes.Box) -> np.ndarray:
+        values, self.kind = self._copies.read(lambda one: (one.read(_path(name), box), one.manifest.kind))
+        return values
+
+    def restore(self, target: Params) -> Params:
+        """Takes all weights, on all processes, from one copy."""
+        was_exact, first = self.kind == "exact", self._copies.directory
+        if all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(target)):
+            params = super().restore(target)
+            is_lossy = self.kind != "exact"
+        else:
+            with collectives.all_or_none(f"read step {self.step}"):
+                params = super().restore(target)
+                is_lossy = collectives.on_any_process(self.kind != "exact")
+        if not (was_exact and is_lossy):
+            return params
+        del params
+        self._copies.give_up(first, f"Another process could not read {first}.")
+        return super().restore(target)
+
+
 class RunWeights:
-    """The weights of a run's saved steps."""
+    """The weights of a run's saved steps. A step stays the one that was first read under its number."""
 
     def __init__(self, address: str, steps: dict[int, Step], config: ModelConfig) -> None:
         self.address, self._steps, self.config = address, steps, config
+        self._copies: dict[int, Copies] = {}
 
     def weights(self, number: int) -> Weights:
-        """A step's weights, from its exact copy if it has one."""
-        saved = dataclasses.replace(self._steps[number], listed=None)  # a live run drops exact copies
-        directory = f"{saved.directory}/{EXACT if saved.has(EXACT) else CHAIN}"
-        with self._explained(number, directory):
-            return self._of_checkpoint(number, Checkpoint(directory))
+        return _StepWeights(number, self._copies_of(number), self.config)
 
     def require_trainable(self, step: int) -> None:
-        """Refuses a step as the start of a run if only the codec `archive` keeps it."""
-        if self._steps and is_only_archived(dataclasses.replace(self._steps[step], listed=None)):
-            raise UserError(f"{explain_archived(step, self.address, self._steps)} Choose another init.step.")
+        require_trainable(self.address, self._steps, step, "Choose another init.step.")
 
     def walk(self, steps: Sequence[int], only: str | None = None) -> Iterator[Weights]:
-        """Yields the weights of rising steps, decoding each, or `only` one tensor, from the one before."""
-        # A step's two items commit separately, so one that has the exact item may lack the other.
-        compressed = [step for step in steps if not self._steps[step].has(EXACT)]
-        directories = [f"{self._steps[step].directory}/{CHAIN}" for step in compressed]
-        chain = open_in_order(directories, ("params", *only.split("/")) if only else None)
-        for step in steps:
-            yield self._of_checkpoint(step, next(chain)) if step in compressed else self.weights(step)
+        """Yields the weights of rising steps, decoding each, or `only` one tensor, from the one before.
 
-    def _of_checkpoint(self, step: int, checkpoint: Checkpoint) -> Weights:
-        for name, spec in named_specs(self.config).items():
-            require_match(
-                checkpoint, ("params", *name.split("/")), jax.ShapeDtypeStruct(spec.shape, "float32")
-            )
+        Of several steps, it passes over those that a live run has dropped before their turn.
+        """
+        states = in_order([self._copies_of(step) for step in steps], _path(only) if only else None)
+        for step, _ in zip(steps, states, strict=True):
+            try:
+                weights = self.weights(step)
+            except DroppedError:
+                if len(steps) == 1:
+                    raise
+                log.warning("Step %d was dropped or rolled back before it could be read.", step)
+            else:
+                yield weights
 
-        def read(name: str, box: boxes.Box) -> np.ndarray:
-            with self._explained(step, checkpoint.directory):
-                return checkpoint.read(("params", *name.split("/")), box)
+    def _copies_of(self, number: int) -> Copies:
+        if number not in self._copies:
+            self._copies[number] = Copies.of(self._steps[number])
+        return self._copies[number]
 
-        return Weights(step, checkpoint.manifest.kind, read)
 
-    @contextlib.contextmanager
-    def _explained(self, step: int, directory: str) -> Iterator[None]:
-        try:
-            with explain_damage(directory):
-                yield
-        except DamagedError as error:
-            if not (directory.endswith(EXACT) and self._steps[step].has(CHAIN)):
-                raise
-            raise UserError(f"{error} With {directory} gone, the step's compressed copy is used.") from None
+def require_trainable(run: str, steps: dict[int, Step], number: int, fix: str) -> None:
+    """Refuses to train on from a step that only the codec `archive` keeps, and names one that will do."""
+    if is_archived(copies_of(f"{steps[number].directory}/{CHAIN}")[0]):
+        exact = [other for other, step in steps.items() if other != number and step.has(EXACT_COPY)]
+        others = f"The newest exact step is {exact[-1]}." if exact else "The run has no exact step."
+        raise UserError(
+            f"Step {number} of {run} is kept only by the codec `archive`, too noisily to train on. "
+            f"{others} {fix}"
+        )
+
+
+def _path(name: str) -> tuple[str, ...]:
+    return "params", *name.split("/")

@@ -9,12 +9,9 @@ from concurrent.futures import Future, wait
 
 import jax
 
-from yalm_jax import excp
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
 from yalm_jax.parallel.peers import peers
-from yalm_jax.run.checkpoints import CHAIN
-from yalm_jax.run.clock_steps import is_clock_step
 from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.resolve import HARMLESS_KEYS
@@ -28,7 +25,7 @@ from yalm_jax.train.monitor.wandb import WeightsAndBiases
 from yalm_jax.train.programs import Controls
 from yalm_jax.train.saving import refill
 from yalm_jax.train.saving.probes import ProbeQueue
-from yalm_jax.train.saving.resume import resume, saved_items
+from yalm_jax.train.saving.resume import Restorer
 from yalm_jax.train.saving.saver import Saver
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.stability.diagnosis import diagnose
@@ -59,7 +56,10 @@ class Trainer:
         self._probes, self._probes_asked = ProbeQueue(self.evaluator.probe), 0
         self._is_finite = False
         self._clock = SaveClock(self.config.checkpoint.minutes)
-        self.state = resume(setup)
+        self.restorer = Restorer(
+            self.config, self.programs, self.folder, setup.watchdog, setup.phases.is_milestone
+        )
+        self.state = self.restorer.resume(setup.rollback_log)
         self._data_plan = self._plan(setup.phases)
 
     def train(self, on_step: OnStep | None = None) -> FitResult:
@@ -77,7 +77,7 @@ class Trainer:
             while alarm := self._train_until_alarm(on_step, wandb):
                 with self._doing("rollbacks"):
                     self.state.drop_arrays()
-                    self.state = roll_back(self.setup, alarm)
+                    self.state = roll_back(self.setup, self.restorer, alarm)
                     self._data_plan = self._plan(self._data_plan.phases)
                     with self._watching("Recording the phases"), peers.together():
                         folder.record_phases(self._data_plan.phases)
@@ -279,26 +279,15 @@ class Trainer:
             peers.barrier()
 
     def _new_saver(self) -> Saver:
-        setup, options, step = self.setup, self.config.checkpoint, self.state.progress.step
-        saved = saved_items(self.folder)
-        clock_steps = peers.on_first(
-            lambda: [n for n, one in self.folder.steps().items() if is_clock_step(one)]
-        )
-        if step and options.exact_steps and self.state.kind != "exact":
-            saved[step] = [CHAIN]  # an exact tier that did not restore must not displace an older one
-        is_seeded = self.config.init.path is None and not any(CHAIN in items for items in saved.values())
-        chain = excp.Chain(
-            options.codec,
-            bits=options.bits,
-            probe=self.evaluator.probe if options.uses_probe else None,
-            max_loss_rise=options.max_loss_rise,
-            max_divergence=options.max_divergence,
-            keyframe_every=options.keyframe_every,
-            exact=0,  # the saver keeps the exact tier itself
-            initial={"params": self.programs.initial_params} if is_seeded else None,
-        )
         return Saver(
-            setup, chain, self._probes, self.stop, saved, clock_steps, self._data_plan.phases.is_milestone
+            self.config,
+            self.programs,
+            self.folder,
+            self.setup.watchdog,
+            self.stop,
+            self._probes,
+            self.state,
+            self._data_plan.phases.is_milestone,
         )
 
     def _plan(self, phases: Phases) -> DataPlan:

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import optax
 
-from yalm_jax import excp
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
@@ -23,7 +22,6 @@ from yalm_jax.parallel.mesh import build_mesh, split_cpu
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.run.listing import Listing
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.record import RunRecord, read_record, require_free
 from yalm_jax.run.resolve import Launch, replaced_sources, require_same_start, resolve, with_own_optimizer
@@ -33,7 +31,6 @@ from yalm_jax.train.memory import fit_micro_batch
 from yalm_jax.train.monitor.timesheet import Timesheet
 from yalm_jax.train.monitor.wandb import require_wandb
 from yalm_jax.train.programs import TrainingPrograms
-from yalm_jax.train.saving.commit import Committer
 from yalm_jax.train.stability.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -47,8 +44,6 @@ class Setup:
     programs: TrainingPrograms
     corpus: Corpus
     folder: RunFolder
-    listing: Listing
-    committer: Committer
     rollback_log: RollbackLog
     watchdog: Watchdog
     timesheet: Timesheet
@@ -84,19 +79,17 @@ def set_up(
                 found, config = find_corpus(config.data), with_absolute_paths(config)
                 build = functools.partial(TrainingPrograms, mesh=build_mesh(config.mesh), optimizer=optimizer)
                 folder = RunFolder(config.run_dir, is_writer=jax.process_index() == 0)
-            listing = folder.keep_listing()
             # A run is locked before it is read. Any other folder is locked last, since locking writes.
             if is_run := peers.on_first(lambda: folder.has(LAST_LAUNCH)):
-                stack.enter_context(excp.lock(folder.checkpoints))
+                stack.enter_context(folder.history.writing())
             record, start = _read_for_all(config, folder, found, is_run)
             with peers.together():
                 launch = resolve(config, record, found, start)
                 programs = build(launch.config)
                 launch = with_own_optimizer(launch, record, _own_optimizer(programs))
             if not is_run:
-                stack.enter_context(excp.lock(folder.checkpoints))
+                stack.enter_context(folder.history.writing())
                 peers.on_first(lambda: _require_not_begun(folder))
-            committer = Committer(folder.checkpoints, listing.note_save)
             peers.on_first(folder.fetch)
             corpus = _checked_corpus(launch.config, folder, found)
             launch.changed.update(replaced_sources(launch.phases, corpus))
@@ -104,9 +97,7 @@ def set_up(
             with watchdog.exempt():
                 programs = fit_micro_batch(programs, build)
         _describe(launch.config, programs)
-        yield Setup(
-            launch, programs, corpus, folder, listing, committer, record.rollback_log, watchdog, timesheet
-        )
+        yield Setup(launch, programs, corpus, folder, record.rollback_log, watchdog, timesheet)
 
 
 def _read_for_all(

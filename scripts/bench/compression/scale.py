@@ -32,8 +32,8 @@ from yalm_jax.excp.format import COMMIT_MARKER, entropy
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, Ancestor, Manifest
 from yalm_jax.excp.format.writer import Draft, write_manifest
 from yalm_jax.excp.guessing.guess import Guess
+from yalm_jax.excp.history import History
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.train.saving.commit import Committer
 from yalm_jax.train.sharding_plan import ShardingPlan
 
 KINDS = "mu", "nu", "params"
@@ -215,7 +215,8 @@ def restore(directory: str, layout: dict, process: int) -> None:
 
 def resume(directory: str, layout: dict, process: int) -> None:
     """Adds what else the trainer asks for each process: the trial commit, the ledger and the state's kind."""
-    Committer(FOLDER)
+    with History(FOLDER).writing():
+        pass
     RunFolder(f"{ROOT}/run").read_rollback_log()
     restore(directory, layout, process)
     Checkpoint(directory)

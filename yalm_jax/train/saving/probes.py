@@ -28,7 +28,7 @@ class ProbeQueue:
     """The codec's thread asks, and the training thread serves. Every process does both in the same order."""
 
     def __init__(self, probe: Callable[[Any], np.ndarray]) -> None:
-        self._probe = probe
+        self.probe = probe
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._served, self._is_closed = 0, False
         self.asked = 0
@@ -57,7 +57,7 @@ class ProbeQueue:
         try:
             weights = host.to_devices(request.snapshot.arrays(), request.weights)
             skeleton = trees.prune(request.snapshot.skeleton, set(weights))
-            request.answer.set_result(self._probe(trees.rebuild(skeleton, weights)))
+            request.answer.set_result(self.probe(trees.rebuild(skeleton, weights)))
         except Exception as error:
             request.answer.set_exception(error)
             if is_device_fault(error):

@@ -1,11 +1,9 @@
-"""Saves a run's steps in both tiers while training goes on, and gives up old exact copies."""
+"""Saves a run's steps in both tiers while training goes on."""
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,20 +12,22 @@ import jax
 import numpy as np
 
 from yalm_jax import excp
+from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
 from yalm_jax.excp.arrays import Box, Snapshot, host
 from yalm_jax.excp.chain import PendingItem, stored_snapshot, writer_of
-from yalm_jax.excp.format import Step, remove_item, remove_step
-from yalm_jax.excp.guessing.guess import optax_roles
+from yalm_jax.excp.format import write_metadata
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, marks
 from yalm_jax.parallel import collectives
 from yalm_jax.parallel.faults import is_device_fault, is_from_runtime
 from yalm_jax.parallel.peers import is_shared, peers
-from yalm_jax.run.checkpoints import CHAIN, EXACT
-from yalm_jax.run.clock_steps import write_mark
-from yalm_jax.run.retention import Retention
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.saving.probes import ProbeQueue
-from yalm_jax.train.setup import Setup
+from yalm_jax.train.saving.saved import SavedSteps, survey
 from yalm_jax.train.stability.signals import StopRequest
+from yalm_jax.train.stability.watchdog import Watchdog
+from yalm_jax.train.state import RunState
 
 MAX_FAILED_SAVES = 3
 """In a row, each with no tier committed."""
@@ -53,17 +53,6 @@ class _Lane:
         return self.thread.submit(run)
 
 
-@dataclasses.dataclass
-class _Item(PendingItem):
-    """An item whose manifest needs more than its blobs to be stored first."""
-
-    complete: Callable[[], None] = lambda: None
-
-    def write_blobs(self) -> None:
-        super().write_blobs()
-        self.complete()
-
-
 class Saver:
     """Copies a state to the host once, and writes it on one thread and compresses it on another.
 
@@ -73,44 +62,57 @@ class Saver:
 
     def __init__(
         self,
-        setup: Setup,
-        chain: excp.Chain,
-        probes: ProbeQueue,
+        config: Config,
+        programs: TrainingPrograms,
+        folder: RunFolder,
+        watchdog: Watchdog,
         stop: StopRequest,
-        saved: dict[int, list[str]],
-        clock_steps: list[int],
+        probes: ProbeQueue,
+        state: RunState,
         is_milestone: Callable[[int], bool],
     ) -> None:
-        """`saved` has the items of each step that the folder holds, and the clock saved the `clock_steps`.
+        """It serves from `state` to the launch's end or a rollback. It first pins earlier milestones."""
+        self._folder, self._history, self._config = folder, folder.history, config.checkpoint
+        self._watchdog, self._watching, self._probes, self._stop = watchdog, watchdog.watching, probes, stop
+        self._is_milestone, self._last_step, self._roles = is_milestone, config.last_step, programs.roles
+        with self._watching("Listing the checkpoints"):
+            peers.on_first(lambda: self._history.pin(is_milestone))
+            steps, self._has_first_step = survey(self._history), peers.on_first(self._history.has_first_step)
+        if state.progress.step and self._config.exact_steps and state.kind != "exact":
+            # An exact tier that did not restore must not displace an older one.
+            steps[state.progress.step].items = [CHAIN]
+        self._saved, self._steps = SavedSteps(self._history, self._config, watchdog, steps), list(steps)
 
-        A milestone stays, and stays exact.
-        """
-        self._is_milestone, self._retention = is_milestone, Retention(setup.config.checkpoint, is_milestone)
-        self._folder, self._committer, self._config = setup.folder, setup.committer, setup.config.checkpoint
-        self._watching, self._probes, self._stop = setup.watchdog.watching, probes, stop
-        self._watchdog = setup.watchdog
-        self._series = {EXACT: writer_of(excp.Chain("lossless")), CHAIN: writer_of(chain)}
-        self._last_step = setup.config.last_step
+        is_seeded = config.init.path is None and not any(CHAIN in step.items for step in steps.values())
+        chain = excp.Chain(
+            self._config.codec,
+            bits=self._config.bits,
+            probe=probes.probe if self._config.uses_probe else None,
+            max_loss_rise=self._config.max_loss_rise,
+            max_divergence=self._config.max_divergence,
+            keyframe_every=self._config.keyframe_every,
+            exact=0,  # the exact tier is an item of its own
+            initial={"params": programs.initial_params} if is_seeded else None,
+        )
+        self._series = {EXACT_COPY: writer_of(excp.Chain("lossless")), CHAIN: writer_of(chain)}
         self._is_lossy = self._config.chosen_codec().is_lossy
-        self._resumes_from = EXACT if self._config.exact_steps and self._is_lossy else CHAIN
-        clock_steps = [step for step in clock_steps if not is_milestone(step)]
-        self._saved = {step: set(items) for step, items in saved.items() if step not in clock_steps}
-        self._clock_steps, self._lock = set(clock_steps), threading.RLock()
+
         self._writer, self._codec = _Lane("checkpoints"), _Lane("codec")
         self._uploader = ThreadPoolExecutor(1, "logs")
         self._logs: Future[None] | None = None
         self._writing: list[Future[None]] = []
         self._compressing: list[Future[None]] = []
         self._unconcluded: list[int] = []
-        self._steps, self._healthy_until = sorted(saved), 0
         self._failed_saves, self._failure, self._is_closing = 0, "", False
 
     def save(self, step: int, state: Any) -> None:
         """Saves the tiers that the step does not have yet. The state may be donated afterwards."""
-        logs, has = self._begin(step), set(self._saved.get(step, ()))
-        exact_item = EXACT if self._is_lossy else CHAIN
+        logs, has = self._begin(step), self._saved.items_of(step)
+        exact_item = EXACT_COPY if self._is_lossy else CHAIN
         has_exact_tier = (
-            self._resumes_from == exact_item or self._stop.agreed is not None or self._is_milestone(step)
+            self._saved.resumes_from == exact_item
+            or self._stop.agreed is not None
+            or self._is_milestone(step)
         )
         if not has_exact_tier:  # nothing is gained by holding a second copy meanwhile
             self._await_codec(step)
@@ -125,7 +127,7 @@ class Saver:
             self._compress(step, lambda: snapshot, written, may_fall_back=not has_exact_tier)
         if (self._config.keep_every or self._config.keep_last) and self._folder.is_writer:
             # On the codec's thread, which then cannot be reading a parent.
-            self._codec.thread.submit(self._drop_old_steps, written)
+            self._codec.thread.submit(self._drop_unwanted, written)
         if self._failed_saves == MAX_FAILED_SAVES - 1:
             self.wait()  # rather than train through another interval first
 
@@ -135,7 +137,7 @@ class Saver:
         If it fails, the run is no worse off than without it, so that does not count towards stopping the run.
         """
         self._begin(step)
-        self._write(functools.partial(self._commit, step, EXACT, self._snapshot(state), by_clock=True))
+        self._write(functools.partial(self._commit, step, EXACT_COPY, self._snapshot(state), by_clock=True))
 
     def is_writing(self) -> bool:
         """Whether a save would have to wait for an earlier write. It raises what has ended a thread's job."""
@@ -147,15 +149,17 @@ class Saver:
 
     def catch_up(self, state: Any) -> None:
         """Compresses the steps that an earlier launch left with their exact tier alone, from that tier."""
-        for step in [step for step, items in self._saved.items() if items == {EXACT}]:
-            directory = f"{self._committer.checkpoints}/{step}/{EXACT}"
-            layout = self._series[CHAIN].layout(state, optax_roles(state))
-            unneeded = self._series[CHAIN].unneeded(layout)
-            self._compress(step, functools.partial(stored_snapshot, directory, layout, unneeded))
+        for step in self._saved.lasting():
+            if self._saved.items_of(step) == {EXACT_COPY}:
+                directory = f"{self._history.folder}/{step}/{EXACT_COPY}"
+                layout = self._series[CHAIN].layout(state, self._roles)
+                unneeded = self._series[CHAIN].unneeded(layout)
+                self._compress(step, functools.partial(stored_snapshot, directory, layout, unneeded))
 
     def mark_healthy(self, until: int) -> None:
         """Says that the steps up to this one are sound, so that older exact copies may go."""
-        before, self._healthy_until = self._healthy_until, max(self._healthy_until, until)
+        before = self._saved.healthy_until
+        self._saved.healthy_until = max(before, until)
         if bisect.bisect(self._steps, before) < bisect.bisect(self._steps, until):
             self._write(self._drop_replaced)
 
@@ -170,8 +174,8 @@ class Saver:
 
         def is_resumable() -> bool:
             self.wait()
-            enough = EXACT if self._stop.agreed and self._is_lossy else self._resumes_from
-            return step in self._clock_steps or bool(self._saved.get(step, set()) & {enough, EXACT})
+            enough = EXACT_COPY if self._stop.agreed and self._is_lossy else self._saved.resumes_from
+            return bool(self._saved.items_of(step) & {enough, EXACT_COPY})
 
         if not is_resumable():
             self.save(step, state)
@@ -213,7 +217,7 @@ class Saver:
         return logs
 
     def _snapshot(self, state: Any) -> Snapshot | Exception:
-        return _attempt(lambda: self._series[CHAIN].snapshot(state, optax_roles(state), whole=True))
+        return _attempt(lambda: self._series[CHAIN].snapshot(state, self._roles, whole=True))
 
     def _await_codec(self, step: int) -> None:
         goes_on = step < self._last_step and not self._stop.agreed
@@ -255,15 +259,14 @@ class Saver:
         def work() -> None:
             if after:
                 after.result()
-            can_wait = may_fall_back or EXACT in self._saved.get(step, ())
+            can_wait = may_fall_back or EXACT_COPY in self._saved.items_of(step)
             is_put_off = can_wait and collectives.on_any_process(self._is_ending())
             if not is_put_off:
                 with self._watching("Opening a checkpoint"):
                     snapshot = _attempt(source)
-                if self._commit(step, CHAIN, snapshot, can_wait):
-                    return
-            if may_fall_back:
-                self._commit(step, EXACT, source())
+                self._commit(step, CHAIN, snapshot, can_wait)
+            if may_fall_back and CHAIN not in self._saved.items_of(step):
+                self._commit(step, EXACT_COPY, source())
 
         self._compressing.append(self._codec.submit(work))
 
@@ -274,46 +277,52 @@ class Saver:
         snapshot: Snapshot | Exception,
         can_wait: bool = False,
         by_clock: bool = False,
-    ) -> bool:
+    ) -> None:
         """Encodes and commits an item on all processes or on none. One that `can_wait` yields to a stop."""
-        series, is_new_step = self._series[item], step not in self._saved
+        series, is_new = self._series[item], step not in self._saved
+        staged = self._history.staging(str(step), item)
         work = "Compressing a checkpoint" if series.codec.is_lossy else "Writing a checkpoint"
-
-        def complete() -> None:
-            if by_clock and self._folder.is_writer:
-                write_mark(pending.directory, pending.id)
-            if self._logs:  # a checkpoint's rows must be stored before it is
-                with self._watchdog.waiting():
-                    self._logs.result()
-
         try:
             with self._watching(work), collectives.all_or_none(f"save step {step}"):
                 if isinstance(snapshot, Exception):
                     raise snapshot
                 snapshot = self._until_the_end(snapshot) if can_wait else snapshot
                 evaluate = self._probes.evaluator(snapshot, self._watchdog) if series.probe else None
-                pending = series.encode_protected(snapshot, self._committer.staging(step, item), evaluate)
-                self._committer.commit(step, item, _Item(**vars(pending), complete=complete), is_new_step)
+                pending = series.encode_protected(snapshot, f"{staged}/{item}", evaluate)
+                pending.write_blobs()
+                if self._logs:  # a checkpoint's rows must be stored before it is
+                    with self._watchdog.waiting():
+                        self._logs.result()
+                if self._folder.is_writer:
+                    if is_new:
+                        self._describe_step(step, staged, pending, by_clock)
+                    pending.write_manifest()
+                    self._history.commit(str(step), staged, [item], is_new)
         except Exception as error:  # whatever is wrong with one tier, the other and training go on
             if is_device_fault(error):
                 raise
             if not (can_wait and collectives.on_any_process(self._is_ending())):
                 self._report(step, item, error)
             if self._folder.is_writer:
-                # If this fails too, the next launch clears it.
+                # On a full disk, the next item needs the room. If this fails too, the next launch clears it.
                 with self._watching("Clearing a failed save"), contextlib.suppress(OSError):
-                    self._committer.discard(step, item, is_new_step)
-            return False
-        with self._lock:
-            if by_clock:
-                self._clock_steps.add(step)
-            else:
-                self._saved.setdefault(step, set()).add(item)
+                    self._history.discard(str(step), staged, [item], is_new)
+            return
+        self._saved.add(step, item, self._is_milestone(step), by_clock)
         self._drop_replaced()
-        return True
+
+    def _describe_step(self, step: int, staged: str, pending: PendingItem, by_clock: bool) -> None:
+        """Writes a new step's metadata and marks, which so commit with its first item."""
+        write_metadata(staged, (CHAIN, EXACT_COPY))
+        if by_clock:
+            marks.write(staged, marks.BY_CLOCK, id=pending.id)
+        if self._is_milestone(step):
+            marks.write(staged, marks.MILESTONE)
+        if self._has_first_step and not self._saved.lasting():
+            marks.write(staged, marks.FIRST)
 
     def _report(self, step: int, item: str, error: Exception) -> None:
-        tier = "exact" if item == EXACT else "compressed"
+        tier = "exact" if item == EXACT_COPY else "compressed"
         problem = str(error).rstrip(".") or type(error).__name__
         if not self._failure.startswith(f"Step {step} "):
             self._failure = f"Step {step} was not saved: {problem}."
@@ -335,59 +344,13 @@ class Saver:
             {path: functools.partial(read, a.read) for path, a in snapshot.arrays().items()}
         )
 
-    def _fallback(self) -> int:
-        """The newest step that is healthy and has the tier that a resume would take, or 0."""
-        with self._lock:
-            resumable = [n for n, items in self._saved.items() if self._resumes_from in items]
-        return max((n for n in resumable if n <= self._healthy_until), default=0)
-
-    def _drop_old_steps(self, after: Future[None]) -> None:
+    def _drop_unwanted(self, after: Future[None]) -> None:
         after.result()
-        try:
-            # No exact copy may go while the steps are read. The deletions, which may be many, need no lock.
-            with self._lock, self._watching("Choosing old steps"):
-                drops = self._retention.drop(self._folder.steps(), self._fallback())
-                step = next(drops, None)
-            while step is not None and not self._is_ending():
-                with self._lock:
-                    self._saved.pop(step, None)
-                with self._watching("Dropping an old step"):
-                    step = next(drops, None)
-        except Exception as error:  # what stays only takes room, and the next save tries again
-            log.warning("Old steps stay for now: %s", error)
+        self._saved.drop_unwanted(self._is_ending)
 
     def _drop_replaced(self) -> None:
-        with self._lock:
-            self._drop_clock_steps()
-            self._drop_old_exact()
-
-    def _drop_clock_steps(self) -> None:
-        """One goes whole once a later step that a resume would take has committed and is healthy."""
-        exact = self._clock_steps.union(n for n, items in self._saved.items() if EXACT in items)
-        newest = max([self._fallback(), *(n for n in exact if n <= self._healthy_until)])
-        for step in sorted(n for n in self._clock_steps if n < newest and self._folder.is_writer):
-            try:
-                with self._watching("Dropping an exact copy"):
-                    remove_step(Step(self._committer.checkpoints, str(step)))
-            except OSError as error:
-                log.warning("Step %d, which the clock saved, stays for now: %s", step, error)
-                return
-            self._clock_steps.remove(step)
-
-    def _drop_old_exact(self) -> None:
-        """An exact copy goes once a later step that a resume would take has committed and is healthy."""
-        saved, keep, fallback = self._saved, self._config.exact_steps, self._fallback()
-        holders = sorted(n for n, items in saved.items() if EXACT in items)
-        for step in holders[: -keep or None] if self._resumes_from == EXACT else holders:
-            is_replaced = step < fallback and CHAIN in saved[step] and not self._is_milestone(step)
-            if is_replaced and self._folder.is_writer:
-                try:
-                    with self._watching("Dropping an exact copy"):
-                        remove_item(Step(self._committer.checkpoints, str(step)), EXACT)
-                except OSError as error:
-                    log.warning("The exact copy of step %d stays for now: %s", step, error)
-                    return
-                saved[step].remove(EXACT)
+        if self._folder.is_writer:
+            self._saved.drop_replaced()
 
 
 def _attempt(work: Callable[[], Snapshot | Exception]) -> Snapshot | Exception:

@@ -9,7 +9,8 @@ from yalm_jax.parallel.peers import peers
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.resolve import HARMLESS_KEYS
 from yalm_jax.run.rewind import rewind
-from yalm_jax.train.saving.resume import restore_first, saved_items, skip_to_end_of_trouble
+from yalm_jax.train.saving.resume import Restorer, skip_to_end_of_trouble
+from yalm_jax.train.saving.saved import survey
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.stability.guard import Alarm
 from yalm_jax.train.stability.loss_config_hash import loss_config_hash
@@ -23,25 +24,22 @@ class DivergedError(UserError):
     exit_status = 3
 
 
-def roll_back(setup: Setup, alarm: Alarm) -> RunState:
+def roll_back(setup: Setup, restorer: Restorer, alarm: Alarm) -> RunState:
     """Restores an earlier state, and only then records the decision and moves the later steps aside."""
     rollback_log, remedies = setup.rollback_log, Remedies(setup.config, setup.rollback_log, alarm)
-    setup.listing.forget()  # it knows nothing of what was dropped before the first save
-    saved = saved_items(setup.folder)
+    saved = survey(setup.folder.history)
     remedies.count_try()
     if rollback_log.tries > setup.config.guard.tries:
         _give_up(setup, remedies)
     log.warning("At step %d, %s.", alarm.step, alarm)
-    state = restore_first(setup, saved, remedies.places(list(saved)))
+    state = restorer.restore_first(saved, remedies.places(list(saved)))
 
     skip_until = remedies.apply(state.progress.step, state.progress.position)
     rollback_log.rollbacks, rollback_log.pending = rollback_log.rollbacks + 1, True
     rollback_log.decision = dataclasses.asdict(alarm) | {"skip_until": skip_until}
-    skip_to_end_of_trouble(setup, state)
+    skip_to_end_of_trouble(rollback_log, state)
     with setup.watchdog.watching("Moving checkpoints"), peers.together():
         rewind(setup.folder, rollback_log, seconds=setup.timesheet.take())
-    for step in filter(lambda step: step > rollback_log.target, saved):
-        setup.listing.note_change(str(step))
     log.warning(
         "Went back to %s, and on %s at %.3g times the rate.",
         f"step {rollback_log.target}" if rollback_log.target else "the seed",

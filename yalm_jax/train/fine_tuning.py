@@ -1,1 +1,0 @@
-from yalm_jax.train.state import first_state  # noqa: F401  # MOVED
