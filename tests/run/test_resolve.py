@@ -60,7 +60,7 @@ def launched(record, *overrides, until=10, data=None, start=None):
 def test_the_same_command_changes_nothing_and_another_says_what_it_changes():
     record = launched(NEW)
     assert resolve(config(), record, corpus()).changed == {}
-    assert resolve(config("batch_size=8", "model.kv_heads=2"), record, corpus()).changed == {
+    assert resolve(config("batch_size=8", "model.kv_heads=8"), record, corpus()).changed == {
         "batch_size": (4, 8)
     }
 

@@ -305,7 +305,7 @@ def test_a_run_keeps_its_own_tokenizer_through_a_fork_and_other_sources(yalm, tm
     own = "data={stdlib_vocab: 384, stdlib_chars: 30000}"
     yalm("train", "tiny", f"run_dir={tmp_path}/run", *SETTINGS, own, "stop_at=1")
     yalm("rollback", tmp_path / "run", "--fork", fork := tmp_path / "fork")
-    monkeypatch.setattr("yalm_jax.data.prepare.vocabulary.CORES", 77)  # which a trained tokenizer records
+    monkeypatch.setattr("yalm_jax.data.tokenizer.CORES", 77)  # which a trained tokenizer records
     yalm("data", "batch", fork, 1)
     (made,) = fork.glob("stdlib-*/tokenizer.model")
     assert made.read_bytes() == (tmp_path / "run/tokenizer.model").read_bytes()

@@ -21,8 +21,8 @@ from yalm_jax.config.parse import parse_config, parse_values
 from yalm_jax.config.schema import MAX_STEPS, Config
 from yalm_jax.data.config import SourceConfig
 from yalm_jax.data.corpus import Corpus, fingerprint, numbered, open_store
-from yalm_jax.data.mixture import Mixture
 from yalm_jax.data.phases import DataPhase
+from yalm_jax.data.stream import Mixture
 from yalm_jax.errors import UserError
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import RunFolder
