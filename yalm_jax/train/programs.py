@@ -49,18 +49,14 @@ class TrainingPrograms:
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
         self.sharding_plan = sharding_plan = ShardingPlan(config, mesh, optimizer)
-        self.config, self.layout, self.batcher = (
-            sharding_plan.config,
-            sharding_plan.layout,
-            sharding_plan.batcher,
-        )
+        self.config, self.layout = sharding_plan.config, sharding_plan.layout
+        self.optimizer, self.batcher = sharding_plan.optimizer, sharding_plan.batcher
         self.model, self.specs = sharding_plan.model, sharding_plan.specs
         platform = platform or mesh.devices.flat[0].platform
         self.kernels = {
             length: choose_kernel(config.model, self.model.compute, platform, length)
             for length in sorted({shape.seq_len for shape in sharding_plan.shapes})
         }
-        self.optimizer = sharding_plan.optimizer
         self.initial_params = initial_values(self.specs, config.seed)
 
         self._compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}
@@ -161,9 +157,9 @@ class TrainingPrograms:
         specs, (leaves, tree) = dict(jax.tree.leaves_with_path(self.specs)), jax.tree.flatten(state)
 
         def place(leaf: jax.ShapeDtypeStruct, parameter: KeyPath | None) -> jax.ShapeDtypeStruct:
-            sharding = (
-                self.layout.stored(leaf.shape, specs[parameter].axes) if parameter else self._replicated
-            )
+            sharding = self._replicated
+            if parameter:
+                sharding = self.layout.stored(leaf.shape, specs[parameter].axes)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.unflatten(tree, map(place, leaves, mirrored_parameters(state, self.specs)))
