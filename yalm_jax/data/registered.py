@@ -121,8 +121,8 @@ class _Split:
     def _length(self, values: Sliceable) -> int:
         require(
             hasattr(values, "__len__") and hasattr(values, "__getitem__"),
-            f"{self.name} is a {type(values).__name__}. Give an array, or an object with __len__ and a "
-            "__getitem__ that takes a slice.",
+            f"{self.name} has the type {type(values).__name__}. Give an array, or an object with "
+            "__len__ and a __getitem__ that takes a slice.",
         )
         return len(values)
 
