@@ -1,4 +1,5 @@
 """A user's own source of tokens."""
+# ruff: noqa: F811
 
 import json
 import re
@@ -119,7 +120,7 @@ def test_the_fingerprint_follows_the_ids_and_the_mask():
     assert len({array, *others}) == 4
 
 
-def test_a_source_has_the_tokenizer_of_the_others(tokens, tmp_path):  # noqa: F811
+def test_a_source_has_the_tokenizer_of_the_others(tokens, tmp_path):
     stored = Source("stored", 1, open_store(tokens))
     corpus = Corpus([Source("own", 1, opened(TokenSource(Lazy(9999, np.arange), IDS))), stored])
     with pytest.raises(UserError, match="outside the vocabulary of 258"):
@@ -130,7 +131,7 @@ def test_a_source_has_the_tokenizer_of_the_others(tokens, tmp_path):  # noqa: F8
         Corpus([stored, Source("own", 1, opened(TokenSource(IDS, IDS, f"{tmp_path}/other")))])
 
 
-def test_a_run_mixes_it_with_a_store_and_resumes_exactly(yalm, tokens, tmp_path):  # noqa: F811
+def test_a_run_mixes_it_with_a_store_and_resumes_exactly(yalm, tokens, tmp_path):
     run = tmp_path / "run"
 
     def fit(folder, argument, *overrides):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from yalm_jax import storage
 from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import Boundary, Mixture, Rows, TokenStream, chunk_ranges, validation_rows
+from yalm_jax.data.stream import Boundary, Leg, Mixture, Rows, TokenStream, chunk_ranges, validation_rows
 from yalm_jax.data.token_files import TokenFiles, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
@@ -88,7 +88,8 @@ class Corpus:
     def stream(self, window: int, seed: int, boundary: Boundary | None = None) -> TokenStream:
         """The stream of a run whose data never changes."""
         splits = [source.store.split("train") for source in self.sources]
-        return TokenStream(splits, window, seed, self.mixture, boundary=boundary)
+        leg = Leg(0, self.mixture, range(len(splits)), [0] * len(splits))
+        return TokenStream(splits, window, seed, [leg], boundary=boundary)
 
     def rows(self, split: str, length: int, max_tokens: int, boundary: Boundary | None = None) -> Rows:
         """Fixed rows of a split, as `validation_rows` gives them, from each source by its weight."""

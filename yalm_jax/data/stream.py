@@ -5,6 +5,7 @@ order. The stream is those windows end to end, the sources taking turns. A batch
 into rows, so short rows drop no token and nothing depends on the batch size, the mesh or the processes.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -63,14 +64,6 @@ class Boundary(NamedTuple):
         return rows._replace(loss_mask=rows.loss_mask & ~is_end, segments=ends_so_far - is_end)
 
 
-class Turns(Protocol):
-    """How sources take turns, as a `Mixture` has it."""
-
-    def locate(self, number: int) -> tuple[int, int]: ...
-
-    def counts(self, windows: int) -> list[int]: ...
-
-
 class Mixture:
     """Interleaves sources by their weights, with no randomness and no state, by recursive bisection."""
 
@@ -108,17 +101,43 @@ class Mixture:
         return (2 * count * part + whole) // (2 * whole) if whole else 0
 
 
+class Leg(NamedTuple):
+    """A stretch of the stream that has one mixture."""
+
+    first: int
+    """The number of its first window."""
+    mixture: Mixture
+    sources: Sequence[int | None]
+    """For each of the mixture's weights, the stream's source, or None if that is not at hand."""
+    cursors: Sequence[int]
+    """How many windows each of the stream's sources has given before."""
+
+    def locate(self, window: int) -> tuple[int, int]:
+        """A window's source, and that source's cursor."""
+        index, count = self.mixture.locate(window - self.first)
+        source = self.sources[index]
+        assert source is not None
+        assert window >= self.first
+        return source, self.cursors[source] + count
+
+    def cursors_at(self, window: int) -> list[int]:
+        added = dict(zip(self.sources, self.mixture.counts(max(0, window - self.first)), strict=True))
+        return [cursor + added.get(source, 0) for source, cursor in enumerate(self.cursors)]
+
+
 class TokenStream:
+    """The training splits' windows, end to end. By default it has one source, in its plain order."""
+
     def __init__(
         self,
         splits: Sequence[Readable],
         window: int,
         seed: int,
-        turns: Turns | None = None,
+        legs: Sequence[Leg] = (Leg(0, Mixture([1]), [0], [0]),),
         orders: Sequence[Order] = (),
         boundary: Boundary | None = None,
     ) -> None:
-        self._splits, self._window, self._turns = splits, window, turns or Mixture([1])
+        self._splits, self._window, self._legs = splits, window, legs
         self._orders = orders or [Order(split.size, window, seed) for split in splits]
         self._boundary = boundary
 
@@ -126,7 +145,9 @@ class TokenStream:
         """`count` rows of `length` tokens, from `position` tokens into the stream."""
         first, skip = divmod(position, self._window)
         end = skip + count * length
-        turns = [self._turns.locate(first + index) for index in range(math.ceil(end / self._window))]
+        turns = [
+            self._leg(window).locate(window) for window in range(first, first + math.ceil(end / self._window))
+        ]
         windows = [np.empty((len(turns), self._window), dtype) for dtype in (np.int32, np.int32, bool)]
         for source in {source for source, _ in turns}:
             own = [index for index, turn in enumerate(turns) if turn[0] == source]
@@ -138,13 +159,17 @@ class TokenStream:
 
     def locate(self, window: int) -> tuple[int, int]:
         """A window's source, and the token at which it starts there."""
-        source, cursor = self._turns.locate(window)
+        source, cursor = self._leg(window).locate(window)
         return source, self._orders[source].start(cursor)
 
     def epochs(self, position: int) -> list[float]:
         """How often the stream has been through each source by this position."""
-        counts = self._turns.counts(position // self._window)
-        return [count / order.windows for count, order in zip(counts, self._orders, strict=True)]
+        window = position // self._window
+        cursors = self._leg(window).cursors_at(window)
+        return [cursor / order.windows for cursor, order in zip(cursors, self._orders, strict=True)]
+
+    def _leg(self, window: int) -> Leg:
+        return self._legs[bisect.bisect(self._legs, window, lo=1, key=lambda leg: leg.first) - 1]
 
 
 def validation_rows(split: Readable, length: int, max_tokens: int, boundary: Boundary | None = None) -> Rows:
