@@ -1,4 +1,5 @@
 """A user's own source of tokens."""
+
 # ruff: noqa: F811
 
 import json

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax import storage
-from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.config import DataConfig
 from yalm_jax.data.corpus import Corpus, Source, open_store
@@ -64,11 +63,8 @@ def find_corpus(data: DataConfig) -> Corpus | None:
     return Corpus(sources, open_tokenizer(data.tokenizer) if data.tokenizer else None)
 
 
-def with_vocabulary(config: Config, corpus: Corpus | None, begun: int | None = None) -> Config:
+def with_vocabulary(config: Config, corpus: Corpus | None, begun: int = 0) -> Config:
     """Fills in `model.vocab_size` from the data, unless the run has `begun` to save with a larger one."""
-    if begun is None and not config.model.vocab_size:  # MOVED
-        folder = RunFolder(config.run_dir, is_writer=False)  # MOVED
-        begun = folder.read_config().model.vocab_size if folder.has(LAST_LAUNCH) and folder.has_steps() else 0
     if begun and not config.model.vocab_size:
         is_unknown = corpus and isinstance(corpus.tokenizer, UnknownTokenizer)
         if is_unknown or begun > _padded(_ids_needed(config, corpus)):
