@@ -14,7 +14,6 @@ from yalm_jax.model import layers, transformer
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops import cross_entropy as loss
 from yalm_jax.model.ops import plain_attention
-from yalm_jax.model.thermometers import read_block
 
 
 def _normalise(x):
@@ -30,8 +29,8 @@ def _without_fp32() -> list:
     def narrow_output_layer(table, bias, compute):
         return tuple(weight.astype(compute.dtype) for weight in fetch(table, bias, compute))
 
-    def norm(self, x, compute, dtype=None):
-        x, scale, bias = (value.astype(compute.dtype) for value in (x, self.scale[...], self.bias[...]))
+    def norm(self, x, dtype=None):
+        x, scale, bias = (one.astype(self.ctx.compute.dtype) for one in (x, self.scale[...], self.bias[...]))
         return _normalise(x) * scale + bias
 
     return [
@@ -48,28 +47,27 @@ def _without_embedding_norm() -> list:
     """The raw embedding enters the stream, and block 0 normalises its input as the others do."""
     norm = layers.Norm.__call__
 
-    def all_but_the_embedding(self, x, compute, dtype=None):
-        return x if dtype else norm(self, x, compute)
+    def all_but_the_embedding(self, x, dtype=None):
+        return x if dtype else norm(self, x)
+
+    select = layers._select
+
+    def normalised_first(is_first, x, normed):
+        return select(is_first, _normalise(x.astype(jnp.float32)).astype(x.dtype), normed)
 
     return [
         mock.patch.object(layers.Norm, "__call__", all_but_the_embedding),
-        mock.patch.object(
-            transformer, "_first_input", lambda x, compute: _normalise(x).astype(compute.dtype)
-        ),
+        mock.patch.object(layers, "_select", normalised_first),
     ]
 
 
 def _without_pre_norm() -> list:
     """Post-LayerNorm: what a norm gives is also the stream that the next branch adds to."""
 
-    def block(self, stream, normed, attend, compute, _key, _tape):
-        heads = *normed.shape[:2], self.config.heads, -1
-        mixed, logits = attend(*(x.reshape(heads) for x in self.qkv.in_parts(normed, compute)), None)
-        middle = normed + self.attention_out(mixed.reshape(normed.shape), compute)
-        middle = self.ffn_norm(middle, compute, jnp.float32)
-        inner = layers.activate("geglu", self.ffn_hidden(middle, compute), self.ffn_gate(middle, compute))
-        output = middle + self.ffn_out(inner, compute)
-        return output, (logits, read_block(compute.thermometer_stride, stream, middle, output))
+    def block(self, x):
+        x = self.norm1(x).astype(x.dtype)
+        x = self.norm2(x + self.ctx.branch(self.attention(x)), x.dtype)
+        return x + self.ctx.branch(self.mlp(x))
 
     return [mock.patch.object(transformer.Block, "__call__", block)]
 

@@ -15,7 +15,7 @@ from tests.infer.exports import library, load_model, load_tokenizer, logits_of, 
 from tests.model.helpers import REFERENCE, SMALL, load_case
 from yalm_jax.convert.export import shards
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.architecture import PART_KEYS, Architecture
 
 torch = pytest.importorskip("torch", reason="needs the extra `hf`")
 pytestmark = pytest.mark.xdist_group("infer")
@@ -91,7 +91,8 @@ def test_a_compressed_step_exports_in_any_precision(run, tmp_path):
 
 @pytest.mark.parametrize("options", [EVERY_OPTION, {"activation": "gelu"}], ids=["every", "ungated"])
 def test_a_yalm_exports_with_its_options(tmp_path, options):
-    assert {*EVERY_OPTION, *SMALL} == {field.name for field in dataclasses.fields(Architecture)}
+    keys = {field.name for field in dataclasses.fields(Architecture)}
+    assert {*EVERY_OPTION, *SMALL} == {key for key in keys if not key.startswith(PART_KEYS)}
     yalm_jax.export(random_model(tmp_path / "ours", **options), tmp_path / "hf")
     assert_same_logits(model := load_model(tmp_path / "hf"), tmp_path / "ours")
     uncached, static = (

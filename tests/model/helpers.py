@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from yalm_jax.data.stream import Boundary, Rows
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
@@ -33,6 +34,11 @@ def random_params(model, seed=0):
 
 def random_tokens(shape, seed=0):
     return np.random.default_rng(seed).integers(0, SMALL["vocab_size"], shape, dtype=np.int32)
+
+
+def cut_at_zeros(inputs, targets):
+    """Rows in which the id 0 ends a document."""
+    return Boundary(0).cut(Rows(inputs, targets, np.ones(inputs.shape, bool)))
 
 
 def next_token_loss(model, params, tokens, key=None):

@@ -9,7 +9,7 @@ from jax._src.cudnn import fused_attention_stablehlo
 from jax.test_util import check_grads
 
 from tests.helpers import programs_of
-from tests.model.helpers import random_params
+from tests.model.helpers import cut_at_zeros, random_params
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.errors import UserError
 from yalm_jax.model.ops.attention import cudnn_attention, splash_attention
@@ -96,7 +96,7 @@ def test_packed_documents_have_the_loss_that_each_has_alone():
     for index, document in enumerate(np.split(row[0], [5, 12])):
         alone[index, : len(document)], live[index, : len(document) - 1] = document, True
     expected = plain.evaluate(params, plain.batcher.place(alone[:, :-1], alone[:, 1:], live))
-    packed = masked.evaluate(params, masked.batcher.place(row[:, :-1], row[:, 1:]))
+    packed = masked.evaluate(params, masked.batcher.place(*cut_at_zeros(row[:, :-1], row[:, 1:])))
     np.testing.assert_allclose(packed, expected, rtol=1e-6)
 
 

@@ -12,6 +12,7 @@ from tests.model.helpers import build, layout_of, random_params, random_tokens
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
+from yalm_jax.model.costs import flops_per_token
 from yalm_jax.model.decoding import extend, prefill
 from yalm_jax.run.resolve import differences
 
@@ -88,7 +89,7 @@ def test_flops_count_every_matrix_but_a_lookup_table(model, queries):
     built = programs_of(model).model
     specs = built.specs() | {"embedding": None}
     matrices = sum(np.prod(spec.shape) for spec in jax.tree.leaves(specs) if spec.is_matrix)
-    assert built.architecture.flops_per_token(100) == 6 * (matrices + 2 * queries * 100)
+    assert flops_per_token(built.config, 100) == 6 * (matrices + 2 * queries * 100)
 
 
 @pytest.mark.quick

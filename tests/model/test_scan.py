@@ -9,7 +9,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 from tests.helpers import programs_of, random_rows
-from tests.model.helpers import build, random_params, random_tokens
+from tests.model.helpers import build, cut_at_zeros, random_params, random_tokens
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.model.ops import attention
 
@@ -31,7 +31,7 @@ def loss_and_gradients(model, length):
 
 def step_gradients(*overrides, devices=1):
     programs = programs_of(*SETTINGS, *overrides, devices=devices, optimizer=optax.trace(decay=0))
-    batch = programs.batcher.place(*random_rows(*SHAPE))
+    batch = programs.batcher.place(*cut_at_zeros(*random_rows(*SHAPE)))
     state, _ = programs.compile_step(SHAPE)(programs.initial_state(), batch, programs.place_controls())
     return jax.device_get(state["opt_state"]["custom"].trace)
 

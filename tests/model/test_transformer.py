@@ -7,6 +7,7 @@ import optax
 import pytest
 
 from tests.model.helpers import build, from_release, load_case, next_token_loss, random_params, random_tokens
+from yalm_jax.model.ops.context import ends_context
 
 
 def logits_of(model, params, tokens):
@@ -57,7 +58,8 @@ def test_a_norm_is_accurate_for_a_stream_with_a_large_mean(scanned, outlier):
     norm = model.bind(params := random_params(model)).embedding_norm
     x, dy = rng.normal(3000, 1, (2, 5, 16)).astype("f4"), rng.normal(size=(2, 5, 16)).astype("f4")
     x[..., 0] += outlier  # among the channels from which the mean is estimated
-    y, pullback = jax.vjp(lambda x: norm(x, dataclasses.replace(model.compute, scanned=scanned)), x)
+    norm.ctx = ends_context(model.config, dataclasses.replace(model.compute, scanned=scanned))
+    y, pullback = jax.vjp(norm, x)
 
     def exact(x):
         unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)

@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
-from yalm_jax.config.schema import DEFAULT_PRECISION
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.ops.precision import ComputeContext
-from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.transformer import Transformer
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.storage.paths import Address
 
@@ -42,11 +42,13 @@ class Model:
         return self._sharded.model.compute.precision
 
     @functools.cached_property
-    def module(self) -> YaLM:
+    def module(self) -> Transformer:
         """The model as a Flax NNX module. Its fp32 weights are read from the folder on first use."""
         sharded = self._sharded
         config = dataclasses.replace(sharded.source.config, attention="auto")
-        module = build_model(config, ComputeContext(precision=sharded.model.compute.precision))
+        module = Transformer(
+            config, ComputeContext(precision=sharded.model.compute.precision), nnx.Rngs(dropout=0)
+        )
 
         def target(spec: ParamSpec) -> jax.ShapeDtypeStruct:
             sharding = sharded.layout.stored(spec.shape, spec.axes)
@@ -85,7 +87,7 @@ class Model:
 def load(
     path: Address,
     step: int | None = None,
-    precision: str = DEFAULT_PRECISION,
+    precision: str | None = None,
     *,
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,

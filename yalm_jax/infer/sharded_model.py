@@ -3,15 +3,15 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
 import numpy as np
 
-from yalm_jax.config.schema import is_default
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
+from yalm_jax.excp.history import DroppedError
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.ops.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
@@ -36,7 +36,7 @@ class ShardedModel:
     def __init__(
         self,
         source: ModelSource,
-        precision: str,
+        precision: str | None,
         mesh: Mapping[str, int] | None,
         vocab_file: Address | None,
         step: int | None = None,
@@ -44,12 +44,12 @@ class ShardedModel:
         """If the precision depends on a measurement, it is taken on `step`."""
         layout = Layout(_local_mesh(mesh or {}))
         require(
-            precision in ("auto", *DTYPES),
+            precision in (None, "auto", *DTYPES),
             f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}.",
         )
         if precision == "auto" and layout.mesh.devices.flat[0].platform == "cpu":
             precision = "fp32"  # most CPUs only emulate bf16
-        elif precision == "auto" or is_default(precision):
+        elif precision in (None, "auto"):
             precision = "fp32" if source.needs_fp32(step) else "bf16"
         config = dataclasses.replace(source.config, attention="xla", scan=False, remat="none", dropout=0.0)
         require_divisible_model(layout, config)
@@ -86,6 +86,18 @@ class ShardedModel:
         self.params = jax.tree.map_with_path(place, model_specs(self.model.config))
         self.step, self.kind = weights.step, weights.kind
         log.info("Loaded step %d of %s (%s).", weights.step, self.source.address, weights.kind)
+
+    def fill_each(self, steps: Sequence[int]) -> Iterator[Weights]:
+        """Fills the model from each step in turn. Of several, it passes over one that a live run drops."""
+        for weights in self.source.walk(steps):
+            try:
+                self.fill(weights)
+            except DroppedError:
+                if len(steps) == 1:
+                    raise
+                log.warning("Step %d was dropped or rolled back while it was being read.", weights.step)
+            else:
+                yield weights
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)

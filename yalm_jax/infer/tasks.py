@@ -49,8 +49,7 @@ def run_tasks(
             f"The harness cannot load {', '.join(tasks)}: {type(error).__name__}: {error}"
         ) from None
     adapter = HarnessModel(Model(sharded), batch_size, seq_length)
-    for weights in source.walk(chosen):
-        sharded.fill(weights)
+    for weights in sharded.fill_each(chosen):
         outcome = lm_eval.simple_evaluate(
             adapter, tasks=tasks, task_manager=manager, limit=limit, log_samples=False
         )

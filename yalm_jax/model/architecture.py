@@ -1,7 +1,8 @@
 """What a model computes: its sizes and options, with nothing left to a default."""
 
 import dataclasses
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 from yalm_jax.errors import require, require_at_least
 
@@ -9,21 +10,44 @@ Family = Literal["yalm", "llama", "neox"]
 NormKind = Literal["layer", "rms"]
 Activation = Literal["geglu", "swiglu", "gelu"]
 
-FAMILY_KEYS = (
-    "norm",
-    "activation",
-    "attention_bias",
-    "ffn_bias",
-    "tied_head",
-    "rotary_share",
-    "parallel_residual",
-)
-FAMILIES: dict[Family, tuple[Any, ...]] = {
-    "yalm": ("layer", "geglu", True, True, True, 1.0, False),
-    "llama": ("rms", "swiglu", False, False, False, 1.0, False),
-    "neox": ("layer", "gelu", True, True, False, 0.25, True),
+Options = dict[str, Any]
+"""A part's own options, by name."""
+
+INIT_STD = 0.02
+PART_KEYS = ("mlp", "self_attention")
+"""The keys that name a block's parts. Each has its options under the same key with `_options`."""
+
+
+class Ends(NamedTuple):
+    """The options of what comes before and after the blocks. They have no config keys."""
+
+    embedding_norm: bool = False
+    """A norm follows the embedding, in place of block 0's first."""
+    head_layer: bool = False
+    """A linear map, GELU and a norm precede the output layer. So `embed` may be below `hidden`."""
+    vocab_bias: bool = False
+    """The logits have a bias."""
+
+
+class FamilyOptions(NamedTuple):
+    """A family's `ends`, and its value for each key that a config leaves unset."""
+
+    norm: NormKind
+    activation: Activation
+    attention_bias: bool
+    ffn_bias: bool
+    tied_head: bool
+    rotary_share: float
+    parallel_residual: bool
+    ends: Ends = Ends()
+
+
+FAMILY_KEYS = FamilyOptions._fields[:-1]
+FAMILIES: dict[Family, FamilyOptions] = {
+    "yalm": FamilyOptions("layer", "geglu", True, True, True, 1.0, False, Ends(True, True, True)),
+    "llama": FamilyOptions("rms", "swiglu", False, False, False, 1.0, False),
+    "neox": FamilyOptions("layer", "gelu", True, True, False, 0.25, True),
 }
-"""Each family's value for each of `FAMILY_KEYS`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +77,10 @@ class Architecture:
     rotary_original_length: int
     rotary_low_turns: float
     rotary_high_turns: float
+    mlp: str
+    mlp_options: Options = dataclasses.field(hash=False)
+    self_attention: str
+    self_attention_options: Options = dataclasses.field(hash=False)
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "model.", "kv_heads", "head_size", "rotary_original_length")
@@ -75,11 +103,30 @@ class Architecture:
             0 < self.rotary_low_turns < self.rotary_high_turns,
             "model.rotary_low_turns must be positive, and below model.rotary_high_turns.",
         )
+        for key, values in self._by_layer().items():
+            require(
+                0 < len(values) <= self.layers,
+                f"model.{key} has {len(values)} values for model.layers={self.layers}. "
+                "Give one for each layer, or fewer, which repeat.",
+            )
 
     @property
-    def has_yalm_ends(self) -> bool:
-        """Whether a norm follows the embedding in place of block 0's, and the head has a layer of its own."""
-        return self.family == "yalm"
+    def ends(self) -> Ends:
+        return FAMILIES[self.family].ends
+
+    @property
+    def cycle(self) -> tuple["Architecture", ...]:
+        """The first layers' own architectures, which the later layers repeat.
+
+        In each, an option that is a list has given way to that layer's value.
+        """
+        length = math.lcm(*map(len, self._by_layer().values()))
+        return tuple(map(self._of_layer, range(min(length, self.layers))))
+
+    @property
+    def residual_std(self) -> float:
+        """The deviation with which a matrix starts if it writes to the residual stream."""
+        return INIT_STD / math.sqrt(2 * self.layers)
 
     @property
     def is_gated(self) -> bool:
@@ -95,9 +142,28 @@ class Architecture:
         """The widths of the queries, the key and the value of one key-value head."""
         return self.heads // self.kv_heads * self.head_size, self.head_size, self.head_size
 
+    def _by_layer(self) -> dict[str, list[Any]]:
+        """The options that differ by layer."""
+        return {
+            f"{key}_options.{name}": value
+            for key in PART_KEYS
+            for name, value in getattr(self, f"{key}_options").items()
+            if isinstance(value, list)
+        }
+
+    def _of_layer(self, index: int) -> "Architecture":
+        def own(value: Any) -> Any:
+            return value[index % len(value)] if isinstance(value, list) else value
+
+        changes: dict[str, Any] = {
+            f"{key}_options": {name: own(value) for name, value in getattr(self, f"{key}_options").items()}
+            for key in PART_KEYS
+        }
+        return dataclasses.replace(self, **changes)
+
     def flops_per_token(self, length: int) -> int:
         """Matmul FLOPs, forward and backward, with causal attention at half and no recomputation."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         block = self.hidden * (attention + (3 if self.is_gated else 2) * self.ffn)
-        head = self.embed * (self.vocab_size + (self.hidden if self.has_yalm_ends else 0))
+        head = self.embed * (self.vocab_size + (self.hidden if self.ends.head_layer else 0))
         return 6 * (self.layers * (block + length * self.heads * self.head_size) + head)

@@ -4,7 +4,16 @@ import dataclasses
 from typing import Any, Literal
 
 from yalm_jax.errors import require, require_at_least
-from yalm_jax.model.architecture import FAMILIES, FAMILY_KEYS, Activation, Architecture, Family, NormKind
+from yalm_jax.model.architecture import (
+    FAMILIES,
+    FAMILY_KEYS,
+    PART_KEYS,
+    Activation,
+    Architecture,
+    Family,
+    NormKind,
+    Options,
+)
 
 AttentionKernel = Literal["auto", "cudnn", "splash", "xla"]
 Remat = Literal["none", "matmuls", "full"]
@@ -50,6 +59,12 @@ class ModelConfig:
     rotary_original_length: int = 8192
     rotary_low_turns: float = 1.0
     rotary_high_turns: float = 4.0
+    mlp: str = "dense"
+    mlp_options: Options = dataclasses.field(default_factory=dict, hash=False)
+    self_attention: str = "rotary"
+    self_attention_options: Options = dataclasses.field(default_factory=dict, hash=False)
+    loss: str = "cross_entropy"
+    loss_options: Options = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "model.", "layers", "hidden", "embed", "heads", "ffn", "loss_chunk")
@@ -60,15 +75,23 @@ class ModelConfig:
             "because rotary attention pairs the channels of each head. Or set model.head_size.",
         )
         require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        for key in (*PART_KEYS, "loss"):
+            for name, value in getattr(self, f"{key}_options").items():
+                values = value if isinstance(value, list) else [value]
+                require(
+                    all(isinstance(one, int | float | str | None) for one in values),
+                    f"model.{key}_options.{name} must be a number, a word, a boolean, or a list of those.",
+                )
         self.architecture  # noqa: B018 (it refuses what cannot be built)
 
     @property
     def architecture(self) -> Architecture:
-        values: dict[str, Any] = dict(zip(FAMILY_KEYS, FAMILIES[self.family], strict=True))
+        family = FAMILIES[self.family]
+        values: dict[str, Any] = {key: getattr(family, key) for key in FAMILY_KEYS}
         values |= {"kv_heads": self.heads, "head_size": self.hidden // self.heads}
         values |= {key: value for key in ARCHITECTURE_KEYS if (value := getattr(self, key)) is not None}
         values["vocab_size"] = self.vocab_size or self.planned_vocab_size
-        if self.family != "yalm":
+        if not family.ends.head_layer:
             values["embed"] = self.hidden
         return Architecture(**values)
 

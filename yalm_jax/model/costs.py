@@ -1,11 +1,16 @@
 """What a token costs one device in a training step. The planner and the memory estimate start from this."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.layers import Part, build_part, parameters
+from yalm_jax.model.mlp import MLPS
 from yalm_jax.model.ops.attention import expected_kernel
 from yalm_jax.model.ops.precision import ComputeContext
 
@@ -32,27 +37,38 @@ class TokenCosts(NamedTuple):
     """Activations that are gathered or scattered, by the logical axis whose split causes it."""
 
 
+@functools.lru_cache(64)
+def flops_per_token(config: ModelConfig, length: int) -> int:
+    """Matmul FLOPs, forward and backward, with causal attention at half and no recomputation."""
+    arch = config.architecture
+    cycle = [sum(part.flops_per_token(length) for part in _parts(layer)) for layer in arch.cycle]
+    parts = sum(cycle[index % len(cycle)] for index in range(arch.layers))
+    scores = 2 * arch.layers * length * arch.heads * arch.head_size
+    head = 2 * arch.embed * (arch.vocab_size + (arch.hidden if arch.ends.head_layer else 0))
+    return round(3 * (parts + scores + head))
+
+
 def token_costs(
     config: ModelConfig, compute: ComputeContext, length: int, platform: str, masks_documents: bool
 ) -> TokenCosts:
     """The costs of a token in a row of `length`. The model must have a mesh, which may be abstract."""
-    shape, ways, itemsize = config.architecture, compute.ways, np.dtype(compute.dtype).itemsize
+    arch, ways, itemsize = config.architecture, compute.ways, np.dtype(compute.dtype).itemsize
     stream = config.hidden * ways("sequence") // ways("stream")
-    queries, keys = (heads * shape.head_size // ways("heads") for heads in (shape.heads, shape.kv_heads))
-    qkv, ffn = queries + 2 * keys, config.ffn // ways("ffn")
-    inner = 2 * ffn if shape.is_gated else ffn
+    attention, mlp = _parts(arch.cycle[0])
+    (qkv, queries), (inner, ffn) = _channels(attention, compute), _channels(mlp, compute)
+    keys = arch.kv_heads * arch.head_size // ways("heads")
+    extra = max(sum(part.extra_bytes_per_token(length) for part in _parts(layer)) for layer in arch.cycle)
     # Attention repeats key heads until each device has whole ones.
-    repeated_keys = (
-        math.lcm(shape.kv_heads, compute.layout.attention_ways()) * shape.head_size // ways("heads")
-    )
-    attended = queries + 2 * repeated_keys
-    normed = queries + keys if shape.qk_norm else 0
-    (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((shape.vocab_size,))
+    repeated_keys = math.lcm(arch.kv_heads, compute.layout.attention_ways()) * arch.head_size // ways("heads")
+    attended = qkv + 2 * (repeated_keys - keys)
+    normed = queries + keys if arch.qk_norm else 0
+    (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((arch.vocab_size,))
     kernel = expected_kernel(config, compute.precision, platform, length)
     scores = (6 + itemsize) * length * config.heads // ways("heads") if kernel == "xla" else 0
     mask = itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
 
     whole_layer = 8 * stream + itemsize * (2 * config.hidden + attended + normed + queries + inner + ffn)
+    whole_layer += extra
     # The bytes that a layer keeps, and the extra forward passes of its matmuls and of the rest.
     kept, matmuls_again, rest_again = {
         "none": (whole_layer, 0, 0),
@@ -60,7 +76,7 @@ def token_costs(
         "full": (4 * stream, 1, 1),
     }[config.remat]
     recomputed = 0 if config.remat == "none" else whole_layer
-    ends = 4 * stream + itemsize * (config.hidden + (4 * shape.embed if shape.has_yalm_ends else 0))
+    ends = 4 * stream + itemsize * (config.hidden + (4 * arch.embed if arch.ends.head_layer else 0))
 
     form = "scanned" if config.scan else "unrolled"
     layer_traffic = (
@@ -68,7 +84,7 @@ def token_costs(
     )
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
-        flops=shape.flops_per_token(length) * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
+        flops=flops_per_token(config, length) * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
         kept_bytes=config.layers * kept + ends + mask,
         layer_bytes=recomputed + 8 * stream + itemsize * inner + scores,
         logit_bytes=2 * itemsize * vocab,
@@ -80,3 +96,19 @@ def token_costs(
             "sequence": 4 * (2 + rest_again) * branches / ways("heads"),
         },
     )
+
+
+def _parts(layer: Architecture) -> tuple[Part, Part]:
+    return build_part(ATTENTIONS, "self_attention", layer), build_part(MLPS, "mlp", layer)
+
+
+def _channels(part: Part, compute: ComputeContext) -> tuple[int, int]:
+    """A device's share of the channels that a part's matrices make, and of those that join the stream."""
+    made, returned = 0, 0
+    for spec in (param.spec for param in parameters(part).values() if param.spec.kind == "matrix"):
+        count = math.prod(spec.shape[:-2])
+        if spec.axes[-1] == "hidden":
+            returned += count * spec.shape[-2] // compute.ways(spec.axes[-2])
+        else:
+            made += count * (spec.shape[-1] // compute.ways(spec.axes[-1]))
+    return made, returned

@@ -1,61 +1,100 @@
-"""The forward pass with a cache of keys and values.
+"""The forward pass with a cache of what each layer needs of earlier tokens: as a rule, keys and values.
 
 S counts its slots, N their heads, G the query heads that share one, and C a head's channels.
 The model's layers must be unrolled, so that each layer's cache is updated in place.
 """
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
+from yalm_jax.errors import require
+from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.ops.context import Context, Rows
 from yalm_jax.model.ops.plain_attention import repeat_heads, xla_attention
 from yalm_jax.model.ops.precision import matmul
-from yalm_jax.model.ops.rotary import rotate
-from yalm_jax.model.transformer import YaLM
+from yalm_jax.model.transformer import Transformer
 
-LayerCache = tuple[jax.Array, jax.Array]
-"""A layer's keys and values, [B, N, S, C]. Slot s holds position s."""
-Cache = list[LayerCache]
-CACHE_AXES = ("batch", "heads", None, None)
+Cache = list[list[jax.Array]]
+"""Each layer's arrays [B, N, S, ...], in the order in which it kept them. Slot s holds position s."""
 
 
-def prefill(model: YaLM, tokens_BT: jax.Array, slots: int) -> Cache:
+def prefill(model: Transformer, tokens_BT: jax.Array, slots: int) -> Cache:
     """The cache of some prompts. A short row's padding is overwritten before any token sees it."""
-
-    def keep(x_BTNC: jax.Array) -> jax.Array:
-        padding = (0, 0), (0, 0), (0, slots - x_BTNC.shape[1]), (0, 0)
-        x_BNTC = repeat_heads(x_BTNC, model.compute.ways("heads")).swapaxes(1, 2)
-        return model.compute.constrain(jnp.pad(x_BNTC, padding), CACHE_AXES)
-
-    def attention(
-        _cache: None, q: jax.Array, k: jax.Array, v: jax.Array, _key: None
-    ) -> tuple[jax.Array, LayerCache]:
-        q, k = rotate(model.architecture, q), rotate(model.architecture, k)
-        return xla_attention(q, k, v), (keep(k), keep(v))
-
-    return model.run_blocks(model.embed(tokens_BT), Partial(attention))[1]
+    cache = model.stack.run(model, model.embed(tokens_BT), Rows(), functools.partial(_Prompts, slots))[2]
+    require(
+        any(cache),
+        f"The self-attention `{model.config.self_attention}` keeps nothing of earlier tokens, so it cannot "
+        "generate from a cache. Have it call ctx.attend or ctx.remember, or pass --recompute.",
+    )
+    return cache
 
 
-def extend(model: YaLM, cache: Cache, tokens_B: jax.Array, positions_B: jax.Array) -> tuple[jax.Array, Cache]:
+def extend(
+    model: Transformer, cache: Cache, tokens_B: jax.Array, positions_B: jax.Array
+) -> tuple[jax.Array, Cache]:
     """The logits [B, V] that follow one more token in each row, and the cache with that token in it."""
-    slots = cache[0][0].shape[2]
-    visible_BS = jnp.arange(slots) <= positions_B[:, None]
+    context = functools.partial(_NextToken, jax.tree.leaves(cache)[0].shape[2])
+    rows = Rows(positions=positions_B[:, None])
+    x_B1H, _, cache = model.stack.run(model, model.embed(tokens_B[:, None]), rows, context, cache)
+    return model.logits(model.read_out(x_B1H))[:, 0], cache
 
-    def write(kept: jax.Array, x_B1NC: jax.Array) -> jax.Array:
-        insert = jax.vmap(lambda row, x, slot: jax.lax.dynamic_update_index_in_dim(row, x[0], slot, 1))
-        return model.compute.constrain(
-            insert(kept, repeat_heads(x_B1NC, kept.shape[1]), positions_B), CACHE_AXES
-        )
 
-    def attention(
-        cache: LayerCache, q: jax.Array, k: jax.Array, v: jax.Array, _key: None
-    ) -> tuple[jax.Array, LayerCache]:
-        q, k = (rotate(model.architecture, x, positions_B[:, None], slots) for x in (q, k))
-        keys, values = map(write, cache, (k, v))
+class _Caching(Context):
+    def __init__(self, slots: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.slots = slots
+
+    def _keep(self, kept_BNS: jax.Array, method: str) -> jax.Array:
+        self.require_outermost(method)
+        heads = "heads" if method == "attend" else None
+        self.new_cache.append(self.compute.constrain(kept_BNS, ("batch", heads)))
+        return self.new_cache[-1]
+
+    def _heads_first(self, x_BTNC: jax.Array) -> jax.Array:
+        return repeat_heads(x_BTNC, self.compute.ways("heads")).swapaxes(1, 2)
+
+
+class _Prompts(_Caching):
+    """Attends as training does, and fills the cache."""
+
+    def remember(self, x: jax.Array) -> jax.Array:
+        self._keep(self._padded(x[:, None]), "remember")
+        return x
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, rotary: Architecture | None) -> jax.Array:
+        q, k = (self.rotate(q), self.rotate(k)) if rotary else (q, k)
+        for x in (k, v):
+            self._keep(self._padded(self._heads_first(x)), "attend")
+        return xla_attention(q, k, v)
+
+    def _padded(self, x_BNT: jax.Array) -> jax.Array:
+        padding = [(0, 0)] * x_BNT.ndim
+        padding[2] = 0, self.slots - x_BNT.shape[2]
+        return jnp.pad(x_BNT, padding)
+
+
+class _NextToken(_Caching):
+    """Adds one token of each row to the cache, and attends to all that it holds."""
+
+    @property
+    def length(self) -> int:
+        return self.slots
+
+    def remember(self, x: jax.Array) -> jax.Array:
+        return self._keep(self._inserted(x[:, None]), "remember")[:, 0]
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, rotary: Architecture | None) -> jax.Array:
+        q, k = (self.rotate(q), self.rotate(k)) if rotary else (q, k)
+        keys, values = (self._keep(self._inserted(self._heads_first(x)), "attend") for x in (k, v))
         q_BNGC = q.reshape(*keys.shape[:2], -1, q.shape[-1])
         scores = matmul("bngc,bnsc->bngs", q_BNGC, keys, to_fp32=True) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(scores, where=visible_BS[:, None, None])
-        return matmul("bngs,bnsc->bngc", weights.astype(values.dtype), values), (keys, values)
+        weights = jax.nn.softmax(scores, where=self.visible[:, None])
+        return matmul("bngs,bnsc->bngc", weights.astype(values.dtype), values)
 
-    stream_B1H, cache, _ = model.run_blocks(model.embed(tokens_B[:, None]), Partial(attention), cache)
-    return model.logits(model.read_out(stream_B1H))[:, 0], cache
+    def _inserted(self, x_BN1: jax.Array) -> jax.Array:
+        """The next array of the cache, with this token in its slot."""
+        insert = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
+        return insert(self.cache[len(self.new_cache)], x_BN1, self.positions[:, 0])

@@ -1,11 +1,16 @@
-"""The layers of the transformer.
+"""Parameters, and the modules that parts are made of.
 
 Modules are built abstract: each parameter is a shape that knows its logical axes and its initial
 value. Nothing is allocated until real weights are bound, so those can be created already sharded.
 """
 
+import contextlib
 import dataclasses
+import inspect
 import itertools
+import math
+import typing
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -13,16 +18,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from yalm_jax.model.architecture import Activation, Architecture
+from yalm_jax.errors import UserError, require
+from yalm_jax.model.architecture import INIT_STD, Architecture, Options
+from yalm_jax.model.ops.context import Context
 from yalm_jax.model.ops.norm import normalise
-from yalm_jax.model.ops.precision import ComputeContext, Matrix, add_bias, add_projection, project
+from yalm_jax.model.ops.precision import MATMUL_AXES, STREAM_AXES, Matrix, add_bias, add_projection, project
 from yalm_jax.model.ops.tape import NO_TAPE, Tape
-from yalm_jax.parallel.layout import Axes
+from yalm_jax.parallel.layout import WEIGHT_AXES, Axes
+from yalm_jax.registry import Registry
 
 Params = dict[str, Any]
 """A value for each parameter, as nested dictionaries. That is also the weights' layout in a checkpoint."""
-
+Path = tuple[str, ...]
 Kind = Literal["matrix", "embedding", "vector"]
+FFN_AXES = ("batch", "sequence", "ffn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +63,185 @@ class ParamSpec:
         return self.kind != "vector"
 
 
-def declare(spec: ParamSpec, layers: int | None = None) -> nnx.Param:
-    """An abstract parameter; with `layers`, one for each layer, stacked."""
-    if layers is not None:
-        spec = dataclasses.replace(spec, shape=(layers, *spec.shape), axes=("layers", *spec.axes))
+def parameter(
+    shape: tuple[int, ...],
+    axes: Axes,
+    kind: Kind,
+    std: float = 0.0,
+    fill: float = 0.0,
+    parts: tuple[int, ...] = (),
+) -> nnx.Param:
+    """Declares a parameter. A part uses it through `ctx.read` or `ctx.einsum`.
+
+    Args:
+      shape: its dimensions.
+      axes: for each, what it is split like over a mesh: "hidden", "ffn", "heads", or None for not at all.
+      kind: "matrix", which may have leading axes, "embedding" or "vector". Only vectors stay in fp32 and
+        have no weight decay. Muon takes matrices.
+      std: the deviation of the noise that it starts as.
+      fill: its initial value, if `std` is 0.
+      parts: see `ParamSpec`.
+    """
+    require(
+        len(axes) == len(shape) > 0 and set(axes) <= {None, *WEIGHT_AXES},
+        f"A parameter of shape {shape} needs at least one dimension, and for each an axis: hidden, ffn, "
+        f"heads or None. It has {axes}.",
+    )
+    require(
+        kind in typing.get_args(Kind) and (kind == "vector" or len(shape) > 1),
+        f"A parameter is a vector, or with two dimensions or more a matrix or an embedding. "
+        f"One of shape {shape} has the kind {kind!r}.",
+    )
+    spec = ParamSpec(tuple(shape), tuple(axes), kind, std, fill, parts)
     return nnx.Param(jax.ShapeDtypeStruct(spec.shape, jnp.float32), spec=spec)
+
+
+def parameters(module: nnx.Module) -> dict[Path, nnx.Param]:
+    """A module's parameters by their paths. It may have no other state."""
+    found = {
+        tuple(map(str, path)): node
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+    }
+    for path, variable in found.items():
+        require(
+            "spec" in variable.get_metadata(),
+            f"{'.'.join(path)} is not a declared parameter. Make a part of Linear, Norm and parameter from "
+            "yalm_jax.extend, which say how a weight is split and how it starts.",
+        )
+    return typing.cast(dict[Path, nnx.Param], found)
+
+
+class Part(nnx.Module):
+    """A module that runs in a layer. While it is called, `self.ctx` is that layer's `Context`."""
+
+    ctx: Context
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def flops_per_token(self, length: int) -> float:
+        """The forward FLOPs of a token in a row of `length`, without attention's scores.
+
+        By default each token meets each matrix once.
+        """
+        specs = (param.spec for param in parameters(self).values())
+        return 2 * sum(math.prod(spec.shape) for spec in specs if spec.kind == "matrix")
+
+    def extra_bytes_per_token(self, length: int) -> int:
+        """What the backward pass keeps of a token, besides the inputs and results of the matrices."""
+        return 0
+
+
+def attach(module: nnx.Module, ctx: Context) -> None:
+    """Gives every part of a module its context."""
+    for _, inner in list(nnx.iter_graph(module)):
+        if isinstance(inner, Part):
+            inner.ctx = ctx
+
+
+def build_part(registry: Registry[type[Part]], key: str, arch: Architecture) -> Part:
+    """The part that `model.KEY` names, with the options of `model.KEY_options`."""
+    name, options = getattr(arch, key), getattr(arch, f"{key}_options")
+    part, what = registry[name], f"model.{key}={name}"
+    require(isinstance(part, type) and issubclass(part, Part), f"{what} must be a subclass of extend.Part.")
+    require_options(part.__init__, 2, options, what, key)
+    return part(arch, **options)  # type: ignore[call-arg]
+
+
+def require_options(
+    function: Callable[..., Any], skipped: int, options: Options, what: str, key: str
+) -> None:
+    """Refuses options that a function does not take after its first `skipped` arguments."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*[None] * skipped, **options)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[skipped:]) or "none"
+        raise UserError(f"{what} does not fit model.{key}_options: {error}. Its options: {known}.") from None
+
+
+class Linear(Part):
+    """A linear map of the last dimension, in the matmuls' type, with an fp32 weight gradient.
+
+    Args:
+      shape: [inputs, outputs].
+      axes: as for `parameter`.
+      std: of the kernel's initial noise. Use `arch.residual_std` where the result joins the stream.
+      has_bias: whether to add one.
+      scope: the line of a profile that its time goes to.
+    """
+
+    parts: tuple[int, ...] = ()
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        axes: Axes,
+        std: float = INIT_STD,
+        has_bias: bool = False,
+        scope: str | None = None,
+    ) -> None:
+        self.axes, self.scope = tuple(axes), scope
+        self.kernel = parameter(shape, axes, "matrix", std, parts=self.parts)
+        self.bias = parameter(shape[1:], axes[1:], "vector", parts=self.parts) if has_bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        compute, kernel, bias = self.ctx.compute, self.kernel.get_value(), _value(self.bias)
+        if x.ndim != 3:
+            return self(x.reshape(len(x), -1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+        x = x.astype(compute.dtype)
+        if self.axes[1] not in ("hidden", "embed"):
+            return self._apply([kernel], [bias], x, self.ctx.tape)[0]
+
+        def add_to(stream: jax.Array) -> jax.Array:
+            with self._scope():
+                return add_projection(compute, self.axes, stream, x, kernel, bias)
+
+        # What goes to the stream is split as that is, and the backward pass does not need it.
+        y = compute.constrain(self._apply([kernel], [bias], x, NO_TAPE)[0], STREAM_AXES)
+        self.ctx.offer_sum(y, add_to)
+        return y
+
+    def _apply(self, kernels: list[Matrix], biases: list[Any], x: jax.Array, tape: Tape) -> list[jax.Array]:
+        compute = self.ctx.compute
+        with self._scope():
+            # The products are kept without their biases: cuBLAS cannot add one as it writes to a stack.
+            products = project(compute, self.axes, x, kernels)
+            products = [tape.product(product, ("batch", "sequence", self.axes[1])) for product in products]
+            return [
+                product if bias is None else add_bias(compute, self.axes[1:], product, bias)
+                for product, bias in zip(products, biases, strict=True)
+            ]
+
+    def _scope(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.named_scope(self.scope) if self.scope else contextlib.nullcontext()
+
+
+class FusedLinear(Linear):
+    """Several linear maps that share their input and their storage, with these widths in each turn."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        axes: Axes,
+        std: float,
+        has_bias: bool,
+        parts: tuple[int, ...],
+        scope: str,
+    ) -> None:
+        self.parts = parts
+        super().__init__(shape, axes, std, has_bias, scope)
+
+    def in_parts(self, x: jax.Array) -> list[jax.Array]:
+        """Each map's result. A working copy holds their weights apart, which saves copying these."""
+        compute, axes = self.ctx.compute, ("batch", "sequence", self.axes[1])
+        if type(kernels := self.kernel.get_value()) is tuple:
+            biases = _value(self.bias) or [None] * len(kernels)
+            results = self._apply(list(kernels), biases, x.astype(compute.dtype), self.ctx.tape)
+        else:
+            results = list(split_parts(compute.constrain(self(x), axes), self.parts))
+        return [compute.constrain(result, axes) for result in results]
 
 
 def split_parts(x: jax.Array, parts: tuple[int, ...]) -> tuple[jax.Array, ...]:
@@ -68,88 +251,55 @@ def split_parts(x: jax.Array, parts: tuple[int, ...]) -> tuple[jax.Array, ...]:
     return tuple(piece.reshape(*x.shape[:-1], -1) for piece in pieces)
 
 
-class Linear(nnx.Module):
-    """A linear map. With `parts`, it is several that share their input and their storage."""
+class Norm(Part):
+    """LayerNorm or RMSNorm of the last dimension, as `arch.norm` says. It computes in fp32."""
 
-    def __init__(
-        self,
-        shape: tuple[int, int],
-        axes: Axes,
-        std: float,
-        layers: int | None = None,
-        has_bias: bool = True,
-        parts: tuple[int, ...] = (),
-    ) -> None:
-        self.axes, self.parts = axes, parts
-        self.kernel = declare(ParamSpec(shape, axes, "matrix", std=std, parts=parts), layers)
-        self.bias = (
-            declare(ParamSpec(shape[1:], axes[1:], "vector", parts=parts), layers) if has_bias else None
-        )
+    def __init__(self, arch: Architecture, width: int, axis: str | None = None) -> None:
+        self.axes, self.epsilon = (axis,), arch.norm_epsilon
+        self.scale = parameter((width,), self.axes, "vector", fill=1.0)
+        self.bias = parameter((width,), self.axes, "vector") if arch.norm == "layer" else None
 
-    def __call__(self, x: jax.Array, compute: ComputeContext, tape: Tape = NO_TAPE) -> jax.Array:
-        return self._apply([self.kernel.get_value()], [_value(self.bias)], x, compute, tape)[0]
-
-    def in_parts(self, x: jax.Array, compute: ComputeContext, tape: Tape = NO_TAPE) -> list[jax.Array]:
-        """Each part's result. A working copy holds their weights apart, which saves copying these."""
-        if type(kernels := self.kernel.get_value()) is tuple:
-            return self._apply(list(kernels), _value(self.bias) or [None] * len(kernels), x, compute, tape)
-        joined = compute.constrain(self(x, compute, tape), ("batch", "sequence", self.axes[1]))
-        return list(split_parts(joined, self.parts))
-
-    def add_to(self, stream: jax.Array, x: jax.Array, compute: ComputeContext) -> jax.Array:
-        """The residual stream plus the map's result."""
-        kernel, bias = self.kernel.get_value(), _value(self.bias)
-        return add_projection(compute, self.axes, stream, x.astype(compute.dtype), kernel, bias)
-
-    def _apply(
-        self, kernels: list[Matrix], biases: list[Any], x: jax.Array, compute: ComputeContext, tape: Tape
-    ) -> list[jax.Array]:
-        # The products are kept without their biases, because cuBLAS cannot add one as it writes to a stack.
-        products = project(compute, self.axes, x.astype(compute.dtype), kernels)
-        products = [tape.product(product, ("batch", "sequence", self.axes[1])) for product in products]
-        return [
-            product if bias is None else add_bias(compute, self.axes[1:], product, bias)
-            for product, bias in zip(products, biases, strict=True)
-        ]
-
-
-class Norm(nnx.Module):
-    """LayerNorm or RMSNorm, with fp32 statistics and parameters. RMSNorm neither centres nor has a bias."""
-
-    def __init__(self, shape: Architecture, width: int, axis: str | None, layers: int | None = None) -> None:
-        self.axes, self.epsilon = (axis,), shape.norm_epsilon
-        self.scale = declare(ParamSpec((width,), self.axes, "vector", fill=1.0), layers)
-        self.bias = (
-            declare(ParamSpec((width,), self.axes, "vector"), layers) if shape.norm == "layer" else None
-        )
-
-    def __call__(self, x: jax.Array, compute: ComputeContext, dtype: DTypeLike | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """The result has the matmuls' type, or else `dtype`."""
-        weights = self.scale.get_value(), _value(self.bias)
+        compute, weights = self.ctx.compute, (self.scale.get_value(), _value(self.bias))
         scale, bias = jax.tree.map(lambda weight: compute.gather(weight, self.axes), weights)
         with jax.named_scope("norm"):
             return normalise(dtype or compute.dtype, self.epsilon, compute.scanned, x, scale, bias)
 
 
+class PreNorm(Norm):
+    """The norm through which a branch reads the stream. The embedding's may serve for the first layer."""
+
+    def __init__(self, arch: Architecture, width: int, axis: str, skips_first_layer: bool = False) -> None:
+        super().__init__(arch, width, axis)
+        self.skips_first_layer = skips_first_layer
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        ctx, normed = self.ctx, super().__call__(x, dtype)
+        if self.skips_first_layer:
+            normed = _select(ctx.is_first, x.astype(normed.dtype), normed)
+        return ctx.tape.value(ctx.compute.for_matmul(normed), MATMUL_AXES)
+
+
+class Activation(Part):
+    """A feed-forward's pointwise function, whose fp32 terms are not kept for the backward pass."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    @jax.named_scope("ffn")
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        compute = self.ctx.compute
+        inner = jax.checkpoint(self.function, prevent_cse=not compute.scanned)(*inputs)
+        return self.ctx.tape.value(compute.constrain(inner, FFN_AXES), FFN_AXES)
+
+
+def _select(condition: bool | jax.Array, yes: jax.Array, no: jax.Array) -> jax.Array:
+    """`jnp.where`, which leaves no trace of the other side, even in the gradient, if it can choose now."""
+    if isinstance(condition, bool):
+        return yes if condition else no
+    return jnp.where(condition, yes, no)
+
+
 def _value(param: nnx.Param | None) -> Any:
     return None if param is None else param.get_value()
-
-
-def gelu(x: jax.Array) -> jax.Array:
-    """The exact GELU, in fp32. In bf16, 1 + erf would cancel to nothing for negative inputs."""
-    x32 = x.astype(jnp.float32)
-    return (0.5 * x32 * (1 + jax.lax.erf(x32 * 0.5**0.5))).astype(x.dtype)
-
-
-def activate(kind: Activation, hidden: jax.Array, gate: jax.Array | None) -> jax.Array:
-    """The feed-forward's nonlinearity, times the linear branch if there is one."""
-    active = (
-        jax.nn.silu(hidden.astype(jnp.float32)).astype(hidden.dtype) if kind == "swiglu" else gelu(hidden)
-    )
-    return active if gate is None else active * gate
-
-
-def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
-    if key is None:
-        return x
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)

@@ -4,16 +4,23 @@ import functools
 
 import jax
 
+from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.model.mlp import MLPS
 from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.layout import Layout
 
 tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
 
 
-@functools.lru_cache(8)
 def model_specs(config: ModelConfig) -> Params:
+    return _specs(config, ATTENTIONS[config.self_attention], MLPS[config.mlp])
+
+
+@functools.lru_cache(8)
+def _specs(config: ModelConfig, *parts: type) -> Params:
+    """The parts are in the cache's key, since a notebook may register one anew."""
     return build_model(config).specs()
 
 

@@ -7,12 +7,19 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.model.layers import Params
+from yalm_jax.model.ops.context import LOSS, METRIC
 from yalm_jax.model.ops.cross_entropy import Watched
 
 Readings = dict[str, jax.Array]
 ATTENTION_LOGIT, OUTPUT_LOGIT = "attention_logit_max", "output_logit_max"
 EASIEST_ROW, HARDEST_ROW = "row_loss_min", "row_loss_max"
 _COUNT = "tokens"
+
+
+def split_reported(readings: Readings) -> tuple[Readings, Readings]:
+    """The thermometers, and apart from them the losses and metrics that parts have reported."""
+    reported = {name: value for name, value in readings.items() if name.startswith((LOSS, METRIC))}
+    return {name: value for name, value in readings.items() if name not in reported}, reported
 
 
 @jax.named_scope("thermometers")
@@ -79,16 +86,6 @@ def read_gradients(squares: Params, specs: Params) -> Readings:
     """The norm of each layer's gradient, from each tensor's sums of squares."""
     pairs = zip(jax.tree.leaves(squares), jax.tree.leaves(specs), strict=True)
     return {"layer_grad_norm": jnp.sqrt(sum(square for square, spec in pairs if spec.stacked))}
-
-
-def read_trust(ratios: Params, specs: Params) -> Readings:
-    """LAMB's trust ratio for each matrix, named after its module."""
-    readings = {}
-    for (path, ratio), spec in zip(jax.tree.leaves_with_path(ratios), jax.tree.leaves(specs), strict=True):
-        if spec.is_matrix:
-            name = next(key.key for key in reversed(path) if key.key != "kernel")
-            readings[f"{name}_trust"] = ratio.squeeze((-2, -1))
-    return readings
 
 
 def _sample(values: jax.Array, stride: int) -> jax.Array:

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.model.layers import Params, ParamSpec, split_parts
+from yalm_jax.model.loss import centred
 from yalm_jax.model.ops.precision import CastMatrix, Matrix
-from yalm_jax.model.transformer import YaLM
+from yalm_jax.model.transformer import Transformer
 
 
 @jax.named_scope("weights")
-def working_copy(model: YaLM, params: Params, cast: bool = True) -> Params:
+def working_copy(model: Transformer, params: Params, cast: bool = True) -> Params:
     """The working copy of the master weights. Without `cast`, it stays fp32, as its gradient does."""
     layout = model.compute.layout
 
@@ -34,7 +35,8 @@ def working_copy(model: YaLM, params: Params, cast: bool = True) -> Params:
         return [apart(layer) for layer in jnp.unstack(weight)]
 
     if cast and "output_embedding" in params:
-        params = params | {"output_embedding": model.centred(params["output_embedding"])}
+        table = centred(model.config, model.compute, params["output_embedding"])
+        params = params | {"output_embedding": table}
     return jax.tree.map(one, model.specs(), params)
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from yalm_jax import excp
 from yalm_jax.config.parse import load_config
 from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.specs import tensor_name
-from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.transformer import Transformer
 from yalm_jax.run.corpus import with_known_vocabulary
 
 
@@ -35,10 +36,11 @@ def draw_weights(specs: Params, seed: int) -> Params:
     return jax.tree.map(draw, initial_values(specs, seed), specs)
 
 
-def init_model(config: str | Path, *overrides: str) -> YaLM:
+def init_model(config: str | Path, *overrides: str) -> Transformer:
     """A new model as a Flax NNX module, with the weights that `yalm train` starts from its seed.
 
     The module needs no mesh. `init.path` is ignored: `yalm_jax.load(path).module` has those weights.
+    A call is deterministic. After `train()` and until `eval()`, it applies any `model.dropout`.
 
     Args:
       config: a YAML file, or the name of a shipped config.
@@ -50,5 +52,5 @@ def init_model(config: str | Path, *overrides: str) -> YaLM:
       (1, 3, 384)
     """
     run = with_known_vocabulary(load_config(config, overrides))
-    model = build_model(run.model, ComputeContext(precision=run.precision))
+    model = Transformer(run.model, ComputeContext(precision=run.precision), nnx.Rngs(dropout=run.seed))
     return model.bind(jax.jit(lambda: draw_weights(model.specs(), run.seed))())

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.excp.arrays import boxes
+from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import Params, ParamSpec
-from yalm_jax.model.ops.attention import attend
 from yalm_jax.model.ops.cross_entropy import output_logits
 from yalm_jax.model.ops.precision import ComputeContext, Precision
-from yalm_jax.model.ops.tape import NO_TAPE
+from yalm_jax.model.ops.stack import stored_row
 from yalm_jax.model.specs import model_specs, tensor_name
-from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.parallel.compiler import frugal_options
 from yalm_jax.parallel.mesh import device_memory
 
@@ -46,35 +46,38 @@ def trial_tokens(vocab_size: int) -> np.ndarray:
 def bf16_divergence(config: ModelConfig, read: Read) -> float:
     """The KL divergence of the predictions in bf16 from those in fp32, in nats a token."""
     config = dataclasses.replace(config, attention="xla", dropout=0.0)
-    specs, shape, tokens = dict(model_specs(config)), config.architecture, trial_tokens(config.vocab_size)
+    specs, arch, tokens = model_specs(config), config.architecture, trial_tokens(config.vocab_size)
     models = [build_model(config, ComputeContext(precision=precision)) for precision in PRECISIONS]
 
-    blocks = {"blocks": specs.pop("blocks")}
-    ends = _weights(read, {name: spec for name, spec in specs.items() if not name.endswith("embedding")})
-    rows = np.empty((TOKENS, shape.embed), np.float32)
+    stacks = {name: group for name, group in specs.items() if jax.tree.leaves(group)[0].stacked}
+    large = "blocks", "embedding", "output_embedding"
+    ends = _weights(read, {name: group for name, group in specs.items() if name not in large})
+    rows = np.empty((TOKENS, arch.embed), np.float32)
     for first, table in _table(read, "embedding", config):
         is_here = (first <= tokens) & (tokens < first + len(table))
         rows[is_here] = table[tokens[is_here] - first]
-    streams = _for_each(models, YaLM.embed)(
+    streams = _for_each(models, Transformer.embed)(
         ends | {"embedding": rows}, [np.arange(TOKENS)[None]] * len(models)
     )
 
-    run_layer = _for_each(models, _layer)
-    for layer in range(shape.layers):
-        streams = run_layer(ends | _weights(read, blocks, layer), streams, layer)
+    cycle = [_for_each(models, functools.partial(_layer, arch=own)) for own in arch.cycle]
+    for layer in range(arch.layers):
+        streams = cycle[layer % len(cycle)](_weights(read, stacks, layer), streams, layer)
 
     read_out = _for_each(models, _logits)
-    logits = np.empty((len(models), TOKENS, shape.vocab_size), np.float32)
-    for first, table in _table(read, "embedding" if shape.tied_head else "output_embedding", config):
+    logits = np.empty((len(models), TOKENS, arch.vocab_size), np.float32)
+    for first, table in _table(read, "embedding" if arch.tied_head else "output_embedding", config):
         logits[..., first : first + len(table)] = read_out(ends, streams, table)
     logits += np.asarray(ends.get("vocab_bias", 0.0))
     return float(np.mean([_divergence(pair) for pair in logits.swapaxes(0, 1)]))
 
 
-def _for_each(models: list[YaLM], function: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
+def _for_each(
+    models: list[Transformer], function: Callable[..., jax.Array]
+) -> Callable[..., list[jax.Array]]:
     """Compiles a function of a model and its stream. The result takes weights, and each model's stream."""
 
-    def bound(model: YaLM, weights: Params, *arguments: Any) -> jax.Array:
+    def bound(model: Transformer, weights: Params, *arguments: Any) -> jax.Array:
         return function(model.bind(weights), *arguments)
 
     programs = [jax.jit(functools.partial(bound, one), compiler_options=frugal_options()) for one in models]
@@ -92,7 +95,11 @@ def _weights(read: Read, specs: Params, layer: int | None = None) -> Params:
     def one(path: Any, spec: ParamSpec) -> jax.Array:
         box = boxes.whole(spec.shape)
         name = tensor_name(path)
-        values = read(name, box) if layer is None else read(name, ((layer, layer + 1), *box[1:]))[0]
+        if layer is None:
+            values = read(name, box)
+        else:
+            row = stored_row(name, layer, spec.shape[0])
+            values = read(name, ((row, row + 1), *box[1:]))[0]
         return jax.block_until_ready(jax.device_put(values if spec.is_matrix else values.astype(np.float32)))
 
     return jax.tree.map_with_path(one, specs)
@@ -105,20 +112,11 @@ def _table(read: Read, name: str, config: ModelConfig) -> Iterator[tuple[int, np
         yield first, read(name, ((first, min(first + at_once, size)), (0, width)))
 
 
-def _layer(model: YaLM, stream: jax.Array, layer: jax.Array) -> jax.Array:
-    compute = model.compute
-    lags = model.architecture.has_yalm_ends  # as in `YaLM.run_blocks`
-    norms = model.stream_norms if lags else model.attention_norms
-    norm = jax.tree.map(lambda stack: stack[layer - lags], norms)
-    normed = jnp.where(layer < lags, stream.astype(compute.dtype), norm(stream, compute))
-
-    def attention(q: jax.Array, k: jax.Array, v: jax.Array, key: None) -> tuple[jax.Array, jax.Array]:
-        return attend(q, k, v, None, model.config, compute, key)
-
-    return model.blocks(stream, normed, attention, compute, None, NO_TAPE)[0]
+def _layer(model: Transformer, stream: jax.Array, layer: jax.Array, arch: Architecture) -> jax.Array:
+    return model.stack.run_one(model, stream, layer, arch)
 
 
-def _logits(model: YaLM, stream: jax.Array, table: jax.Array) -> jax.Array:
+def _logits(model: Transformer, stream: jax.Array, table: jax.Array) -> jax.Array:
     compute = model.compute
     return output_logits(model.read_out(stream), table.astype(compute.dtype), jnp.zeros(()), compute)[0]
 

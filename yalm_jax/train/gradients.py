@@ -9,28 +9,29 @@ import optax
 
 from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.ops.scan import RunningSum
-from yalm_jax.model.thermometers import Readings, over_micro_batches
-from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.thermometers import Readings, over_micro_batches, split_reported
+from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.model.working import with_fp32_gradient, working_copy
 from yalm_jax.train.batches import Batch
 
 LossInputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
-"""Tokens, targets, their weights, and documents."""
+"""Tokens, targets, their weights, and segments."""
 Measured = tuple[jax.Array, Readings]
 """A loss and its thermometers."""
 
 
-def token_losses(model: YaLM, params: Params, batch: Batch) -> jax.Array:
+def token_losses(model: Transformer, params: Params, batch: Batch) -> jax.Array:
     """Each token's loss, without dropout."""
     bound = model.bind(working_copy(model, params))
-    return jax.lax.map(lambda rows: bound.token_losses(rows.inputs, rows.targets, rows.documents), batch)
+    return jax.lax.map(lambda rows: bound.token_losses(rows.inputs, rows.targets, rows.segments), batch)
 
 
 def accumulate(
-    model: YaLM, params: Params, batch: Batch, key: jax.Array, scale: jax.Array | None
+    model: Transformer, params: Params, batch: Batch, key: jax.Array, scale: jax.Array | None
 ) -> tuple[jax.Array, Readings, Params]:
-    """The mean loss, the thermometers, and the gradient in the master weights' layout.
+    """The mean loss, the readings, and the gradient in the master weights' layout.
 
+    The readings are the thermometers and what the parts report, which `split_reported` tells apart.
     fp16 needs a `scale`, which keeps small gradients from vanishing on their way back.
     """
     fp32, to_master = jax.vjp(lambda master: working_copy(model, master, cast=False), params)
@@ -38,13 +39,14 @@ def accumulate(
     gradients, (losses, readings) = add_up(
         model, working_copy(model, params), fp32, _weighted(batch, scale), key
     )
-    sums = losses.sum(), to_master(gradients)[0]
-    loss, gradients = sums if scale is None else optax.tree.scale(1 / scale, sums)
-    return loss, over_micro_batches(readings), gradients
+    thermometers, reported = split_reported(readings)
+    sums = losses.sum(), jax.tree.map(jnp.sum, reported), to_master(gradients)[0]
+    loss, reported, gradients = sums if scale is None else optax.tree.scale(1 / scale, sums)
+    return loss, over_micro_batches(thermometers) | reported, gradients
 
 
 def _add_up(
-    model: YaLM, working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
+    model: Transformer, working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
 ) -> tuple[Params, Measured]:
     """The gradient's sum, and each micro-batch's loss and thermometers."""
     specs = model.specs()
@@ -71,7 +73,7 @@ def _add_up(
 
 
 def _by_replica(
-    model: YaLM, working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
+    model: Transformer, working: Params, fp32: Params, micro_batches: LossInputs, key: jax.Array
 ) -> tuple[Params, Measured]:
     """`_add_up` inside each replica first, so that gradients cross the slowest links once a step."""
     layout = model.compute.layout
@@ -100,11 +102,12 @@ def _by_replica(
 
 def _weighted(batch: Batch, scale: jax.Array | None) -> LossInputs:
     """The arguments of the model's loss. Every unmasked token weighs the same, however the batch is cut."""
-    weights = batch.loss_mask.astype(jnp.float32) / batch.loss_mask.sum().astype(jnp.float32)
-    return batch.inputs, batch.targets, weights if scale is None else weights * scale, batch.documents
+    count = jnp.maximum(batch.loss_mask.sum(), 1)  # a wholly masked batch has no loss and no gradient
+    weights = batch.loss_mask.astype(jnp.float32) / count.astype(jnp.float32)
+    return batch.inputs, batch.targets, weights if scale is None else weights * scale, batch.segments
 
 
-def _constrain(model: YaLM, gradients: Params) -> Params:
+def _constrain(model: Transformer, gradients: Params) -> Params:
     def constrain(spec: ParamSpec, gradient: Any) -> Any:
         axes = spec.unstacked.axes if isinstance(gradient, list) else spec.axes
         return jax.tree.map(lambda array: model.compute.constrain(array, axes), gradient)

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from yalm_jax.config.schema import Config
 from yalm_jax.model.layers import Params
-from yalm_jax.model.thermometers import EASIEST_ROW, HARDEST_ROW, Readings, read_gradients
-from yalm_jax.model.transformer import YaLM
+from yalm_jax.model.thermometers import EASIEST_ROW, HARDEST_ROW, Readings, read_gradients, split_reported
+from yalm_jax.model.transformer import Transformer
 from yalm_jax.optim.optimizer import Optimizer, OptimizerState, global_norm, squares_by_layer, steps_taken
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.gradients import accumulate
@@ -48,18 +48,19 @@ class Controls(NamedTuple):
 
 
 def train_step(
-    config: Config, model: YaLM, optimizer: Optimizer, state: State, batch: Batch, controls: Controls
+    config: Config, model: Transformer, optimizer: Optimizer, state: State, batch: Batch, controls: Controls
 ) -> tuple[State, Metrics]:
     """Trains on one batch, unless its loss or its gradient is unsound."""
     params, opt_state, specs = state["params"], state["opt_state"], optimizer.specs
     key = jax.random.fold_in(jax.random.key(config.seed), steps_taken(opt_state))
     scale = jnp.asarray(controls.loss_scale) if config.precision == "fp16" else None
     loss, readings, gradients = accumulate(model, params, batch, key, scale)
+    thermometers, reported = split_reported(readings)
 
     with jax.named_scope("optimizer"):
         norm = global_norm(gradients, specs)
         counts = jnp.logical_not(controls.dry_run)
-        accepted = counts & _is_sound(config, loss, norm, readings, controls)
+        accepted = counts & _is_sound(config, loss, norm, thermometers, controls)
         update = optimizer.update(gradients, opt_state, params, loss, accepted, counts)
         updated = optax.tree.add_scale(params, controls.lr_factor, update.updates)
         params = optax.tree.where(accepted, updated, params)
@@ -72,12 +73,13 @@ def train_step(
         "skipped": jnp.logical_not(accepted),
         "probes": jnp.int32(controls.probes),
         "save": jnp.int32(controls.save),
+        **reported,
     }
     if scale is not None:
         metrics["loss_scale"] = scale
     if config.thermometers.enabled:
         gradient_readings = read_gradients(squares_by_layer(gradients, specs), specs)
-        metrics["thermometers"] = readings | gradient_readings | update.readings
+        metrics["thermometers"] = thermometers | gradient_readings | update.readings
     return {"params": params, "opt_state": update.state}, metrics
 
 

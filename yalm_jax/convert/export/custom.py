@@ -1,12 +1,11 @@
 """The config and the tensors of a YaLM, as hf/remote_code/modeling_yalm.py reads them."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.architecture import PART_KEYS, Architecture
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run.weights import Weights
@@ -30,16 +29,17 @@ TABLES = {"embedding": "embedding/weight", "output_embedding": "output_layer/wei
 
 def custom_config(architecture: Architecture) -> dict[str, Any]:
     """The architecture's part of config.json."""
+    options = {key: value for key, value in vars(architecture).items() if not key.startswith(PART_KEYS)}
     return {
         "architectures": [CLASSES["AutoModelForCausalLM"]],
         "auto_map": {auto: f"modeling_yalm.{own}" for auto, own in CLASSES.items()},
-        **{KEYS.get(key, key): value for key, value in dataclasses.asdict(architecture).items()},
+        **{KEYS.get(key, key): value for key, value in options.items()},
     }
 
 
-def custom_tensors(config: ModelConfig, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+def custom_tensors(architecture: Architecture, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each layer's tensors under PyTorch's names, with matrices as [outputs, inputs]."""
-    for name, spec in named_specs(config).items():
+    for name, spec in named_specs(ModelConfig().with_architecture(architecture)).items():
         owner, *rest = TABLES.get(name, name).split("/")
         rest = ["weight" if word in ("kernel", "scale") else word for word in rest]
         for layer, part in enumerate(weights.parts(name, spec)):

@@ -11,10 +11,13 @@ import numpy as np
 from yalm_jax.convert.export.custom import custom_config, custom_tensors
 from yalm_jax.convert.export.shards import write_shards
 from yalm_jax.convert.export.tokenizer import needs_code, tokenizer_files
+from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.hf.config import native_config
 from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
+from yalm_jax.model.architecture import PART_KEYS
+from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops.precision import DTYPES
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
 from yalm_jax.storage.paths import Address, parse_address
@@ -50,13 +53,12 @@ def export(
     """
     require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
     target, source = parse_address(out), ModelSource(path)
+    _require_our_parts(source.config)
     weights, tokenizer = source.weights(step), choose_tokenizer(source, vocab_file)
     dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
     files = _small_files(source, tokenizer, dtype)  # first, since it may refuse
-    if source.config.family == "yalm":
-        tensors = custom_tensors(source.config, weights)
-    else:
-        tensors = native_tensors(source.config.architecture, weights)
+    tensors_of = native_tensors if is_native(source.config.family) else custom_tensors
+    tensors = tensors_of(source.config.architecture, weights)
     with building(target, "config.json") as folder:
         write_shards(folder, _cast(tensors, dtype))
         for name, content in files.items():
@@ -67,10 +69,21 @@ def export(
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
 
 
+def _require_our_parts(config: ModelConfig) -> None:
+    """A user's loss is no obstacle, since an export holds none."""
+    own = [key for key in PART_KEYS if getattr(config, key) != getattr(ModelConfig, key)]
+    named = " and ".join(f"model.{key}={getattr(config, key)}" for key in own)
+    require(
+        not own,
+        f"transformers cannot express {named}, so this model cannot be exported. "
+        "Run it with `yalm generate --plugin`, or with yalm_jax.load.",
+    )
+
+
 def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> dict[str, Any]:
     """Every file but the weights, by its name: bytes, or else the values of a JSON file."""
     architecture = source.config.architecture
-    is_custom = architecture.family == "yalm"
+    is_custom = not is_native(architecture.family)
     config = custom_config(architecture) if is_custom else native_config(architecture)
     begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else (None, None)
     ids = {"bos_token_id": begin, "eos_token_id": end}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from yalm_jax.convert.export.pipelines import Json, added_token, describe, read_sentencepiece
+from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.yandex.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
 from yalm_jax.data.tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer
 from yalm_jax.run.model_source import ModelSource
@@ -17,7 +18,7 @@ STANDARD_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 def needs_code(source: ModelSource, tokenizer: Tokenizer | None) -> bool:
     """Whether the export runs SentencePiece itself, which only code can. That is exact for any vocabulary."""
-    return source.config.family == "yalm" and isinstance(tokenizer, SentencePieceTokenizer)
+    return not is_native(source.config.family) and isinstance(tokenizer, SentencePieceTokenizer)
 
 
 def tokenizer_files(source: ModelSource, tokenizer: Tokenizer) -> dict[str, bytes | Json]:
@@ -41,11 +42,11 @@ def tokenizer_files(source: ModelSource, tokenizer: Tokenizer) -> dict[str, byte
         description = describe(tokenizer)
         names = {token["id"]: token["content"] for token in description["added_tokens"]}
         begin, end = names[tokenizer.bos], names[tokenizer.eos]
-        if source.config.family != "yalm":
+        if is_native(source.config.family):
             description["added_tokens"] += _fillers(range(tokenizer.vocab_size, source.config.vocab_size))
         template = _template({} if source.prepends_begin is False else {begin: tokenizer.bos})
         files[HuggingFaceTokenizer.file_name] = description = description | {"post_processor": template}
-        if source.config.family != "yalm":  # which `yalm import` does not read
+        if is_native(source.config.family):  # `yalm import` reads no other
             files[original := ORIGINAL_NAMES[tokenizer.file_name]] = tokenizer.content
             options[CONVERTED_FROM] = {original: digest(description)}
         options |= STANDARD_CLASS

@@ -111,6 +111,11 @@ LLAMA3_SCALING = {
 """The fields of `rope_scaling`, which both classes have."""
 
 
+def is_native(family: Family) -> bool:
+    """Whether `transformers` has a class for the family. The export of any other carries its own code."""
+    return family in CLASSES
+
+
 def class_of(family: Family) -> NativeClass:
-    require(family in CLASSES, f"transformers has no class of its own for model.family={family}.")
+    require(is_native(family), f"transformers has no class of its own for model.family={family}.")
     return CLASSES[family]

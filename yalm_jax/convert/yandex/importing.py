@@ -20,6 +20,8 @@ from yalm_jax.storage.file_lock import LOCK_FILE
 from yalm_jax.storage.paths import Address, local_path, parse_address
 
 MAX_SHOWN = 20
+SIZES = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size", "seq_len")
+"""All that one release of YaLM's can differ in from another."""
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ def import_yalm(
     # fp32 holds the other types that a release may be saved in without loss, or nearly.
     is_half = all(release.tensor(entry).storage.dtype == "float16" for entry in release.entries)
     description = model_folder.describe(release.config, SEQ_LEN)
-    plan = {"model": description, "dtype": "float16" if is_half else "float32"}
+    plan = {"model": {key: description[key] for key in SIZES}, "dtype": "float16" if is_half else "float32"}
     _read_progress(folder, plan)  # before the lock's file is made
     with excp.lock(folder):
         _convert(release, folder, plan, _read_progress(folder, plan))
@@ -74,7 +76,7 @@ def import_yalm(
         if recorded_need(folder) is None:
             model_folder.record_precision(folder, release.config)
         model_folder.finish(folder, description)
-    sizes = " ".join(f"{key}={size}" for key, size in description.items() if key != "version")
+    sizes = " ".join(f"{key}={description[key]}" for key in SIZES)
     log.info("%s holds the model: %s.", folder, sizes)
 
 
@@ -122,6 +124,7 @@ def _read_progress(folder: str, plan: dict[str, Any]) -> dict[str, Any]:
     try:
         stored = dict(json.loads(storage.read(record)))
         done = dict(stored.pop("done"))
+        stored["model"] = {key: stored["model"][key] for key in SIZES}
     except (ValueError, TypeError, KeyError, RecursionError):
         raise UserError(f"{record} is damaged. Remove {folder}, and import again.") from None
     require(stored == plan, f"{folder} holds an import of other sizes or --heads. Choose another --out.")

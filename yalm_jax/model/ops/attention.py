@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from yalm_jax.errors import UserError
+from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import AttentionKernel, ModelConfig
 from yalm_jax.model.ops.plain_attention import causal_scores, repeat_heads, xla_attention
 from yalm_jax.model.ops.precision import ComputeContext
@@ -57,12 +58,16 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
+    rotary: Architecture | None,
     documents: jax.Array | None,
     config: ModelConfig,
     compute: ComputeContext,
     key: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Rotary causal attention by `config.attention`, and a sample [batch, heads] of its largest logits."""
+    """Causal attention by `config.attention`, and a sample [batch, heads] of its largest logits.
+
+    Queries and keys are first rotated, if `rotary` says how.
+    """
     mesh, spec = compute.layout.mesh, compute.layout.attention_spec()
 
     def constrain(x: jax.Array) -> jax.Array:
@@ -70,8 +75,9 @@ def attend(
 
     with jax.named_scope("rotary"):
         k, v = (repeat_heads(x, compute.layout.attention_ways() if compute.has_mesh else 1) for x in (k, v))
+        q, k = (rotate(rotary, constrain(x)) if rotary else constrain(x) for x in (q, k))
         # Without the barrier, the thermometer rotates its own copy, and so does a transposition on a CPU.
-        q, k = jax.lax.optimization_barrier([rotate(config.architecture, constrain(x)) for x in (q, k)])
+        q, k = jax.lax.optimization_barrier([q, k])
         v = constrain(v)
     with jax.named_scope("thermometers"):
         window = min(q.shape[1], max(MIN_LOGIT_WINDOW, q.shape[1] // LOGIT_WINDOW_SHARE))
@@ -79,7 +85,7 @@ def attend(
         first_q, first_k = (x.swapaxes(1, 2) for x in prefixes)
         largest = causal_scores(first_q, first_k, documents, slice(0, window)).max((2, 3))
     with jax.named_scope("attention"):
-        if config.attention not in _FUSED:
+        if config.attention not in _FUSED or key is not None:
             return constrain(xla_attention(q, k, v, documents, config.dropout, key)), largest
         fused = _FUSED[config.attention]
         if compute.has_mesh:

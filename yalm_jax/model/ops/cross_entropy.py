@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from yalm_jax.errors import require
 from yalm_jax.model.ops.precision import (
     EMBEDDING_AXES,
     ComputeContext,
@@ -17,6 +19,15 @@ from yalm_jax.model.ops.precision import (
 )
 
 LOGIT_AXES = ("batch", "sequence", "vocab")
+
+
+class Objective(NamedTuple):
+    """What a token pays."""
+
+    z_loss: float = 0.0
+    """Times the squared logarithm of its softmax's denominator, as in PaLM."""
+    token_loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    """A function of the logits and the targets, in place of the cross-entropy."""
 
 
 class Chunk(NamedTuple):
@@ -50,7 +61,7 @@ def fetch_output_layer(
     return compute.fetch(table, EMBEDDING_AXES), compute.gather(bias, ("vocab",))
 
 
-def cross_entropy(
+def chunked_loss(
     features: jax.Array,
     table: Matrix,
     bias: jax.Array,
@@ -58,16 +69,15 @@ def cross_entropy(
     weights: jax.Array,
     compute: ComputeContext,
     chunk_tokens: int,
-    z_loss: float = 0.0,
+    objective: Objective,
 ) -> tuple[jax.Array, Watched]:
-    """The sum over tokens of weight times cross-entropy.
+    """The sum over tokens of weight times loss.
 
-    Each token also pays `z_loss` times the squared logarithm of its softmax's denominator, as in PaLM.
     When it is differentiated, the matmul's result is rounded to the working type, as in Megatron.
     The bias and the softmax are fp32 either way.
     """
     chunks = _in_chunks(Chunk(features, targets, weights), compute, chunk_tokens)
-    return _chunked_loss(compute, z_loss, chunks, table, bias)
+    return _chunked_loss(compute, objective, chunks, table, bias)
 
 
 def token_cross_entropies(
@@ -109,13 +119,32 @@ def _token_losses(logits: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array
     return losses, largest, total
 
 
-def _softmax_loss(logits: jax.Array, chunk: Chunk, z_loss: float) -> tuple[Watched, Any]:
+def _softmax_loss(logits: jax.Array, chunk: Chunk, objective: Objective) -> tuple[Watched, Any]:
     """A chunk's losses and largest logit, and each token's softmax statistics."""
     losses, largest, total = _token_losses(logits, chunk)
-    if z_loss:
-        losses += z_loss * jnp.square(largest + jnp.log(total))[..., 0]
+    if objective.token_loss:
+        losses = objective.token_loss(logits, chunk.targets)
+        require(
+            jnp.shape(losses) == chunk.targets.shape,
+            f"model.loss must give each token's loss, {chunk.targets.shape}, not {jnp.shape(losses)}.",
+        )
+        losses = jnp.where(chunk.weights > 0, losses, 0)
+    if objective.z_loss:
+        losses += objective.z_loss * jnp.square(largest + jnp.log(total))[..., 0]
     watched = largest[..., 0].max(where=chunk.weights > 0, initial=-jnp.inf)
     return Watched((losses * chunk.weights).sum(1), watched), (largest, total)
+
+
+def _logit_gradient(
+    logits: jax.Array, chunk: Chunk, objective: Objective, largest: jax.Array, total: jax.Array
+) -> jax.Array:
+    weights, z_loss = chunk.weights[..., None], objective.z_loss
+    if objective.token_loss:
+        gradient = jax.grad(lambda x: _softmax_loss(x, chunk, objective)[0].row_sums.sum())(logits)
+        return jnp.where(weights > 0, gradient, 0)
+    d_log_total = weights * (1 + 2 * z_loss * (largest + jnp.log(total))) if z_loss else weights
+    d_logits = jnp.exp(logits - largest) * (d_log_total / total)
+    return d_logits - jnp.where(_is_target(logits, chunk), weights, 0)
 
 
 def _over_chunks(chunks: Watched) -> tuple[jax.Array, Watched]:
@@ -129,31 +158,28 @@ def _is_target(logits: jax.Array, chunk: Chunk) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _chunked_loss(
-    compute: ComputeContext, z_loss: float, chunks: Chunk, table: Matrix, bias: jax.Array
+    compute: ComputeContext, objective: Objective, chunks: Chunk, table: Matrix, bias: jax.Array
 ) -> tuple[jax.Array, Watched]:
     output_layer = fetch_output_layer(table, bias, compute)
-    watched = jax.lax.map(
-        lambda chunk: _softmax_loss(output_logits(chunk.features, *output_layer, compute), chunk, z_loss)[0],
-        chunks,
-    )
-    return _over_chunks(watched)
+
+    def measure(chunk: Chunk) -> Watched:
+        return _softmax_loss(output_logits(chunk.features, *output_layer, compute), chunk, objective)[0]
+
+    return _over_chunks(jax.lax.map(measure, chunks))
 
 
 def _forward(
-    compute: ComputeContext, z_loss: float, chunks: Chunk, table: Matrix, bias: jax.Array
+    compute: ComputeContext, objective: Objective, chunks: Chunk, table: Matrix, bias: jax.Array
 ) -> tuple[tuple[jax.Array, Watched], Any]:
     """Takes the gradients while each chunk's logits exist, so they are neither kept nor computed twice."""
     working_table, working_bias = fetch_output_layer(table, bias, compute)
 
     def add_chunk(sums: tuple[jax.Array, ...], chunk: Chunk) -> tuple[Any, Any]:
         products = compute.constrain(matmul("bte,ve->btv", chunk.features, working_table), LOGIT_AXES)
-        statistics = _softmax_loss(products + working_bias, chunk, z_loss)
+        statistics = _softmax_loss(products + working_bias, chunk, objective)
         # The barrier makes the gradient's pass read the bf16 products again, and not fp32 terms.
         products, (measured, (largest, total)) = jax.lax.optimization_barrier((products, statistics))
-        logits, weights = products + working_bias, chunk.weights[..., None]
-        d_log_total = weights * (1 + 2 * z_loss * (largest + jnp.log(total))) if z_loss else weights
-        d_logits = jnp.exp(logits - largest) * (d_log_total / total)
-        d_logits -= jnp.where(_is_target(logits, chunk), weights, 0)
+        d_logits = _logit_gradient(products + working_bias, chunk, objective, largest, total)
         d_products = d_logits.astype(compute.dtype)
         d_table = compute.constrain(weight_gradient(d_products, chunk.features), EMBEDDING_AXES)
         d_features = matmul("btv,ve->bte", d_products, working_table)
@@ -165,7 +191,7 @@ def _forward(
 
 
 def _backward(
-    compute: ComputeContext, z_loss: float, saved: Any, cotangents: tuple[jax.Array, Watched]
+    compute: ComputeContext, objective: Objective, saved: Any, cotangents: tuple[jax.Array, Watched]
 ) -> tuple[Any, ...]:
     d_loss, _ = cotangents
     d_features, d_table, d_bias = jax.tree.map(lambda x: (x * d_loss).astype(x.dtype), saved)

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.model.layers import dropout
-from yalm_jax.model.ops.precision import matmul
+from yalm_jax.model.ops.precision import dropout, matmul
 
 MIN_BLOCK = 64
 """Rows with room for two blocks of this many queries are halved. More blocks were no faster on a CPU."""

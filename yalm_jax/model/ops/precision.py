@@ -17,7 +17,7 @@ from yalm_jax.parallel.layout import Axes, Layout
 Precision = Literal["bf16", "fp16", "fp32"]
 DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32}
 EMBEDDING_AXES = ("vocab", "embed")
-STREAM_AXES = ("batch", "stream", None)
+STREAM_AXES, MATMUL_AXES = ("batch", "stream", None), ("batch", "sequence", None)
 
 
 class CastMatrix(NamedTuple):
@@ -68,6 +68,10 @@ class ComputeContext:
     def constrain(self, x: jax.Array, axes: Axes) -> jax.Array:
         return self.layout.constrain(x, axes) if self.has_mesh else x
 
+    def for_matmul(self, normed: jax.Array) -> jax.Array:
+        """Under sequence parallelism, gathers the positions once they have the matmuls' type."""
+        return self.constrain(self.constrain(normed, STREAM_AXES), MATMUL_AXES)
+
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
         return self.layout.gather(weight, axes) if self.has_mesh else weight
 
@@ -82,6 +86,22 @@ def matmul(subscripts: str, left: jax.Array, right: jax.Array, to_fp32: bool = F
     return jnp.einsum(
         subscripts, left, right, precision=precision, preferred_element_type=jnp.float32 if to_fp32 else None
     )
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact GELU, in fp32. In bf16, 1 + erf would cancel to nothing for negative inputs."""
+    x32 = x.astype(jnp.float32)
+    return (0.5 * x32 * (1 + jax.lax.erf(x32 * 0.5**0.5))).astype(x.dtype)
+
+
+def silu(x: jax.Array) -> jax.Array:
+    return jax.nn.silu(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    if key is None:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
 def weight_gradient(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -118,6 +138,38 @@ def _project_backward(
 
 
 project.defvjp(_project_forward, _project_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def contract(
+    compute: ComputeContext, subscripts: tuple[str, ...], axes: Axes, x: jax.Array, weight: Matrix
+) -> jax.Array:
+    """Any einsum of x and a weight. `subscripts` are those of the two and of the result."""
+    return matmul("{},{}->{}".format(*subscripts), x, compute.fetch(weight, axes))
+
+
+def _contract_forward(*arguments: Any) -> tuple[jax.Array, Any]:
+    return contract(*arguments), arguments[-2:]
+
+
+def _contract_backward(
+    compute: ComputeContext, subscripts: tuple[str, ...], axes: Axes, saved: Any, dy: jax.Array
+) -> tuple[jax.Array, Matrix]:
+    (x, weight), (of_x, of_weight, of_y) = saved, subscripts
+    d_weight = compute.constrain(matmul(f"{of_x},{of_y}->{of_weight}", x, dy, to_fp32=True), axes)
+    return matmul(f"{of_y},{of_weight}->{of_x}", dy, compute.fetch(weight, axes)), cotangent(weight, d_weight)
+
+
+contract.defvjp(_contract_forward, _contract_backward)
+
+
+@jax.custom_vjp
+def widen(weight: Matrix) -> jax.Array:
+    """A weight's values in fp32."""
+    return value_of(weight).astype(jnp.float32)
+
+
+widen.defvjp(lambda weight: (widen(weight), weight), lambda weight, dy: (cotangent(weight, dy),))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

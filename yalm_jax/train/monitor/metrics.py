@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 import numpy as np
 
+from yalm_jax.model.costs import flops_per_token
 from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.run.logs import Row
 from yalm_jax.train.monitor.tensorboard import TensorBoard
@@ -74,7 +75,7 @@ class MetricsWriter:
         now = time.perf_counter()
         speed = row["batch_size"] * row["seq_len"] / (now - self._previous_time)
         self._previous_time = now
-        flops = speed * self._config.model.architecture.flops_per_token(row["seq_len"])
+        flops = speed * flops_per_token(self._config.model, row["seq_len"])
         return row | {
             "tokens_per_second": speed,
             "mfu": flops / self._peak_flops if self._peak_flops else None,

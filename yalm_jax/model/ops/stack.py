@@ -1,0 +1,238 @@
+"""Stores the blocks' weights stacked by layer, and runs a block for each layer, scanned or unrolled."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.traverse_util import unflatten_dict
+
+from yalm_jax.errors import require
+from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.layers import Norm, ParamSpec, Part, Path, attach, parameter, parameters
+from yalm_jax.model.ops.context import Context, Rows, ends_context
+from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext
+from yalm_jax.model.ops.scan import scan_layers
+from yalm_jax.model.ops.tape import NO_TAPE, Tape
+from yalm_jax.model.thermometers import ATTENTION_LOGIT, Readings, read_block
+from yalm_jax.parallel.layout import PADDED_AXIS
+
+STORED_PATHS = {
+    ("norm1",): ("attention_norms",),
+    ("attention", "qkv"): ("blocks", "qkv"),
+    ("attention", "q_norm"): ("blocks", "q_norm"),
+    ("attention", "k_norm"): ("blocks", "k_norm"),
+    ("attention", "out"): ("blocks", "attention_out"),
+    ("norm2",): ("blocks", "ffn_norm"),
+    ("mlp", "hidden"): ("blocks", "ffn_hidden"),
+    ("mlp", "gate"): ("blocks", "ffn_gate"),
+    ("mlp", "out"): ("blocks", "ffn_out"),
+}
+"""Where the model, and so a checkpoint, holds a block's modules. Any other lies under `blocks` as it is."""
+STREAM_NORMS = "stream_norms"
+"""Holds the first norms where block 0 has none. Row i is block i + 1's, and the last is the final norm."""
+REMAT_POLICIES = {
+    "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+Weights = dict[Path, Any]
+"""By their paths in a block: one layer's, or the stacks. An unrolled working copy has a list for a stack."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """A model's blocks. Each is built when its layer is traced, from that layer's options and weights."""
+
+    make_block: Callable[[Architecture], Part]
+    config: ModelConfig
+    compute: ComputeContext
+
+    def add_parameters(self, model: Any) -> None:
+        """Gives a model the stacks and the final norm, under their stored paths."""
+        arch = self.config.architecture
+        stacks = {
+            self._stored_path(path): parameter(
+                (arch.layers, *spec.shape), ("layers", *spec.axes), spec.kind, spec.std, spec.fill, spec.parts
+            )
+            for path, spec in self._specs().items()
+        }
+        for name, group in unflatten_dict(stacks).items():
+            setattr(model, name, _as_module(group))
+        if not arch.ends.embedding_norm:
+            model.final_norm = Norm(arch, arch.hidden, "hidden")
+
+    def final_norm(self, model: Any) -> Norm:
+        arch = self.config.architecture
+        if not arch.ends.embedding_norm:
+            return model.final_norm
+        norm = Norm(arch, arch.hidden, "hidden")
+        for (name,), param in parameters(norm).items():
+            param.set_value(getattr(model, STREAM_NORMS)[name].get_value()[-1])
+        attach(norm, ends_context(self.config, self.compute))
+        return norm
+
+    def run(
+        self,
+        model: nnx.Module,
+        x: jax.Array,
+        rows: Rows,
+        make_context: Callable[..., Context] = Context,
+        cache: Sequence[Any] | None = None,
+    ) -> tuple[jax.Array, Readings, list[Any]]:
+        """The stream after the last layer, what the layers report, stacked, and each one's new cache.
+
+        Only unrolled layers take a cache.
+        """
+        stacks = self._weights(model)
+        if self.config.architecture.ends.embedding_norm:
+            stacks |= {path: _one_later(stack) for path, stack in stacks.items() if path[0] == "norm1"}
+        compute = dataclasses.replace(
+            self.compute, scanned=self.config.scan, rematerialized=self.config.remat != "none"
+        )
+        run_layer = functools.partial(self._run_layer, functools.partial(make_context, self.config, compute))
+        if self.config.scan:
+            return *self._scanned(run_layer, x, stacks, rows), []
+        return self._unrolled(run_layer, x, stacks, rows, cache or [None] * self.config.layers)
+
+    def run_one(self, model: nnx.Module, x: jax.Array, index: jax.Array, arch: Architecture) -> jax.Array:
+        """One layer, with these options, of a model that holds its `stored_row` in place of each stack."""
+        make_context = functools.partial(Context, self.config, self.compute)
+        weights = self._weights(model)
+        return self._run_layer(make_context, arch, index == 0, NO_TAPE, x, weights, Rows(), index)[0]
+
+    def _unrolled(
+        self, run_layer: Callable[..., Any], x: jax.Array, stacks: Weights, rows: Rows, cache: Sequence[Any]
+    ) -> tuple[jax.Array, Readings, list[Any]]:
+        static, cycle = (0, 1, 2), self.config.architecture.cycle
+        if self.config.remat != "none":
+            policy = REMAT_POLICIES[self.config.remat]
+            run_layer = jax.checkpoint(run_layer, policy=policy, static_argnums=static)
+        run_layer = jax.jit(run_layer, static_argnums=static)  # so that it is not traced for each layer
+        reports, new_cache = [], []
+        for index in range(self.config.layers):
+            arch, weights = cycle[index % len(cycle)], {path: stack[index] for path, stack in stacks.items()}
+            x, report, kept = run_layer(arch, index == 0, NO_TAPE, x, weights, rows, index, cache[index])
+            reports.append(report)
+            new_cache.append(kept)
+        return x, _join(reports, jnp.stack), new_cache
+
+    def _scanned(
+        self, run_layer: Callable[..., Any], x: jax.Array, stacks: Weights, rows: Rows
+    ) -> tuple[jax.Array, Readings]:
+        """Options are static, so each turn of a scan runs a cycle of them. A second scan takes the rest."""
+        layers, cycle = self.config.layers, self.config.architecture.cycle
+        rest = layers % len(cycle)
+        spans = [(range(0, layers - rest), cycle), (range(layers - rest, layers), cycle[:rest])]
+        reports = []
+        for span, archs in spans if rest else spans[:1]:
+            strides = [slice(first, span.stop, len(archs)) for first in span[: len(archs)]]
+            weights = [jax.tree.map(lambda stack, rows=rows: stack[rows], stacks) for rows in strides]
+            turn = functools.partial(_run_cycle, run_layer, archs, span.start)
+            x, by_place = scan_layers(turn, self.config.remat, self.compute.layout, x, weights, rows)
+            reports.append(_join(by_place, _interleave))
+        return x, _join(reports, jnp.concatenate)
+
+    def _run_layer(
+        self,
+        make_context: Callable[..., Context],
+        arch: Architecture,
+        is_first: Any,
+        tape: Tape,
+        x: jax.Array,
+        weights: Weights,
+        rows: Rows,
+        index: Any,
+        cache: Any = None,
+    ) -> tuple[jax.Array, Readings, Any]:
+        ctx = make_context(arch, rows, x.shape[:2], index, is_first, tape, cache)
+        block = self.make_block(arch)
+        for path, param in parameters(block).items():
+            takes_padding = vars(type(getattr(block, path[0]))).get("takes_padding")  # never by inheritance
+            param.set_value(weights[path] if takes_padding else _unpadded(weights[path], param.spec))
+        attach(block, ctx)
+        x = ctx.compute.constrain(x, STREAM_AXES)
+        output = block(x)
+        logits = jnp.zeros((len(x), arch.heads)) if ctx.largest_logits is None else ctx.largest_logits
+        thermometers = read_block(ctx.compute.thermometer_stride, x, *ctx.sums) | {ATTENTION_LOGIT: logits}
+        return output, thermometers | ctx.reported, ctx.new_cache
+
+    def _specs(self) -> dict[Path, ParamSpec]:
+        """Those of one block."""
+        first, *others = (
+            {path: param.spec for path, param in parameters(self.make_block(arch)).items()}
+            for arch in self.config.architecture.cycle
+        )
+        require(
+            all(specs == first for specs in others),
+            "An option that differs by layer must not change a part's parameters, which are stored as "
+            "stacks. Give it one value, and not a list.",
+        )
+        return first
+
+    def _weights(self, model: nnx.Module) -> Weights:
+        stored = parameters(model)
+        return {path: stored[self._stored_path(path)].get_value() for path in self._specs()}
+
+    def _stored_path(self, path: Path) -> Path:
+        if path[0] == "norm1" and self.config.architecture.ends.embedding_norm:
+            return STREAM_NORMS, *path[1:]
+        for start, stored in STORED_PATHS.items():
+            if path[: len(start)] == start:
+                return *stored, *path[len(start) :]
+        return "blocks", *path
+
+
+def stored_row(name: str, layer: int, layers: int) -> int:
+    """The row that a layer reads of the stack with this name."""
+    return (layer - 1) % layers if name.startswith(STREAM_NORMS) else layer
+
+
+def _run_cycle(
+    run_layer: Callable[..., Any],
+    archs: Sequence[Architecture],
+    first: int,
+    tape: Tape,
+    x: jax.Array,
+    weights: list[Weights],
+    rows: Rows,
+    turn: jax.Array,
+) -> tuple[jax.Array, list[Readings]]:
+    reports = []
+    for place, arch in enumerate(archs):
+        index = first + turn * len(archs) + place
+        x = tape.boundary(x, STREAM_AXES) if place else x
+        x, report, _ = run_layer(arch, index == 0, tape, x, weights[place], rows, index)
+        reports.append(report)
+    return x, reports
+
+
+def _as_module(group: Any) -> Any:
+    if isinstance(group, nnx.Param):
+        return group
+    return nnx.Dict({name: _as_module(inner) for name, inner in group.items()})
+
+
+def _one_later(stack: Any) -> Any:
+    return stack[-1:] + stack[:-1] if isinstance(stack, list) else jnp.roll(stack, 1, axis=0)
+
+
+def _unpadded(weight: Any, spec: ParamSpec) -> Any:
+    """A working copy's zeros would change the result of a part that, say, splits or normalises that axis."""
+    if PADDED_AXIS not in spec.axes:
+        return weight
+    return jax.tree.map(lambda array: array[tuple(map(slice, spec.shape))], weight)
+
+
+def _join(reports: list[Readings], join: Callable[[list[jax.Array]], jax.Array]) -> Readings:
+    """Joins each reading of those layers that have it."""
+    names = dict.fromkeys(name for report in reports for name in report)
+    return {name: join([report[name] for report in reports if name in report]) for name in names}
+
+
+def _interleave(stacks: list[jax.Array]) -> jax.Array:
+    return jnp.stack(stacks, 1).reshape(-1, *stacks[0].shape[1:])
