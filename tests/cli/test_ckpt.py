@@ -94,7 +94,7 @@ def test_export_to_safetensors(yalm, chain, tmp_path):
         "ckpt",
         "export",
         chain,
-        "--step=3",
+        "--steps=3",
         "--format=SafeTensors",
         "--weights-only",
         "--out",

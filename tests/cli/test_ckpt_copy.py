@@ -135,8 +135,8 @@ def test_a_rollback_during_a_copy_fails_it(yalm, source, tmp_path, monkeypatch):
 
 
 def test_a_step_that_a_live_run_adds_meanwhile_is_left_out(source, tmp_path):
-    for step, _ in copy_folder(str(source), f"{tmp_path}/copy"):
-        if step.number == 10:
+    for copied in copy_folder(str(source), f"{tmp_path}/copy"):
+        if copied.step.number == 10:
             commit_all(source, {11: STATES[1]}, excp.Chain())
     assert not (tmp_path / "copy/11").exists()
 
@@ -167,7 +167,7 @@ def test_a_copy_goes_on_after_the_storage_fails_at_any_change(tmp_path, monkeypa
             break
         for step in list_steps(target).values():
             assert not step.is_committed() or restore_item(f"{step.directory}/default")["step"] == step.number
-        assert not any(problem for _, problem in copy_folder(str(source), target))
+        assert not any(copied.problems for copied in copy_folder(str(source), target))
         assert_restores_alike(target, source)
         assert size(target) == pytest.approx(size(source), abs=50)
     assert k > 10

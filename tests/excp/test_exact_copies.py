@@ -152,7 +152,7 @@ def test_either_tier_survives_damage_to_the_other(yalm, tmp_path, caplog):
     assert "this restore is lossy" in caplog.text
     assert "2/default/exact/weights.0 fails" in yalm("ckpt", "verify", tmp_path, code=1).out
     assert (
-        "from its lossy copy" in yalm("ckpt", "export", tmp_path, "--step=2", "--out", tmp_path / "out").err
+        "from its lossy copy" in yalm("ckpt", "export", tmp_path, "--steps=2", "--out", tmp_path / "out").err
     )
     flip_byte(tmp_path / "3/default/manifest")
     assert_same_bits(restore(tmp_path, 3, STATES[3]), STATES[3])

@@ -16,6 +16,7 @@ from yalm_jax import excp, storage
 from yalm_jax.errors import DamagedError, StorageError
 from yalm_jax.excp.chain import restore_item, verify
 from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.history import History
 from yalm_jax.excp.tools import Contents, compress_series, thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
@@ -187,7 +188,7 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
 
         intercept(strike)
         try:
-            thin_series(str(folder), 1, None)
+            thin_series(History(str(folder)), 1, None)
         except type(fault):
             intercept(failing([]))
         else:
@@ -199,7 +200,7 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
         assert left[-len(survivors) :] == survivors
         for number in left:
             assert_same_bits(restore_item(f"{folder}/{number}/default"), expected[number])
-        thin_series(str(folder), 1, None)
+        thin_series(History(str(folder)), 1, None)
         assert {path.partition("/")[0] for path in storage.files(str(folder))} == set(map(str, survivors))
         checked[k] = left
         shutil.rmtree(folder)
@@ -241,7 +242,7 @@ def test_thin_clears_an_old_temporary_step_but_not_a_save_in_progress(tmp_path):
     save(tmp_path, [1, 2, 3], excp.Chain())
     for name in ("1", "3"):
         (tmp_path / name).rename(tmp_path / f"{name}.orbax-checkpoint-tmp")
-    thin_series(str(tmp_path), 1, None)
+    thin_series(History(str(tmp_path)), 1, None)
     assert storage.children(str(tmp_path)) == ["2", "3.orbax-checkpoint-tmp"]
 
 

@@ -15,7 +15,7 @@ from yalm_jax import storage
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import PyTree
-from yalm_jax.excp.chain import exact_copies, stock
+from yalm_jax.excp.chain import stock
 from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.pending import PendingItem
@@ -28,6 +28,7 @@ from yalm_jax.excp.format.locking import confirm_hold
 from yalm_jax.excp.format.steps import HANDLER_NAME, locate
 from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 from yalm_jax.excp.history.copies import restore_best
+from yalm_jax.excp.history.retention import drop_old_copies
 from yalm_jax.parallel import collectives
 
 log = logging.getLogger(__name__)
@@ -68,9 +69,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         while self._saved:
             item, series = self._saved.popitem()
             if series.exact and series.newest_step:
-                exact_copies.drop_old(
-                    series.newest_step, item, series.exact, series.leaving, is_finished=True
-                )
+                drop_old_copies(series.newest_step, item, series.exact, series.leaving, is_finished=True)
 
     @classmethod
     def typestr(cls) -> str:
@@ -218,10 +217,8 @@ def _encode(
             raise
         log.error("Step %s is stored exactly only, as the codec failed. %s", locate(directory)[0].name, error)
         # Named roles may be what has failed.
-        return [
-            exact_copies.in_place_of_item(snapshot if guess.is_named else guess.settle(snapshot), directory)
-        ]
-    return [exact_copies.copy_of(item), item]
+        return [PendingItem.lossless(snapshot if guess.is_named else guess.settle(snapshot), directory)]
+    return [item.exact_copy(), item]
 
 
 def _finish(
@@ -231,7 +228,7 @@ def _finish(
     try:
         with line.in_use(), collectives.all_or_none(f"save step {step.name}"):
             if series.exact:
-                exact_copies.drop_old(step, item, series.exact, series.leaving, is_finished=False)
+                drop_old_copies(step, item, series.exact, series.leaving, is_finished=False)
             for pending in encode():
                 pending.write()
     except Exception as error:

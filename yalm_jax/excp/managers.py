@@ -26,8 +26,8 @@ from yalm_jax.excp.chain import independence
 from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.format.locking import Claim, is_in_use, is_lock
 from yalm_jax.excp.format.manifest import MANIFEST
-from yalm_jax.excp.format.steps import Step, siblings, step_number
-from yalm_jax.excp.handler import Save
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, siblings, step_number
+from yalm_jax.excp.handler import Handler, Restore, Save
 from yalm_jax.parallel import collectives
 
 DELETER = "_checkpoint_deleter"
@@ -146,6 +146,7 @@ def install() -> None:
     """Gives every manager a `Keeper`, also those of Orbax's v1 API, which are built on these classes."""
     _wrap(ocp.CheckpointManager, "__init__", _open)
     _wrap(ocp.CheckpointManager, "save", _save)
+    _wrap(ocp.CheckpointManager, "restore", _restore)
     _wrap(ocp.CheckpointManager, "delete", _delete)
     _wrap(ocp.CheckpointManager, "close", _close)
     # A manager calls one of these once it has decided to save, and has waited for its last save.
@@ -200,6 +201,18 @@ def _save(manager: ocp.CheckpointManager, call: Callable[[], bool]) -> bool:
         _saving.reset(token)
 
 
+def _restore(manager: ocp.CheckpointManager, call: functools.partial) -> Any:
+    """Restores a trainer's step that has only its exact tier, where Orbax would miss the item `default`."""
+    given = inspect.signature(call.func).bind(*call.args, **call.keywords).arguments
+    args = Restore() if given.get("args") is None and given.get("items") is None else given.get("args")
+    if isinstance(args, Restore) and not given.get("directory"):
+        number = manager.latest_step() if given.get("step") is None else given["step"]
+        step = manager.directory / str(number)
+        if (step / EXACT_COPY / MANIFEST).exists() and not (step / CHAIN).exists():
+            return Handler().restore(step / CHAIN, args)
+    return call()
+
+
 def _delete(manager: ocp.CheckpointManager, call: Callable[[], None]) -> None:
     _keeper_of(manager)
     call()
@@ -215,7 +228,12 @@ def _close(manager: ocp.CheckpointManager, call: Callable[[], None]) -> None:
 def _write(_: ocp.Checkpointer, call: functools.partial) -> None:
     keeper, items = _saving.get(), call.keywords.get("args")
     if keeper and isinstance(items, ocp.args.Composite):
-        unwrapped = [getattr(item, "checkpointable", item) for item in items.values()]  # as v1 passes them
-        if saves := [item for item in unwrapped if isinstance(item, Save)]:
-            keeper.before_save(posixpath.basename(storage.absolute(call.args[1])), saves)
+        unwrapped = {name: getattr(item, "checkpointable", item) for name, item in items.items()}  # for v1
+        saves = {name: item for name, item in unwrapped.items() if isinstance(item, Save)}
+        if {CHAIN, EXACT_COPY} <= saves.keys():
+            raise CheckpointError(
+                f"An item `{EXACT_COPY}` is taken for a copy of `{CHAIN}`. Rename one of them."
+            )
+        if saves:
+            keeper.before_save(posixpath.basename(storage.absolute(call.args[1])), list(saves.values()))
     call()

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -14,31 +15,40 @@ from yalm_jax.convert.history.layout import gaps
 from yalm_jax.convert.history.series import LAYOUT_VERSION
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp import CheckpointError
-from yalm_jax.excp.chain import Checkpoint, explain_damage
+from yalm_jax.excp.chain import Checkpoint, describe_loss
 from yalm_jax.excp.format import COMMIT_MARKER, Step
-from yalm_jax.excp.tools import original_of, replay, write_stock_step
+from yalm_jax.excp.history import Copies, states_of
+from yalm_jax.excp.tools import original_of, restore_on_cpu, warn_of_loss, write_stock_step
 from yalm_jax.storage.staging import scratch_folder
 
 BLOCK_BYTES = 1 << 24
 
 
-def export_original(steps: Mapping[Step, Mapping[str, str]], out: str) -> Iterator[tuple[Step, str]]:
-    """Writes steps, given the directory of each of their items, and yields each with its first new entry."""
+def export_original(steps: Sequence[Step], out: str) -> Iterator[tuple[Step, str]]:
+    """Writes steps, and yields each with its first new entry."""
     originals = {step: original_of(step) for step in steps}
     entries = {step: _entries(step, original) for step, original in originals.items()}
     taken = set(storage.children(out)).intersection(name for names in entries.values() for name in names)
     require(not taken, f"{out} already holds {min(taken, default='')}. Choose another --out.")
-    for step, items in steps.items():
+    copies = {step: {item: Copies.of(step, item) for item in states_of(step)} for step in steps}
+    losses = {}
+    for step in steps:
+        items = copies.pop(step)
         with scratch_folder(f"{out}/{entries[step][0]}") as scratch:
             if "files" in originals[step]:
-                with explain_damage(items["default"]), _reading_layout(step):
-                    _write_files(Checkpoint(items["default"]), originals[step]["files"], scratch)
+                with _reading_layout(step):
+                    items["default"].read(
+                        partial(_write_files, paths=originals[step]["files"], folder=scratch)
+                    )
             else:
-                states = {item: next(replay([directory]))[0] for item, directory in items.items()}
+                states = {item: restore_on_cpu(one)[0] for item, one in items.items()}
                 write_stock_step(str(scratch / entries[step][0]), step, states, originals[step])
+            described = [one.read(describe_loss) for one in items.values()]
+            losses[step.number or 0] = ", and ".join(filter(None, described))
             for name in entries[step]:
                 _move(str(scratch / name), f"{out}/{name}")
         yield step, f"{out}/{entries[step][0]}"
+    warn_of_loss(losses)
 
 
 def _entries(step: Step, original: dict[str, Any]) -> list[str]:

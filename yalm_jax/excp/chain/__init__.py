@@ -1,7 +1,6 @@
 """Series of checkpoints: saving against a parent, retention, and restoring."""
 
 from yalm_jax.excp.chain.chain import writer_of
-from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.leaves import assemble, own_share
 from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.probing import Evaluate
@@ -23,7 +22,6 @@ __all__ = [
     "PendingItem",
     "Verifier",
     "assemble",
-    "copy_within",
     "describe_loss",
     "explain_damage",
     "open_and_restore",

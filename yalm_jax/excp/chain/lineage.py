@@ -168,7 +168,7 @@ def steps_needed(ancestors: list[Ancestor]) -> set[int]:
     return {number for name in names if (number := step_number(name)) is not None}
 
 
-def settle_links(directory: str, ancestors: list[Ancestor]) -> None:
+def prune_links(directory: str, ancestors: list[Ancestor]) -> None:
     """Removes the links to all but these ancestors, and makes the rest durable."""
     links, needed = f"{directory}/{LINKS}", {ancestor.id for ancestor in ancestors}
     if not any(ancestor.location.startswith(LINKS) for ancestor in ancestors):

@@ -42,6 +42,19 @@ class PendingItem:
             draft.add_exact_array(path, array, "weight" if path in weights else None)
         return dataclasses.replace(self, codec="lossless", lineage=Lineage(), draft=draft, measured={})
 
+    def exact_copy(self) -> "PendingItem":
+        """The same state, to be stored losslessly within this item."""
+        # With the item's own id, a decoder could take the copy for the parent of the next step.
+        directory = f"{self.directory}/{EXACT_COPY}"
+        return dataclasses.replace(self.with_all_exact(), id=new_id(), directory=directory, is_copy=True)
+
+    @classmethod
+    def lossless(cls, snapshot: Snapshot, directory: str) -> "PendingItem":
+        """The exact state as the item itself, for a save whose codec has failed."""
+        if jax.process_index() == 0:
+            lineage.prune_links(directory, [])
+        return cls(new_id(), directory, "", snapshot, Lineage(), Draft(), {}).with_all_exact()
+
     def write_blobs(self) -> None:
         """Call it within `all_or_none`. When it returns, every process has written its own."""
         self.files = self.draft.write_blobs(self.directory, self.id)
@@ -55,7 +68,7 @@ class PendingItem:
             manifest = self.manifest()
             require_decodable(manifest)
             if self.lineage.previous or self.lineage.note:  # there may be links
-                lineage.settle_links(self.directory, manifest.ancestors)
+                lineage.prune_links(self.directory, manifest.ancestors)
             write_manifest(self.directory, manifest)
 
     def manifest(self) -> Manifest:

@@ -37,7 +37,7 @@ def stock_metadata(directory: str) -> PyTree:
 
 def read_stock(directory: str, described: PyTree, device: jax.Device) -> PyTree:
     """Restores onto one device, whatever mesh it was saved from, all but the `ocp.PLACEHOLDER`s."""
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
 
     def placement(metadata: Leaf) -> ocp.RestoreArgs:
         is_jax = getattr(metadata, "sharding", None) is not None

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.arrays.threads import in_threads
-from yalm_jax.excp.chain.exact_copies import copy_within
 from yalm_jax.excp.chain.lineage import steps_with
 from yalm_jax.excp.chain.reader import Checkpoint, Files
-from yalm_jax.excp.format.steps import locate
+from yalm_jax.excp.format.steps import copies_of, locate
 
 ADVICE_BYTES = 1 << 31
 """What an error message may read in order to name a step that restores."""
@@ -29,10 +28,8 @@ class Verifier:
         self._bytes_left = max_bytes
 
     def check(self, directory: str) -> None:
-        """Raises the error that restoring this item, or its exact copy, would."""
+        """Raises the error that restoring from this directory would."""
         checkpoint = Checkpoint(directory)
-        if copy := copy_within(directory):
-            self.check(copy)
         # Oldest first, so that the steps after a damaged one are not read at all.
         for files in [*checkpoint.ancestors, checkpoint.own]:
             list(in_threads(functools.partial(self._check_file, files), files.names()))
@@ -58,6 +55,8 @@ class Verifier:
                 size, self._problems[key] = files.verify(name), ""
                 self._bytes_left -= size
             except DamagedError as error:
+                if error.problem == "is missing":  # only this link is, since a live run has just dropped it
+                    raise
                 self._problems[key] = error.problem
         if self._problems[key]:
             raise DamagedError(address, self._problems[key])
@@ -114,7 +113,7 @@ def _advise(directory: str) -> str:
     verifier = Verifier(ADVICE_BYTES)
     try:
         for other in steps_with(item, step, earlier_only=False):
-            if verifier.problem(f"{other.directory}/{item}") is None:
+            if not all(map(verifier.problem, copies_of(f"{other.directory}/{item}"))):
                 return f"The newest step that still restores is {other.number}"
     except OSError:
         return f"`yalm ckpt verify {step.folder}` finds the steps that still restore"

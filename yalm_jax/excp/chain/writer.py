@@ -123,7 +123,7 @@ class ChainWriter:
     def encode_protected(
         self, snapshot: Snapshot, directory: str, evaluate: Evaluate | None = None
     ) -> PendingItem:
-        """Both of the above, for a caller that commits steps itself and deletes none that another needs."""
+        """Chooses a parent and encodes. The caller must keep the steps that the new one is decoded from."""
         self.protected_folder = locate(directory)[0].folder
         return self.encode(snapshot, directory, self.find_lineage(directory), evaluate)
 

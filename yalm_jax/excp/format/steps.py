@@ -6,6 +6,7 @@ half of a step is never taken for a whole one, even where directories cannot be 
 
 import collections
 import dataclasses
+import errno
 import functools
 import json
 import posixpath
@@ -14,7 +15,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from yalm_jax import storage
-from yalm_jax.errors import CheckpointError
+from yalm_jax.errors import CheckpointError, StorageError
 from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS
 
 COMMIT_MARKER = "commit_success.txt"
@@ -113,22 +114,21 @@ def is_written(copy: str) -> bool:
 
 def list_directories(folder: str) -> list[Step]:
     """Every directory of a folder that holds files, a step or not, from one listing."""
+    return directories_of(folder, storage.files(folder, depth=3))
+
+
+def directories_of(folder: str, paths: Iterable[str]) -> list[Step]:
+    """The same, from the paths of the folder's files."""
     found = collections.defaultdict(set)
-    for path in storage.files(folder, depth=3):
-        name, _, inner = path.partition("/")
-        if inner:
+    for name, _, inner in (path.partition("/") for path in paths):
+        if inner and inner.count("/") < 2:
             found[name].add(inner)
     return [Step(folder, name, frozenset(files)) for name, files in found.items()]
 
 
-def list_steps(folder: str, prefix: str = "") -> dict[int, Step]:
+def list_steps(folder: str, prefix: str | None = "") -> dict[int, Step]:
     """The directories named PREFIX and a number, oldest first, whether committed or not."""
     return numbered(list_directories(folder), prefix)
-
-
-def find_steps(folder: str) -> dict[int, Step]:
-    """Lists the steps of a folder whose prefix is not known. Beside plain numbers, `best_2024` is none."""
-    return numbered(list_directories(folder), None)
 
 
 def siblings(step: Step) -> dict[int, Step]:
@@ -204,7 +204,13 @@ def remove_step(step: Step) -> None:
     """Deletes a step. What an interruption leaves has a temporary name, or no marker."""
     leftover = f"{step.directory}{TEMPORARY}"
     storage.remove_tree(leftover)
-    if not storage.rename(step.directory, leftover):
+    try:
+        is_renamed = storage.rename(step.directory, leftover)
+    except StorageError as error:
+        if not is_disk_full(error):  # the longer name may need a block
+            raise
+        is_renamed = False
+    if not is_renamed:
         leftover = step.directory
         _unmark(step, step.files)
     storage.remove_tree(leftover)
@@ -214,6 +220,10 @@ def remove_item(step: Step, item: str) -> None:
     """Deletes one item of a step. What an interruption leaves is whole, or is no item."""
     _unmark(step, frozenset({f"{item}/{COMMIT_MARKER}", f"{item}/{MANIFEST}"}))
     storage.remove_tree(f"{step.directory}/{item}")
+
+
+def is_disk_full(error: StorageError) -> bool:
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _unmark(step: Step, paths: frozenset[str]) -> None:

@@ -2,9 +2,9 @@
 
 from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY
 from yalm_jax.excp.history import marks
-from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, is_archived, tiers
+from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, is_archived, states_of, tiers
 from yalm_jax.excp.history.folder import History
-from yalm_jax.excp.history.retention import needs_of, retain
+from yalm_jax.excp.history.retention import Retention, needs_of, retain
 
 __all__ = [
     "CHAIN",
@@ -12,10 +12,12 @@ __all__ = [
     "Copies",
     "DroppedError",
     "History",
+    "Retention",
     "in_order",
     "is_archived",
     "marks",
     "needs_of",
     "retain",
+    "states_of",
     "tiers",
 ]

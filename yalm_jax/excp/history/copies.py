@@ -15,7 +15,7 @@ from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain import stock
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import decode_state, describe_loss, open_and_restore
-from yalm_jax.excp.chain.verify import explain_damage
+from yalm_jax.excp.chain.verify import Verifier, explain_damage
 from yalm_jax.excp.format.container import Container
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_written
@@ -37,7 +37,8 @@ class Copies:
     """
 
     def __init__(self, directories: Sequence[str]) -> None:
-        self._ids = {directory: _id_of(directory) for directory in directories}
+        self.ids = {directory: _id_of(directory) for directory in directories}
+        """By directory: "" for a copy whose manifest was damaged, and None for one that was gone already."""
         self._left, self._lock = list(directories), threading.Lock()
         self._opened: dict[str, Checkpoint] = {}
         self._start: tuple[str | None, dict[trees.Path, np.ndarray]] = None, {}
@@ -84,13 +85,13 @@ class Copies:
 
     def is_dropped(self, directory: str) -> bool:
         """Whether a copy has gone, or another has taken its place."""
-        then, now = self._ids[directory], _id_of(directory)
+        then, now = self.ids[directory], _id_of(directory)
         return now is None or (bool(now) and then != "" and now != then)
 
     def _open(self, directory: str) -> Checkpoint:
         if directory not in self._opened:
             checkpoint = Checkpoint(directory)
-            if self._ids[directory] not in (checkpoint.manifest.id, ""):
+            if self.ids[directory] not in (checkpoint.manifest.id, ""):
                 raise DamagedError(directory, "was replaced")
             checkpoint.start_from(*self._start)
             self._opened[directory] = checkpoint
@@ -150,6 +151,22 @@ def restore_best(item: str, target: PyTree, weights_only: bool) -> PyTree:
                 loss,
             )
     return state
+
+
+def states_of(step: Step) -> list[str]:
+    """The items of a step that hold different states. A trainer's exact tier is a copy of `default`."""
+    items = step.items()
+    return [CHAIN] if items and set(items) <= {CHAIN, EXACT_COPY} else items
+
+
+def problems_of(step: Step, verifier: Verifier) -> list[str]:
+    """What is wrong with any copy of a step's states. That a live run has dropped one is no problem."""
+    return [
+        problem
+        for copies in (Copies.of(step, state) for state in states_of(step))
+        for directory in reversed(copies.ids)
+        if (problem := verifier.problem(directory)) and not copies.is_dropped(directory)
+    ]
 
 
 def tiers(step: Step) -> list[str]:

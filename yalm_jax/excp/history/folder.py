@@ -56,8 +56,8 @@ class History:
         return all(marks.FIRST in step.files for step in list(self.steps().values())[:1])
 
     def is_in_flux(self, step: Step) -> bool:
-        """Whether a job may be writing or removing this unfinished step, or has done so since its listing."""
-        is_held = any(map(is_lock, storage.children(self.folder)))
+        """Whether a job may be writing or removing this step, or has done so since it was listed."""
+        is_held = not step.is_committed() and any(map(is_lock, storage.children(self.folder)))
         return is_held or Step(self.folder, step.name).files != step.files
 
     def _directories(self) -> list[Step]:

@@ -1,18 +1,22 @@
 """Which steps stay: those that are wanted, and the ancestors that they are decoded from."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+import jax
 from orbax.checkpoint.checkpoint_managers import PreservationPolicy
 
+from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.chain import lineage
 from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.format.steps import Step, siblings
+from yalm_jax.excp.format.manifest import MANIFEST
+from yalm_jax.excp.format.steps import EXACT_COPY, Step, siblings
 from yalm_jax.excp.history import marks
 
 Needs = Callable[[Step], set[int]]
@@ -73,6 +77,33 @@ def retain(
         needed=sorted(staying.difference(wanted, spared)),
         spared=sorted((committed.keys() - wanted).intersection(spared)),
     )
+
+
+def drop_old_copies(newest: Step, item: str, keep: int, leaving: Collection[int], is_finished: bool) -> None:
+    """Removes the exact copies within an item, but for the newest `keep`. A failure only leaves some.
+
+    Orbax calls no handler after a commit. So this runs during the next save, and when the manager closes.
+    """
+    if jax.process_index():
+        return
+    try:
+        steps = lineage.steps_with(item, newest, earlier_only=True)
+        if is_finished and (last := Step(newest.folder, newest.name)).is_committed():
+            steps = itertools.chain([last], steps)
+        old, gaps = [], 0
+        for step in (step for step in steps if step.number not in leaving):
+            copy = f"{step.directory}/{item}/{EXACT_COPY}"
+            if keep and storage.is_file(f"{copy}/{MANIFEST}"):
+                keep -= 1
+            elif storage.children(copy):
+                old.append(copy)
+            elif (gaps := gaps + 1) == lineage.LOOKS_BACK:
+                break
+        for copy in reversed(old):  # oldest first, so that the next call finds what this one leaves
+            storage.remove(f"{copy}/{MANIFEST}")
+            storage.remove_tree(copy)
+    except (CheckpointError, OSError) as error:
+        log.warning("Older exact copies stay for now: %s", error)
 
 
 class KeepAncestors:

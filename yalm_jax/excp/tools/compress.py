@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from yalm_jax import storage
-from yalm_jax.errors import CheckpointError, StorageError
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.roles import StateRoles
 from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain.chain import Chain, writer_of
@@ -15,18 +15,14 @@ from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.predecessors import frozen_test
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.writer import ChainWriter
-from yalm_jax.excp.format.locking import lock
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
     METADATA,
-    TEMPORARY,
     Step,
-    can_rename,
-    list_steps,
-    remove_item,
     write_metadata,
 )
 from yalm_jax.excp.guessing.guess import Guess, suggest_roles
+from yalm_jax.excp.history.folder import History
 from yalm_jax.storage.disk import Disk
 
 GROUP_SIZE = 1 << 24
@@ -66,17 +62,18 @@ def compress_series(steps: Mapping[int, SourceStep], target: str, chain: Chain) 
         raise CheckpointError(f"Cannot write {target}: it is a file.")
     is_new = storage.is_local(target) and not os.path.exists(target)
     try:
-        with lock(target):
-            yield from _compress_locked(steps, target, chain)
+        with History(target).writing("the compression") as history:
+            yield from _compress(steps, history, chain)
     finally:
         if is_new:  # the lock has made it, even for a source that is then refused
             Disk().remove_if_empty(target)
 
 
-def _compress_locked(steps: Mapping[int, SourceStep], target: str, chain: Chain) -> Iterator[int]:
+def _compress(steps: Mapping[int, SourceStep], history: History, chain: Chain) -> Iterator[int]:
+    target = history.folder
     # A kill in the middle of a step's first file leaves nothing that tells whose it is, or that matters.
     written = {
-        n: step for n, step in list_steps(target).items() if not all(map(storage.is_partial, step.files))
+        n: step for n, step in history.numbered().items() if not all(map(storage.is_partial, step.files))
     }
     for number, step in written.items():
         is_gone = number not in steps and number != max(written)  # a live trainer deletes its old steps
@@ -100,17 +97,14 @@ def _compress_locked(steps: Mapping[int, SourceStep], target: str, chain: Chain)
         if number in written and written[number].is_committed():
             continue
         contents, step = source.open(), Step(target, str(number))
-        staged = _begin(step, contents, source.fingerprint())
+        staged = _begin(history, step, contents, source.fingerprint())
         for item, state in contents.states.items():
             series = chains.setdefault(
                 item, dataclasses.replace(template, group_size=GROUP_SIZE, max_links=links)
             )
             series.protected_folder = target
             _encode(series, state, contents.roles.get(item), staged, item).write()
-            storage.write(f"{staged}/{item}/{COMMIT_MARKER}", b"")
-        storage.write(f"{staged}/{COMMIT_MARKER}", b"")
-        if staged != step.directory and not storage.rename(staged, step.directory):
-            raise StorageError(f"Cannot rename {staged}, although a trial worked")
+        history.commit(step.name, staged, contents.states)
         yield number
 
 
@@ -146,12 +140,12 @@ def _is_lossy(step: Step) -> bool:
     return any(Checkpoint(f"{step.directory}/{item}").manifest.kind != "exact" for item in items)
 
 
-def _begin(step: Step, contents: Contents, fingerprint: str) -> str:
+def _begin(history: History, step: Step, contents: Contents, fingerprint: str) -> str:
     """Writes all but a step's states, over what an interrupted call left, and returns the directory."""
-    staged = step.directory + TEMPORARY if can_rename(step.folder) else step.directory
+    staged = history.staging(step.name)
     if step.files:  # its metadata stays, to show whose it is after another interruption
         for item in contents.states:
-            remove_item(step, item)
+            history.drop_item(step.name, item)
         staged = step.directory
     else:
         storage.remove_tree(staged)

@@ -4,141 +4,205 @@ Steps share their ancestors' files, by hard links or by address. The copy shares
 storage can, and holds all that it needs. Each step is verified there before it is committed.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
 from yalm_jax import storage
-from yalm_jax.errors import CheckpointError, DamagedError, StorageError
+from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.chain.independence import with_ancestors
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format.locking import is_lock, lock
+from yalm_jax.excp.format.locking import is_lock
 from yalm_jax.excp.format.manifest import MANIFEST, Ancestor
 from yalm_jax.excp.format.steps import (
+    CHAIN,
     COMMIT_MARKER,
-    TEMPORARY,
+    EXACT_COPY,
     Step,
-    can_rename,
-    find_steps,
+    directories_of,
     is_temporary,
-    remove_step,
+    numbered,
 )
+from yalm_jax.excp.history.copies import Copies, problems_of, states_of, tiers
+from yalm_jax.excp.history.folder import History
 
 JOURNAL = ".copying"
 """Names the source of a copy that has not finished. Only such a copy is ever written over."""
+MAX_PASSES = 3
+"""Over a live run that keeps dropping its newest exact state before that is copied."""
+
+
+@dataclasses.dataclass
+class Copied:
+    """What became of one step of the source."""
+
+    step: Step
+    is_there: bool = False
+    """Whether the step restores in the copy. With a problem too, it does so from only one of its tiers."""
+    problems: list[str] = dataclasses.field(default_factory=list)
+    is_overtaken: bool = False
+    """Whether a live run has dropped the step, or one of its tiers."""
 
 
 def copy_folder(
     source: str, target: str, find_histories: Callable[[], list[str]] = lambda: [""]
-) -> Iterator[tuple[Step, str | None]]:
-    """Copies a folder, and yields each step with its problem, if any. After an interruption, call it again.
+) -> Iterator[Copied]:
+    """Copies a folder, and yields each step. After an interruption, call it again.
 
-    `find_histories` lists the paths in it of the folders of steps, with "" for the folder itself.
+    `find_histories` lists the folders of steps in it, the main one first. "" is the folder itself.
     """
     if f"{target}/".startswith(f"{source}/") or f"{source}/".startswith(f"{target}/"):
         raise CheckpointError(f"The copy must lie outside {source}, and not hold it. Choose another folder.")
-    histories = find_histories()
+    paths = find_histories()
     # A rollback adds a history. What was copied before it would pass for steps that still stand.
-    journal, origin = f"{target}/{JOURNAL}", "\n".join([source, *sorted(histories)]).encode()
+    journal, origin = f"{target}/{JOURNAL}", "\n".join([source, *sorted(paths)]).encode()
     is_begun = storage.is_file(journal) and storage.read(journal) == origin
     if not is_begun and (storage.is_file(target) or not all(map(storage.is_partial, storage.files(target)))):
         raise CheckpointError(
             f"{target} holds something else, or a copy from before a rollback. Choose an empty folder."
         )
     storage.write(journal, origin)
-    with lock(f"{target}/{histories[0]}".rstrip("/")):
-        yield from _copy_locked(source, target, histories, find_histories)
+    with contextlib.ExitStack() as stack:
+        outcomes: dict[str, list[Copied]] = {path: [] for path in paths}
+        for path in paths:
+            original, copy = (History(f"{folder}/{path}".rstrip("/"), None) for folder in (source, target))
+            for copied in _Copier(original, stack.enter_context(copy.writing("the copy"))).copy_all():
+                outcomes[path].append(copied)
+                yield copied
+        if (main := outcomes[paths[0]]) and not any(one.is_there for one in main):
+            raise CheckpointError(
+                f"No step of {source} could be copied. Its other files were left out too, since a run "
+                "without its steps would begin again from its seed."
+            )
+        _copy_other_files(source, target, paths)
+        if find_histories() != paths:
+            raise CheckpointError(
+                f"{source} was rolled back while it was copied, so {target} holds steps that no longer "
+                "stand. Delete that copy, and make it again."
+            )
+        if not any(one.problems for history in outcomes.values() for one in history):
+            storage.remove(journal)
 
 
-def _copy_locked(
-    source: str, target: str, histories: list[str], find_histories: Callable[[], list[str]]
-) -> Iterator[tuple[Step, str | None]]:
-    is_whole = True
-    for path in histories:
-        copier = _Copier(f"{target}/{path}".rstrip("/"))
-        for step in find_steps(f"{source}/{path}".rstrip("/")).values():
-            problem = copier.copy(step)
-            is_whole = is_whole and not problem
-            yield step, problem
-    # Listed again, so that a step which a live run has added meanwhile is not taken for plain files.
-    every = storage.sizes(source)  # unlike `files`, without links to nothing
-    folders = (f"{source}/{path}".rstrip("/") for path in histories)
-    steps = tuple(f"{step.directory}/" for folder in folders for step in find_steps(folder).values())
-    others = [path for path in every if _is_kept(path) and not f"{source}/{path}".startswith(steps)]
-    storage.for_each(lambda path: storage.copy(f"{source}/{path}", f"{target}/{path}"), others)
-    if find_histories() != histories:
-        raise CheckpointError(
-            f"{source} was rolled back while it was copied, so {target} holds steps that no longer stand. "
-            "Delete that copy, and make it again."
+def _copy_other_files(source: str, target: str, histories: list[str]) -> None:
+    """Copies all that lies in no step, not even in one that a live run has added meanwhile."""
+    files = [f"{source}/{path}" for path in storage.sizes(source) if _is_kept(path)]  # no links to nothing
+    for folder in (f"{source}/{path}".rstrip("/") for path in histories):
+        inside = [file.removeprefix(f"{folder}/") for file in files if file.startswith(f"{folder}/")]
+        steps = tuple(
+            f"{step.directory}/" for step in numbered(directories_of(folder, inside), None).values()
         )
-    if is_whole:
-        storage.remove(f"{target}/{JOURNAL}")
+        files = [file for file in files if not file.startswith(steps)]
+    storage.for_each(lambda file: storage.copy(file, target + file.removeprefix(source)), files)
 
 
 class _Copier:
     """Copies the steps of one folder, oldest first."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._renames, self._verifier = folder, can_rename(folder), Verifier()
+    def __init__(self, source: History, target: History) -> None:
+        self._source, self._target, self._verifier = source, target, Verifier()
         self._homes: dict[str, Files] = {}
         """Where the files of each checkpoint are in the copy, by its id."""
 
-    def copy(self, step: Step) -> str | None:
-        """Copies a step, or says why it cannot be."""
-        copy = Step(self._folder, step.name)
-        is_there = copy.is_committed() and not any(
-            self._verifier.problem(f"{copy.directory}/{item}") for item in copy.items()
+    def copy_all(self) -> Iterator[Copied]:
+        """Goes on to a live run's later steps only if they have replaced the newest one of the listing."""
+        done: set[str] = set()
+        for _ in range(MAX_PASSES):
+            is_overtaken = False
+            for step in self._source.numbered().values():
+                if step.name not in done:
+                    yield (copied := self._copy(step))
+                    if step.is_committed() or copied.is_there:
+                        done.add(step.name)
+                        is_overtaken = copied.is_overtaken
+            if not is_overtaken:
+                return
+        raise CheckpointError(
+            f"{self._source.folder} drops its newest steps faster than they are copied. Stop the run, and "
+            "repeat the command."
         )
-        try:
-            if not step.is_committed():
-                raise CheckpointError(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
-            if not (is_there and _is_copy_of(copy, step)):
-                is_there = False
-                self._clear(step.name)
-                self._write(step, copy)
-        except (CheckpointError, FileNotFoundError) as error:
-            if not is_there:  # a verified copy outlives its source's damage
-                self._clear(step.name)
-                return f"{error.filename} is missing." if isinstance(error, FileNotFoundError) else str(error)
-        for item in Step(self._folder, step.name).items():
+
+    def _copy(self, step: Step) -> Copied:
+        copy, copied = Step(self._target.folder, step.name), Copied(step)
+        if copy.is_committed() and not problems_of(copy, self._verifier):
+            # An earlier call made it. It outlives its source's damage, and gives way only to a sound step.
+            copied.is_there = True
+            if _lacks_any(copy, step):
+                copied.problems = problems_of(step, Verifier())
+                copied.is_there = bool(copied.problems)
+        if not copied.is_there:
+            self._clear(step.name)
+            self._write(step, copied)
+        if not copied.is_there:
+            self._clear(step.name)
+            self._verifier = Verifier()
+        for item in Step(self._target.folder, step.name).items():
             checkpoint = Checkpoint(f"{copy.directory}/{item}")
             for files in [checkpoint.own, *checkpoint.ancestors]:
                 self._homes.setdefault(files.id, files)
-        return None
+        return copied
 
     def _clear(self, name: str) -> None:
         """Removes what an earlier try wrote of a step."""
-        copy = Step(self._folder, name)
-        if copy.files or storage.children(copy.directory + TEMPORARY):
+        self._target.discard(name, self._target.staging(name), [])
+        if Step(self._target.folder, name).files:
+            self._target.drop(name)
             self._verifier = Verifier()  # it knows files by inodes, which will be free for others
-        if copy.files:
-            remove_step(copy)
-        storage.remove_tree(copy.directory + TEMPORARY)
 
-    def _write(self, step: Step, copy: Step) -> None:
-        staged = copy.directory + TEMPORARY if self._renames else copy.directory
-        ours = {f"{item}/{name}" for item in step.items() for name in (MANIFEST, LINKS)}
-        paths = [path for path in storage.files(step.directory) if "/".join(path.split("/")[:2]) not in ours]
-        markers = sorted((path for path in paths if path.endswith(COMMIT_MARKER)), key=len, reverse=True)
+    def _write(self, step: Step, copied: Copied) -> None:
+        """Commits the step if each of its states has a sound copy."""
+        staged, paths = self._target.staging(step.name), storage.files(step.directory)
+        # The trainer resumes from a tier as soon as that has its manifest.
+        is_trainers = bool(tiers(step)) and set(step.all_items()) <= {CHAIN, EXACT_COPY}
+        if not (is_trainers or (step.is_committed() and COMMIT_MARKER in paths)):
+            copied.is_overtaken = self._source.is_in_flux(step)
+            if not copied.is_overtaken:
+                copied.problems.append(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
+            return
+        ours = {COMMIT_MARKER, EXACT_COPY, *states_of(step)} - set(step.stock_items())
+        try:
+            _copy_files(
+                step.directory, staged, [path for path in paths if path.partition("/")[0] not in ours]
+            )
+        except FileNotFoundError as error:
+            copied.is_overtaken = not storage.is_file(f"{step.directory}/{COMMIT_MARKER}")
+            copied.problems = [] if copied.is_overtaken else [f"{error.filename} is missing."]
+            return
+        items = [self._write_state(step, state, staged, copied) for state in states_of(step)]
+        if all(items):
+            self._target.commit(step.name, staged, [item for of_state in items for item in of_state])
+            copied.is_there = True
 
-        def copy_file(path: str) -> None:
-            storage.copy(f"{step.directory}/{path}", f"{staged}/{path}")
-
-        storage.for_each(copy_file, [path for path in paths if path not in markers and _is_kept(path)])
-        for item in step.items():
-            original = Checkpoint(f"{step.directory}/{item}")
-            ancestors = [self._bring(files, f"{staged}/{item}") for files in original.ancestors]
-            storage.write(f"{staged}/{item}/{MANIFEST}", with_ancestors(original.own.head, ancestors))
+    def _write_state(self, step: Step, state: str, staged: str, copied: Copied) -> list[str]:
+        """Copies each sound copy of one state, and returns the items that those make."""
+        copies, items = Copies.of(step, state), []
+        for directory in reversed(copies.ids):
+            path = directory.removeprefix(f"{step.directory}/")
+            if path == f"{state}/{EXACT_COPY}" and state not in items:
+                path = state  # it takes the place of the damaged item that holds it
             try:
-                self._verifier.check(f"{staged}/{item}")
-            except DamagedError:
-                Verifier().check(original.directory)  # it names the source's file, if that is at fault
-                raise
-        for marker in markers:
-            copy_file(marker)
-        if self._renames and not storage.rename(staged, copy.directory):
-            raise StorageError(f"Cannot rename {staged}, although a trial worked")
+                self._write_item(directory, f"{staged}/{path}")
+                items += [] if "/" in path else [path]
+            except (CheckpointError, FileNotFoundError) as error:
+                storage.remove(f"{staged}/{path}/{MANIFEST}")
+                storage.remove_tree(f"{staged}/{path}")
+                self._verifier = Verifier()
+                if copies.is_dropped(directory):
+                    copied.is_overtaken = True
+                else:  # by the name of the source's file, if that is at fault
+                    copied.problems.append(Verifier().problem(directory) or str(error))
+        return items
+
+    def _write_item(self, source: str, target: str) -> None:
+        original, apart = Checkpoint(source), (MANIFEST, COMMIT_MARKER, LINKS, EXACT_COPY)
+        _copy_files(
+            source, target, [path for path in storage.files(source) if path.partition("/")[0] not in apart]
+        )
+        ancestors = [self._bring(files, target) for files in original.ancestors]
+        storage.write(f"{target}/{MANIFEST}", with_ancestors(original.own.head, ancestors))
+        self._verifier.check(target)
 
     def _bring(self, files: Files, directory: str) -> Ancestor:
         """Makes an ancestor available to an item of the copy, and returns its entry for that."""
@@ -152,17 +216,23 @@ class _Copier:
         if all(storage.link(home.prefix + name, f"{directory}/{location}{name}") for name in files.names()):
             storage.sync_directory(f"{directory}/{LINKS}")
         else:
-            location = "../.." + home.prefix.removeprefix(self._folder)
+            location = "../.." + home.prefix.removeprefix(self._target.folder)
         return dataclasses.replace(files.ancestor, location=location, checksum=home.checksum)
 
 
-def _is_copy_of(copy: Step, step: Step) -> bool:
-    """Whether it has each item that the step has now. A rollback may have put another in its place."""
+def _copy_files(source: str, target: str, paths: list[str]) -> None:
+    storage.for_each(
+        lambda path: storage.copy(f"{source}/{path}", f"{target}/{path}"), filter(_is_kept, paths)
+    )
 
-    def identities(one: Step) -> set[str]:
-        return {Checkpoint(f"{one.directory}/{item}").manifest.id for item in one.items()}
 
-    return identities(step) <= identities(copy)
+def _lacks_any(copy: Step, step: Step) -> bool:
+    """Whether the step has a tier that its copy lacks. A rollback may have put another in its place."""
+    has, wanted = (
+        [key for state in states_of(one) for key in Copies.of(one, state).ids.values() if key is not None]
+        for one in (copy, step)
+    )
+    return len(wanted) > len(has) or not set(filter(None, wanted)) <= set(has)
 
 
 def _is_kept(path: str) -> bool:

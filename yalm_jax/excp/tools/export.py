@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -10,38 +11,89 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 
 from yalm_jax import storage
-from yalm_jax.errors import CheckpointError
+from yalm_jax.errors import CheckpointError, require
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import decode_state
-from yalm_jax.excp.chain.verify import explain_damage
-from yalm_jax.excp.format.steps import can_rename
+from yalm_jax.excp.chain.restore import decode_state, describe_loss
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, can_rename, copies_of, list_steps
+from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, states_of
+
+log = logging.getLogger(__name__)
 
 
-def open_in_order(directories: Sequence[str], only: trees.Path | None = None) -> Iterator[Checkpoint]:
-    """Opens checkpoints in order, so that each is decoded from the one before and not from its keyframe.
+def export_steps(
+    steps: Mapping[int, Step], out: str, to_orbax: bool, weights_only: bool, item: str | None
+) -> Iterator[tuple[int, str, str]]:
+    """Writes one item of each step, and yields the step, its kind and where it is now.
 
-    That holds for all their weights, or `only` for one, which takes less memory.
+    Of several steps, it passes over those that a live run drops before they are read.
     """
-    previous_id: str | None = None
-    weights: dict[trees.Path, np.ndarray] = {}
-    for directory in directories:
-        with explain_damage(directory):
-            checkpoint = Checkpoint(directory)
-            checkpoint.start_from(previous_id, weights)
-            yield checkpoint
-            if directory != directories[-1]:
-                previous_id = checkpoint.manifest.id
-                paths = [path for path in checkpoint.manifest.weights() if only in (None, path)]
-                weights = {path: checkpoint.reference(path) for path in paths}
+    items = {number: _item_of(step, item) for number, step in steps.items()}
+    addresses = {number: f"{out}/{number}" if to_orbax else f"{out}/{number}.safetensors" for number in steps}
+    present = list_steps(out) if to_orbax else [n for n in steps if storage.is_file(addresses[n])]
+    taken = [number for number in steps if number in present]
+    require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
+    others = {name for step in steps.values() for name in step.all_items()}
+    if others := others - {*items.values(), CHAIN, EXACT_COPY}:
+        log.warning("These items are not exported: %s.", _listed(sorted(others)))
+
+    states, losses = [_copies_of(step, items[number], item) for number, step in steps.items()], {}
+    with open_manager(out) if to_orbax else contextlib.nullcontext() as manager:
+        for number, copies in zip(steps, in_order(states), strict=True):
+            try:
+                state, checkpoint = restore_on_cpu(copies, weights_only)
+            except DroppedError:
+                if len(steps) == 1:
+                    raise
+                log.warning("Step %d was dropped or rolled back before it could be read.", number)
+                continue
+            if manager:
+                write_stock(manager, number, state)
+            else:
+                write_safetensors(addresses[number], state)
+            losses[number] = "" if weights_only else describe_loss(checkpoint)
+            yield number, checkpoint.manifest.kind, addresses[number]
+    require(losses, "The run has dropped all of these steps meanwhile. Repeat the command, with later ones.")
+    warn_of_loss(losses)
+
+
+def warn_of_loss(losses: Mapping[int, str]) -> None:
+    """Says what is lossy in exported steps, once for those that are alike."""
+    for loss in filter(None, dict.fromkeys(losses.values())):
+        alike = [number for number in losses if losses[number] == loss]
+        log.warning("The export of step %s is lossy: %s.", _listed(alike), loss)
+
+
+def restore_on_cpu(copies: Copies, weights_only: bool = False) -> tuple[trees.PyTree, Checkpoint]:
+    """A state as plain containers, and the copy that it came from."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return copies.read(lambda checkpoint: (decode_state(checkpoint, None, weights_only)(), checkpoint))
 
 
 def replay(directories: Iterable[str], weights_only: bool = False) -> Iterator[tuple[trees.PyTree, str]]:
-    """Restores checkpoints in order, on the CPU, and yields each one's state and kind."""
-    for checkpoint in open_in_order(list(directories)):
-        with explain_damage(checkpoint.directory), jax.default_device(jax.devices("cpu")[0]):
-            state = decode_state(checkpoint, None, weights_only)()
+    """Restores these very checkpoints in order, on the CPU, and yields each one's state and kind."""
+    for copies in in_order([Copies([directory]) for directory in directories]):
+        state, checkpoint = restore_on_cpu(copies, weights_only)
         yield state, checkpoint.manifest.kind
+
+
+def _item_of(step: Step, wanted: str | None) -> str:
+    items = states_of(step) if wanted is None else [item for item in step.items() if item == wanted]
+    require(
+        len(items) == 1, f"Step {step.name} has the items {_listed(step.items())}. Choose one with --item."
+    )
+    return items[0]
+
+
+def _copies_of(step: Step, item: str, wanted: str | None) -> Copies:
+    """An item that is asked for by name is not replaced by a trainer's other tier."""
+    directory = f"{step.directory}/{item}"
+    within = [copy for copy in copies_of(directory) if not wanted or copy.startswith(directory)]
+    return Copies(within or [directory])
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values)) or "none"
 
 
 @contextlib.contextmanager

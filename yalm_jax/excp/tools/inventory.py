@@ -1,16 +1,27 @@
-"""What a folder of checkpoints holds and what it costs, each stored byte counted once."""
+"""What a folder of checkpoints holds, what it costs with each byte counted once, and what is sound."""
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
+from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.format.manifest import EXACT, MANIFEST
-from yalm_jax.excp.format.steps import EXACT_COPY, find_steps, step_number
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    EXACT_COPY,
+    directories_of,
+    is_written,
+    numbered,
+    step_number,
+)
+from yalm_jax.excp.history import marks
+from yalm_jax.excp.history.copies import problems_of
+from yalm_jax.excp.history.folder import History
 from yalm_jax.excp.tools.subtrees import Subtree, measure_subtrees, stored_exactly
 
 UNCOMPRESSED_BYTES = 12
@@ -66,6 +77,7 @@ class Inventory:
     stock_steps: list[int]
     """Those that stock Orbax saved. They count in `total_bytes`, but in no ratio."""
     stock_bytes: int
+    clock_steps: list[int]
     subtrees: list[Subtree]
     """Those of `newest`."""
 
@@ -111,15 +123,19 @@ class Inventory:
 
 
 def take_inventory(directory: str) -> Inventory:
-    """Describes a folder from two listings and its manifests. It reads no record."""
-    sizes = {f"{directory}/{path}": size for path, size in storage.sizes(directory).items()}
-    steps = find_steps(directory)
+    """Describes a folder from one listing and its manifests. It reads no record."""
+    listed = storage.sizes(directory)
+    sizes = {f"{directory}/{path}": size for path, size in listed.items()}
+    steps = numbered(directories_of(directory, listed), prefix=None)
     summaries = [
         _describe(CheckpointSummary(number, name), f"{step.directory}/{name}", sizes)
         for number, step in steps.items()
         for item in step.items()
         for name in (item, f"{item}/{EXACT_COPY}")
         if name == item or f"{step.directory}/{name}/{MANIFEST}" in sizes
+    ]
+    summaries = [  # without those that a live run has dropped since the listing
+        one for one in summaries if not one.problem or is_written(f"{steps[one.step].directory}/{one.item}")
     ]
     distinct = {}
     for address, size in sizes.items():
@@ -129,11 +145,34 @@ def take_inventory(directory: str) -> Inventory:
     stock = {number: step for number, step in steps.items() if step.is_stock()}
     within = tuple(f"{step.directory}/" for step in stock.values())
     stock_bytes = sum(size for address, size in sizes.items() if address.startswith(within))
-    inventory = Inventory(summaries, sum(distinct.values()), linked, list(stock), stock_bytes, [])
+    clock_steps = [number for number, step in steps.items() if marks.seems_clock_step(step)]
+    inventory = Inventory(
+        summaries, sum(distinct.values()), linked, list(stock), stock_bytes, clock_steps, []
+    )
     if newest := inventory.newest:
         with contextlib.suppress(CheckpointError):  # `verify` is what reports damage
             inventory.subtrees = measure_subtrees(Checkpoint(f"{steps[newest.step].directory}/{newest.item}"))
     return inventory
+
+
+def verify_steps(history: History) -> Iterator[tuple[int, bool | None, str]]:
+    """Checks every stored byte. Yields each step, whether it is sound, if that can be told, and a remark."""
+    verifier = Verifier()
+    for number, step in history.numbered().items():
+        if step.is_stock():
+            yield number, None, "a stock Orbax checkpoint, which is not checked"
+            continue
+        problems = problems_of(step, verifier)
+        is_whole = bool(step.items()) and step.is_committed()
+        if not (is_whole or problems) and history.is_in_flux(step):
+            yield number, None, "still being written or removed"
+        elif not is_whole:
+            unfinished = f"{step.directory} is unfinished, or has lost its files or its {COMMIT_MARKER}."
+            yield number, False, " ".join([*problems, unfinished])
+        elif not storage.is_file(f"{step.directory}/{COMMIT_MARKER}"):
+            yield number, None, "dropped meanwhile"
+        else:
+            yield number, not problems, " ".join(problems) or "ok"
 
 
 def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int]) -> CheckpointSummary:

@@ -22,7 +22,7 @@ from yalm_jax.excp.arrays import boxes, host, trees
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain import stock
-from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, STOCK_METADATA, Step, find_steps
+from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, STOCK_METADATA, Step, list_steps
 from yalm_jax.excp.tools.compress import Contents
 from yalm_jax.excp.tools.export import stock_arguments, storing_stock
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def find_stock_series(folder: str, item: str | None) -> dict[int, "StockStep"]:
     """The steps of a manager's directory, or none if it is something else."""
-    steps = find_steps(folder)
+    steps = list_steps(folder, prefix=None)
     if not any(step.stock_items() or STOCK_METADATA in step.files for step in steps.values()):
         return {}
     if (

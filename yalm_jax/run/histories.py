@@ -1,0 +1,69 @@
+"""What the commands of `yalm ckpt` must know of a run, where the folder that they are given is a run's."""
+
+import contextlib
+import posixpath
+from collections.abc import Iterator
+
+from yalm_jax import storage
+from yalm_jax.config.parse import LAST_LAUNCH
+from yalm_jax.errors import UserError, require
+from yalm_jax.excp.format import Step, step_number
+from yalm_jax.excp.history import History, Retention
+from yalm_jax.excp.tools import Copied, copy_folder, thin_series
+from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder
+from yalm_jax.run.record import read_phases
+from yalm_jax.run.step_selection import select_steps
+
+
+def open_history(folder: str) -> History:
+    """The history of a run's folder, or that which is a manager's directory."""
+    address = storage.absolute(folder)
+    names = storage.children(address)
+    require(names, f"{folder} is not a folder, or is empty. Give a run folder or its checkpoints.")
+    if "checkpoints" in names:
+        return History(f"{address}/checkpoints", prefix=None)
+    if any(Step(address, name).items() for name in reversed(names) if step_number(name) is not None):
+        return History(address, prefix=None)
+    step = Step(*posixpath.split(address))
+    require(not step.items(), f"{folder} is a single step. Give the folder that holds it, {step.folder}.")
+    raise UserError(
+        f"{folder} holds no ExCP checkpoints. `yalm ckpt compress` makes them from other checkpoints."
+    )
+
+
+def choose_steps(folder: str, wanted: str | None, item: str | None) -> dict[int, Step]:
+    """The committed steps that `--steps` and `--item` name."""
+    every = open_history(folder).numbered()
+    steps = {number: step for number, step in every.items() if step.is_committed() and not step.is_stock()}
+    # A run's step may hold one tier alone. If no step has the item, the export says which there are.
+    steps = {number: step for number, step in steps.items() if item in step.items()} or steps
+    return {number: steps[number] for number in select_steps(wanted, steps, folder)}
+
+
+def copy_history(source: str, target: str) -> Iterator[Copied]:
+    """Copies a manager's directory, or a whole run with the histories that its rollbacks abandoned."""
+    address = storage.absolute(source)
+    is_run = open_history(source).folder != address
+
+    def histories() -> list[str]:
+        rollbacks = storage.children(f"{address}/{ABANDONED}")
+        return ["checkpoints", *(f"{ABANDONED}/{name}/checkpoints" for name in rollbacks)]
+
+    return copy_folder(address, target, histories) if is_run else copy_folder(address, target)
+
+
+def thin_history(
+    folder: str, keep_last: int, keep_every: int | None, dry_run: bool, drop_exact: bool
+) -> Retention:
+    history = open_history(folder)
+    run = RunFolder(posixpath.dirname(history.folder))
+    is_run = run.has(CONFIG)
+    with contextlib.nullcontext() if dry_run else history.held():
+        require(
+            not (is_run and run.read_rollback_log().pending),
+            f"A rollback of {folder} was interrupted. Launch the run or repeat the rollback, "
+            "and then thin it.",
+        )
+        # Another trainer may have a config.yaml too.
+        is_milestone = read_phases(run).is_milestone if run.has(LAST_LAUNCH) and not drop_exact else None
+        return thin_series(history, keep_last, keep_every, dry_run, drop_exact, is_run, is_milestone)
