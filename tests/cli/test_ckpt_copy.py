@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import shutil
+from unittest import mock
 
 import pytest
 
-from tests.excp.helpers import commit_all, history
+from tests.excp.helpers import commit_all, history, restore, save_all
 from tests.helpers import ROOT, assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp, storage
 from yalm_jax.errors import StorageError
@@ -171,3 +172,35 @@ def test_a_copy_goes_on_after_the_storage_fails_at_any_change(tmp_path, monkeypa
         assert_restores_alike(target, source)
         assert size(target) == pytest.approx(size(source), abs=50)
     assert k > 10
+
+
+def test_an_exact_copy_takes_the_place_of_the_damaged_item_that_holds_it(yalm, tmp_path):
+    save_all(source := tmp_path / "source", {n: STATES[n] for n in (1, 2)}, excp.Chain())
+    content = (file := source / "1/default/weights.0").read_bytes()
+    flip_byte(file)
+    for _ in range(2):
+        assert (
+            "2: copied without its damaged tier"
+            in yalm("ckpt", "copy", source, tmp_path / "copy", code=1).out
+        )
+        assert_same_bits(restore(tmp_path / "copy", 2, STATES[2]), STATES[2])
+    file.write_bytes(content)
+    yalm("ckpt", "copy", source, tmp_path / "copy")
+    assert_restores_alike(tmp_path / "copy", source)
+
+
+def test_a_copy_follows_a_run_that_drops_its_only_step(tmp_path):
+    commit_all(source := tmp_path / "source", {3: STATES[3]}, excp.Chain("lossless"), "exact")
+
+    def replace_the_step(operation, address):
+        if operation == "files" and address == f"{source}/3" and not (source / "6").exists():
+            commit_all(source, {6: STATES[6]}, excp.Chain("lossless"), "exact")
+            shutil.rmtree(source / "3")
+
+    with mock.patch.object(storage, "observers", [replace_the_step]):
+        outcomes = list(copy_folder(str(source), f"{tmp_path}/copy"))
+    assert [(one.step.number, one.is_there, one.problems) for one in outcomes] == [
+        (3, False, []),
+        (6, True, []),
+    ]
+    assert_same_bits(restore(tmp_path / "copy", 6, STATES[6]), STATES[6])

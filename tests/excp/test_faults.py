@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import itertools
 import shutil
 from types import SimpleNamespace
@@ -236,6 +237,27 @@ def test_compress_goes_on_after_dying_at_any_operation(tmp_path, semantics, inte
         assert kinds(target) == {1: "key", 2: "delta"}
         assert_same_bits(restore_item(f"{target}/2/default"), expected)
     assert k > 10
+
+
+@pytest.mark.usefixtures("semantics")
+def test_thin_frees_a_disk_that_takes_no_more_bytes(tmp_path, yalm, intercept):
+    save(tmp_path, [1, 2, 3], excp.Chain("lossless"))
+
+    def refuse(operation, address):
+        if operation in ("write", "copy", "link", "rename"):
+            raise StorageError(f"Cannot {operation} {address}") from OSError(errno.ENOSPC, "No space left")
+
+    intercept(refuse)
+    yalm("ckpt", "thin", tmp_path, "--keep-last=1")
+    assert storage.children(str(tmp_path)) == ["3"]
+
+
+def test_ls_lists_the_folder_once(tmp_path, yalm, intercept):
+    save(tmp_path, [1, 2], excp.Chain())
+    listed = []
+    intercept(lambda *request: listed.append(request))
+    yalm("ckpt", "ls", tmp_path)
+    assert listed.count(("sizes", str(tmp_path))) + listed.count(("files", str(tmp_path))) == 1
 
 
 def test_thin_clears_an_old_temporary_step_but_not_a_save_in_progress(tmp_path):

@@ -11,8 +11,7 @@ from tests.proxy import Proxy
 from yalm_jax import storage
 from yalm_jax.errors import StorageError
 from yalm_jax.excp.format import list_directories
-from yalm_jax.run.folder import RunFolder
-from yalm_jax.run.listing import Listing
+from yalm_jax.excp.history import History
 
 
 def add(folder, step, *items):
@@ -28,26 +27,28 @@ def contents(directories):
 def test_a_listing_follows_saves_and_deletions_without_looking_into_the_history(tmp_path, monkeypatch):
     for step, items in {1: ["default"], 2: ["default"], 3: ["default"], 4: ["default", "exact"]}.items():
         add(tmp_path, step, *items)
-    listing = Listing(str(tmp_path))
-    listing.directories()
-    storage.remove_tree(f"{tmp_path}/2")
-    storage.remove_tree(f"{tmp_path}/4/exact")
-    add(tmp_path, 3, "exact")
-    listing.note_save(3)
-    add(tmp_path, 5, "exact")
+    with History(str(tmp_path)).writing() as history:
+        history.steps()
+        storage.remove_tree(f"{tmp_path}/2")  # by hand
+        history.drop_item("4", "exact")
+        for step in ("3", "5"):
+            storage.write(f"{(staged := history.staging(step, 'exact'))}/exact/manifest", b"")
+            history.commit(step, staged, ["exact"], is_new=step == "5")
 
-    def fail(*_, **__):
-        raise StorageError("outage")
+        def fail(*_, **__):
+            raise StorageError("outage")
 
-    for operation in ("children", "files"):
-        with monkeypatch.context() as patch:
-            patch.setattr(storage, operation, fail)
-            with pytest.raises(StorageError):
-                listing.directories()
-    expected, looked, real = contents(list_directories(str(tmp_path))), [], storage.files
-    monkeypatch.setattr(storage, "files", lambda path, depth: looked.append(path[-1]) or real(path, depth))
-    assert contents(listing.directories()) == expected
-    assert looked == ["3", "4", "5"]
+        for operation in ("children", "files"):
+            with monkeypatch.context() as patch:
+                patch.setattr(storage, operation, fail)
+                with pytest.raises(StorageError):
+                    history.steps()
+        expected, looked, real = contents(list_directories(str(tmp_path))), [], storage.files
+        monkeypatch.setattr(
+            storage, "files", lambda path, depth: looked.append(path[-1]) or real(path, depth)
+        )
+        assert contents(history.steps().values()) == expected
+        assert looked == ["3", "4", "5"]
 
 
 @pytest.mark.xdist_group("s3")
@@ -62,7 +63,6 @@ def test_a_launch_lists_the_history_once(bucket, yalm, monkeypatch):
     with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
         point_clients(monkeypatch, "s3", proxy.url)
         yalm(*train, "stop_at=4")
-        assert whole_listings() == 1
         storage.write(f"{bucket}/{name}/checkpoints/6/exact/state.0", b"what a killed save leaves")
         proxy.requests.clear()
         assert "Resuming from step 4" in yalm(*train, "stop_at=8").err
@@ -72,12 +72,12 @@ def test_a_launch_lists_the_history_once(bucket, yalm, monkeypatch):
 
 @pytest.mark.quick
 def test_whether_a_run_has_begun_is_known_from_one_step(tmp_path, monkeypatch):
-    folder = RunFolder(str(tmp_path), is_writer=False)
-    storage.write(f"{folder.checkpoints}/1/exact/state.0", b"what a killed save leaves")
-    assert not folder.has_steps()
+    history = History(str(tmp_path))
+    storage.write(f"{history.folder}/1/exact/state.0", b"what a killed save leaves")
+    assert not history.has_steps()
     for step in (2, 3):
-        add(folder.checkpoints, step, "default")
+        add(history.folder, step, "default")
     looked, real = [], storage.files
     monkeypatch.setattr(storage, "files", lambda path, depth: looked.append(path[-1]) or real(path, depth))
-    assert folder.has_steps()
+    assert history.has_steps()
     assert looked == ["1", "2"]

@@ -11,9 +11,9 @@ from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from yalm_jax import excp, storage
 from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.excp.chain import Verifier
-from yalm_jax.run.checkpoints import clear_unfinished
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.run.retention import Retention
+from yalm_jax.train.saving.saved import SavedSteps, survey
+from yalm_jax.train.stability.watchdog import Watchdog
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +43,16 @@ def medium(request, files, tmp_path, monkeypatch):
 
 
 def drop(medium, fallback=9, milestone=None, **keeping):
-    folder = RunFolder(medium.root)
-    list(
-        Retention(CheckpointConfig(**keeping), lambda step: step == milestone).drop(folder.steps(), fallback)
-    )
+    history = RunFolder(medium.root).history
+    if milestone:
+        history.pin(lambda step: step == milestone)
+    saved = SavedSteps(history, CheckpointConfig(exact=0, **keeping), Watchdog(0), survey(history))
+    saved.healthy_until = fallback
+    saved.drop_unwanted(is_ending=lambda: False)
 
 
 def whole_steps(medium):
-    steps = RunFolder(medium.root).steps()
+    steps = RunFolder(medium.root).history.steps()
     assert not any(Verifier().problem(f"{step.directory}/default") for step in steps.values())
     return list(steps)
 
@@ -71,11 +73,11 @@ def test_what_stays(medium, options, expected):
     assert whole_steps(medium) == expected
 
 
-def test_nothing_goes_if_a_kept_steps_needs_are_unknown(medium):
+def test_nothing_goes_if_a_kept_steps_needs_are_unknown(medium, caplog):
     storage.write(f"{medium.root}/checkpoints/5/default/manifest", b"rotten")
-    with pytest.raises(excp.CheckpointError):
-        drop(medium, keep_every=5)
-    assert len(RunFolder(medium.root).steps()) == 9
+    drop(medium, keep_every=5)
+    assert "Old steps stay for now" in caplog.text
+    assert len(RunFolder(medium.root).history.steps()) == 9
 
 
 def test_no_fault_harms_a_step_that_is_left(medium):
@@ -96,7 +98,7 @@ def test_no_fault_harms_a_step_that_is_left(medium):
     for outcome in distinct.values():
         medium.load(outcome)
         assert {4, 5, 7, 8, 9} <= set(whole_steps(medium))
-        clear_unfinished(f"{medium.root}/checkpoints")
+        RunFolder(medium.root).history.clear_unfinished()
         action()
         assert {path.partition("/")[0] for path in storage.files(f"{medium.root}/checkpoints")} == set(
             "45789"

@@ -9,7 +9,7 @@ import pytest
 import yalm_jax
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.run.clock_steps import is_clock_step
+from yalm_jax.excp.history.marks import is_clock_step
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train import setup
 from yalm_jax.train.loop import Trainer
@@ -81,4 +81,4 @@ def saved(run):
     def sign(step):
         return "c" if is_clock_step(step) else "" if not step.has("exact") else "!*"[step.has("default")]
 
-    return " ".join(f"{number}{sign(step)}" for number, step in RunFolder(run).steps().items())
+    return " ".join(f"{number}{sign(step)}" for number, step in RunFolder(run).history.steps().items())

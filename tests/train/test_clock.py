@@ -16,7 +16,7 @@ from yalm_jax.config.parse import load_config, shipped_configs
 from yalm_jax.excp.chain import Verifier, restore_item
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import Step
-from yalm_jax.run.clock_steps import is_clock_step
+from yalm_jax.excp.history.marks import is_clock_step
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.train.loop import Trainer
@@ -105,6 +105,7 @@ def test_a_crash_costs_the_steps_since_the_clocks_save_and_the_history_has_none_
     assert saved(tmp_path) == at_the_crash
     fit(setting)
     assert saved(tmp_path) == at_the_end
+    assert RunFolder(tmp_path).history.has_first_step() == ("keep_last" not in setting)
     assert [(event["step"], event["kind"]) for event in events(tmp_path, "resume")] == [(16, "exact")]
     assert values(tmp_path) == values(unbroken)
     if setting == "checkpoint.exact=1":
@@ -205,15 +206,13 @@ def test_no_failure_on_the_way_to_a_deletion_costs_the_step_that_replaces_it(
     with pytest.raises(Crash):
         fit_in(tokens, run, on_step=crash_at(6))
     start, saver = medium.snapshot(), []
-    monkeypatch.setattr(
-        Trainer, "_new_saver", lambda *a, real=Trainer._new_saver: saver.append(a) or real(*a)
-    )
+    monkeypatch.setattr(Saver, "__init__", lambda *a, real=Saver.__init__: saver.append(a) or real(*a))
     with pytest.raises(Crash):
         fit_in(tokens, run, on_step=crash_at(6))
-    (trainer,), *_ = saver
+    (_, *arguments), *_ = saver
 
     def delete():
-        with trainer._new_saver().running() as one:
+        with Saver(*arguments).running() as one:
             one.mark_healthy(5)
 
     outcomes = []
@@ -235,14 +234,14 @@ def test_no_failure_on_the_way_to_a_deletion_costs_the_step_that_replaces_it(
         medium.load(outcome)
         assert saved(run) in ("3c 5c", "5c")
         assert not any(
-            Verifier().problem(f"{one.directory}/exact") for one in RunFolder(run).steps().values()
+            Verifier().problem(f"{one.directory}/exact") for one in RunFolder(run).history.steps().values()
         )
 
 
 def test_thin_keeps_as_much_of_the_history_beside_a_clock_step(crashed, yalm, tmp_path):
     crashed({18}, 19, "checkpoint.every=5")
     yalm("ckpt", "thin", tmp_path, "--keep-last=2", "--drop-exact")
-    assert list(RunFolder(tmp_path).steps()) == [10, 15, 18]
+    assert list(RunFolder(tmp_path).history.steps()) == [10, 15, 18]
 
 
 def test_a_new_run_starts_from_a_step_that_its_source_keeps(crashed, tokens, tmp_path, tmp_path_factory):

@@ -3,39 +3,47 @@
 After every fault the invariants of docs/stability.md must hold, and the same command, run again, must
 lead to the bits of an undisturbed run. Threads run inline, so that the k-th operation is always the same.
 
-The scenarios that train take every fourth operation, and all of them with YALM_ALL_FAULTS=1.
+Each command that reads a run is likewise overtaken by the run at its k-th operation.
+
+The scenarios that train take every fourth operation, and the commands a few. YALM_ALL_FAULTS=1 takes all.
 """
 
 import dataclasses
 import functools
 import json
+import logging
 import math
 import os
 import re
+import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from tests.helpers import free_ports
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from yalm_jax import storage
+from yalm_jax.cli import main
 from yalm_jax.cli.advice import advice_for
 from yalm_jax.config.parse import dump_config, load_config, parse_config
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain import Verifier
 from yalm_jax.excp.format import list_directories, list_steps, remove_item
-from yalm_jax.excp.tools import thin_series
+from yalm_jax.excp.history import History
+from yalm_jax.excp.history.copies import problems_of
 from yalm_jax.run.folder import RunFolder
+from yalm_jax.run.histories import thin_history
 from yalm_jax.run.rewind import roll_back_by_hand
 from yalm_jax.train import setup
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.programs import TrainingPrograms
-from yalm_jax.train.saving.commit import Committer
 
 TOKENS_A_STEP, NEWEST, PATIENCE = 8, 28, 2
 SETTINGS = (
@@ -55,15 +63,16 @@ class World:
     """A medium with a run on it, and a record of what the trainer has done there."""
 
     def __init__(self, medium, tokens, patch):
-        self.medium, self.faulty, self._tokens = medium, Faulty(medium), tokens
+        self.medium, self.faulty, self.tokens = medium, Faulty(medium), tokens
         self.run, self.fork = f"{medium.root}/run", f"{medium.root}/fork"
         self.committed, self.last_sound_step = set(), 0
         self.poisoned_position = self.trainer = None
 
-        def commit(committer, step, item, *arguments, real=Committer.commit, **options):
-            real(committer, step, item, *arguments, **options)
-            manifest = medium.backend.read(f"{committer.checkpoints}/{step}/{item}/manifest", slice(None))
-            self.committed = self.committed | {(step, item, manifest)}
+        def commit(history, name, staged, items, *arguments, real=History.commit):
+            real(history, name, staged, items, *arguments)
+            for item in items if history.folder.startswith(medium.root) else ():
+                manifest = medium.backend.read(f"{history.folder}/{name}/{item}/manifest", slice(None))
+                self.committed = self.committed | {(int(name), item, manifest)}
 
         def launch(trainer, position, *arguments, real=Trainer.run_step):
             if position == self.poisoned_position:
@@ -75,11 +84,11 @@ class World:
             return row
 
         patch.setitem(storage.mounts, medium.root, self.faulty)
-        patch.setattr(Committer, "commit", commit)
+        patch.setattr(History, "commit", commit)
         patch.setattr(Trainer, "run_step", launch)
 
-    def train(self, stop_at, run=None):
-        with open_run(configure(run or self.run, self._tokens, stop_at)) as self.trainer:
+    def train(self, stop_at, run=None, *settings):
+        with open_run(configure(run or self.run, self.tokens, stop_at, *settings)) as self.trainer:
             is_seed = self.trainer.state.kind == "seed"
             assert not (is_seed and self.committed), "it began again from the seed"
             self.trainer.train()
@@ -110,8 +119,9 @@ class World:
 
 
 @functools.cache
-def configure(run, tokens, stop_at):
-    return load_config("tiny", [*SETTINGS, f"run_dir={run}", f"data.path={tokens}", f"stop_at={stop_at}"])
+def configure(run, tokens, stop_at, *settings):
+    place = f"run_dir={run}", f"data.path={tokens}", f"stop_at={stop_at}"
+    return load_config("tiny", [*SETTINGS, *place, *settings])
 
 
 @dataclasses.dataclass
@@ -155,7 +165,7 @@ SCENARIOS = {
         lambda world: roll_back_by_hand(world.run, 24, [], None, world.fork), "(16 20) 24*", goes_on_in="fork"
     ),
     "thin": Scenario(
-        lambda world: thin_series(f"{world.run}/checkpoints", 1, None, exact_item="exact"),
+        lambda world: thin_history(world.run, 1, None, dry_run=False, drop_exact=False),
         "(16 20) 24* 28*",
         may_delete=frozenset(range(24)),
     ),
@@ -289,7 +299,7 @@ def survive(world, scenario, chosen):
     scenario.prepare(world)
     start = world.save()
     scenario.action(world)
-    steps = RunFolder(getattr(world, scenario.goes_on_in)).steps()
+    steps = RunFolder(getattr(world, scenario.goes_on_in)).history.steps()
     listed = re.sub(r"\(.*\)" if storage.is_local(world.run) else "[()]", "", scenario.saved_afterwards)
     assert [f"{number}{'*' * step.has('exact')}" for number, step in steps.items()] == listed.split()
     world.load(start)
@@ -336,9 +346,10 @@ def test_with_retries_a_lost_answer_goes_unnoticed(world, monkeypatch):
 
 
 def clear_what_is_not_listed(patch):
-    """It took a listing that failed for an empty one, and cleared away all that was not on it."""
+    """Takes a listing that fails for an empty one, and clears away all that is not on it."""
 
-    def clear(checkpoints, _):
+    def clear(history):
+        checkpoints = history.folder
         try:
             known = list_steps(checkpoints)
         except OSError:
@@ -348,17 +359,16 @@ def clear_what_is_not_listed(patch):
                 storage.remove_tree(directory.directory)
         if not known:
             raise OSError("Simulated stop, to look at what is left")
-        return []
 
-    patch.setattr("yalm_jax.train.saving.resume.clear_unfinished", clear)
+    patch.setattr(History, "clear_unfinished", clear)
 
 
 def drop_exact_copies_in_a_rollback(patch):
-    def drop(steps, *_):
-        for step in steps.values():
+    def drop(history, *_):
+        for step in history.steps().values():
             remove_item(step, "exact")
 
-    patch.setattr("yalm_jax.run.rewind.set_aside", drop)
+    patch.setattr(History, "set_aside", drop)
 
 
 def go_back_to_the_seed(patch):
@@ -373,10 +383,126 @@ def go_back_to_the_seed(patch):
         (go_back_to_the_seed, "rollback", "back to the seed"),
     ],
 )
-def test_the_first_releases_behaviour_is_caught(world, monkeypatch, behaviour, name, complaint):
+def test_the_sweep_fails_for_a_trainer_that_loses_checkpoints(world, monkeypatch, behaviour, name, complaint):
     behaviour(monkeypatch)
     scenario = SCENARIOS[name]
     scenario.prepare(world)
     with pytest.raises(AssertionError, match=complaint):  # noqa: PT012
         for _ in outcomes(world, scenario):
             check_invariants(world, scenario)
+
+
+READERS = {
+    "ls": "ckpt ls {run} --json",
+    "verify": "ckpt verify {run}",
+    "export": "ckpt export {run} --steps=20: --format=safetensors --weights-only --out={out}",
+    "average": "ckpt average {run} --steps=20:28 --out={out}",
+    "copy": "ckpt copy {run} {out}",
+    "eval": "eval {run} --steps=24: --json --max-tokens=8",
+    "cooldown": "cooldown {run} --step=24 --steps=4 --out={out}",
+}
+OVERTAKEN = "dropped|rolled back|has no step|no longer"
+
+
+def drop_old_steps(world):
+    world.train(36, None, "checkpoint.keep_last=1")
+
+
+def go_another_way(world):
+    roll_back_by_hand(world.run, 20, [(21, 22)], 0.5, None)
+    world.train(NEWEST)
+
+
+@pytest.fixture(scope="module")
+def futures(prepared):
+    """For each way in which the run goes on: its files after each change, the last being the end."""
+    (world, start), found = prepared, {}
+    for action in (drop_old_steps, go_another_way):
+        world.load(start)
+        world.poisoned_position, moments = None, found.setdefault(action, [])
+        world.faulty.arm(before_change=lambda moments=moments: moments.append(world.medium.snapshot()))
+        action(world)
+        moments.append(world.medium.snapshot())
+    return found
+
+
+@pytest.fixture
+def read(world, tmp_path, capsys, monkeypatch):
+    """Runs a reader, and gives what it made. That is None after a refusal that blames the live run."""
+    out = tmp_path / "out"
+    for attribute in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger := logging.getLogger("yalm_jax"), attribute, getattr(logger, attribute))
+
+    def run(name):
+        shutil.rmtree(out, ignore_errors=True)
+        with pytest.raises(SystemExit) as stopped:
+            main(READERS[name].format(run=world.run, out=out).split())
+        printed, said = capsys.readouterr()
+        assert not re.search("damaged|missing|checksum|unfinished", printed + said), printed + said
+        if stopped.value.code:
+            assert name not in ("ls", "verify"), said
+            assert re.search(OVERTAKEN, said), said
+            return None
+        if name == "eval":
+            return {(row["step"], row["loss"]) for row in map(json.loads, printed.splitlines())}
+        if name in ("copy", "cooldown"):
+            steps = RunFolder(out).history.steps().values()
+            assert not any(problems_of(step, Verifier()) for step in steps)
+            assert max(step.number for step in steps) >= 20, "it would train from the seed"
+        files = {"export": "*.safetensors", "average": "**/c/**/*"}.get(name, "nothing")
+        return {(str(file), file.read_bytes()) for file in out.glob(files) if file.is_file()}
+
+    return run
+
+
+def some(values, count):
+    values = list(values)
+    return values if ALL_FAULTS else values[len(values) // (2 * count) :: max(1, len(values) // count)]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_reader_that_the_run_overtakes_sees_one_history_or_says_so(world, futures, read, name):
+    start = world.save()
+    before = read(name)
+    count = len(world.faulty.operations)
+    world.load(start)
+    for step in (24, NEWEST):
+        History(f"{world.run}/checkpoints").drop_item(str(step), "exact")
+    lossy = read(name)
+    assert name not in ("export", "average", "eval") or before != lossy
+
+    for action, moments in futures.items():
+        world.medium.load(moments[-1])
+        after = read(name)
+        for k in some(range(count), 1 if name == "eval" else 4):
+            world.load(start)
+
+            def overtake(*_, k=k, end=moments[-1]):
+                if len(world.faulty.operations) == k:
+                    world.medium.load(end)
+
+            with mock.patch.object(storage, "observers", [overtake]):
+                found = read(name)
+            is_old = found == before if name == "average" else (found or set()) <= before | lossy
+            assert found is None or is_old or found == after, f"{action.__name__} at {k}"
+
+
+@pytest.mark.parametrize("name", ["ls", "verify", "export", "copy"])
+def test_a_reader_finds_no_damage_between_any_two_changes_of_a_run(world, futures, read, name):
+    for k, files in some(enumerate(futures[drop_old_steps]), 8):
+        world.medium.load(files)
+        assert read(name) is not None, f"after change {k}"
+
+
+def test_no_command_writes_beside_a_live_run(world, yalm, tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(100, args=ocp.args.StandardSave({"w": np.ones(3)}))
+    with open_run(configure(world.run, world.tokens, 32)):
+        before = outline(world)
+        for command in (
+            ("ckpt", "thin", world.run, "--keep-last=1"),
+            ("ckpt", "compress", tmp_path, "--out", f"{world.run}/checkpoints"),
+            ("rollback", world.run, "--to=20"),
+        ):
+            assert "already using" in yalm(*command, code=1).err
+        assert outline(world) == before
