@@ -53,6 +53,8 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
     from safetensors.numpy import save_file
 
     from scripts.bench import recipe
+    from yalm_jax.model.config import ModelConfig
+    from yalm_jax.model.costs import flops_per_token
     from yalm_jax.model.specs import tensor_name
     from yalm_jax.parallel.compiler import use_compilation_cache
     from yalm_jax.parallel.hardware import peak_flops
@@ -60,7 +62,9 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
 
     use_compilation_cache()
     config = benchmark_config(arguments.config, arguments.overrides, arguments.tokens, folder / "run")
-    if not (arguments.no_peer or config.model.is_plain_yalm):
+    arch = config.model.architecture
+    sizes = {key: getattr(arch, key) for key in ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")}
+    if not (arguments.no_peer or arch == ModelConfig(**sizes).architecture):
         sys.exit("The peer is a YaLM with no options. Pass --no-peer.")
     never, last = 1 << 24, WARM_UP + arguments.steps
     config = dataclasses.replace(
@@ -93,14 +97,14 @@ def run_ours(arguments: argparse.Namespace, folder: Path) -> dict:
             "version": f"JAX {jax.__version__}",
             "device": device.device_kind,
             "peak_flops": peak and peak * mesh.size,
-            "flops_per_token": config.model.architecture.flops_per_token(shape.seq_len),
+            "flops_per_token": flops_per_token(config.model, shape.seq_len),
             "tokens_per_step": shape.tokens,
             "precision": config.precision,
             "heads": config.model.heads,
         }
         announce(arguments, result["version"], result["tokens_per_second"], result)
         if not arguments.no_peer:
-            stream = run.setup.corpus.stream(config.seq_len, config.seed)
+            stream = run.setup.corpus.stream(config.seq_len, config.seed, run.setup.boundary)
             batches = np.array([stream.rows(n * shape.tokens, *shape)[:2] for n in range(KEPT_BATCHES)])
             result["loss"] = float(programs.evaluate(params, programs.batcher.place(*batches[0, :, :1])))
             weights = {tensor_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(params)}

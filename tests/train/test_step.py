@@ -8,6 +8,7 @@ from tests.model.helpers import layout_of
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
+from yalm_jax.model.costs import flops_per_token
 from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import build_model
 from yalm_jax.optim.optimizer import steps_taken
@@ -89,7 +90,7 @@ def test_flops_are_six_for_each_matrix_entry_plus_half_of_attention():
     programs = programs_of()
     matrices = sum(np.prod(spec.shape) for spec in jax.tree.leaves(programs.model.specs()) if spec.is_matrix)
     attention = 3 * 2 * (2 * 2 * 64 * 100) / 2  # passes x layers x (two matmuls of hidden x length), halved
-    assert programs.config.model.architecture.flops_per_token(100) == 6 * matrices + attention
+    assert flops_per_token(programs.config.model, 100) == 6 * matrices + attention
 
 
 @pytest.mark.parametrize(

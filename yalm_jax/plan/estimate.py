@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
+from yalm_jax.model.costs import flops_per_token
 from yalm_jax.model.specs import model_specs, tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
@@ -89,7 +90,7 @@ def make_plan(config: Config, target: Target) -> Plan:
         return plan | {"problem": f"{error} --search finds the meshes that do suit it."}
     final, needs = config.stages().final, estimate_bytes(sharding_plan, target.chip.platform)
     seconds = step_seconds(sharding_plan, target, final)
-    flops = final.tokens * config.model.architecture.flops_per_token(final.seq_len)
+    flops = final.tokens * flops_per_token(config.model, final.seq_len)
     return plan | {
         "fits": needs.total <= memory_limit(target),
         "mesh": dict(sharding_plan.layout.mesh.shape),

@@ -19,7 +19,7 @@ from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
 from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.model.layers import Params
 from yalm_jax.model.ops.attention import choose_kernel
-from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.optim.optimizer import mirrored_parameters
 from yalm_jax.parallel.compiler import compiler_options, release_compiler_memory
 from yalm_jax.run.initial import draw_weights, initial_values
@@ -143,7 +143,7 @@ class TrainingPrograms:
         losses = token_losses(self._model_for(batch), params, batch)
         return losses.mean(where=batch.loss_mask), losses, batch.loss_mask
 
-    def _model_for(self, batch: Batch) -> YaLM:
+    def _model_for(self, batch: Batch) -> Transformer:
         kernel = self.kernels[batch.inputs.shape[-1]]
         return build_model(dataclasses.replace(self.config.model, attention=kernel), self.model.compute)
 

@@ -14,9 +14,10 @@ from jax.sharding import AbstractMesh, Mesh
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
 from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.loss import objective
 from yalm_jax.model.ops.precision import DTYPES, ComputeContext
 from yalm_jax.model.specs import model_specs, require_divisible_model
-from yalm_jax.model.transformer import YaLM, build_model
+from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.optim.table import make_optimizer
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.train.batches import Batcher
@@ -40,6 +41,7 @@ class ShardingPlan:
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
         self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
+        objective(config.model)  # refuses an unknown loss before anything is written
         # Given unrolled layers, XLA keeps all their gathered weights at once.
         self.gathers_layers = any(
             spec.stacked and spec.is_matrix and self.layout.is_gathered(spec.axes)
@@ -66,7 +68,7 @@ class ShardingPlan:
         self.micro_batch = rows // self.layout.ways("batch")
 
     @functools.cached_property
-    def model(self) -> YaLM:
+    def model(self) -> Transformer:
         config = self.config
         return build_model(
             config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride)

@@ -101,7 +101,7 @@ def finish(run: Trainer, step: int, state: Any) -> Any:
     """The weights at the end of the run's schedule, on the data that it read."""
     config, shape = run.config, run.config.stages().final
     stream, train_step = (
-        run.setup.corpus.stream(config.seq_len, config.seed),
+        run.setup.corpus.stream(config.seq_len, config.seed, run.setup.boundary),
         run.programs.compile_step(shape),
     )
     plan = [(done * shape.tokens, shape) for done in range(step, config.steps)]

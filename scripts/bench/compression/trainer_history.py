@@ -21,7 +21,7 @@ import transformers
 
 from scripts.bench.compression.protocol import VOCABULARY
 from scripts.bench.tables import print_table
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
+from yalm_jax.data.tokenizer import train_tokenizer
 
 CHECKPOINTS = 12
 SMALL = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 4, "num_attention_heads": 4}

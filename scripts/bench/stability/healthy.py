@@ -18,8 +18,7 @@ from scripts.bench.tables import print_table
 from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.store_writer import store_texts
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
-from yalm_jax.data.tokenizer import load_tokenizer
+from yalm_jax.data.tokenizer import load_tokenizer, train_tokenizer
 
 VOCAB_SIZE, CODE_VOCAB_SIZE, CHARS, CODE_CHARS, DOCUMENT_CHARS = 512, 2048, 3_000_000, 30_000_000, 4000
 OPEN_MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -25,9 +25,9 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.data.prepare.store_writer import SplitWriter, store_texts
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream
+from yalm_jax.data.tokenizer import train_tokenizer
 from yalm_jax.parallel import cluster
 from yalm_jax.parallel.compiler import use_compilation_cache
 from yalm_jax.run.logs import read_rows
