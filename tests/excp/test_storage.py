@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -16,6 +17,7 @@ from tests.proxy import Proxy
 from yalm_jax import storage
 from yalm_jax.errors import StorageError
 from yalm_jax.excp.format import list_steps
+from yalm_jax.storage import zarr
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -130,6 +132,40 @@ def test_a_large_file_is_streamed_and_half_of_one_never_appears(root, tmp_path):
     storage.write(f"{root}/a/file", storage.Stream(lambda: chunks, 12 << 20))
     storage.copy(f"{root}/a/file", f"{tmp_path}/back")
     assert (tmp_path / "back").read_bytes() == b"".join(chunks)
+
+
+@pytest.mark.parametrize("kind", [MemoryError, KeyError, ValueError, FileNotFoundError, ConnectionError])
+def test_what_a_stream_raises_is_its_own_error_and_no_outage(root, kind):
+    tries = []
+
+    def failing():
+        tries.append(kind("of the program"))
+        yield b"half"
+        raise tries[-1]
+
+    with pytest.raises(kind) as raised:
+        storage.write(f"{root}/a/file", storage.Stream(failing, 8))
+    assert tries == [raised.value]
+    assert storage.sizes(root) == {"a/file": 7}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("root", "kind"), [("/a", MemoryError), ("/a", TypeError), ("s3://a", MemoryError)])
+def test_a_program_error_in_a_backend_is_no_outage(monkeypatch, root, kind):
+    backend = mock.Mock(**{"read.side_effect": kind})
+    monkeypatch.setitem(storage.mounts, root, backend)
+    with pytest.raises(kind):
+        storage.read(f"{root}/file")
+    assert backend.read.call_count == 1
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", [MemoryError, ValueError])
+def test_a_program_error_beside_tensorstore_is_no_outage(kind):
+    operation = mock.Mock(side_effect=kind("could not broadcast"))
+    with pytest.raises(kind):
+        zarr.attempt("write", "folder", operation)
+    assert operation.call_count == 1
 
 
 def test_a_copy_crosses_to_a_disk_and_back(root, tmp_path, monkeypatch):

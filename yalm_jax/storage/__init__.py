@@ -2,7 +2,8 @@
 
 An operation has three outcomes. It succeeds; or the storage answers that there is no such file, which is
 `FileNotFoundError` or an empty listing; or it fails, which is `StorageError` and says nothing about what
-is stored. Failures that may pass are tried again first.
+is stored. Failures that may pass are tried again first. The program's own errors, such as a lack of memory
+or whatever a stream raises, pass through as they are.
 
 It and the modules that it imports load no JAX, so that commands can start without it.
 """
@@ -18,10 +19,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from yalm_jax.errors import CheckpointError, StorageError
+from yalm_jax.errors import StorageError, TakenError, UserError
 from yalm_jax.storage.buckets import CLIENTS, Bucket, connect
 from yalm_jax.storage.disk import Disk
-from yalm_jax.storage.failures import ABSENT, THROTTLING_STATUSES, Backoff, http_status, is_transient
+from yalm_jax.storage.failures import ABSENT, THROTTLING_STATUSES, http_status, is_transient, retry
 from yalm_jax.storage.uploads import upload
 
 RETRY_SECONDS = 30.0
@@ -97,7 +98,7 @@ def write(address: str, content: bytes | Stream) -> None:
     """Replaces a file at once and durably, making its directories."""
     stream = content if isinstance(content, Stream) else Stream(lambda: [content], len(content))
     if is_local(address):
-        _attempt("write", address, stream.chunks)
+        _write_to_disk(address, stream)
         return
     try:
         upload(_attempt, address, stream.chunks(), stream.expected_bytes)
@@ -221,23 +222,45 @@ def _attempt(operation: str, address: str, *arguments: Any) -> Any:
     """Runs one of a backend's operations until it succeeds, finds no file, or has failed for good."""
     for observe in observers:
         observe(operation, address)
-    run, backoff = getattr(_backend(address), operation), Backoff(RETRY_SECONDS, THROTTLED_SECONDS)
-    changed = address if operation not in ("copy", "link") else arguments[0]
-    while True:
+    run = getattr(_backend(address), operation)
+
+    def once() -> Any:
         if operation in _CHANGES:
-            _pass_fences(changed)
+            _pass_fences(arguments[0] if operation in ("copy", "link") else address)
+        return run(address, *arguments)
+
+    return retry(once, functools.partial(_diagnose, operation, address), RETRY_SECONDS, THROTTLED_SECONDS)
+
+
+def _diagnose(operation: str, address: str, error: Exception) -> Exception:
+    """What a backend's error means: that there is no such file, a `StorageError`, or nothing of storage."""
+    # A bucket's client has errors of many types. A disk has OSError, and ValueError for a malformed path.
+    is_of_backend = isinstance(error, OSError | ValueError) or not is_local(address)
+    if not is_of_backend or isinstance(error, MemoryError | StorageError | TakenError):
+        return error
+    if isinstance(error, ABSENT) and operation not in _WRITES:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address)
+    cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    message = f"Cannot {_VERBS.get(operation, operation)} {address}: {cause.splitlines()[0]}"
+    return StorageError(message, is_transient(error), http_status(error) in THROTTLING_STATUSES)
+
+
+class _StreamFailed(Exception):
+    """Carries a stream's own error through a disk's `write`, where it would pass for the disk's."""
+
+
+def _write_to_disk(address: str, stream: Stream) -> None:
+    def chunks() -> Iterator[bytes]:
         try:
-            return run(address, *arguments)
-        except (CheckpointError, StorageError):  # from what a stream reads
-            raise
-        except Exception as error:  # each client has errors of its own, and not all are an OSError
-            if isinstance(error, ABSENT) and operation not in _WRITES:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address) from None
-            cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-            message = f"Cannot {_VERBS.get(operation, operation)} {address}: {cause.splitlines()[0]}"
-            transient, is_throttled = is_transient(error), http_status(error) in THROTTLING_STATUSES
-            if not (transient and backoff.wait(message, is_throttled)):
-                raise StorageError(message, transient, is_throttled) from error
+            yield from stream.chunks()
+        except Exception as error:
+            raise _StreamFailed(error) from None
+
+    try:
+        _attempt("write", address, chunks)
+    except _StreamFailed as failed:
+        (error,) = failed.args
+        raise error from error.__cause__
 
 
 def _pass_fences(address: str) -> None:
@@ -271,9 +294,7 @@ def _backend(address: str) -> Disk | Bucket:
     if not separator:
         return _DISK
     if scheme not in CLIENTS or not path.strip("/"):
-        raise CheckpointError(
-            f"Cannot open {address}. Use a local path, gs://BUCKET/PATH or s3://BUCKET/PATH."
-        )
+        raise UserError(f"Cannot open {address}. Use a local path, gs://BUCKET/PATH or s3://BUCKET/PATH.")
     return _bucket(scheme)
 
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from yalm_jax.errors import CheckpointError
+from yalm_jax.errors import install_command, require
 from yalm_jax.storage.failures import http_status
 
 REQUEST_SECONDS, SLOWEST_BYTES_A_SECOND = 60, 1 << 17
@@ -103,8 +103,9 @@ class GoogleBucket(Bucket):
 
 def connect(scheme: str) -> Bucket:
     package, extra = CLIENTS[scheme]
-    if not importlib.util.find_spec(package):
-        raise CheckpointError(f"{scheme}:// needs the extra `{extra}`: pip install 'yalm-jax[{extra}]'.")
+    require(
+        importlib.util.find_spec(package), f"{scheme}:// needs the extra `{extra}`: {install_command(extra)}."
+    )
     # Other processes write behind this client's back, so a cached listing would be wrong.
     options = {"use_listings_cache": False, "skip_instance_cache": True}
     return _connect_to_s3(options) if scheme == "s3" else _connect_to_google(options)

@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 import tensorstore as ts
 
 from yalm_jax import storage
+from yalm_jax.errors import StorageError
+from yalm_jax.storage.failures import THROTTLING_STATUSES, retry
 from yalm_jax.storage.paths import Address
 
 OUTAGE_SECONDS = 300.0
 """For how long an operation is tried again, if its failure may pass and is not throttling."""
 _DAMAGE = ("NOT_FOUND", "DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE")
 _LASTING = ("PERMISSION_DENIED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED", "UNIMPLEMENTED", *_DAMAGE)
+_STATUS = re.compile(r"[A-Z_]+: ")
 _CLIENT_ERROR = re.compile(r"\[(os_error_code|curl_code|http_response_code)=")
 _HTTP_STATUS = re.compile(r"\[http_response_code='(\d+)")
 
@@ -63,22 +66,24 @@ def attempt(verb: str, folder: Address, operation: Callable[[], T]) -> T:
         DamagedArrayError: A read found the array damaged.
         StorageError: The storage refused or stayed away, which says nothing about the array.
     """
-    backoff, has_warned = storage.Backoff(OUTAGE_SECONDS, storage.THROTTLED_SECONDS), False
-    while True:
-        try:
-            return operation()
-        except (ValueError, NotImplementedError) as error:
-            text = str(error)
+    has_warned = False
+
+    def diagnose(error: Exception) -> Exception:
+        nonlocal has_warned
+        text = str(error)
+        if not (isinstance(error, ValueError | NotImplementedError) and _STATUS.match(text)):
+            return error  # the program's, and not TensorStore's
         if verb == "read" and text.startswith(_DAMAGE) and not _CLIENT_ERROR.search(text):
-            raise DamagedArrayError(text)
-        message, transient = f"Cannot {verb} {folder}: {text.split(' [')[0]}", not text.startswith(_LASTING)
+            return DamagedArrayError(text)
+        message, is_outage = f"Cannot {verb} {folder}: {text.split(' [')[0]}", not text.startswith(_LASTING)
         status = _HTTP_STATUS.search(text)
-        is_throttled = status is not None and int(status[1]) in storage.THROTTLING_STATUSES
-        if transient and not (is_throttled or has_warned):
+        is_throttled = status is not None and int(status[1]) in THROTTLING_STATUSES
+        if is_outage and not (is_throttled or has_warned):
             log.warning("%s. Trying again for up to %.0f s.", message, OUTAGE_SECONDS)
             has_warned = True
-        if not ((transient or is_throttled) and backoff.wait(message, is_throttled)):
-            raise storage.StorageError(message, transient or is_throttled, is_throttled)
+        return StorageError(message, is_outage or is_throttled, is_throttled)
+
+    return retry(operation, diagnose, OUTAGE_SECONDS, storage.THROTTLED_SECONDS)
 
 
 def _spec(folder: Address) -> dict[str, Any]:
