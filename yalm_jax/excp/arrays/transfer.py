@@ -36,10 +36,13 @@ def copy_to_host(arrays: Mapping[Path, HostArray], data: dict[Path, Leaf]) -> di
     """
     copies = {path: _allocate(array) for path, array in arrays.items()}
     under_way: collections.deque[tuple[Any, Box, Tiles]] = collections.deque()
+    window = 0
     for path, tiles in copies.items():
         for box, shard in _shards(data.pop(path)):
             if targets := {tile: values for tile, values in tiles.items() if boxes.intersect(tile, box)}:
-                while under_way and shard.nbytes + sum(one[0].nbytes for one in under_way) > WINDOW_BYTES:
+                window += shard.nbytes
+                while under_way and window > WINDOW_BYTES:
+                    window -= under_way[0][0].nbytes
                     _finish(*under_way.popleft())
                 under_way.append((_start(shard), box, targets))
     while under_way:
