@@ -1,4 +1,13 @@
-"""The errors that the command line prints without a traceback, and checks that raise them."""
+"""The errors that the command line prints without a traceback, their exit statuses, and checks."""
+
+import re
+import sys
+
+OUTAGE_STATUS, DEVICE_FAULT_STATUS = 7, 8
+_OUT_OF_MEMORY = re.compile(
+    r"RESOURCE_EXHAUSTED|out.of.memory|_ALLOC_FAILED|_ALLOCATION_FAILED", re.IGNORECASE
+)
+_RUNTIME_STATUS = re.compile(r"(ABORTED|FAILED_PRECONDITION|INTERNAL|RESOURCE_EXHAUSTED|UNKNOWN): ")
 
 
 class UserError(ValueError):
@@ -17,8 +26,8 @@ class CheckpointError(ValueError):
     """
 
 
-class PeerError(CheckpointError):
-    """Another process failed at what this one was doing with it."""
+class PeerError(UserError, CheckpointError):
+    """Another process failed at what this one was doing with it. It has that failure's exit status."""
 
 
 class TakenError(CheckpointError):
@@ -48,7 +57,7 @@ class StorageError(OSError):
         """Whether a retry may succeed: true of an outage, false of a lack of permission or room."""
         self.is_throttled = is_throttled
         """Whether the storage went on asking for fewer requests."""
-        self.exit_status = 7 if transient else 1
+        self.exit_status = OUTAGE_STATUS if transient else 1
 
 
 def require(condition: object, message: str) -> None:
@@ -66,3 +75,45 @@ def require_at_least(minimum: int, section: object, prefix: str, *keys: str) -> 
 def install_command(extra: str) -> str:
     """pip finds the extra in the installed package, whether that came from a wheel or from a checkout."""
     return f"pip install 'yalm-jax[{extra}]'"
+
+
+def is_from_runtime(error: BaseException) -> bool:
+    """Whether XLA's runtime raised it. A compiled call passes some of its errors on as a plain ValueError."""
+    if type(error) is ValueError:
+        return bool(_RUNTIME_STATUS.match(str(error)))
+    jax = sys.modules.get("jax")  # some commands never import it
+    return jax is not None and isinstance(error, jax.errors.JaxRuntimeError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Such as a CUDA error or a TPU's halt, which another launch may mend, unlike a lack of memory.
+
+    Their wording varies, so all the runtime's other errors count.
+    """
+    return is_from_runtime(error) and not is_out_of_memory(error)
+
+
+def exit_status(error: BaseException) -> int:
+    return getattr(error, "exit_status", DEVICE_FAULT_STATUS if is_device_fault(error) else 1)
+
+
+def advice_for(error: BaseException) -> str | None:
+    """What to tell the user, or None for a fault of ours, which keeps its traceback."""
+    if isinstance(error, UserError | CheckpointError | OSError):
+        return str(error)
+    if is_out_of_memory(error):
+        return (
+            "Out of memory. Use more devices. In training, lower micro_batch or set model.remat=full; "
+            "elsewhere, lower --batch-size."
+        )
+    if is_device_fault(error):
+        return f"A device or its runtime has failed. Run the same command again. ({first_line(error)})"
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 
 import jax
 
-from yalm_jax.cli.advice import advice_for, first_line
 from yalm_jax.console import messages
-from yalm_jax.parallel.faults import DEVICE_FAULT_STATUS, exit_status, is_device_fault
-from yalm_jax.parallel.peers import Notice, is_shared
+from yalm_jax.errors import DEVICE_FAULT_STATUS, advice_for, exit_status, first_line, is_device_fault
+from yalm_jax.parallel import peers
 
 LOST_PEER_STATUS = 4
 PARTING_SECONDS = 5
@@ -31,7 +30,7 @@ def leaving_together() -> Iterator[None]:
     They may be waiting in a collective, and would otherwise end with a lost peer's status, which a launcher
     relaunches even when the cause is final. Python's own exit is skipped: it waits for peers and devices.
     """
-    notice, is_leaving = Notice(), threading.Event()
+    notice, is_leaving = peers.Notice(), threading.Event()
 
     def leave(failure: tuple[int, int, str] | None) -> None:
         if failure is None:
@@ -41,8 +40,8 @@ def leaving_together() -> Iterator[None]:
         threading.Timer(PARTING_SECONDS, _exit, [status]).start()
         if process != jax.process_index():
             _report(process, message)
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            notice.replies.barrier()
+        with contextlib.suppress(jax.errors.JaxRuntimeError), notice.replies.in_use():
+            peers.barrier()
         if jax.process_index() == 0 and jax.process_count() > 1:
             time.sleep(LINGERING_SECONDS)
         _exit(status)
@@ -51,7 +50,8 @@ def leaving_together() -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            if (jax.process_count() == 1 or is_shared(error)) and exit_status(error) != DEVICE_FAULT_STATUS:
+            none_waits = jax.process_count() == 1 or peers.is_shared(error)
+            if none_waits and exit_status(error) != DEVICE_FAULT_STATUS:
                 raise
             status, advice = _explain(error)
             if not is_leaving.is_set():  # or else it is only the echo of another's failure

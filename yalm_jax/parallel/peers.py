@@ -1,87 +1,226 @@
-"""Agreement between a job's processes, through JAX's coordination service.
+"""How the processes of a job agree, on values and on whether all have succeeded.
 
-No device takes part, so a background thread may agree while the training step runs its collectives.
+They talk through JAX's coordination service. No device takes part, so any thread may do so on a `Line` of
+its own while the training step runs its collectives. All processes must make the same calls in order.
 """
 
 import contextlib
+import contextvars
+import dataclasses
+import functools
 import itertools
 import json
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+import zstandard
 
-from yalm_jax.errors import UserError
-from yalm_jax.parallel.faults import exit_status
+from yalm_jax.errors import PeerError, exit_status
+from yalm_jax.parallel import peers  # noqa: F401  # MOVED
 
 MAX_WAIT_MILLISECONDS = 4 * 3600 * 1000
 """For a process that lives but never arrives. One that dies ends the wait within `--peer-timeout`."""
 FOR_EVER_MILLISECONDS = 10 * 365 * 24 * 3600 * 1000
 RELEASE_SECONDS = 10
+_VALUE, _FAILURE = b"v", b"f"
 
 T = TypeVar("T")
+Combine = Callable[[Iterable[bytes]], bytes]
+"""Takes the processes' messages one at a time, since all together may not fit in memory."""
 
 
-class PeerFailure(UserError):
-    """Another process failed. It carries that failure's exit status."""
+class Line:
+    """A thread's line to the same thread of the other processes. The thread that trains has one by default.
 
+    Lines without a name are matched by the order in which they are made, so make them on that thread.
+    """
 
-class Peers:
-    """One thread's line to the same thread of the other processes. All must make the same calls in order."""
+    _numbers = itertools.count()
 
-    def __init__(self, name: str) -> None:
-        self._keys = (f"yalm/{name}/{number}" for number in itertools.count())
+    def __init__(self, name: str = "") -> None:
+        self._name, self._rounds = f"yalm/line/{name or next(self._numbers)}", itertools.count()
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Ends when every process has come to its end, and raises on all of them if it raises on any."""
+    def in_use(self) -> Iterator[None]:
+        """Has this module's functions use the line, outside any `together` of the caller's."""
+        line_token, block_token = _line.set(self), _block.set(None)
         try:
             yield
+        finally:
+            _line.reset(line_token)
+            _block.reset(block_token)
+
+    def exchange(self, message: bytes, combine: Combine) -> bytes:
+        """Sends a message to process 0, and returns what that makes of everyone's."""
+        client, number = _client(), next(self._rounds)
+        key = f"{self._name}/{number}"
+
+        def receive(name: str) -> bytes:
+            content = client.blocking_key_value_get_bytes(f"{key}/{name}", MAX_WAIT_MILLISECONDS)
+            return zstandard.decompress(content)
+
+        if jax.process_index():
+            client.key_value_set_bytes(f"{key}/from/{jax.process_index()}", zstandard.compress(message))
+        # Unlike a wait for a key, a barrier ends when a process dies. The service keeps one for each name.
+        client.wait_at_barrier(self._name, MAX_WAIT_MILLISECONDS)
+        if jax.process_index():
+            return receive("all")
+        others = (receive(f"from/{process}") for process in range(1, jax.process_count()))
+        answer = combine(itertools.chain([message], others))
+        client.key_value_delete(f"{key}/from")
+        client.key_value_delete(f"{self._name}/{number - 1}")  # all have read it, since all have gone on
+        client.key_value_set_bytes(f"{key}/all", zstandard.compress(answer))
+        return answer
+
+
+@dataclasses.dataclass
+class _Block:
+    action: str
+    failure: PeerError | None = None
+    """Once it is known that another process has left the block, which then takes no more exchanges."""
+
+
+_block: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
+_line = contextvars.ContextVar("line", default=Line("training"))  # noqa: B039
+
+
+@contextlib.contextmanager
+def together(action: str = "") -> Iterator[None]:
+    """A block that succeeds on every process or raises on every one. Blocks may nest.
+
+    A process that fails says so in place of its next message, and raises its own error. The others raise
+    `PeerError` with its exit status, saying that it could not `action`. So the errors differ in type: code
+    that catches some must lie within another block. Call `raise_if_peer_failed` before a device's collective.
+    """
+    raise_if_peer_failed()  # in an enclosing block, whose failure this one must not take for its own
+    is_outermost = _block.get() is None
+    token = _block.set(block := _Block(action))
+    try:
+        yield
+        raise_if_peer_failed()
+    except Exception as error:
+        if block.failure is None and jax.process_count() > 1:
+            _line.get().exchange(_failure_message(error), _unless_failed(b"".join))
+        # Within another block, some processes may yet catch theirs.
+        vars(error)["shared_on"] = _line.get() if is_outermost else None
+        raise
+    finally:
+        _block.reset(token)
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether this thread of every process is raising an error, so that none waits for this one."""
+    return vars(error).get("shared_on") is _line.get()
+
+
+def raise_if_peer_failed() -> None:
+    """Raises `PeerError` if another process has failed. Outside `together` it does nothing."""
+    if _block.get():
+        barrier()
+
+
+def barrier() -> None:
+    _exchange(b"", b"".join)
+
+
+def broadcast(content: bytes) -> bytes:
+    """Process 0's bytes."""
+    return _exchange(b"" if jax.process_index() else content, b"".join)
+
+
+def gather(content: bytes) -> list[bytes]:
+    """On process 0, every process's bytes in order. The others get none."""
+    gathered: list[bytes] = []
+
+    def keep(parts: Iterable[bytes]) -> bytes:
+        gathered.extend(parts)
+        return b""
+
+    _exchange(content, keep)
+    return gathered
+
+
+def all_sum(own: np.ndarray) -> np.ndarray:
+    """The sum over all processes. Each gets the same bits."""
+
+    def add(parts: Iterable[bytes]) -> bytes:
+        return functools.reduce(np.add, (np.frombuffer(part, own.dtype) for part in parts)).tobytes()
+
+    return np.frombuffer(_exchange(own.tobytes(), add), own.dtype).reshape(own.shape)
+
+
+def on_any_process(flag: bool) -> bool:
+    """Whether the flag is true on any process."""
+    return bool(all_sum(np.array(flag, np.int64)))
+
+
+def all_gather(value: T) -> list[T]:
+    """Every process's value as JSON would carry it, by process index."""
+    return json.loads(b"[%b]" % _exchange(json.dumps(value).encode(), b",".join))
+
+
+def any_of(value: T | None) -> T | None:
+    """The value of the first process that has one, as JSON would carry it."""
+    return next((one for one in all_gather(value) if one is not None), None)
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Runs `work` on process 0 alone, and gives every process its result as JSON would carry it."""
+    with together():
+        result = json.dumps(work(), default=vars) if jax.process_index() == 0 else ""
+        return json.loads(broadcast(result.encode()))
+
+
+def _exchange(value: bytes, combine: Combine) -> bytes:
+    if jax.process_count() == 1:
+        return combine([value])
+    block = _block.get() or _Block("")
+    if block.failure is None:
+        answer = _line.get().exchange(_VALUE + value, _unless_failed(combine))
+        if answer.startswith(_VALUE):
+            return answer[1:]
+        process, problem, status = json.loads(answer[1:])
+        where = f"Process {process} could not {block.action}" if block.action else f"In process {process}"
+        block.failure = PeerError(f"{where}: {problem}")
+        block.failure.exit_status = status
+    raise block.failure
+
+
+def _unless_failed(combine: Combine) -> Combine:
+    """Answers with the first failure, if a process sends one or the values cannot be combined."""
+
+    def answer(messages: Iterable[bytes]) -> bytes:
+        failures: list[bytes] = []
+
+        def values() -> Iterator[bytes]:
+            for message in messages:
+                if message.startswith(_FAILURE):
+                    failures.append(message)
+                    return
+                yield message[1:]
+
+        try:
+            combined = combine(values())
         except Exception as error:
-            if not is_shared(error):
-                self._exchange([str(error) or type(error).__name__, exit_status(error)])
-                error.is_shared = True  # type: ignore[attr-defined]
-            raise
-        if failures := self._exchange(None):
-            process, (message, status) = min(failures.items())
-            failure = PeerFailure(f"In process {process}: {message}")
-            failure.exit_status, failure.is_shared = status, True  # type: ignore[attr-defined]
-            raise failure
+            failures.append(_failure_message(error))
+        return failures[0] if failures else _VALUE + combined
 
-    def barrier(self) -> None:
-        with self.together():
-            pass
+    return answer
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Runs `work` on process 0 alone, and gives every process its result as JSON would carry it."""
-        with self.together():
-            result = json.dumps(work(), default=vars) if jax.process_index() == 0 else None
-        return json.loads(self._exchange(result)[0])
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's value as JSON would carry it, by process index."""
-        return [boxed[0] for _, boxed in sorted(self._exchange([value]).items())]
+def _failure_message(error: Exception) -> bytes:
+    failure = jax.process_index(), str(error) or type(error).__name__, exit_status(error)
+    return _FAILURE + json.dumps(failure).encode()
 
-    def any_of(self, value: T | None) -> T | None:
-        """The value of the first process that has one, as JSON would carry it."""
-        values = self._exchange(value)
-        return values[min(values)] if values else None
 
-    def _exchange(self, value: Any) -> dict[int, Any]:
-        """Every process's value other than None."""
-        if jax.process_count() == 1:
-            return {} if value is None else {0: value}
-        client, key = ocp.multihost.get_jax_distributed_client(), next(self._keys)
-        if value is not None:
-            client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
-        client.wait_at_barrier(key, MAX_WAIT_MILLISECONDS)
-        return {
-            int(name.rpartition("/")[2]): json.loads(text) for name, text in client.key_value_dir_get(key)
-        }
+def _client() -> Any:
+    return ocp.multihost.get_jax_distributed_client()
 
 
 class Notice:
@@ -95,9 +234,9 @@ class Notice:
     def __init__(self) -> None:
         name = f"notice/{next(self._numbers)}"
         self._key = f"yalm/{name}/message"
-        self._client = ocp.multihost.get_jax_distributed_client() if jax.process_count() > 1 else None
+        self._client = _client() if jax.process_count() > 1 else None
         self._own: Future[str] = Future()
-        self.replies = Peers(name)
+        self.replies = Peers(name)  # MOVED: Line(name)
         """For the threads that have heard it."""
 
     def post(self, message: Any) -> None:
@@ -134,7 +273,7 @@ class Pulse:
     _FOLDER = "yalm/pulse"
 
     def __init__(self) -> None:
-        self._client, self._seen = ocp.multihost.get_jax_distributed_client(), None
+        self._client, self._seen = _client(), None
 
     def beat(self) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # the coordinator is gone
@@ -148,10 +287,23 @@ class Pulse:
         return self._seen != before
 
 
-def is_shared(error: BaseException) -> bool:
-    """Whether every process is raising an error at this point, so that none waits for this one."""
-    return getattr(error, "is_shared", False)
+PeerFailure = PeerError  # MOVED
 
 
-peers = Peers("training")
-"""For the thread that runs the training step."""
+class Peers(Line):  # MOVED
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with self.in_use(), together():
+            yield
+
+    def barrier(self) -> None:
+        with self.in_use():
+            barrier()
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        with self.in_use():
+            return on_first(work)
+
+    def gather(self, value: T) -> list[T]:
+        with self.in_use():
+            return all_gather(value)

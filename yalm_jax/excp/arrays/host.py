@@ -13,7 +13,7 @@ from yalm_jax.excp.arrays import boxes, replicas, tiles, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, Path
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 OWN_PAGES_FROM = 1 << 16
 
@@ -67,7 +67,7 @@ class HostArray:
 
         list(in_threads(paste, self.tiles))
         if not self.is_global and jax.process_count() > 1:
-            content = collectives.broadcast(shards[held[0]].tobytes())
+            content = peers.broadcast(shards[held[0]].tobytes())
             shards[held[0]] = np.frombuffer(content, self.dtype).reshape(self.shape)
         return shards
 
@@ -83,7 +83,7 @@ def view(array: Leaf, sharding: Any, turn: int) -> tuple[HostArray, Leaf]:
     if sharding is None or (own_sharding and own_sharding.is_equivalent_to(sharding, array.ndim)):
         sharding = own_sharding
     elif not sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
-        collectives.raise_if_peer_failed()
+        peers.raise_if_peer_failed()
         array = jax.device_put(array, sharding)
     spread = None if sharding is None or sharding.is_fully_addressable else sharding
     own = tiles.own_tiles(spread, array.shape, jax.process_index(), turn)

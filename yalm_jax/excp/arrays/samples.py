@@ -8,7 +8,7 @@ import numpy as np
 from yalm_jax.excp.arrays.roles import StateRoles
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 
 class Signs(NamedTuple):
@@ -26,7 +26,7 @@ class Signs(NamedTuple):
 def signs(snapshot: Snapshot, paths: Iterable[Path]) -> Signs:
     samples = (snapshot.sample(path).astype(np.float64) for path in paths)
     own = [[(x < 0).sum(), (4 * x.size * x * x < x @ x).sum(), x @ x] for x in samples]
-    return Signs(*collectives.all_sum(np.array(own, np.float64).reshape(-1, 3)).T)
+    return Signs(*peers.all_sum(np.array(own, np.float64).reshape(-1, 3)).T)
 
 
 def cosine(snapshot: Snapshot, pairs: list[tuple[Path, Path]]) -> float:
@@ -70,6 +70,6 @@ def _mean(snapshot: Snapshot, pairs: list[tuple[Path, Path]], likeness: Callable
         if snapshot.array(this).tiles == snapshot.array(that).tiles:  # or else the samples do not match
             x, y = snapshot.sample(this).astype(np.float64), snapshot.sample(that).astype(np.float64)
             products[n] = x @ y, x @ x, y @ y
-    values = likeness(*collectives.all_sum(products).T)
+    values = likeness(*peers.all_sum(products).T)
     sizes = np.isfinite(values) * [snapshot.array(this).size for this, _ in pairs]
     return float(np.nan_to_num(values, posinf=0, neginf=0) @ sizes / max(sizes.sum(), 1))

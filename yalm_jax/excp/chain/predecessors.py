@@ -20,7 +20,7 @@ from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.writer import Draft
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 MIN_REPEATED_BYTES = 1 << 12
 """An exact array this large is compared with the parent's, and not stored again if it has not changed."""
@@ -121,7 +121,7 @@ class Predecessors:
         was_still = isinstance(earlier, StoredArray) and earlier.pieces.has(Mode.SAME)
         is_still = was_still or any(repeats) or (bool(repeats) and checksums[path] == before)
         # Descendants hold on to the series of the weights, so what is known to change stays out of it.
-        changes = not (role or earlier is None or collectives.on_any_process(is_still))
+        changes = not (role or earlier is None or peers.on_any_process(is_still))
         draft.add_array(path, array, role, STATE if changes else WEIGHTS)
         for box, is_repeat in zip(array.tiles, repeats, strict=True):
             if is_repeat:
@@ -147,7 +147,7 @@ def frozen_test(snapshot: Snapshot, directory: str, found: Lineage) -> Callable[
             has_changed = predecessors().has_changed(paths)
         except NoParent:
             has_changed = True
-        return not collectives.on_any_process(has_changed)
+        return not peers.on_any_process(has_changed)
 
     return is_frozen
 

@@ -17,7 +17,7 @@ from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import Reader, Shards
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 MAX_LOSSES = 1 << 24
 
@@ -70,8 +70,8 @@ class Judge:
 
     def _losses(self, replaced: Mapping[Path, Reader]) -> np.ndarray:
         shards = {path: self._arrays[path].shards(read) for path, read in replaced.items()}
-        collectives.raise_if_peer_failed()  # the probe has collectives of its own
-        return np.frombuffer(collectives.broadcast(self._evaluate(shards).astype(np.float64).tobytes()))
+        peers.raise_if_peer_failed()  # the probe has collectives of its own
+        return np.frombuffer(peers.broadcast(self._evaluate(shards).astype(np.float64).tobytes()))
 
 
 def evaluate_on(state: PyTree, snapshot: Snapshot, probe: Probe, needs_each_loss: bool) -> Evaluate:

@@ -14,7 +14,7 @@ from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.format import container, entropy
 from yalm_jax.excp.format.manifest import DROPPED, EXACT, MANIFEST, STATE, WEIGHTS, Manifest, StoredArray
 from yalm_jax.excp.format.pieces import Mode, Piece, Pieces
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 Record = bytes | Callable[[], bytes]
 """A function makes its record only as that is written, so a process never holds all of its exact ones."""
@@ -69,7 +69,7 @@ class Draft:
         """
         own = np.zeros((jax.process_count(), len(self._records)), np.int64)
         own[jax.process_index()] = list(map(self.has_records, self._records))
-        writers = dict(zip(self._records, collectives.all_sum(own).T, strict=True))
+        writers = dict(zip(self._records, peers.all_sum(own).T, strict=True))
         numbers = {series: int(flags[: jax.process_index()].sum()) for series, flags in writers.items()}
 
         def write(series: str) -> None:
@@ -78,7 +78,7 @@ class Draft:
             storage.write(f"{directory}/{header['name']}", storage.Stream(chunks, self._bytes[series]))
 
         storage.for_each(write, filter(self.has_records, self._records))
-        if gathered := collectives.gather(self.own_pieces(numbers)):
+        if gathered := peers.gather(self.own_pieces(numbers)):
             self.set_pieces(gathered)
         return {series: int(flags.sum()) for series, flags in writers.items()}
 

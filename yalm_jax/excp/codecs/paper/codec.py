@@ -26,7 +26,7 @@ from yalm_jax.excp.format import entropy
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 MAX_LAYERS = 1024
 ALPHA = 5e-5
@@ -198,7 +198,7 @@ class _Encoder:
         total = np.zeros((self._layers, histograms, BINS), np.int64)
         for box, counts in zip(self._weight.tiles, in_threads(survey, self._weight.tiles), strict=True):
             total[self._layer_of(box)] += counts
-        return collectives.all_sum(total)
+        return peers.all_sum(total)
 
     def _add_records(self, paths: list[trees.Path], quantize: Callable[[Box], bytes]) -> None:
         for box, record in zip(self._weight.tiles, in_threads(quantize, self._weight.tiles), strict=True):

@@ -30,7 +30,7 @@ from yalm_jax.excp.codecs.tiled.tile_code import Code, Levels
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 MIN_BUDGET = 8192
 """The least budget in bits. A manifest takes about as many, so a smaller one gains nothing."""
@@ -110,7 +110,7 @@ class TiledCodec(Codec):
         for tile in in_threads(lambda place: Tile(*place), places):
             tiles_of[tile.parameter].append(tile)
         own_flags = [_flags(own) for own in tiles_of.values()]
-        bad_weight, bad_moment, changed = collectives.all_sum(np.array(own_flags, np.int64)).T > 0
+        bad_weight, bad_moment, changed = peers.all_sum(np.array(own_flags, np.int64)).T > 0
         # A tensor that is not finite somewhere is kept whole, for whoever looks for the cause.
         coded = dict(itertools.compress(tiles_of.items(), changed & ~bad_weight & ~bad_moment))
 
@@ -220,7 +220,7 @@ class _Encoder:
         worst = np.zeros(jax.process_count())
         worst[jax.process_index()] = max((error for _, error in results), default=0)
         records = {tile: record for tile, (record, _) in zip(self._tiles, results, strict=True) if record}
-        return records, float(collectives.all_sum(worst).max())
+        return records, float(peers.all_sum(worst).max())
 
     @np.errstate(invalid="ignore")
     def _steps_at(self, coarseness: float) -> np.ndarray:
@@ -261,7 +261,7 @@ def _flags(own: list[Tile]) -> list[bool]:
 
 def _total(*own: Any) -> list[float]:
     """The sum of each vector over all processes."""
-    return collectives.all_sum(np.array([math.fsum(values) for values in own])).tolist()
+    return peers.all_sum(np.array([math.fsum(values) for values in own])).tolist()
 
 
 def _store(
