@@ -1,4 +1,4 @@
-"""Run folders that 846412d wrote, with how it went on from them."""
+"""Run folders that earlier releases wrote, with how they went on from them."""
 
 import shutil
 
@@ -10,7 +10,10 @@ import yalm_jax
 from tests.helpers import ROOT, assert_same_bits, events, json_lines
 from yalm_jax import excp
 from yalm_jax.config.parse import load_config
+from yalm_jax.errors import UserError
+from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
+from yalm_jax.train.state import RunState
 
 
 def test_the_frozen_version_1_run_opens_and_goes_on(yalm, tmp_path, monkeypatch):
@@ -39,7 +42,17 @@ def settled(tmp_path, monkeypatch):
 def by_path(state):
     name = lambda path: jax.tree_util.keystr(path, simple=True, separator="/")  # noqa: E731
     leaves = {name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(state)}
-    return without_setting(leaves)
+    return without_setting(as_version_1(leaves) if "version" in leaves else leaves)
+
+
+def as_version_1(leaves):
+    """With the loss scale where the earlier releases kept it."""
+    limits = np.append(leaves["guard/earlier_limits"], leaves["loss_scale/previous"])
+    scale = {
+        "guard/loss_scale": leaves["loss_scale/value"],
+        "guard/scaled_since": leaves["loss_scale/changed_at"],
+    }
+    return leaves | scale | {"guard/earlier_limits": limits}
 
 
 def without_setting(leaves):
@@ -93,3 +106,32 @@ def test_a_batch_from_before_an_unrecorded_change_of_data_is_refused(yalm, settl
 def test_a_change_that_moves_the_loss_makes_the_guard_settle(yalm, settled):
     yalm("train", "run/config.yaml", "stop_at=31", "data.mask_documents=true")
     assert stored(settled, 31)["guard/settling"] > 0
+
+
+@pytest.mark.parametrize("name", ["run_v2.zip", "run_v3.zip"])
+def test_a_run_in_fp16_that_was_rolled_back_by_hand_goes_on_as_it_did(yalm, tmp_path, monkeypatch, name):
+    """After step 4 it skipped two batches and halved the rate. It stopped at step 9, which overflowed."""
+    shutil.unpack_archive(ROOT / "tests/data/frozen" / name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with open_run(load_config("run/config.yaml")) as run:
+        resumed = by_path(run.state.to_tree())
+    expected = without_setting(np.load("state_9.npz"))
+    assert_same_bits({path: resumed[path] for path in expected}, expected)
+    assert expected["guard/scaled_since"] > 0
+
+    for step, factor in (4, 1), (8, 0.5):
+        yalm("cooldown", "run", f"--step={step}", "--steps=2", f"--out=cool-{step}")
+        assert RunFolder(f"cool-{step}").read_rollback_log().lr_factor == factor
+    yalm("train", "run/config.yaml", "stop_at=null")
+    assert events(tmp_path / "run", "resume")[-1]["changed"] == {"stop_at": [9, None]}
+    rows, expected = (
+        [[row[key] for key in ("step", "position", "lr", "loss", "loss_scale")] for row in json_lines(file)]
+        for file in ("run/metrics.jsonl", "expected.jsonl")
+    )
+    np.testing.assert_allclose(rows, expected, rtol=1e-3)
+    yalm("ckpt", "verify", "run")
+
+
+def test_a_state_of_a_later_version_asks_for_an_upgrade():
+    with pytest.raises(UserError, match=r"version 3\. Upgrade"):
+        RunState.template(load_config("tiny", ["model.vocab_size=384"]), {}, {("version",): 3})

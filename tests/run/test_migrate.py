@@ -85,7 +85,9 @@ def test_a_lost_store_is_known_by_its_epochs(run, tmp_path, name, size, is_logge
         log(run.metrics, {"step": 10, "position": 288, "batch_size": 4, "seq_len": 8, "epochs": 40 / 124})
     (tmp_path / "web.bin").unlink()
     corpus = find_corpus(DataConfig(path=token_file(tmp_path / "new" / name, size)))
-    assert list(read_record(run, corpus).phases.sources) == (corpus.fingerprints if is_same else ["unknown"])
+    assert list(read_record(run).with_data(run, corpus).phases.sources) == (
+        corpus.fingerprints if is_same else ["unknown"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,7 @@ def test_steps_that_were_just_skipped_by_hand_are_known_from_the_last_event(run)
 @pytest.mark.parametrize("release", ["this", "earlier", "first"])
 def test_a_start_moves_with_its_project_and_no_other_model_passes_for_it(run, tmp_path, monkeypatch, release):  # noqa: F811
     def is_start(address, path):
-        record = read_record(RunFolder(address), opens_data=False)
+        record = read_record(RunFolder(address))
         return str(path.absolute()) in record.start_paths
 
     project, moved = tmp_path / "project", tmp_path / "moved"

@@ -84,7 +84,7 @@ class Run:
         for position, shape in self.rollback_log.place(self.position, shapes, self.config.seq_len):
             self.batches.append((position, rows := self.stream.rows(position, *shape).inputs))
             names = [list(SIZES)[row[0] // APART] for row in rows]
-            recorded = dict(self.phases.weights_at(len(self.batches)))
+            recorded = dict(self.phases.data_phase_at(len(self.batches)).weights)
             assert all(fingerprint(SPLITS[name]) in recorded for name in set(names))
             if all(stop <= position for _, stop in self.rollback_log.skips):
                 weights = dict(zip(self.names, self.config.data.weights_at(len(self.batches)), strict=True))

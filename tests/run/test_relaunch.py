@@ -13,6 +13,7 @@ from yalm_jax.data.config import DataConfig, MixtureStage, SourceConfig
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format import remove_step
+from yalm_jax.excp.history import History
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.schedules import scheduled_rate
 from yalm_jax.run import rewind
@@ -52,16 +53,12 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("moment", ["requested_ledger", "copy_ancestors"])
-def test_no_fork_is_made_of_a_step_that_is_dropped_meanwhile(run, tmp_path, monkeypatch, moment):
-    real = getattr(rewind, moment)
-
-    def then_drop(*arguments):
-        result = real(*arguments)
+def test_no_fork_is_made_of_a_step_that_is_dropped_meanwhile(run, tmp_path, monkeypatch):
+    def after_a_drop(*arguments, real=History.fork):
         remove_step(run.steps()[10])
-        return result
+        return real(*arguments)
 
-    monkeypatch.setattr(rewind, moment, then_drop)
+    monkeypatch.setattr(History, "fork", after_a_drop)
     with pytest.raises(UserError, match="was dropped"):
         rewind.roll_back_by_hand(run.address, 10, [], None, fork := str(tmp_path / "fork"))
     monkeypatch.undo()
@@ -69,13 +66,23 @@ def test_no_fork_is_made_of_a_step_that_is_dropped_meanwhile(run, tmp_path, monk
 
 
 def test_no_fork_is_made_of_a_copy_that_does_not_restore(run, tmp_path, monkeypatch):
-    def copy_badly(step, folder, real=rewind.copy_step):
-        real(step, folder)
+    def copy_badly(*arguments, real=History.fork):
+        real(*arguments)
         (tmp_path / "fork/checkpoints/10/exact/manifest").write_bytes(b"cut")
 
-    monkeypatch.setattr(rewind, "copy_step", copy_badly)
+    monkeypatch.setattr(History, "fork", copy_badly)
     with pytest.raises(UserError, match="no fork"):
         rewind.roll_back_by_hand(run.address, 10, [], None, str(tmp_path / "fork"))
+
+
+def test_a_rollback_and_a_cooldown_need_no_log(run, tmp_path):
+    launch(run, 0)
+    for _ in range(2):  # the same words again skip nothing more
+        rewind.roll_back_by_hand(run.address, 10, [(12, 13)], 0.5, None)
+        for log in (run.events, run.metrics):
+            log.path.unlink()
+    assert run.read_rollback_log().skips == [(11 * 32, 13 * 32)]
+    assert fork_cooldown(run.address, 10, 5, str(tmp_path / "cool")).read_rollback_log().lr_factor == 1
 
 
 def test_a_cooldown_finds_sources_that_have_moved_since_its_step(run, tmp_path):

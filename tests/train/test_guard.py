@@ -14,9 +14,9 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import GuardConfig
 from yalm_jax.errors import UserError
 from yalm_jax.run.rollback_log import RollbackLog, Trial, parse_rollback_log
-from yalm_jax.train.stability.diagnosis import diagnose
 from yalm_jax.train.stability.guard import HORIZON, NO_LIMITS, WATCHED, Guard, Memory
-from yalm_jax.train.stability.loss_scale import LossScale
+from yalm_jax.train.stability.supervisor import diagnose
+from yalm_jax.train.state import LossScale
 
 pytestmark = pytest.mark.quick
 

@@ -17,7 +17,8 @@ BATCH = 16 * 64
 class Run:
     """Has a checkpoint every 20 steps, and answers alarms as a rollback does."""
 
-    def __init__(self, *settings, rollback_log=None):
+    def __init__(self, *settings, rollback_log=None, has_first_step=True):
+        self.has_first_step = has_first_step
         self.config = load_config("tiny", ["curriculum=[]", "steps=9000", "checkpoint.every=20", *settings])
         self.rollback_log = rollback_log or RollbackLog()
 
@@ -25,7 +26,7 @@ class Run:
         step, cause = onset + 4, "spikes" if math.isfinite(loss) else "not_finite"
         position = self.rollback_log.after(0, self.config.stages().stretches(1, step), 64) - BATCH
         alarm = Alarm(cause, step, position, onset, "loss", None, {"loss": loss, "best": 3.0}, **details)
-        remedies = Remedies(self.config, self.rollback_log, alarm)
+        remedies = Remedies(self.config, self.rollback_log, alarm, self.has_first_step)
         remedies.count_try()
         return remedies
 
@@ -92,21 +93,24 @@ def test_a_run_that_stops_keeps_a_cut_only_if_it_eased_the_trouble(onset, factor
 
 
 @pytest.mark.parametrize(
-    ("settings", "target", "steps", "onset", "expected"),
+    ("has_first_step", "target", "steps", "onset", "expected"),
     [
-        pytest.param([], 0, [20, 40], 12, 0, id="never healthy"),
-        pytest.param([], 0, [20], 22, 0, id="too near the trouble"),
-        pytest.param([], 0, [7, 20], 3, 0, id="stopped early"),
-        pytest.param([], 0, [20, 40], 30, 20, id="healthy"),
-        pytest.param([], 20, [20], 12, 20, id="a fork"),
-        pytest.param([], 0, [40], 42, 40, id="thinned"),
-        pytest.param(["checkpoint.every=1000000"], 0, [5000], 4900, 5000, id="kept by the clock"),
+        pytest.param(True, 0, [20, 40], 12, 0, id="never healthy"),
+        pytest.param(True, 0, [20], 22, 0, id="too near the trouble"),
+        pytest.param(True, 0, [7, 20], 3, 0, id="stopped early"),
+        pytest.param(True, 0, [20, 40], 30, 20, id="healthy"),
+        pytest.param(True, 20, [20], 12, 20, id="a fork"),
+        pytest.param(False, 0, [40], 42, 40, id="thinned"),
+        pytest.param(True, 0, [5001], 4900, 5001, id="kept by the clock"),
     ],
 )
 def test_only_a_run_that_never_had_a_healthy_step_goes_back_to_its_seed(
-    settings, target, steps, onset, expected
+    has_first_step, target, steps, onset, expected
 ):
-    assert Run(*settings, rollback_log=RollbackLog(target=target)).fail(onset, steps)[0] == expected
+    assert (
+        Run(rollback_log=RollbackLog(target=target), has_first_step=has_first_step).fail(onset, steps)[0]
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

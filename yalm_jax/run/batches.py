@@ -13,26 +13,22 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus
 from yalm_jax.run.folder import ABANDONED, RunFolder
 from yalm_jax.run.logs import read_rows
-from yalm_jax.run.migrate import migrate_history
+from yalm_jax.run.migrate import migrate_data
 from yalm_jax.run.phases import Phase, Phases
 from yalm_jax.run.record import RunRecord, read_phases, read_record
-
-
-def locate_batch(folder: RunFolder, step: int) -> tuple[int, Shape]:  # MOVED
-    return read_record(folder).locate_batch(step)
 
 
 def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, list[str]]:
     """The position of a step's batch, and each row's text."""
     folder = RunFolder(address)
     record = read_record(folder)
-    config = record.last_config
+    config, record = record.last_config, record.with_data(folder)
     if abandoned is None:
         position, shape = record.locate_batch(step)
         phases = record.phases if _is_as_recorded(record, step, position) else _replanned(folder, record)
     else:
         position, shape = _abandoned_batch(folder, abandoned, step)
-        phases = migrate_history(folder, read_phases(folder, abandoned), record.rollback_log, [], None)
+        phases = migrate_data(folder, read_phases(folder, abandoned), None)
         phases.sources.update(record.phases.sources)  # they may have moved since
     require(
         step > phases.known_after,
@@ -53,7 +49,7 @@ def _is_as_recorded(record: RunRecord, step: int, position: int) -> bool:
     if step <= record.newest_step:
         return True
     has_config = phases.settings[-1].config == Phase.of(record.last_config, 0).config
-    return has_config and bool(phases.batches) and phases.stretch_at(step).position_of(step) == position
+    return has_config and phases.stretch_at(step).position_of(step) == position
 
 
 def _replanned(folder: RunFolder, record: RunRecord) -> Phases:

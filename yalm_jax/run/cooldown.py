@@ -10,7 +10,7 @@ from yalm_jax.optim.config import GIVEN
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.phases import RECORDED, Phases
 from yalm_jax.run.record import read_record
-from yalm_jax.run.rewind import requested_ledger, write_fork
+from yalm_jax.run.rewind import requested_rollback, write_fork
 from yalm_jax.storage.paths import parse_address
 
 ROUNDING = 1e-6
@@ -30,7 +30,7 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
         "cooldown cannot lower it. An optimizer that you register by name takes the config's schedule.",
     )
     source.fetch()
-    rollback_log = requested_ledger(source, record.rollback_log, step, [], None)
+    rollback_log = requested_rollback(source, record, step, [], None)
     require(
         step := rollback_log.target,
         f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.",
@@ -53,7 +53,7 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     )
     config = dataclasses.replace(config, **{key: getattr(then, key) for key in RECORDED})
     config = dataclasses.replace(config, steps=step + steps, tokens=None, stop_at=None, optimizer=optimizer)
-    return write_fork(source, RunFolder(parse_address(out)), rollback_log, config)
+    return write_fork(source, RunFolder(parse_address(out)), config, phases, rollback_log)
 
 
 def _with_batch_of(step: int, config: Config) -> Config:
@@ -71,7 +71,7 @@ def _data_of(step: int, phases: Phases) -> DataConfig:
     data = phases.data_at(step)
     if not data.schedule:
         return data
-    weights, keys = dict(phases.weights_at(step)), phases.at(step).fingerprints
+    weights, keys = dict(phases.data_phase_at(step).weights), phases.at(step).fingerprints
     pairs = zip(data.sources, keys, strict=True)
     sources = tuple(dataclasses.replace(source, weight=weights.get(key, 0.0)) for source, key in pairs)
     return dataclasses.replace(data, sources=sources, schedule=())

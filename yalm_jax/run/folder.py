@@ -118,9 +118,9 @@ class RunFolder:
             self.events.append(new_event(event, **details))
 
     def fetch(self, *files: Path) -> None:
-        """Downloads files of `path`, by default the logs. A writer must, or `publish` would cut them."""
+        """Downloads files of `path` once, by default the logs. A writer must, or `publish` would cut them."""
         for file in files or (self.events.path, self.metrics.path, self.thermometers.path):
-            if self._mirror and self.has(name := str(file.relative_to(self.path))):
+            if self._mirror and not file.exists() and self.has(name := str(file.relative_to(self.path))):
                 storage.copy(f"{self.address}/{name}", str(file))
                 self._published[file] = _version(file)
 

@@ -11,7 +11,7 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +57,48 @@ def migrate_phases(folder: RunFolder, stored: Phases | None, is_abandoned: bool 
     return dataclasses.replace(phases, data=data, facts=facts, version=FORMAT_VERSION)
 
 
-def migrate_history(
-    folder: RunFolder, phases: Phases, rollback_log: RollbackLog, steps: Iterable[int], now: Corpus | None
+def migrate_batches(
+    folder: RunFolder, phases: Phases, rollback_log: RollbackLog, saved: Sequence[int]
 ) -> Phases:
-    """Adds the data and the batches to a record that lacks them. A source that is gone may be in `now`."""
-    if not (phases.data and phases.batches):
-        folder.fetch(folder.metrics.path)
-    if not phases.data:
-        phases = _with_data(folder, phases, now)
-    if not phases.batches:
-        phases = dataclasses.replace(phases, batches=_batches(folder, phases, rollback_log, sorted(steps)))
-    return phases
+    """Adds the batch of each step so far. The rate's factor is read at the saved steps, for a cooldown."""
+    if phases.batches:
+        return phases
+    folder.fetch(folder.metrics.path)
+    batches: list[Stretch] = []
+    factors = collections.deque((step, _logged_factor(folder, phases, step)) for step in saved)
+    for step, position, shape in _each_batch(folder, phases, rollback_log, max(saved, default=1)):
+        if factors and factors[0][0] < step:
+            factors.popleft()
+        factor = factors[0][1] if factors else None
+        stretch = Stretch(step - 1, position, *shape, factor or rollback_log.lr_factor)
+        if not (batches and batches[-1].runs_into(stretch)):
+            batches.append(stretch)
+    return dataclasses.replace(phases, batches=tuple(batches))
+
+
+def migrate_data(folder: RunFolder, phases: Phases, now: Corpus | None) -> Phases:
+    """Gives a run from before phases.json its one phase of data. A source that is gone may be in `now`."""
+    if phases.data:
+        return phases
+    (phase,) = phases.settings
+    config, sources = phase.config, phase.config.data.all_sources
+    if not sources:
+        (own,) = stdlib_corpus(config.data, folder).sources
+        sources = (SourceConfig(str(own.store.folder), name=own.name),)
+    found = []
+    for index, source in enumerate(sources):
+        try:
+            found.append(fingerprint(open_store(source.path)))
+        except UserError:
+            found.append(_find_moved(folder, phases, index, now) if now else UNKNOWN)
+    keys = numbered(found)
+    pairs = list(zip(keys, sources, strict=True))
+    return dataclasses.replace(
+        phases,
+        settings=(dataclasses.replace(phase, fingerprints=tuple(keys)),),
+        data=(DataPhase(0, 0, config.seq_len, tuple((key, one.weight) for key, one in pairs if one.weight)),),
+        sources={key: {"name": one.label, "path": one.path} for key, one in pairs},
+    )
 
 
 def migrate_rollback_log(folder: RunFolder, stored: RollbackLog) -> RollbackLog:
@@ -141,29 +172,6 @@ def _value(values: dict[str, Any], section: str, key: str) -> str | None:
     return values[section].get(key) if isinstance(values.get(section), dict) else None
 
 
-def _with_data(folder: RunFolder, phases: Phases, now: Corpus | None) -> Phases:
-    """With the one phase of data in which a run from before phases.json goes on as it always would have."""
-    (phase,) = phases.settings
-    config, sources = phase.config, phase.config.data.all_sources
-    if not sources:
-        (own,) = stdlib_corpus(config.data, folder).sources
-        sources = (SourceConfig(str(own.store.folder), name=own.name),)
-    found = []
-    for index, source in enumerate(sources):
-        try:
-            found.append(fingerprint(open_store(source.path)))
-        except UserError:
-            found.append(_find_moved(folder, phases, index, now) if now else UNKNOWN)
-    keys = numbered(found)
-    pairs = list(zip(keys, sources, strict=True))
-    return dataclasses.replace(
-        phases,
-        settings=(dataclasses.replace(phase, fingerprints=tuple(keys)),),
-        data=(DataPhase(0, 0, config.seq_len, tuple((key, one.weight) for key, one in pairs if one.weight)),),
-        sources={key: {"name": one.label, "path": one.path} for key, one in pairs},
-    )
-
-
 def _find_moved(folder: RunFolder, phases: Phases, index: int, now: Corpus) -> str:
     """The fingerprint of the present source that has a lost one's name or place, and its logged size."""
     config = phases.settings[0].config
@@ -191,27 +199,12 @@ def _find_moved(folder: RunFolder, phases: Phases, index: int, now: Corpus) -> s
 def _logged_windows(folder: RunFolder, config: Config, index: int) -> tuple[int, float]:
     """The last step that logged a source's `epochs`, and the windows in an epoch by that. Else zeros."""
     sources = config.data.all_sources
+    folder.fetch(folder.metrics.path)
     key = "epochs" if len(sources) == 1 else f"epochs/{sources[index].label}"
     if not (row := _last(row for row in folder.metrics.rows() if row.get(key))):
         return 0, 0
     read = (row["position"] + row["batch_size"] * row["seq_len"]) // config.seq_len
     return row["step"], Mixture([one.weight for one in sources]).counts(read)[index] / row[key]
-
-
-def _batches(
-    folder: RunFolder, phases: Phases, rollback_log: RollbackLog, saved: list[int]
-) -> tuple[Stretch, ...]:
-    """The batch of each step so far. The rate's factor is read at the saved steps, for a cooldown."""
-    batches: list[Stretch] = []
-    factors = collections.deque((step, _logged_factor(folder, phases, step)) for step in saved)
-    for step, position, shape in _each_batch(folder, phases, rollback_log, max(saved, default=1)):
-        if factors and factors[0][0] < step:
-            factors.popleft()
-        factor = factors[0][1] if factors else None
-        stretch = Stretch(step - 1, position, *shape, factor or rollback_log.lr_factor)
-        if not (batches and batches[-1].runs_into(stretch)):
-            batches.append(stretch)
-    return tuple(batches)
 
 
 def _each_batch(

@@ -152,9 +152,9 @@ class Phases:
         ends = [*(one.step for one in begun[1:]), step]
         return sum((end - one.step) * one.shape.tokens for one, end in zip(begun, ends, strict=False))
 
-    def weights_at(self, step: int) -> tuple[tuple[str, float], ...]:
-        """A step's sources by fingerprint. Before a skip, they may be ahead of `data.schedule`."""
-        return next(one for one in reversed(self.data) if one.step < step).weights
+    def data_phase_at(self, step: int) -> DataPhase:
+        """A step's sources. Before a skip, they may be ahead of `data.schedule`."""
+        return next(one for one in reversed(self.data) if one.step < step)
 
     def is_milestone(self, step: int) -> bool:
         """Whether `checkpoint.exact_every` pins a step: that of its own phase, or of any later one."""
@@ -318,7 +318,8 @@ def _from_stored(stored: schemas.PhasesV2) -> Phases:
     values: dict[str, Any] = {"fingerprints": (), "warm_from": None, "warm_after": 0}
     for changes in stored.settings:
         values = _with_changes(values, msgspec.structs.asdict(changes))
-        settings.append(Phase(**values | {"config": config_from_values(values["config"])}))
+        others = {key: value for key, value in values.items() if key != "config"}
+        settings.append(Phase(config=config_from_values(values["config"]), **others))
     phases = Phases(
         settings=tuple(settings),
         data=tuple(DataPhase(**msgspec.structs.asdict(one)) for one in stored.data),

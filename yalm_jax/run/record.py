@@ -15,7 +15,7 @@ from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.run import model_folder
 from yalm_jax.run.folder import CONFIG, PHASES, ROLLBACKS, RunFolder, phases_file
-from yalm_jax.run.migrate import migrate_history, migrate_phases, migrate_rollback_log
+from yalm_jax.run.migrate import migrate_batches, migrate_data, migrate_phases, migrate_rollback_log
 from yalm_jax.run.phases import Phases, parse_phases
 from yalm_jax.run.rollback_log import RollbackLog, parse_rollback_log
 
@@ -69,6 +69,10 @@ class RunRecord:
         end = self.rollback_log.after(position, stages.stretches(done + 1, step), config.seq_len)
         return end - stages.shape_at(step).tokens, stages.shape_at(step)
 
+    def with_data(self, folder: RunFolder, corpus: Corpus | None = None) -> "RunRecord":
+        """For reading the run's text. An old run's sources are opened, or else looked for in `corpus`."""
+        return dataclasses.replace(self, phases=migrate_data(folder, self.phases, corpus))
+
     def to_json(self) -> dict[str, Any]:
         """For the other processes, which call `from_json`."""
         return vars(self) | {
@@ -94,20 +98,13 @@ def identity(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(tokenizer.content).hexdigest()
 
 
-def read_record(folder: RunFolder, corpus: Corpus | None = None, opens_data: bool = True) -> RunRecord:
-    """Reads a run of any release.
-
-    Args:
-      folder: may be empty or absent.
-      corpus: the launch's data, among which an old run may find a source that has moved.
-      opens_data: if false, an old run's phases get no `data` and `batches`, which take long to work out.
-    """
+def read_record(folder: RunFolder) -> RunRecord:
+    """Reads a run of any release, or a folder in which none has begun. It opens no data."""
     if not (folder.has(LAST_LAUNCH) or folder.has(CONFIG)):
         return RunRecord(folder.address)
     config, phases, steps = folder.read_config(), read_phases(folder), tuple(folder.steps())
     rollback_log = migrate_rollback_log(folder, folder.read_rollback_log())
-    if opens_data and (steps or folder.has(PHASES)):
-        phases = migrate_history(folder, phases, rollback_log, steps, corpus)
+    phases = migrate_batches(folder, phases, rollback_log, steps)
     record = RunRecord(
         folder.address, config, phases, rollback_log, steps, start_paths=_start_paths(folder, config, phases)
     )
@@ -123,7 +120,7 @@ def read_record(folder: RunFolder, corpus: Corpus | None = None, opens_data: boo
 
 
 def read_phases(folder: RunFolder, abandoned: int | None = None) -> Phases:
-    """The phases, now or before a rollback. Those of an old run lack `batches`, and may lack `data`."""
+    """The phases alone, now or before a rollback. An old run's lack `batches`, and may lack `data`."""
     content = folder.read(name := phases_file(abandoned))
     stored = None if content is None else parse_phases(content, f"{folder.address}/{name}")
     return migrate_phases(folder, stored, is_abandoned=abandoned is not None)

@@ -96,7 +96,7 @@ def with_start_architecture(config: Config) -> Config:
     """`with_start` for a command that looks at a config and does not launch it."""
     if config.init.path is None:
         return config
-    start = read_start(config, read_record(RunFolder(config.run_dir, is_writer=False), opens_data=False))
+    start = read_start(config, read_record(RunFolder(config.run_dir, is_writer=False)))
     assert start
     return with_start(config, start)
 

@@ -1,11 +1,21 @@
 """The data and the rate of the steps ahead, as planned at a launch and again after each rollback."""
 
+import bisect
+import dataclasses
+import functools
+import json
 import logging
+import zlib
+from collections.abc import Generator
 from typing import Any
 
+from yalm_jax.config.curriculum import Shape
+from yalm_jax.config.parse import show_value
 from yalm_jax.data.phases import phased_stream, readable_from
+from yalm_jax.parallel.peers import peers
 from yalm_jax.run.phases import Phases
-from yalm_jax.run.resolve import Changes, differences
+from yalm_jax.run.resolve import HARMLESS_KEYS, Changes, differences
+from yalm_jax.train.batches import Batch
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.state import Progress
 
@@ -25,22 +35,91 @@ class DataPlan:
         self.stream = phased_stream(self.phases.data, by_fingerprint, config.seed, setup.boundary)
         self.readable_from = readable_from(self.phases.data, by_fingerprint)
         """Earlier positions have sources that this launch lacks, or shorter windows."""
+        self._end = self.phases.position_after(max(config.steps, progress.step))
+        self._loss_hashes: dict[int, int] = {}
 
-    def ramp_factor(self, step: int) -> float:
-        """A step's rate over the schedule's."""
-        return self.phases.settings[-1].ramp_factor(step)
+    def batches(self) -> Generator[tuple[int, Shape, Batch], None, None]:
+        """Each step's position, shape and batch, which a thread reads ahead."""
+        config = self._setup.config
+        shapes = map(config.stages().shape_at, range(self._step + 1, config.last_step + 1))
+        places = self._setup.rollback_log.place(self._position, shapes, config.seq_len)
+        return self._setup.programs.batcher.prefetch(self.stream, places)
 
-    def changes(self) -> Changes:
+    def lr_factor(self, step: int) -> float:
+        """A step's learning rate over the schedule's."""
+        return self._setup.rollback_log.lr_factor * self.phases.settings[-1].ramp_factor(step)
+
+    @functools.cached_property
+    def repeats_from(self) -> int:
+        """The first position ahead at which some source has been read through, or one after the run's end."""
+
+        def has_repeated(position: int) -> bool:
+            return max(self.stream.epochs(position)) >= 1
+
+        return bisect.bisect_left(range(self._end + 1), True, self._position, key=has_repeated)
+
+    def loss_hash(self, step: int) -> int:
+        """A checksum of the settings that move a step's loss. If it changes, the guard learns anew."""
+        phase = self.phases.data_phase_at(step)
+        if phase.step not in self._loss_hashes:
+            self._loss_hashes[phase.step] = self._loss_hash_of(phase.weights)
+        return self._loss_hashes[phase.step]
+
+    def _loss_hash_of(self, weights: tuple[tuple[str, float], ...]) -> int:
+        """Checkpoints store it, so its form is fixed. It has no name and no path, since data may move."""
+        config, boundary = self._setup.config, self._setup.boundary
+        total = sum(weight for _, weight in weights)
+        shares = [(key, round(weight / total, 9)) for key, weight in weights]
+        masking = "starts" if boundary and boundary.begins_next else config.data.mask_documents
+        # A guard that was off has not followed the loss.
+        values = [sorted(shares), masking, config.model.dropout, config.guard.enabled]
+        values += [config.model.z_loss] if config.model.z_loss else []
+        return zlib.crc32(json.dumps(values).encode())
+
+    def record_launch(self, restored_from: str) -> None:
+        """Announces what is to come, and writes it into the run's folder. A crash may follow any write."""
+        setup, folder, changed = self._setup, self._setup.folder, self._changes()
+        for key, (old, new) in changed.items():
+            if key not in HARMLESS_KEYS:
+                log.info("%s was %s, and is now %s.", key, show_value(old), show_value(new))
+        self._announce_data()
+        self._warn_of_moved_skips()
+        of_rate = self._announce_rate()
+        with setup.watchdog.watching("Recording the launch"), peers.together():
+            # Before the config, since a repeated launch finds what has changed by that.
+            self._record_rollback_log()
+            if folder.is_writer and folder.metrics.path.exists():
+                folder.metrics.cut_after(self._step)  # before the phases, which would misdescribe later rows
+            # Before the config, which is all that an earlier release's run has to work its phases out from.
+            folder.record_phases(self.phases)
+            folder.record_setup(setup.config, setup.corpus.tokenizer)
+            if restored_from == "seed":
+                setup.record_event("start", self._step)
+            else:
+                setup.record_event("resume", self._step, kind=restored_from, changed=changed, **of_rate)
+            folder.publish()
+        if (factor := setup.rollback_log.lr_factor) != 1:
+            log.info("After rollbacks, the learning rate is %.3g times the configured one.", factor)
+
+    def _record_rollback_log(self) -> None:
+        rollback_log = self._setup.rollback_log
+        before = dataclasses.replace(rollback_log)
+        if self._setup.launch.changed.keys() - HARMLESS_KEYS:
+            # The step at which the settings change is the first to go back to, as a fork's first step is.
+            rollback_log.target, rollback_log.trial = self._step, None
+        rollback_log.skipped_steps = []  # from now on, those numbers mean other data
+        if rollback_log != before:
+            self._setup.folder.record_rollback_log(rollback_log)
+
+    def _changes(self) -> Changes:
         """How this launch differs from the last, and from the one that trained the step that it resumes."""
         if not self._step:
             return self._setup.launch.changed
         then, now = self.phases.at(self._step), self.phases.settings[-1]
         return self._setup.launch.changed | differences(then.config, now.config)
 
-    def announce(self) -> dict[str, Any]:
-        """Logs what is to come, and returns what a change does to the rate, for the launch's event."""
-        self._announce_data()
-        self._warn_of_moved_skips()
+    def _announce_rate(self) -> dict[str, Any]:
+        """Logs what a change does to the rate, and returns that for the launch's event."""
         step, now = self._step, self.phases.settings[-1]
         then, factor = self.phases.at(step), self._setup.rollback_log.lr_factor
         if now.rate(step + 1) == then.rate(step + 1):
@@ -68,14 +147,12 @@ class DataPlan:
                 for key, weight in phase.weights
             )
             log.info("After step %d, the data is %s.", phase.step, ", ".join(shares))
-        shapes = config.stages().stretches(step + 1, config.steps)
-        end = self._setup.rollback_log.after(self._position, shapes, config.seq_len)
         log.info(
             "The run ends at step %s, after %s tokens.",
             f"{config.steps:,}",
             f"{self.phases.tokens_until(config.steps):,}",
         )
-        for source, epochs in zip(self._setup.corpus.sources, self.stream.epochs(end), strict=True):
+        for source, epochs in zip(self._setup.corpus.sources, self.stream.epochs(self._end), strict=True):
             tokens = f"{source.store.summaries['train'].tokens:,}"
             log.info(
                 "Data: %s has %s training tokens, and ends the run at %.3g epochs.",

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import optax
 
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
@@ -61,6 +62,14 @@ class Setup:
     def boundary(self) -> Boundary | None:
         return self.launch.boundary
 
+    def watching_step(self, shape: Shape) -> contextlib.AbstractContextManager[None]:
+        """Bounds a wait for a step of this shape."""
+        return self.watchdog.watching("A step", shape, is_brief=True)
+
+    def record_event(self, event: str, step: int, **details: object) -> None:
+        """Logs an event, with what the time since the last such went into."""
+        self.folder.record_event(event, step=step, **details, seconds=self.timesheet.take())
+
 
 @contextlib.contextmanager
 def set_up(
@@ -108,7 +117,7 @@ def _read_for_all(
     def read() -> tuple[dict[str, Any], dict[str, Any] | None]:
         if not is_run:
             require_free(folder)
-        record = read_record(folder, corpus) if is_run else RunRecord(folder.address)
+        record = read_record(folder).with_data(folder, corpus) if is_run else RunRecord(folder.address)
         require_same_start(config, record)  # before another model is opened in vain
         start = read_start(config, record)
         return record.to_json(), vars(start) if start else None

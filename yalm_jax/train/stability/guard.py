@@ -88,7 +88,7 @@ class Memory:
     batch_size: int = 0
     seq_len: int = 0
     setting: int = 0
-    """The `loss_setting` under which it was learnt."""
+    """The hash of the settings of the loss under which it was learnt."""
     settling: int = 0
     ceiling: float = 0.0
     """On `best` while it settles, or 0 for none."""
@@ -127,9 +127,9 @@ class Guard:
             memory.ceiling = memory.best + SETTLING_MARGINS * self.margin
         memory.settling = SETTLING_STEPS
 
-    def expect(self, setting: int, equivalent: int | None = None) -> None:
-        """Settles if the memory was made under another `loss_setting` than this, or its equivalent."""
-        if self.memory.setting not in (setting, equivalent):
+    def expect(self, setting: int) -> None:
+        """Settles if the memory was made under other settings of the loss than those with this hash."""
+        if self.memory.setting != setting:
             self.settle(bounded=False)
         self.memory.setting = setting
 

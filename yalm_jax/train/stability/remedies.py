@@ -14,25 +14,25 @@ MIN_TROUBLE_STEPS = 100
 """Trouble that begins this soon after the last alarm, or within one checkpoint's interval, is the same."""
 TRIES_AT_ONE_STEP = 3
 MIN_LR_FACTOR = 1e-30
-"""The step takes the factor in fp32, and the ledger refuses a zero."""
+"""The step takes the factor in fp32, and the rollback log refuses a zero."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Remedies:
-    """Answers one alarm, by changing the ledger."""
+    """Answers one alarm, by changing the rollback log."""
 
     config: Config
     rollback_log: RollbackLog
     alarm: Alarm
+    has_first_step: bool
+    """Whether the oldest saved step surely is the first that the run ever had, but for the clock's."""
 
     def count_try(self) -> None:
         rollback_log, alarm = self.rollback_log, self.alarm
         if is_new_trouble(self.config.checkpoint, rollback_log.trouble_step, alarm.onset):
             rollback_log.tries, rollback_log.trial = 0, None
-        rollback_log.tries, rollback_log.trouble_step = (
-            rollback_log.tries + 1,
-            max(alarm.step, rollback_log.trouble_step),
-        )
+        rollback_log.tries += 1
+        rollback_log.trouble_step = max(alarm.step, rollback_log.trouble_step)
 
     def places(self, steps: list[int]) -> list[int]:
         """The steps to go back to, best first. None at all means the seed.
@@ -51,12 +51,8 @@ class Remedies:
 
     def apply(self, step: int, position: int) -> int:
         """Chooses a remedy for going on from this step, and returns the position up to which to skip."""
-        rollback_log, alarm, guard, trial = (
-            self.rollback_log,
-            self.alarm,
-            self.config.guard,
-            self.rollback_log.trial,
-        )
+        rollback_log, alarm, guard = self.rollback_log, self.alarm, self.config.guard
+        trial = rollback_log.trial
         if alarm.blame == "data":
             rollback_log.trial = None
             return alarm.bad_until
@@ -71,7 +67,7 @@ class Remedies:
         return alarm.position + self.config.stages().shape_at(alarm.step).tokens
 
     def give_up(self) -> RollbackLog:
-        """The ledger for a later launch. It keeps a lower rate only if that has eased the trouble."""
+        """The rollback log for a later launch. It keeps a lower rate only if that has eased the trouble."""
         rollback_log, trial = self.rollback_log, self.rollback_log.trial
         factor = trial.lr_factor if trial and not self._has_eased() else rollback_log.lr_factor
         return dataclasses.replace(rollback_log, tries=0, trial=None, lr_factor=factor)
@@ -81,10 +77,9 @@ class Remedies:
         alarm, saves = self.alarm, self.config.checkpoint
         if alarm.blame == "data" or (alarm.is_backdated and alarm.onset > 1):
             return False
-        # A fork has a target, and a thinned run has lost the step that it saved first.
-        return not self.rollback_log.target and (
-            oldest == _save_interval(saves) or oldest < _longest_gap(saves)
-        )
+        if not saves.is_due(oldest) and oldest >= _longest_gap(saves):
+            return False  # the clock has saved it, in place of earlier steps that were healthy
+        return self.has_first_step and not self.rollback_log.target  # a fork has a target
 
     def _points_to_the_rate(self) -> bool:
         """Whether trouble that has come back on other text was made by the updates themselves."""
@@ -115,10 +110,7 @@ def is_new_trouble(config: CheckpointConfig, last: int, step: int) -> bool:
     return step > last + max(MIN_TROUBLE_STEPS, _longest_gap(config))
 
 
-def _save_interval(config: CheckpointConfig) -> int:
-    return min(filter(None, (config.every, config.exact_every, config.keep_every)))
-
-
 def _longest_gap(config: CheckpointConfig) -> int:
     """Between saves of any kind. The clock's interval is no number of steps, so the default one stands in."""
-    return min(_save_interval(config), CheckpointConfig.every) if config.minutes else _save_interval(config)
+    by_clock = CheckpointConfig.every if config.minutes else None
+    return min(filter(None, (config.every, config.exact_every, config.keep_every, by_clock)))
