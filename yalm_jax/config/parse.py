@@ -104,7 +104,7 @@ def config_from_values(values: dict[str, Any]) -> Config:
     def as_text(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: as_text(inner) for key, inner in value.items()}
-        return list(map(as_text, value)) if isinstance(value, list) else str(value)
+        return list(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
 
     return _convert(_without_retired(as_text(values)), Config, "")
 

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import re
-from typing import Literal, cast
+from typing import Literal
 
 from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.data.config import DataConfig, EvalConfig
@@ -23,18 +23,6 @@ ARCHIVE = "archive"
 MAX_CPU_DEVICES = 1024
 MAX_STEPS = 1 << 24
 """The schedule counts steps in fp32."""
-
-
-class _Default(str):  # MOVED
-    """A value that nobody chose. It equals the one that was chosen, so only `is_default` tells them apart."""
-
-
-DEFAULT_PRECISION = cast(Precision, _Default("bf16"))
-"""It gives way to fp32 for a model that needs that."""
-
-
-def is_default(precision: str) -> bool:
-    return isinstance(precision, _Default)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,9 +65,6 @@ class RunFolder:
         """The steps that were saved, oldest first."""
         return self.history.steps()
 
-    def has_steps(self) -> bool:
-        return self.history.has_steps()
-
     def surviving_steps(self, rollback_log: RollbackLog) -> dict[int, Step]:
         """Without those that an interrupted rollback has yet to move."""
         return {
@@ -104,11 +101,6 @@ class RunFolder:
 
     def record_rollback_log(self, rollback_log: RollbackLog) -> None:
         self._write(ROLLBACKS, rollback_log.dump())
-
-    def read_phases(self, abandoned: int | None = None) -> Phases:
-        from yalm_jax.run.record import read_phases  # MOVED
-
-        return read_phases(self, abandoned)
 
     def record_phases(self, phases: Phases, abandoned: int | None = None) -> None:
         self._write(phases_file(abandoned), phases.dump())

@@ -117,7 +117,7 @@ def first_release_loss_hash(before: Config, now: Config) -> int | None:
     That was the checksum of the `repr` of its own dataclasses, which this spells out.
     """
     was, is_now = ((config.data, config.model.dropout, config.guard.enabled) for config in (before, now))
-    if was != is_now or now.model.z_loss:
+    if was != is_now or now.model.z_loss or now.model.loss != "cross_entropy":
         return None
 
     def fields(section: object, *names: str) -> str:

@@ -136,14 +136,15 @@ def differences(before: Config, now: Config) -> Changes:
     return changes
 
 
-def replaced_sources(phases: Phases, corpus: Corpus) -> Changes:
-    """The sources that have their old name and other text."""
-    last = {source["name"]: key for key, source in phases.sources.items()}
-    return {
+def with_replaced_sources(launch: Launch, corpus: Corpus) -> Launch:
+    """Counts a source that has its old name and other text as changed."""
+    last = {source["name"]: key for key, source in launch.phases.sources.items()}
+    replaced = {
         f"data.fingerprint/{source.name}": (last[source.name], key)
         for source, key in zip(corpus.sources, corpus.fingerprints, strict=True)
         if last.get(source.name, key) != key
     }
+    return dataclasses.replace(launch, changed=launch.changed | replaced)
 
 
 def unmet_settings(launch: Launch, fingerprints: Sequence[str], step: int) -> Changes:

@@ -12,6 +12,7 @@ from typing import Any
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
 from yalm_jax.data.phases import phased_stream, readable_from
+from yalm_jax.model.config import ModelConfig
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.resolve import HARMLESS_KEYS, Changes, differences
@@ -74,7 +75,10 @@ class DataPlan:
         # A guard that was off has not followed the loss.
         values = [sorted(shares), masking, config.model.dropout, config.guard.enabled]
         values += [config.model.z_loss] if config.model.z_loss else []
-        return zlib.crc32(json.dumps(values).encode())
+        values += (
+            [config.model.loss, config.model.loss_options] if config.model.loss != ModelConfig.loss else []
+        )
+        return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
     def record_launch(self, restored_from: str) -> None:
         """Announces what is to come, and writes it into the run's folder. A crash may follow any write."""

@@ -25,7 +25,13 @@ from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.record import RunRecord, read_record, require_free
-from yalm_jax.run.resolve import Launch, replaced_sources, require_same_start, resolve, with_own_optimizer
+from yalm_jax.run.resolve import (
+    Launch,
+    require_same_start,
+    resolve,
+    with_own_optimizer,
+    with_replaced_sources,
+)
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.run.start import StartModel, read_start
 from yalm_jax.train.memory import fit_micro_batch
@@ -101,7 +107,7 @@ def set_up(
                 peers.on_first(lambda: _require_not_begun(folder))
             peers.on_first(folder.fetch)
             corpus = _checked_corpus(launch.config, folder, found)
-            launch.changed.update(replaced_sources(launch.phases, corpus))
+            launch = with_replaced_sources(launch, corpus)
         if config.micro_batch == "auto":
             with watchdog.exempt():
                 programs = fit_micro_batch(programs, build)

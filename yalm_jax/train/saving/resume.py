@@ -10,7 +10,6 @@ from yalm_jax.config.schema import Config
 from yalm_jax.errors import DamagedError, PeerError, UserError, require
 from yalm_jax.excp.chain import Checkpoint, explain_damage, open_and_restore
 from yalm_jax.excp.history import CHAIN, is_archived
-from yalm_jax.parallel import collectives
 from yalm_jax.parallel.peers import peers
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.rewind import rewind
@@ -104,7 +103,7 @@ class Restorer:
 
     def restore(self, directory: str) -> RunState:
         """The state in one item's directory."""
-        with explain_damage(directory), collectives.all_or_none(f"open {directory}"):
+        with explain_damage(directory), peers.together(f"open {directory}"):
             leaves = Checkpoint(directory).manifest.leaves
         target = RunState.template(self.config, self.programs.abstract_state, leaves)
         checkpoint, tree = open_and_restore(directory, target, weights_only=False)
