@@ -126,8 +126,7 @@ def evaluate(
         )
 
     def walk() -> Iterator[Evaluation]:
-        for weights in source.walk(chosen):
-            sharded.fill(weights)
+        for weights in sharded.fill_each(chosen):
             yield from (measure(weights, name) for name in parts)
 
     return walk()

@@ -28,10 +28,6 @@ class Batch(NamedTuple):
     segments: jax.Array | None = None
     """Each token's document, counted within its row, if documents are kept apart."""
 
-    @property
-    def documents(self) -> jax.Array | None:  # MOVED
-        return self.segments
-
 
 class Batcher:
     """Makes batches in which a device takes at most `micro_tokens` at a time, or else one row.
