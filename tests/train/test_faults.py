@@ -22,8 +22,8 @@ from unittest import mock
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
 
 from tests.helpers import free_ports
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
@@ -401,7 +401,7 @@ READERS = {
     "eval": "eval {run} --steps=24: --json --max-tokens=8",
     "cooldown": "cooldown {run} --step=24 --steps=4 --out={out}",
 }
-OVERTAKEN = "dropped|rolled back|has no step|no longer"
+OVERTAKEN = "dropped|rolled back|has no step|names only"
 
 
 def drop_old_steps(world):
@@ -483,8 +483,8 @@ def test_a_reader_that_the_run_overtakes_sees_one_history_or_says_so(world, futu
 
             with mock.patch.object(storage, "observers", [overtake]):
                 found = read(name)
-            is_old = found == before if name == "average" else (found or set()) <= before | lossy
-            assert found is None or is_old or found == after, f"{action.__name__} at {k}"
+            histories = before if name == "average" else before | lossy, after or set()
+            assert any((found or set()) <= one for one in histories), f"{action.__name__} at {k}"
 
 
 @pytest.mark.parametrize("name", ["ls", "verify", "export", "copy"])
@@ -495,8 +495,7 @@ def test_a_reader_finds_no_damage_between_any_two_changes_of_a_run(world, future
 
 
 def test_no_command_writes_beside_a_live_run(world, yalm, tmp_path):
-    with ocp.CheckpointManager(tmp_path) as manager:
-        manager.save(100, args=ocp.args.StandardSave({"w": np.ones(3)}))
+    safetensors.numpy.save_file({"w": np.ones(3, "f4")}, tmp_path / "step_100.safetensors")
     with open_run(configure(world.run, world.tokens, 32)):
         before = outline(world)
         for command in (

@@ -124,6 +124,7 @@ def test_a_copy_takes_the_only_tier_that_restores_and_trains_on_from_it(
     fit, yalm, tokens, unbroken, tmp_path, tmp_path_factory
 ):
     fit("stop_at=21")
+    shutil.rmtree(tmp_path / "checkpoints/10/exact")
     flip_byte(tmp_path / "checkpoints/10/default/weights.0")
     flip_byte(tmp_path / "checkpoints/20/exact/state.0")
     copy = tmp_path_factory.mktemp("copy")
