@@ -36,7 +36,7 @@ def clock(monkeypatch):
         pass
 
     monkeypatch.setattr(failures, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
-    monkeypatch.setattr(failures.Backoff, "_last_throttled", -math.inf)
+    monkeypatch.setattr(failures.throttling, "last_seen", -math.inf)
     monkeypatch.setattr("gcsfs.retry.asyncio", SimpleNamespace(sleep=skip))
     return pauses
 

@@ -12,6 +12,7 @@ from tests.train.small_runs import fit, fit_in, saved, tokens, unbroken  # noqa:
 from yalm_jax import excp
 from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.history import History
+from yalm_jax.model.specs import named_specs
 from yalm_jax.run.model_source import ModelSource
 
 # ruff: noqa: F811
@@ -118,6 +119,12 @@ def test_readers_take_the_compressed_copy_of_a_step_whose_exact_one_is_damaged(r
     assert weights.kind == "exact"  # the damage is in a late tensor
     assert_same_bits(weights.restore(target), link["params"])
     assert weights.kind == "delta"
+    in_parts, (name, spec) = (
+        ModelSource(run).weights(24),
+        next(iter(named_specs(ModelSource(run).config).items())),
+    )
+    next(in_parts.parts(name, spec))
+    assert in_parts.kind == "delta"  # from its first tensor on
 
 
 def test_a_copy_takes_the_only_tier_that_restores_and_trains_on_from_it(

@@ -29,7 +29,7 @@ from yalm_jax.excp.format.steps import HANDLER_NAME, locate
 from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 from yalm_jax.excp.history.copies import restore_best
 from yalm_jax.excp.history.retention import drop_old_copies
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +119,8 @@ class Save(ocp.args.CheckpointArgs):
                 "A save was due while the one before was still being encoded, and has waited for it. "
                 "To spare training that wait, save less often or give each process more cores."
             )
-        line, (step, item) = collectives.Line(), locate(address)
-        with collectives.all_or_none(f"save step {step.name}"):
+        line, (step, item) = peers.Line(), locate(address)
+        with peers.together(f"save step {step.name}"):
             guess = Guess(self.state, series.roles, item)
             snapshot = series.snapshot(self.state, guess.certain, whole=series.exact > 0)
             encode = functools.partial(
@@ -210,7 +210,7 @@ def _encode(
     if not series.exact:
         return [encode()]
     try:
-        with collectives.all_or_none("compress the state"):
+        with peers.together("compress the state"):
             item = encode()
     except Exception as error:
         if type(error) is CheckpointError:  # a mistake in the options, which every later save would repeat
@@ -222,11 +222,11 @@ def _encode(
 
 
 def _finish(
-    series: ChainWriter, line: collectives.Line, directory: str, encode: Callable[[], list[PendingItem]]
+    series: ChainWriter, line: peers.Line, directory: str, encode: Callable[[], list[PendingItem]]
 ) -> None:
     step, item = locate(directory)
     try:
-        with line.in_use(), collectives.all_or_none(f"save step {step.name}"):
+        with line.in_use(), peers.together(f"save step {step.name}"):
             if series.exact:
                 drop_old_copies(step, item, series.exact, series.leaving, is_finished=False)
             for pending in encode():

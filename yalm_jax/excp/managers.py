@@ -28,7 +28,7 @@ from yalm_jax.excp.format.locking import Claim, is_in_use, is_lock
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, siblings, step_number
 from yalm_jax.excp.handler import Handler, Restore, Save
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 DELETER = "_checkpoint_deleter"
 """The one private name of a manager that this relies on. No public one is told of its deletions."""
@@ -65,7 +65,7 @@ class Keeper:
                 manager, threading.Thread(target=self._claim.release).start
             )
             self._when_collected.atexit = False
-        with collectives.all_or_none(f"save step {name}"):
+        with peers.together(f"save step {name}"):
             self._claim.confirm()
             if jax.process_index() == 0:
                 self._require_newest(step, {*manager.all_steps(), *self._owed, *self._leaving})
@@ -181,7 +181,7 @@ def _open(manager: ocp.CheckpointManager, call: functools.partial) -> None:
     options = given.arguments.get("options")
     if options and options.cleanup_tmp_directories and not options.multiprocessing_options.active_processes:
         folder = storage.absolute(given.arguments["directory"])
-        if collectives.on_any_process(
+        if peers.on_any_process(
             jax.process_index() == 0
             and storage.can_open(folder)
             and any(is_lock(path.name) for path in _entries(epath.Path(folder)))

@@ -18,7 +18,6 @@ from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import Params
-from yalm_jax.parallel import collectives
 
 READ_ENTRIES = 1 << 26
 
@@ -53,7 +52,7 @@ class Weights:
 
 
 class _StepWeights(Weights):
-    """A saved step's weights. If its exact copy fails, they are its compressed copy's from then on."""
+    """A saved step's weights. If its exact copy fails, they and their `kind` are its compressed copy's."""
 
     def __init__(self, step: int, copies: Copies, config: ModelConfig) -> None:
         def checked_kind(checkpoint: Checkpoint) -> str:
@@ -65,24 +64,16 @@ class _StepWeights(Weights):
         self._copies = copies
 
     def _read(self, name: str, box: boxes.Box) -> np.ndarray:
-        values, self.kind = self._copies.read(lambda one: (one.read(_path(name), box), one.manifest.kind))
-        return values
+        self._copies.choose_for_weights()
+        return self._copies.read(lambda checkpoint: self._of(checkpoint).read(name, box))
 
     def restore(self, target: Params) -> Params:
-        """Takes all weights, on all processes, from one copy."""
-        was_exact, first = self.kind == "exact", self._copies.directory
-        if all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(target)):
-            params = super().restore(target)
-            is_lossy = self.kind != "exact"
-        else:
-            with collectives.all_or_none(f"read step {self.step}"):
-                params = super().restore(target)
-                is_lossy = collectives.on_any_process(self.kind != "exact")
-        if not (was_exact and is_lossy):
-            return params
-        del params
-        self._copies.give_up(first, f"Another process could not read {first}.")
-        return super().restore(target)
+        is_shared = not all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(target))
+        return self._copies.read(lambda checkpoint: self._of(checkpoint).restore(target), together=is_shared)
+
+    def _of(self, checkpoint: Checkpoint) -> Weights:
+        self.kind = checkpoint.manifest.kind
+        return Weights(self.step, self.kind, lambda name, box: checkpoint.read(_path(name), box))
 
 
 class RunWeights:

@@ -18,7 +18,7 @@ from yalm_jax.errors import CheckpointError, PeerError, StorageError
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.format.manifest import WEIGHTS, Ancestor
 from yalm_jax.excp.format.steps import Step, list_steps, locate, siblings, step_number
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 LINKS = "ancestors"
 LOOKS_BACK = 3
@@ -85,7 +85,7 @@ def newest_earlier(step: Step, item: str, leaving: Collection[int]) -> str | Non
     if jax.process_index() == 0:  # alone, because a deletion or a cache can change what another would list
         others = steps_with(item, step, earlier_only=True)
         name = next((other.name for other in others if other.number not in leaving), "")
-    name = os.fsdecode(collectives.broadcast(os.fsencode(name)))
+    name = os.fsdecode(peers.broadcast(os.fsencode(name)))
     return f"{Step(step.folder, name).directory}/{item}" if name else None
 
 
@@ -114,11 +114,11 @@ def agree_on_parent(work: Callable[[], T]) -> T:
     """Runs `work` on all processes. If it raises `NoParent` on any, and no other error, it does on all."""
     problem = None
     try:
-        with collectives.all_or_none("use the parent"):
+        with peers.together("use the parent"):
             return work()
     except (NoParent, PeerError) as error:
         problem = str(error)
-    collectives.raise_if_peer_failed()  # one that had another error says so now
+    peers.raise_if_peer_failed()  # one that had another error says so now
     raise NoParent(problem)
 
 
@@ -189,4 +189,4 @@ def _link(ancestors: list[Files], directory: str) -> bool:
     """Hard-links this process's share of the files, and returns whether every process could."""
     share, links = _share(ancestors), f"{directory}/{LINKS}"
     linked = all(storage.link(files.prefix + name, f"{links}/{files.id}.{name}") for files, name in share)
-    return not collectives.on_any_process(not linked)
+    return not peers.on_any_process(not linked)

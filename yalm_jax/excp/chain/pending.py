@@ -12,12 +12,12 @@ from yalm_jax.excp.codecs.table import require_decodable
 from yalm_jax.excp.format.manifest import EXACT, Manifest
 from yalm_jax.excp.format.steps import EXACT_COPY, locate
 from yalm_jax.excp.format.writer import Draft, write_manifest
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 
 def new_id() -> str:
     """The same on every process."""
-    return collectives.broadcast(secrets.token_bytes(6)).hex()
+    return peers.broadcast(secrets.token_bytes(6)).hex()
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class PendingItem:
         return cls(new_id(), directory, "", snapshot, Lineage(), Draft(), {}).with_all_exact()
 
     def write_blobs(self) -> None:
-        """Call it within `all_or_none`. When it returns, every process has written its own."""
+        """Call it within `peers.together`. When it returns, every process has written its own."""
         self.files = self.draft.write_blobs(self.directory, self.id)
 
     def write(self) -> None:

@@ -19,7 +19,7 @@ from yalm_jax.excp.chain.leaves import restore_leaves
 from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
 from yalm_jax.excp.chain.verify import explain_damage, recheck
 from yalm_jax.excp.format.manifest import Manifest, StoredArray
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 ROLE_NAMES = {
     "weight": "weights",
@@ -37,10 +37,10 @@ def restore_item(directory: str, target: PyTree = None, weights_only: bool = Fal
 
 def open_and_restore(directory: str, target: PyTree, weights_only: bool) -> tuple[Checkpoint, PyTree]:
     request = jax.tree.structure(target), weights_only
-    with explain_damage(directory, request), collectives.all_or_none(f"restore {directory}"):
+    with explain_damage(directory, request), peers.together(f"restore {directory}"):
         checkpoint = Checkpoint(directory)
         recheck(checkpoint, request)
-        collectives.raise_if_peer_failed()  # before the slow part
+        peers.raise_if_peer_failed()  # before the slow part
         finish = decode_state(checkpoint, target, weights_only)
     state = finish()
     fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"

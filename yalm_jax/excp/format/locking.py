@@ -11,7 +11,7 @@ import jax
 
 from yalm_jax import storage
 from yalm_jax.errors import TakenError
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 from yalm_jax.storage import file_lock
 from yalm_jax.storage.file_lock import LOCK_FILE, FileLock
 from yalm_jax.storage.lease import Lease, Share, is_lease
@@ -63,11 +63,11 @@ class Claim:
     def for_job(cls, folder: str) -> "Claim":
         """Claims a folder on every process, or raises on every one."""
         with contextlib.ExitStack() as on_failure:
-            with collectives.all_or_none(f"lock {folder}"):
+            with peers.together(f"lock {folder}"):
                 first = cls(folder) if jax.process_index() == 0 else None
                 if first:
                     on_failure.callback(first.release)
-                holder = collectives.broadcast(first.holder.encode() if first else b"").decode()
+                holder = peers.broadcast(first.holder.encode() if first else b"").decode()
             on_failure.pop_all()
         return first or cls(folder, holder)
 

@@ -2,24 +2,23 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
 import numpy as np
 
-from yalm_jax.errors import CheckpointError, DamagedError
+from yalm_jax.errors import CheckpointError, DamagedError, PeerError
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain import stock
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import decode_state, describe_loss, open_and_restore
+from yalm_jax.excp.chain.restore import describe_loss, open_and_restore
 from yalm_jax.excp.chain.verify import Verifier, explain_damage
 from yalm_jax.excp.format.container import Container
-from yalm_jax.excp.format.manifest import MANIFEST
+from yalm_jax.excp.format.manifest import MANIFEST, WEIGHTS
 from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_written
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 
 T = TypeVar("T")
 
@@ -39,7 +38,7 @@ class Copies:
     def __init__(self, directories: Sequence[str]) -> None:
         self.ids = {directory: _id_of(directory) for directory in directories}
         """By directory: "" for a copy whose manifest was damaged, and None for one that was gone already."""
-        self._left, self._lock = list(directories), threading.Lock()
+        self._left, self._is_checked = list(directories), False
         self._opened: dict[str, Checkpoint] = {}
         self._start: tuple[str | None, dict[trees.Path, np.ndarray]] = None, {}
 
@@ -52,36 +51,49 @@ class Copies:
         """The best copy that has not failed so far."""
         return self._left[0]
 
-    def read(self, work: Callable[[Checkpoint], T]) -> T:
+    def read(self, work: Callable[[Checkpoint], T], together: bool = False) -> T:
         """Does `work` with the best copy, and again with the next if that one proves damaged or gone.
+
+        With `together`, every process calls it, and all go on to the next copy if one must.
 
         Raises:
           DroppedError: if the last copy is no longer there.
           DamagedError: if it is there, and damaged.
         """
-        while True:
-            directory = self.directory
-            try:
-                return work(self._open(directory))
-            except DamagedError as error:
-                is_dropped = self.is_dropped(directory)
-                if directory != self._left[-1]:
-                    self.give_up(directory, f"{directory} was dropped meanwhile." if is_dropped else error)
-                    continue
-                if is_dropped:
-                    raise DroppedError(
-                        f"{directory} was dropped or rolled back while it was being read. "
-                        "`yalm ckpt ls` lists the steps that there are now."
-                    ) from None
-                with explain_damage(directory):
-                    raise
-
-    def give_up(self, directory: str, reason: object) -> None:
-        """Goes on to the copy after this one, and says so."""
-        with self._lock:  # several threads may be reading
-            if directory in self._left[:-1]:
-                self._left.remove(directory)
+        block = peers.together if together else contextlib.nullcontext
+        while len(left := self._left) > 1:
+            with block():  # which passes on any other error of another process
+                try:
+                    with block():
+                        return work(self._open(left[0]))
+                except (DamagedError, PeerError) as error:
+                    reason = f"{left[0]} was dropped meanwhile." if self.is_dropped(left[0]) else error
+            if self._left is left:  # or another thread has met the same damage
+                self._left = left[1:]
                 log.warning("%s So the step is read from its lossy copy.", reason)
+        try:
+            with block():
+                return work(self._open(left[0]))
+        except DamagedError:
+            if self.is_dropped(left[0]):
+                raise DroppedError(
+                    f"{left[0]} was dropped or rolled back while it was being read. "
+                    "`yalm ckpt ls` lists the steps that there are now."
+                ) from None
+            with explain_damage(left[0]):
+                raise
+
+    def choose_for_weights(self) -> None:
+        """Checks an exact copy's weights first, for a reader in parts that cannot begin again."""
+
+        def check(checkpoint: Checkpoint) -> None:
+            if len(self._left) > 1 and not self._is_checked:
+                for name in checkpoint.own.names():
+                    if name.startswith(WEIGHTS):
+                        checkpoint.own.verify(name)
+
+        self.read(check)
+        self._is_checked = True
 
     def is_dropped(self, directory: str) -> bool:
         """Whether a copy has gone, or another has taken its place."""
@@ -120,28 +132,17 @@ def in_order(states: Sequence[Copies], only: trees.Path | None = None) -> Iterat
 
 def restore_best(item: str, target: PyTree, weights_only: bool) -> PyTree:
     """Restores any item that a manager may hold, on all processes from the same copy."""
-    with collectives.all_or_none(f"restore {item}"):
-        is_first = jax.process_index() == 0
-        is_stock = collectives.on_any_process(is_first and stock.is_stock(item))
-        listed = collectives.broadcast("\0".join(copies_of(item)).encode() if is_first else b"")
+    is_stock, (*exact_copies, last) = peers.on_first(lambda: (stock.is_stock(item), copies_of(item)))
     if is_stock:
         return stock.restore_stock(item, target, weights_only)
-    *exact_copies, last = listed.decode().split("\0")
     for copy in exact_copies:
-        finish, damage = None, None
-        with collectives.all_or_none(f"restore {item}"):
+        with peers.together():
             try:
-                finish = decode_state(Checkpoint(copy), target, weights_only)
-            except DamagedError as error:
-                damage = error
-            is_sound = not collectives.on_any_process(damage is not None)
-        if finish and is_sound:
-            log.info("Restored %s: kind exact, exact.", copy)
-            return finish()
-        del finish
-        log.warning("The exact copy is damaged, so this restore is lossy. %s", damage or "")
+                return open_and_restore(copy, target, weights_only)[1]
+            except (DamagedError, PeerError) as error:
+                log.warning("The exact copy is damaged, so this restore is lossy. %s", error)
     checkpoint, state = open_and_restore(last, target, weights_only)
-    if not weights_only and is_first:
+    if not weights_only and jax.process_index() == 0:
         paths = [trees.path_of(keys) for keys, _ in jax.tree.leaves_with_path(target)]
         if loss := describe_loss(checkpoint, None if target is None else paths):
             log.warning(

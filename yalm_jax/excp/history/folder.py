@@ -16,7 +16,7 @@ from yalm_jax.excp.format.steps import CHAIN, COMMIT_MARKER, EXACT_COPY, TEMPORA
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.copies import tiers
 from yalm_jax.excp.history.retention import needs_of
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 
 log = logging.getLogger(__name__)
 

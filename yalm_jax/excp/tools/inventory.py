@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
+from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format.manifest import EXACT, MANIFEST
+from yalm_jax.excp.format.manifest import EXACT, MANIFEST, Manifest, StoredArray
+from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
     EXACT_COPY,
@@ -22,7 +25,6 @@ from yalm_jax.excp.format.steps import (
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.copies import problems_of
 from yalm_jax.excp.history.folder import History
-from yalm_jax.excp.tools.subtrees import Subtree, measure_subtrees, stored_exactly
 
 UNCOMPRESSED_BYTES = 12
 """The bytes of one parameter: an fp32 weight and two moments."""
@@ -63,6 +65,20 @@ class CheckpointSummary:
         if not self.probe_loss or self.restored_probe_loss is None:
             return None
         return (self.restored_probe_loss - self.probe_loss) / abs(self.probe_loss)
+
+
+@dataclasses.dataclass
+class Subtree:
+    path: str
+    role: str | None
+    state_bytes: int
+    """Its size in memory."""
+    bytes: int
+    """The size of its records. One that a second moment shares counts for its weight."""
+    exact_bytes: int
+    """The size in memory of what this step stores exactly."""
+    unchanged_bytes: int
+    """Likewise, of what it takes from its parent as it is."""
 
 
 @dataclasses.dataclass
@@ -208,3 +224,47 @@ def _size_elsewhere(address: str) -> int:
     if (size := storage.size(address)) is None:
         raise DamagedError(address, "is missing")
     return size
+
+
+def by_subtree(manifest: Manifest) -> dict[str, list[StoredArray]]:
+    """The arrays, under the largest subtrees below the root that hold only one role."""
+    roles = defaultdict(set)
+    for path, array in manifest.arrays().items():
+        for length in range(1, len(path) + 1):
+            roles[path[:length]].add(array.role)
+    groups = defaultdict(list)
+    for path, array in manifest.arrays().items():
+        length = next((n for n in range(1, len(path)) if len(roles[path[:n]]) == 1), len(path))
+        groups[trees.path_name(path[:length])].append(array)
+    return groups
+
+
+def stored_exactly(manifest: Manifest) -> dict[str, int]:
+    """The size in memory of what a step stores exactly, for each subtree that has any."""
+    sizes = {name: _total(arrays, Mode.EXACT) for name, arrays in by_subtree(manifest).items()}
+    return {name: size for name, size in sizes.items() if size}
+
+
+def measure_subtrees(checkpoint: Checkpoint) -> list[Subtree]:
+    """The subtrees, the dearest first. It reads the header of every blob."""
+    counted: set[tuple[str, int]] = set()
+    subtrees = []
+    groups = by_subtree(checkpoint.manifest).items()
+    for name, arrays in sorted(groups, key=lambda group: group[1][0].role != "weight"):
+        records = {
+            (f"{array.series}.{piece.file}", piece.record)
+            for array in arrays
+            for piece in array.pieces
+            if piece.mode != Mode.SAME
+        }
+        stored = sum(checkpoint.own.blob(blob).record_size(record) for blob, record in records - counted)
+        counted |= records
+        size = sum(array.size_in_bytes for array in arrays)
+        subtrees.append(
+            Subtree(name, arrays[0].role, size, stored, _total(arrays, Mode.EXACT), _total(arrays, Mode.SAME))
+        )
+    return sorted(subtrees, key=lambda subtree: (-subtree.bytes, -subtree.state_bytes))
+
+
+def _total(arrays: list[StoredArray], mode: Mode) -> int:
+    return sum(array.bytes_in(mode) for array in arrays)

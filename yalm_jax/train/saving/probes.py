@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from yalm_jax.errors import is_device_fault
 from yalm_jax.excp.arrays import Snapshot, host, trees
 from yalm_jax.excp.chain import Evaluate
-from yalm_jax.parallel import collectives
-from yalm_jax.parallel.faults import is_device_fault
+from yalm_jax.parallel import peers
 from yalm_jax.train.stability.watchdog import Watchdog
 
 
@@ -80,7 +80,7 @@ class ProbeQueue:
             for path, array in snapshot.arrays().items()
             if path[0] == "params"
         }
-        collectives.raise_if_peer_failed()  # from here on, every process is sure to ask
+        peers.raise_if_peer_failed()  # from here on, every process is sure to ask
         self._requests.put(request := _Request(snapshot, weights))
         self.asked += 1
         if self._is_closed:

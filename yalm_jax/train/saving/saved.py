@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.excp.format import Step
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, History, marks, needs_of, retain, tiers
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.train.stability.watchdog import Watchdog
 
 log = logging.getLogger(__name__)

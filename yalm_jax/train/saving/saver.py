@@ -13,14 +13,12 @@ import numpy as np
 
 from yalm_jax import excp
 from yalm_jax.config.schema import Config
-from yalm_jax.errors import UserError
+from yalm_jax.errors import UserError, is_device_fault, is_from_runtime
 from yalm_jax.excp.arrays import Box, Snapshot, host
 from yalm_jax.excp.chain import PendingItem, stored_snapshot, writer_of
 from yalm_jax.excp.format import write_metadata
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, marks
-from yalm_jax.parallel import collectives
-from yalm_jax.parallel.faults import is_device_fault, is_from_runtime
-from yalm_jax.parallel.peers import is_shared, peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.saving.probes import ProbeQueue
@@ -43,7 +41,7 @@ class _Lane:
     """A thread that does its jobs in order, and agrees with the same thread of the other processes."""
 
     def __init__(self, name: str) -> None:
-        self.thread, self._line = ThreadPoolExecutor(1, name), collectives.Line()
+        self.thread, self._line = ThreadPoolExecutor(1, name), peers.Line()
 
     def submit(self, work: Callable[[], object]) -> Future[None]:
         def run() -> None:
@@ -190,7 +188,7 @@ class Saver:
         try:
             yield self
         except BaseException as error:
-            self._is_closing, is_in_step = True, jax.process_count() == 1 or is_shared(error)
+            self._is_closing, is_in_step = True, jax.process_count() == 1 or peers.is_shared(error)
             has_devices = not is_device_fault(error)
             raise
         finally:
@@ -260,7 +258,7 @@ class Saver:
             if after:
                 after.result()
             can_wait = may_fall_back or EXACT_COPY in self._saved.items_of(step)
-            is_put_off = can_wait and collectives.on_any_process(self._is_ending())
+            is_put_off = can_wait and peers.on_any_process(self._is_ending())
             if not is_put_off:
                 with self._watching("Opening a checkpoint"):
                     snapshot = _attempt(source)
@@ -283,7 +281,7 @@ class Saver:
         staged = self._history.staging(str(step), item)
         work = "Compressing a checkpoint" if series.codec.is_lossy else "Writing a checkpoint"
         try:
-            with self._watching(work), collectives.all_or_none(f"save step {step}"):
+            with self._watching(work), peers.together(f"save step {step}"):
                 if isinstance(snapshot, Exception):
                     raise snapshot
                 snapshot = self._until_the_end(snapshot) if can_wait else snapshot
@@ -301,7 +299,7 @@ class Saver:
         except Exception as error:  # whatever is wrong with one tier, the other and training go on
             if is_device_fault(error):
                 raise
-            if not (can_wait and collectives.on_any_process(self._is_ending())):
+            if not (can_wait and peers.on_any_process(self._is_ending())):
                 self._report(step, item, error)
             if self._folder.is_writer:
                 # On a full disk, the next item needs the room. If this fails too, the next launch clears it.
