@@ -25,6 +25,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tests.excp.helpers import manifest_of
 from tests.helpers import free_ports
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from yalm_jax import storage
@@ -449,6 +450,8 @@ def read(world, tmp_path, capsys, monkeypatch):
             steps = RunFolder(out).history.steps().values()
             assert not any(problems_of(step, Verifier()) for step in steps)
             assert max(step.number for step in steps) >= 20, "it would train from the seed"
+        if name == "cooldown":  # its step and its skips must be of one history
+            return {(manifest_of(out / "checkpoints", 24).id, str(RunFolder(out).read_rollback_log().skips))}
         files = {"export": "*.safetensors", "average": "**/c/**/*"}.get(name, "nothing")
         return {(str(file), file.read_bytes()) for file in out.glob(files) if file.is_file()}
 

@@ -104,7 +104,7 @@ def test_a_lossy_resume_fills_the_momentum_again_and_changes_nothing_else(unbrok
 
     with open_run(load_config("tiny", [f"run_dir={copy}", *SETTINGS, "checkpoint.exact=0"])) as run:
         before = jax.tree.map(np.array, run.state.arrays)
-        refill.refill(run.state, run._repeat_last_batches)
+        run.supervisor.refill_momentum()
         after = jax.tree.map(np.array, run.state.arrays)
     adam, true = (
         after["opt_state"]["adam"],

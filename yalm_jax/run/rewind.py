@@ -133,7 +133,7 @@ def write_fork(
         f"{fork.address} already exists and is not an empty folder. Choose another.",
     )
     fork.record_rollback_log(dataclasses.replace(rollback_log, rollbacks=0, forked_from=source.address))
-    if target and not _copy_whole(source, target, fork):
+    if target and not _copy_whole(source, rollback_log, fork):
         # The folder is left empty, so that it can take another step.
         storage.remove_tree(fork.checkpoints)
         storage.remove(f"{fork.address}/{ROLLBACKS}")
@@ -152,14 +152,15 @@ def write_fork(
     return fork
 
 
-def _copy_whole(source: RunFolder, step: int, fork: RunFolder) -> bool:
-    """Copies a step, and tells whether the copy restores. A live run may drop the step at any moment."""
+def _copy_whole(source: RunFolder, wanted: RollbackLog, fork: RunFolder) -> bool:
+    """Copies the target, and tells whether that worked. A live run may drop or replace it at any moment."""
     try:
-        source.history.fork(step, fork.checkpoints)
+        source.history.fork(wanted.target, fork.checkpoints)
     except FileNotFoundError:
         return False
-    copy = fork.history.steps().get(step)
-    return copy is not None and not _problem_of(copy)
+    copy = fork.history.steps().get(wanted.target)
+    is_same_history = source.read_rollback_log().rollbacks == wanted.rollbacks
+    return is_same_history and copy is not None and not _problem_of(copy)
 
 
 def _problem_of(step: Step) -> str | None:

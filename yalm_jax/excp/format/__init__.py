@@ -1,31 +1,7 @@
-"""The files of a checkpoint, and the storage that holds them."""
+"""The files of a checkpoint, and how steps are laid out."""
 
-from yalm_jax.excp.format import entropy, manifest, writer
-from yalm_jax.excp.format.locking import confirm_hold
-from yalm_jax.excp.format.steps import (
-    COMMIT_MARKER,
-    Step,
-    copies_of,
-    list_directories,
-    list_steps,
-    remove_item,
-    remove_step,
-    step_number,
-    write_metadata,
-)
-
-__all__ = [
-    "COMMIT_MARKER",
-    "Step",
-    "confirm_hold",
-    "copies_of",
-    "entropy",
-    "list_directories",
-    "list_steps",
-    "manifest",
-    "remove_item",
-    "remove_step",
-    "step_number",
-    "write_metadata",
-    "writer",
-]
+# ruff: noqa: F401, I001
+from yalm_jax.excp.format.locking import confirm_hold  # MOVED
+from yalm_jax.excp.format.steps import COMMIT_MARKER, Step, copies_of  # MOVED
+from yalm_jax.excp.format.steps import list_directories, list_steps, remove_item  # MOVED
+from yalm_jax.excp.format.steps import remove_step, step_number, write_metadata  # MOVED
