@@ -16,7 +16,7 @@ from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs
-from yalm_jax.run import model_folder, precision, rounding
+from yalm_jax.run import model_folder, rounding
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.run.start import with_start_architecture
@@ -67,11 +67,11 @@ def test_a_layer_at_a_time_gives_the_whole_models_divergence(tmp_path, monkeypat
     )
     expected = (np.exp(true) * (true - rounded)).sum(-1).mean()
     assert rounding.bf16_divergence(source.config, source.weights(0).read) == pytest.approx(expected, rel=0.1)
-    assert (expected > precision.MAX_DIVERGENCE) == bool(offset)
+    assert (expected > model_folder.MAX_DIVERGENCE) == bool(offset)
 
 
 def test_an_import_records_the_need_and_only_the_user_overrides_it(imported, case_b, monkeypatch):
-    monkeypatch.delattr(precision, "bf16_divergence")
+    monkeypatch.delattr(model_folder, "bf16_divergence")
     assert [yalm_jax.load(one).precision for one in (imported, case_b)] == ["fp32", "bf16"]
     assert [starting(one).precision for one in (imported, case_b)] == ["fp32", "bf16"]
     assert yalm_jax.load(imported, precision="bf16").precision == "bf16"
@@ -86,7 +86,7 @@ def test_what_an_import_had_no_room_to_measure_is_measured_when_it_is_opened(del
 
 
 def test_the_need_passes_through_a_run_a_cooldown_and_an_average(yalm, imported, tmp_path, monkeypatch):
-    monkeypatch.delattr(precision, "bf16_divergence")
+    monkeypatch.delattr(model_folder, "bf16_divergence")
     source, run = shutil.copytree(imported, tmp_path / "source"), tmp_path / "run"
     yalm_jax.fit("tiny", *SETTINGS, f"init.path={source}", f"run_dir={run}")
     shutil.rmtree(source)
@@ -106,9 +106,9 @@ def test_the_need_passes_through_a_run_a_cooldown_and_an_average(yalm, imported,
 
 @pytest.mark.quick
 def test_the_frozen_record_is_read_and_a_bad_one_is_named(tmp_path):
-    file = shutil.copy(ROOT / "tests/data/frozen/precision_v1.json", tmp_path / precision.RECORD)
-    assert precision.recorded_need(str(tmp_path)) is True
+    file = shutil.copy(ROOT / "tests/data/frozen/precision_v1.json", tmp_path / model_folder.PRECISION_RECORD)
+    assert model_folder.recorded_need(str(tmp_path)) is True
     for values, message in ({"version": 2}, "Upgrade"), ({"version": 1, "needs_fp32": "no"}, "damaged"):
         file.write_text(json.dumps(values))
         with pytest.raises(UserError, match=message):
-            precision.recorded_need(str(tmp_path))
+            model_folder.recorded_need(str(tmp_path))

@@ -23,7 +23,7 @@ from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.phases import Facts, Phases
 from yalm_jax.run.record import read_phases
 from yalm_jax.run.rollback_log import RollbackLog
-from yalm_jax.train.stability.remedies import is_new_trouble
+from yalm_jax.train.stability.rollback import is_new_trouble
 
 pytestmark = pytest.mark.quick
 

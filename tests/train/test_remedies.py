@@ -7,7 +7,7 @@ import pytest
 from yalm_jax.config.parse import load_config
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.stability.guard import Alarm
-from yalm_jax.train.stability.remedies import Remedies
+from yalm_jax.train.stability.rollback import Remedies
 
 pytestmark = pytest.mark.quick
 

@@ -9,8 +9,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
 
-from yalm_jax.report.history import HELD_OUT, Columns, History, as_number
-from yalm_jax.report.labels import short_labels
+from yalm_jax.report.history import HELD_OUT, Columns, History, as_number, short_labels
 
 WIDTH = 12
 BUCKETS = 600

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.json
 
+from yalm_jax.config.parse import flatten_config, show_value
 from yalm_jax.config.schema import Config
 from yalm_jax.excp.tools import CheckpointSummary, take_inventory
 from yalm_jax.run.checkpoints import CHAIN
@@ -17,6 +18,7 @@ from yalm_jax.run.folder import ABANDONED, RunFolder
 from yalm_jax.run.logs import parse_row, read_rows
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.record import read_phases
+from yalm_jax.run.resolve import HARMLESS_KEYS
 from yalm_jax.run.rollback_log import RollbackLog
 
 COLUMNS = (
@@ -34,6 +36,8 @@ CHUNK_BYTES = 1 << 22
 MAX_READINGS = 400
 MAX_HELD_OUT = 24
 HELD_OUT = "val_loss/"
+
+MAX_LABEL = 60
 
 Columns = dict[str, np.ndarray]
 
@@ -131,3 +135,27 @@ def _table(chunk: bytes, names: Sequence[str]) -> np.ndarray:
         rows = filter(None, map(parse_row, chunk.splitlines(keepends=True)))
         numbers = [[as_number(row.get(name)) for name in names] for row in rows]
         return np.array(numbers).reshape(-1, len(names))
+
+
+def differing_settings(runs: Sequence[History]) -> list[str]:
+    """For each run, `key=value` for the keys in which some differ."""
+    shown = [_settings(run) for run in runs]
+    keys = [key for key in shown[0] if any(one[key] != shown[0][key] for one in shown)]
+    return [" ".join(f"{key}={one[key]}" for key in keys) for one in shown]
+
+
+def short_labels(runs: Sequence[History]) -> list[str]:
+    """For a legend. The page's table has the settings in full, under the same numbers."""
+    return [
+        f"{number}. {text[:MAX_LABEL]}{'…' * (len(text) > MAX_LABEL)}" if text else f"run {number}"
+        for number, text in enumerate(differing_settings(runs), 1)
+    ]
+
+
+def _settings(run: History) -> dict[str, str]:
+    flat = flatten_config(run.config)
+    shown = {key: show_value(value) for key, value in flat.items() if key not in HARMLESS_KEYS}
+    # A rescued run must not win a sweep for a rate that it could not bear.
+    if run.rollback_log.lr_factor != 1:
+        shown["optimizer.lr"] = f"{run.peak_rate} (configured as {shown['optimizer.lr']})"
+    return shown

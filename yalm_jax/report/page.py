@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 
 from yalm_jax.config.parse import dump_config
 from yalm_jax.report import charts, goodput
-from yalm_jax.report.history import History
-from yalm_jax.report.labels import differing_settings
+from yalm_jax.report.history import History, differing_settings
 
 MAX_EVENTS = 200
 _HEAD = """<!doctype html>

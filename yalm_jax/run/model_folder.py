@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 from typing import Any
 
 import msgspec
@@ -17,18 +18,21 @@ from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
 from yalm_jax.parallel.compiler import release_compiler_memory
 from yalm_jax.run import schemas
-from yalm_jax.run.precision import measure_need, record_need
-from yalm_jax.run.rounding import has_room
+from yalm_jax.run.rounding import Read, bf16_divergence, has_room
 from yalm_jax.run.schemas import MAX_LAYERS
 from yalm_jax.storage import zarr
 from yalm_jax.storage.records import parse_record
 
 WRITTEN_VERSIONS = 2, 3
 DESCRIPTION = "model.json"
-IMPORT_RECORD = "import.json"
+IMPORT_RECORD, PRECISION_RECORD = "import.json", "precision.json"
 MAX_DESCRIPTION_BYTES = 1 << 20
 CHUNK_SIDE, CHUNKS_ALONG_A_FILE = 512, 8
 _FIX = "Copy the model again, or make it anew."
+MAX_DIVERGENCE = 0.01
+"""In nats a token. SmolLM2-135M has a thirtieth of it, and Pythia-70m thirty times as much."""
+
+log = logging.getLogger(__name__)
 
 
 class ModelFolder:
@@ -81,6 +85,31 @@ def record_precision(folder: str, config: ModelConfig) -> None:
         return
     release_compiler_memory()  # writing them has left as much behind as compiling does
     record_need(folder, measure_need(config, functools.partial(read_weights, folder, named_specs(config))))
+
+
+def measure_need(config: ModelConfig, read: Read) -> bool:
+    """Whether bf16 spoils the model's predictions."""
+    log.info("Measuring whether the model can run in bf16.")
+    divergence = bf16_divergence(config, read)
+    # Weights that are not finite give NaN, and no precision mends them.
+    needs_fp32 = divergence > MAX_DIVERGENCE
+    verdict = "it needs fp32" if needs_fp32 else "bf16 is enough"
+    log.info("bf16 moves its predictions by %.2g nats a token, so %s.", divergence, verdict)
+    return needs_fp32
+
+
+def record_need(folder: str, needs_fp32: bool) -> None:
+    record = {"version": 1, "needs_fp32": needs_fp32}
+    storage.write(f"{folder}/{PRECISION_RECORD}", json.dumps(record).encode() + b"\n")
+
+
+def recorded_need(folder: str) -> bool | None:
+    """What a model folder records, or None if it was never measured."""
+    if not storage.is_file(file := f"{folder}/{PRECISION_RECORD}"):
+        return None
+    content = storage.read(file, slice(MAX_DESCRIPTION_BYTES + 1))
+    fix = "Remove it, and the model is measured whenever it is opened."
+    return parse_record(content, file, schemas.PRECISION, fix, MAX_DESCRIPTION_BYTES).needs_fp32
 
 
 def _damaged(folder: str, problem: str) -> UserError:

@@ -12,11 +12,11 @@ from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.data_plan import DataPlan
+from yalm_jax.train.monitor.dashboards import WeightsAndBiases
 from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.monitor.outcome import FitResult, confirm_finished, describe, read_result
 from yalm_jax.train.monitor.profile import Profiler
-from yalm_jax.train.monitor.wandb import WeightsAndBiases
 from yalm_jax.train.pipeline import Pipeline
 from yalm_jax.train.saves import Saves
 from yalm_jax.train.saving.resume import Restorer

@@ -35,8 +35,8 @@ from yalm_jax.run.resolve import (
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.run.start import StartModel, read_start
 from yalm_jax.train.memory import fit_micro_batch
+from yalm_jax.train.monitor.dashboards import require_wandb
 from yalm_jax.train.monitor.timesheet import Timesheet
-from yalm_jax.train.monitor.wandb import require_wandb
 from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.stability.watchdog import Watchdog
 

@@ -11,8 +11,7 @@ import numpy as np
 from yalm_jax.model.costs import flops_per_token
 from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.run.logs import Row
-from yalm_jax.train.monitor.tensorboard import TensorBoard
-from yalm_jax.train.monitor.wandb import WeightsAndBiases
+from yalm_jax.train.monitor.dashboards import TensorBoard, WeightsAndBiases
 from yalm_jax.train.setup import Setup
 
 

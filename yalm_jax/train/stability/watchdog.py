@@ -4,11 +4,12 @@ import collections
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import math
 import os
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import jax
 
@@ -44,8 +45,9 @@ class Watchdog:
     step's while another process is held up by work that has a longer limit.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._least_limit = seconds
+    def __init__(self, seconds: float, give_up: Callable[[str, float], None] | None = None) -> None:
+        """`give_up` is told what work has passed which limit. By default it ends the process."""
+        self._least_limit, self._give_up = seconds, give_up or _end_process
         self._recent: dict[Hashable, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=MAX_SAMPLES)
         )
@@ -55,9 +57,9 @@ class Watchdog:
 
     def __enter__(self) -> "Watchdog":
         if self._least_limit:
-            threading.Thread(target=self._patrol, name="watchdog", daemon=True).start()
+            self._repeat("watchdog", TICK_SECONDS, self.tick)
             if jax.process_count() > 1:  # on a thread of its own, since the coordinator may be what hangs
-                threading.Thread(target=self._confer, args=[Pulse()], name="pulse", daemon=True).start()
+                self._repeat("pulse", self._least_limit / PULSES, functools.partial(self.confer, Pulse()))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -107,29 +109,34 @@ class Watchdog:
             self._last_watched = self._clock
             self._watches.remove(watch)
 
-    def _patrol(self) -> None:
-        while not self._ended.wait(TICK_SECONDS):
-            self._clock += TICK_SECONDS  # not the wall clock, or a suspended job would die as it wakes
-            watches = [watch for watch in self._watches.copy() if not watch.is_waiting]
-            the_rest = _Watch("Work between steps", self._least_limit * LONG * UNFAMILIAR, self._last_watched)
-            for watch in watches or [the_rest]:
-                start = max(watch.start, self._peer_was_busy) if watch.is_brief else watch.start
-                if self._clock - start > watch.limit:
-                    _give_up(watch.work, watch.limit)
+    def tick(self) -> None:
+        """Moves the watchdog's clock on, and gives up on any work that has passed its limit."""
+        self._clock += TICK_SECONDS  # not the wall clock, or a suspended job would die as it wakes
+        watches = [watch for watch in self._watches.copy() if not watch.is_waiting]
+        the_rest = _Watch("Work between steps", self._least_limit * LONG * UNFAMILIAR, self._last_watched)
+        for watch in watches or [the_rest]:
+            start = max(watch.start, self._peer_was_busy) if watch.is_brief else watch.start
+            if self._clock - start > watch.limit:
+                self._give_up(watch.work, watch.limit)
 
-    def _confer(self, pulse: Pulse) -> None:
-        """Tells the other processes while this one holds their step up, and listens while its own is late."""
-        period = self._least_limit / PULSES
-        while not self._ended.wait(period):
-            for watch in self._watches.copy():
-                if watch.thread == self._trainer and self._clock - watch.start > period:
-                    if not watch.is_brief:
-                        pulse.beat()
-                    elif pulse.has_beaten():
-                        self._peer_was_busy = self._clock
+    def confer(self, pulse: Pulse) -> None:
+        """Tells the other processes if this one holds their step up, and listens if its own is late."""
+        for watch in self._watches.copy():
+            if watch.thread == self._trainer and self._clock - watch.start > self._least_limit / PULSES:
+                if not watch.is_brief:
+                    pulse.beat()
+                elif pulse.has_beaten():
+                    self._peer_was_busy = self._clock
+
+    def _repeat(self, name: str, seconds: float, action: Callable[[], None]) -> None:
+        def run() -> None:
+            while not self._ended.wait(seconds):
+                action()
+
+        threading.Thread(target=run, name=name, daemon=True).start()
 
 
-def _give_up(work: str, limit: float) -> None:
+def _end_process(work: str, limit: float) -> None:
     try:
         # The stacks come first: they take no lock, which a hung thread might hold.
         faulthandler.dump_traceback(2, all_threads=True)
