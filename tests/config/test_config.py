@@ -219,3 +219,21 @@ def test_a_run_folder_is_answered_with_its_config(tmp_path):
     (tmp_path / "config.yaml").write_text("steps: 1")
     with pytest.raises(ValueError, match=r"To resume a run, give .*config\.yaml"):
         load_config(str(tmp_path))
+
+
+def test_a_parts_options_are_typed_by_their_spelling_and_survive_a_dump():
+    options = "model.mlp_options={power: 3, gain: 1e-2, kind: tanh, gated: true, cap: null}"
+    config = load_config("tiny", [options, "model.mlp_options.width=[1, 2.0]", "model.layers=2"])
+    expected = {"power": 3, "gain": 0.01, "kind": "tanh", "gated": True, "cap": None, "width": [1, 2.0]}
+    assert repr(config.model.mlp_options) == repr(expected)
+    assert parse.parse_config(dump_config(config).encode(), "") == config
+    with pytest.raises(UserError, match=r"model\.mlp_options\.power takes one value"):
+        load_config("tiny", ["model.mlp_options.power.of=2"])
+
+
+def test_a_key_is_given_even_if_it_has_its_default():
+    assert {"precision", "model.rotary_base"}.isdisjoint(load_config("continue").given)
+    given = load_config("continue", ["precision=bf16", "model={rotary_base: 10000}"]).given
+    assert {"precision", "model.rotary_base"} <= given
+    with pytest.raises(UserError, match="Unknown key given"):
+        load_config("tiny", ["given=[seed]"])
