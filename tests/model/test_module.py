@@ -38,3 +38,20 @@ def test_a_loaded_module_has_yandexs_logits_and_gradients(tmp_path, mesh):
         nnx.to_pure_dict(nnx.jit(nnx.grad(loss))(module)),
         from_release(expected, options["layers"]),
     )
+
+
+def test_dropout_acts_only_between_train_and_eval():
+    model, tokens = yalm_jax.init_model("tiny", "model={dropout: 0.5, layers: 1}"), np.array([[1, 2, 3]])
+    call = nnx.jit(lambda model: model(tokens))
+    new = call(model)
+    model.train()
+    first, second = call(model), call(model)
+    model.eval()
+    np.testing.assert_array_equal(call(model), new)
+    assert not np.allclose(first, new)
+    assert not np.allclose(first, second)
+
+
+def test_two_modules_of_one_config_are_trees_of_one_structure():
+    first, second = (yalm_jax.init_model("tiny", f"seed={seed}") for seed in (1, 2))
+    assert jax.tree.structure(first) == jax.tree.structure(second)

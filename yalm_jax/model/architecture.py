@@ -160,10 +160,3 @@ class Architecture:
             for key in PART_KEYS
         }
         return dataclasses.replace(self, **changes)
-
-    def flops_per_token(self, length: int) -> int:
-        """Matmul FLOPs, forward and backward, with causal attention at half and no recomputation."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        block = self.hidden * (attention + (3 if self.is_gated else 2) * self.ffn)
-        head = self.embed * (self.vocab_size + (self.hidden if self.ends.head_layer else 0))
-        return 6 * (self.layers * (block + length * self.heads * self.head_size) + head)

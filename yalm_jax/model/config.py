@@ -7,7 +7,6 @@ from yalm_jax.errors import require, require_at_least
 from yalm_jax.model.architecture import (
     FAMILIES,
     FAMILY_KEYS,
-    PART_KEYS,
     Activation,
     Architecture,
     Family,
@@ -18,7 +17,6 @@ from yalm_jax.model.architecture import (
 AttentionKernel = Literal["auto", "cudnn", "splash", "xla"]
 Remat = Literal["none", "matmuls", "full"]
 
-SIZE_KEYS = ("layers", "hidden", "embed", "heads", "ffn", "vocab_size")
 ARCHITECTURE_KEYS = tuple(field.name for field in dataclasses.fields(Architecture))
 
 
@@ -75,13 +73,6 @@ class ModelConfig:
             "because rotary attention pairs the channels of each head. Or set model.head_size.",
         )
         require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
-        for key in (*PART_KEYS, "loss"):
-            for name, value in getattr(self, f"{key}_options").items():
-                values = value if isinstance(value, list) else [value]
-                require(
-                    all(isinstance(one, int | float | str | None) for one in values),
-                    f"model.{key}_options.{name} must be a number, a word, a boolean, or a list of those.",
-                )
         self.architecture  # noqa: B018 (it refuses what cannot be built)
 
     @property
@@ -94,12 +85,6 @@ class ModelConfig:
         if not family.ends.head_layer:
             values["embed"] = self.hidden
         return Architecture(**values)
-
-    @property
-    def is_plain_yalm(self) -> bool:
-        """Whether the sizes alone describe the model."""
-        sizes = {key: getattr(self.architecture, key) for key in SIZE_KEYS}
-        return self.hidden % (2 * self.heads) == 0 and ModelConfig(**sizes).architecture == self.architecture
 
     def with_architecture(self, architecture: Architecture) -> "ModelConfig":
         return dataclasses.replace(self, **dataclasses.asdict(architecture))

@@ -9,9 +9,9 @@ import optax
 
 from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.ops.scan import RunningSum
+from yalm_jax.model.ops.working import with_fp32_gradient, working_copy
 from yalm_jax.model.thermometers import Readings, over_micro_batches, split_reported
 from yalm_jax.model.transformer import Transformer, build_model
-from yalm_jax.model.working import with_fp32_gradient, working_copy
 from yalm_jax.train.batches import Batch
 
 LossInputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]

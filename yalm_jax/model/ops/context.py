@@ -103,11 +103,16 @@ class Context:
             f"not {subscripts!r}.",
         )
         assert found
-        x = x.astype(self.compute.dtype)
-        return contract(self.compute, found.groups(), param.spec.axes, x, param.get_value())
+        (of_x, of_weight, of_result), compute = found.groups(), self.compute
+        y = contract(compute, found.groups(), param.spec.axes, x.astype(compute.dtype), param.get_value())
+        by_letter = dict(zip(of_x, ("batch", "sequence"), strict=False))
+        by_letter |= dict(zip(of_weight, param.spec.axes, strict=True))
+        axes = tuple(map(by_letter.get, of_result))
+        return y if "hidden" in axes else self.tape.product(y, axes)  # as `Linear` does
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, rotary: bool = True) -> jax.Array:
         """Causal attention of tensors [B, T, N, C] by the fastest kernel. It gives [B, T, N * C]."""
+        q, k, v = (x.astype(self.compute.dtype) for x in (q, k, v))
         mixed = self._attend(q, k, v, self.arch if rotary else None)
         with jax.named_scope("attention_out"):
             return self.compute.constrain(mixed.reshape(*q.shape[:2], -1), ("batch", "sequence", "heads"))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from yalm_jax.errors import require
 from yalm_jax.model.ops.precision import (
     EMBEDDING_AXES,
+    MATMUL_AXES,
     ComputeContext,
     Matrix,
     cotangent,
@@ -77,6 +78,11 @@ def chunked_loss(
     The bias and the softmax are fp32 either way.
     """
     chunks = _in_chunks(Chunk(features, targets, weights), compute, chunk_tokens)
+    if (token_loss := objective.token_loss) and compute.has_mesh and compute.layout.mesh.manual_axes:
+        # Indexing a split vocabulary aborts XLA's partitioner inside a partly manual `shard_map`.
+        objective = objective._replace(
+            token_loss=lambda logits, ids: token_loss(compute.constrain(logits, MATMUL_AXES), ids)
+        )
     return _chunked_loss(compute, objective, chunks, table, bias)
 
 
