@@ -31,7 +31,7 @@ def survey(history: History) -> dict[int, SavedStep]:
             for number, step in history.steps().items()
         ]
 
-    return {number: SavedStep(*fields) for number, *fields in peers.on_first(describe)}
+    return {n: SavedStep(items, pinned, by_clock) for n, items, pinned, by_clock in peers.on_first(describe)}
 
 
 class SavedSteps:
