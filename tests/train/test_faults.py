@@ -373,7 +373,7 @@ def drop_exact_copies_in_a_rollback(patch):
 
 
 def go_back_to_the_seed(patch):
-    patch.setattr("yalm_jax.train.stability.remedies.Remedies.places", lambda *_: [])
+    patch.setattr("yalm_jax.train.stability.rollback.Remedies.places", lambda *_: [])
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,10 @@ from tests.train.small_runs import (  # noqa: F401
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.parallel import cluster
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.train import loop, setup
+from yalm_jax.train import loop, pipeline, setup
 from yalm_jax.train.monitor.evaluation import Evaluator
 from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.saving.saver import Saver
-from yalm_jax.train.stability import pacer
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("small_runs")
@@ -61,7 +60,7 @@ def in_a_slow_step(patch):
         time.sleep({2: 1.5, 3: 0.5}.get(row["step"], 0))
         return real(writer, row)
 
-    patch.setattr(pacer, "LEAD_SECONDS", 0)
+    patch.setattr(pipeline, "LEAD_SECONDS", 0)
     patch.setattr(MetricsWriter, "_fetch", fetch)
 
 
@@ -192,9 +191,9 @@ def test_a_signal_to_one_process_stops_both_at_one_step(tokens, tmp_path):
 def test_a_launch_is_held_until_the_running_step_is_about_to_end(monkeypatch, seconds, rows, held):
     """Steps of one row have taken these seconds. None stands for a wait until the running one has ended."""
     now, waits = types.SimpleNamespace(value=0.0), []
-    monkeypatch.setattr(pacer, "time", types.SimpleNamespace(monotonic=lambda: now.value))
-    monkeypatch.setattr(pacer, "wait", lambda _, timeout=None: waits.append(timeout))
-    paced = pacer.Pacer()
+    monkeypatch.setattr(pipeline, "time", types.SimpleNamespace(monotonic=lambda: now.value))
+    monkeypatch.setattr(pipeline, "wait", lambda _, timeout=None: waits.append(timeout))
+    paced = pipeline.Pacer()
     steps = [paced.launch(Shape(size, 8), Future) for size in [*[1] * len(seconds), rows]]
     for step, taken in zip(steps, seconds, strict=False):
         now.value += taken
