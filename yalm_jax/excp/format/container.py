@@ -9,9 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
+
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
-from yalm_jax.excp.format import entropy
+from yalm_jax.excp.format import entropy, schemas
 
 FORMAT_VERSION = 2
 MAGIC = b"ExCP"
@@ -70,8 +72,8 @@ class Container:
         self.checksum, self.version = digest.hex(), version
         with parsing(address):
             self.header: dict[str, Any] = json.loads(entropy.decompress(packed, MAX_HEADER_BYTES))
-            lengths = [natural(size) for size, _ in self.header["records"]]
-            self._offsets = [0, *itertools.accumulate(lengths)]
+            index = msgspec.convert(self.header["records"], schemas.RecordIndex)
+            self._offsets = [0, *itertools.accumulate(size for size, _ in index)]
         self._tail, self._tail_start = tail, self._offsets[-1] + ending - len(tail)
         if self._tail_start < 0 or (self._tail_start and len(tail) < tail_bytes):
             raise DamagedError(address, "is cut short" if self._tail_start > 0 else "fails its checksum")
@@ -110,13 +112,6 @@ class Container:
             for index in indices:
                 self.checked(index, content[offsets[index] - start : offsets[index + 1] - start])
         return offsets[-1]
-
-
-def natural(value: Any, limit: int = 1 << 48) -> int:
-    """Returns a value read from a file, or raises `ValueError` unless it is an integer in range."""
-    if type(value) is not int or not 0 <= value <= limit:
-        raise ValueError(f"{str(value)[:40]} is not a whole number from 0 to {limit}")
-    return value
 
 
 def _digest(packed_header: bytes, version: int) -> bytes:

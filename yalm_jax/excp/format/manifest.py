@@ -1,16 +1,15 @@
 """The manifest, which describes a checkpoint's tree, arrays and ancestors. See docs/format.md."""
 
 import base64
-import copy
 import dataclasses
 import functools
 import math
 import struct
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import ml_dtypes
+import msgspec
 import numpy as np
 
 from yalm_jax.excp.arrays import trees
@@ -18,22 +17,19 @@ from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.seeded import Initial, Normal
 from yalm_jax.excp.arrays.tiles import MIN_SIDE
 from yalm_jax.excp.arrays.trees import Value
-from yalm_jax.excp.format import pieces
-from yalm_jax.excp.format.container import Container, natural
-from yalm_jax.excp.format.pieces import Mode, Pieces
+from yalm_jax.excp.format import pieces, schemas
+from yalm_jax.excp.format.container import Container
+from yalm_jax.excp.format.pieces import Mode, Piece, Pieces
 
 MANIFEST = "manifest"
 WEIGHTS, STATE = "weights", "state"
 """The two series of blobs. Descendants need only the first."""
-MAX_RANK = 32
-MAX_FILES = 1 << 20
-MAX_ANCESTORS = 10_000
-KINDS = ("exact", "key", "delta")
-CONTAINERS = ("jax", "numpy", "scalar", "key")
-ROLES = (None, "weight", "first", "second")
+MAX_ANCESTORS = schemas.MAX_ANCESTORS
 EXACT, DROPPED, FACTORED = "exact", "dropped", "factored"
 """The codings that affect the layout: stored as it is, not stored, and read from its weight's records."""
 MEASURES = ("coarseness", "error", "loss", "restored_loss", "divergence", "previous_divergence")
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -141,65 +137,51 @@ class Manifest:
         """Parses a file of any version. Call it under `container.parsing`."""
         if file.version > 1:
             return cls.unpack(file.header, [file.record(0)])
-        header = copy.deepcopy(file.header)
-        arrays = [leaf for leaf in header["leaves"] if "shape" in leaf]
-        tables = iter([Pieces.of_version_1(leaf["pieces"], leaf["coding"] == EXACT) for leaf in arrays])
-        for leaf in arrays:
-            leaf["min_side"] = MIN_SIDE
-            leaf["series"] = WEIGHTS if leaf["role"] == "weight" or leaf["coding"] == FACTORED else STATE
-        for entry in [header, *header["ancestors"]]:
-            entry["level"] = 0
-        return cls._parse(header | {"position": len(header["ancestors"])}, lambda: next(tables))
+        stored = msgspec.convert(file.header, schemas.ManifestV1)
+        arrays = list(map(_array_of_version_1, _arrays_in(stored.leaves, list[schemas.ArrayV1])))
+        return cls._of(stored, arrays, position=len(stored.ancestors), level=0)
 
     @classmethod
     def unpack(cls, header: dict[str, Any], records: list[bytes]) -> "Manifest":
         """Reverses `pack`, and checks all that a reader relies on."""
-        sizes = [
-            (natural(leaf["pieces"]), len(leaf["shape"])) for leaf in header["leaves"] if "shape" in leaf
+        stored = msgspec.convert(header, schemas.ManifestV2)
+        entries = _arrays_in(stored.leaves, list[schemas.ArrayV2])
+        tables = pieces.unpack(records[0], [(entry.pieces, len(entry.shape)) for entry in entries])
+        arrays = [
+            _array_of(entry, table, entry.series, entry.min_side)
+            for entry, table in zip(entries, tables, strict=True)
         ]
-        tables = iter(pieces.unpack(records[0], sizes))
-        return cls._parse(header, lambda: next(tables))
+        return cls._of(stored, arrays, stored.position, stored.level)
 
     @classmethod
-    def _parse(cls, data: dict[str, Any], next_table: Callable[[], Pieces]) -> "Manifest":
-        files = {series: natural(data["files"][series], MAX_FILES) for series in (WEIGHTS, STATE)}
-        paths = trees.leaf_paths(data["skeleton"])
+    def _of(
+        cls,
+        stored: schemas.ManifestV1 | schemas.ManifestV2,
+        arrays: list[StoredArray],
+        position: int,
+        level: int,
+    ) -> "Manifest":
+        files = {WEIGHTS: stored.files.weights, STATE: stored.files.state}
+        for array in arrays:
+            array.pieces.check(array.shape, files[array.series], covering=array.coding != DROPPED)
+        paths, in_order = trees.leaf_paths(stored.skeleton), iter(arrays)
         leaves = {
-            path: _leaf_from_json(leaf, files, next_table)
-            for path, leaf in zip(paths, data["leaves"], strict=True)
+            path: next(in_order) if "shape" in leaf else _value_of(leaf)
+            for path, leaf in zip(paths, stored.leaves, strict=True)
         }
-        ancestors = [
-            Ancestor(
-                **{name: _text(entry[name]) for name in ("id", "checksum", "step", "location")},
-                weight_files=natural(entry["weight_files"], MAX_FILES),
-                level=natural(entry["level"]),
-            )
-            for entry in data["ancestors"]
-        ]
         _check(len(leaves) == len(paths), "two leaves have one path")
-        _check(
-            len(ancestors) <= MAX_ANCESTORS and data["kind"] in KINDS, "its kind or its ancestry is invalid"
-        )
-        texts = {name: _text(data[name]) for name in ("id", "step", "item", "codec", "kind", "note")}
-        measured = {
-            name: float(value) for name, value in data.get("measured", {}).items() if name in MEASURES
-        }
+        measured = {name: float(value) for name, value in stored.measured.items() if name in MEASURES}
         _check(all(map(math.isfinite, measured.values())), "a measurement is not finite")
         return cls(
-            **texts,
-            ancestors=ancestors,
+            **{name: getattr(stored, name) for name in ("id", "step", "item", "codec", "kind", "note")},
+            ancestors=[Ancestor(**msgspec.structs.asdict(entry)) for entry in stored.ancestors],
             files=files,
-            skeleton=data["skeleton"],
+            skeleton=stored.skeleton,
             leaves=leaves,
             measured=measured,
-            position=natural(data["position"]),
-            level=natural(data["level"]),
+            position=position,
+            level=level,
         )
-
-
-def _dtype_named(name: str) -> np.dtype:
-    _check(trees.NUMERIC_TYPE.fullmatch(name), f"{name[:40]} is not a numeric type")
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def _leaf_to_json(leaf: StoredArray | Value) -> dict[str, Any]:
@@ -224,48 +206,45 @@ def _leaf_to_json(leaf: StoredArray | Value) -> dict[str, Any]:
     }
 
 
-def _leaf_from_json(
-    data: dict[str, Any], files: dict[str, int], next_table: Callable[[], Pieces]
-) -> StoredArray | Value:
-    if "shape" in data:
-        return _array_from_json(data, files, next_table())
-    if "float" in data:
-        return np.frombuffer(bytes.fromhex(data["float"]), ">f8").item()
-    if "bytes" in data:
-        return base64.b64decode(data["bytes"], validate=True)
-    _check(isinstance(data["value"], int | str), "a value is neither an integer nor text")
-    return data["value"]
+def _arrays_in(leaves: list[dict[str, Any]], schema: type[list[T]]) -> list[T]:
+    return msgspec.convert([leaf for leaf in leaves if "shape" in leaf], schema)
 
 
-def _array_from_json(data: dict[str, Any], files: dict[str, int], table: Pieces) -> StoredArray:
-    shape = tuple(map(natural, data["shape"]))
-    leaf = StoredArray(
-        data["container"], _dtype_named(data["dtype"]), shape, data["role"], _text(data["coding"])
-    )
-    _check(leaf.container in CONTAINERS and len(shape) <= MAX_RANK, "an array's type or rank is invalid")
-    _check(leaf.container != "scalar" or not shape, "a scalar has dimensions")
-    _check(leaf.role is None or leaf.dtype.name in LOSSY_DTYPES, "a weight or moment is not floating-point")
-    _check(leaf.role in ROLES, "an array's role is unknown")
-    if leaf.container == "key":
-        leaf.key_impl = _text(data["key_impl"])
-        wrap = functools.partial(jax.random.wrap_key_data, impl=leaf.key_impl)
-        jax.eval_shape(wrap, jax.ShapeDtypeStruct(shape, leaf.dtype))
-
-    leaf.series, leaf.pieces, leaf.min_side = _text(data["series"]), table, natural(data["min_side"])
-    leaf.pieces.check(shape, files[leaf.series], covering=leaf.coding != DROPPED)
-    _check(leaf.coding != EXACT or not leaf.pieces.has(Mode.CODED), "an exact array has a lossy piece")
-
-    if data["codebooks"] is not None:
-        leaf.codebooks = base64.b64decode(data["codebooks"], validate=True)
-    if (initial := data["initial"]) is not None:
-        leaf.initial = Normal(**initial) if isinstance(initial, dict) else float(initial)
-        _check(leaf.role == "weight", "only a weight has initial values")
-    return leaf
+def _value_of(leaf: dict[str, Any]) -> Value:
+    if "float" in leaf:
+        return struct.unpack(">d", bytes.fromhex(msgspec.convert(leaf, schemas.Float).float))[0]
+    if "bytes" in leaf:
+        return msgspec.convert(leaf, schemas.Bytes).bytes
+    return msgspec.convert(leaf, schemas.Value).value
 
 
-def _text(value: Any) -> str:
-    _check(isinstance(value, str) and b"\0" not in value.encode(), "a name is not text")
-    return value
+def _array_of_version_1(entry: schemas.ArrayV1) -> StoredArray:
+    mode = Mode.EXACT if entry.coding == EXACT else Mode.CODED
+    table = Pieces.of((Piece(*piece, mode) for piece in entry.pieces), len(entry.shape))
+    series = WEIGHTS if entry.role == "weight" or entry.coding == FACTORED else STATE
+    return _array_of(entry, table, series, MIN_SIDE)
+
+
+def _array_of(
+    entry: schemas.ArrayV1 | schemas.ArrayV2, table: Pieces, series: str, min_side: int
+) -> StoredArray:
+    """Checks what the schema cannot: how the fields fit together."""
+    dtype = np.dtype(getattr(ml_dtypes, entry.dtype, entry.dtype))
+    _check(entry.container != "scalar" or not entry.shape, "a scalar has dimensions")
+    _check(entry.role is None or entry.dtype in LOSSY_DTYPES, "a weight or moment is not floating-point")
+    _check(entry.coding != EXACT or not table.has(Mode.CODED), "an exact array has a lossy piece")
+    _check(entry.initial is None or entry.role == "weight", "only a weight has initial values")
+    _check((entry.container == "key") == bool(entry.key_impl), "only a random key, and each, has a key_impl")
+    if entry.key_impl:
+        wrap = functools.partial(jax.random.wrap_key_data, impl=entry.key_impl)
+        jax.eval_shape(wrap, jax.ShapeDtypeStruct(entry.shape, dtype))
+    array = StoredArray(entry.container, dtype, entry.shape, entry.role, entry.coding, series, table)
+    array.codebooks, array.key_impl, array.min_side = entry.codebooks, entry.key_impl, min_side
+    if isinstance(entry.initial, schemas.Normal):
+        array.initial = Normal(entry.initial.seed, entry.initial.std)
+    else:
+        array.initial = entry.initial
+    return array
 
 
 def _check(condition: object, problem: str) -> None:

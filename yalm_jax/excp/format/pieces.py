@@ -3,13 +3,13 @@
 import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.format import entropy
-from yalm_jax.excp.format.container import MAX_HEADER_BYTES, natural
+from yalm_jax.excp.format.container import MAX_HEADER_BYTES
 
 MAX_PIECE = 1 << 24
 """The entries of a piece."""
@@ -41,26 +41,12 @@ class Pieces:
 
     def __init__(self, rows: np.ndarray | None = None) -> None:
         self.rows = np.zeros((0, 3), _ENTRY) if rows is None else rows
-        self._modes = set(np.unique(self.rows[:, _MODE]).tolist())
+        self._modes = set(self.rows[:, _MODE].tolist())
 
     @classmethod
     def of(cls, pieces: Iterable[Piece], rank: int) -> "Pieces":
         rows = [[*(end for span in piece.box for end in span), *piece[1:]] for piece in pieces]
         return cls(np.array(rows, _ENTRY).reshape(len(rows), 2 * rank + 3))
-
-    @classmethod
-    def of_version_1(cls, listed: Any, is_exact: bool) -> "Pieces":
-        mode = Mode.EXACT if is_exact else Mode.CODED
-        pieces = [
-            Piece(
-                tuple((natural(start), natural(stop)) for start, stop in box),
-                natural(file),
-                natural(record),
-                mode,
-            )
-            for box, file, record in listed
-        ]
-        return cls.of(pieces, len(pieces[0].box)) if pieces else cls()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -108,9 +94,9 @@ def pack(tables: Sequence[Pieces]) -> bytes:
 def unpack(record: bytes, sizes: Sequence[tuple[int, int]]) -> list[Pieces]:
     """Reverses `pack`, given each array's count of pieces and its rank."""
     ends = np.cumsum([0, *(count * (2 * rank + 3) for count, rank in sizes)])
-    entries = entropy.unpack_exact(
-        record, _ENTRY, natural(int(ends[-1]), MAX_HEADER_BYTES // _ENTRY.itemsize)
-    )
+    if not 0 <= ends[-1] <= MAX_HEADER_BYTES // _ENTRY.itemsize:
+        raise ValueError("it has too many pieces")
+    entries = entropy.unpack_exact(record, _ENTRY, int(ends[-1]))
     if entries.min(initial=0) < 0:
         raise ValueError("a piece has a negative number")
     if entries.max(initial=0) <= np.iinfo(np.int32).max:  # a restore keeps the tables of all ancestors

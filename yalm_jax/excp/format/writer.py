@@ -1,6 +1,7 @@
 """Holds one process's part of an encoded checkpoint, and writes it."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -121,7 +122,7 @@ class Draft:
 def write_manifest(directory: str, manifest: Manifest) -> None:
     header, records = manifest.pack()
     with container.parsing(f"The manifest of step {manifest.step}"):
-        Manifest.unpack(header, records)  # never commit what a reader would refuse
+        Manifest.unpack(json.loads(json.dumps(header)), records)  # never commit what a reader would refuse
     storage.write(f"{directory}/{MANIFEST}", b"".join(container.pack(header, records)))
 
 
