@@ -19,7 +19,8 @@ import safetensors
 
 from yalm_jax.convert.torch_file import Tensor, TorchFile, data_start, is_torch_file
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.arrays import Box, boxes
+from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.arrays.boxes import Box
 
 FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 MAX_NESTING = 32
@@ -69,12 +70,15 @@ class FileLayout:
         self.frame_bytes = sum(stop - start for start, stop in self.frame)
 
     def read_frame(self, box: Box) -> np.ndarray:
-        ((first, last),), parts, passed = box, [], 0
+        ((first, last),) = box
+        parts, passed = [], 0
         with self.file.open("rb") as file:
             for start, stop in self.frame:
-                if (length := min(last - passed, stop - start) - max(first - passed, 0)) > 0:
-                    file.seek(start + max(first - passed, 0))
-                    parts.append(file.read(length))
+                # The part of this stretch that is wanted, counted from its start.
+                begin, end = max(first - passed, 0), min(last - passed, stop - start)
+                if begin < end:
+                    file.seek(start + begin)
+                    parts.append(file.read(end - begin))
                 passed += stop - start
         content = b"".join(parts)
         require(len(content) == last - first, f"{self.file} has changed while it was read. Try again.")

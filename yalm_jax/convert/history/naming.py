@@ -1,8 +1,8 @@
 """Tells the weights among a step's tensors from their moments, and finds which belong together."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,9 @@ import numpy as np
 from yalm_jax.convert.history.layout import StoredTensor
 
 SAMPLE = 1 << 14
+MAX_PREFIXES = 16
+CANDIDATES = 256
+"""The weights that are kept in mind for each slot, and the slots that are scored at one time."""
 MOMENTS = {"first": "exp_avg|momentum_buffer", "second": "(?<!max_)exp_avg_sq|square_avg"}
 """PyTorch's names."""
 SHORT_NAMES = {"first": "mu", "second": "nu"}
@@ -38,12 +41,8 @@ class Sorted(NamedTuple):
 
 
 def sort_tensors(tensors: list[StoredTensor], prefixes: Prefixes | None) -> Sorted:
-    found, taken = Sorted({}, defaultdict(dict), {}), set()
-    for tensor in tensors:
-        name = tensor.name
-        while name in taken:  # by another file
-            name = re.sub(r"\d+", "", tensor.file.stem) + f":{name}"
-        taken.add(name)
+    found = Sorted({}, defaultdict(dict), {})
+    for name, tensor in _uniquely_named(tensors).items():
         role, slot = _by_prefix(name, prefixes) if prefixes else _by_name(name, tensor.file.name)
         if role == "weights":
             found.weights[name] = tensor
@@ -68,27 +67,51 @@ def match_slots(step: Sorted, neighbour: Mapping[str, StoredTensor]) -> dict[str
     for shape, slots in by_shape.items():
         if not (weights := [name for name, weight in step.weights.items() if weight.shape == shape]):
             continue
-        earlier = {
-            name: neighbour[name] for name in weights if name in neighbour and neighbour[name].shape == shape
-        }
-        moves = [
-            _direction(_sample(step.weights[n]) - _sample(earlier.get(n, step.weights[n]))) for n in weights
-        ]
-        momenta = [
-            _direction(_sample(step.slots[name].get("first") or step.slots[name]["second"])) for name in slots
-        ]
-        scores = abs(np.array(momenta) @ np.array(moves).T)
-        scores += [
-            [slot.endswith(weight.partition(".")[2] or weight) for weight in weights] for slot in slots
-        ]
-        free = set(weights)
-        for row, column in zip(*np.unravel_index(np.argsort(-scores, None), scores.shape), strict=True):
-            if weights[column] in free and slots[row] not in matches:
-                matches[slots[row]] = weights[column]
-                free.remove(weights[column])
-                if len(free) == max(0, len(weights) - len(slots)):
-                    break
+        moves = [_move(step.weights[name], neighbour.get(name)) for name in weights]
+        momenta = [_sample(step.slots[name].get("first") or step.slots[name]["second"]) for name in slots]
+        free = dict.fromkeys(weights)
+        for slot, weight in _likeliest_pairs(slots, momenta, weights, moves):
+            if weight in free and slot not in matches:
+                matches[slot] = weight
+                del free[weight]
+        matches.update(zip([slot for slot in slots if slot not in matches], free, strict=False))
     return matches
+
+
+def _likeliest_pairs(
+    slots: list[str], momenta: list[np.ndarray], weights: list[str], moves: list[np.ndarray]
+) -> Iterator[tuple[str, str]]:
+    """Each slot with its likeliest weights, by falling score. A name in common outweighs any direction."""
+    columns_by_end = defaultdict(list)
+    for column, weight in enumerate(weights):
+        columns_by_end[weight.partition(".")[2] or weight].append(column)
+    directions, kept = np.array(list(map(_direction, moves))), min(CANDIDATES, len(weights))
+    columns, scores = np.zeros((len(slots), kept), int), np.zeros((len(slots), kept), np.float32)
+    for start in range(0, len(slots), CANDIDATES):
+        rows = slice(start, start + CANDIDATES)
+        block = abs(np.array(list(map(_direction, momenta[rows]))) @ directions.T)
+        for row, slot in zip(block, slots[rows], strict=True):
+            row[[column for n in range(len(slot)) for column in columns_by_end.get(slot[n:], ())]] += 1
+        columns[rows] = np.sort(np.argpartition(-block, kept - 1)[:, :kept])
+        scores[rows] = np.take_along_axis(block, columns[rows], 1)
+    for index in np.argsort(-scores, None):
+        yield slots[index // kept], weights[columns.flat[index]]
+
+
+def _uniquely_named(tensors: list[StoredTensor]) -> dict[str, StoredTensor]:
+    """A name that another file has taken gets its own file's in front, and in the end a number."""
+    named: dict[str, StoredTensor] = {}
+    repeats = Counter[str]()
+    for tensor in tensors:
+        name, prefix = tensor.name, re.sub(r"\d+", "", tensor.file.stem)  # without the step's number
+        for _ in range(MAX_PREFIXES):
+            if name in named:
+                name = f"{prefix}:{name}"
+        while name in named:
+            repeats[tensor.name] += 1
+            name = f"{prefix}{repeats[tensor.name]}:{tensor.name}"
+        named[name] = tensor
+    return named
 
 
 def _by_name(name: str, file_name: str) -> tuple[str | None, str]:
@@ -104,16 +127,23 @@ def _by_name(name: str, file_name: str) -> tuple[str | None, str]:
 def _by_prefix(name: str, prefixes: Prefixes) -> tuple[str | None, str]:
     for role in ("second", "first", "weights"):
         prefix = getattr(prefixes, role)
-        if prefix is not None and f"{name}.".replace("/", ".").startswith(
-            prefix and f"{prefix}.".replace("/", ".")
-        ):
+        if prefix is not None and (not prefix or _dotted(name).startswith(_dotted(prefix))):
             return role, name[len(prefix) :]
     return None, name
+
+
+def _dotted(name: str) -> str:
+    return f"{name}.".replace("/", ".")
 
 
 def _sample(tensor: StoredTensor) -> np.ndarray:
     entries = tensor.map().reshape(-1)
     return np.array(entries[:: entries.size // SAMPLE | 1], np.float32)
+
+
+def _move(weight: StoredTensor, neighbour: StoredTensor | None) -> np.ndarray:
+    """A sample of a weight's change, or zeros if there is nothing to compare it with."""
+    return _sample(weight) - _sample(neighbour if neighbour and neighbour.shape == weight.shape else weight)
 
 
 def _direction(values: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 
 from yalm_jax import storage
@@ -22,6 +23,19 @@ from yalm_jax.excp.tools import original_of, restore_on_cpu, warn_of_loss, write
 from yalm_jax.storage.staging import scratch_folder
 
 BLOCK_BYTES = 1 << 24
+
+
+class _OriginalV1(msgspec.Struct):
+    name: str | None = None
+    """That of a stock Orbax step."""
+    files: dict[str, str] | None = None
+    """Or else each file's path in the source, by its key in the state."""
+
+
+class _FileLayoutV1(msgspec.Struct):
+    tensors: list[list[Any]]
+    """Each one's offset in the file, and then the keys of its path in the state."""
+    checksums: list[tuple[int, int, int]]
 
 
 def export_original(steps: Sequence[Step], out: str) -> Iterator[tuple[Step, str]]:
@@ -55,13 +69,12 @@ def _entries(step: Step, original: dict[str, Any]) -> list[str]:
     """The names of what a step was in its source's folder."""
     with _reading_layout(step):
         require(
-            original.get("layout_version", 1) <= LAYOUT_VERSION,
+            msgspec.convert(original.get("layout_version", 1), int) <= LAYOUT_VERSION,
             f"{step.directory} was compressed by a later release. Upgrade yalm-jax.",
         )
-        paths = [
-            PurePosixPath(path)
-            for path in original.get("files", {"": original.get("name", step.name)}).values()
-        ]
+        stored = msgspec.convert(original, _OriginalV1)
+        names = [stored.name or step.name] if stored.files is None else stored.files.values()
+        paths = list(map(PurePosixPath, names))
         if not paths or any(path.is_absolute() or ".." in path.parts for path in paths):
             raise ValueError("a file lies outside the step")
         return list(dict.fromkeys(path.parts[0] for path in paths))
@@ -79,10 +92,11 @@ def _reading_layout(step: Step) -> Iterator[None]:
 
 def _write_files(checkpoint: Checkpoint, paths: dict[str, str], folder: Path) -> None:
     arrays = checkpoint.manifest.arrays()
-    for key, layout in json.loads(checkpoint.read(("layout",)).tobytes()).items():
-        tensors = {start: tuple(path) for start, *path in layout["tensors"]}
+    layouts = msgspec.convert(json.loads(checkpoint.read(("layout",)).tobytes()), dict[str, _FileLayoutV1])
+    for key, layout in layouts.items():
+        tensors = {start: tuple(path) for start, *path in layout.tensors}
         holes = [(start, start + arrays[path].size_in_bytes) for start, path in tensors.items()]
-        holes += [(at, at + 4) for at, _, _ in layout["checksums"]]
+        holes += [(at, at + 4) for at, _, _ in layout.checksums]
         size = arrays["files", key].size_in_bytes + sum(stop - start for start, stop in holes)
         frame = gaps(holes, size)
         if any(stop < start for start, stop in frame):
@@ -94,8 +108,8 @@ def _write_files(checkpoint: Checkpoint, paths: dict[str, str], folder: Path) ->
             for start, path in tensors.items():
                 stream.seek(start)
                 stream.write(checkpoint.read(path).reshape(-1).view(np.uint8).data)
-            crcs = {span: _crc(stream, *span) for span in {tuple(entry[1:]) for entry in layout["checksums"]}}
-            for at, start, stop in layout["checksums"]:
+            crcs = {span: _crc(stream, *span) for span in {entry[1:] for entry in layout.checksums}}
+            for at, start, stop in layout.checksums:
                 stream.seek(at)
                 stream.write(crcs[start, stop].to_bytes(4, "little"))
 
@@ -106,9 +120,11 @@ def _write_frame(stream: IO[bytes], frame: list[tuple[int, int]], checkpoint: Ch
         stream.seek(start)
         while start < stop:
             if not block:
-                box = ((passed, passed := min(passed + BLOCK_BYTES, length)),)
+                box = ((passed, min(passed + BLOCK_BYTES, length)),)
                 block = memoryview(checkpoint.read(("files", key), box).tobytes())
-            start, block = start + stream.write(block[: stop - start]), block[stop - start :]
+                passed += len(block)
+            written = stream.write(block[: stop - start])
+            start, block = start + written, block[written:]
 
 
 def _crc(stream: IO[bytes], start: int, stop: int) -> int:

@@ -75,7 +75,9 @@ class FileSeries:
 
     def is_being_written(self) -> bool:
         """Whether the newest step is fresh, and has fewer files than the one before."""
-        before, newest = [list[str](), list[str](), *self.paths.values()][-2:]
+        if len(self.paths) < 2:
+            return False
+        *_, before, newest = self.paths.values()
         is_fresh = any(time.time() - (self.root / path).stat().st_mtime < FRESH_SECONDS for path in newest)
         return is_fresh and len(newest) < len(before)
 
