@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,13 @@ from hypothesis import strategies as st
 from tests.excp.helpers import commit_all, history, kinds, lossy_in, manifest_of, roles_in, save_all, sharded
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
+from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
+from yalm_jax.excp.arrays.snapshot import take_snapshot
 from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.chain.chain import writer_of
+from yalm_jax.excp.chain.lineage import Lineage
+from yalm_jax.excp.chain.predecessors import Predecessors
+from yalm_jax.excp.guessing.guess import Guess
 from yalm_jax.excp.tools import take_inventory
 
 RNG = np.random.default_rng(0)
@@ -328,3 +335,65 @@ def test_no_tensor_hides_behind_an_outlier_or_a_heavier_one(tmp_path, outlier):
     errors = np.linalg.norm(restored - true, axis=(1, 2)) / np.linalg.norm(true, axis=(1, 2))
     assert 0.07 < errors.max() < 0.101
     assert manifest_of(tmp_path, 3).measured["error"] == pytest.approx(errors.max(), rel=0.03)
+
+
+def lines_run(work):
+    """How many lines of Python it takes."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+@pytest.mark.parametrize("key", ["params", "x"])
+def test_an_optimizer_for_each_layer_takes_work_in_step_with_the_layers(key):
+    def find_roles(layers):
+        weights = [{"w": noise(256)} for _ in range(layers)]
+        state = {
+            key: weights,
+            "y": [optax.ScaleByAdamState(0, {"w": noise(256)}, {"w": noise(256) ** 2}) for _ in weights],
+            "z": [{"w": layer["w"] + 0.1 * noise(256)} for layer in weights],
+        }
+        guess = Guess(state)
+        found = guess.settle(take_snapshot(state, guess.certain)).roles.weights
+        assert [(one.weight, one.second) for one in found if not one.is_copy] == [
+            ((key, str(n), "w"), ("y", str(n), "nu", "w")) for n in range(layers)
+        ]
+        assert sum(one.is_copy for one in found) == layers
+
+    find_roles(1)
+    few, many = (lines_run(functools.partial(find_roles, layers)) for layers in (25, 200))
+    assert many < 9 * few
+
+
+def save_with(roles, state, folder):
+    writer = writer_of(excp.Chain())
+    directory = f"{folder}/1/default"
+    writer.encode(writer.snapshot(state, roles), directory, writer.find_lineage(directory), None).write()
+    return {path[0]: leaf.role for path, leaf in manifest_of(folder, 1).arrays().items()}
+
+
+def test_given_roles_are_followed_whatever_the_names_unless_a_second_moment_is_signed(tmp_path):
+    state = {"nu": 0.05 * noise(64, 64), "params": noise(64, 64), "mu": noise(64, 64) ** 2}
+    roles = StateRoles([WeightPaths(("nu",), first=("params",), second=("mu",))])
+    assert save_with(roles, state, tmp_path / "a") == {"nu": "weight", "params": "first", "mu": "second"}
+    assert save_with(roles, state | {"mu": noise(64, 64)}, tmp_path / "b")["mu"] is None
+
+
+@pytest.mark.parametrize("decay", [0.5, 0.99])
+def test_a_momentum_stands_in_for_a_second_moment_by_its_own_decay(tmp_path, decay):
+    momentum = functools.reduce(lambda total, _: decay * total + 3 * noise(4096), range(500), 0)
+    paths = WeightPaths(("w",), first=("m",), momentum_decay=decay)
+    snapshot = writer_of(excp.Chain()).snapshot({"w": noise(4096), "m": momentum}, StateRoles([paths]))
+    parameter = Predecessors(snapshot, str(tmp_path), Lineage(), {}).parameter(paths)
+    assert parameter.guide(((0, 4096),)).mean() == pytest.approx(9, rel=0.1)

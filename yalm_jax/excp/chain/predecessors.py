@@ -16,7 +16,7 @@ from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.chain.lineage import Lineage, NoParent, reading_parent
 from yalm_jax.excp.chain.reader import Checkpoint, open_ancestors, plan_reads
-from yalm_jax.excp.codecs.parameter import Parameter
+from yalm_jax.excp.codecs.protocol import Parameter
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.writer import Draft

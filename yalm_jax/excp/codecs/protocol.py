@@ -1,4 +1,4 @@
-"""What a codec must provide. `table.py` lists those that exist."""
+"""What a codec is given, and what it must provide. `table.py` lists those that exist."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,14 +8,37 @@ import numpy as np
 
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays.host import HostArray, Reader
+from yalm_jax.excp.arrays.roles import WeightPaths
+from yalm_jax.excp.arrays.seeded import Initial
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.codecs.parameter import Parameter
 from yalm_jax.excp.format.manifest import MAX_ANCESTORS, StoredArray
 from yalm_jax.excp.format.pieces import Piece
 from yalm_jax.excp.format.writer import Draft
 
 Judge = Callable[[Mapping[Path, Reader]], dict[str, float]]
 """The probe's measures of the state with these weights replaced. All processes must call it together."""
+
+
+@dataclasses.dataclass(eq=False)
+class Parameter:
+    """A weight and its moments, which have the same tiles."""
+
+    paths: WeightPaths
+    weight: HostArray
+    moments: dict[str, tuple[Path, HostArray]]
+    """By role, those that it has."""
+    guide: Reader | None = None
+    """The second moment, which tells how much each entry matters: its own, the original's or an estimate."""
+    previous: Reader | None = None
+    """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
+    reference: Reader | None = None
+    """What its residual is taken against. That is `previous` itself, unless this save passes over that."""
+    initial: Initial | None = None
+    """What the reference is made from, if not from the parent."""
+
+    @property
+    def path(self) -> Path:
+        return self.paths.weight
 
 
 class Coding(NamedTuple):

@@ -20,8 +20,7 @@ from yalm_jax.excp.arrays.host import off_heap
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.codecs.paper import histogram
 from yalm_jax.excp.codecs.paper.histogram import BINS, MAGNITUDES, bin_of, count
-from yalm_jax.excp.codecs.parameter import Parameter
-from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded
+from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded, Parameter
 from yalm_jax.excp.format import entropy
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Piece

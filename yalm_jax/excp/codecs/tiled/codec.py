@@ -20,8 +20,7 @@ from yalm_jax.excp.arrays import host, tiles
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.codecs.parameter import Parameter
-from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded, Judge, Limits
+from yalm_jax.excp.codecs.protocol import Codec, Coding, Encoded, Judge, Limits, Parameter
 from yalm_jax.excp.codecs.tiled import quantizer, search
 from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
 from yalm_jax.excp.codecs.tiled.search import Goal, Trial

@@ -6,7 +6,7 @@ import numpy as np
 
 from yalm_jax.excp.arrays import boxes, host, tiles
 from yalm_jax.excp.arrays.boxes import Box
-from yalm_jax.excp.codecs.parameter import Parameter
+from yalm_jax.excp.codecs.protocol import Parameter
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.codecs.tiled.golomb import BitWriter
 from yalm_jax.excp.codecs.tiled.tile_code import Code
