@@ -15,7 +15,7 @@ from tests.helpers import ROOT, values
 from tests.infer.conftest import RUN_SETTINGS
 from tests.proxy import Proxy
 from yalm_jax import storage
-from yalm_jax.errors import StorageError
+from yalm_jax.errors import CheckpointError, StorageError
 from yalm_jax.excp.format import list_steps
 from yalm_jax.storage import zarr
 
@@ -166,6 +166,15 @@ def test_a_program_error_beside_tensorstore_is_no_outage(kind):
     with pytest.raises(kind):
         zarr.attempt("write", "folder", operation)
     assert operation.call_count == 1
+
+
+@on_a_disk
+def test_a_fences_refusal_is_no_outage(root, monkeypatch):
+    fence = mock.Mock(**{"fence.side_effect": CheckpointError("Another job took over")})
+    monkeypatch.setitem(storage.fences, root, fence)
+    with pytest.raises(CheckpointError, match="took over"):
+        storage.write(f"{root}/a/file", b"new")
+    assert (fence.fence.call_count, storage.read(f"{root}/a/file")) == (1, b"content")
 
 
 def test_a_copy_crosses_to_a_disk_and_back(root, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from yalm_jax.errors import StorageError, TakenError, UserError
+from yalm_jax.errors import CheckpointError, StorageError, UserError
 from yalm_jax.storage.buckets import CLIENTS, Bucket, connect
 from yalm_jax.storage.disk import Disk
 from yalm_jax.storage.failures import ABSENT, THROTTLING_STATUSES, http_status, is_transient, retry
@@ -236,7 +236,9 @@ def _diagnose(operation: str, address: str, error: Exception) -> Exception:
     """What a backend's error means: that there is no such file, a `StorageError`, or nothing of storage."""
     # A bucket's client has errors of many types. A disk has OSError, and ValueError for a malformed path.
     is_of_backend = isinstance(error, OSError | ValueError) or not is_local(address)
-    if not is_of_backend or isinstance(error, MemoryError | StorageError | TakenError):
+    if not is_of_backend or isinstance(error, MemoryError):
+        return error
+    if isinstance(error, CheckpointError | StorageError):  # from a fence
         return error
     if isinstance(error, ABSENT) and operation not in _WRITES:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address)
