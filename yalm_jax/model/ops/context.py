@@ -173,7 +173,7 @@ class Context:
         self.require_outermost("attend")
         segments, key = self.rows.segments, self._attention_key
         mixed, self.largest_logits = self.tape.attention(
-            lambda *qkv: attend(*qkv, rotary, segments, self.config, self.compute, key), q, k, v
+            lambda q, k, v: attend(q, k, v, rotary, segments, self.config, self.compute, key), q, k, v
         )
         return mixed
 
