@@ -153,12 +153,10 @@ def _learns_starts(config: Config, values: dict[str, Any], has_record: bool) -> 
 
 
 def _start_location(folder: RunFolder, config: Config) -> str | None:
-    """Where `init.path` is now, relative to the run's folder, if it may have another name than it had."""
+    """Where `init.path` is now, relative to the run's folder, if the whole project has moved."""
     path = config.init.path
     if path is None or not (storage.is_local(path) and storage.is_local(folder.address)):
         return None
-    if not os.path.isabs(path):  # the first release recorded it as it was typed
-        return os.path.relpath(storage.absolute(path), folder.address)
     if os.path.isabs(config.run_dir) or storage.absolute(config.run_dir) != folder.address:
         return None
     # This is the project's directory, so if the project has moved, the path's last parts lead on from here.

@@ -12,7 +12,7 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.store import DESCRIPTION
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import TakenError, UserError, require
 from yalm_jax.run import model_folder
 from yalm_jax.run.folder import CONFIG, PHASES, ROLLBACKS, RunFolder, phases_file
 from yalm_jax.run.migrate import migrate_batches, migrate_data, migrate_phases, migrate_rollback_log
@@ -129,26 +129,21 @@ def read_phases(folder: RunFolder, abandoned: int | None = None) -> Phases:
 def require_free(folder: RunFolder) -> None:
     """Refuses a folder for a new run if the run would overwrite anything in it."""
     require(not folder.path.is_file(), f"run_dir={folder.path} is a file. {ELSEWHERE}")
-    names = (
-        CONFIG,
-        folder.metrics.path.name,
-        *FILE_NAMES,
-        model_folder.DESCRIPTION,
-        model_folder.IMPORT_RECORD,
-    )
-    taken = " and ".join([*filter(folder.has, names), *(["checkpoints"] if folder.steps() else [])])
-    require(not taken, f"{folder.address} is not a run folder, but holds {taken}. {ELSEWHERE}")
+    of_a_run = CONFIG, folder.metrics.path.name, *FILE_NAMES
+    of_a_model = model_folder.DESCRIPTION, model_folder.IMPORT_RECORD
+    taken = [name for name in (*of_a_run, *of_a_model) if folder.has(name)]
+    taken += ["checkpoints"] if folder.steps() else []
+    if folder.has(LAST_LAUNCH):  # another launch has begun here meanwhile
+        raise TakenError(folder.address)
+    require(not taken, f"{folder.address} is not a run folder, but holds {' and '.join(taken)}. {ELSEWHERE}")
 
 
 def _start_paths(folder: RunFolder, config: Config, phases: Phases) -> tuple[str, ...]:
     path, location = config.init.path, phases.facts.start_location
     if path is None:
         return ()
+    recorded = storage.absolute(path)  # the first release kept it as it was typed
     # A model that is still at its address has not moved, whatever else lies in its place beside the run.
-    if (
-        location is None
-        or not storage.is_local(folder.address)
-        or (os.path.isabs(path) and os.path.exists(path))
-    ):
-        return (storage.absolute(path),)
-    return storage.absolute(path), os.path.normpath(os.path.join(folder.address, location))
+    if location is None or not storage.is_local(folder.address) or os.path.exists(recorded):
+        return (recorded,)
+    return recorded, os.path.normpath(os.path.join(folder.address, location))

@@ -147,7 +147,8 @@ def write_fork(
     outcome = {"skips": rollback_log.skips, "lr_factor": rollback_log.lr_factor}
     event = new_event("fork", step=target, source=source.address, cause="by_hand", **outcome)
     storage.write(f"{fork.address}/{fork.events.path.name}", json_line(event))
-    fork.record_phases(phases)
+    facts = dataclasses.replace(phases.facts, start_location=None)  # it is relative to the source's folder
+    fork.record_phases(dataclasses.replace(phases, facts=facts))
     fork.record_setup(dataclasses.replace(config, run_dir=fork.address), load_tokenizer(source.address))
     return fork
 

@@ -16,7 +16,7 @@ from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.stream import Boundary
-from yalm_jax.errors import TakenError, require
+from yalm_jax.errors import require
 from yalm_jax.excp.arrays import trees
 from yalm_jax.optim.config import GIVEN
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
@@ -104,7 +104,7 @@ def set_up(
                 launch = with_own_optimizer(launch, record, _own_optimizer(programs))
             if not is_run:
                 stack.enter_context(folder.history.writing())
-                peers.on_first(lambda: _require_not_begun(folder))
+                peers.on_first(lambda: require_free(folder))  # another launch may have come between
             peers.on_first(folder.fetch)
             corpus = _checked_corpus(launch.config, folder, found)
             launch = with_replaced_sources(launch, corpus)
@@ -138,11 +138,6 @@ def _own_optimizer(programs: TrainingPrograms) -> str | None:
         return None
     arrays = [(trees.path_of(keys), array.shape) for keys, array in jax.tree.leaves_with_path(state)]
     return f"{zlib.crc32(repr(sorted(arrays)).encode()):08x}"
-
-
-def _require_not_begun(folder: RunFolder) -> None:
-    if folder.has(LAST_LAUNCH):  # another launch has come between the first look and the lock
-        raise TakenError(folder.address)
 
 
 def _checked_corpus(config: Config, folder: RunFolder, found: Corpus | None) -> Corpus:
