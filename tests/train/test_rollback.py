@@ -121,7 +121,7 @@ def test_a_skipped_step_changes_nothing_but_the_schedule(fault):
 
 
 def test_fp16_finds_its_loss_scale_and_trains_as_fp32_does(train, healthy, tmp_path, monkeypatch):
-    monkeypatch.setattr("yalm_jax.train.stability.loss_scale.STEPS_TO_DOUBLE", 3)
+    monkeypatch.setattr("yalm_jax.train.state.STEPS_TO_DOUBLE", 3)
     train(tmp_path, "precision=fp16")
     rows = values(tmp_path)
     assert len(events(tmp_path, "skip")) == sum(row["skipped"] for row in rows) > 0

@@ -177,7 +177,8 @@ def _problem_of(step: Step) -> str | None:
 
 def _is_logged(folder: RunFolder, rollback: int) -> bool:
     """Whether an interrupted attempt at this rollback has already written its event."""
-    return any(event.get("rollback") == rollback for event in folder.events.rows())
+    events = list(folder.events.rows())
+    return bool(events) and events[-1].get("rollback") == rollback
 
 
 def _is_vacant(address: str) -> bool:
