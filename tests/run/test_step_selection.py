@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yalm_jax.errors import UserError
-from yalm_jax.run.step_selection import select_steps
+from yalm_jax.run.histories import select_steps
 
 pytestmark = pytest.mark.quick
 

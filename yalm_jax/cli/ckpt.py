@@ -2,10 +2,7 @@
 
 import dataclasses
 import enum
-import functools
 import json
-import os
-from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -98,7 +95,7 @@ def compress(
         str, typer.Argument(help="A folder of Orbax, safetensors or PyTorch checkpoints. It is only read.")
     ],
     out: Out,
-    codec: Annotated[str | None, typer.Option(help="resume, archive, paper or lossless.")] = None,
+    codec: Annotated[str, typer.Option(help="resume, archive, paper or lossless.")] = "resume",
     bits: Annotated[
         float | None, typer.Option(help="Bits for each parameter, instead of the codec's.")
     ] = None,
@@ -110,34 +107,15 @@ def compress(
     ] = None,
 ) -> None:
     """Turn a series of checkpoints into a chain: Orbax's, a transformers Trainer's, or any tensor files."""
-    from yalm_jax import excp
+    from yalm_jax.convert.history.compress import compress_folder
     from yalm_jax.convert.history.naming import Prefixes
-    from yalm_jax.convert.history.series import find_file_series
-    from yalm_jax.excp.tools import SourceStep, compress_series, find_stock_series
 
     require(
         weights is not None or not (first_moment or second_moment), "Naming a moment needs --weights too."
     )
-    chain = functools.partial(excp.Chain, *([codec.lower()] if codec else []), bits=bits, exact=0)
-    chain()  # it refuses a wrong option before anything is read
-    address, target = storage.absolute(source), storage.absolute(parse_address(out))
-    real = [os.path.realpath(path) if storage.is_local(path) else path for path in (address, target)]
-    require(
-        not f"{real[1]}/".startswith(f"{real[0]}/"),
-        f"The output must lie outside {source}, which is never changed.",
-    )
-    steps: Mapping[int, SourceStep] = find_stock_series(address, item)
-    roles = excp.Roles(weights, first_moment, second_moment) if steps and weights is not None else None
-    if not steps and storage.is_local(address):
-        steps = find_file_series(
-            address, None if weights is None else Prefixes(weights, first_moment, second_moment)
-        )
-    require(
-        steps,
-        f"{source} holds no series of checkpoints. Give the directory of a stock Orbax manager, or a local "
-        "folder with numbered files or folders of tensors, such as checkpoint-500/ or step_500.pt.",
-    )
-    for step in compress_series(steps, target, chain(roles=roles)):
+    named = None if weights is None else Prefixes(weights, first_moment, second_moment)
+    target = storage.absolute(parse_address(out))
+    for step in compress_folder(source, target, codec.lower(), bits, item, named):
         results.print(f"Compressed step {step}.")
     ls(out)
 
