@@ -100,7 +100,7 @@ class History:
         """Holds the folder for adding steps. It first refuses storage that some process cannot save in."""
         with self.held():
             try:
-                self._renames = _try_commit(f"{self.folder}/trial{TEMPORARY}")
+                self._renames = try_commit(self.folder)
             except OSError as error:
                 error.args = (f"Checkpoints cannot be saved, so {job} does not start. {error}",)
                 raise
@@ -215,9 +215,9 @@ def _rename(source: str, target: str) -> None:
         raise StorageError(f"Cannot rename {source}, although a trial worked")
 
 
-def _try_commit(trial: str) -> bool:
+def try_commit(folder: str) -> bool:
     """Has every process write a file for the first to read. Returns whether directories can be renamed."""
-    renamed = f"{trial}-0"
+    trial, renamed = f"{folder}/trial{TEMPORARY}", f"{folder}/trial{TEMPORARY}-0"
 
     def begin() -> str:
         storage.remove_tree(renamed)
@@ -228,7 +228,7 @@ def _try_commit(trial: str) -> bool:
             if storage.read(f"{directory}/{process}", slice(len(token) + 1)) == token:
                 return
         raise UserError(
-            f"Process 0 does not find what process {process} wrote in {trial.rpartition('/')[0]}. "
+            f"Process 0 does not find what process {process} wrote in {folder}. "
             "Put run_dir on storage that all hosts share, or in a bucket."
         )
 
