@@ -12,12 +12,12 @@ import orbax.checkpoint as ocp
 from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
 from yalm_jax import excp, storage
 from yalm_jax.excp.arrays import host, trees
+from yalm_jax.excp.arrays.roles import StateRoles
 from yalm_jax.excp.chain import pending, restore_item, writer_of
 from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import COMMIT_MARKER
-from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.parallel import collectives
 from yalm_jax.storage import file_lock, lease
 
@@ -143,7 +143,7 @@ def restore_as_replicas(directory):
         series = writer_of(excp.Chain("lossless"))
         with collectives.all_or_none("save"):
             series.encode_protected(
-                series.snapshot(target, optax_roles(target)), f"{directory}/{name}/1/exact"
+                series.snapshot(target, StateRoles()), f"{directory}/{name}/1/exact"
             ).write()
         restored = restore_item(f"{directory}/{name}/1/exact", target)
         for array, expected in zip(jax.tree.leaves(restored), jax.tree.leaves(values), strict=True):
