@@ -27,7 +27,7 @@ import orbax.checkpoint as ocp
 
 from yalm_jax import excp
 from yalm_jax.excp.tools import take_inventory
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 
 METHODS = ("stock", "resume", "archive", "paper", "lossless")
 COLUMNS = 2048

@@ -27,7 +27,7 @@ from yalm_jax import excp, storage
 from yalm_jax.config.parse import load_config
 from yalm_jax.excp.arrays import boxes, host, tiles, trees
 from yalm_jax.excp.chain import Checkpoint, own_share, plan_reads, writer_of
-from yalm_jax.excp.codecs import choose_codec
+from yalm_jax.excp.codecs.table import choose_codec
 from yalm_jax.excp.format import COMMIT_MARKER, entropy
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, Ancestor, Manifest
 from yalm_jax.excp.format.writer import Draft, write_manifest

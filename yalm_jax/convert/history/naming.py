@@ -61,9 +61,9 @@ def match_slots(step: Sorted, neighbour: Mapping[str, StoredTensor]) -> dict[str
     """
     matches: dict[str, str] = {}
     by_shape = defaultdict(list)
-    for name, slot in step.slots.items():
-        if len(shapes := {moment.shape for moment in slot.values()}) == 1:
-            by_shape[shapes.pop()].append(name)
+    for slot, moments in step.slots.items():
+        if len(shapes := {moment.shape for moment in moments.values()}) == 1:
+            by_shape[shapes.pop()].append(slot)
     for shape, slots in by_shape.items():
         if not (weights := [name for name, weight in step.weights.items() if weight.shape == shape]):
             continue
