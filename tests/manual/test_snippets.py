@@ -76,9 +76,11 @@ def test_the_snippet_of_fit_hears_of_every_step():
     assert len(run_python(blocks("docs/training.md", "python")[0])["losses"]) == 20
 
 
-def test_the_flax_module_learns():
-    (block,) = (one for one in blocks("docs/extending.md", "python") if "init_model" in one)
-    losses = run_python(block)["losses"]
+def test_the_parts_of_extending_md_train_and_its_flax_module_learns():
+    names = run_python("\n".join(blocks("docs/extending.md", "python")))
+    assert names["logits"].shape == (1, 3, 384)
+    assert all(yalm_jax.load(f"runs/{name}").step == 5 for name in ("lion", "by-name", "counting"))
+    losses = names["losses"]
     assert losses[0] == pytest.approx(np.log(384), rel=0.05)
     assert losses[-1] < 2
 
