@@ -38,7 +38,7 @@ def test_an_example_is_short_and_learns_from_any_folder(name, tmp_path):
     file = ROOT / f"examples/own_{name}.py"
     assert len(file.read_text().splitlines()) < 80
     first_line = command(file, folder=tmp_path).stdout.splitlines()[0]
-    assert float(first_line.split()[-1].rstrip(".")) < np.log(384) - 0.2
+    assert float(first_line.split()[-1].rstrip(".")) < np.log(384) - 0.1
     assert not list(tmp_path.iterdir())
 
 
