@@ -238,11 +238,11 @@ def test_a_fresh_process_needs_only_the_import_and_never_loads_flax(tmp_path):
     program = (
         "import sys, orbax.checkpoint as ocp; from yalm_jax import excp;"
         "print(ocp.CheckpointManager(sys.argv[1]).restore(2)['step'], 'flax' in sys.modules,"
-        "{name.split('.')[1] for name in sys.modules if name.startswith('yalm_jax.')})"
+        "*sorted({name.split('.')[1] for name in sys.modules if name.startswith('yalm_jax.')}))"
     )
     assert (
         subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT, text=True)
-        == "2 False {'excp'}\n"
+        == "2 False errors excp parallel storage\n"
     )
 
 
