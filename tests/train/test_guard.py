@@ -1,4 +1,4 @@
-"""The guard's verdicts on made-up histories, and the ledger."""
+"""The guard's verdicts on made-up histories, and the rollback log."""
 
 import copy
 import json
@@ -310,8 +310,8 @@ FROZEN = (
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_first_format_of_the_rollback_log_opens(tmp_path, encoding):
-    (tmp_path / "ledger").write_text(FROZEN, encoding, newline="\r\n")
-    assert parse_rollback_log((tmp_path / "ledger").read_bytes(), "ledger") == RollbackLog(
+    (tmp_path / "rollbacks.json").write_text(FROZEN, encoding, newline="\r\n")
+    assert parse_rollback_log((tmp_path / "rollbacks.json").read_bytes(), "rollbacks.json") == RollbackLog(
         2, [(512, 4096)], 0.3, 2, 2, 17, 10, False
     )
 
@@ -323,13 +323,13 @@ def test_the_second_format_of_the_rollback_log_opens():
         b'"trial": {"skips": [[0, 64]], "lr_factor": 1.0, "step": 15, "excess": 2.5}}\n'
     )
     rollback_log = RollbackLog(2, [(0, 64)], 0.3, 2, 2, 17, 10, trial=Trial([(0, 64)], 1.0, 15, 2.5))
-    assert parse_rollback_log(frozen, "ledger") == rollback_log
+    assert parse_rollback_log(frozen, "rollbacks.json") == rollback_log
 
 
 def test_the_third_format_of_the_rollback_log_is_what_is_written():
     frozen = (ROOT / "tests/data/frozen/rollbacks_v3.json").read_bytes()
     rollback_log = RollbackLog(3, [(0, 64)], 0.3, 2, skipped_steps=[(1, 2)], forked_from="/runs/a")
-    assert parse_rollback_log(frozen, "ledger") == rollback_log
+    assert parse_rollback_log(frozen, "rollbacks.json") == rollback_log
     assert rollback_log.dump() == frozen
 
 
@@ -353,9 +353,9 @@ def test_the_third_format_of_the_rollback_log_is_what_is_written():
     ids=str,
 )
 def test_a_damaged_rollback_log_is_refused(tmp_path, change):
-    (tmp_path / "ledger").write_text(json.dumps(json.loads(FROZEN) | change))
+    (tmp_path / "rollbacks.json").write_text(json.dumps(json.loads(FROZEN) | change))
     with pytest.raises(UserError, match="is damaged"):
-        parse_rollback_log((tmp_path / "ledger").read_bytes(), "ledger")
+        parse_rollback_log((tmp_path / "rollbacks.json").read_bytes(), "rollbacks.json")
 
 
 @given(
