@@ -18,6 +18,7 @@ from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format import COMMIT_MARKER
+from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.parallel import collectives
 from yalm_jax.storage import file_lock, lease
 
@@ -143,7 +144,8 @@ def restore_as_replicas(directory):
         series = writer_of(excp.Chain("lossless"))
         with collectives.all_or_none("save"):
             series.encode_protected(
-                series.snapshot(target, StateRoles()), f"{directory}/{name}/1/exact"
+                series.snapshot(target, optax_roles(target) if name == "counted" else StateRoles()),
+                f"{directory}/{name}/1/exact",
             ).write()
         restored = restore_item(f"{directory}/{name}/1/exact", target)
         for array, expected in zip(jax.tree.leaves(restored), jax.tree.leaves(values), strict=True):
