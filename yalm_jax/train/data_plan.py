@@ -73,7 +73,7 @@ class DataPlan:
         shares = [(key, round(weight / total, 9)) for key, weight in weights]
         masking = "starts" if boundary and boundary.begins_next else config.data.mask_documents
         # A guard that was off has not followed the loss.
-        values = [sorted(shares), masking, config.model.dropout, config.guard.enabled]
+        values: list[object] = [sorted(shares), masking, config.model.dropout, config.guard.enabled]
         values += [config.model.z_loss] if config.model.z_loss else []
         values += (
             [config.model.loss, config.model.loss_options] if config.model.loss != ModelConfig.loss else []
