@@ -13,8 +13,8 @@ pytestmark = pytest.mark.quick
 LAYERS = {
     "root": [],
     "storage": ["root"],
-    "parallel.agreement": ["root"],
-    "excp.arrays": ["storage", "parallel.agreement"],
+    "parallel.peers": ["root"],
+    "excp.arrays": ["storage", "parallel.peers"],
     "excp.format": ["excp.arrays"],
     "excp.codecs": ["excp.format"],
     "excp.guessing": ["excp.arrays"],
@@ -24,7 +24,7 @@ LAYERS = {
     "excp.managers": ["excp.handler"],
     "excp": ["excp.managers"],
     "excp.tools": ["excp"],
-    "parallel": ["storage", "parallel.agreement"],
+    "parallel": ["storage", "parallel.peers"],
     "model": ["parallel"],
     "optim": ["model"],
     "data": ["storage"],
@@ -43,16 +43,12 @@ LAYERS = {
 }
 """What lies directly below each part. A part may import itself and everything below it."""
 ROOT_MODULES = {"console", "errors", "registry"}
-AGREEMENT = {"peers", "collectives", "faults"}
-"""The modules of `parallel` by which processes agree. They are all of it that `excp` may use."""
 
 
 def part_of(name):
     first, second, *_ = [*name.split(".")[1:], "", ""]
     if first in ROOT_MODULES:
         return "root"
-    if first == "parallel" and second in AGREEMENT:
-        return "parallel.agreement"
     if f"{first}.{second}" in LAYERS:
         return f"{first}.{second}"
     return "__init__" if not first or first in exports("yalm_jax") - {"excp", "extend"} else first

@@ -11,9 +11,10 @@ from tests.excp.helpers import commit_all, history, restore, save_all
 from tests.helpers import ROOT, assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp, storage
 from yalm_jax.errors import StorageError
-from yalm_jax.excp.chain import restore_item
-from yalm_jax.excp.format import list_steps
-from yalm_jax.excp.tools import copy_folder, take_inventory
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.tools.copy import copy_folder
+from yalm_jax.excp.tools.inventory import take_inventory
 
 STATES = history(10, shapes={"w": (128, 128)})
 

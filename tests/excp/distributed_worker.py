@@ -13,13 +13,15 @@ from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
 from yalm_jax import excp, storage
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.roles import StateRoles
-from yalm_jax.excp.chain import pending, restore_item, writer_of
+from yalm_jax.excp.chain import pending
+from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.reader import Files
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import COMMIT_MARKER
+from yalm_jax.excp.format.steps import COMMIT_MARKER
 from yalm_jax.excp.guessing.guess import optax_roles
-from yalm_jax.parallel import collectives
+from yalm_jax.parallel import peers
 from yalm_jax.storage import file_lock, lease
 
 FLOOR = 100
@@ -114,7 +116,7 @@ def lose_the_lease(directory):
     """No process of a job whose lease is gone changes a file."""
     with mock.patch.object(lease, "SECONDS", 1), excp.lock(directory):
         storage.write(f"{directory}/{jax.process_index()}", b"")
-        collectives.on_any_process(False)
+        peers.on_any_process(False)
         with contextlib.suppress(excp.CheckpointError):
             while True:
                 for name in filter(lease.is_lease, storage.children(directory)):
@@ -142,7 +144,7 @@ def restore_as_replicas(directory):
         )
         target |= {"guard": values["guard"]} if "guard" in values else {}  # it stays on the host
         series = writer_of(excp.Chain("lossless"))
-        with collectives.all_or_none("save"):
+        with peers.together("save"):
             series.encode_protected(
                 series.snapshot(target, optax_roles(target) if name == "counted" else StateRoles()),
                 f"{directory}/{name}/1/exact",

@@ -10,13 +10,12 @@ from yalm_jax import excp, storage
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.arrays.seeded import initial_values
 from yalm_jax.excp.arrays.tiles import matrix_shape
-from yalm_jax.excp.chain import writer_of
+from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.predecessors import frozen_test
 from yalm_jax.excp.chain.probing import evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.codecs.tiled.tile_code import Code
-from yalm_jax.excp.format import COMMIT_MARKER
-from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.format.steps import COMMIT_MARKER, list_steps
 from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 
 SHAPES = {"matrix": (64, 72), "stack": (2, 128, 128), "odd": (13, 37), "vector": (256,), "small": (8,)}

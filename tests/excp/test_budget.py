@@ -31,8 +31,8 @@ from tests.excp.helpers import (
 from tests.helpers import ROOT, assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp.arrays import threads, tiles
-from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.codecs.table import CODECS
 from yalm_jax.excp.tools.inventory import take_inventory
 

@@ -16,7 +16,7 @@ from tests.helpers import assert_same_bits, flip_byte
 from yalm_jax import excp, storage
 from yalm_jax.errors import StorageError
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.tools import replay
+from yalm_jax.excp.tools.export import replay
 
 STATES = history(5)
 

@@ -15,10 +15,12 @@ from tests.excp.helpers import commit_all, history, kinds, manifest_of, save_all
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp, storage
 from yalm_jax.errors import DamagedError, StorageError
-from yalm_jax.excp.chain import restore_item, verify
+from yalm_jax.excp.chain import verify
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.format.steps import list_steps
 from yalm_jax.excp.history import History
-from yalm_jax.excp.tools import Contents, compress_series, thin_series
+from yalm_jax.excp.tools.compress import Contents, compress_series
+from yalm_jax.excp.tools.thin import thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
 LISTINGS = ("children", "files", "sizes")

@@ -34,7 +34,7 @@ from tests.excp.helpers import (
 from tests.helpers import ROOT, assert_same_bits, flip_byte
 from yalm_jax import excp
 from yalm_jax.excp.arrays import tiles, trees
-from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.format import container, entropy
 

@@ -16,7 +16,8 @@ from tests.excp.helpers import commit_all, history, kinds, restore, save_all
 from tests.helpers import ROOT, assert_same_bits, fingerprint
 from yalm_jax import excp, storage
 from yalm_jax.errors import StorageError, TakenError
-from yalm_jax.excp.chain import Verifier, restore_item
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.storage import file_lock
 
 pytestmark = pytest.mark.quick

@@ -19,7 +19,9 @@ from tests.proxy import Proxy
 from yalm_jax import excp, storage
 from yalm_jax.errors import DamagedError
 from yalm_jax.excp.arrays import boxes, tiles
-from yalm_jax.excp.chain import Checkpoint, own_share, restore_item
+from yalm_jax.excp.chain.leaves import own_share
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.format import container, read_ahead
 from yalm_jax.excp.format.read_ahead import ReadAhead
 

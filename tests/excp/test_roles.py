@@ -20,12 +20,12 @@ from tests.helpers import assert_same_bits
 from yalm_jax import excp
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
 from yalm_jax.excp.arrays.snapshot import take_snapshot
-from yalm_jax.excp.chain import restore_item
 from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.predecessors import Predecessors
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.guessing.guess import Guess
-from yalm_jax.excp.tools import take_inventory
+from yalm_jax.excp.tools.inventory import take_inventory
 
 RNG = np.random.default_rng(0)
 

@@ -16,7 +16,7 @@ from tests.infer.conftest import RUN_SETTINGS
 from tests.proxy import Proxy
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, StorageError
-from yalm_jax.excp.format import list_steps
+from yalm_jax.excp.format.steps import list_steps
 from yalm_jax.storage import zarr
 
 pytestmark = pytest.mark.xdist_group("s3")

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.excp.helpers import history, sharded
-from yalm_jax.excp.arrays import boxes, take_snapshot, transfer, trees
+from yalm_jax.excp.arrays import boxes, transfer, trees
+from yalm_jax.excp.arrays.snapshot import take_snapshot
 
 STATE = history(1)[1]
 

@@ -6,7 +6,7 @@ from flax import nnx
 import yalm_jax
 from tests.helpers import fingerprint
 from yalm_jax.convert.average import DECAYS, shares_of
-from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.run.model_source import ModelSource
 
 

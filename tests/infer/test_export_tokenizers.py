@@ -16,12 +16,12 @@ from tests.helpers import ROOT
 from tests.infer.exports import load_tokenizer, random_model
 from tests.model.helpers import REFERENCE
 from yalm_jax.convert.export.pipelines import read_sentencepiece
-from yalm_jax.data.prepare.vocabulary import train_tokenizer
 from yalm_jax.data.tokenizer import (
     ByteTokenizer,
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
     open_tokenizer,
+    train_tokenizer,
 )
 from yalm_jax.errors import UserError
 

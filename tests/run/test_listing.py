@@ -10,7 +10,7 @@ from tests.infer.conftest import RUN_SETTINGS
 from tests.proxy import Proxy
 from yalm_jax import storage
 from yalm_jax.errors import StorageError
-from yalm_jax.excp.format import list_directories
+from yalm_jax.excp.format.steps import list_directories
 from yalm_jax.excp.history import History
 
 

@@ -12,7 +12,7 @@ from yalm_jax.config.schema import CheckpointConfig, Config
 from yalm_jax.data.config import DataConfig, MixtureStage, SourceConfig
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import remove_step
+from yalm_jax.excp.format.steps import remove_step
 from yalm_jax.excp.history import History
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.schedules import scheduled_rate

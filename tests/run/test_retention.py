@@ -10,7 +10,7 @@ import pytest
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from yalm_jax import excp, storage
 from yalm_jax.config.schema import CheckpointConfig
-from yalm_jax.excp.chain import Verifier
+from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.saving.saved import SavedSteps, survey
 from yalm_jax.train.stability.watchdog import Watchdog

@@ -10,7 +10,7 @@ import tomllib
 import pytest
 
 from tests.helpers import ROOT
-from yalm_jax.parallel.faults import DEVICE_FAULT_STATUS
+from yalm_jax.errors import DEVICE_FAULT_STATUS
 
 AWKWARD = ["curriculum=[{until: 3}]", "run_dir=it's $(touch oops) `id`; *"]
 FINAL, WORTH_A_RETRY = [0, 1, 2, 3, 6, 130], [4, 5, 7, DEVICE_FAULT_STATUS, 134, 137, 139]

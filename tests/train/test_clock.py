@@ -13,9 +13,10 @@ from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from tests.train.small_runs import fit, fit_in, poison, saved, tokens, unbroken  # noqa: F401
 from yalm_jax import storage
 from yalm_jax.config.parse import load_config, shipped_configs
-from yalm_jax.excp.chain import Verifier, restore_item
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.chain.verify import Verifier
 from yalm_jax.excp.codecs.tiled import quantizer
-from yalm_jax.excp.format import Step
+from yalm_jax.excp.format.steps import Step
 from yalm_jax.excp.history.marks import is_clock_step
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource

@@ -12,10 +12,9 @@ import pytest
 from tests.helpers import events, free_ports
 from tests.train.small_runs import arguments, saved, tokens  # noqa: F401
 from yalm_jax.cli import failing
-from yalm_jax.errors import UserError
+from yalm_jax.errors import UserError, exit_status
 from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.history import History
-from yalm_jax.parallel.faults import exit_status
 from yalm_jax.train import loop
 from yalm_jax.train.batches import Batcher
 from yalm_jax.train.monitor.evaluation import Evaluator

@@ -30,12 +30,12 @@ from tests.helpers import free_ports
 from tests.train.simulation import CHANGES, Bucket, Disk, Faulty
 from yalm_jax import storage
 from yalm_jax.cli import main
-from yalm_jax.cli.advice import advice_for
 from yalm_jax.config.parse import dump_config, load_config, parse_config
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import list_directories, list_steps, remove_item
+from yalm_jax.errors import advice_for
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.format.steps import list_directories, list_steps, remove_item
 from yalm_jax.excp.history import History
 from yalm_jax.excp.history.copies import problems_of
 from yalm_jax.run.folder import RunFolder

@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import ROOT, assert_same_bits, events, fingerprint, flip_byte, values
 from tests.train.small_runs import fit, fit_in, saved, tokens, unbroken  # noqa: F401
 from yalm_jax import excp
-from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.history import History
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run.model_source import ModelSource

@@ -17,7 +17,7 @@ from tests.hosts import make_hosts
 from yalm_jax import storage
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.stream import Rows
-from yalm_jax.excp.tools import take_inventory
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.train.launch import open_run
 
 SETTINGS = (

@@ -8,8 +8,8 @@ import yalm_jax
 from tests.helpers import assert_same_bits, programs_of
 from tests.infer.conftest import RUN_SETTINGS
 from yalm_jax import excp
-from yalm_jax.excp.chain import restore_item
-from yalm_jax.excp.tools import take_inventory
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.optim import muon
 from yalm_jax.optim.config import OptimizerConfig

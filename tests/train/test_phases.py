@@ -13,8 +13,8 @@ from tests.helpers import events, fingerprint, values
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.excp.chain import restore_item
-from yalm_jax.excp.format import remove_item
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.format.steps import remove_item
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
 from yalm_jax.run.folder import RunFolder

@@ -25,7 +25,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
-from yalm_jax.excp.chain import restore_item
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.launch import open_run

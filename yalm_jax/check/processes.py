@@ -6,13 +6,11 @@ from typing import TypeVar
 
 import jax
 
-from yalm_jax.parallel.peers import Peers
+from yalm_jax.parallel import peers
 
 MAX_NAMED = 8
 
 T = TypeVar("T")
-
-check_peers = Peers("check")
 
 
 def on_each_process(work: Callable[[], T]) -> list[T]:
@@ -20,9 +18,9 @@ def on_each_process(work: Callable[[], T]) -> list[T]:
 
     `work` must use no collective, and return something that JSON can carry.
     """
-    with check_peers.together():
+    with peers.together():
         result = work()
-    return check_peers.gather(result)
+    return peers.all_gather(result)
 
 
 def this_process() -> str:

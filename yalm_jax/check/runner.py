@@ -18,19 +18,19 @@ import jax
 
 from yalm_jax import storage
 from yalm_jax.check import attention, devices, machines, trial
-from yalm_jax.check.processes import check_peers, some, this_process
+from yalm_jax.check.processes import some, this_process
 from yalm_jax.config.schema import Config, InitConfig
 from yalm_jax.data.config import DataConfig
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import PeerError, UserError, require
 from yalm_jax.excp import CheckpointError
+from yalm_jax.parallel import peers
 from yalm_jax.parallel.mesh import build_mesh, target_of
-from yalm_jax.parallel.peers import PeerFailure, Peers
 from yalm_jax.plan.roofline import axis_speeds
 from yalm_jax.plan.storage import host_bytes
 from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.monitor.wandb import require_wandb
+from yalm_jax.train.monitor.dashboards import require_wandb
 from yalm_jax.train.programs import TrainingPrograms
 
 DEADLINES = {"steps": 3600, "checkpoint": 1800}
@@ -39,7 +39,8 @@ DEADLINE, GRACE = 300, 120
 """For the other checks, and for a process that has failed to wait for its peers."""
 STAND_IN_CHARS = 200_000
 
-_verdicts = Peers("verdicts")
+_verdicts = peers.Line("verdicts")
+"""A line of their own, since a process that has failed alone is out of step on the others."""
 log = logging.getLogger(__name__)
 
 
@@ -102,7 +103,8 @@ class Checker:
             with self._open:
                 for name in self._checks:
                     self._attempt(name)
-            _verdicts.on_first(self._remove_scratch)  # the others then find only what is theirs alone
+            with _verdicts.in_use():
+                peers.on_first(self._remove_scratch)  # the others then find only what is theirs alone
         finally:
             self._remove_scratch()
             signal.signal(signal.SIGTERM, previous)
@@ -118,7 +120,7 @@ class Checker:
         with self._deadline(limit, name, hung):
             try:
                 outcome, detail = _Outcome.PASSED, self._checks[name]()
-            except PeerFailure as error:
+            except PeerError as error:
                 outcome, detail = _Outcome.PEER_FAILED, str(error)
             except Exception as error:
                 outcome, detail = _Outcome.FAILED, _explain(error)
@@ -126,7 +128,8 @@ class Checker:
             limit, hung = GRACE, f"On {this_process()}: {detail}"
         with self._deadline(limit, name, hung):
             try:
-                verdicts = _verdicts.gather((outcome, detail, this_process()))
+                with _verdicts.in_use():
+                    verdicts = peers.all_gather((outcome, detail, this_process()))
             except jax.errors.JaxRuntimeError:
                 self._abandon(name, "Another process has died. Look for the cause in its log.")
         worst, detail, _ = max(verdicts, key=lambda verdict: verdict[0])
@@ -215,9 +218,9 @@ class Checker:
     def _check_steps(self) -> str:
         mesh = self._laid_out().layout.mesh
         if not self._passed("storage"):
-            hosts = check_peers.gather(socket.gethostname())
+            hosts = peers.all_gather(socket.gethostname())
             require(len(set(hosts)) == 1, _not_tried("storage"))
-            self._scratch.append(check_peers.on_first(lambda: tempfile.mkdtemp(prefix="yalm-check-")))
+            self._scratch.append(peers.on_first(lambda: tempfile.mkdtemp(prefix="yalm-check-")))
         self._trainer = self._open.enter_context(
             open_run(trial.trial_config(self._config, self._scratch[-1]))
         )

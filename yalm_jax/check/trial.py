@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.check.processes import check_peers, on_each_process, some
+from yalm_jax.check.processes import on_each_process, some
 from yalm_jax.config.schema import Config, ProfileConfig, WandbConfig
 from yalm_jax.data.stream import validation_rows
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.history import CHAIN, History
+from yalm_jax.parallel import peers
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.grace import grace_advice
 from yalm_jax.plan.roofline import step_seconds
@@ -38,7 +39,7 @@ SAMPLED_TOKENS = 1 << 14
 
 def check_data(config: Config) -> tuple[Config, str]:
     """Every process reads the same tokens from each split. Also returns the config with its vocabulary."""
-    with check_peers.together():
+    with peers.together():
         config = with_start_architecture(config)
 
     def sample() -> tuple[int, str, str]:
@@ -72,7 +73,7 @@ def scratch_folder(run_dir: str) -> str:
             parent = os.path.dirname(parent)
         return f"{parent}/{PARTIAL}-check-{secrets.token_hex(4)}"
 
-    return check_peers.on_first(choose)
+    return peers.on_first(choose)
 
 
 def check_storage(run_dir: str, scratch: str) -> str:
@@ -156,7 +157,7 @@ def check_steps(
         "device's arrays)."
     )
     if is_saved:
-        grace = max(check_peers.gather(waited))
+        grace = max(peers.all_gather(waited))
         found += f" A preemption needed {grace:.3g} s of grace, for a step and its exact save. "
         found += grace_advice(given, grace)
     return found.strip()
@@ -200,7 +201,7 @@ def _describe_speed(trainer: Trainer, target: Target | None, rows: list[Row]) ->
 
 def _saved_events(trainer: Trainer) -> list[Row]:
     """The trial's events. It raises if they tell of a failed save."""
-    events = check_peers.on_first(lambda: list(trainer.folder.events.rows()))
+    events = peers.on_first(lambda: list(trainer.folder.events.rows()))
     if failed := [event for event in events if event["event"] == "save_failed"]:
         raise UserError(
             f"Step {failed[0]['step']} was not saved: {failed[0]['problem']}. "

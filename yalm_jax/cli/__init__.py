@@ -25,8 +25,8 @@ from yalm_jax.cli import (
     rollback,
     train,
 )
-from yalm_jax.cli.advice import advice_for, status_for
 from yalm_jax.console import LogHandler, messages
+from yalm_jax.errors import advice_for, exit_status
 
 app = typer.Typer(
     help="Pre-train language models, and keep their whole history as ExCP checkpoints.",
@@ -71,7 +71,7 @@ def main(arguments: list[str] | None = None) -> None:
         if advice is None or debugging:
             raise
         messages.print(f"Error: {advice}")
-        sys.exit(status_for(error))
+        sys.exit(exit_status(error))
 
 
 def _route_logs(debugging: bool) -> None:

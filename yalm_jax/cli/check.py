@@ -29,8 +29,8 @@ def check(
 
     from yalm_jax.check.runner import Checker
     from yalm_jax.config.parse import load_config
+    from yalm_jax.parallel import peers
     from yalm_jax.parallel.cluster import Flags
-    from yalm_jax.parallel.peers import peers
     from yalm_jax.train.launch import join_job
 
     loaded = load_config(config, overrides or [])

@@ -33,7 +33,7 @@ def ls(
     run: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 ) -> None:
     """List checkpoints, with their sizes, their fidelity and what each needs."""
-    from yalm_jax.excp.tools import take_inventory
+    from yalm_jax.excp.tools.inventory import take_inventory
     from yalm_jax.run.histories import open_history
 
     inventory = take_inventory(open_history(run).folder)
@@ -49,7 +49,7 @@ def ls(
 @app.command()
 def verify(run: Folder) -> None:
     """Check every stored byte. Exits with 1 if any checkpoint would not restore."""
-    from yalm_jax.excp.tools import verify_steps
+    from yalm_jax.excp.tools.inventory import verify_steps
     from yalm_jax.run.histories import open_history
 
     verdicts = {}
@@ -74,7 +74,7 @@ def export(
 ) -> None:
     """Write steps as stock Orbax checkpoints, as safetensors, or in the layout that was compressed."""
     from yalm_jax.convert.history.original import export_original
-    from yalm_jax.excp.tools import export_steps
+    from yalm_jax.excp.tools.export import export_steps
     from yalm_jax.run.histories import choose_steps
 
     chosen, out = choose_steps(run, steps, item), storage.absolute(parse_address(out))

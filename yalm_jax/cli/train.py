@@ -36,8 +36,8 @@ def train(
     from yalm_jax.cli.display.showcase import show_run
     from yalm_jax.cli.failing import leaving_together
     from yalm_jax.config.parse import load_config
+    from yalm_jax.parallel import peers
     from yalm_jax.parallel.cluster import Flags
-    from yalm_jax.parallel.peers import peers
     from yalm_jax.train.launch import join_job, open_run
 
     loaded = load_config(config, overrides or [])

@@ -9,8 +9,9 @@ from yalm_jax.config.curriculum import Curriculum, Shape, Stage
 from yalm_jax.data.config import DataConfig, EvalConfig
 from yalm_jax.errors import UserError, require, require_at_least
 from yalm_jax.excp import Chain, CheckpointError
-from yalm_jax.excp.chain import KEYFRAME_EVERY
-from yalm_jax.excp.codecs import Codec, CodecName, Limits, choose_codec
+from yalm_jax.excp.chain.writer import KEYFRAME_EVERY
+from yalm_jax.excp.codecs.protocol import Codec, Limits
+from yalm_jax.excp.codecs.table import CodecName, choose_codec
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops.precision import Precision
 from yalm_jax.optim.config import OptimizerConfig

@@ -11,8 +11,8 @@ from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run import model_folder
+from yalm_jax.run.model_folder import record_need
 from yalm_jax.run.model_source import ModelSource
-from yalm_jax.run.precision import record_need
 from yalm_jax.storage.paths import parse_address
 from yalm_jax.storage.staging import building
 

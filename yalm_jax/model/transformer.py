@@ -163,9 +163,6 @@ class Transformer(nnx.Module):
         return token_costs(self.config, self.compute, length, platform, masks_documents)
 
 
-YaLM = Transformer  # MOVED
-
-
 def build_model(config: ModelConfig, compute: ComputeContext = ComputeContext()) -> Transformer:  # noqa: B008
     """The model that `config` describes. It is abstract until `bind` gives it weights."""
     return Transformer(config, compute)

@@ -22,7 +22,6 @@ import orbax.checkpoint as ocp
 import zstandard
 
 from yalm_jax.errors import PeerError, exit_status
-from yalm_jax.parallel import peers  # noqa: F401  # MOVED
 
 MAX_WAIT_MILLISECONDS = 4 * 3600 * 1000
 """For a process that lives but never arrives. One that dies ends the wait within `--peer-timeout`."""
@@ -236,7 +235,7 @@ class Notice:
         self._key = f"yalm/{name}/message"
         self._client = _client() if jax.process_count() > 1 else None
         self._own: Future[str] = Future()
-        self.replies = Peers(name)  # MOVED: Line(name)
+        self.replies = Line(name)
         """For the threads that have heard it."""
 
     def post(self, message: Any) -> None:
@@ -285,25 +284,3 @@ class Pulse:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             self._seen = self._client.key_value_dir_get(self._FOLDER) or None
         return self._seen != before
-
-
-PeerFailure = PeerError  # MOVED
-
-
-class Peers(Line):  # MOVED
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        with self.in_use(), together():
-            yield
-
-    def barrier(self) -> None:
-        with self.in_use():
-            barrier()
-
-    def on_first(self, work: Callable[[], T]) -> T:
-        with self.in_use():
-            return on_first(work)
-
-    def gather(self, value: T) -> list[T]:
-        with self.in_use():
-            return all_gather(value)

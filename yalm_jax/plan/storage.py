@@ -6,8 +6,8 @@ import math
 import jax
 
 from yalm_jax.config.schema import Config
-from yalm_jax.excp.codecs import choose_codec
-from yalm_jax.excp.tools import UNCOMPRESSED_BYTES
+from yalm_jax.excp.codecs.table import choose_codec
+from yalm_jax.excp.tools.inventory import UNCOMPRESSED_BYTES
 from yalm_jax.model.specs import model_specs
 from yalm_jax.train.memory import optimizer_bytes
 from yalm_jax.train.sharding_plan import ShardingPlan

@@ -12,8 +12,8 @@ import pyarrow.json
 
 from yalm_jax.config.parse import flatten_config, show_value
 from yalm_jax.config.schema import Config
-from yalm_jax.excp.tools import CheckpointSummary, take_inventory
-from yalm_jax.run.checkpoints import CHAIN
+from yalm_jax.excp.history import CHAIN
+from yalm_jax.excp.tools.inventory import CheckpointSummary, take_inventory
 from yalm_jax.run.folder import ABANDONED, RunFolder
 from yalm_jax.run.logs import parse_row, read_rows
 from yalm_jax.run.phases import Phases

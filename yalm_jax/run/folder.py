@@ -14,7 +14,8 @@ from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, files_of
 from yalm_jax.errors import UserError
-from yalm_jax.excp.format import Step, confirm_hold
+from yalm_jax.excp.format.locking import confirm_hold
+from yalm_jax.excp.format.steps import Step
 from yalm_jax.excp.history import History
 from yalm_jax.run.logs import Log, Row
 from yalm_jax.run.phases import Phases

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from yalm_jax import storage
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.format import Step, step_number
+from yalm_jax.excp.format.steps import Step, step_number
 from yalm_jax.excp.history import History, Retention, marks
-from yalm_jax.excp.tools import Copied, copy_folder, thin_series
+from yalm_jax.excp.tools.copy import Copied, copy_folder
+from yalm_jax.excp.tools.thin import thin_series
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder
 from yalm_jax.run.record import read_phases
 

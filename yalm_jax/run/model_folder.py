@@ -12,7 +12,7 @@ import numpy as np
 from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.arrays import Box
+from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs

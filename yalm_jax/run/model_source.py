@@ -12,9 +12,9 @@ from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, find_tokenizer,
 from yalm_jax.errors import require
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import CONFIG, RunFolder
+from yalm_jax.run.histories import select_steps
 from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, ModelFolder, measure_need, recorded_need
 from yalm_jax.run.record import read_phases
-from yalm_jax.run.step_selection import select_steps
 from yalm_jax.run.weights import RunWeights, Weights
 from yalm_jax.storage.paths import Address, parse_address
 

@@ -6,8 +6,8 @@ from yalm_jax import storage
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
-from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.format import Step, copies_of
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.format.steps import Step, copies_of
 from yalm_jax.excp.history import CHAIN, is_archived
 from yalm_jax.run.folder import ABANDONED, CONFIG, ROLLBACKS, RunFolder, new_event
 from yalm_jax.run.logs import json_line, last_row_until

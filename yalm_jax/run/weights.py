@@ -11,8 +11,10 @@ import numpy as np
 
 from yalm_jax.errors import UserError
 from yalm_jax.excp.arrays import boxes
-from yalm_jax.excp.chain import Checkpoint, assemble, require_match
-from yalm_jax.excp.format import Step, copies_of
+from yalm_jax.excp.chain.leaves import assemble
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import require_match
+from yalm_jax.excp.format.steps import Step, copies_of
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, Copies, DroppedError, in_order, is_archived
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec

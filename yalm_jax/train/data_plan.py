@@ -13,7 +13,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import show_value
 from yalm_jax.data.phases import phased_stream, readable_from
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.resolve import HARMLESS_KEYS, Changes, differences
 from yalm_jax.train.batches import Batch

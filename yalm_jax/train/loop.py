@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
 from yalm_jax.train.batches import Batch

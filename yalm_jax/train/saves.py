@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
 from yalm_jax.train.saving.probes import ProbeQueue

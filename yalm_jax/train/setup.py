@@ -19,8 +19,8 @@ from yalm_jax.data.stream import Boundary
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import trees
 from yalm_jax.optim.config import GIVEN
+from yalm_jax.parallel import peers
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
-from yalm_jax.parallel.peers import peers
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.phases import Phases

@@ -26,7 +26,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from yalm_jax import excp
-from yalm_jax.excp.tools import take_inventory
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.parallel import peers
 
 METHODS = ("stock", "resume", "archive", "paper", "lossless")

@@ -20,7 +20,8 @@ from scripts.bench.compression.protocol import Protocol, Result, new_parser, sta
 from scripts.bench.tables import print_table
 from yalm_jax import excp
 from yalm_jax.excp.arrays import boxes, tiles
-from yalm_jax.excp.tools import replay, take_inventory
+from yalm_jax.excp.tools.export import replay
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.train.loop import Trainer
 
 KL_TOKENS = 8192

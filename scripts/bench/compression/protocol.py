@@ -12,10 +12,10 @@ from yalm_jax.cli.display.showcase import stock_bytes
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
 from yalm_jax.config.schema import Config
-from yalm_jax.excp.chain import restore_item
-from yalm_jax.excp.format import list_steps
-from yalm_jax.excp.tools import take_inventory
-from yalm_jax.run.checkpoints import CHAIN
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.format.steps import list_steps
+from yalm_jax.excp.history import CHAIN
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
 

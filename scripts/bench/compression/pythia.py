@@ -21,8 +21,9 @@ from scripts.bench.tables import print_table
 from yalm_jax.cli.import_model import import_model
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
-from yalm_jax.excp.tools import replay, take_inventory
-from yalm_jax.run.checkpoints import CHAIN
+from yalm_jax.excp.history import CHAIN
+from yalm_jax.excp.tools.export import replay
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.saving.saver import Saver

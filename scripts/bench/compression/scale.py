@@ -26,13 +26,16 @@ from scripts.bench.tables import print_table
 from yalm_jax import excp, storage
 from yalm_jax.config.parse import load_config
 from yalm_jax.excp.arrays import boxes, host, tiles, trees
-from yalm_jax.excp.chain import Checkpoint, own_share, plan_reads, writer_of
+from yalm_jax.excp.chain.chain import writer_of
+from yalm_jax.excp.chain.leaves import own_share
+from yalm_jax.excp.chain.reader import Checkpoint, plan_reads
 from yalm_jax.excp.codecs.table import choose_codec
-from yalm_jax.excp.format import COMMIT_MARKER, entropy
+from yalm_jax.excp.format import entropy
 from yalm_jax.excp.format.manifest import DROPPED, FACTORED, STATE, WEIGHTS, Ancestor, Manifest
+from yalm_jax.excp.format.steps import COMMIT_MARKER
 from yalm_jax.excp.format.writer import Draft, write_manifest
 from yalm_jax.excp.guessing.guess import Guess
-from yalm_jax.excp.history import History
+from yalm_jax.excp.history.folder import try_commit
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.sharding_plan import ShardingPlan
 
@@ -214,9 +217,8 @@ def restore(directory: str, layout: dict, process: int) -> None:
 
 
 def resume(directory: str, layout: dict, process: int) -> None:
-    """Adds what else the trainer asks for each process: the trial commit, the ledger and the state's kind."""
-    with History(FOLDER).writing():
-        pass
+    """Adds what else the trainer asks for each process: the trial commit, the rollback log and the kind."""
+    try_commit(FOLDER)
     RunFolder(f"{ROOT}/run").read_rollback_log()
     restore(directory, layout, process)
     Checkpoint(directory)

@@ -20,7 +20,7 @@ from sklearn.datasets import load_digits
 
 from scripts.bench.tables import print_table, spread
 from yalm_jax import excp
-from yalm_jax.excp.tools import take_inventory
+from yalm_jax.excp.tools.inventory import take_inventory
 
 STEPS, SAVE_EVERY, RESUME_EVERY, BATCH = 500, 20, 100, 64
 WIDTH, LAYERS, TRAINING_IMAGES, PROBE_IMAGES = 96, 3, 1300, 512

@@ -30,9 +30,10 @@ from tests.helpers import ROOT, free_ports
 from tests.proxy import Proxy
 from yalm_jax.cli.prepare import prepare
 from yalm_jax.config.parse import load_config
-from yalm_jax.excp.chain import Verifier, restore_item
-from yalm_jax.parallel.faults import DEVICE_FAULT_STATUS
-from yalm_jax.run.checkpoints import CHAIN, EXACT, tiers
+from yalm_jax.errors import DEVICE_FAULT_STATUS
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, tiers
 from yalm_jax.run.folder import RunFolder
 
 PROCESSES, VOCABULARY = 4, 2048
@@ -125,7 +126,7 @@ def disturb(job: Job, proxy: Proxy, steps: int) -> dict[str, float]:
 
 
 def exact_bytes(run: RunFolder, step: int) -> list[bytes]:
-    state = restore_item(f"{run.checkpoints}/{step}/{EXACT}")
+    state = restore_item(f"{run.checkpoints}/{step}/{EXACT_COPY}")
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)]
 
 

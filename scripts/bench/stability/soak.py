@@ -28,9 +28,9 @@ from scripts.bench.stability.soak_job import FAILED_SAVE, Job, check
 from tests.proxy import Proxy
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
-from yalm_jax.excp.chain import Verifier
-from yalm_jax.excp.tools import replay
-from yalm_jax.run.checkpoints import CHAIN, EXACT, tiers
+from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, tiers
+from yalm_jax.excp.tools.export import replay
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.logs import Row
 from yalm_jax.run.rewind import roll_back_by_hand
@@ -115,7 +115,7 @@ class Soak:
                 verifier.check(f"{steps[number].directory}/{item}")
         self.decoded |= self.decode([number for number in chain if number not in self.decoded])
 
-        exact = max((number for number, step in steps.items() if step.has(EXACT)), default=None)
+        exact = max((number for number, step in steps.items() if step.has(EXACT_COPY)), default=None)
         check(exact, "no exact state is left")
         if exact != max(steps):  # a resume would take the newer, lossy step, and so change the bits
             self.counts["rollbacks to the newest exact step"] += 1

@@ -8,7 +8,7 @@ from yalm_jax.cli.display import DIVERGENCE_LEGEND
 from yalm_jax.console import figure, new_table, printable, results
 
 if TYPE_CHECKING:
-    from yalm_jax.excp.tools import Inventory
+    from yalm_jax.excp.tools.inventory import Inventory
 
 MAX_SUBTREES = 12
 ROLES = {"weight": "weights", "first": "first moment", "second": "second moment", None: "-"}

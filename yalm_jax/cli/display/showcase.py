@@ -8,10 +8,10 @@ from rich.filesize import decimal
 
 from yalm_jax.cli.display import DIVERGENCE_LEGEND
 from yalm_jax.console import figure, new_table, printable, results
-from yalm_jax.excp.chain import restore_item
-from yalm_jax.excp.tools import take_inventory
+from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.history import CHAIN
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.infer.load import load
-from yalm_jax.run.checkpoints import CHAIN
 from yalm_jax.train.loop import Trainer
 
 PROMPT = "def read_config(path):\n"

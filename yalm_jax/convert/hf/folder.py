@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax.convert.history.layout import FLOAT_TYPES, StoredTensor, safetensors_header
-from yalm_jax.data.signatures import HEAD_BYTES, require_downloaded
+from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import Address, local_path
 

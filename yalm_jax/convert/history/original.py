@@ -16,10 +16,13 @@ from yalm_jax.convert.history.layout import gaps
 from yalm_jax.convert.history.series import LAYOUT_VERSION
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp import CheckpointError
-from yalm_jax.excp.chain import Checkpoint, describe_loss
-from yalm_jax.excp.format import COMMIT_MARKER, Step
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import describe_loss
+from yalm_jax.excp.format.steps import COMMIT_MARKER, Step
 from yalm_jax.excp.history import Copies, states_of
-from yalm_jax.excp.tools import original_of, restore_on_cpu, warn_of_loss, write_stock_step
+from yalm_jax.excp.tools.compress import original_of
+from yalm_jax.excp.tools.export import restore_on_cpu, warn_of_loss
+from yalm_jax.excp.tools.stock_series import write_stock_step
 from yalm_jax.storage.staging import scratch_folder
 
 BLOCK_BYTES = 1 << 24

@@ -19,8 +19,8 @@ from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
-from yalm_jax.excp.format import step_number
-from yalm_jax.excp.tools import Contents
+from yalm_jax.excp.format.steps import step_number
+from yalm_jax.excp.tools.compress import Contents
 
 LAYOUT_VERSION = 1
 MOMENT_KEYS = {"first": "mu", "second": "nu"}

@@ -14,8 +14,7 @@ from yalm_jax.data.tokenizer import Tokenizer, find_tokenizer, open_tokenizer, r
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run import model_folder
-from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD
-from yalm_jax.run.precision import recorded_need
+from yalm_jax.run.model_folder import DESCRIPTION, IMPORT_RECORD, recorded_need
 from yalm_jax.storage.file_lock import LOCK_FILE
 from yalm_jax.storage.paths import Address, local_path, parse_address
 

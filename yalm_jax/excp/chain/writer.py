@@ -23,8 +23,7 @@ from yalm_jax.excp.chain.pending import PendingItem, new_id
 from yalm_jax.excp.chain.predecessors import Predecessors
 from yalm_jax.excp.chain.probing import Evaluate, Judge, Probe
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.codecs.parameter import Parameter
-from yalm_jax.excp.codecs.protocol import Codec
+from yalm_jax.excp.codecs.protocol import Codec, Parameter
 from yalm_jax.excp.format.manifest import Manifest
 from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.steps import Step, locate

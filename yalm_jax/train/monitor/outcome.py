@@ -6,7 +6,7 @@ import math
 
 from yalm_jax.config.parse import show_value
 from yalm_jax.errors import require
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.logs import last_row_until
 from yalm_jax.run.resolve import unmet_settings
 from yalm_jax.train.setup import Setup

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from yalm_jax.errors import is_device_fault
-from yalm_jax.excp.arrays import Snapshot, host, trees
-from yalm_jax.excp.chain import Evaluate
+from yalm_jax.excp.arrays import host, trees
+from yalm_jax.excp.arrays.snapshot import Snapshot
+from yalm_jax.excp.chain.probing import Evaluate
 from yalm_jax.parallel import peers
 from yalm_jax.train.stability.watchdog import Watchdog
 

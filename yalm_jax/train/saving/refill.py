@@ -9,7 +9,8 @@ from collections.abc import Callable
 import jax
 
 from yalm_jax.config.curriculum import Shape
-from yalm_jax.excp.arrays import host, take_snapshot, trees
+from yalm_jax.excp.arrays import host, trees
+from yalm_jax.excp.arrays.snapshot import take_snapshot
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.state import RunState
 

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import DamagedError, PeerError, UserError, require
-from yalm_jax.excp.chain import Checkpoint, explain_damage, open_and_restore
+from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.restore import open_and_restore
+from yalm_jax.excp.chain.verify import explain_damage
 from yalm_jax.excp.history import CHAIN, is_archived
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.rewind import rewind
 from yalm_jax.run.rollback_log import RollbackLog

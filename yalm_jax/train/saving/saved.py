@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from yalm_jax.config.schema import CheckpointConfig
-from yalm_jax.excp.format import Step
+from yalm_jax.excp.format.steps import Step
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, History, marks, needs_of, retain, tiers
 from yalm_jax.parallel import peers
 from yalm_jax.train.stability.watchdog import Watchdog

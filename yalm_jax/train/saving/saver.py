@@ -14,9 +14,13 @@ import numpy as np
 from yalm_jax import excp
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, is_device_fault, is_from_runtime
-from yalm_jax.excp.arrays import Box, Snapshot, host
-from yalm_jax.excp.chain import PendingItem, stored_snapshot, writer_of
-from yalm_jax.excp.format import write_metadata
+from yalm_jax.excp.arrays import host
+from yalm_jax.excp.arrays.boxes import Box
+from yalm_jax.excp.arrays.snapshot import Snapshot
+from yalm_jax.excp.chain.chain import writer_of
+from yalm_jax.excp.chain.pending import PendingItem
+from yalm_jax.excp.chain.restore import stored_snapshot
+from yalm_jax.excp.format.steps import write_metadata
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, marks
 from yalm_jax.parallel import peers
 from yalm_jax.run.folder import RunFolder

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from yalm_jax.config.schema import CheckpointConfig, Config
 from yalm_jax.errors import UserError
-from yalm_jax.parallel.peers import peers
+from yalm_jax.parallel import peers
 from yalm_jax.run.rewind import rewind
 from yalm_jax.run.rollback_log import RollbackLog, Trial
 from yalm_jax.train.saving.resume import Restorer, skip_to_end_of_trouble

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from yalm_jax.parallel.peers import Notice, peers
+from yalm_jax.parallel import peers
+from yalm_jax.parallel.peers import Notice
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 _CREDENTIALS = struct.Struct("iII")
@@ -66,7 +67,8 @@ class StopRequest:
         with self._lock:
             self.heard, launches = number, self._launches
         try:
-            self._limit.set_result((max(notice.replies.gather(launches)), number))
+            with notice.replies.in_use():
+                self._limit.set_result((max(peers.all_gather(launches)), number))
         except Exception as error:
             self._limit.set_exception(error)
 

@@ -1,1 +1,0 @@
-from yalm_jax.data.tokenizer import CORES, train_tokenizer  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from yalm_jax.excp.codecs.protocol import Parameter  # noqa: F401  # MOVED

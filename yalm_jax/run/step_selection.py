@@ -1,1 +1,0 @@
-from yalm_jax.run.histories import select_steps  # noqa: F401  # MOVED

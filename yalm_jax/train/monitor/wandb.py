@@ -1,1 +1,0 @@
-from yalm_jax.train.monitor.dashboards import require_wandb  # noqa: F401  # MOVED
