@@ -32,6 +32,8 @@ def test_a_definition_may_run_again_but_no_other_takes_its_name():
         parts.register("mine")(lambda: 3)
     with pytest.raises(UserError, match=r'as in @register\("mine"\)'):
         parts.register(mine)  # as a decorator without a name does
+    with pytest.raises(UserError, match="Register a class or a function"):
+        parts.register("made")(mine())
 
 
 @pytest.mark.parametrize("plugin", ["lab_parts.mlp", "lab_parts/mlp.py"])
@@ -64,3 +66,9 @@ def test_a_plugins_own_error_keeps_its_traceback(tmp_path):
     (tmp_path / "lab_broken.py").write_text("import lab_absent")
     with pytest.raises(ModuleNotFoundError, match="lab_absent"):
         import_plugins(["lab_broken"])
+
+
+def test_a_plugin_that_misses_a_file_is_named(tmp_path):
+    (tmp_path / "lab_reading.py").write_text("open('absent.json')")
+    with pytest.raises(UserError, match=r"plugin lab_reading has failed.*absent\.json"):
+        import_plugins(["lab_reading"])

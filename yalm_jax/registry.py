@@ -34,6 +34,7 @@ class Registry(Generic[T]):
         )
 
         def enter(part: T) -> T:
+            require(callable(part), f"Register a class or a function as `{name}`, not {part!r:.80}.")
             # A notebook's cell may run again, and a file may be both the main program and a plugin.
             known = self._parts.get(name, part)
             require(
@@ -98,3 +99,5 @@ def _import_module(name: str, folder: str) -> ModuleType:
         if not is_the_plugin:  # an import within it, which the traceback shows
             raise
         raise UserError(f"--plugin finds no module {name}. Install it, or give its file's path.") from None
+    except OSError as error:  # the command line shows these without a traceback
+        raise UserError(f"The plugin {name} has failed: {error}") from error

@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,8 +13,10 @@ import yalm_jax
 from tests.helpers import ROOT, fingerprint, values
 from tests.model import parts
 from tests.train.small_runs import fit_in, store_tokens
+from yalm_jax import extend
 from yalm_jax.convert.average import average_steps
 from yalm_jax.errors import UserError
+from yalm_jax.infer import decoder
 from yalm_jax.run import rounding
 from yalm_jax.run.model_folder import ModelFolder
 
@@ -43,10 +47,23 @@ def test_a_resume_is_exact_and_logs_what_the_parts_report(run, tmp_path):
     assert ours[0]["loss/share"] == pytest.approx(2 * 0.1 * 0.5, rel=0.1)
 
 
-def test_a_cache_generates_what_recomputing_does(run):
+@extend.register_mlp("test_shifted")
+class Shifted(extend.MLP):
+    """It reads the token before without `ctx.remember`, so a cache would give it zeros."""
+
+    def __call__(self, x):
+        return 100 * super().__call__(jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1])
+
+
+@pytest.mark.parametrize("is_shifted", [False, True])
+def test_generation_gives_what_recomputing_does(run, tmp_path, is_shifted):
+    if is_shifted:
+        fit_in(run.parent / "tokens", run := tmp_path, "steps=1", "model.mlp=test_shifted")
     model, options = yalm_jax.load(run, precision="fp32"), {"out_seq_length": 5, "seq_length": 16, "seed": 1}
-    cached, recomputed = (model.generate(["1 and", "7"], recompute=flag, **options) for flag in (False, True))
-    assert cached == recomputed
+    with mock.patch.object(decoder.log, "warning") as warn:
+        default = model.generate(["1 and", "7"], **options)
+    assert default == model.generate(["1 and", "7"], recompute=True, **options)
+    assert warn.called == is_shifted
 
 
 def test_an_average_keeps_the_parts_and_their_options(run, tmp_path):

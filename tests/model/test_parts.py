@@ -191,6 +191,8 @@ class Faulty(extend.Part):
         self.fault = fault
         self.weight = extend.parameter((width,), ("experts" if fault == "axis" else None,), "vector")
         self.stock = nnx.Linear(2, 2, rngs=nnx.Rngs(0)) if fault == "flax" else None
+        self.noise = nnx.Dropout(0.5, rngs=nnx.Rngs(0)) if fault == "random" else None
+        self.mean = jnp.zeros(())
 
     def __call__(self, x):
         if self.fault == "report":
@@ -199,6 +201,10 @@ class Faulty(extend.Part):
             jax.vmap(lambda row: self.ctx.add_metric("row", row.mean()))(x)
         if self.fault == "einsum":
             self.ctx.einsum("bth,w->bt", x, self.weight)
+        if self.fault == "state":
+            self.mean = 0.9 * self.mean + 0.1 * x.mean()
+        if self.fault == "write":
+            self.weight.set_value(2 * self.ctx.read(self.weight))
         return x[..., :1] if self.fault == "shape" else x
 
 
@@ -219,6 +225,9 @@ extend.register_loss("test_mean")(lambda logits, targets: logits.mean())
         ("mlp: test_faulty, mlp_options: {fault: no, width: [2, 3]}", "must not change a part's parameters"),
         ("mlp: test_faulty, mlp_options: {fault: axis}", "hidden, ffn, heads or None"),
         ("mlp: test_faulty, mlp_options: {fault: flax}", "mlp.stock.bias is not a declared parameter"),
+        ("mlp: test_faulty, mlp_options: {fault: random}", "no random numbers of its own"),
+        ("mlp: test_faulty, mlp_options: {fault: state}", "can keep no state"),
+        ("mlp: test_faulty, mlp_options: {fault: write}", "can keep no state"),
         ("mlp: test_faulty, mlp_options: {fault: report}", "loss/wide must be a number or one for each"),
         ("mlp: test_faulty, mlp_options: {fault: inside}", "Call ctx.add_metric outside"),
         ("mlp: test_faulty, mlp_options: {fault: einsum}", "each letter in two places"),
@@ -234,8 +243,39 @@ def test_a_mistake_is_refused_by_name(setting, message):
         jax.eval_shape(trace, random_tokens((1, 4)))
 
 
-def test_an_attention_that_keeps_nothing_cannot_use_the_cache():
-    extend.register_attention("test_forgetful")(extend.MLP)
-    model = build(self_attention="test_forgetful", scan=False)
-    with pytest.raises(UserError, match="keeps nothing of earlier tokens"):
-        jax.eval_shape(lambda: decoding.prefill(model.bind(random_params(model)), random_tokens((1, 4)), 8))
+@pytest.mark.parametrize("read", [lambda kernel: kernel[0], lambda kernel: jnp.ones(32) @ kernel])
+def test_a_matrix_that_is_read_without_the_context_is_refused_in_training(read):
+    @extend.register_mlp("test_direct")
+    class Direct(extend.MLP):
+        def __call__(self, x):
+            return x + read(self.hidden.kernel).sum()
+
+    model, tokens = build("bf16", layers=1, mlp="test_direct"), random_tokens((1, 1, 4))
+    step = functools.partial(accumulate, model, batch=Batch(tokens, tokens, tokens > 0), scale=None)
+    with pytest.raises(Exception, match=r"ctx\.read"):
+        jax.eval_shape(step, random_params(model), key=jax.random.key(0))
+
+
+@extend.register_mlp("test_placed")
+class Placed(extend.MLP):
+    """It counts positions by itself, and so takes each generated token for the first."""
+
+    def __call__(self, x):
+        return super().__call__(x) * jnp.cos(jnp.arange(x.shape[1]))[:, None]
+
+
+extend.register_attention("test_forgetful")(extend.MLP)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"mlp": "test_placed"}, False),
+        ({"self_attention": "test_forgetful"}, False),
+        (windows(window=2), True),
+    ],
+)
+def test_a_part_that_a_cache_does_not_serve_is_found_out(options, expected):
+    model, tokens = build(layers=1, scan=False, **options), random_tokens((2, 4))
+    is_faithful = jax.jit(lambda params: decoding.cache_is_faithful(model.bind(params), tokens))
+    assert is_faithful(random_params(model)) == expected

@@ -47,7 +47,8 @@ def by_optax_alone(transformation):
         pytest.param(optax.adafactor(0.05, min_dim_size_to_factor=2), id="factored state"),
         pytest.param(optax.masked(optax.adam(0.05), all_but_layer_1), id="layers that differ"),
         pytest.param(optax.chain(optax.clip_by_global_norm(1), optax.sgd(1, 0.9)), id="a norm over all"),
-        pytest.param(optax.MultiSteps(optax.lion(0.05), 2).gradient_transformation(), id="wrapped"),
+        pytest.param(optax.MultiSteps(optax.lion(0.05), 2), id="wrapped"),
+        pytest.param(optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.05, 0, 9)), id="injected"),
         pytest.param(optax.contrib.schedule_free_adamw(0.05), id="a copy of the weights"),
     ],
 )
@@ -83,11 +84,22 @@ def test_a_transformation_may_read_the_loss():
         ("adam", None, "No optimizer is registered as `adam`. Choose one of: lamb, adamw, muon.*--plugin"),
         ("custom", None, r"fit\(..., optimizer=\)"),
         ("custom", optax.lion, r"such as optax.lion\(1e-4\), not <function lion"),
+        (
+            "custom",
+            optax.adamw(0.1, mask=matrices(start()) | {"stack": {"kernel": True}}),
+            "give masks and labels as functions",
+        ),
+        ("custom", optax.lbfgs(), "no `value_fn`.*missing"),
     ],
 )
 def test_what_is_no_optimizer_is_refused(name, given, message):
     with pytest.raises(UserError, match=message):
         run(make_optimizer(OptimizerConfig(name=name), STEPS, SPECS, given=given))
+
+
+def test_the_name_of_a_given_optimizer_cannot_be_registered():
+    with pytest.raises(UserError, match="stands for an optimizer given to `fit`"):
+        register_optimizer("custom")
 
 
 def test_its_state_is_split_like_the_weights_and_a_dry_run_changes_none_of_it():

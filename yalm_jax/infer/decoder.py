@@ -1,5 +1,8 @@
 """The decode loop, which runs on the devices from the first new token to the last."""
 
+import dataclasses
+import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +13,12 @@ import numpy as np
 from yalm_jax.data.tokenizer import NO_ID
 from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.model.decoding import Cache, extend, prefill
-from yalm_jax.model.transformer import Params
+from yalm_jax.model.decoding import Cache, cache_is_faithful, extend, prefill
+from yalm_jax.model.transformer import Params, build_model
 
 MIN_BUCKET = 16
+
+log = logging.getLogger(__name__)
 
 
 class Request(NamedTuple):
@@ -68,16 +73,32 @@ class Decoder:
             [(len(one.prompt), one.limit, one.number) for one in padded], np.int32
         ).T
         rows, params = Rows(tokens, lengths, limits, numbers, np.zeros(count, bool)), self._sharded.params
-        cache = (
-            None
-            if recompute
-            else self._prefill(params, tokens[:, : bucket(int(rows.lengths.max()), slots)], slots)
-        )
+        cache = None
+        if not recompute and self._can_cache:
+            cache = self._prefill(params, tokens[:, : bucket(int(rows.lengths.max()), slots)], slots)
         while (rows.lengths < rows.limits).any():
             cache, rows = self._loop(
                 sampling, params, cache, rows, np.uint32(seed), 1 if streaming else slots
             )
             yield (rows := jax.device_get(rows))
+
+    @functools.cached_property
+    def _can_cache(self) -> bool:
+        """Tries the cache on a user's parts, which may not keep to its rules."""
+        sharded, config = self._sharded, self._sharded.model.config
+        if not config.own_parts:
+            return True
+        model = build_model(config, dataclasses.replace(sharded.model.compute, precision="fp32"))
+        tokens = np.random.default_rng(0).integers(self._known_ids, size=(sharded.batch_rows(2), MIN_BUCKET))
+        trial = sharded.jit(lambda params, tokens: cache_is_faithful(model.bind(params), tokens))
+        if trial(sharded.params, tokens):
+            return True
+        log.warning(
+            "With %s, a cache would change the logits, so each token computes its whole row again. To be "
+            "faster, have the part reach other tokens only by ctx.attend, ctx.remember and ctx.positions.",
+            " and ".join(config.own_parts),
+        )
+        return False
 
     def _advance(
         self, sampling: Sampling, params: Params, cache: Cache | None, rows: Rows, seed: Any, steps: Any

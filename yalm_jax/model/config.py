@@ -7,6 +7,7 @@ from yalm_jax.errors import require, require_at_least
 from yalm_jax.model.architecture import (
     FAMILIES,
     FAMILY_KEYS,
+    PART_KEYS,
     Activation,
     Architecture,
     Family,
@@ -85,6 +86,12 @@ class ModelConfig:
         if not family.ends.head_layer:
             values["embed"] = self.hidden
         return Architecture(**values)
+
+    @property
+    def own_parts(self) -> list[str]:
+        """The settings that choose a user's part for the blocks, such as model.mlp=mine."""
+        chosen = {key: getattr(self, key) for key in PART_KEYS}
+        return [f"model.{key}={name}" for key, name in chosen.items() if name != getattr(ModelConfig, key)]
 
     def with_architecture(self, architecture: Architecture) -> "ModelConfig":
         return dataclasses.replace(self, **dataclasses.asdict(architecture))

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.ops.context import Context, Rows
 from yalm_jax.model.ops.plain_attention import repeat_heads, xla_attention
@@ -19,17 +18,13 @@ from yalm_jax.model.transformer import Transformer
 
 Cache = list[list[jax.Array]]
 """Each layer's arrays [B, N, S, ...], in the order in which it kept them. Slot s holds position s."""
+CACHE_TOLERANCE = 1e-3
+"""Of the logits' deviation. Rounding in fp32 is about a hundred times less."""
 
 
 def prefill(model: Transformer, tokens_BT: jax.Array, slots: int) -> Cache:
     """The cache of some prompts. A short row's padding is overwritten before any token sees it."""
-    cache = model.stack.run(model, model.embed(tokens_BT), Rows(), functools.partial(_Prompts, slots))[2]
-    require(
-        any(cache),
-        f"The self-attention `{model.config.self_attention}` keeps nothing of earlier tokens, so it cannot "
-        "generate from a cache. Have it call ctx.attend or ctx.remember, or pass --recompute.",
-    )
-    return cache
+    return model.stack.run(model, model.embed(tokens_BT), Rows(), functools.partial(_Prompts, slots))[2]
 
 
 def extend(
@@ -40,6 +35,21 @@ def extend(
     rows = Rows(positions=positions_B[:, None])
     x_B1H, _, cache = model.stack.run(model, model.embed(tokens_B[:, None]), rows, context, cache)
     return model.logits(model.read_out(x_B1H))[:, 0], cache
+
+
+def cache_is_faithful(model: Transformer, tokens_BT: jax.Array) -> jax.Array:
+    """Whether the last tokens get the same logits from a cache as from their whole rows. Give an fp32 model.
+
+    They do not if a part reaches other tokens, or counts positions, without its `ctx`.
+    """
+    rows, length = tokens_BT.shape
+    with jax.default_matmul_precision("highest"):
+        cache = prefill(model, tokens_BT[:, :-1], length)
+        if not any(cache):
+            return jnp.array(False)
+        cached, _ = extend(model, cache, tokens_BT[:, -1], jnp.full(rows, length - 1))
+        whole = model(tokens_BT)[:, -1]
+    return abs(cached - whole).max() <= CACHE_TOLERANCE * whole.std()
 
 
 class _Caching(Context):

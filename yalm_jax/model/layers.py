@@ -97,17 +97,18 @@ def parameter(
 
 
 def parameters(module: nnx.Module) -> dict[Path, nnx.Param]:
-    """A module's parameters by their paths. It may have no other state."""
+    """A module's parameters by their paths. It may have no other state, but for the whole model's `rngs`."""
     found = {
         tuple(map(str, path)): node
         for path, node in nnx.iter_graph(module)
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+        if isinstance(node, nnx.Variable) and path[0] != "rngs"
     }
     for path, variable in found.items():
         require(
             "spec" in variable.get_metadata(),
             f"{'.'.join(path)} is not a declared parameter. Make a part of Linear, Norm and parameter from "
-            "yalm_jax.extend, which say how a weight is split and how it starts.",
+            "yalm_jax.extend, which say how a weight is split and how it starts. It can have no other "
+            "state, and no random numbers of its own.",
         )
     return typing.cast(dict[Path, nnx.Param], found)
 

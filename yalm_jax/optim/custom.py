@@ -1,7 +1,8 @@
 """Users' own Optax transformations as optimizers."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, first_line, require
 from yalm_jax.model.layers import Params
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.optimizer import RATE, Optimizer, OptimizerState, Transformations
@@ -54,7 +55,7 @@ def _layer_by_layer(own: optax.GradientTransformation, specs: Params) -> optax.G
     On a stack, a norm or a factorisation would span all layers, and a bias would pass for a matrix.
     """
     require(
-        isinstance(own, optax.GradientTransformation),
+        hasattr(own, "init") and hasattr(own, "update"),
         f"An optimizer must be an Optax transformation such as optax.lion(1e-4), not {own!r:.80}.",
     )
     own = optax.with_extra_args_support(own)
@@ -82,9 +83,11 @@ def _layer_by_layer(own: optax.GradientTransformation, specs: Params) -> optax.G
     def apart(params: Params) -> Params:
         return params | {key: split(params[key]) for key in stacked}
 
+    @_explaining_failure()
     def init(params: Params) -> optax.OptState:
         return join(own.init(apart(params)))
 
+    @_explaining_failure()
     def update(updates: Params, state: Any, params: Params, **extra: Any) -> tuple[Params, optax.OptState]:
         params = apart(params)
         state = jax.tree.map(
@@ -96,3 +99,15 @@ def _layer_by_layer(own: optax.GradientTransformation, specs: Params) -> optax.G
         return join(own.update(apart(updates), state, params, **extra))
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            "The optimizer cannot run on this model. It sees each layer apart, as in blocks/layer_0/qkv, so "
+            "give masks and labels as functions of the parameters, and not as trees. It is given the loss as "
+            f"`value`, and no `value_fn`. ({type(error).__name__}: {first_line(error):.200})"
+        ) from error

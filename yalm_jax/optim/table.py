@@ -1,12 +1,13 @@
 """The optimizers by name: ours, and those that users register."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from yalm_jax.errors import UserError
+from yalm_jax.errors import UserError, require
 from yalm_jax.model.layers import Params
 from yalm_jax.optim.adam import AdamW, Lamb
 from yalm_jax.optim.config import GIVEN, OptimizerConfig
@@ -21,7 +22,12 @@ OPTIMIZERS: Registry[Any] = Registry("optimizer")
 OPTIMIZERS.register("lamb")(Lamb)
 OPTIMIZERS.register("adamw")(AdamW)
 OPTIMIZERS.register("muon")(Muon)
-register_optimizer = OPTIMIZERS.register
+
+
+def register_optimizer(name: str) -> Callable[[Any], Any]:
+    """Gives a decorator for a function that makes an Optax transformation at the learning rate 1."""
+    require(name != GIVEN, f"The name `{GIVEN}` stands for an optimizer given to `fit`. Choose another name.")
+    return OPTIMIZERS.register(name)
 
 
 def make_optimizer(

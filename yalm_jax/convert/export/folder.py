@@ -16,8 +16,6 @@ from yalm_jax.convert.hf.config import native_config
 from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
-from yalm_jax.model.architecture import PART_KEYS
-from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops.precision import DTYPES
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
 from yalm_jax.storage.paths import Address, parse_address
@@ -53,7 +51,11 @@ def export(
     """
     require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
     target, source = parse_address(out), ModelSource(path)
-    _require_our_parts(source.config)
+    require(
+        not source.config.own_parts,  # a user's loss is no obstacle, since an export holds none
+        f"transformers cannot express {' and '.join(source.config.own_parts)}, so this model cannot be "
+        "exported. Run it with `yalm generate --plugin`, or with yalm_jax.load.",
+    )
     weights, tokenizer = source.weights(step), choose_tokenizer(source, vocab_file)
     dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
     files = _small_files(source, tokenizer, dtype)  # first, since it may refuse
@@ -67,17 +69,6 @@ def export(
     if not tokenizer:
         log.warning("The export has no tokenizer, and so no end id. --vocab-file would add them.")
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
-
-
-def _require_our_parts(config: ModelConfig) -> None:
-    """A user's loss is no obstacle, since an export holds none."""
-    own = [key for key in PART_KEYS if getattr(config, key) != getattr(ModelConfig, key)]
-    named = " and ".join(f"model.{key}={getattr(config, key)}" for key in own)
-    require(
-        not own,
-        f"transformers cannot express {named}, so this model cannot be exported. "
-        "Run it with `yalm generate --plugin`, or with yalm_jax.load.",
-    )
 
 
 def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> dict[str, Any]:

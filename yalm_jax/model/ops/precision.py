@@ -6,12 +6,13 @@ type is fp32. These rules make the product itself fp32, so the reduction is too.
 
 import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from yalm_jax.errors import UserError
 from yalm_jax.parallel.layout import Axes, Layout
 
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -25,6 +26,10 @@ class CastMatrix(NamedTuple):
 
     value: jax.Array
     fp32: jax.Array
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        """As a tuple, it would give a user's `self.weight[0]` the whole matrix, and no gradient."""
+        raise UserError("A part must take a matrix's values through self.ctx.read or self.ctx.einsum.")
 
 
 Matrix = jax.Array | CastMatrix

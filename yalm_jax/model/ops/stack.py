@@ -156,7 +156,7 @@ class Stack:
             param.set_value(weights[path] if takes_padding else _unpadded(weights[path], param.spec))
         attach(block, ctx)
         x = ctx.compute.constrain(x, STREAM_AXES)
-        output = block(x)
+        output = _call_checked(block, x) if self.config.own_parts else block(x)
         logits = jnp.zeros((len(x), arch.heads)) if ctx.largest_logits is None else ctx.largest_logits
         thermometers = read_block(ctx.compute.thermometer_stride, x, *ctx.sums) | {ATTENTION_LOGIT: logits}
         return output, thermometers | ctx.reported, ctx.new_cache
@@ -209,6 +209,29 @@ def _run_cycle(
         x, report, _ = run_layer(arch, index == 0, tape, x, weights[place], rows, index)
         reports.append(report)
     return x, reports
+
+
+def _call_checked(block: Part, x: jax.Array) -> jax.Array:
+    """Calls a block that has a user's part. Each trace builds it anew, so any state would be lost."""
+
+    def arrays() -> dict[Any, Any]:
+        kinds = jax.Array, nnx.Variable
+        held = {str(path): node for path, node in nnx.iter_graph(block) if isinstance(node, kinds)}
+        return dict(jax.tree.leaves_with_path(held))
+
+    before = arrays()
+    try:
+        output = block(x)
+    except (AttributeError, TypeError) as error:
+        error.add_note("A part makes its modules in __init__, and reads a matrix by ctx.read or ctx.einsum.")
+        raise
+    after = arrays()
+    require(
+        all(after.get(path) is array for path, array in before.items()),
+        "A part has changed one of its own arrays, but it can keep no state from one call to the next. "
+        "To log a value, use ctx.add_metric.",
+    )
+    return output
 
 
 def _as_module(group: Any) -> Any:
