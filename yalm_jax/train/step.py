@@ -16,6 +16,8 @@ from yalm_jax.optim.optimizer import Optimizer, OptimizerState, global_norm, squ
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.gradients import accumulate
 
+MIN_TARGETS = 64
+
 Metrics = dict[str, ArrayLike | Readings | None]
 """A step's scalars by name, and its `thermometers`."""
 
@@ -50,27 +52,31 @@ class Controls(NamedTuple):
 def train_step(
     config: Config, model: Transformer, optimizer: Optimizer, state: State, batch: Batch, controls: Controls
 ) -> tuple[State, Metrics]:
-    """Trains on one batch, unless its loss or its gradient is unsound."""
+    """Trains on one batch, unless it is wholly masked, or its loss or its gradient is unsound."""
     params, opt_state, specs = state["params"], state["opt_state"], optimizer.specs
     key = jax.random.fold_in(jax.random.key(config.seed), steps_taken(opt_state))
     scale = jnp.asarray(controls.loss_scale) if config.precision == "fp16" else None
     loss, readings, gradients = accumulate(model, params, batch, key, scale)
     thermometers, reported = split_reported(readings)
+    targets = batch.loss_mask.sum()
 
     with jax.named_scope("optimizer"):
         norm = global_norm(gradients, specs)
         counts = jnp.logical_not(controls.dry_run)
-        accepted = counts & _is_sound(config, loss, norm, thermometers, controls)
+        is_odd = _is_beyond_limits(thermometers, controls) & ~are_too_few(targets, batch.loss_mask.size)
+        is_sound = _is_sound(config, loss, norm, is_odd, controls)
+        accepted = counts & (targets > 0) & is_sound
         update = optimizer.update(gradients, opt_state, params, loss, accepted, counts)
         updated = optax.tree.add_scale(params, controls.lr_factor, update.updates)
         params = optax.tree.where(accepted, updated, params)
 
     rate = optimizer.learning_rate(opt_state)
     metrics: Metrics = {
-        "loss": loss,
+        "loss": jnp.where(targets > 0, loss, jnp.nan),
+        "targets": targets,
         "lr": None if rate is None else controls.lr_factor * rate,
         "grad_norm": norm,
-        "skipped": jnp.logical_not(accepted),
+        "skipped": (targets > 0) & ~accepted,
         "probes": jnp.int32(controls.probes),
         "save": jnp.int32(controls.save),
         **reported,
@@ -83,10 +89,18 @@ def train_step(
     return {"params": params, "opt_state": update.state}, metrics
 
 
+def are_too_few(targets: jax.Array, tokens: int) -> jax.Array:
+    """Whether a mask has left so few of a batch's tokens that their loss says nothing of the model."""
+    return targets < min(MIN_TARGETS, tokens / 4)
+
+
+def _is_beyond_limits(readings: Readings, controls: Controls) -> jax.Array:
+    return (readings[HARDEST_ROW] < controls.min_loss) | (readings[EASIEST_ROW] > controls.max_loss)
+
+
 def _is_sound(
-    config: Config, loss: jax.Array, norm: jax.Array, readings: Readings, controls: Controls
+    config: Config, loss: jax.Array, norm: jax.Array, is_odd: jax.Array, controls: Controls
 ) -> jax.Array:
-    """The guard's limits. Without the guard, only an overflow of fp16's scaled gradient is skipped."""
-    is_odd = (readings[HARDEST_ROW] < controls.min_loss) | (readings[EASIEST_ROW] > controls.max_loss)
+    """The guard's verdict. Without the guard, only an overflow of fp16's scaled gradient is skipped."""
     unguarded = jnp.isfinite(norm) if config.precision == "fp16" else True
     return jnp.where(controls.guarded, jnp.isfinite(loss + norm) & ~is_odd, unguarded)

@@ -151,7 +151,7 @@ class Guard:
         return limits._replace(min_loss=-math.inf) if repeats else limits
 
     def observe(self, row: Row, is_excused: bool = False) -> Alarm | None:
-        """Takes each step's results in turn. One that `is_excused` was skipped for a harmless reason."""
+        """Takes each step's results in turn. Those of one that `is_excused` say nothing of the model."""
         memory, step, shape = self.memory, row["step"], Shape(row["batch_size"], row["seq_len"])
         memory.earlier_limits, memory.earlier_level = np.array(self._limits()), memory.level
         memory.step = step

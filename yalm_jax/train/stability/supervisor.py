@@ -15,7 +15,7 @@ from yalm_jax.train.saving import refill
 from yalm_jax.train.setup import Setup
 from yalm_jax.train.stability.guard import HORIZON, Alarm, Guard
 from yalm_jax.train.state import RunState
-from yalm_jax.train.step import Controls
+from yalm_jax.train.step import Controls, are_too_few
 
 LOOK_AHEAD = [2**power for power in range(2, 13)]
 """In batches after the alarm's."""
@@ -49,8 +49,9 @@ class Supervisor:
 
     def judge(self, row: Row) -> Alarm | None:
         """Takes each step's results in turn."""
-        guard = self._state.guard
-        self._is_finite = math.isfinite(row["loss"] + row["grad_norm"])
+        guard, shape = self._state.guard, Shape(row["batch_size"], row["seq_len"])
+        if row["targets"]:
+            self._is_finite = math.isfinite(row["loss"] + row["grad_norm"])
         if row["skipped"]:
             keys = sorted(row.keys() & {"step", "position", "loss", "grad_norm", "loss_scale"})
             self._setup.folder.record_event(
@@ -59,8 +60,8 @@ class Supervisor:
             log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
         guard.expect(self._plan.loss_hash(row["step"]))
         has_overflowed = self._state.loss_scale.observe(row)
-        if alarm := guard.observe(row, is_excused=has_overflowed):
-            shape = Shape(row["batch_size"], row["seq_len"])
+        says_nothing = are_too_few(row["targets"], shape.tokens) and not row["skipped"]
+        if alarm := guard.observe(row, is_excused=has_overflowed or bool(says_nothing)):
             return diagnose(guard, alarm, functools.partial(self._loss_at, shape))
         return None
 
