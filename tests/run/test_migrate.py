@@ -18,6 +18,7 @@ from yalm_jax.run.folder import CONFIG, PHASES, ROLLBACKS, RunFolder
 from yalm_jax.run.migrate import first_release_loss_hash
 from yalm_jax.run.phases import Facts
 from yalm_jax.run.record import read_record
+from yalm_jax.run.start import is_start_of
 
 pytestmark = pytest.mark.quick
 
@@ -129,12 +130,12 @@ def test_steps_that_were_just_skipped_by_hand_are_known_from_the_last_event(run)
 @pytest.mark.parametrize("release", ["this", "earlier", "first"])
 def test_a_start_moves_with_its_project_and_no_other_model_passes_for_it(run, tmp_path, monkeypatch, release):  # noqa: F811
     def is_start(address, path):
-        record = read_record(RunFolder(address))
-        return str(path.absolute()) in record.start_paths
+        return is_start_of(read_record(RunFolder(address)), str(path.absolute()))
 
     project, moved = tmp_path / "project", tmp_path / "moved"
     for name in ("models/v1/base", "base"):
         (project / name).mkdir(parents=True)
+        (project / name / "model.json").touch()
     path = "models/v1/base" if release == "first" else str(project / "models/v1/base")
     launch(run, 0, Facts(start_location="../models/v1/base"), init=InitConfig(path), run_dir="run")
     if release != "this":
@@ -144,6 +145,20 @@ def test_a_start_moves_with_its_project_and_no_other_model_passes_for_it(run, tm
     assert [is_start("run", project / name) for name in ("models/v1/base", "base")] == [True, False]
     monkeypatch.chdir(project.rename(moved))
     assert [is_start("run", moved / name) for name in ("models/v1/base", "base")] == [True, False]
+
+
+def test_a_start_has_moved_only_if_its_old_address_is_known_to_be_empty(run, tmp_path):  # noqa: F811
+    old, beside = tmp_path / "old", str(tmp_path / "base")
+    launch(run, 0, Facts(start_location="../base"), init=InitConfig(str(old)))
+    record = read_record(run)
+    assert is_start_of(record, beside)
+    old.symlink_to(old)  # which no stat can follow
+    with pytest.raises(OSError, match="symbolic links"):
+        is_start_of(record, beside)
+    old.unlink()
+    old.mkdir()
+    (old / "model.json").touch()
+    assert not is_start_of(record, beside)
 
 
 def test_the_first_releases_checksum_of_a_mixture():

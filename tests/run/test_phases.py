@@ -23,6 +23,7 @@ from yalm_jax.data.phases import DataPhase, phased_stream, readable_from
 from yalm_jax.data.tokenizer import ByteTokenizer, UnknownTokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.run import schemas
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.phases import Facts, Phases, parse_phases
 from yalm_jax.run.record import read_phases
@@ -522,6 +523,36 @@ def test_a_record_with_any_value_changed_is_refused_or_works(name, data):
     assert phases.at(5).rate(5) >= 0
     assert parse_phases(phases.dump(), "") == phases
     phased_stream(phases.data, {}, 0).epochs(999)
+
+
+@pytest.mark.parametrize(
+    ("live", "frozen_schema"),
+    [
+        (OptimizerConfig, schemas.OptimizerV1),
+        (DataConfig, schemas.DataV1),
+        (SourceConfig, schemas.WeightedSourceV1),
+        (MixtureStage, schemas.MixtureStageV1),
+        (Stage, schemas.StageV1),
+    ],
+)
+def test_the_record_holds_every_key_of_its_sections(live, frozen_schema):
+    """A new key needs a new version of phases.json, or a cooldown would take it at its default."""
+    assert {field.name for field in dataclasses.fields(live)} <= frozen_schema.__annotations__.keys()
+
+
+@pytest.mark.parametrize("name", ["phases_v1.json", "phases_v2.json", "phases_v3.json"])
+def test_a_record_is_read_after_the_config_has_gained_and_lost_keys(name, monkeypatch):
+    expected = parse_phases(content := (FROZEN / name).read_bytes(), name)
+    kept = [(one.name, one.type, one.default) for one in dataclasses.fields(OptimizerConfig)]
+    kept = [field for field in kept if field[0] != "eps"]
+    optimizer = dataclasses.make_dataclass("Optimizer", [*kept, ("beta3", float, 0.5)], frozen=True)
+    later = dataclasses.make_dataclass(
+        "Config", [("optimizer", optimizer, optimizer())], bases=(Config,), frozen=True
+    )
+    monkeypatch.setattr("yalm_jax.config.parse.Config", later)
+    phases = parse_phases(content, name)
+    assert phases.settings[-1].config.optimizer.beta3 == 0.5
+    assert [phases.at(n).rate(n) for n in range(1, 9)] == [expected.at(n).rate(n) for n in range(1, 9)]
 
 
 def test_a_later_version_asks_for_an_upgrade():

@@ -21,7 +21,7 @@ from yalm_jax.run.cooldown import fork_cooldown
 from yalm_jax.run.corpus import find_corpus
 from yalm_jax.run.folder import CONFIG, RunFolder
 from yalm_jax.run.phases import Facts, Phases
-from yalm_jax.run.record import read_phases
+from yalm_jax.run.record import read_phases, read_record
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.stability.rollback import is_new_trouble
 
@@ -73,6 +73,11 @@ def test_no_fork_is_made_of_a_copy_that_does_not_restore(run, tmp_path, monkeypa
     monkeypatch.setattr(History, "fork", copy_badly)
     with pytest.raises(UserError, match="no fork"):
         rewind.roll_back_by_hand(run.address, 10, [], None, str(tmp_path / "fork"))
+
+
+def test_a_run_that_begins_in_an_unfinished_fork_has_the_skips_that_its_resume_would_find(tmp_path):
+    (folder := RunFolder(tmp_path)).record_rollback_log(RollbackLog(skips=[(0, 32)]))
+    assert read_record(folder).with_data(folder).rollback_log.skips == [(0, 32)]
 
 
 def test_a_rollback_and_a_cooldown_need_no_log(run, tmp_path):

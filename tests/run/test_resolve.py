@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import optax
 import pytest
 
 from tests.run.test_phases import Numbers
@@ -14,9 +15,9 @@ from yalm_jax.errors import UserError
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.run.phases import Facts
 from yalm_jax.run.record import RunRecord, identity
-from yalm_jax.run.resolve import resolve, with_own_optimizer
+from yalm_jax.run.resolve import resolve
 from yalm_jax.run.rollback_log import RollbackLog
-from yalm_jax.run.start import StartModel, read_start
+from yalm_jax.run.start import StartModel, read_start, require_same_start
 from yalm_jax.train.setup import require_same_text
 
 pytestmark = pytest.mark.quick
@@ -38,10 +39,10 @@ def config(*overrides):
     return load_config("tiny", ["data.path=/d", "batch_size=4", "seq_len=8", "curriculum=[]", *overrides])
 
 
-def launched(record, *overrides, until=10, data=None, start=None):
+def launched(record, *overrides, until=10, data=None, start=None, optimizer=None):
     """The record after a launch that went on from the newest step, and saved `until`."""
     data, step = data or corpus(), record.newest_step
-    launch = resolve(config(*overrides), record, data, start)
+    launch = resolve(config(*overrides), record, data, start, optimizer)
     position = record.phases.position_after(step)
     record = dataclasses.replace(
         record,
@@ -49,7 +50,6 @@ def launched(record, *overrides, until=10, data=None, start=None):
         phases=launch.phases.replanned(launch.config, data, record.rollback_log, step, position),
         steps=tuple(sorted({*record.steps, until})),
         tokenizer=identity(data.tokenizer),
-        start_paths=(launch.config.init.path,) if start else (),
     )
     assert (
         RunRecord.from_json(json.loads(json.dumps(record.to_json()))) == record
@@ -71,7 +71,6 @@ def test_the_same_command_changes_nothing_and_another_says_what_it_changes():
         ("seed=1", "seed=0, not 1"),
         ("model.layers=7", r"model\.layers=\d+, not 7"),
         ("optimizer.name=muon", r"optimizer\.name=lamb, not muon"),
-        ("init.path=/model", r"init\.path=None, not /model"),
         ("seq_len=4", "seq_len=8, not 4"),
     ],
 )
@@ -165,18 +164,31 @@ def test_a_run_that_has_trained_knows_its_start_without_opening_it():
     assert record.phases.facts.start_location == "../../model"
 
 
+@pytest.mark.parametrize(("was", "now"), [(None, "/model"), ("/model", None), ("/model", "/other")])
+def test_a_run_that_has_trained_keeps_its_start(was, now):
+    record = launched(NEW, f"init.path={was}", start=START if was else None)
+    require_same_start(config(f"init.path={was}"), record)
+    require_same_start(config(f"init.path={now}"), dataclasses.replace(record, steps=()))
+    with pytest.raises(UserError, match=rf"trained with init\.path={was}, not {now}"):
+        require_same_start(config(f"init.path={now}"), record)
+
+
+@pytest.mark.parametrize("part", ["mlp=mine", "self_attention=mine", "mlp_options.experts=4"])
+def test_another_part_than_the_starts_is_refused(part):
+    with pytest.raises(UserError, match="a run keeps the parts that it starts from"):
+        resolve(config("init.path=/model", f"model.{part}"), NEW, corpus(), START)
+
+
 def test_data_with_another_tokenizer_than_the_start_is_refused():
     with pytest.raises(UserError, match=r"tokenizer is not that of init\.path=/model"):
         resolve(config("init.path=/model"), NEW, corpus(), dataclasses.replace(START, tokenizer="another"))
 
 
 def test_an_own_optimizer_must_keep_the_form_of_its_state():
-    record = launched(NEW)
-    launch = with_own_optimizer(resolve(config(), record, corpus()), record, "adam")
-    record = dataclasses.replace(record, phases=launch.phases)
-    assert with_own_optimizer(launch, record, "adam") == launch
+    record = launched(NEW, optimizer=optax.adam(1e-3))
+    assert resolve(config(), record, corpus(), optimizer=optax.adam(1e-4)).changed == {}
     with pytest.raises(UserError, match="keeps another state"):
-        with_own_optimizer(launch, record, "sgd")
+        resolve(config(), record, corpus(), optimizer=optax.sgd(1e-3))
 
 
 def test_a_host_with_other_text_is_refused():

@@ -6,9 +6,11 @@ import pytest
 
 from tests.helpers import events, flip_byte, values
 from tests.train.small_runs import fit, fit_in, poison, saved, tokens, unbroken  # noqa: F401
+from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
 from yalm_jax.run.cooldown import fork_cooldown
 from yalm_jax.run.rewind import roll_back_by_hand
+from yalm_jax.run.start import with_planned_architecture
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.xdist_group("small_runs")
@@ -44,6 +46,11 @@ def test_no_command_sets_out_from_an_archived_step(tokens, archived, tmp_path):
         with pytest.raises(UserError, match=r"Step 10 .* `archive`.* newest exact step is 23"):
             route()
     assert (saved(archived), list(tmp_path.iterdir())) == ("10 20* 23*", [])
+
+
+def test_a_plan_takes_the_model_of_an_archived_step(archived, tmp_path):
+    config = load_config("tiny", [f"run_dir={tmp_path}", f"init.path={archived}", "init.step=10"])
+    assert with_planned_architecture(config).model.hidden == 8
 
 
 def test_without_its_exact_copy_a_run_is_refused_unless_it_is_finished(fit, copy):

@@ -37,7 +37,8 @@ def test_the_guard_ignores_them_and_an_empty_one_changes_nothing(fit, tmp_path, 
     assert fit("stop_at=14").rollbacks == 0
     rows = values(tmp_path)
     assert [row["targets"] for row in rows] == [targets if row["step"] in MASKED else 16 for row in rows]
-    assert not any(row["skipped"] for row in rows) and not events(tmp_path, "skip")
+    assert not any(row["skipped"] for row in rows)
+    assert not events(tmp_path, "skip")
     assert levels[7] == levels[13] != levels[14]  # the guard is a step behind
     assert [row["step"] for row in rows if row["loss"] is None] == ([] if targets else list(MASKED))
     if not targets:

@@ -99,19 +99,30 @@ def parse_values(content: bytes, source: str) -> dict[str, Any]:
 
 
 def config_from_values(values: dict[str, Any]) -> Config:
-    """Reads a config, or some of its keys, as JSON carries them."""
+    """Reads some keys of a config from a stored record, whose own schema has checked them.
+
+    A key that the record lacks takes its default, and one that `Config` lacks is passed over.
+    """
 
     def as_text(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: as_text(inner) for key, inner in value.items()}
         return list(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
 
-    return _convert(_without_retired(as_text(values)), Config, "")
+    return _convert(_only_known(as_text(values), Config), Config, "")
 
 
 def config_values(config: Config) -> dict[str, Any]:
     """A config's sections and keys, as JSON or YAML can carry them."""
     return {key: value for key, value in dataclasses.asdict(config).items() if key in _keys(Config)}
+
+
+def _only_known(value: Any, kind: Any) -> Any:
+    if typing.get_origin(kind) is tuple:
+        return [_only_known(item, typing.get_args(kind)[0]) for item in value]
+    if dataclasses.is_dataclass(kind):
+        return {key: _only_known(value[key], inner) for key, inner in _keys(kind).items() if key in value}
+    return value
 
 
 def _without_retired(values: dict[str, Any]) -> dict[str, Any]:

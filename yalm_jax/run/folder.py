@@ -68,11 +68,7 @@ class RunFolder:
 
     def surviving_steps(self, rollback_log: RollbackLog) -> dict[int, Step]:
         """Without those that an interrupted rollback has yet to move."""
-        return {
-            n: step
-            for n, step in self.steps().items()
-            if not rollback_log.pending or n <= rollback_log.target
-        }
+        return {number: step for number, step in self.steps().items() if rollback_log.keeps(number)}
 
     def read_config(self) -> Config:
         return parse_config(*self.read_config_file())

@@ -78,7 +78,7 @@ def migrate_batches(
 
 def migrate_data(folder: RunFolder, phases: Phases, now: Corpus | None) -> Phases:
     """Gives a run from before phases.json its one phase of data. A source that is gone may be in `now`."""
-    if phases.data:
+    if phases.data or not phases.settings:
         return phases
     (phase,) = phases.settings
     config, sources = phase.config, phase.config.data.all_sources

@@ -13,7 +13,7 @@ from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays.boxes import Box
-from yalm_jax.model.config import ARCHITECTURE_KEYS, ModelConfig
+from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.specs import named_specs
 from yalm_jax.parallel.compiler import release_compiler_memory
@@ -60,9 +60,7 @@ class ModelFolder:
 
 
 def _config_of(description: dict[str, Any]) -> ModelConfig:
-    """An option that is newer than the description's version takes its default."""
-    values = {key: value for key, value in description.items() if key in ARCHITECTURE_KEYS}
-    return config_from_values({"model": values}).model
+    return config_from_values({"model": description}).model
 
 
 def read_weights(folder: str, specs: dict[str, ParamSpec], name: str, box: Box) -> np.ndarray:

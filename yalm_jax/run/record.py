@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import os
 from typing import Any
 
 from yalm_jax import storage
@@ -37,8 +36,6 @@ class RunRecord:
     """The `identity` of the one that trained those steps."""
     own_stores: dict[str, str] = dataclasses.field(default_factory=dict)
     """The `identity` of the tokenizer of each store that the run has made for itself, by the store's name."""
-    start_paths: tuple[str, ...] = ()
-    """The addresses that name the model from which the run started: as recorded, and after a move."""
 
     @property
     def last_config(self) -> Config:
@@ -55,8 +52,7 @@ class RunRecord:
     @property
     def newest_step(self) -> int:
         """The one from which a launch goes on, or 0."""
-        log = self.rollback_log
-        return max((step for step in self.steps if not log.pending or step <= log.target), default=0)
+        return max(filter(self.rollback_log.keeps, self.steps), default=0)
 
     def locate_batch(self, step: int) -> tuple[int, Shape]:
         """The position and shape of a step's batch: as recorded, or after the newest step, as planned."""
@@ -89,7 +85,6 @@ class RunRecord:
             "phases": parse_phases(phases.encode(), PHASES) if phases else Phases(),
             "rollback_log": parse_rollback_log(values["rollback_log"].encode(), ROLLBACKS),
             "steps": tuple(values["steps"]),
-            "start_paths": tuple(values["start_paths"]),
         }
         return cls(**values | parsed)
 
@@ -101,13 +96,11 @@ def identity(tokenizer: Tokenizer) -> str:
 def read_record(folder: RunFolder) -> RunRecord:
     """Reads a run of any release, or a folder in which none has begun. It opens no data."""
     if not (folder.has(LAST_LAUNCH) or folder.has(CONFIG)):
-        return RunRecord(folder.address)
+        return RunRecord(folder.address, rollback_log=folder.read_rollback_log())  # a fork writes that first
     config, phases, steps = folder.read_config(), read_phases(folder), tuple(folder.steps())
     rollback_log = migrate_rollback_log(folder, folder.read_rollback_log())
     phases = migrate_batches(folder, phases, rollback_log, steps)
-    record = RunRecord(
-        folder.address, config, phases, rollback_log, steps, start_paths=_start_paths(folder, config, phases)
-    )
+    record = RunRecord(folder.address, config, phases, rollback_log, steps)
     if not steps:
         return record
     names = [name for name in storage.children(folder.address) if name.startswith("stdlib-")]
@@ -136,14 +129,3 @@ def require_free(folder: RunFolder) -> None:
     if folder.has(LAST_LAUNCH):  # another launch has begun here meanwhile
         raise TakenError(folder.address)
     require(not taken, f"{folder.address} is not a run folder, but holds {' and '.join(taken)}. {ELSEWHERE}")
-
-
-def _start_paths(folder: RunFolder, config: Config, phases: Phases) -> tuple[str, ...]:
-    path, location = config.init.path, phases.facts.start_location
-    if path is None:
-        return ()
-    recorded = storage.absolute(path)  # the first release kept it as it was typed
-    # A model that is still at its address has not moved, whatever else lies in its place beside the run.
-    if location is None or not storage.is_local(folder.address) or os.path.exists(recorded):
-        return (recorded,)
-    return recorded, os.path.normpath(os.path.join(folder.address, location))

@@ -6,8 +6,12 @@ It reads no file of the run and asks no other process, so every process comes to
 import dataclasses
 import logging
 import os
+import zlib
 from collections.abc import Sequence
 from typing import Any
+
+import jax
+import optax
 
 from yalm_jax import storage
 from yalm_jax.config.parse import flatten_config
@@ -16,8 +20,12 @@ from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.stream import Boundary
 from yalm_jax.data.tokenizer import TRAINED_EOS, ByteTokenizer, Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
+from yalm_jax.excp.arrays import trees
 from yalm_jax.model.config import ARCHITECTURE_KEYS
+from yalm_jax.model.specs import model_specs
 from yalm_jax.optim.config import GIVEN
+from yalm_jax.optim.custom import Given, Registered
+from yalm_jax.optim.table import make_optimizer
 from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.run.migrate import first_release_loss_hash
 from yalm_jax.run.phases import RECORDED, Facts, Phase, Phases, require_no_shorter_rows
@@ -60,7 +68,11 @@ class Launch:
 
 
 def resolve(
-    config: Config, record: RunRecord, corpus: Corpus | None, start: StartModel | None = None
+    config: Config,
+    record: RunRecord,
+    corpus: Corpus | None,
+    start: StartModel | None = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Launch:
     """What a launch will do.
 
@@ -68,11 +80,12 @@ def resolve(
       config: as the user gave it, with absolute paths.
       record: of the run, which may not have begun.
       corpus: None if the run makes its own from the standard library.
-      start: the model at `init.path`.
+      start: the model at `init.path`, which `require_same_start` has accepted.
+      optimizer: the one that was given to `fit`.
     """
     last, tokenizer = record.trained, _tokenizer_of(config, corpus)
-    if last:
-        require_same_start(config, record)
+    if optimizer is not None:
+        config = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, name=GIVEN))
     if start:
         _require_tokenizer_of(start, config, tokenizer)
         config = with_start(config, start)
@@ -89,7 +102,10 @@ def resolve(
         learns_starts=record.phases.facts.learns_starts or not last,
         start_location=_relative(config.init.path, record.address),
         start_needs_fp32=start.needs_fp32 if start else None,
+        own_optimizer=_own_optimizer(config, optimizer),
     )
+    if last:
+        _require_same_optimizer(config, record, facts)
     # Back at the seed, the phases still say which text the skips cover.
     phases = record.phases if last or (record.rollback_log.skips and record.phases.data) else Phases()
     return Launch(
@@ -101,30 +117,6 @@ def resolve(
     )
 
 
-def with_own_optimizer(launch: Launch, record: RunRecord, checksum: str | None) -> Launch:
-    """Records the form of a user's own optimizer's state. It refuses another than the run's steps hold."""
-    name = launch.config.optimizer.name
-    given = "that was given to fit(..., optimizer=)" if name == GIVEN else f"that is registered as `{name}`"
-    require(
-        not record.trained or record.phases.facts.own_optimizer in (None, checksum),
-        f"Cannot resume {record.address}: the optimizer {given} keeps another state than the one that "
-        "trained it. Use that one, or begin a new run with init.path.",
-    )
-    facts = dataclasses.replace(launch.phases.facts, own_optimizer=checksum)
-    return dataclasses.replace(launch, phases=dataclasses.replace(launch.phases, facts=facts))
-
-
-def require_same_start(config: Config, record: RunRecord) -> None:
-    """Refuses to resume a run from another `init.path` than its own."""
-    if last := record.trained:
-        path = config.init.path
-        require(
-            path in record.start_paths or path is last.init.path is None,
-            f"Cannot resume {record.address}: it was trained with init.path={last.init.path}, not {path}. "
-            + ELSEWHERE,
-        )
-
-
 def differences(before: Config, now: Config) -> Changes:
     """The keys that were changed. A key of the architecture counts only if that changes the model."""
     old, new = flatten_config(before), flatten_config(now)
@@ -134,17 +126,6 @@ def differences(before: Config, now: Config) -> Changes:
         if changes.pop(f"model.{name}", None) and old_model[name] != new_model[name]:
             changes[f"model.{name}"] = old_model[name], new_model[name]
     return changes
-
-
-def with_replaced_sources(launch: Launch, corpus: Corpus) -> Launch:
-    """Counts a source that has its old name and other text as changed."""
-    last = {source["name"]: key for key, source in launch.phases.sources.items()}
-    replaced = {
-        f"data.fingerprint/{source.name}": (last[source.name], key)
-        for source, key in zip(corpus.sources, corpus.fingerprints, strict=True)
-        if last.get(source.name, key) != key
-    }
-    return dataclasses.replace(launch, changed=launch.changed | replaced)
 
 
 def unmet_settings(launch: Launch, fingerprints: Sequence[str], step: int) -> Changes:
@@ -191,7 +172,7 @@ def _with_spent_budget(config: Config, record: RunRecord) -> Config:
 
 def _require_resumable(config: Config, record: RunRecord, changed: Changes) -> None:
     require(
-        changed.get("optimizer.name", [None])[0] != GIVEN,
+        record.last_config.optimizer.name != GIVEN or config.optimizer.name == GIVEN,
         f"{record.address} was trained with an optimizer of your own. Resume it from Python, with the same "
         "one in fit(..., optimizer=).",
     )
@@ -199,6 +180,26 @@ def _require_resumable(config: Config, record: RunRecord, changed: Changes) -> N
     require(not conflicts, f"Cannot resume {record.address}: it was trained with {conflicts}. {ELSEWHERE}")
     if record.newest_step:
         require_no_shorter_rows(record.phases.at(record.newest_step).config.seq_len, config.seq_len)
+
+
+def _own_optimizer(config: Config, given: optax.GradientTransformation | None) -> str | None:
+    """A checksum of the paths and shapes in the state of a user's own optimizer, or None for one of ours."""
+    optimizer = make_optimizer(config.optimizer, config.steps, model_specs(config.model), given=given)
+    if not isinstance(optimizer, Given | Registered):
+        return None
+    leaves = jax.tree.leaves_with_path(optimizer.abstract_state()["custom"])
+    arrays = [(trees.path_of(keys), array.shape) for keys, array in leaves]
+    return f"{zlib.crc32(repr(sorted(arrays)).encode()):08x}"
+
+
+def _require_same_optimizer(config: Config, record: RunRecord, facts: Facts) -> None:
+    name = config.optimizer.name
+    which = "that was given to fit(..., optimizer=)" if name == GIVEN else f"that is registered as `{name}`"
+    require(
+        record.phases.facts.own_optimizer in (None, facts.own_optimizer),
+        f"Cannot resume {record.address}: the optimizer {which} keeps another state than the one that "
+        "trained it. Use that one, or begin a new run with init.path.",
+    )
 
 
 def _require_same_tokenizer(
@@ -229,11 +230,9 @@ def _boundary(tokenizer: Tokenizer | None, facts: Facts) -> Boundary:
 
 
 def _relative(path: str | None, address: str) -> str | None:
-    return (
-        os.path.relpath(path, address)
-        if path and storage.is_local(path) and storage.is_local(address)
-        else None
-    )
+    if path and storage.is_local(path) and storage.is_local(address):
+        return os.path.relpath(path, address)
+    return None
 
 
 def _section(key: str) -> str:

@@ -58,6 +58,10 @@ class RollbackLog:
         """The peak learning rate that is really in use. That of an optimizer given to `fit` is unknown."""
         return None if config.optimizer.name == GIVEN else config.optimizer.lr * self.lr_factor
 
+    def keeps(self, step: int) -> bool:
+        """Whether a saved step stays. An interrupted rollback has yet to move those after its target."""
+        return not self.pending or step <= self.target
+
     def skip(self, start: int, stop: int) -> None:
         """Adds a range of positions, merging it with those that it touches."""
         touching = [(a, b) for a, b in self.skips if a <= stop and start <= b]

@@ -4,7 +4,7 @@ A released schema never changes. To store another field, add a version and a sam
 """
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -101,12 +101,68 @@ class RollbacksV3(RollbacksV2):
     forked_from: str | None = None
 
 
+class StageV1(TypedDict):
+    until: int
+    batch_size: int
+    seq_len: int
+
+
+class OptimizerV1(TypedDict, total=False):
+    name: str
+    lr: float
+    warmup: int
+    decay: str
+    decay_steps: int | None
+    final_lr_fraction: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    clip: float
+
+
+class WeightedSourceV1(TypedDict):
+    path: str
+    weight: float
+    name: str | None
+
+
+class MixtureStageV1(TypedDict):
+    after: int
+    weights: list[float]
+
+
+class DataV1(TypedDict, total=False):
+    path: str | None
+    sources: list[WeightedSourceV1]
+    tokenizer: str | None
+    stdlib_chars: int
+    stdlib_vocab: int
+    mask_documents: bool
+    schedule: list[MixtureStageV1]
+
+
+class CheckpointV1(TypedDict, total=False):
+    exact_every: int | None
+
+
+class ConfigV1(TypedDict, total=False):
+    """The keys of a config that a phase holds. Any other is dropped."""
+
+    steps: int
+    batch_size: int
+    seq_len: int
+    curriculum: list[StageV1]
+    optimizer: OptimizerV1
+    data: DataV1
+    checkpoint: CheckpointV1
+
+
 class PhaseV1(_Strict):
     """From version 2 on, it leaves out all that is as in the phase before."""
 
     step: Count
-    config: dict[str, Any] = {}
-    """Some keys of a config, which has a format and a version of its own."""
+    config: ConfigV1 = {}
     fingerprints: tuple[str, ...] | UnsetType = UNSET
     warm_from: Rate | UnsetType | None = UNSET
     warm_after: Count | UnsetType = UNSET

@@ -2,16 +2,18 @@
 
 import dataclasses
 import logging
+import os
 from typing import Any
 
 from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values, show_value
 from yalm_jax.config.schema import Config
-from yalm_jax.errors import UserError
+from yalm_jax.errors import UserError, require
+from yalm_jax.model.architecture import PART_KEYS
 from yalm_jax.model.config import ARCHITECTURE_KEYS
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
-from yalm_jax.run.record import RunRecord, identity, read_record
+from yalm_jax.run.record import ELSEWHERE, RunRecord, identity, read_record
 
 FREQUENCY_KEYS = (
     "rotary_base",
@@ -38,12 +40,40 @@ class StartModel:
     """The `identity` of its tokenizer, if the data has to be checked against that."""
 
 
-def read_start(config: Config, record: RunRecord) -> StartModel | None:
-    """Describes the model at `init.path`. A run that has trained knows it from its own record."""
+def is_start_of(record: RunRecord, path: str | None) -> bool:
+    """Whether an absolute path names the model from which the run started, perhaps after both have moved."""
+    recorded = record.config.init.path if record.config else None
+    if recorded is None or path is None:
+        return recorded == path
+    recorded = storage.absolute(recorded)  # the first release kept it as it was typed
+    if recorded == path:
+        return True
+    location = record.phases.facts.start_location
+    if location is None or not storage.is_local(record.address):
+        return False
+    # A model that is still at its address has not moved, whatever else lies in its place beside the run.
+    return path == os.path.normpath(os.path.join(record.address, location)) and not storage.children(recorded)
+
+
+def require_same_start(config: Config, record: RunRecord) -> None:
+    """Refuses to resume a run from another `init.path` than its own."""
+    if last := record.trained:
+        require(
+            is_start_of(record, config.init.path),
+            f"Cannot resume {record.address}: it was trained with init.path={last.init.path}, not "
+            f"{config.init.path}. {ELSEWHERE}",
+        )
+
+
+def read_start(config: Config, record: RunRecord, to_train: bool = True) -> StartModel | None:
+    """Describes the model at `init.path`. A run that has trained knows it from its own record.
+
+    If it is read `to_train`, a step that is too noisy for that is refused.
+    """
     if config.init.path is None:
         return None
     path, step = storage.absolute(config.init.path), config.init.step
-    last = record.config if path in record.start_paths else None
+    last = record.config if is_start_of(record, path) else None
     if last and step is None:  # its source may have gone on since
         step = last.init.step
     if last and record.steps:
@@ -56,7 +86,8 @@ def read_start(config: Config, record: RunRecord) -> StartModel | None:
         step = source.select("all")[-1] if step is None else source.choose(step)
     except UserError as error:
         raise UserError(f"{error} Set init.step, which an earlier launch may have chosen.") from None
-    source.require_trainable(step)
+    if to_train:
+        source.require_trainable(step)
     return StartModel(
         architecture=vars(source.config.architecture),
         step=step,
@@ -76,6 +107,12 @@ def with_start(config: Config, start: StartModel) -> Config:
     conflicts = [key for key, value in given.items() if value not in (None, getattr(theirs, key))]
     kept = [key for key in conflicts if key in FREQUENCY_KEYS]
     replaced = [key for key in conflicts if key not in FREQUENCY_KEYS]
+    for key in replaced:  # sizes come with any shipped config, but a part is named on purpose
+        require(
+            not key.startswith(PART_KEYS),
+            f"The model at init.path has model.{key}={show_value(getattr(theirs, key))}, and a run keeps the "
+            f"parts that it starts from. Leave out model.{key}, or init.path.",
+        )
     for keys, outcome in (replaced, "in place of"), (kept, "but the run takes"):
         if keys:
             values = " ".join(f"model.{key}={show_value(getattr(theirs, key))}" for key in keys)
@@ -96,7 +133,7 @@ def with_start_architecture(config: Config) -> Config:
     """`with_start` for a command that looks at a config and does not launch it."""
     if config.init.path is None:
         return config
-    start = read_start(config, read_record(RunFolder(config.run_dir, is_writer=False)))
+    start = read_start(config, read_record(RunFolder(config.run_dir, is_writer=False)), to_train=False)
     assert start
     return with_start(config, start)
 

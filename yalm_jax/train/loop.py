@@ -18,6 +18,7 @@ from yalm_jax.train.monitor.metrics import MetricsWriter
 from yalm_jax.train.monitor.outcome import FitResult, confirm_finished, describe, read_result
 from yalm_jax.train.monitor.profile import Profiler
 from yalm_jax.train.pipeline import Pipeline
+from yalm_jax.train.recording import record_launch
 from yalm_jax.train.saves import Saves
 from yalm_jax.train.saving.resume import Restorer
 from yalm_jax.train.setup import Setup
@@ -58,7 +59,7 @@ class Trainer:
             return read_result(setup, self.state.progress.step, None)
         with contextlib.ExitStack() as stack:
             stack.callback(folder.publish)
-            self.plan.record_launch(self.state.kind)
+            record_launch(setup, self.plan, self.state)
             self._compile()
             stack.enter_context(self.stop.listening())
             wandb = stack.enter_context(contextlib.closing(WeightsAndBiases(config, folder)))

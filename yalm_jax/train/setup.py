@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,25 +14,15 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
-from yalm_jax.data.stream import Boundary
 from yalm_jax.errors import require
-from yalm_jax.excp.arrays import trees
-from yalm_jax.optim.config import GIVEN
 from yalm_jax.parallel import peers
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths
 from yalm_jax.run.folder import RunFolder
-from yalm_jax.run.phases import Phases
 from yalm_jax.run.record import RunRecord, read_record, require_free
-from yalm_jax.run.resolve import (
-    Launch,
-    require_same_start,
-    resolve,
-    with_own_optimizer,
-    with_replaced_sources,
-)
+from yalm_jax.run.resolve import Launch, resolve
 from yalm_jax.run.rollback_log import RollbackLog
-from yalm_jax.run.start import StartModel, read_start
+from yalm_jax.run.start import StartModel, read_start, require_same_start
 from yalm_jax.train.memory import fit_micro_batch
 from yalm_jax.train.monitor.dashboards import require_wandb
 from yalm_jax.train.monitor.timesheet import Timesheet
@@ -44,29 +33,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
-    """What a launch holds from its beginning to its end. Only the rollback log changes."""
+class Setup(Launch):
+    """A launch, with what it holds from its beginning to its end. Only the rollback log changes."""
 
-    launch: Launch
     programs: TrainingPrograms
     corpus: Corpus
     folder: RunFolder
     rollback_log: RollbackLog
     watchdog: Watchdog
     timesheet: Timesheet
-
-    @property
-    def config(self) -> Config:
-        return self.launch.config
-
-    @property
-    def phases(self) -> Phases:
-        """As the last launch left them."""
-        return self.launch.phases
-
-    @property
-    def boundary(self) -> Boundary | None:
-        return self.launch.boundary
 
     def watching_step(self, shape: Shape) -> contextlib.AbstractContextManager[None]:
         """Bounds a wait for a step of this shape."""
@@ -83,8 +58,6 @@ def set_up(
 ) -> Iterator[Setup]:
     """Holds a run's folder. A bad config is refused before any write, and bad storage before compiling."""
     timesheet = Timesheet(started)
-    if optimizer is not None:
-        config = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, name=GIVEN))
     split_cpu(config.cpu_devices)
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(config.watchdog.seconds))
@@ -99,20 +72,26 @@ def set_up(
                 stack.enter_context(folder.history.writing())
             record, start = _read_for_all(config, folder, found, is_run)
             with peers.together():
-                launch = resolve(config, record, found, start)
+                launch = resolve(config, record, found, start, optimizer)
                 programs = build(launch.config)
-                launch = with_own_optimizer(launch, record, _own_optimizer(programs))
             if not is_run:
                 stack.enter_context(folder.history.writing())
                 peers.on_first(lambda: require_free(folder))  # another launch may have come between
             peers.on_first(folder.fetch)
             corpus = _checked_corpus(launch.config, folder, found)
-            launch = with_replaced_sources(launch, corpus)
         if config.micro_batch == "auto":
             with watchdog.exempt():
                 programs = fit_micro_batch(programs, build)
         _describe(launch.config, programs)
-        yield Setup(launch, programs, corpus, folder, record.rollback_log, watchdog, timesheet)
+        yield Setup(
+            **vars(launch),
+            programs=programs,
+            corpus=corpus,
+            folder=folder,
+            rollback_log=record.rollback_log,
+            watchdog=watchdog,
+            timesheet=timesheet,
+        )
 
 
 def _read_for_all(
@@ -123,21 +102,13 @@ def _read_for_all(
     def read() -> tuple[dict[str, Any], dict[str, Any] | None]:
         if not is_run:
             require_free(folder)
-        record = read_record(folder).with_data(folder, corpus) if is_run else RunRecord(folder.address)
+        record = read_record(folder).with_data(folder, corpus)
         require_same_start(config, record)  # before another model is opened in vain
         start = read_start(config, record)
         return record.to_json(), vars(start) if start else None
 
     record, start = peers.on_first(read)
     return RunRecord.from_json(record), StartModel(**start) if start else None
-
-
-def _own_optimizer(programs: TrainingPrograms) -> str | None:
-    """A checksum of the paths and shapes in the state of a user's own optimizer, or None for one of ours."""
-    if (state := programs.abstract_state["opt_state"].get("custom")) is None:
-        return None
-    arrays = [(trees.path_of(keys), array.shape) for keys, array in jax.tree.leaves_with_path(state)]
-    return f"{zlib.crc32(repr(sorted(arrays)).encode()):08x}"
 
 
 def _checked_corpus(config: Config, folder: RunFolder, found: Corpus | None) -> Corpus:

@@ -66,7 +66,7 @@ def confirm_finished(setup: Setup, step: int) -> None:
         return text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}..."
 
     length = "tokens" if setup.config.tokens else "steps"
-    changes = unmet_settings(setup.launch, setup.corpus.fingerprints, step)
+    changes = unmet_settings(setup, setup.corpus.fingerprints, step)
     unmet = ", ".join(f"{key}={brief(new)} (it has {brief(old)})" for key, (old, new) in changes.items())
     with peers.together():
         require(

@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import json
 import logging
 import math
+import zlib
 from collections.abc import Callable
 
 import jax
 
 from yalm_jax.config.curriculum import Shape
+from yalm_jax.data.phases import DataPhase
+from yalm_jax.model.config import ModelConfig
 from yalm_jax.run.logs import Row
 from yalm_jax.train.data_plan import DataPlan
 from yalm_jax.train.saving import refill
@@ -30,10 +34,11 @@ class Supervisor:
         """Tells the guard of the reasons for which the loss may move now."""
         self._setup, self._plan, self._state = setup, plan, state
         self._is_finite = False
-        step, rollback_log, loss_hash = state.progress.step, setup.rollback_log, plan.loss_hash
-        if state.guard.memory.setting == setup.launch.first_release_loss_hash:
-            state.guard.memory.setting = loss_hash(step + 1)
-        state.guard.expect(loss_hash(step + 1))
+        self._loss_hashes = {phase.step: loss_config_hash(setup, phase) for phase in plan.phases.data}
+        step, rollback_log = state.progress.step, setup.rollback_log
+        if state.guard.memory.setting == setup.first_release_loss_hash:
+            state.guard.memory.setting = self._loss_hash(step + 1)
+        state.guard.expect(self._loss_hash(step + 1))
         if state.kind in ("key", "delta"):
             # Trouble that a rollback has not cured must not become the new level.
             state.guard.settle(bounded=rollback_log.tries > 0 and rollback_log.target == step)
@@ -42,7 +47,7 @@ class Supervisor:
         """A step's inputs. They follow from the steps up to two before: the last may still be running."""
         state, plan = self._state, self._plan
         repeats = state.progress.position >= plan.repeats_from
-        limits = state.guard.limits(step, shape, plan.loss_hash(step), repeats)
+        limits = state.guard.limits(step, shape, self._loss_hash(step), repeats)
         is_last_known = state.guard.memory.step == step - 1
         scale = state.loss_scale.previous if is_last_known else state.loss_scale.value
         return Controls(limits.min_loss, limits.max_loss, loss_scale=scale, lr_factor=plan.lr_factor(step))
@@ -58,7 +63,7 @@ class Supervisor:
                 "skip", level=guard.memory.level, **{key: row[key] for key in keys}
             )
             log.info("Skipped step %(step)d: loss %(loss).4g, gradient norm %(grad_norm).4g.", row)
-        guard.expect(self._plan.loss_hash(row["step"]))
+        guard.expect(self._loss_hash(row["step"]))
         has_overflowed = self._state.loss_scale.observe(row)
         says_nothing = are_too_few(row["targets"], shape.tokens) and not row["skipped"]
         if alarm := guard.observe(row, is_excused=has_overflowed or bool(says_nothing)):
@@ -79,6 +84,9 @@ class Supervisor:
         """After a lossy restore, which gives the momentum as zeros."""
         if self._state.dropped:
             refill.refill(self._state, self._repeat_last_batches)
+
+    def _loss_hash(self, step: int) -> int:
+        return self._loss_hashes[self._plan.phases.data_phase_at(step).step]
 
     def _repeat_last_batches(self) -> None:
         setup, state, programs = self._setup, self._state, self._setup.programs
@@ -102,6 +110,24 @@ class Supervisor:
             dry_run = programs.place_controls(Controls(dry_run=True))
             state.arrays, measured = programs.compile_step(shape)(state.arrays, batch, dry_run)
             return float(measured["loss"]) if math.isfinite(measured["grad_norm"]) else math.nan
+
+
+def loss_config_hash(setup: Setup, phase: DataPhase) -> int:
+    """A checksum of the settings that move the loss. If it changes, the guard learns anew.
+
+    Checkpoints store it, so its form is fixed. It has no name and no path, since data may move.
+    """
+    config, model = setup.config, setup.config.model
+    total = sum(weight for _, weight in phase.weights)
+    shares = [(key, round(weight / total, 9)) for key, weight in phase.weights]
+    masking = "starts" if setup.boundary and setup.boundary.begins_next else config.data.mask_documents
+    # A guard that was off has not followed the loss.
+    values: list[object] = [sorted(shares), masking, model.dropout, config.guard.enabled]
+    if model.z_loss:
+        values.append(model.z_loss)
+    if model.loss != ModelConfig.loss:
+        values += [model.loss, model.loss_options]
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
 def diagnose(guard: Guard, alarm: Alarm, loss_at: Callable[[int], float]) -> Alarm | None:
