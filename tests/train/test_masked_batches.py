@@ -8,6 +8,8 @@ import pytest
 
 from tests.helpers import assert_same_bits, events, values
 from tests.train.small_runs import fit, tokens  # noqa: F401
+from yalm_jax import extend
+from yalm_jax.errors import UserError
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.stability.guard import Limits
 
@@ -43,3 +45,14 @@ def test_the_guard_ignores_them_and_an_empty_one_changes_nothing(fit, tmp_path, 
     assert [row["step"] for row in rows if row["loss"] is None] == ([] if targets else list(MASKED))
     if not targets:
         assert_same_bits(states[6], states[12])
+
+
+@extend.register_source("untrainable")
+def untrainable(_argument):
+    ids = np.arange(1000) % 200
+    return extend.TokenSource(extend.MaskedTokens(ids, ids < 0), ids, "bytes")
+
+
+def test_a_probe_with_no_target_is_refused(fit):
+    with pytest.raises(UserError, match="rows that probe the checkpoints have no token"):
+        fit("data.path=source://untrainable:all", "checkpoint.probe_tokens=64")

@@ -41,6 +41,11 @@ class Evaluator:
         if config.checkpoint.uses_probe:
             # Training text, so that the validation loss stays an independent check of the checkpoints.
             rows = corpus.rows("train", config.seq_len, config.checkpoint.probe_tokens, boundary)
+            require(
+                rows.loss_mask.any(),
+                "The training rows that probe the checkpoints have no token to predict. Check the data's "
+                "loss mask, or raise checkpoint.probe_tokens.",
+            )
             self._probe_batch = programs.batcher.place(*rows)
             self.batches.append(self._probe_batch)
 
