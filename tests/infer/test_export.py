@@ -13,7 +13,6 @@ import yalm_jax
 from tests.helpers import json_lines
 from tests.infer.exports import library, load_model, load_tokenizer, logits_of, random_model
 from tests.model.helpers import REFERENCE, SMALL, load_case
-from yalm_jax.convert.export import shards
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.model.architecture import PART_KEYS, Architecture
 
@@ -55,7 +54,7 @@ def padded(tmp_path_factory):
 
 
 def test_an_export_has_yandexs_logits_tokens_and_greedy_text(yalm, case_b, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 300_000)
+    monkeypatch.setattr("yalm_jax.convert.export.folder.SHARD_BYTES", 300_000)
     yalm("export", case_b, "--out", out := tmp_path / "hf")
     assert len(list(out.glob("model-*.safetensors"))) > 2
     model, tokenizer, (_, _, expected) = load_model(out), load_tokenizer(out), load_case("case_b")

@@ -38,10 +38,10 @@ def check_attention(programs: TrainingPrograms) -> str:
 def _largest_error(programs: TrainingPrograms, length: int) -> float:
     config, layout, kernel = programs.config, programs.layout, programs.kernels[length]
     rows = min(programs.sharding_plan.micro_batch, MAX_ROWS)
-    shape, ways, random = config.model.architecture, layout.attention_ways(), np.random.default_rng(0)
-    heads = [shape.heads // ways] * 2 + [math.lcm(shape.kv_heads, ways) // ways] * 2
+    arch, ways, random = config.model.architecture, layout.attention_ways(), np.random.default_rng(0)
+    heads = [arch.heads // ways] * 2 + [math.lcm(arch.kv_heads, ways) // ways] * 2
     tensors = [
-        random.standard_normal((rows, length, count, shape.head_size), np.float32).astype(
+        random.standard_normal((rows, length, count, arch.head_size), np.float32).astype(
             DTYPES[config.precision]
         )
         for count in heads

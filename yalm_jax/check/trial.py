@@ -22,8 +22,8 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.excp.history import CHAIN, History
 from yalm_jax.parallel import peers
 from yalm_jax.parallel.hardware import GIB, Target
-from yalm_jax.plan.grace import grace_advice
 from yalm_jax.plan.roofline import step_seconds
+from yalm_jax.plan.storage import grace_advice
 from yalm_jax.run.corpus import find_corpus, with_vocabulary
 from yalm_jax.run.logs import Row
 from yalm_jax.run.start import with_start_architecture

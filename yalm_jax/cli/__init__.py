@@ -18,7 +18,6 @@ from yalm_jax.cli import (
     export,
     generate,
     import_model,
-    import_yalm,
     plan,
     prepare,
     report,
@@ -46,7 +45,7 @@ app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(export.export)
 app.command("import")(import_model.import_model)
-app.command()(import_yalm.import_yalm)
+app.command()(import_model.import_yalm)
 app.add_typer(data.app, name="data")
 app.add_typer(ckpt.app, name="ckpt")
 

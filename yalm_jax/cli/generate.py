@@ -69,10 +69,8 @@ def generate(
     )
     use_compilation_cache()
     source = ModelSource(str(model or load))
-    weights, sharded = (
-        source.weights(step),
-        ShardedModel(source, precision, parse_mesh(mesh), vocab_file, step),
-    )
+    weights = source.weights(step)
+    sharded = ShardedModel(source, precision, parse_mesh(mesh), vocab_file, step)
     sharded.require_tokenizer()
 
     def ready() -> Generator:  # as late as may be, since a large model takes minutes to load

@@ -66,19 +66,18 @@ class Generator:
         fitting = [request for request in requests if _fits(request)]
         rows = self._sharded.batch_rows(min(settings.batch_size, len(fitting)))
         shape = rows, bucket(max((request.limit for request in fitting), default=1), self._length(settings))
-        ready: list[Completion] = []
-        done = 0
-        for request in requests:
-            if not _fits(request):
-                yield self._too_long(request)
-                continue
-            if not ready:
-                batch, done = fitting[done : done + rows], done + rows
+
+        def decode() -> Iterator[Completion]:
+            for first in range(0, len(fitting), rows):
+                batch = fitting[first : first + rows]
                 (ended,) = self._decoder.run(
                     batch, shape, settings.sampling, settings.seed, settings.recompute
                 )
-                ready = [self._completion(one, ended, row) for row, one in enumerate(batch)][::-1]
-            yield ready.pop()
+                yield from (self._completion(one, ended, row) for row, one in enumerate(batch))
+
+        completions = decode()
+        for request in requests:
+            yield next(completions) if _fits(request) else self._too_long(request)
 
     def stream(self, prompt: Prompt, settings: Settings, number: int = 0) -> Iterator[str]:
         """Pieces of text, which together are what `complete` gives for the prompt of that number."""

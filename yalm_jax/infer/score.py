@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.model.loss import cross_entropy
 from yalm_jax.model.ops.attention import choose_kernel
 from yalm_jax.model.transformer import Params, build_model
 
@@ -40,8 +41,7 @@ class Scorer:
 
         def at_position(column: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             logits, wanted = model.logits(column[0][:, None])[:, 0], column[1]
-            own = logits.sum(-1, where=jnp.arange(config.vocab_size) == wanted[:, None])
-            return jax.nn.logsumexp(logits, -1) - own, logits.argmax(-1) == wanted
+            return cross_entropy(logits, wanted), logits.argmax(-1) == wanted
 
         columns = model.features(inputs, documents)[0].swapaxes(0, 1), targets.T
         at_once = max(1, config.loss_chunk * compute.layout.ways("batch") // rows)

@@ -43,8 +43,9 @@ class FamilyOptions(NamedTuple):
 
 
 FAMILY_KEYS = FamilyOptions._fields[:-1]
+YALM_ENDS = Ends(embedding_norm=True, head_layer=True, vocab_bias=True)
 FAMILIES: dict[Family, FamilyOptions] = {
-    "yalm": FamilyOptions("layer", "geglu", True, True, True, 1.0, False, Ends(True, True, True)),
+    "yalm": FamilyOptions("layer", "geglu", True, True, True, 1.0, False, YALM_ENDS),
     "llama": FamilyOptions("rms", "swiglu", False, False, False, 1.0, False),
     "neox": FamilyOptions("layer", "gelu", True, True, False, 0.25, True),
 }

@@ -23,8 +23,8 @@ class Attention(Part):
             ("hidden", "heads"),
             INIT_STD,
             arch.attention_bias,
-            arch.qkv_parts,
             scope="qkv",
+            parts=arch.qkv_parts,
         )
         rms = dataclasses.replace(arch, norm="rms")
         self.q_norm = Norm(rms, arch.head_size) if arch.qk_norm else None

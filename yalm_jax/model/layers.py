@@ -31,7 +31,6 @@ Params = dict[str, Any]
 """A value for each parameter, as nested dictionaries. That is also the weights' layout in a checkpoint."""
 Path = tuple[str, ...]
 Kind = Literal["matrix", "embedding", "vector"]
-FFN_AXES = ("batch", "sequence", "ffn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,9 +170,8 @@ class Linear(Part):
       std: of the kernel's initial noise. Use `arch.residual_std` where the result joins the stream.
       has_bias: whether to add one.
       scope: the line of a profile that its time goes to.
+      parts: for a `FusedLinear`.
     """
-
-    parts: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -182,10 +180,11 @@ class Linear(Part):
         std: float = INIT_STD,
         has_bias: bool = False,
         scope: str | None = None,
+        parts: tuple[int, ...] = (),
     ) -> None:
-        self.axes, self.scope = tuple(axes), scope
-        self.kernel = parameter(shape, axes, "matrix", std, parts=self.parts)
-        self.bias = parameter(shape[1:], axes[1:], "vector", parts=self.parts) if has_bias else None
+        self.axes, self.scope, self.parts = tuple(axes), scope, parts
+        self.kernel = parameter(shape, axes, "matrix", std, parts=parts)
+        self.bias = parameter(shape[1:], axes[1:], "vector", parts=parts) if has_bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         compute, kernel, bias = self.ctx.compute, self.kernel.get_value(), _value(self.bias)
@@ -220,19 +219,7 @@ class Linear(Part):
 
 
 class FusedLinear(Linear):
-    """Several linear maps that share their input and their storage, with these widths in each turn."""
-
-    def __init__(
-        self,
-        shape: tuple[int, int],
-        axes: Axes,
-        std: float,
-        has_bias: bool,
-        parts: tuple[int, ...],
-        scope: str,
-    ) -> None:
-        self.parts = parts
-        super().__init__(shape, axes, std, has_bias, scope)
+    """Several linear maps that share their input and their storage, with the widths `parts` in each turn."""
 
     def in_parts(self, x: jax.Array) -> list[jax.Array]:
         """Each map's result. A working copy holds their weights apart, which saves copying these."""
@@ -277,29 +264,11 @@ class PreNorm(Norm):
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         ctx, normed = self.ctx, super().__call__(x, dtype)
-        if self.skips_first_layer:
-            normed = _select(ctx.is_first, x.astype(normed.dtype), normed)
+        if self.skips_first_layer and not isinstance(ctx.is_first, bool):
+            normed = jnp.where(ctx.is_first, x.astype(normed.dtype), normed)
+        elif self.skips_first_layer and ctx.is_first:  # `where` would leave the norm in the gradient
+            normed = x.astype(normed.dtype)
         return ctx.tape.value(ctx.compute.for_matmul(normed), MATMUL_AXES)
-
-
-class Activation(Part):
-    """A feed-forward's pointwise function, whose fp32 terms are not kept for the backward pass."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-    @jax.named_scope("ffn")
-    def __call__(self, *inputs: jax.Array) -> jax.Array:
-        compute = self.ctx.compute
-        inner = jax.checkpoint(self.function, prevent_cse=not compute.scanned)(*inputs)
-        return self.ctx.tape.value(compute.constrain(inner, FFN_AXES), FFN_AXES)
-
-
-def _select(condition: bool | jax.Array, yes: jax.Array, no: jax.Array) -> jax.Array:
-    """`jnp.where`, which leaves no trace of the other side, even in the gradient, if it can choose now."""
-    if isinstance(condition, bool):
-        return yes if condition else no
-    return jnp.where(condition, yes, no)
 
 
 def _value(param: nnx.Param | None) -> Any:

@@ -1,14 +1,17 @@
 """The feed-forward. Shapes in names: B rows, T positions, H hidden, F its inner width."""
 
+from collections.abc import Callable
+
 import jax
 
 from yalm_jax.model.architecture import INIT_STD, Architecture
-from yalm_jax.model.layers import Activation, Linear, Part
+from yalm_jax.model.layers import Linear, Part
 from yalm_jax.model.ops.precision import gelu, silu
 from yalm_jax.registry import Registry
 
 MLPS = Registry[type[Part]]("feed-forward")
 """What `model.mlp` chooses from."""
+FFN_AXES = ("batch", "sequence", "ffn")
 
 
 def geglu(hidden: jax.Array, gate: jax.Array) -> jax.Array:
@@ -19,7 +22,20 @@ def swiglu(hidden: jax.Array, gate: jax.Array) -> jax.Array:
     return silu(hidden) * gate
 
 
-ACTIVATIONS = {"gelu": gelu, "geglu": geglu, "swiglu": swiglu}
+ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {"gelu": gelu, "geglu": geglu, "swiglu": swiglu}
+
+
+class Activation(Part):
+    """A feed-forward's pointwise function, whose fp32 terms are not kept for the backward pass."""
+
+    def __init__(self, function: Callable[..., jax.Array]) -> None:
+        self.function = function
+
+    @jax.named_scope("ffn")
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        compute = self.ctx.compute
+        inner = jax.checkpoint(self.function, prevent_cse=not compute.scanned)(*inputs)
+        return self.ctx.tape.value(compute.constrain(inner, FFN_AXES), FFN_AXES)
 
 
 @MLPS.register("dense")
@@ -27,6 +43,7 @@ class MLP(Part):
     """Two linear maps around an activation, and a third if that has a gate."""
 
     takes_padding = True
+    """A working copy's zeros along `ffn` leave its result as it is. Subclasses do not inherit this."""
 
     def __init__(self, arch: Architecture) -> None:
         widening = (arch.hidden, arch.ffn), ("hidden", "ffn"), INIT_STD, arch.ffn_bias

@@ -1,6 +1,7 @@
 """The shape and the logical axes of each parameter, known without making any."""
 
 import functools
+import math
 
 import jax
 
@@ -27,6 +28,10 @@ def _specs(config: ModelConfig, *parts: type) -> Params:
 def named_specs(config: ModelConfig) -> dict[str, ParamSpec]:
     """Each parameter's spec by its path, such as blocks/qkv/kernel."""
     return {tensor_name(path): spec for path, spec in jax.tree.leaves_with_path(model_specs(config))}
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config)))
 
 
 def require_divisible_model(layout: Layout, config: ModelConfig) -> None:

@@ -57,9 +57,9 @@ class Muon(AdamW):
 
     def _orthogonalise(self, spec: ParamSpec, momentum: jax.Array) -> jax.Array:
         assert self.layout
-        return (
-            _by_layer(momentum.astype(self.dtype), spec, self.layout) if spec.kind == "matrix" else momentum
-        )
+        if spec.kind != "matrix":
+            return momentum
+        return _by_layer(momentum.astype(self.dtype), spec, self.layout)
 
 
 def orthogonalise(matrices: jax.Array) -> jax.Array:

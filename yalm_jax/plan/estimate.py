@@ -10,14 +10,12 @@ from jax.sharding import AbstractMesh
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.costs import flops_per_token
-from yalm_jax.model.specs import model_specs, tensor_name
+from yalm_jax.model.specs import count_parameters, tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
 from yalm_jax.plan.advice import layout_warnings, ways_to_save_memory
-from yalm_jax.plan.grace import Grace, needed_grace
-from yalm_jax.plan.roofline import step_seconds, training_days
-from yalm_jax.plan.storage import checkpoint_storage, exact_bytes
-from yalm_jax.plan.traffic import by_axis, mesh_axes, traffic
+from yalm_jax.plan.roofline import by_axis, mesh_axes, step_seconds, traffic, training_days
+from yalm_jax.plan.storage import Grace, checkpoint_storage, exact_bytes, needed_grace
 from yalm_jax.train.memory import HEADROOM, estimate_bytes, largest_estimated
 from yalm_jax.train.sharding_plan import ShardingPlan
 
@@ -81,7 +79,7 @@ def memory_limit(target: Target) -> int:
 
 def make_plan(config: Config, target: Target) -> Plan:
     """Estimates a run's memory, traffic, speed and storage on the target."""
-    parameters = sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config.model)))
+    parameters = count_parameters(config.model)
     storage = checkpoint_storage(config, parameters)
     plan = Plan(target=str(target), parameters=parameters, checkpoints=storage, fits=False)
     try:

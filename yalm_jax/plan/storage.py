@@ -1,22 +1,28 @@
-"""The bytes of a run's state, and of the checkpoints that it leaves."""
+"""The bytes of a run's state and of its checkpoints, and the time that a preempted run needs to save."""
 
 import itertools
 import math
+from typing import TypedDict
 
 import jax
 
 from yalm_jax.config.schema import Config
 from yalm_jax.excp.codecs.table import choose_codec
 from yalm_jax.excp.tools.inventory import UNCOMPRESSED_BYTES
-from yalm_jax.model.specs import model_specs
+from yalm_jax.model.specs import count_parameters
+from yalm_jax.parallel.hardware import Target
 from yalm_jax.train.memory import optimizer_bytes
 from yalm_jax.train.sharding_plan import ShardingPlan
+
+DEFAULT_GRACE = 30
+"""The seconds that Slurm's KillWait, Kubernetes and Google's spot machines give."""
+COPY_SPEED, HOST_WRITE_SPEED, STORAGE_WRITE_SPEED = 10e9, 1e9, 25e9
+"""In bytes a second: from a device to its host, from a host to the storage, and from all hosts together."""
 
 
 def state_bytes(config: Config) -> int:
     """The fp32 weights and the optimizer's state."""
-    parameters = sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config.model)))
-    return 4 * parameters + optimizer_bytes(config.optimizer, config.model).total()
+    return 4 * count_parameters(config.model) + optimizer_bytes(config.optimizer, config.model).total()
 
 
 def exact_bytes(config: Config) -> int:
@@ -77,4 +83,48 @@ def _count_multiples(limit: int, intervals: list[int]) -> int:
         (-1) ** (size + 1) * (limit // math.lcm(*chosen))
         for size in range(1, len(intervals) + 1)
         for chosen in itertools.combinations(intervals, size)
+    )
+
+
+class Grace(TypedDict):
+    """The seconds of grace, their three parts, and the speeds in bytes a second that those assume."""
+
+    seconds: float
+    step_seconds: float
+    copy_seconds: float
+    write_seconds: float
+    exact_bytes: int
+    copy_speed: float
+    write_speed: float
+    advice: str
+
+
+def needed_grace(config: Config, target: Target, step_seconds: float) -> Grace:
+    """For a signal that comes as a step begins, with no earlier save still being written."""
+    written = exact_bytes(config)
+    write_speed = min(target.hosts * HOST_WRITE_SPEED, STORAGE_WRITE_SPEED)
+    copying, writing = state_bytes(config) / target.size / COPY_SPEED, written / write_speed
+    seconds = step_seconds + copying + writing
+    return {
+        "seconds": seconds,
+        "step_seconds": step_seconds,
+        "copy_seconds": copying,
+        "write_seconds": writing,
+        "exact_bytes": written,
+        "copy_speed": COPY_SPEED,
+        "write_speed": write_speed,
+        "advice": grace_advice(config, seconds),
+    }
+
+
+def grace_advice(config: Config, seconds: float) -> str:
+    """What to do about a grace of this length, or an empty string if schedulers give it by default."""
+    if seconds <= DEFAULT_GRACE:
+        return ""
+    minutes = config.checkpoint.minutes
+    loss = f"about {minutes:g} minutes" if minutes else f"{config.checkpoint.every} steps"
+    return (
+        f"That is over the {DEFAULT_GRACE} s that Slurm and spot machines give by default. Ask for more: "
+        "GraceTime or KillWait in Slurm, terminationGracePeriodSeconds in Kubernetes. Without it, a "
+        f"preemption loses up to {loss}, which checkpoint.minutes can lower."
     )

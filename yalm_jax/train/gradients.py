@@ -1,15 +1,17 @@
 """The loss and the gradient of a whole batch, a micro-batch at a time."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.model.layers import Params, ParamSpec, split_parts
+from yalm_jax.model.loss import centred
+from yalm_jax.model.ops.precision import CastMatrix, Matrix
 from yalm_jax.model.ops.scan import RunningSum
-from yalm_jax.model.ops.working import with_fp32_gradient, working_copy
 from yalm_jax.model.thermometers import Readings, over_micro_batches, split_reported
 from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.train.batches import Batch
@@ -18,6 +20,34 @@ LossInputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 """Tokens, targets, their weights, and segments."""
 Measured = tuple[jax.Array, Readings]
 """A loss and its thermometers."""
+
+
+@jax.named_scope("weights")
+def working_copy(model: Transformer, params: Params, cast: bool = True) -> Params:
+    """The copy of the master weights that a step makes once for all its micro-batches.
+
+    It is padded, and cast to the matmuls' type. Without `cast`, it stays fp32, as its gradient does.
+    Unrolled layers are separate arrays in it, and the query, key and value projections always are, so that
+    a matmul reads its weight and adds to its gradient in place.
+    """
+    layout = model.compute.layout
+
+    def one(spec: ParamSpec, master: jax.Array) -> Any:
+        weight = master.astype(model.compute.dtype) if cast and spec.is_matrix else master
+        stored, shape = layout.stored(spec.shape, spec.axes), layout.padded(spec.shape, spec.axes)
+        padding = [(0, padded - size) for padded, size in zip(shape, spec.shape, strict=True)]
+        # Cast and pad where it lies, and only then move it.
+        weight = jax.lax.with_sharding_constraint(jnp.pad(weight, padding), stored)
+        weight = layout.constrain(weight, spec.axes)
+        apart = functools.partial(split_parts, parts=spec.parts) if spec.parts else lambda whole: whole
+        if model.config.scan or not spec.stacked:
+            return apart(weight)
+        return [apart(layer) for layer in jnp.unstack(weight)]
+
+    if cast and "output_embedding" in params:
+        table = centred(model.config, model.compute, params["output_embedding"])
+        params = params | {"output_embedding": table}
+    return jax.tree.map(one, model.specs(), params)
 
 
 def token_losses(model: Transformer, params: Params, batch: Batch) -> jax.Array:
@@ -56,7 +86,7 @@ def _add_up(
 
     def loss(sinks: Params, micro_batch: LossInputs, key: jax.Array) -> Measured:
         def weights(spec: ParamSpec, values: Any, sinks: Any) -> Any:
-            return jax.tree.map(RunningSum if is_added_in_place(spec) else with_fp32_gradient, values, sinks)
+            return jax.tree.map(RunningSum if is_added_in_place(spec) else _with_fp32_gradient, values, sinks)
 
         return model.bind(jax.tree.map(weights, specs, working, sinks)).loss(*micro_batch, key)
 
@@ -98,6 +128,11 @@ def _by_replica(
         check_vma=False,
     )(working, fp32, micro_batches, jax.random.split(key, layout.count(axes)))
     return jax.tree.map(lambda gradient: gradient.sum(0), gradients), measured
+
+
+def _with_fp32_gradient(working: jax.Array, fp32: jax.Array) -> Matrix:
+    """A weight that has the values of `working`, and whose gradient goes to `fp32`."""
+    return fp32 if working.dtype == fp32.dtype else CastMatrix(working, fp32)
 
 
 def _weighted(batch: Batch, scale: jax.Array | None) -> LossInputs:

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 from yalm_jax.console import new_table, results
 from yalm_jax.plan.compiled import CompiledPlan
 from yalm_jax.plan.estimate import Plan
-from yalm_jax.plan.grace import Grace
 from yalm_jax.plan.search import Candidate
+from yalm_jax.plan.storage import Grace
 
 SHOWN_MESHES = 10
 

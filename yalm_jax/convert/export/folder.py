@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from yalm_jax.convert.export.custom import custom_config, custom_tensors
-from yalm_jax.convert.export.shards import write_shards
 from yalm_jax.convert.export.tokenizer import needs_code, tokenizer_files
 from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.hf.config import native_config
@@ -22,6 +22,7 @@ from yalm_jax.storage.paths import Address, parse_address
 from yalm_jax.storage.staging import building
 
 CODE = Path(__file__).parents[1] / "hf" / "remote_code"
+SHARD_BYTES = 1 << 31
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def export(
     tensors_of = native_tensors if is_native(source.config.family) else custom_tensors
     tensors = tensors_of(source.config.architecture, weights)
     with building(target, "config.json") as folder:
-        write_shards(folder, _cast(tensors, dtype))
+        _write_shards(folder, _cast(tensors, dtype))
         for name, content in files.items():
             data = content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n"
             (folder / name).write_bytes(data)
@@ -101,3 +102,32 @@ def _cast(tensors: Iterable[tuple[str, np.ndarray]], dtype: np.dtype) -> Iterato
             dtype != np.float16 or np.isfinite(values).all(), f"{name} overflows fp16. Use --precision bf16."
         )
         yield name, values
+
+
+def _write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes one safetensors file, or several and their index. It holds one shard at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        try:
+            safetensors.numpy.save_file(held, folder / str(len(shards)), {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write into {folder.parent}: {error}") from None
+        shards.append(list(held))
+        held.clear()
+
+    for name, values in tensors:
+        if held and sum(one.nbytes for one in held.values()) + values.nbytes > SHARD_BYTES:
+            flush()
+            log.info("Wrote %.1f GB.", total / 1e9)
+        held[name], total = values, total + values.nbytes
+    flush()
+    files = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    for number, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
+        (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+    if len(files) > 1:
+        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

@@ -45,7 +45,8 @@ def tokenizer_files(source: ModelSource, tokenizer: Tokenizer) -> dict[str, byte
         if is_native(source.config.family):
             description["added_tokens"] += _fillers(range(tokenizer.vocab_size, source.config.vocab_size))
         template = _template({} if source.prepends_begin is False else {begin: tokenizer.bos})
-        files[HuggingFaceTokenizer.file_name] = description = description | {"post_processor": template}
+        description = description | {"post_processor": template}
+        files[HuggingFaceTokenizer.file_name] = description
         if is_native(source.config.family):  # `yalm import` reads no other
             files[original := ORIGINAL_NAMES[tokenizer.file_name]] = tokenizer.content
             options[CONVERTED_FROM] = {original: digest(description)}

@@ -18,9 +18,8 @@ from jax.typing import ArrayLike
 from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.ops.attention import attend
+from yalm_jax.model.ops.attention import attend, rotate
 from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext, contract, dropout, widen
-from yalm_jax.model.ops.rotary import rotate
 from yalm_jax.model.ops.tape import NO_TAPE, Tape
 
 LOSS, METRIC = "loss/", "metric/"
@@ -130,10 +129,12 @@ class Context:
 
     def add_loss(self, name: str, values: ArrayLike) -> None:
         """Adds to the training loss: a value for each token, [B, T], or one for them all. Layers add up."""
+        self.require_outermost("add_loss")
         self._report(LOSS, name, values)
 
     def add_metric(self, name: str, values: ArrayLike) -> None:
         """Logs the mean over tokens and layers of a value for each token, [B, T], or of one for them all."""
+        self.require_outermost("add_metric")
         self._report(METRIC, name, jax.lax.stop_gradient(values))
 
     @property
@@ -178,7 +179,6 @@ class Context:
         return mixed
 
     def _report(self, prefix: str, name: str, values: ArrayLike) -> None:
-        self.require_outermost(f"add_{prefix[:-1]}")
         require(re.fullmatch(r"\w+", name), f"Name a loss or a metric with letters, digits and _: {name!r}.")
         require(prefix + name not in self.reported, f"A layer reports {prefix}{name} twice. Use two names.")
         require(

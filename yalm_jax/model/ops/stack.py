@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,8 +131,9 @@ class Stack:
         spans = [(range(0, layers - rest), cycle), (range(layers - rest, layers), cycle[:rest])]
         reports = []
         for span, archs in spans if rest else spans[:1]:
-            strides = [slice(first, span.stop, len(archs)) for first in span[: len(archs)]]
-            weights = [jax.tree.map(lambda stack, rows=rows: stack[rows], stacks) for rows in strides]
+            # For each place in the cycle, the weights of the layers that have that place.
+            places = [slice(span.start + place, span.stop, len(archs)) for place in range(len(archs))]
+            weights = [jax.tree.map(operator.itemgetter(place), stacks) for place in places]
             turn = functools.partial(_run_cycle, run_layer, archs, span.start)
             x, by_place = scan_layers(turn, self.config.remat, self.compute.layout, x, weights, rows)
             reports.append(_join(by_place, _interleave))
@@ -152,7 +154,8 @@ class Stack:
         ctx = make_context(arch, rows, x.shape[:2], index, is_first, tape, cache)
         block = self.make_block(arch)
         for path, param in parameters(block).items():
-            takes_padding = vars(type(getattr(block, path[0]))).get("takes_padding")  # never by inheritance
+            part = getattr(block, path[0])
+            takes_padding = vars(type(part)).get("takes_padding")  # `getattr` would inherit it
             param.set_value(weights[path] if takes_padding else _unpadded(weights[path], param.spec))
         attach(block, ctx)
         x = ctx.compute.constrain(x, STREAM_AXES)
