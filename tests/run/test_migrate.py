@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import ROOT, fingerprint
 from tests.run.test_relaunch import launch, run, token_file  # noqa: F401
-from yalm_jax.config.parse import LAST_LAUNCH, load_config
+from yalm_jax.config.parse import LAST_LAUNCH, RETIRED_KEYS, load_config
 from yalm_jax.config.schema import InitConfig
 from yalm_jax.data.config import DataConfig
 from yalm_jax.errors import UserError
@@ -110,6 +110,17 @@ def test_retired_keys_become_facts_and_their_files_still_launch(run, masking, le
     assert load_config(run.path / CONFIG).data == run.read_config().data
     with pytest.raises(UserError, match=r"Remove data\.learn_starts"):
         load_config(run.path / CONFIG, ["data.learn_starts=false"])
+
+
+def test_a_run_opens_after_the_config_has_gained_and_lost_keys(run, monkeypatch):  # noqa: F811
+    launch(run, 0)
+    before = read_record(run)
+    edit(run, "showcase: false", "withdrawn: 1")
+    with pytest.raises(UserError, match="Unknown key withdrawn"):  # it may be a later release's
+        read_record(run)
+    monkeypatch.setitem(RETIRED_KEYS, "withdrawn", "")
+    assert read_record(run) == before
+    assert load_config(run.path / CONFIG).data == before.config.data
 
 
 def test_without_phases_only_the_first_release_does_not_learn_starts(run):  # noqa: F811

@@ -38,7 +38,7 @@ RETIRED_KEYS = {
     "data.learn_starts": "A new run always learns how documents start, and a resumed one goes on as it was.",
     "init.needs_fp32": "The run records that by itself.",
 }
-"""They are passed over in the configs that earlier releases wrote, and refused anywhere else."""
+"""A removed key goes here. It is passed over in the configs that runs wrote, and refused elsewhere."""
 _NULLS = ("", "~", "null", "none")
 _SPACING = re.compile(r"^[ \xa0-]+|[:,][ \xa0]+|\xa0#", re.MULTILINE)
 """Where a no-break space stands for a plain one, as it does in text that was copied from a web page."""
@@ -125,12 +125,13 @@ def _only_known(value: Any, kind: Any) -> Any:
     return value
 
 
-def _without_retired(values: dict[str, Any]) -> dict[str, Any]:
+def _without_retired(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if prefix + key not in RETIRED_KEYS}
+    if prefix:  # configs have one level of sections
+        return kept
     return {
-        name: {key: value for key, value in section.items() if f"{name}.{key}" not in RETIRED_KEYS}
-        if isinstance(section, dict)
-        else section
-        for name, section in values.items()
+        key: _without_retired(value, f"{key}.") if isinstance(value, dict) else value
+        for key, value in kept.items()
     }
 
 

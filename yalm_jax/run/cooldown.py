@@ -31,10 +31,8 @@ def fork_cooldown(address: str, step: int | None, steps: int, out: str) -> RunFo
     )
     source.fetch()
     rollback_log = requested_rollback(source, record, step, [], None)
-    require(
-        step := rollback_log.target,
-        f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.",
-    )
+    step = rollback_log.target
+    require(step, f"A cooldown begins at a saved step. `yalm ckpt ls {address}` lists them.")
     phase = phases.at(step)
     then = dataclasses.replace(_with_batch_of(step, phase.config), data=_data_of(step, phases))
     rate = phase.rate(step)

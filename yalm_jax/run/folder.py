@@ -91,10 +91,9 @@ class RunFolder:
         self._write(CONFIG, dump_config(config, to_edit=True).encode())
 
     def read_rollback_log(self) -> RollbackLog:
-        content = self.read(ROLLBACKS)
-        return (
-            RollbackLog() if content is None else parse_rollback_log(content, f"{self.address}/{ROLLBACKS}")
-        )
+        if (content := self.read(ROLLBACKS)) is None:
+            return RollbackLog()
+        return parse_rollback_log(content, f"{self.address}/{ROLLBACKS}")
 
     def record_rollback_log(self, rollback_log: RollbackLog) -> None:
         self._write(ROLLBACKS, rollback_log.dump())

@@ -6,7 +6,6 @@ a fact only in the logs, it reads the logs. No other code decides anything from 
 
 import collections
 import dataclasses
-import itertools
 import logging
 import math
 import os
@@ -45,16 +44,18 @@ def migrate_phases(folder: RunFolder, stored: Phases | None, is_abandoned: bool 
     file = folder.read_config_file()
     config, values = parse_config(*file), parse_values(*file)
     phases = stored or _only_phase(folder, config, is_abandoned)
-    data = phases.data
+    data = list(phases.data)
     if phases.version == 1:  # it repeated text after a rise of seq_len
-        pairs = itertools.pairwise(data)
-        data = *data[:1], *(dataclasses.replace(new, repeats=new.window != old.window) for old, new in pairs)
+        for index in range(1, len(data)):
+            data[index] = dataclasses.replace(
+                data[index], repeats=data[index].window != data[index - 1].window
+            )
     facts = Facts(
         learns_starts=_learns_starts(config, values, has_record=stored is not None),
         start_location=_start_location(folder, config),
         start_needs_fp32={"true": True, "false": False}.get(str(_value(values, "init", "needs_fp32"))),
     )
-    return dataclasses.replace(phases, data=data, facts=facts, version=FORMAT_VERSION)
+    return dataclasses.replace(phases, data=tuple(data), facts=facts, version=FORMAT_VERSION)
 
 
 def migrate_batches(
@@ -116,8 +117,9 @@ def first_release_loss_hash(before: Config, now: Config) -> int | None:
 
     That was the checksum of the `repr` of its own dataclasses, which this spells out.
     """
-    was, is_now = ((config.data, config.model.dropout, config.guard.enabled) for config in (before, now))
-    if was != is_now or now.model.z_loss or now.model.loss != "cross_entropy":
+    if (before.data, before.model.dropout) != (now.data, now.model.dropout):
+        return None
+    if before.guard.enabled != now.guard.enabled or now.model.z_loss or now.model.loss != "cross_entropy":
         return None
 
     def fields(section: object, *names: str) -> str:
@@ -161,9 +163,10 @@ def _start_location(folder: RunFolder, config: Config) -> str | None:
         return None
     # This is the project's directory, so if the project has moved, the path's last parts lead on from here.
     parts = Path(path).parts
-    endings = (os.path.join(*parts[index:]) for index in range(1, len(parts)))
-    found = next(filter(os.path.isdir, endings), None)
-    return found and os.path.relpath(found, folder.address)
+    for index in range(1, len(parts)):
+        if os.path.isdir(ending := os.path.join(*parts[index:])):
+            return os.path.relpath(ending, folder.address)
+    return None
 
 
 def _value(values: dict[str, Any], section: str, key: str) -> str | None:
@@ -177,11 +180,11 @@ def _find_moved(folder: RunFolder, phases: Phases, index: int, now: Corpus) -> s
     if not sources:  # the run's own store is damaged
         return UNKNOWN
     named = [one for one in now.sources if one.name == sources[index].label]
-    guesses = [*named, *(now.sources[index : index + 1] if len(now.sources) == len(sources) else [])]
+    in_its_place = [now.sources[index]] if len(now.sources) == len(sources) else []
     step, windows = _logged_windows(folder, config, index)
     fitting = [
         one
-        for one in guesses
+        for one in named + in_its_place
         if math.isclose(math.ceil(one.store.split("train").size / config.seq_len), windows, rel_tol=1e-9)
     ]
     if step <= phases.known_after:  # nothing that was logged speaks against the name

@@ -9,6 +9,7 @@ import bisect
 import dataclasses
 import itertools
 import json
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,16 +58,16 @@ class Phase:
         """The weights by fingerprint that hold after step 0, and after each stage that the run reaches."""
         data = self.config.data
         starts = (0, *(stage.after for stage in data.schedule if stage.after < self.config.steps))
-        pairs = (zip(self.fingerprints, data.weights_at(after + 1), strict=True) for after in starts)
-        return [(after, tuple(p for p in each if p[1])) for after, each in zip(starts, pairs, strict=True)]
+        return [(after, self._weights_at(after + 1)) for after in starts]
+
+    def _weights_at(self, step: int) -> tuple[tuple[str, float], ...]:
+        pairs = zip(self.fingerprints, self.config.data.weights_at(step), strict=True)
+        return tuple((fingerprint, weight) for fingerprint, weight in pairs if weight)
 
     def has_stream_of(self, other: "Phase") -> bool:
         """Whether both put the same text at the same positions."""
-        ours, theirs = (
-            (one.mixtures(), one.config.batch_size, one.config.seq_len, one.config.curriculum)
-            for one in (self, other)
-        )
-        return ours == theirs
+        shapes = operator.attrgetter("batch_size", "seq_len", "curriculum")
+        return self.mixtures() == other.mixtures() and shapes(self.config) == shapes(other.config)
 
     def scheduled(self, step: int) -> float:
         if self.config.optimizer.name == GIVEN:  # it has a schedule of its own, which is unknown here
@@ -179,7 +180,8 @@ class Phases:
         data, paths = then.config.data, [self.sources[key]["path"] for key in then.fingerprints]
         if not (paths and data.all_sources):
             return data
-        data = dataclasses.replace(data, tokenizer=data.tokenizer and (last.tokenizer or data.tokenizer))
+        if data.tokenizer and last.tokenizer:  # it may have moved too
+            data = dataclasses.replace(data, tokenizer=last.tokenizer)
         if data.path:
             return dataclasses.replace(data, path=paths[0])
         pairs = zip(data.sources, paths, strict=True)
@@ -365,12 +367,9 @@ def _changes(old: dict[str, Any], new: dict[str, Any], depth: int = 2) -> dict[s
     """What `_with_changes` needs to make a phase from the one before. A key's value is never split."""
     changes = {}
     for key, value in new.items():
-        if key not in old:
-            changes[key] = value
-        elif old[key] != value:
-            changes[key] = (
-                _changes(old[key], value, depth - 1) if depth and isinstance(value, dict) else value
-            )
+        if key not in old or old[key] != value:
+            is_section = depth and isinstance(value, dict)
+            changes[key] = _changes(old.get(key, {}), value, depth - 1) if is_section else value
     return changes
 
 

@@ -107,16 +107,21 @@ def with_start(config: Config, start: StartModel) -> Config:
     conflicts = [key for key, value in given.items() if value not in (None, getattr(theirs, key))]
     kept = [key for key in conflicts if key in FREQUENCY_KEYS]
     replaced = [key for key in conflicts if key not in FREQUENCY_KEYS]
+
+    def describe(*keys: str) -> str:
+        values = (f"model.{key}={show_value(getattr(theirs, key))}" for key in keys)
+        return f"The model at init.path has {' '.join(values)}"
+
     for key in replaced:  # sizes come with any shipped config, but a part is named on purpose
         require(
             not key.startswith(PART_KEYS),
-            f"The model at init.path has model.{key}={show_value(getattr(theirs, key))}, and a run keeps the "
-            f"parts that it starts from. Leave out model.{key}, or init.path.",
+            f"{describe(key)}, and a run keeps the parts that it starts from. Leave out model.{key}, or "
+            "init.path.",
         )
-    for keys, outcome in (replaced, "in place of"), (kept, "but the run takes"):
-        if keys:
-            values = " ".join(f"model.{key}={show_value(getattr(theirs, key))}" for key in keys)
-            log.warning("The model at init.path has %s, %s the config's.", values, outcome)
+    if replaced:
+        log.warning("%s, in place of the config's.", describe(*replaced))
+    if kept:
+        log.warning("%s, but the run takes the config's.", describe(*kept))
     return dataclasses.replace(
         config,
         precision="fp32" if start.needs_fp32 and "precision" not in config.given else config.precision,
