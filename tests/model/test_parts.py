@@ -20,6 +20,8 @@ from yalm_jax.errors import UserError
 from yalm_jax.model import architecture, decoding
 from yalm_jax.model.costs import flops_per_token
 from yalm_jax.model.specs import named_specs
+from yalm_jax.optim.config import OptimizerConfig
+from yalm_jax.optim.table import make_optimizer
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.gradients import accumulate
 
@@ -111,6 +113,18 @@ def test_a_users_matrices_compute_in_bf16_and_get_fp32_gradients():
     assert {operand.aval.dtype for matmul in matmuls for operand in matmul.invars} == {BF16}
     stacks = [one.outvars[0].aval for one in matmuls if sorted(one.outvars[0].aval.shape) == [2, 24, 126]]
     assert {stack.dtype for stack in stacks} == result_types(step, "dot_general", (63, 24)) == {FP32}
+
+
+def test_matrices_of_one_name_have_their_own_trust_ratios():
+    @extend.register_mlp("test_pair")
+    class Pair(extend.Part):
+        def __init__(self, arch):
+            self.first, self.second = extend.MLP(arch), extend.MLP(arch)
+
+    params = random_params(model := build(layers=1, mlp="test_pair"))
+    lamb = make_optimizer(OptimizerConfig(), 1, model.specs())
+    readings = jax.eval_shape(lambda: lamb.readings("trust", params, params))
+    assert {"mlp_first_out_trust", "mlp_second_out_trust", "qkv_trust", "head_trust"} <= readings.keys()
 
 
 def test_a_wholly_masked_batch_has_no_loss_and_no_gradient():

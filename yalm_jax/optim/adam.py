@@ -54,7 +54,7 @@ class Lamb(AdamW):
             jax.tree.leaves_with_path(ratios), jax.tree.leaves(self.specs), strict=True
         ):
             if spec.is_matrix:
-                module = next(key.key for key in reversed(path) if key.key != "kernel")
+                module = "_".join(key.key for key in path if key.key not in ("blocks", "kernel"))
                 readings[f"{module}_trust"] = ratio.mean(range(1 if spec.stacked else 0, ratio.ndim))
         return readings
 

@@ -24,13 +24,10 @@ class Registered(Optimizer):
 
     make: MakeTransformation
 
-    def transformations(self) -> Transformations:
-        own = _layer_by_layer(self.make(self.config), self.specs)
-        return {"clip": self.clipping(), "custom": own}
-
     def chain(self) -> Transformations:
-        # Optax's optimizers have already turned the gradient around.
-        return self.transformations() | {RATE: optax.scale_by_schedule(self.schedule)}
+        own = _layer_by_layer(self.make(self.config), self.specs)
+        # The rate is positive, since Optax's optimizers have already turned the gradient around.
+        return {"clip": self.clipping(), "custom": own, RATE: optax.scale_by_schedule(self.schedule)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,11 +36,9 @@ class Given(Optimizer):
 
     transformation: optax.GradientTransformation
 
-    def transformations(self) -> Transformations:
-        return {"custom": _layer_by_layer(self.transformation, self.specs)}
-
     def chain(self) -> Transformations:
-        return self.transformations() | {RATE: optax.scale_by_schedule(optax.constant_schedule(1))}
+        own = _layer_by_layer(self.transformation, self.specs)
+        return {"custom": own, RATE: optax.scale_by_schedule(optax.constant_schedule(1))}
 
     def learning_rate(self, state: OptimizerState) -> ArrayLike | None:
         return None
