@@ -204,4 +204,4 @@ def test_a_copy_follows_a_run_that_drops_its_only_step(tmp_path):
         (3, False, []),
         (6, True, []),
     ]
-    assert_same_bits(restore(tmp_path / "copy", 6, STATES[6]), STATES[6])
+    assert_same_bits(restore_item(f"{tmp_path}/copy/6/exact", STATES[6]), STATES[6])

@@ -149,7 +149,7 @@ def test_either_tier_survives_damage_to_the_other(yalm, tmp_path, caplog):
     save_all(tmp_path, first(3), excp.Chain(exact=2))
     flip_byte(tmp_path / "2/default/exact/weights.0")
     assert 0.05 < weight_error(restore(tmp_path, 2), STATES[2]) < NEAR
-    assert "this restore is lossy" in caplog.text
+    assert "So the step is read from its lossy copy" in caplog.text
     assert "2/default/exact/weights.0 fails" in yalm("ckpt", "verify", tmp_path, code=1).out
     assert (
         "from its lossy copy" in yalm("ckpt", "export", tmp_path, "--steps=2", "--out", tmp_path / "out").err

@@ -201,7 +201,8 @@ def test_a_second_trainer_in_a_bucket_is_refused(root, clock):
 @pytest.mark.parametrize("root", ["s3"], indirect=True)
 def test_a_process_that_ends_without_closing_frees_its_lease(root):
     script = f"""
-from yalm_jax.excp.format import locking, storage
+from yalm_jax import storage
+from yalm_jax.excp.format import locking
 claim = locking.Claim({root!r})
 assert len(storage.children({root!r})) == 2
 """

@@ -68,16 +68,3 @@ def test_a_launch_lists_the_history_once(bucket, yalm, monkeypatch):
         assert "Resuming from step 4" in yalm(*train, "stop_at=8").err
         assert whole_listings() == 1
         assert contents(list_directories(f"{bucket}/{name}/checkpoints")).keys() == {"4", "8"}
-
-
-@pytest.mark.quick
-def test_whether_a_run_has_begun_is_known_from_one_step(tmp_path, monkeypatch):
-    history = History(str(tmp_path))
-    storage.write(f"{history.folder}/1/exact/state.0", b"what a killed save leaves")
-    assert not history.has_steps()
-    for step in (2, 3):
-        add(history.folder, step, "default")
-    looked, real = [], storage.files
-    monkeypatch.setattr(storage, "files", lambda path, depth: looked.append(path[-1]) or real(path, depth))
-    assert history.has_steps()
-    assert looked == ["1", "2"]

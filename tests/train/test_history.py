@@ -1,5 +1,6 @@
 """What a run's history promises across launches, copies and other programs."""
 
+import json
 import shutil
 
 import jax
@@ -87,7 +88,7 @@ def test_a_stock_manager_restores_the_exact_state_of_a_step_with_either_or_both_
         restore(24, args=excp.Restore())
     (run / "link").rename(run / "checkpoints/24/default")
     assert_same_bits(restore(24, args=excp.Restore()), link)
-    assert "The exact copy is damaged, so this restore is lossy" in caplog.text
+    assert "state.0 fails its checksum. So the step is read from its lossy copy" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["run_v1", "clock_step_v1"])
@@ -98,10 +99,38 @@ def test_a_stock_manager_restores_the_exact_state_that_a_release_saved(tmp_path,
     assert_same_bits(restored, restore_item(str(exact)))
 
 
-def test_a_manager_refuses_to_save_another_state_where_an_exact_copy_belongs(tmp_path):
-    items = ocp.args.Composite(default=excp.Save({"a": np.ones(3)}), exact=excp.Save({"a": np.zeros(3)}))
-    with ocp.CheckpointManager(tmp_path) as manager, pytest.raises(excp.CheckpointError, match="Rename"):
+def test_a_users_item_named_exact_is_no_copy_of_another(tmp_path, yalm):
+    one, other = {"a": np.ones(3)}, {"a": np.zeros(3)}
+    with ocp.CheckpointManager(source := tmp_path / "source") as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.Composite(default=excp.Save(one), exact=excp.Save(other)))
+        manager.save(3, args=ocp.args.Composite(exact=excp.Save(other)))
+    yalm("ckpt", "copy", source, tmp_path / "copy")
+    for folder in (source, tmp_path / "copy"):
+        assert_same_bits(ocp.CheckpointManager(folder).restore(2, args=excp.Restore()), one)
+        assert_same_bits(excp.Handler().restore(folder / "2/exact"), other)
+        assert list(ocp.CheckpointManager(folder).restore(3)) == ["exact"]
+    assert "--item" in yalm("ckpt", "export", source, "--steps=2", "--out", tmp_path / "out", code=1).err
+    assert "Dropped steps: 1." in yalm("ckpt", "thin", source, "--keep-last=1").out
+
+
+def test_a_copy_takes_a_users_json_item_named_exact(tmp_path, yalm):
+    items = ocp.args.Composite(default=excp.Save({"a": np.ones(3)}), exact=ocp.args.JsonSave({"match": 0.5}))
+    with ocp.CheckpointManager(tmp_path / "source") as manager:
         manager.save(1, args=items)
+    yalm("ckpt", "copy", tmp_path / "source", tmp_path / "copy")
+    assert json.loads((tmp_path / "copy/1/exact/metadata").read_text()) == {"match": 0.5}
+
+
+def test_a_step_that_a_release_left_uncompressed_is_compressed(yalm, tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/data/frozen/run_v1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("run/checkpoints/6/default")  # as a SIGTERM leaves a step
+    exact = restore_item(f"{tmp_path}/run/checkpoints/6/exact")
+    yalm("train", "run/config.yaml", "stop_at=7", "data.path=tokens")
+    assert not events(tmp_path / "run", "save_failed")
+    link = restore_item(f"{tmp_path}/run/checkpoints/6/default")
+    assert_same_bits([link["progress"], link["guard"]], [exact["progress"], exact["guard"]])
 
 
 def test_readers_take_the_compressed_copy_of_a_step_whose_exact_one_is_damaged(run, yalm, tmp_path_factory):

@@ -26,7 +26,7 @@ from yalm_jax.excp.chain import independence
 from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.format.locking import Claim, is_in_use, is_lock
 from yalm_jax.excp.format.manifest import MANIFEST
-from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, siblings, step_number
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, is_trainers, siblings, step_number
 from yalm_jax.excp.handler import Handler, Restore, Save
 from yalm_jax.parallel import peers
 
@@ -208,7 +208,8 @@ def _restore(manager: ocp.CheckpointManager, call: functools.partial) -> Any:
     if isinstance(args, Restore) and not given.get("directory"):
         number = manager.latest_step() if given.get("step") is None else given["step"]
         step = manager.directory / str(number)
-        if (step / EXACT_COPY / MANIFEST).exists() and not (step / CHAIN).exists():
+        lacks_chain = (step / EXACT_COPY / MANIFEST).exists() and not (step / CHAIN).exists()
+        if lacks_chain and is_trainers(Step(storage.absolute(manager.directory), step.name)):
             return Handler().restore(step / CHAIN, args)
     return call()
 
@@ -228,12 +229,7 @@ def _close(manager: ocp.CheckpointManager, call: Callable[[], None]) -> None:
 def _write(_: ocp.Checkpointer, call: functools.partial) -> None:
     keeper, items = _saving.get(), call.keywords.get("args")
     if keeper and isinstance(items, ocp.args.Composite):
-        unwrapped = {name: getattr(item, "checkpointable", item) for name, item in items.items()}  # for v1
-        saves = {name: item for name, item in unwrapped.items() if isinstance(item, Save)}
-        if {CHAIN, EXACT_COPY} <= saves.keys():
-            raise CheckpointError(
-                f"An item `{EXACT_COPY}` is taken for a copy of `{CHAIN}`. Rename one of them."
-            )
-        if saves:
-            keeper.before_save(posixpath.basename(storage.absolute(call.args[1])), list(saves.values()))
+        unwrapped = [getattr(item, "checkpointable", item) for item in items.values()]  # for v1
+        if saves := [item for item in unwrapped if isinstance(item, Save)]:
+            keeper.before_save(posixpath.basename(storage.absolute(call.args[1])), saves)
     call()

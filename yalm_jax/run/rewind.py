@@ -5,10 +5,11 @@ import dataclasses
 from yalm_jax import storage
 from yalm_jax.config.schema import Config
 from yalm_jax.data.tokenizer import load_tokenizer
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import CheckpointError, UserError, require
+from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format.steps import Step, copies_of
-from yalm_jax.excp.history import CHAIN, is_archived
+from yalm_jax.excp.format.steps import Step
+from yalm_jax.excp.history import Copies, is_archived
 from yalm_jax.run.folder import ABANDONED, CONFIG, ROLLBACKS, RunFolder, new_event
 from yalm_jax.run.logs import json_line, last_row_until
 from yalm_jax.run.phases import Phases
@@ -166,13 +167,19 @@ def _copy_whole(source: RunFolder, wanted: RollbackLog, fork: RunFolder) -> bool
 
 def _problem_of(step: Step) -> str | None:
     """Why no copy of a step restores for training, or None if one does."""
-    problem = None
-    for copy in copies_of(f"{step.directory}/{CHAIN}"):
-        if is_archived(copy):
-            return f"{problem} Its other copy is of the codec `archive`, and too noisy to train on."
-        if not (problem := Verifier().problem(copy)):
-            return None
-    return problem if storage.children(step.directory) else "The run has dropped it meanwhile."
+    copies = Copies.of(step)
+
+    def check(checkpoint: Checkpoint) -> None:
+        if is_archived(checkpoint.directory):
+            too_noisy = "Its compressed copy is of the codec `archive`, and too noisy to train on."
+            raise CheckpointError(" ".join([*copies.problems, too_noisy]))
+        Verifier().check(checkpoint.directory)
+
+    try:
+        copies.read(check)
+    except CheckpointError as error:
+        return str(error)
+    return None
 
 
 def _is_logged(folder: RunFolder, rollback: int) -> bool:

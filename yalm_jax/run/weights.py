@@ -56,14 +56,14 @@ class Weights:
 class _StepWeights(Weights):
     """A saved step's weights. If its exact copy fails, they and their `kind` are its compressed copy's."""
 
-    def __init__(self, step: int, copies: Copies, config: ModelConfig) -> None:
+    def __init__(self, number: int, step: Step, copies: Copies, config: ModelConfig) -> None:
         def checked_kind(checkpoint: Checkpoint) -> str:
             for name, spec in named_specs(config).items():
                 require_match(checkpoint, _path(name), jax.ShapeDtypeStruct(spec.shape, "float32"))
             return checkpoint.manifest.kind
 
-        super().__init__(step, copies.read(checked_kind), self._read)
-        self._copies = copies
+        super().__init__(number, copies.read(checked_kind), self._read)
+        self._directory, self._copies = step.directory, copies
 
     def _read(self, name: str, box: boxes.Box) -> np.ndarray:
         self._copies.choose_for_weights()
@@ -71,6 +71,8 @@ class _StepWeights(Weights):
 
     def restore(self, target: Params) -> Params:
         is_shared = not all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(target))
+        if is_shared:
+            self._copies.agree(self._directory)
         return self._copies.read(lambda checkpoint: self._of(checkpoint).restore(target), together=is_shared)
 
     def _of(self, checkpoint: Checkpoint) -> Weights:
@@ -86,7 +88,7 @@ class RunWeights:
         self._copies: dict[int, Copies] = {}
 
     def weights(self, number: int) -> Weights:
-        return _StepWeights(number, self._copies_of(number), self.config)
+        return _StepWeights(number, self._steps[number], self._copies_of(number), self.config)
 
     def require_trainable(self, step: int) -> None:
         require_trainable(self.address, self._steps, step, "Choose another init.step.")

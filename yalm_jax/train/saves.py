@@ -25,24 +25,12 @@ class Saves:
         self._probes, self._probes_asked = ProbeQueue(probe), 0
         self._clock = SaveClock(setup.config.checkpoint.minutes)
 
-    def new_saver(self, state: RunState, phases: Phases) -> Saver:
-        setup = self._setup
-        return Saver(
-            setup.config,
-            setup.programs,
-            setup.folder,
-            setup.watchdog,
-            self._stop,
-            self._probes,
-            state,
-            phases.is_milestone,
-        )
-
     @contextlib.contextmanager
     def running(self, state: RunState, phases: Phases) -> Iterator[None]:
         """Spans the steps from a restored state to the launch's end or a rollback."""
         self._state, self._restored_step, self._saved_step = state, state.progress.step, state.progress.step
-        with self.new_saver(state, phases).running() as self._saver:
+        self._saver = Saver(self._setup, self._stop, self._probes, state, phases.is_milestone)
+        with self._saver.running():
             self._saver.catch_up(state.to_tree())
             self._clock.restart()
             yield

@@ -1,14 +1,13 @@
 """Turns a checkpoint back into a pytree, each array decoded straight into its shards."""
 
-import dataclasses
 import difflib
 import functools
-import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import host, trees
@@ -27,25 +26,14 @@ ROLE_NAMES = {
     "second": "second moments",
 }
 
-log = logging.getLogger(__name__)
-
 
 def restore_item(directory: str, target: PyTree = None, weights_only: bool = False) -> PyTree:
-    """Restores the state in an item's directory. It succeeds on every process or on none."""
-    return open_and_restore(directory, target, weights_only)[1]
-
-
-def open_and_restore(directory: str, target: PyTree, weights_only: bool) -> tuple[Checkpoint, PyTree]:
+    """Restores the state in this very directory. It succeeds on every process or on none."""
     request = jax.tree.structure(target), weights_only
     with explain_damage(directory, request), peers.together(f"restore {directory}"):
-        checkpoint = Checkpoint(directory)
-        recheck(checkpoint, request)
-        peers.raise_if_peer_failed()  # before the slow part
+        recheck(checkpoint := Checkpoint(directory), request)
         finish = decode_state(checkpoint, target, weights_only)
-    state = finish()
-    fidelity = "exact" if checkpoint.manifest.kind == "exact" else "lossy"
-    log.info("Restored %s: kind %s, %s.", directory, checkpoint.manifest.kind, fidelity)
-    return checkpoint, state
+    return finish()
 
 
 def describe_loss(checkpoint: Checkpoint, paths: Collection[trees.Path] | None = None) -> str:
@@ -60,8 +48,10 @@ def describe_loss(checkpoint: Checkpoint, paths: Collection[trees.Path] | None =
         for is_dropped, fate in ((True, "zeros"), (False, "approximate"))
         if (name := " and ".join(name for role, name in ROLE_NAMES.items() if (role, is_dropped) in lossy))
     ]
-    is_noisy = checkpoint.manifest.codec == "archive" and ("weight", False) in lossy
-    return ", and ".join(parts) + ". The codec `archive` leaves weights too noisy to train on" * is_noisy
+    loss = ", and ".join(parts)
+    if checkpoint.manifest.codec == "archive" and ("weight", False) in lossy:
+        return f"{loss}. The codec `archive` leaves weights too noisy to train on"
+    return loss
 
 
 def abstract_tree(manifest: Manifest) -> PyTree:
@@ -109,20 +99,28 @@ def decode_state(checkpoint: Checkpoint, target: PyTree, weights_only: bool) -> 
 
 
 def stored_snapshot(directory: str, layout: Snapshot, unneeded: Collection[trees.Path]) -> Snapshot:
-    """Reads into host memory this process's tiles of an item, whose state is laid out like another."""
-    checkpoint, arrays = Checkpoint(directory), layout.arrays()
+    """Reads into host memory this process's tiles of an item, cut as those of another state are.
 
+    The tree is the item's own, since an earlier release may have laid out the state's small leaves otherwise.
+    """
+    checkpoint, known = Checkpoint(directory), layout.arrays()
+    leaves: dict[trees.Path, Any] = dict(checkpoint.manifest.leaves)
+    for path, stored in checkpoint.manifest.arrays().items():
+        if path in known and known[path].shape == stored.shape:
+            leaves[path] = known[path]
+        else:
+            leaves[path], _ = host.view(np.empty(stored.shape, stored.dtype), sharding=None, turn=0)
+    snapshot = Snapshot(checkpoint.manifest.skeleton, leaves, layout.roles)
+
+    arrays = snapshot.arrays()
     needed = [path for path in arrays if path not in unneeded]
     plan_reads([(checkpoint, path, box) for path in needed for box in arrays[path].tiles])
 
     def load(path: trees.Path) -> host.Reader:
         tiles = arrays[path].tiles
-        return dict(
-            zip(tiles, in_threads(functools.partial(checkpoint.read, path), tiles), strict=True)
-        ).__getitem__
+        values = dict(zip(tiles, in_threads(functools.partial(checkpoint.read, path), tiles), strict=True))
+        return lambda tile: values[tile]
 
-    values = {path: checkpoint.manifest.leaves[path] for path in layout.leaves.keys() - arrays.keys()}
-    snapshot = dataclasses.replace(layout, leaves={**layout.leaves, **values})  # type: ignore[dict-item]
     return snapshot.reading({path: load(path) for path in needed})
 
 

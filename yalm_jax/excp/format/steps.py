@@ -5,6 +5,7 @@ half of a step is never taken for a whole one, even where directories cannot be 
 """
 
 import collections
+import contextlib
 import dataclasses
 import errno
 import functools
@@ -16,7 +17,8 @@ from collections.abc import Iterable, Mapping
 
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, StorageError
-from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS
+from yalm_jax.excp.format.container import Container, parsing
+from yalm_jax.excp.format.manifest import MANIFEST, STATE, WEIGHTS, Manifest
 
 COMMIT_MARKER = "commit_success.txt"
 METADATA = "_CHECKPOINT_METADATA"
@@ -29,6 +31,8 @@ EXACT_COPY = "exact"
 TEMPORARY = ".orbax-checkpoint-tmp"
 HANDLER_NAME = "yalm_jax.excp.handler.HandlerV1"
 """Every step stores this, for Orbax to find the handler again. It can never change."""
+_TRAINER_LEAVES = {("progress", "step"), ("progress", "tokens"), ("progress", "position")}
+"""The trainer of every release has saved these in its state."""
 _OWN_FILES = (MANIFEST, f"{WEIGHTS}.0", f"{STATE}.0")
 _TEMPORARY_SUFFIX = re.compile(rf"{re.escape(TEMPORARY)}(-\d+)?$")
 _STEP_NAME = re.compile(r"(.*?)([0-9]+)")
@@ -95,16 +99,38 @@ def locate(item_directory: str) -> tuple[Step, str]:
     return Step(folder, _TEMPORARY_SUFFIX.sub("", step)), _TEMPORARY_SUFFIX.sub("", item)
 
 
+def tiers(step: Step) -> list[str]:
+    """The items that a trainer's step has, the exact one first. Both hold the same state."""
+    return [item for item in (EXACT_COPY, CHAIN) if step.has(item)]
+
+
+def is_trainers(step: Step) -> bool:
+    """Whether the trainer saved a step. A manager's user may give the same names to unrelated items.
+
+    The manifests tell. If none can be read, there is no state that could be taken for another.
+    """
+    items = step.items()
+    if not items or not set(items) <= {CHAIN, EXACT_COPY}:
+        return False
+    for item in items:
+        with contextlib.suppress(CheckpointError), parsing(address := f"{step.directory}/{item}/{MANIFEST}"):
+            if not _TRAINER_LEAVES.issubset(Manifest.read(Container(address)).leaves):
+                return False
+    return True
+
+
 def copies_of(item_directory: str) -> list[str]:
     """The directories that hold an item's state, best first. If none does, it is the item's own.
 
-    The handler keeps an exact copy within the item, as STEP/ITEM/exact, since Orbax commits a step only once.
-    The trainer commits STEP/exact before the codec has begun on STEP/default.
+    The trainer commits STEP/exact before the codec has begun on STEP/default. The handler keeps its exact
+    copy within the item, as STEP/ITEM/exact, since Orbax commits a step only once.
     """
     step_directory, item = posixpath.split(item_directory)
-    holders = [item_directory, step_directory] if item == CHAIN else [item_directory]
-    exact = [copy for holder in holders if is_written(copy := f"{holder}/{EXACT_COPY}")]
-    return exact if exact and not is_written(item_directory) else [*exact, item_directory]
+    step = Step(*posixpath.split(step_directory))
+    if item == CHAIN and is_written(f"{step_directory}/{EXACT_COPY}") and is_trainers(step):
+        return [f"{step_directory}/{tier}" for tier in tiers(step)]
+    within = f"{item_directory}/{EXACT_COPY}"
+    return [within, item_directory] if is_written(within) else [item_directory]
 
 
 def is_written(copy: str) -> bool:
@@ -170,20 +196,11 @@ def write_metadata(
     storage.write(f"{directory}/{METADATA}", json.dumps(metadata).encode())
 
 
-def can_rename(folder: str) -> bool:
-    """Whether a folder's storage renames directories, by a trial that fails if it is not writable."""
-    trial = f"{folder}/trial{TEMPORARY}"
-    renamed = f"{trial}-0"
-    storage.remove_tree(renamed)
-    storage.write(f"{trial}/file", b"")
-    was_renamed = storage.rename(trial, renamed)
-    storage.remove_tree(renamed if was_renamed else trial)
-    return was_renamed
-
-
 def copy_step(step: Step, folder: str, without: str | None = None) -> None:
     """Copies a step into another folder, but for one path in it. After an interruption, call it again."""
-    paths = [path for path in storage.files(step.directory) if not f"{path}/".startswith(f"{without}/")]
+    paths = storage.files(step.directory)
+    if without:
+        paths = [path for path in paths if path != without and not path.startswith(f"{without}/")]
     for rank in range(4):
         storage.for_each(
             lambda path: storage.copy(f"{step.directory}/{path}", f"{folder}/{step.name}/{path}"),

@@ -1,8 +1,8 @@
 """A folder of checkpoints: its steps, which copy of a step is read, and what is added and dropped."""
 
-from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, tiers
 from yalm_jax.excp.history import marks
-from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, is_archived, states_of, tiers
+from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, is_archived, states_of
 from yalm_jax.excp.history.folder import History
 from yalm_jax.excp.history.retention import Retention, needs_of, retain
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -13,11 +14,11 @@ from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain import stock
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import describe_loss, open_and_restore
-from yalm_jax.excp.chain.verify import Verifier, explain_damage
+from yalm_jax.excp.chain.restore import decode_state, describe_loss
+from yalm_jax.excp.chain.verify import Verifier, explain_damage, recheck
 from yalm_jax.excp.format.container import Container
 from yalm_jax.excp.format.manifest import MANIFEST, WEIGHTS
-from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_written
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_trainers, is_written
 from yalm_jax.parallel import peers
 
 T = TypeVar("T")
@@ -30,58 +31,78 @@ class DroppedError(CheckpointError):
 
 
 class Copies:
-    """The copies of one saved state, best first, for a reader that a live run may overtake.
-
-    Each is known by the id that it had when this was made, so that no later state is taken for it.
-    """
+    """The directories that hold one saved state, best first. Every reader falls back through this."""
 
     def __init__(self, directories: Sequence[str]) -> None:
-        self.ids = {directory: _id_of(directory) for directory in directories}
-        """By directory: "" for a copy whose manifest was damaged, and None for one that was gone already."""
-        self._left, self._is_checked = list(directories), False
+        self.directories = self._left = list(directories)
+        self.problems: list[str] = []
+        """Why each copy that was passed over could not be read."""
+        self.ids: dict[str, str | None] = {}
+        """If `pinned`, by directory: "" if the manifest was damaged, and None if the copy was gone."""
         self._opened: dict[str, Checkpoint] = {}
         self._start: tuple[str | None, dict[trees.Path, np.ndarray]] = None, {}
+        self._is_checked = False
+
+    @classmethod
+    def pinned(cls, directories: Sequence[str]) -> "Copies":
+        """For a reader that a live run may overtake. By their ids, no later state is taken for them."""
+        copies = cls(directories)
+        copies.ids = {directory: _id_of(directory) for directory in directories}
+        return copies
 
     @classmethod
     def of(cls, step: Step, item: str = CHAIN) -> "Copies":
-        return cls(copies_of(f"{step.directory}/{item}"))
+        return cls.pinned(copies_of(f"{step.directory}/{item}"))
 
-    @property
-    def directory(self) -> str:
-        """The best copy that has not failed so far."""
-        return self._left[0]
-
-    def read(self, work: Callable[[Checkpoint], T], together: bool = False) -> T:
+    def read(self, work: Callable[[Checkpoint], T], together: bool = False, request: object = None) -> T:
         """Does `work` with the best copy, and again with the next if that one proves damaged or gone.
 
-        With `together`, every process calls it, and all go on to the next copy if one must.
+        With `together`, every process calls it, and all go on to the next copy if one must. A caller that
+        tries one step after another gives an equal `request` each time, to find an ancestor's damage at once.
 
         Raises:
-          DroppedError: if the last copy is no longer there.
-          DamagedError: if it is there, and damaged.
+          DroppedError: if the last copy was pinned, and is no longer there.
+          DamagedError: if it is damaged.
         """
-        block = peers.together if together else contextlib.nullcontext
+
+        def block(directory: str) -> contextlib.AbstractContextManager[None]:
+            return peers.together(f"restore {directory}") if together else contextlib.nullcontext()
+
+        def attempt(directory: str) -> T:
+            with block(directory):
+                checkpoint = self._open(directory)
+                if request is not None:
+                    recheck(checkpoint, request)
+                if together:
+                    peers.raise_if_peer_failed()  # before the slow part
+                return work(checkpoint)
+
         while len(left := self._left) > 1:
-            with block():  # which passes on any other error of another process
+            with block(left[0]):  # which raises on all processes if one's error is not caught here
                 try:
-                    with block():
-                        return work(self._open(left[0]))
+                    return attempt(left[0])
                 except (DamagedError, PeerError) as error:
-                    reason = f"{left[0]} was dropped meanwhile." if self.is_dropped(left[0]) else error
+                    problem = f"{left[0]} was dropped meanwhile." if self.is_dropped(left[0]) else str(error)
             if self._left is left:  # or another thread has met the same damage
                 self._left = left[1:]
-                log.warning("%s So the step is read from its lossy copy.", reason)
-        try:
-            with block():
-                return work(self._open(left[0]))
-        except DamagedError:
-            if self.is_dropped(left[0]):
-                raise DroppedError(
-                    f"{left[0]} was dropped or rolled back while it was being read. "
-                    "`yalm ckpt ls` lists the steps that there are now."
-                ) from None
-            with explain_damage(left[0]):
+                self.problems.append(problem)
+                kind = "exact" if _is_exact_copy(left[1]) else "lossy"
+                log.warning("%s So the step is read from its %s copy.", problem, kind)
+        with explain_damage(left[0], request):
+            try:
+                return attempt(left[0])
+            except DamagedError:
+                if self.is_dropped(left[0]):
+                    raise DroppedError(
+                        f"{left[0]} was dropped or rolled back while it was being read. "
+                        "`yalm ckpt ls` lists the steps that there are now."
+                    ) from None
                 raise
+
+    def agree(self, step_directory: str) -> None:
+        """Takes process 0's choice of copies, since a live run may have changed them between two listings."""
+        paths = peers.on_first(lambda: [copy.removeprefix(step_directory) for copy in self._left])
+        self._left = [step_directory + path for path in paths]
 
     def choose_for_weights(self) -> None:
         """Checks an exact copy's weights first, for a reader in parts that cannot begin again."""
@@ -96,14 +117,18 @@ class Copies:
         self._is_checked = True
 
     def is_dropped(self, directory: str) -> bool:
-        """Whether a copy has gone, or another has taken its place."""
+        """Whether a pinned copy has gone, or another has taken its place."""
+        if directory not in self.ids:
+            return False
         then, now = self.ids[directory], _id_of(directory)
-        return now is None or (bool(now) and then != "" and now != then)
+        if now is None:
+            return True
+        return "" not in (then, now) and now != then
 
     def _open(self, directory: str) -> Checkpoint:
         if directory not in self._opened:
             checkpoint = Checkpoint(directory)
-            if self.ids[directory] not in (checkpoint.manifest.id, ""):
+            if self.ids.get(directory, "") not in (checkpoint.manifest.id, ""):
                 raise DamagedError(directory, "was replaced")
             checkpoint.start_from(*self._start)
             self._opened[directory] = checkpoint
@@ -124,7 +149,7 @@ def in_order(states: Sequence[Copies], only: trees.Path | None = None) -> Iterat
     for copies in states:
         copies._start, copies._opened = start, {}
         yield copies
-        if copies is not states[-1] and not copies.directory.endswith(f"/{EXACT_COPY}"):
+        if copies is not states[-1] and not _is_exact_copy(copies._left[0]):
             with contextlib.suppress(DroppedError):  # the next is then decoded from further back
                 start = copies.read(references)
         copies._start, copies._opened = (None, {}), {}
@@ -132,16 +157,18 @@ def in_order(states: Sequence[Copies], only: trees.Path | None = None) -> Iterat
 
 def restore_best(item: str, target: PyTree, weights_only: bool) -> PyTree:
     """Restores any item that a manager may hold, on all processes from the same copy."""
-    is_stock, (*exact_copies, last) = peers.on_first(lambda: (stock.is_stock(item), copies_of(item)))
-    if is_stock:
+    if peers.on_first(lambda: stock.is_stock(item)):
         return stock.restore_stock(item, target, weights_only)
-    for copy in exact_copies:
-        with peers.together():
-            try:
-                return open_and_restore(copy, target, weights_only)[1]
-            except (DamagedError, PeerError) as error:
-                log.warning("The exact copy is damaged, so this restore is lossy. %s", error)
-    checkpoint, state = open_and_restore(last, target, weights_only)
+    with peers.together(f"restore {item}"):
+        copies = Copies(copies_of(item) if jax.process_index() == 0 else [])
+        copies.agree(posixpath.dirname(item))
+    checkpoint, finish = copies.read(
+        lambda checkpoint: (checkpoint, decode_state(checkpoint, target, weights_only)),
+        together=True,
+        request=(jax.tree.structure(target), weights_only),
+    )
+    state, kind = finish(), checkpoint.manifest.kind
+    log.info("Restored %s: kind %s, %s.", checkpoint.directory, kind, "exact" if kind == "exact" else "lossy")
     if not weights_only and jax.process_index() == 0:
         paths = [trees.path_of(keys) for keys, _ in jax.tree.leaves_with_path(target)]
         if loss := describe_loss(checkpoint, None if target is None else paths):
@@ -157,7 +184,7 @@ def restore_best(item: str, target: PyTree, weights_only: bool) -> PyTree:
 def states_of(step: Step) -> list[str]:
     """The items of a step that hold different states. A trainer's exact tier is a copy of `default`."""
     items = step.items()
-    return [CHAIN] if items and set(items) <= {CHAIN, EXACT_COPY} else items
+    return [CHAIN] if EXACT_COPY in items and is_trainers(step) else items
 
 
 def problems_of(step: Step, verifier: Verifier) -> list[str]:
@@ -165,14 +192,9 @@ def problems_of(step: Step, verifier: Verifier) -> list[str]:
     return [
         problem
         for copies in (Copies.of(step, state) for state in states_of(step))
-        for directory in reversed(copies.ids)
+        for directory in reversed(copies.directories)
         if (problem := verifier.problem(directory)) and not copies.is_dropped(directory)
     ]
-
-
-def tiers(step: Step) -> list[str]:
-    """The items that a trainer's step has, the exact one first. Both hold the same state."""
-    return [item for item in (EXACT_COPY, CHAIN) if step.has(item)]
 
 
 def is_archived(copy: str) -> bool:
@@ -181,6 +203,10 @@ def is_archived(copy: str) -> bool:
         return Checkpoint(copy).manifest.codec == "archive"
     except DamagedError:
         return False
+
+
+def _is_exact_copy(directory: str) -> bool:
+    return posixpath.basename(directory) == EXACT_COPY
 
 
 def _id_of(copy: str) -> str | None:

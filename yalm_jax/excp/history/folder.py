@@ -12,9 +12,8 @@ from yalm_jax import storage
 from yalm_jax.errors import DamagedError, StorageError, UserError
 from yalm_jax.excp.format import steps as layout
 from yalm_jax.excp.format.locking import is_lock, lock
-from yalm_jax.excp.format.steps import CHAIN, COMMIT_MARKER, EXACT_COPY, TEMPORARY, Step
+from yalm_jax.excp.format.steps import CHAIN, COMMIT_MARKER, EXACT_COPY, TEMPORARY, Step, tiers
 from yalm_jax.excp.history import marks
-from yalm_jax.excp.history.copies import tiers
 from yalm_jax.excp.history.retention import needs_of
 from yalm_jax.parallel import peers
 
@@ -45,11 +44,6 @@ class History:
     def steps(self) -> dict[int, Step]:
         """The steps that were saved, oldest first."""
         return {number: step for number, step in self.numbered().items() if _is_step(step)}
-
-    def has_steps(self) -> bool:
-        """Whether `steps` has any. It lists the names and looks into one, where `steps` lists every blob."""
-        named = [Step(self.folder, name) for name in storage.children(self.folder)]
-        return any(map(_is_step, layout.numbered(named, self._prefix).values()))
 
     def has_first_step(self) -> bool:
         """Whether the run surely never had an earlier step than its oldest, except the clock's."""

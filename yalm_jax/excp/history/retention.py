@@ -71,7 +71,7 @@ def retain(
     next_parents = {item: number for number, step in committed.items() for item in step.items()}
     staying = {*wanted, *spared, *next_parents.values()}
     if steps.keys() - staying:
-        staying = with_ancestors(steps, staying, needs)
+        staying = with_ancestors(steps, staying, needs).intersection(steps)
     return Retention(
         dropped=sorted(steps.keys() - staying),
         needed=sorted(staying.difference(wanted, spared)),

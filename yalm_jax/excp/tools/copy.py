@@ -23,9 +23,10 @@ from yalm_jax.excp.format.steps import (
     Step,
     directories_of,
     is_temporary,
+    is_trainers,
     numbered,
 )
-from yalm_jax.excp.history.copies import Copies, problems_of, states_of, tiers
+from yalm_jax.excp.history.copies import Copies, problems_of, states_of
 from yalm_jax.excp.history.folder import History
 
 JOURNAL = ".copying"
@@ -154,14 +155,16 @@ class _Copier:
     def _write(self, step: Step, copied: Copied) -> None:
         """Commits the step if each of its states has a sound copy."""
         staged, paths = self._target.staging(step.name), storage.files(step.directory)
-        # The trainer resumes from a tier as soon as that has its manifest.
-        is_trainers = bool(tiers(step)) and set(step.all_items()) <= {CHAIN, EXACT_COPY}
-        if not (is_trainers or (step.is_committed() and COMMIT_MARKER in paths)):
+        has_tiers = is_trainers(step)  # the trainer resumes from a tier as soon as that has its manifest
+        if not (has_tiers or (step.is_committed() and COMMIT_MARKER in paths)):
             copied.is_overtaken = self._source.is_in_flux(step)
             if not copied.is_overtaken:
                 copied.problems.append(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
             return
-        ours = {COMMIT_MARKER, EXACT_COPY, *states_of(step)} - set(step.stock_items())
+        states = states_of(step)
+        ours = {COMMIT_MARKER, *states}
+        if has_tiers:  # even one that is half written or half removed
+            ours |= {CHAIN, EXACT_COPY}
         try:
             _copy_files(
                 step.directory, staged, [path for path in paths if path.partition("/")[0] not in ours]
@@ -170,7 +173,7 @@ class _Copier:
             copied.is_overtaken = not storage.is_file(f"{step.directory}/{COMMIT_MARKER}")
             copied.problems = [] if copied.is_overtaken else [f"{error.filename} is missing."]
             return
-        items = [self._write_state(step, state, staged, copied) for state in states_of(step)]
+        items = [self._write_state(step, state, staged, copied) for state in states]
         if all(items):
             self._target.commit(step.name, staged, [item for of_state in items for item in of_state])
             copied.is_there = True
@@ -178,7 +181,7 @@ class _Copier:
     def _write_state(self, step: Step, state: str, staged: str, copied: Copied) -> list[str]:
         """Copies each sound copy of one state, and returns the items that those make."""
         copies, items = Copies.of(step, state), []
-        for directory in reversed(copies.ids):
+        for directory in reversed(copies.directories):
             path = directory.removeprefix(f"{step.directory}/")
             if path == f"{state}/{EXACT_COPY}" and state not in items:
                 path = state  # it takes the place of the damaged item that holds it

@@ -15,8 +15,9 @@ from yalm_jax.errors import CheckpointError, require
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import decode_state, describe_loss
-from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, can_rename, copies_of, list_steps
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_trainers, list_steps
 from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, states_of
+from yalm_jax.excp.history.folder import try_commit
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,10 @@ def export_steps(
     present = list_steps(out) if to_orbax else [n for n in steps if storage.is_file(addresses[n])]
     taken = [number for number in steps if number in present]
     require(not taken, f"{out} already holds step {_listed(taken)}. Choose another --out.")
-    others = {name for step in steps.values() for name in step.all_items()}
-    if others := others - {*items.values(), CHAIN, EXACT_COPY}:
+    others = {name for step in steps.values() for name in step.all_items()} - set(items.values())
+    if others and all(map(is_trainers, steps.values())):
+        others -= {CHAIN, EXACT_COPY}
+    if others:
         log.warning("These items are not exported: %s.", _listed(sorted(others)))
 
     states, losses = [_copies_of(step, items[number], item) for number, step in steps.items()], {}
@@ -89,7 +92,7 @@ def _copies_of(step: Step, item: str, wanted: str | None) -> Copies:
     """An item that is asked for by name is not replaced by a trainer's other tier."""
     directory = f"{step.directory}/{item}"
     within = [copy for copy in copies_of(directory) if not wanted or copy.startswith(directory)]
-    return Copies(within or [directory])
+    return Copies.pinned(within or [directory])
 
 
 def _listed(values: Iterable[object]) -> str:
@@ -100,7 +103,7 @@ def _listed(values: Iterable[object]) -> str:
 def open_manager(directory: str) -> Iterator[ocp.CheckpointManager]:
     """Opens a manager that keeps every step, and commits in a way that the storage supports."""
     options = ocp.CheckpointManagerOptions()
-    if not can_rename(directory):
+    if not try_commit(directory):
         options.temporary_path_class = ocp.path.atomicity.CommitFileTemporaryPath
     try:
         with ocp.CheckpointManager(directory, options=options) as manager:

@@ -10,7 +10,7 @@ from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError, StorageError
 from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.format.steps import EXACT_COPY, TEMPORARY, Step, is_disk_full
+from yalm_jax.excp.format.steps import EXACT_COPY, TEMPORARY, Step, is_disk_full, is_trainers
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.copies import problems_of
 from yalm_jax.excp.history.folder import History
@@ -46,8 +46,10 @@ def thin_series(
     # Any other directory may still be being written, so it stays, with what it needs.
     spared = {n for n in every if n not in steps and (n not in remains or n > newest)}
     if not drop_exact:
-        spared |= {n for n, step in steps.items() if step.has(EXACT_COPY) or marks.MILESTONE in step.files}
-        spared |= {n for n in steps if is_milestone and is_milestone(n)}
+        for number, step in steps.items():
+            is_exact = step.has(EXACT_COPY) and (is_run or is_trainers(step))
+            if is_exact or marks.MILESTONE in step.files or (is_milestone and is_milestone(number)):
+                spared.add(number)
         if is_run and _is_lossless_run(steps[newest]):
             spared.update(list(steps)[-2:])
 
@@ -55,8 +57,8 @@ def thin_series(
         retention = retain(every, keep_last, keep_every, spared)
     except DamagedError as error:
         raise CheckpointError(f"Nothing was dropped, because a step that stays is damaged: {error}") from None
-    verifier = Verifier()
-    for number in sorted(steps.keys() - set(retention.dropped) | set(retention.needed), reverse=True):
+    verifier, staying = Verifier(), set(steps).difference(retention.dropped).union(retention.needed)
+    for number in sorted(staying, reverse=True):
         if problems := problems_of(every[number], verifier):
             raise CheckpointError(f"Nothing was dropped, because step {number} is damaged: {problems[0]}")
     if not dry_run:

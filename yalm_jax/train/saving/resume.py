@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable
 
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import DamagedError, PeerError, UserError, require
+from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import open_and_restore
-from yalm_jax.excp.chain.verify import explain_damage
-from yalm_jax.excp.history import CHAIN, is_archived
+from yalm_jax.excp.chain.restore import decode_state
+from yalm_jax.excp.format.manifest import Manifest
+from yalm_jax.excp.history import CHAIN, Copies, is_archived
 from yalm_jax.parallel import peers
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.rewind import rewind
@@ -74,26 +75,29 @@ class Restorer:
         problems: list[tuple[int, str]] = []
         archived = ""
         for step in candidates:
-            for item in self._items_to_try(step, saved[step]):
-                directory = f"{self.folder.history.folder}/{step}/{item}"
-                is_trained_on = item == CHAIN and step < self.config.last_step
-                if is_trained_on and peers.on_first(functools.partial(is_archived, directory)):
-                    archived = "What the codec `archive` stored is too noisy to train on. "
-                    continue
-                with self.watchdog.watching("Restoring a checkpoint"), peers.together():
-                    try:
-                        state = self.restore(directory)
-                    except (DamagedError, PeerError) as error:
-                        log.warning("Step %d cannot be restored from its item `%s`: %s", step, item, error)
-                        problems.append((step, str(error)))
-                        continue
-                for damaged, problem in problems:
-                    self.folder.record_event("damaged_checkpoint", step=damaged, problem=problem)
-                lossy = f"lossy, from a {state.kind} of the compressed chain"
-                log.info("Resuming from step %d (%s).", step, "exact" if state.kind == "exact" else lossy)
-                return state
-            if not saved[step].items:
+            items, directory = self._items_to_try(step, saved[step]), f"{self.folder.history.folder}/{step}"
+            if not items:
                 problems.append((step, f"Step {step} has lost its files."))
+            is_trained_on = CHAIN in items and step < self.config.last_step
+            if is_trained_on and peers.on_first(functools.partial(is_archived, f"{directory}/{CHAIN}")):
+                archived = "What the codec `archive` stored is too noisy to train on. "
+                items = [item for item in items if item != CHAIN]
+            if not items:
+                continue
+            copies = Copies([f"{directory}/{item}" for item in items])
+            with self.watchdog.watching("Restoring a checkpoint"), peers.together():
+                try:
+                    state = self._restore(copies)
+                except (DamagedError, PeerError) as error:
+                    log.warning("Step %d cannot be restored: %s", step, error)
+                    problems += [(step, problem) for problem in [*copies.problems, str(error)]]
+                    continue
+            problems += [(step, problem) for problem in copies.problems]
+            for damaged, problem in problems:
+                self.folder.record_event("damaged_checkpoint", step=damaged, problem=problem)
+            lossy = f"lossy, from a {state.kind} of the compressed chain"
+            log.info("Resuming from step %d (%s).", step, "exact" if state.kind == "exact" else lossy)
+            return state
         with peers.together():
             if problems or archived:
                 damage = f"{problems[0][1]} " if problems else ""
@@ -105,12 +109,16 @@ class Restorer:
 
     def restore(self, directory: str) -> RunState:
         """The state in one item's directory."""
-        with explain_damage(directory), peers.together(f"open {directory}"):
-            leaves = Checkpoint(directory).manifest.leaves
-        target = RunState.template(self.config, self.programs.abstract_state, leaves)
-        checkpoint, tree = open_and_restore(directory, target, weights_only=False)
-        state = RunState.from_tree(self.config, tree, checkpoint.manifest.kind)
-        state.dropped = checkpoint.manifest.dropped()
+        return self._restore(Copies([directory]))
+
+    def _restore(self, copies: Copies) -> RunState:
+        def decode(checkpoint: Checkpoint) -> tuple[Manifest, Callable[[], PyTree]]:
+            target = RunState.template(self.config, self.programs.abstract_state, checkpoint.manifest.leaves)
+            return checkpoint.manifest, decode_state(checkpoint, target, weights_only=False)
+
+        manifest, finish = copies.read(decode, together=True, request="the run's state")
+        state = RunState.from_tree(self.config, finish(), manifest.kind)
+        state.dropped = manifest.dropped()
         return state
 
     def _items_to_try(self, number: int, step: SavedStep) -> list[str]:

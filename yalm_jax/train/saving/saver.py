@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from yalm_jax import excp
-from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, is_device_fault, is_from_runtime
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.boxes import Box
@@ -23,12 +22,10 @@ from yalm_jax.excp.chain.restore import stored_snapshot
 from yalm_jax.excp.format.steps import write_metadata
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, marks
 from yalm_jax.parallel import peers
-from yalm_jax.run.folder import RunFolder
-from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.saving.probes import ProbeQueue
 from yalm_jax.train.saving.saved import SavedSteps, survey
+from yalm_jax.train.setup import Setup
 from yalm_jax.train.stability.signals import StopRequest
-from yalm_jax.train.stability.watchdog import Watchdog
 from yalm_jax.train.state import RunState
 
 MAX_FAILED_SAVES = 3
@@ -64,16 +61,14 @@ class Saver:
 
     def __init__(
         self,
-        config: Config,
-        programs: TrainingPrograms,
-        folder: RunFolder,
-        watchdog: Watchdog,
+        setup: Setup,
         stop: StopRequest,
         probes: ProbeQueue,
         state: RunState,
         is_milestone: Callable[[int], bool],
     ) -> None:
         """It serves from `state` to the launch's end or a rollback. It first pins earlier milestones."""
+        config, programs, folder, watchdog = setup.config, setup.programs, setup.folder, setup.watchdog
         self._folder, self._history, self._config = folder, folder.history, config.checkpoint
         self._watchdog, self._watching, self._probes, self._stop = watchdog, watchdog.watching, probes, stop
         self._is_milestone, self._last_step, self._roles = is_milestone, config.last_step, programs.roles
