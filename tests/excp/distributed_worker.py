@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 from tests.excp.helpers import INITIAL, history, restore, save_all, sharded
 from yalm_jax import excp, storage
+from yalm_jax.errors import DamagedError, PeerError, StorageError
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.roles import StateRoles
 from yalm_jax.excp.chain import pending
@@ -21,6 +23,7 @@ from yalm_jax.excp.codecs.tiled import codec as tiled
 from yalm_jax.excp.codecs.tiled import quantizer
 from yalm_jax.excp.format.steps import COMMIT_MARKER
 from yalm_jax.excp.guessing.guess import optax_roles
+from yalm_jax.excp.history import Copies
 from yalm_jax.parallel import peers
 from yalm_jax.storage import file_lock, lease
 
@@ -157,6 +160,30 @@ def restore_as_replicas(directory):
             }
 
 
+def fall_back_together(directory, state):
+    """All processes read one copy, whatever process 1 alone meets in the exact one, or fails to list."""
+    save_all(directory, {1: state}, excp.Chain())
+    item, real = f"{directory}/1/default", Files.fill
+
+    def has_momentum(error):
+        def fill(files, *arguments):
+            if error and jax.process_index() == 1 and files.prefix == f"{item}/exact/":
+                raise error
+            real(files, *arguments)
+
+        with mock.patch.object(Files, "fill", fill):
+            return bool(restore(directory, 1, state)["opt_state"][0].mu["stack"].any())
+
+    assert has_momentum(None)
+    assert not has_momentum(DamagedError("a record", "fails its checksum"))
+    with pytest.raises((StorageError, PeerError), match="outage"):
+        has_momentum(StorageError("outage"))
+
+    copies = Copies.pinned([item] if jax.process_index() else [f"{item}/exact", item])
+    copies.agree(f"{directory}/1")
+    assert copies.read(lambda checkpoint: checkpoint.directory, together=True) == f"{item}/exact"
+
+
 def failing_on_process_1(owner, name, error):
     return (
         mock.patch.object(owner, name, side_effect=error)
@@ -219,6 +246,8 @@ if __name__ == "__main__":
                 pass
         except (OSError, excp.CheckpointError) as error:
             print("failed", "lock", type(error).__name__)
+    elif action == "fall back":
+        fall_back_together(directory, states[4])
     elif action == "restore":
         try:
             restore(directory, 4, states[4])

@@ -82,6 +82,10 @@ def test_save_on_two_processes_then_restore_on_one_and_on_four(tmp_path, codec):
     assert f"{file} fails its checksum. The newest step that still restores is 3" in second
 
 
+def test_two_processes_pass_over_an_exact_copy_together(tmp_path):
+    run_job(2, 1, tmp_path, "fall back", "resume")
+
+
 def test_replicas_divide_the_work_and_each_writes_a_file_or_two(tmp_path):
     outputs = run_job(4, 1, tmp_path, "replicas", "resume")
     written = [dict(re.findall(r"wrote 8/default/(\S+) (\d+)", output)) for output in outputs]

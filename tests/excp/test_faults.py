@@ -270,6 +270,16 @@ def test_thin_clears_an_old_temporary_step_but_not_a_save_in_progress(tmp_path):
     assert storage.children(str(tmp_path)) == ["2", "3.orbax-checkpoint-tmp"]
 
 
+def test_thin_spares_an_unfinished_step_whose_parent_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "link", lambda *_: False)
+    save(tmp_path, [1, 2, 3], excp.Chain(keyframe_every=2, exact=0))
+    shutil.rmtree(tmp_path / "1")
+    (tmp_path / "2/commit_success.txt").unlink()
+    save(tmp_path, [4, 5], excp.Chain("lossless"))
+    retention = thin_series(History(str(tmp_path)), 1, None)
+    assert (retention.dropped, retention.needed) == ([3, 4], [])
+
+
 def test_thin_keeps_a_runs_exact_states_unless_told(tmp_path, yalm):
     (tmp_path / "config.yaml").touch()
     folder = tmp_path / "checkpoints"

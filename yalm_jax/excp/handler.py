@@ -67,9 +67,9 @@ class Handler(ocp.AsyncCheckpointHandler):
 
     def close(self) -> None:
         while self._saved:
-            item, series = self._saved.popitem()
-            if series.exact and series.newest_step:
-                drop_old_copies(series.newest_step, item, series.exact, series.leaving, is_finished=True)
+            item, writer = self._saved.popitem()
+            if writer.exact and writer.newest_step:
+                drop_old_copies(writer.newest_step, item, writer.exact, writer.leaving, is_finished=True)
 
     @classmethod
     def typestr(cls) -> str:
@@ -113,25 +113,25 @@ class Save(ocp.args.CheckpointArgs):
 
     def _start(self, directory: epath.Path) -> Coroutine[Any, Any, None]:
         """Does the part of a save that blocks, and returns the rest."""
-        series, address = writer_of(self.chain), storage.absolute(directory)
+        writer, address = writer_of(self.chain), storage.absolute(directory)
         if self._is_early:
-            series.warn_once(
+            writer.warn_once(
                 "A save was due while the one before was still being encoded, and has waited for it. "
                 "To spare training that wait, save less often or give each process more cores."
             )
         line, (step, item) = peers.Line(), locate(address)
         with peers.together(f"save step {step.name}"):
-            guess = Guess(self.state, series.roles, item)
-            snapshot = series.snapshot(self.state, guess.certain, whole=series.exact > 0)
+            guess = Guess(self.state, writer.roles, item)
+            snapshot = writer.snapshot(self.state, guess.certain, whole=writer.exact > 0)
             encode = functools.partial(
-                _encode, series, guess, snapshot, address, series.find_lineage(address)
+                _encode, writer, guess, snapshot, address, writer.find_lineage(address)
             )
             encoded = None
-            if series.probe:
-                series.warn_once("With a probe, `save` blocks until the state is encoded.")
-                encoded = encode(evaluate_on(self.state, snapshot, series.probe, series.needs_each_loss))
-        series.is_saving = True
-        return asyncio.to_thread(_finish, series, line, address, lambda: encoded or encode(None))
+            if writer.probe:
+                writer.warn_once("With a probe, `save` blocks until the state is encoded.")
+                encoded = encode(evaluate_on(self.state, snapshot, writer.probe, writer.needs_each_loss))
+        writer.is_saving = True
+        return asyncio.to_thread(_finish, writer, line, address, lambda: encoded or encode(None))
 
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
@@ -194,7 +194,7 @@ def _metadata(directory: epath.Path) -> PyTree:
 
 
 def _encode(
-    series: ChainWriter,
+    writer: ChainWriter,
     guess: Guess,
     snapshot: Snapshot,
     directory: str,
@@ -205,9 +205,9 @@ def _encode(
 
     def encode() -> PendingItem:
         settled = guess.settle(snapshot, frozen_test(snapshot, directory, found))
-        return series.encode(settled, directory, found, evaluate, suggest_roles)
+        return writer.encode(settled, directory, found, evaluate, suggest_roles)
 
-    if not series.exact:
+    if not writer.exact:
         return [encode()]
     try:
         with peers.together("compress the state"):
@@ -222,13 +222,13 @@ def _encode(
 
 
 def _finish(
-    series: ChainWriter, line: peers.Line, directory: str, encode: Callable[[], list[PendingItem]]
+    writer: ChainWriter, line: peers.Line, directory: str, encode: Callable[[], list[PendingItem]]
 ) -> None:
     step, item = locate(directory)
     try:
         with line.in_use(), peers.together(f"save step {step.name}"):
-            if series.exact:
-                drop_old_copies(step, item, series.exact, series.leaving, is_finished=False)
+            if writer.exact:
+                drop_old_copies(step, item, writer.exact, writer.leaving, is_finished=False)
             for pending in encode():
                 pending.write()
     except Exception as error:
@@ -236,4 +236,4 @@ def _finish(
         log.error("Saving step %s failed; earlier steps are unharmed. %s", step.name, error)
         raise
     finally:
-        series.is_saving = False
+        writer.is_saving = False

@@ -1,6 +1,7 @@
 """An encoded checkpoint on its way to the storage."""
 
 import dataclasses
+import posixpath
 import secrets
 
 import jax
@@ -73,22 +74,27 @@ class PendingItem:
 
     def manifest(self) -> Manifest:
         found, arrays = self.lineage, self.draft.arrays.values()
+        has_weights = bool(self.snapshot.roles.weights)
         is_seeded = found.is_seeded and any(array.is_residual for array in arrays)
-        if (
-            not any(array.needs_parent for array in arrays)
-            and (found.kept or found.is_seeded)
-            and not is_seeded
-        ):
+        uses_parent = is_seeded or any(array.needs_parent for array in arrays)
+        if (found.kept or found.is_seeded) and not uses_parent:
             note = "the weights are too far from their parent's or not finite, or no delta kept the bound"
-            found = Lineage(note=note if self.snapshot.roles.weights else "it has no weights")
-        step, item = locate(self.directory.removesuffix(f"/{EXACT_COPY}" * self.is_copy))
-        is_exact = all(array.coding == EXACT for array in arrays) and not self.snapshot.roles.weights
+            found = Lineage(note=note if has_weights else "it has no weights")
+
+        is_exact = not has_weights and all(array.coding == EXACT for array in arrays)
+        if found.kept or is_seeded:
+            kind = "delta"
+        elif found.note and not is_exact:
+            kind = "key"
+        else:
+            kind = "exact"
+        step, item = locate(posixpath.dirname(self.directory) if self.is_copy else self.directory)
         return Manifest(
             id=self.id,
             step=step.name,
             item=f"{item}/{EXACT_COPY}" if self.is_copy else item,
             codec=self.codec,
-            kind="delta" if found.kept or is_seeded else "key" if found.note and not is_exact else "exact",
+            kind=kind,
             note=found.note,
             ancestors=found.ancestors,
             files=self.files,

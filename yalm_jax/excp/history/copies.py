@@ -34,7 +34,8 @@ class Copies:
     """The directories that hold one saved state, best first. Every reader falls back through this."""
 
     def __init__(self, directories: Sequence[str]) -> None:
-        self.directories = self._left = list(directories)
+        self.directories = list(directories)
+        self._left = self.directories
         self.problems: list[str] = []
         """Why each copy that was passed over could not be read."""
         self.ids: dict[str, str | None] = {}

@@ -47,7 +47,8 @@ class History:
 
     def has_first_step(self) -> bool:
         """Whether the run surely never had an earlier step than its oldest, except the clock's."""
-        return all(marks.FIRST in step.files for step in list(self.steps().values())[:1])
+        steps = self.steps()
+        return not steps or marks.FIRST in steps[min(steps)].files
 
     def is_in_flux(self, step: Step) -> bool:
         """Whether a job may be writing or removing this step, or has done so since it was listed."""

@@ -123,15 +123,15 @@ class KeepAncestors:
     """
 
     def __init__(self, chain: Chain, policy: PreservationPolicy | None = None) -> None:
-        self._series, self._policy = writer_of(chain), policy
+        self._writer, self._policy = writer_of(chain), policy
         self._needs: dict[tuple[Step, datetime], set[int]] = {}
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
         """Says for each of a manager's checkpoints whether it stays. Orbax calls it at every save."""
-        everything, newest = [True] * len(checkpoints), self._series.newest_step
+        everything, newest = [True] * len(checkpoints), self._writer.newest_step
         if newest is None:
             return everything
-        self._series.protected_folder = newest.folder
+        self._writer.protected_folder = newest.folder
         wanted = (
             everything if self._policy is None else self._policy.should_preserve(checkpoints, context=context)
         )
@@ -147,7 +147,7 @@ class KeepAncestors:
 
         kept = {info.step for info, keep in zip(checkpoints, wanted, strict=True) if keep}
         if newest.number in kept:
-            kept |= self._series.newest_needs
+            kept |= self._writer.newest_needs
         try:
             steps = {number: step for number, step in siblings(newest).items() if number in times}
             kept = with_ancestors(steps, kept, needs)

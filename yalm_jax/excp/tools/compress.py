@@ -99,11 +99,11 @@ def _compress(steps: Mapping[int, SourceStep], history: History, chain: Chain) -
         contents, step = source.open(), Step(target, str(number))
         staged = _begin(history, step, contents, source.fingerprint())
         for item, state in contents.states.items():
-            series = chains.setdefault(
+            writer = chains.setdefault(
                 item, dataclasses.replace(template, group_size=GROUP_SIZE, max_links=links)
             )
-            series.protected_folder = target
-            _encode(series, state, contents.roles.get(item), staged, item).write()
+            writer.protected_folder = target
+            _encode(writer, state, contents.roles.get(item), staged, item).write()
         history.commit(step.name, staged, contents.states)
         yield number
 
@@ -123,16 +123,16 @@ def original_of(step: Step) -> dict[str, Any]:
 
 
 def _encode(
-    series: ChainWriter, state: PyTree, roles: StateRoles | None, step: str, item: str
+    writer: ChainWriter, state: PyTree, roles: StateRoles | None, step: str, item: str
 ) -> PendingItem:
     directory = f"{step}/{item}"
-    found = series.find_lineage(directory)
+    found = writer.find_lineage(directory)
     if roles:
-        return series.encode(series.snapshot(state, roles), directory, found, None)
-    guess = Guess(state, series.roles, item)
-    snapshot = series.snapshot(state, guess.certain)
+        return writer.encode(writer.snapshot(state, roles), directory, found, None)
+    guess = Guess(state, writer.roles, item)
+    snapshot = writer.snapshot(state, guess.certain)
     snapshot = guess.settle(snapshot, frozen_test(snapshot, directory, found))
-    return series.encode(snapshot, directory, found, None, suggest_roles)
+    return writer.encode(snapshot, directory, found, None, suggest_roles)
 
 
 def _is_lossy(step: Step) -> bool:

@@ -129,10 +129,9 @@ class _Copier:
         copy, copied = Step(self._target.folder, step.name), Copied(step)
         if copy.is_committed() and not problems_of(copy, self._verifier):
             # An earlier call made it. It outlives its source's damage, and gives way only to a sound step.
-            copied.is_there = True
-            if _lacks_any(copy, step):
-                copied.problems = problems_of(step, Verifier())
-                copied.is_there = bool(copied.problems)
+            is_outdated = _lacks_any(copy, step)
+            copied.problems = problems_of(step, Verifier()) if is_outdated else []
+            copied.is_there = not is_outdated or bool(copied.problems)
         if not copied.is_there:
             self._clear(step.name)
             self._write(step, copied)
@@ -187,7 +186,8 @@ class _Copier:
                 path = state  # it takes the place of the damaged item that holds it
             try:
                 self._write_item(directory, f"{staged}/{path}")
-                items += [] if "/" in path else [path]
+                if "/" not in path:  # or it is an exact copy within an item
+                    items.append(path)
             except (CheckpointError, FileNotFoundError) as error:
                 storage.remove(f"{staged}/{path}/{MANIFEST}")
                 storage.remove_tree(f"{staged}/{path}")
@@ -231,11 +231,13 @@ def _copy_files(source: str, target: str, paths: list[str]) -> None:
 
 def _lacks_any(copy: Step, step: Step) -> bool:
     """Whether the step has a tier that its copy lacks. A rollback may have put another in its place."""
-    has, wanted = (
-        [key for state in states_of(one) for key in Copies.of(one, state).ids.values() if key is not None]
-        for one in (copy, step)
-    )
-    return len(wanted) > len(has) or not set(filter(None, wanted)) <= set(has)
+
+    def ids(one: Step) -> list[str]:
+        found = [key for state in states_of(one) for key in Copies.of(one, state).ids.values()]
+        return [key for key in found if key is not None]
+
+    has, wanted = ids(copy), ids(step)
+    return len(wanted) > len(has) or any(key and key not in has for key in wanted)
 
 
 def _is_kept(path: str) -> bool:
