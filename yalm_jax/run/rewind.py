@@ -167,7 +167,7 @@ def _copy_whole(source: RunFolder, wanted: RollbackLog, fork: RunFolder) -> bool
 
 def _problem_of(step: Step) -> str | None:
     """Why no copy of a step restores for training, or None if one does."""
-    copies = Copies.of(step)
+    copies = Copies.of(step, in_run=True)
 
     def check(checkpoint: Checkpoint) -> None:
         if is_archived(checkpoint.directory):

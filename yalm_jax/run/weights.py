@@ -111,13 +111,13 @@ class RunWeights:
 
     def _copies_of(self, number: int) -> Copies:
         if number not in self._copies:
-            self._copies[number] = Copies.of(self._steps[number])
+            self._copies[number] = Copies.of(self._steps[number], in_run=True)
         return self._copies[number]
 
 
 def require_trainable(run: str, steps: dict[int, Step], number: int, fix: str) -> None:
     """Refuses to train on from a step that only the codec `archive` keeps, and names one that will do."""
-    if is_archived(copies_of(f"{steps[number].directory}/{CHAIN}")[0]):
+    if is_archived(copies_of(f"{steps[number].directory}/{CHAIN}", in_run=True)[0]):
         exact = [other for other, step in steps.items() if other != number and step.has(EXACT_COPY)]
         others = f"The newest exact step is {exact[-1]}." if exact else "The run has no exact step."
         raise UserError(

@@ -119,17 +119,18 @@ def is_trainers(step: Step) -> bool:
     return True
 
 
-def copies_of(item_directory: str) -> list[str]:
+def copies_of(item_directory: str, in_run: bool = False) -> list[str]:
     """The directories that hold an item's state, best first. If none does, it is the item's own.
 
     The trainer commits STEP/exact before the codec has begun on STEP/default. The handler keeps its exact
-    copy within the item, as STEP/ITEM/exact, since Orbax commits a step only once.
+    copy within the item, as STEP/ITEM/exact, since Orbax commits a step only once. A caller that knows the
+    step to be the trainer's says so with `in_run`.
     """
     step_directory, item = posixpath.split(item_directory)
+    beside, within = f"{step_directory}/{EXACT_COPY}", f"{item_directory}/{EXACT_COPY}"
     step = Step(*posixpath.split(step_directory))
-    if item == CHAIN and is_written(f"{step_directory}/{EXACT_COPY}") and is_trainers(step):
-        return [f"{step_directory}/{tier}" for tier in tiers(step)]
-    within = f"{item_directory}/{EXACT_COPY}"
+    if item == CHAIN and is_written(beside) and (in_run or is_trainers(step)):
+        return [beside, item_directory] if is_written(item_directory) else [beside]
     return [within, item_directory] if is_written(within) else [item_directory]
 
 

@@ -52,8 +52,8 @@ class Copies:
         return copies
 
     @classmethod
-    def of(cls, step: Step, item: str = CHAIN) -> "Copies":
-        return cls.pinned(copies_of(f"{step.directory}/{item}"))
+    def of(cls, step: Step, item: str = CHAIN, in_run: bool = False) -> "Copies":
+        return cls.pinned(copies_of(f"{step.directory}/{item}", in_run))
 
     def read(self, work: Callable[[Checkpoint], T], together: bool = False, request: object = None) -> T:
         """Does `work` with the best copy, and again with the next if that one proves damaged or gone.
