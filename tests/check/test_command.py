@@ -101,12 +101,11 @@ def test_a_disk_that_fills_up_fails_the_checkpoint(check, monkeypatch):
 
 
 def test_a_restore_with_one_wrong_number_fails_the_checkpoint(check, monkeypatch):
-    def altered(*arguments, restore=resume.restore_item):
-        tree = restore(*arguments)
+    def altered(config, tree, kind, real=resume.RunState.from_tree):
         tree["params"]["embedding"] = tree["params"]["embedding"].at[3, 5].multiply(1 + 2**-22)
-        return tree
+        return real(config, tree, kind)
 
-    monkeypatch.setattr(resume, "restore_item", altered)
+    monkeypatch.setattr(resume.RunState, "from_tree", altered)
     assert "restores to other values" in check(QUICK_SAVES, failing=["checkpoint"])["checkpoint"]
 
 
