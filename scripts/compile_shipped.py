@@ -52,7 +52,7 @@ def print_row(name: str, target: str) -> str | None:
         " ".join(f"{axis}={size}" for axis, size in compiled["mesh"].items() if size > 1),
         compiled["attention"],
         f"{compiled['step_bytes'] / 2**30:.1f}",
-        f"{plan['memory']['step'] / 2**30:.1f} ({compiled['estimate_error']:+.0%})",
+        f"{plan['memory']['total'] / 2**30:.1f} ({compiled['estimate_error']:+.0%})",
         f"{estimate['step_seconds']:.1f}",
         f"{estimate['mfu']:.0%}",
         f"{estimate['days']:.1f}",
