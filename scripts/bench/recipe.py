@@ -50,14 +50,14 @@ def _without_embedding_norm() -> list:
     def all_but_the_embedding(self, x, dtype=None):
         return x if dtype else norm(self, x)
 
-    select = layers._select
-
-    def normalised_first(is_first, x, normed):
-        return select(is_first, _normalise(x.astype(jnp.float32)).astype(x.dtype), normed)
+    def normalised_first(self, x, dtype=None, pre_norm=layers.PreNorm.__call__):
+        if self.skips_first_layer:
+            x = jnp.where(self.ctx.is_first, _normalise(x), x)
+        return pre_norm(self, x, dtype)
 
     return [
         mock.patch.object(layers.Norm, "__call__", all_but_the_embedding),
-        mock.patch.object(layers, "_select", normalised_first),
+        mock.patch.object(layers.PreNorm, "__call__", normalised_first),
     ]
 
 

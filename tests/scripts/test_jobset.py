@@ -67,6 +67,7 @@ def test_each_pod_joins_the_job_by_its_command_line():
         words = [re.sub(r"\$\((\w+)\)", r"{\1}", word).format(**values) for word in CONTAINER["args"]]
         given = train.make_context("train", words).params
         load_config(given.pop("config"), given.pop("overrides"))
+        assert not given.pop("plugins")
         joining = initialization(Flags(**given), values)
         assert (joining["num_processes"], joining["process_id"]) == (JOB["completions"], index)
         port = CONTAINER["ports"][0]["containerPort"]

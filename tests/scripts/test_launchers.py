@@ -131,4 +131,4 @@ def test_the_pods_dry_run_runs_nothing(launch):
 
 def test_no_extra_mixes_two_versions_of_cuda():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert (extras["cuda"], extras["cuda13"], extras["cuda12"]) == (["jax[cuda13]"],) * 2 + (["jax[cuda12]"],)
+    assert (extras["cuda13"], extras["cuda12"]) == (["jax[cuda13]"], ["jax[cuda12]"])

@@ -465,18 +465,24 @@ def some(values, count):
 
 @pytest.mark.parametrize("name", READERS)
 def test_a_reader_that_the_run_overtakes_sees_one_history_or_says_so(world, futures, read, name):
+    def read_without_exact_copies():
+        for step in (24, NEWEST):
+            History(f"{world.run}/checkpoints").drop_item(str(step), "exact")
+        return read(name)
+
     start = world.save()
     before = read(name)
     count = len(world.faulty.operations)
     world.load(start)
-    for step in (24, NEWEST):
-        History(f"{world.run}/checkpoints").drop_item(str(step), "exact")
-    lossy = read(name)
+    lossy = read_without_exact_copies()
     assert name not in ("export", "average", "eval") or before != lossy
 
     for action, moments in futures.items():
         world.medium.load(moments[-1])
         after = read(name)
+        if name in ("export", "eval") and action is go_another_way:
+            # A step whose exact copy was replaced as it was opened is read from the new compressed one.
+            after |= read_without_exact_copies()
         for k in some(range(count), 1 if name == "eval" else 4):
             world.load(start)
 
