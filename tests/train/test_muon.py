@@ -1,14 +1,16 @@
 import jax
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 
 import yalm_jax
 from tests.helpers import assert_same_bits, programs_of
 from tests.infer.conftest import RUN_SETTINGS
 from yalm_jax import excp
+from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
+from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.restore import restore_item
+from yalm_jax.excp.format.steps import COMMIT_MARKER
 from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.model.specs import tensor_name
 from yalm_jax.optim import muon
@@ -120,14 +122,14 @@ def test_a_muon_run_resumes_exactly_and_its_chain_compresses(tmp_path):
 def test_the_codec_is_finer_where_the_momentum_is_large(tmp_path):
     weights, change, momentum = np.random.default_rng(0).normal(size=(3, 128, 128)).astype("f4")
     momentum[:64] *= 16
-    chain = excp.Chain(bits=3, exact=0)
-    with ocp.CheckpointManager(tmp_path) as manager:
-        for step in (0, 1):
-            state = {
-                "params": {"w": weights + 0.01 * step * change},
-                "opt_state": {"muon": optax.TraceState({"w": momentum})},
-            }
-            manager.save(step, args=excp.Save(state, chain))
-        manager.wait_until_finished()
-        error = manager.restore(1, args=excp.Restore(state))["params"]["w"] - state["params"]["w"]
+    writer = writer_of(excp.Chain(bits=3, exact=0))
+    roles = StateRoles([WeightPaths(("w",), first=("trace",), momentum_decay=0.9)])  # as Muon declares them
+    for step in (0, 1):
+        state = {"w": weights + 0.01 * step * change, "trace": momentum}
+        pending = writer.encode_protected(writer.snapshot(state, roles), f"{tmp_path}/{step}/default")
+        pending.write_blobs()
+        pending.write_manifest()
+        for folder in (f"{step}/default", str(step)):
+            (tmp_path / folder / COMMIT_MARKER).touch()
+    error = restore_item(f"{tmp_path}/1/default")["w"] - state["w"]
     assert 2.5 < error[64:].std() / error[:64].std() < 5  # steps go by the fourth root of its square
