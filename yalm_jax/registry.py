@@ -47,9 +47,6 @@ class Registry(Generic[T]):
 
         return enter
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._parts
-
     def __getitem__(self, name: str) -> T:
         require(
             name in self._parts,

@@ -114,7 +114,8 @@ def config_from_values(values: dict[str, Any]) -> Config:
 
 def config_values(config: Config) -> dict[str, Any]:
     """A config's sections and keys, as JSON or YAML can carry them."""
-    return {key: value for key, value in dataclasses.asdict(config).items() if key in _keys(Config)}
+    keys = _keys(Config)
+    return {key: value for key, value in dataclasses.asdict(config).items() if key in keys}
 
 
 def _only_known(value: Any, kind: Any) -> Any:
