@@ -19,7 +19,7 @@ def read_file(address):
         content = file.read()
     length, checksum, version, magic = struct.unpack("<I16sI4s", content[-28:])
     frame = content[-28 - length : -28]
-    assert (version in (1, 2), magic) == (True, b"ExCP")
+    assert (version in (1, 2, 3), magic) == (True, b"ExCP")
     assert hashlib.sha256(frame + content[-8:-4]).digest()[:16] == checksum
     header, records, offset = json.loads(zstandard.decompress(frame)), [], 0
     for size, crc in header["records"]:

@@ -187,8 +187,8 @@ def test_swapped_steps_are_refused(tmp_path):
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     save_all(tmp_path, history(1))
-    (tmp_path / "1/default/manifest").write_bytes(b"".join(container.pack({}, version=3)))
-    with pytest.raises(excp.CheckpointError, match=r"format version 3. Upgrade"):
+    (tmp_path / "1/default/manifest").write_bytes(b"".join(container.pack({}, version=4)))
+    with pytest.raises(excp.CheckpointError, match=r"format version 4. Upgrade"):
         restore(tmp_path, 1)
 
 

@@ -34,6 +34,7 @@ class Chain:
         until the state is encoded.
       max_loss_rise: the bound on the probe's loss, as a share of the true one.
       max_divergence: the bound on half the mean squared change in the probe's losses, which estimates KL.
+      max_error: the bound on each tensor's error, as a share of its norm. By default it is 0.25.
       keyframe_every: one checkpoint in this many needs no other. With 32 or more, there is no new one while
         part of the state is frozen, so that this part is stored once.
       initial: a part of the state's tree with a `Normal` or a number in the place of each weight. The
@@ -59,6 +60,7 @@ class Chain:
         probe: Callable[[PyTree], ArrayLike] | None = None,
         max_loss_rise: float | None = None,
         max_divergence: float | None = None,
+        max_error: float | None = None,
         keyframe_every: int = KEYFRAME_EVERY,
         initial: PyTree = None,
         base: str | os.PathLike[str] | None = None,
@@ -78,7 +80,7 @@ class Chain:
         for name, bound in (("max_loss_rise", max_loss_rise), ("max_divergence", max_divergence)):
             if bound is not None and probe is None:
                 raise CheckpointError(f"{name} needs a probe, which measures the loss.")
-        chosen = choose_codec(codec, Limits(bits, max_loss_rise, max_divergence))
+        chosen = choose_codec(codec, Limits(bits, max_loss_rise, max_divergence, max_error))
         self._series: ChainWriter = ChainWriter(
             codec_name=codec,
             codec=chosen,

@@ -55,6 +55,7 @@ class Limits(NamedTuple):
     bits: float | None = None
     max_loss_rise: float | None = None
     max_divergence: float | None = None
+    max_error: float | None = None
 
 
 @dataclasses.dataclass
@@ -85,7 +86,8 @@ class Codec(Protocol):
     def with_limits(self, limits: Limits) -> "Codec":
         """Returns a copy that keeps to the user's limits, of which at least one is given."""
         raise CheckpointError(
-            "This codec takes neither bits nor max_loss_rise nor max_divergence. Use resume or archive."
+            "This codec takes neither bits nor max_error, max_loss_rise or max_divergence. "
+            "Use resume or archive."
         )
 
     def encode(

@@ -15,7 +15,7 @@ from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, DamagedError
 from yalm_jax.excp.format import entropy, schemas
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAGIC = b"ExCP"
 MAX_HEADER_BYTES = 1 << 28
 READ_BYTES = 1 << 23

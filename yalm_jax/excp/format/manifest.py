@@ -50,6 +50,10 @@ class StoredArray:
     key_impl: str | None = None
     min_side: int = MIN_SIDE
     """A tile with a shorter side is coded as one row."""
+    error: float | None = None
+    """For a lossy weight: the norm of what a restore gets wrong, over the weight's own."""
+    change: float | None = None
+    """For a weight: the norm of its true change since the previous checkpoint, over its own."""
 
     @property
     def is_residual(self) -> bool:
@@ -145,12 +149,14 @@ class Manifest:
     def unpack(cls, header: dict[str, Any], records: list[bytes]) -> "Manifest":
         """Reverses `pack`, and checks all that a reader relies on."""
         stored = msgspec.convert(header, schemas.ManifestV2)
-        entries = _arrays_in(stored.leaves, list[schemas.ArrayV2])
+        entries = _arrays_in(stored.leaves, list[schemas.ArrayV3])  # its further fields are optional
         tables = pieces.unpack(records[0], [(entry.pieces, len(entry.shape)) for entry in entries])
         arrays = [
             _array_of(entry, table, entry.series, entry.min_side)
             for entry, table in zip(entries, tables, strict=True)
         ]
+        for array, entry in zip(arrays, entries, strict=True):
+            array.error, array.change = entry.error, entry.change
         return cls._of(stored, arrays, stored.position, stored.level)
 
     @classmethod
@@ -203,7 +209,7 @@ def _leaf_to_json(leaf: StoredArray | Value) -> dict[str, Any]:
         "initial": vars(leaf.initial) if isinstance(leaf.initial, Normal) else leaf.initial,
         "key_impl": leaf.key_impl,
         "min_side": leaf.min_side,
-    }
+    } | {name: share for name in ("error", "change") if (share := getattr(leaf, name)) is not None}
 
 
 def _arrays_in(leaves: list[dict[str, Any]], schema: type[list[T]]) -> list[T]:

@@ -8,6 +8,7 @@ MAX_ANCESTORS = 10_000
 
 Natural = Annotated[int, Meta(ge=0, le=1 << 48)]
 FileCount = Annotated[int, Meta(ge=0, le=1 << 20)]
+Share = Annotated[float, Meta(ge=0, le=1e300)]
 Name = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]*$")]
 """It may become part of a path."""
 RecordIndex = list[tuple[Natural, Natural]]
@@ -55,6 +56,11 @@ class ArrayV2(_Array):
     min_side: Natural
 
 
+class ArrayV3(ArrayV2):
+    error: Share | None = None
+    change: Share | None = None
+
+
 class AncestorV1(Struct):
     id: Name
     checksum: Name
@@ -91,6 +97,8 @@ class ManifestV1(_Manifest):
 
 
 class ManifestV2(_Manifest):
+    """It serves version 3 too, which differs only in its arrays."""
+
     ancestors: Annotated[list[AncestorV2], Meta(max_length=MAX_ANCESTORS)]
     position: Natural
     level: Natural

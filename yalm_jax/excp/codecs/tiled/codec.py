@@ -86,7 +86,7 @@ class TiledCodec(Codec):
         return (self.goal.bits + keyframe * KEYFRAME_BITS) / 8
 
     def with_limits(self, limits: Limits) -> Codec:
-        goal, (bits, rise, divergence) = self.goal, limits
+        goal, (bits, rise, divergence, error) = self.goal, limits
         if bits is not None:
             if not (isinstance(bits, numbers.Real) and BITS_RANGE[0] <= bits <= BITS_RANGE[1]):
                 raise CheckpointError(f"bits must be from {BITS_RANGE[0]} to {BITS_RANGE[1]}, not {bits!r}.")
@@ -99,6 +99,10 @@ class TiledCodec(Codec):
             if not (isinstance(divergence, numbers.Real) and 0 < divergence < math.inf):
                 raise CheckpointError(f"max_divergence must be above 0, such as 0.01, not {divergence!r}.")
             goal = dataclasses.replace(goal, max_divergence=float(divergence))
+        if error is not None:
+            if not (isinstance(error, numbers.Real) and 0 < error <= 1):
+                raise CheckpointError(f"max_error must be a share such as 0.05, not {error!r}.")
+            goal = dataclasses.replace(goal, max_error=min(goal.max_error, float(error)))
         return dataclasses.replace(self, goal=goal)
 
     def encode(
