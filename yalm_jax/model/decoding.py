@@ -37,6 +37,19 @@ def extend(
     return model.logits(model.read_out(x_B1H))[:, 0], cache
 
 
+def extend_layer(
+    model: Transformer,
+    x_B1H: jax.Array,
+    index: jax.Array,
+    arch: Architecture,
+    cache: list[jax.Array],
+    positions_B: jax.Array,
+) -> tuple[jax.Array, list[jax.Array]]:
+    """One layer's part of `extend`, for a model that holds only that layer."""
+    context, rows = functools.partial(_NextToken, cache[0].shape[2]), Rows(positions=positions_B[:, None])
+    return model.stack.run_one_cached(model, x_B1H, index, arch, rows, context, cache)
+
+
 def cache_is_faithful(model: Transformer, tokens_BT: jax.Array) -> jax.Array:
     """Whether the last tokens get the same logits from a cache as from their whole rows. Give an fp32 model.
 

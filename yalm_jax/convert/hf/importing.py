@@ -1,16 +1,14 @@
 """Converts a Hugging Face Llama or GPT-NeoX into a model folder, a tensor at a time."""
 
 import logging
-import re
 from collections.abc import Iterable
 
 import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.convert.hf.classes import class_of
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.folder import CONFIG, SourceFolder
-from yalm_jax.convert.hf.tensors import Link, links
+from yalm_jax.convert.hf.tensors import Link, links, listed, native_shapes, require_shapes, table_names
 from yalm_jax.convert.hf.vocabulary import prepends_begin, read_tokenizer
 from yalm_jax.convert.history.layout import StoredTensor
 from yalm_jax.data.tokenizer import files_of
@@ -20,9 +18,7 @@ from yalm_jax.run import model_folder
 from yalm_jax.storage.paths import Address, parse_address
 from yalm_jax.storage.staging import building, require_vacant
 
-BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)")
-"""Constants that older versions of transformers saved, and that it now computes."""
-MAX_SHOWN, ROWS_AT_ONCE = 5, 1024
+ROWS_AT_ONCE = 1024
 
 log = logging.getLogger(__name__)
 
@@ -59,35 +55,20 @@ def _match(
     architecture: Architecture, found: dict[str, StoredTensor | str], source: str
 ) -> dict[str, StoredTensor]:
     """The tensors that the architecture needs. It refuses any that is missing, extra or of another shape."""
-    shapes = {
-        name: shape
-        for link in links(architecture)
-        for layer in link.layers
-        for name, shape in zip(link.names(layer), link.shapes(), strict=True)
-    }
+    shapes = native_shapes(architecture)
     others = [f"{name} ({kind})" for name, kind in found.items() if isinstance(kind, str) and name in shapes]
-    require(not others, f"{source} has weights that are not fp32, fp16 or bf16: {_listed(others)}.")
+    require(not others, f"{source} has weights that are not fp32, fp16 or bf16: {listed(others)}.")
     if architecture.tied_head:
         found = _without_tied_head(architecture, found, source)
-    extra = [name for name in found if name not in shapes and not BUFFERS.fullmatch(name)]
-    tensors = {name: one for name in shapes if isinstance(one := found.get(name), StoredTensor)}
-    missing = [name for name in shapes if name not in tensors]
-    require(not missing, f"{source} lacks tensors that its {CONFIG} calls for: {_listed(missing)}.")
-    require(not extra, f"{source} has tensors that its {CONFIG} has no place for: {_listed(extra)}.")
-    for name, shape in shapes.items():
-        require(
-            tensors[name].shape == shape,
-            f"{source} has {name} of shape {tensors[name].shape}, where its {CONFIG} calls for {shape}.",
-        )
-    return tensors
+    require_shapes(shapes, {name: getattr(one, "shape", ()) for name, one in found.items()}, source)
+    return {name: one for name in shapes if isinstance(one := found[name], StoredTensor)}
 
 
 def _without_tied_head(
     architecture: Architecture, found: dict[str, StoredTensor | str], source: str
 ) -> dict[str, StoredTensor | str]:
     """A tied table may be saved under either of its names, or under both."""
-    modules, rest = class_of(architecture.family).modules, dict(found)
-    table_name, head_name = (f"{modules[name]}.weight" for name in ("embedding", "output_embedding"))
+    (table_name, head_name), rest = table_names(architecture), dict(found)
     if head := rest.pop(head_name, None):
         table = rest.setdefault(table_name, head)
         require(
@@ -123,7 +104,3 @@ def _write(folder: str, link: Link, tensors: dict[str, StoredTensor]) -> None:
 def _in_blocks(array: np.ndarray) -> Iterable[np.ndarray]:
     rows = np.atleast_2d(array)
     return (rows[first : first + ROWS_AT_ONCE] for first in range(0, len(rows), ROWS_AT_ONCE))
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:MAX_SHOWN]) + (f" and {len(names) - MAX_SHOWN} more" if names[MAX_SHOWN:] else "")

@@ -102,9 +102,23 @@ class Stack:
 
     def run_one(self, model: nnx.Module, x: jax.Array, index: jax.Array, arch: Architecture) -> jax.Array:
         """One layer, with these options, of a model that holds its `stored_row` in place of each stack."""
-        make_context = functools.partial(Context, self.config, self.compute)
+        return self.run_one_cached(model, x, index, arch, Rows(), Context)[0]
+
+    def run_one_cached(
+        self,
+        model: nnx.Module,
+        x: jax.Array,
+        index: jax.Array,
+        arch: Architecture,
+        rows: Rows,
+        make_context: Callable[..., Context],
+        cache: Any = None,
+    ) -> tuple[jax.Array, Any]:
+        """As `run_one`, in a context that keeps a cache. It also gives the layer's new cache."""
+        make_context = functools.partial(make_context, self.config, self.compute)
         weights = self._weights(model)
-        return self._run_layer(make_context, arch, index == 0, NO_TAPE, x, weights, Rows(), index)[0]
+        x, _, cache = self._run_layer(make_context, arch, index == 0, NO_TAPE, x, weights, rows, index, cache)
+        return x, cache
 
     def _unrolled(
         self, run_layer: Callable[..., Any], x: jax.Array, stacks: Weights, rows: Rows, cache: Sequence[Any]

@@ -1,0 +1,59 @@
+"""What a probe needs of a checkpoint's tokenizer."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from yalm_jax.convert.hf.folder import MAX_JSON_BYTES, SourceFolder
+from yalm_jax.convert.hf.vocabulary import FILES, prepends_begin
+from yalm_jax.data.tokenizer import OPTIONS, HuggingFaceTokenizer, Tokenizer, open_tokenizer
+
+TEMPLATE = "chat_template.jinja"
+
+
+class Vocabulary(NamedTuple):
+    file: Path
+    tokenizer: Tokenizer
+    prefix: list[int]
+    """The ids that the model finds before every text: its begin id, or none."""
+    end: list[int]
+    """Its end id, or none."""
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text. As in transformers, a special token's name stands for that token."""
+        if isinstance(self.tokenizer, HuggingFaceTokenizer):
+            return self.tokenizer.encode_as_transformers(text)
+        return self.tokenizer.encode([text])[0].tolist()
+
+    def added_tokens(self) -> dict[int, str]:
+        """The names of the special tokens, and of any others that were added, by their ids."""
+        if isinstance(self.tokenizer, HuggingFaceTokenizer):
+            added = json.loads(self.tokenizer.content).get("added_tokens") or []
+            return {token["id"]: token["content"] for token in added}
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+            added = self._options()["added_tokens_decoder"]
+            return {int(number): str(token["content"]) for number, token in added.items()}
+        return {}
+
+    def chat_template(self) -> str:
+        """The source of any templates for conversations. It is searched, and never run."""
+        if (file := self.file.with_name(TEMPLATE)).is_file():
+            with file.open(encoding="utf-8", errors="replace") as stream:
+                return stream.read(MAX_JSON_BYTES)
+        return str(self._options().get("chat_template") or "")
+
+    def _options(self) -> dict:
+        return SourceFolder(self.file.parent).read_json(OPTIONS) or {}
+
+
+def find_vocabulary(folders: Iterable[Path]) -> Vocabulary | None:
+    """That of the first folder that has a tokenizer. A damaged one raises `UserError`."""
+    file = next((folder / name for folder in folders for name in FILES if (folder / name).is_file()), None)
+    if file is None:
+        return None
+    tokenizer = open_tokenizer(str(file.absolute()))
+    prefix = [tokenizer.bos] if prepends_begin(SourceFolder(file.parent), tokenizer) else []
+    has_end = not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.has_own_end
+    return Vocabulary(file, tokenizer, prefix, [tokenizer.eos] if has_end else [])
