@@ -1,8 +1,7 @@
 """Chooses the first tokens of a model's samples, so that they reach the rare kinds of text too."""
 
-import collections
+import itertools
 import re
-import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,18 +10,50 @@ import numpy as np
 from yalm_jax.convert.probe.vocabulary import Vocabulary
 
 KINDS = (
-    *("any", "script", "chat", "code", "any", "script", "begin", "any"),
-    *("any", "script", "chat", "code", "any", "script", "special", "chat"),
+    *("any", "language", "chat", "code", "any", "language", "begin", "chat"),
+    *("any", "language", "chat", "code", "any", "language", "special", "code"),
 )
-"""The rows take these in turn. A kind of which the vocabulary has nothing gives way to `any`."""
-SCRIPT_TOKENS = 4
-"""After a single token of a script that it seldom saw, a model soon returns to English."""
-CODE = re.compile(r"[(){}\[\];=_]{2}|[(.]_|\n[ \t]{3}")
-ID_FIELDS = "bos_token_id", "eos_token_id"
+"""The rows take these in turn. A kind for which there is no opening gives way to `any`, a random id."""
+LANGUAGES = (
+    "В начале прошлого века в городе было",
+    "在过去的几年里，我们发现",
+    "Durante los últimos años, la ciudad",
+    "في السنوات الأخيرة، كانت",
+    "Вчера вечером я долго думал о том, что",
+    "この町には、昔から",
+    "Früher gab es in dieser Gegend",
+    "भारत में कई लोग",
+    "Au début du siècle dernier, les",
+    "지난 몇 년 동안 우리는",
+    "Протягом останніх років у країні",
+    "这个问题的答案是",
+    "Τα τελευταία χρόνια, η πόλη",
+    "Trong những năm gần đây, người",
+    "בשנים האחרונות יש",
+    "W ostatnich latach coraz więcej",
+)
+"""Whole phrases, since after a few random tokens of another script a model soon returns to English."""
+CODE = (
+    "import os\nimport sys\n\n\ndef",
+    "#include <stdio.h>\n\nstatic",
+    "    def __init__(self,",
+    "export function",
+    "\\begin{equation}",
+    "    return result\n\n\nclass",
+    "    public static",
+    '{\n  "',
+    "#!/bin/bash\n",
+    "<div class=",
+    "package main\n\nfunc",
+    "SELECT",
+)
+TURN = re.compile(r"<[^<>\s]{0,20}(?:start|user)[^<>\s]{0,20}>|\[INST\]", re.IGNORECASE)
+"""What begins a turn in a chat template. After a mark with `start` in its name comes the role."""
+ROLES = "user", "assistant", "system"
 
 
 class Openings:
-    """A model's ids, sorted into the kinds of text that they begin.
+    """The ids with which each kind of text begins.
 
     Args:
       vocab_size: the model's, which may be padded beyond its tokenizer's.
@@ -31,65 +62,45 @@ class Openings:
     """
 
     def __init__(self, vocab_size: int, fields: Mapping[str, Any], vocabulary: Vocabulary | None) -> None:
-        self._prefix: list[int] = []
-        self._scripts: list[list[int]] = []
-        begin, end = (_ids(fields.get(name)) for name in ID_FIELDS)
-        pools = {"any": list(range(vocab_size)), "begin": begin, "special": end, "chat": end}
+        self._ids, self._prefix = vocab_size, []
+        begin, end = _each_alone(fields.get("bos_token_id")), _each_alone(fields.get("eos_token_id"))
+        pools = {"begin": begin, "special": end}
         if vocabulary:
-            tokenizer, added, template = (
-                vocabulary.tokenizer,
-                vocabulary.added_tokens(),
-                vocabulary.chat_template(),
-            )
-            texts = {
-                token: tokenizer.decode([token]) for token in range(min(vocab_size, tokenizer.vocab_size))
-            }
-            texts = {token: text for token, text in texts.items() if text and token not in added}
-            special = [token for token, name in added.items() if name.strip()]
-            chat = [token for token in special if added[token] in template]
-            pools = {
-                "any": list(texts) or pools["any"],
-                "begin": begin or [tokenizer.bos],
-                "special": special or end,
-                "chat": [token for token in chat if token not in end] or chat,
-                "code": [token for token, text in texts.items() if CODE.search(text)],
-            }
+            self._ids = min(vocab_size, vocabulary.tokenizer.vocab_size)
             self._prefix = [token for token in vocabulary.prefix if token < vocab_size]
-            self._scripts = _by_script(texts)
-        self._pools = {kind: [one for one in pool if 0 <= one < vocab_size] for kind, pool in pools.items()}
+            pools = {
+                "begin": begin or [[vocabulary.tokenizer.bos]],
+                "special": _each_alone(vocabulary.added_ids()) or end,
+                "chat": [vocabulary.encode(text) for text in _turns(vocabulary.chat_template())],
+                "language": _spelled(LANGUAGES, vocabulary),
+                "code": _spelled(CODE, vocabulary),
+            }
+        self._pools = {
+            kind: [ids for ids in pool if ids and 0 <= min(ids) <= max(ids) < vocab_size]
+            for kind, pool in pools.items()
+        }
 
     def choose(self, count: int, rng: np.random.Generator) -> list[list[int]]:
         """The first tokens of this many rows."""
-        kinds = [KINDS[row % len(KINDS)] for row in range(count)]
-        # Scripts with few tokens get more than their share, but not as much as those with many.
-        shares = np.sqrt([len(ids) for ids in self._scripts])
-        scripts = iter(_spread(shares, kinds.count("script"), rng) if self._scripts else [])
-        rows = []
-        for kind in kinds:
-            if kind == "script" and self._scripts:
-                first = rng.choice(self._scripts[next(scripts)], SCRIPT_TOKENS).tolist()
-            else:
-                first = [int(rng.choice(self._pools.get(kind) or self._pools["any"]))]
-            rows.append(first if first == self._prefix else self._prefix + first)
-        return rows
+        turns = {kind: itertools.cycle(pool) for kind, pool in self._pools.items() if pool}
+        kinds = itertools.islice(itertools.cycle(KINDS), count)
+        rows = (next(turns[kind]) if kind in turns else [int(rng.integers(self._ids))] for kind in kinds)
+        return [ids if ids == self._prefix else self._prefix + ids for ids in rows]
 
 
-def _ids(value: Any) -> list[int]:
-    return [one for one in (value if isinstance(value, list) else [value]) if type(one) is int]
+def _each_alone(ids: Any) -> list[list[int]]:
+    return [[one] for one in (ids if isinstance(ids, list) else [ids]) if type(one) is int]
 
 
-def _by_script(texts: Mapping[int, str]) -> list[list[int]]:
-    """The ids that have a letter beyond ASCII, by its script. If none has, those with other such text."""
-    scripts = collections.defaultdict(list)
-    for token, text in texts.items():
-        if letter := next((one for one in text if one.isalpha() and not one.isascii()), None):
-            scripts[unicodedata.name(letter, "").partition(" ")[0]].append(token)
-    others = [token for token, text in texts.items() if not text.isascii()]
-    return list(scripts.values()) or ([others] if others else [])
+def _turns(template: str) -> list[str]:
+    turns = []
+    for mark in dict.fromkeys(TURN.findall(template)):
+        after = "" if "header" in mark else "\n"  # Llama 3 closes a role with another mark
+        turns += [mark + role + after for role in ROLES] if "start" in mark.lower() else [mark]
+    return turns
 
 
-def _spread(shares: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draws indices in these proportions, at even intervals, so that no large share is missed by chance."""
-    return np.searchsorted(
-        np.cumsum(shares), (np.arange(count) + rng.random()) / max(count, 1) * shares.sum()
-    )
+def _spelled(texts: tuple[str, ...], vocabulary: Vocabulary) -> list[list[int]]:
+    """The ids of those texts whose characters the tokenizer has."""
+    encoded = {text: vocabulary.encode(text) for text in texts}
+    return [ids for text, ids in encoded.items() if vocabulary.tokenizer.decode(ids).split() == text.split()]

@@ -60,11 +60,13 @@ def _compare(
     def of_row(row: tuple[tuple[jax.Array, ...], jax.Array]) -> tuple[jax.Array, ...]:
         features, targets_T = row
         true_TV, other_TV = (
-            jax.nn.log_softmax(bind(config, output).logits(features_TE[None])[0])
+            bind(config, output).logits(features_TE[None])[0]
             for output, features_TE in zip(outputs, features, strict=True)
         )
-        kl_T = jnp.maximum((jnp.exp(true_TV) * (true_TV - other_TV)).sum(-1), 0)
+        true_T1, other_T1 = (jax.nn.logsumexp(one, -1, keepdims=True) for one in (true_TV, other_TV))
+        # With `log_softmax`, the whole comparison takes a CPU twice as long.
+        kl_T = (jnp.exp(true_TV - true_T1) * (true_TV - other_TV - (true_T1 - other_T1))).sum(-1)
         chosen = jnp.arange(len(targets_T)), targets_T
-        return kl_T, -true_TV[chosen], -other_TV[chosen]
+        return jnp.maximum(kl_T, 0), true_T1[:, 0] - true_TV[chosen], other_T1[:, 0] - other_TV[chosen]
 
     return Comparison(*jax.lax.map(of_row, (features, targets)))

@@ -1,6 +1,5 @@
 """What a probe needs of a checkpoint's tokenizer."""
 
-import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,25 +26,19 @@ class Vocabulary(NamedTuple):
             return self.tokenizer.encode_as_transformers(text)
         return self.tokenizer.encode([text])[0].tolist()
 
-    def added_tokens(self) -> dict[int, str]:
-        """The names of the special tokens, and of any others that were added, by their ids."""
-        if isinstance(self.tokenizer, HuggingFaceTokenizer):
-            added = json.loads(self.tokenizer.content).get("added_tokens") or []
-            return {token["id"]: token["content"] for token in added}
-        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-            added = self._options()["added_tokens_decoder"]
-            return {int(number): str(token["content"]) for number, token in added.items()}
-        return {}
+    def added_ids(self) -> list[int]:
+        """The special tokens of a tokenizer.json, and any others that were added to it, but for blanks."""
+        if not isinstance(self.tokenizer, HuggingFaceTokenizer):
+            return []
+        added = json.loads(self.tokenizer.content).get("added_tokens") or []
+        return [token["id"] for token in added if token["content"].strip()]
 
     def chat_template(self) -> str:
         """The source of any templates for conversations. It is searched, and never run."""
         if (file := self.file.with_name(TEMPLATE)).is_file():
             with file.open(encoding="utf-8", errors="replace") as stream:
                 return stream.read(MAX_JSON_BYTES)
-        return str(self._options().get("chat_template") or "")
-
-    def _options(self) -> dict:
-        return SourceFolder(self.file.parent).read_json(OPTIONS) or {}
+        return str((SourceFolder(self.file.parent).read_json(OPTIONS) or {}).get("chat_template") or "")
 
 
 def find_vocabulary(folders: Iterable[Path]) -> Vocabulary | None:

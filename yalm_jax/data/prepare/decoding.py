@@ -55,7 +55,8 @@ def decoded(raw: io.BufferedReader, encoding: str | None, checked: bool = True) 
         try:
             yield text
         finally:
-            text.detach()
+            if not raw.closed:  # as it is if a caller has left a document half read
+                text.detach()
     except (*DAMAGE, UnicodeError) as error:
         raise UserError(f"Cannot read {raw.name}: {error}. Check that the file is whole.") from None
 
