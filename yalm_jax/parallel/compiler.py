@@ -41,6 +41,11 @@ OPTIONS: dict[str, Options] = {
     },
 }
 SHARDED_OPTIONS: dict[str, Options] = {
+    # A collective blocks its thread, and XLA may start one while a loop that holds others is still running.
+    # The devices then deadlock: they run out of threads or, in a program loaded from the cache, which has
+    # lost the order of the two, they each enter a different one. This schedule has the later one reuse the
+    # loop's buffers, and so wait for it.
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         # Merged, a layer's gradients would all wait for the last, with no matmul left to hide them.
