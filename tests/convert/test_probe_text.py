@@ -7,8 +7,9 @@ import re
 import numpy as np
 import pytest
 import sentencepiece
-import tokenizers
 
+from tests.data.helpers import BYTE_LEVEL
+from tests.data.test_llama_options import FLAGS
 from tests.model.helpers import REFERENCE
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.tensors import native_shapes
@@ -18,26 +19,27 @@ from yalm_jax.errors import UserError
 
 pytestmark = pytest.mark.xdist_group("probe")
 
-BEGIN, END, TURN = 0, 1, 2
+BEGIN, END, TURN = 256, 257, 258
+NAMES = {BEGIN: "<s>", END: "</s>", TURN: "<|im_start|>"}
 SIZE = TextSize(8, 4, 32)
 CONFIG = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
 CONFIG |= {"intermediate_size": 8, "vocab_size": 320, "bos_token_id": BEGIN, "eos_token_id": END}
 
 
-def byte_tokenizer(begins=False, alphabet=None):
-    pieces = [
-        "<s>",
-        "</s>",
-        "<|im_start|>",
-        *sorted(alphabet or tokenizers.pre_tokenizers.ByteLevel.alphabet()),
-    ]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({one: at for at, one in enumerate(pieces)}, []))
-    tokenizer.add_special_tokens(pieces[:3])
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    if begins:
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", BEGIN)])
-    return tokenizer
+def byte_tokenizer(begins=False, lacks=range(0)):
+    """A tokenizer.json in which each byte is its own id."""
+    pieces = BYTE_LEVEL["model"]["vocab"].items()
+    vocabulary = {f"<{byte}>" if byte in lacks else piece: byte for piece, byte in pieces if byte < 256}
+    first = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    texts = [{"Sequence": {"id": name, "type_id": 0}} for name in "AB"]
+    template = {"type": "TemplateProcessing", "single": [first, texts[0]], "pair": [first, *texts]}
+    template["special_tokens"] = {"<s>": {"id": "<s>", "ids": [BEGIN], "tokens": ["<s>"]}}
+    changes = {
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "added_tokens": [{"id": token, "content": name, **FLAGS} for token, name in NAMES.items()],
+        "post_processor": template if begins else None,
+    }
+    return json.dumps(BYTE_LEVEL | changes)
 
 
 def make_model(folder, tokenizer=None, **fields):
@@ -45,7 +47,7 @@ def make_model(folder, tokenizer=None, **fields):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | fields))
     if tokenizer:
-        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(tokenizer)
     shapes = native_shapes(read_config(CONFIG | fields, "it")[0].architecture)
     return open_model(folder, shapes), lambda name: np.zeros(shapes[name], np.float32)
 
@@ -55,8 +57,9 @@ def model(tmp_path):
     return make_model(tmp_path / "model", byte_tokenizer())[0]
 
 
-def decoded(rows, tokenizer=None):
-    return (tokenizer or byte_tokenizer()).decode_batch(rows.tolist(), skip_special_tokens=False)
+def decoded(rows):
+    pieces = [bytes([byte]) for byte in range(256)] + [name.encode() for name in NAMES.values()]
+    return [b"".join(pieces[one] for one in row if one <= TURN).decode(errors="replace") for row in rows]
 
 
 def numbers(count, first=0):
@@ -73,7 +76,7 @@ def test_both_parts_open_with_other_scripts_and_code_and_chat_and_special_tokens
         for start in "[а-яА-Я ]{8}", "[一-鿿]{4}", "[ء-ي ]{8}", "import ", r"<\|im_start\|>user\n", "</s>":
             assert any(re.match(start, text) for text in decoded(rows)), start
         assert BEGIN in rows[:, 0]
-        assert rows[:, 0].max() < 259  # beyond the tokenizer's ids, the table is only padding
+        assert rows[:, 0].max() <= TURN  # beyond the tokenizer's ids, the table is only padding
 
 
 @pytest.mark.parametrize(
@@ -91,17 +94,16 @@ def test_a_turn_begins_as_in_the_chat_template(tmp_path, template, start):
 
 
 def test_each_row_has_one_begin_token_if_the_tokenizer_of_another_folder_adds_it(tmp_path):
-    byte_tokenizer(begins=True).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer.json").write_text(byte_tokenizer(begins=True))
     rows = np.concatenate(written(*make_model(tmp_path / "step"), tmp_path))
     assert (rows[:, 0] == BEGIN).all()
     assert (rows[:, 1] == BEGIN).mean() < 0.05
 
 
 def test_a_language_that_the_tokenizer_cannot_spell_is_left_out(tmp_path):
-    tokenizer = byte_tokenizer(alphabet="abcĠ")
-    rows = written(*make_model(tmp_path, tokenizer)).guide
-    is_blank = rows[:, :2] == tokenizer.token_to_id("Ġ")  # all that it would leave of a phrase
-    assert not is_blank.all(1).any()
+    rows = written(*make_model(tmp_path, byte_tokenizer(lacks=range(128, 256)))).guide
+    assert any(text.startswith("import os") for text in decoded(rows))
+    assert not any(text.startswith("Durante los") for text in decoded(rows))
 
 
 @pytest.mark.parametrize("content", [None, "{"])
@@ -129,13 +131,12 @@ def test_rows_are_spread_over_a_text_and_do_not_overlap(model, tmp_path, caplog,
 
 def test_records_are_parted_by_the_end_token_and_begin_as_the_tokenizer_has_them(tmp_path):
     model, _ = make_model(tmp_path / "model", byte_tokenizer(begins=True))
-    records = [f"<|im_start|>вопрос {number}" for number in range(100)]
+    records = [f"вопрос {number}" for number in range(100)]
     with gzip.open(file := tmp_path / "chat.jsonl.gz", "wt") as stream:
-        stream.writelines(json.dumps({"id": 1, "text": record}) + "\n" for record in records)
+        stream.writelines(json.dumps({"id": 1, "text": NAMES[TURN] + record}) + "\n" for record in records)
     rows = np.concatenate(model.read_text(file, size=SIZE))
 
-    tokenizer = byte_tokenizer()
-    expected = [token for record in records for token in (BEGIN, *tokenizer.encode(record).ids, END)]
+    expected = [token for record in records for token in (BEGIN, TURN, *record.encode(), END)]
     assert rows.shape == (12, 33)
     assert (rows[:, 0] == BEGIN).all()
     assert all(f" {str(row[1:])[1:-1]}," in str(expected) for row in rows.tolist())
@@ -198,9 +199,9 @@ def test_a_bad_file_is_refused_without_advice_that_cannot_be_followed(
 
 def test_a_text_needs_the_models_own_tokenizer(tmp_path):
     (file := tmp_path / "text.txt").write_text(numbers(1000))
-    model, _ = make_model(tmp_path / "step", vocab_size=100)
+    model, _ = make_model(tmp_path / "step", vocab_size=40)
     with pytest.raises(UserError, match=r"--probe-text needs the model's tokenizer, .* in .*step"):
         model.read_text(file)
-    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(UserError, match=r"gives the id \d+, but the model has only 100"):
+    (tmp_path / "tokenizer.json").write_text(byte_tokenizer())
+    with pytest.raises(UserError, match=r"gives the id \d+, but the model has only 40"):
         model.read_text(file, [tmp_path])
