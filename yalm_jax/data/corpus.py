@@ -6,6 +6,8 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from yalm_jax import storage
 from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
@@ -92,14 +94,27 @@ class Corpus:
         return TokenStream(splits, window, seed, [leg], boundary=boundary)
 
     def rows(self, split: str, length: int, max_tokens: int, boundary: Boundary | None = None) -> Rows:
-        """Fixed rows of a split, as `validation_rows` gives them, from each source by its weight."""
-        counts = self.mixture.counts(-(-max_tokens // length))
-        parts = [
-            validation_rows(source.store.split(split), length, count * length, boundary)
-            for source, count in zip(self.sources, counts, strict=True)
-            if count
-        ]
-        return Rows.concatenate(parts)
+        """Fixed rows of a split from every source: half of them in equal parts, and the rest by weight.
+
+        Each source gives at least one row, even if that makes more than `max_tokens`.
+        """
+
+        def rows_of(source: Source, count: int) -> Rows:
+            tokens = source.store.split(split)
+            rows = validation_rows(tokens, length, count * length, boundary)
+            if rows.loss_mask.any():
+                return rows
+            # A loss mask can hide so few rows whole, and with them the source.
+            rows = validation_rows(tokens, length, max(count, SAMPLES) * length, boundary)
+            fullest = np.argsort(-rows.loss_mask.sum(axis=1), kind="stable")[:count]
+            return Rows(*(array[fullest] for array in rows if array is not None))
+
+        total, sources = -(-max_tokens // length), len(self.sources)
+        each = max(1, total // (2 * sources))
+        by_weight = self.mixture.counts(max(0, total - each * sources))
+        return Rows.concatenate(
+            [rows_of(source, each + more) for source, more in zip(self.sources, by_weight, strict=True)]
+        )
 
     def require_ends(self) -> None:
         """Refuses data that `data.mask_documents` would not cut. A token store always has end ids."""
