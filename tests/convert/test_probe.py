@@ -113,18 +113,19 @@ def test_the_curvature_is_the_fisher_information(case):
     assert ours.keys() == theirs.keys() == model.names
     for name, fisher in theirs.items():
         rows, columns = ours[name]
-        if "embed_tokens" in name or "embed_in" in name:  # ids that the row lacks are given a guess
+        if name in (TABLE, "gpt_neox.embed_in.weight"):  # ids that the row lacks are given a guess
             seen = row[0, :-1]
             np.testing.assert_allclose(rows[seen], fisher.mean(1)[seen], rtol=0.25, err_msg=name)
             assert np.corrcoef(columns, fisher.mean(0))[0, 1] > 0.95
-        elif fisher.ndim == 1:
+            continue
+        tolerance = 1e-3 if name == stored_name(case, HEAD) else 0.35  # the head's is not sampled
+        if fisher.ndim == 1:
             assert columns is None
-            np.testing.assert_allclose(rows, fisher, rtol=0.35, atol=1e-9, err_msg=name)
+            np.testing.assert_allclose(rows, fisher, tolerance, atol=1e-9, err_msg=name)
         else:
-            np.testing.assert_allclose(rows, fisher.mean(1), rtol=0.35, err_msg=name)
-            np.testing.assert_allclose(columns, fisher.mean(0), rtol=0.35, err_msg=name)
-        if "embed_tokens" not in name and "embed_in" not in name:
-            assert rows.mean() == pytest.approx(fisher.mean(), rel=0.15), name
+            np.testing.assert_allclose(rows, fisher.mean(1), tolerance, err_msg=name)
+            np.testing.assert_allclose(columns, fisher.mean(0), tolerance, err_msg=name)
+        assert rows.mean() == pytest.approx(fisher.mean(), rel=0.15), name
 
 
 def test_the_curvature_predicts_the_kl_of_small_errors(case):
