@@ -14,7 +14,7 @@ from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.predecessors import frozen_test
 from yalm_jax.excp.chain.probing import evaluate_on
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.codecs.tiled.tile_code import Code
+from yalm_jax.excp.codecs.tiled.code import Code
 from yalm_jax.excp.format.steps import COMMIT_MARKER, list_steps
 from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 

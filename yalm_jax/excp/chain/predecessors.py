@@ -10,12 +10,13 @@ from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import HostArray, Reader
 from yalm_jax.excp.arrays.roles import WeightPaths
-from yalm_jax.excp.arrays.seeded import Initial, initial_values
+from yalm_jax.excp.arrays.seeded import Initial, Normal, initial_values
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.chain.lineage import Lineage, NoParent, reading_parent
 from yalm_jax.excp.chain.reader import Checkpoint, open_ancestors, plan_reads
+from yalm_jax.excp.chain.references import References
 from yalm_jax.excp.codecs.protocol import Parameter
 from yalm_jax.excp.format.manifest import STATE, WEIGHTS, StoredArray
 from yalm_jax.excp.format.pieces import Mode
@@ -31,9 +32,14 @@ class Predecessors:
 
     @reading_parent()
     def __init__(
-        self, snapshot: Snapshot, directory: str, found: Lineage, seed: Mapping[Path, Initial]
+        self,
+        snapshot: Snapshot,
+        directory: str,
+        found: Lineage,
+        seed: Mapping[Path, Initial],
+        references: References,
     ) -> None:
-        self._arrays = snapshot.arrays()
+        self._arrays, self._references = snapshot.arrays(), references
         self._seed = seed if found.is_seeded else {}
         links = open_ancestors(directory, found.previous)
         self._previous = self._parent = Checkpoint(directory, links) if links else None
@@ -48,28 +54,32 @@ class Predecessors:
         path, weight = paths.weight, self._arrays[paths.weight]
         named = {"first": paths.first, "second": paths.second}
         moments = {role: (at, self._arrays[at]) for role, at in named.items() if at}
-        parameter = Parameter(paths, weight, moments)
+        parameter = Parameter(paths, weight, moments, is_probed=not paths.is_copy)
         if guide := paths.second or paths.guide:
             parameter.guide = self._arrays[guide].read
         elif paths.first and paths.momentum_decay is not None:
             parameter.guide = _squares_from(self._arrays[paths.first].read, paths.momentum_decay)
         if path in self._seed:
             parameter.initial = self._seed[path]
-            parameter.previous = parameter.reference = _drawing(parameter.initial, weight)
+            parameter.previous = parameter.reference = self._drawn(path, parameter.initial)
         elif self._previous and _holds(self._previous, path, weight, "weight"):
-            parameter.previous = parameter.reference = _decoding(self._previous.reference, path)
+            parent = self._parent if self._parent and _holds(self._parent, path, weight, "weight") else None
             self._decoded_from[path] = [self._previous]
-            if not (self._parent and _holds(self._parent, path, weight, "weight")):
+            parameter.previous = self._decoded(path, self._previous)
+            if parent is None:
                 parameter.initial = self._previous.initial(path) or 0.0
-                parameter.reference = _drawing(parameter.initial, weight)
-            elif self._parent is not self._previous:
-                parameter.reference = _decoding(self._parent.reference, path)
-                self._decoded_from[path].append(self._parent)
+                parameter.reference = self._drawn(path, parameter.initial)
+            elif parent is self._previous:
+                parameter.previous = parameter.reference = self._kept(path, parent.own.id, parameter.previous)
+            else:
+                parameter.reference = self._kept(path, parent.own.id, self._decoded(path, parent))
+                self._decoded_from[path].append(parent)
         return parameter
 
     @reading_parent()
     def plan_for_codec(self, parameters: list[Parameter], with_restored: bool) -> None:
         """Plans the reads of each tile's predecessors, and then perhaps those of `restored`."""
+        self._references.begin_save({(each.path, box) for each in parameters for box in each.weight.tiles})
         reads = [
             (checkpoint, each.path, box)
             for each in parameters
@@ -130,6 +140,19 @@ class Predecessors:
                 draft.add_exact(path, array, box)
         return changes
 
+    def _decoded(self, path: Path, checkpoint: Checkpoint) -> Reader:
+        def decode(box: Box) -> np.ndarray:
+            return checkpoint.reference(path, box, self._references.known((path, box)))
+
+        return reading_parent()(decode)
+
+    def _drawn(self, path: Path, initial: Initial) -> Reader:
+        draw = functools.partial(initial_values, initial, self._arrays[path].shape)
+        return self._kept(path, repr(initial), draw) if isinstance(initial, Normal) else draw
+
+    def _kept(self, path: Path, source: str, decode: Reader) -> Reader:
+        return lambda box: self._references.read((path, box), source, decode)
+
     def _is_repeat(self, path: Path, role: str | None, box: Box) -> bool:
         array = self._arrays[path]
         if not (self._parent and _holds(self._parent, path, array, role)):
@@ -140,7 +163,7 @@ class Predecessors:
 
 def frozen_test(snapshot: Snapshot, directory: str, found: Lineage) -> Callable[[Iterable[Path]], bool]:
     """A test of whether the parent has some arrays as they are now. All processes call that together."""
-    predecessors = functools.cache(lambda: Predecessors(snapshot, directory, found, {}))
+    predecessors = functools.cache(lambda: Predecessors(snapshot, directory, found, {}, References()))
 
     def is_frozen(paths: Iterable[Path]) -> bool:
         try:
@@ -165,10 +188,6 @@ def _is_compared(array: HostArray) -> bool:
 def _holds(checkpoint: Checkpoint, path: Path, array: HostArray, role: str | None) -> bool:
     wanted = StoredArray(array.container, array.dtype, array.shape, role)
     return wanted.continues(checkpoint.manifest.leaves.get(path))
-
-
-def _drawing(initial: Initial, weight: HostArray) -> Reader:
-    return functools.partial(initial_values, initial, weight.shape)
 
 
 def _decoding(decode: Callable[[Path, Box], np.ndarray], path: Path) -> Reader:

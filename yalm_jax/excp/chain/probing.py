@@ -6,6 +6,7 @@ divergence from the true model, and it takes no more than the losses themselves.
 
 import numbers
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import Reader, Shards
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree
+from yalm_jax.excp.codecs import protocol
+from yalm_jax.excp.codecs.protocol import Parameter
 from yalm_jax.parallel import peers
 
 MAX_LOSSES = 1 << 24
@@ -24,6 +27,16 @@ MAX_LOSSES = 1 << 24
 Probe = Callable[[PyTree], ArrayLike]
 Evaluate = Callable[[dict[Path, Shards]], np.ndarray]
 """The probe's losses for the saved state with these weights replaced. It may use the devices."""
+
+
+class ModelProbe(Protocol):
+    """A model that runs on the host's arrays, in place of a user's probe."""
+
+    def prepare(self, parameters: list[Parameter], is_first: bool) -> protocol.Judge | None:
+        """Tells the parameters what it knows of them, and returns their judge. None if it cannot run."""
+
+
+Probing = Evaluate | ModelProbe | None
 
 
 class Judge:

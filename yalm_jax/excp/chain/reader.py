@@ -1,12 +1,13 @@
 """Decodes any part of any array of a checkpoint.
 
-Decoding runs on the host, in NumPy, and each step of it is exact or is one fp32 operation. That is why
+Decoding runs on the host, and each step of it is exact or is one fp32 operation. That is why
 it gives the same bits for every backend and mesh.
 """
 
 import functools
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,13 @@ from yalm_jax.excp.format.manifest import EXACT, MANIFEST, WEIGHTS, Ancestor, Ma
 from yalm_jax.excp.format.pieces import Mode, Piece
 from yalm_jax.excp.format.read_ahead import ReadAhead, largest_read
 from yalm_jax.excp.format.steps import are_siblings
+
+
+class Known(NamedTuple):
+    """A box of a weight as a checkpoint gives it to its descendants, with that checkpoint's id."""
+
+    id: str
+    values: np.ndarray
 
 
 class Files:
@@ -80,6 +88,11 @@ class Files:
             self._blobs[name] = blob
         return self._blobs[name]
 
+    def check(self, leaf: StoredArray, box: Box, ahead: ReadAhead) -> None:
+        """Raises as `fill` would if a box's records are damaged, and decodes nothing."""
+        for name, piece in _stored_pieces(leaf, box):
+            ahead.record(self.blob(name), piece.record)
+
     def fill(
         self, leaf: StoredArray, box: Box, values: np.ndarray, restoring: bool, ahead: ReadAhead
     ) -> None:
@@ -129,9 +142,12 @@ class Checkpoint:
         """Decodes a box of an array, by default the whole of it, as a restore gives it."""
         return self._decode(path, box, restoring=True)
 
-    def reference(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
-        """Decodes a box of an array as a descendant's predecessor. A weight's is in fp32."""
-        return self._decode(path, box, restoring=False)
+    def reference(self, path: trees.Path, box: Box | None = None, known: Known | None = None) -> np.ndarray:
+        """Decodes a box of an array as a descendant's predecessor. A weight's is in fp32.
+
+        If the box is `known` in an ancestor, the records up to that one are only checked.
+        """
+        return self._decode(path, box, restoring=False, known=known)
 
     def initial(self, path: trees.Path) -> Initial | None:
         """The initial values from which an array is decoded, if it is."""
@@ -143,7 +159,9 @@ class Checkpoint:
         is_array = isinstance(self.manifest.leaves.get(path), StoredArray)
         return is_array and any(link and link.coding != EXACT for _, link in self._links(path))
 
-    def _decode(self, path: trees.Path, box: Box | None, restoring: bool) -> np.ndarray:
+    def _decode(
+        self, path: trees.Path, box: Box | None, restoring: bool, known: Known | None = None
+    ) -> np.ndarray:
         leaf = self.manifest.leaves[path]
         assert isinstance(leaf, StoredArray)
         box = boxes.whole(leaf.shape) if box is None else box
@@ -151,6 +169,8 @@ class Checkpoint:
         ahead = self._planned.get((path, box)) or _read_ahead([(self, path, box)], is_urgent=True)
         working_type = np.dtype(np.float32) if leaf.role else leaf.dtype
         result = np.zeros(boxes.shape(box), leaf.dtype if restoring else working_type)
+        ids = [files and files.id for files, _ in links]
+        skipped = ids.index(known.id) + 1 if known and known.id in ids else 0
 
         def decode(piece: Piece) -> None:
             part = boxes.overlap(piece.box, box)
@@ -159,9 +179,14 @@ class Checkpoint:
                     leaf, part, result[boxes.within(part, box)] if box else result, restoring, ahead
                 )
                 return
-            values = self._start(path, links[0][1], part, working_type)
-            for files, link in links:
-                if files and link:
+            if known and skipped:
+                values = known.values[boxes.within(part, box)].copy()
+            else:
+                values = self._start(path, links[0][1], part, working_type)
+            for number, (files, link) in enumerate(links):
+                if files and link and number < skipped:
+                    files.check(link, part, ahead)
+                elif files and link:
                     files.fill(link, part, values, restoring and files is self.own, ahead)
             result[boxes.within(part, box)] = host.round_to(values, result.dtype) if leaf.role else values
 

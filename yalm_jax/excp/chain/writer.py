@@ -6,7 +6,7 @@ Only the snapshot, and a user's own probe, need the thread that trains.
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -18,12 +18,15 @@ from yalm_jax.excp.arrays.seeded import Initial
 from yalm_jax.excp.arrays.snapshot import Snapshot, take_snapshot
 from yalm_jax.excp.arrays.trees import Path, PyTree
 from yalm_jax.excp.chain import lineage
+from yalm_jax.excp.chain.fidelity import Sketches, record_fidelity
 from yalm_jax.excp.chain.lineage import Lineage, NoParent
 from yalm_jax.excp.chain.pending import PendingItem, new_id
 from yalm_jax.excp.chain.predecessors import Predecessors
-from yalm_jax.excp.chain.probing import Evaluate, Judge, Probe
+from yalm_jax.excp.chain.probing import Judge, Probe, Probing
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.codecs.protocol import Codec, Parameter
+from yalm_jax.excp.chain.references import References
+from yalm_jax.excp.codecs import protocol
+from yalm_jax.excp.codecs.protocol import Codec, Encoded, Parameter
 from yalm_jax.excp.format.manifest import Manifest
 from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.steps import Step, locate
@@ -55,8 +58,7 @@ class ChainWriter:
     exact: int
     max_links: int
 
-    group_size: float = math.inf
-    """Without a probe: how many weights are coded together, and so are in memory at one time."""
+    references: References = dataclasses.field(default_factory=References)
     protected_folder: str | None = None
     """Where no step is deleted while another needs it. Without hard links, only there are deltas written."""
     newest_step: Step | None = None
@@ -67,6 +69,8 @@ class ChainWriter:
     is_saving: bool = False
     _losses: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The probe's, for the newest checkpoint, by its id. They spare the next save one call of the probe."""
+    _sketches: dict[str, Sketches] = dataclasses.field(default_factory=dict, init=False)
+    """Those of the newest checkpoint's true weights, by its id."""
     _checksums: dict[Path, int] = dataclasses.field(default_factory=dict, init=False)
     _warnings: set[str] = dataclasses.field(default_factory=set)
 
@@ -108,7 +112,7 @@ class ChainWriter:
         snapshot: Snapshot,
         directory: str,
         found: Lineage,
-        evaluate: Evaluate | None,
+        evaluate: Probing,
         suggest_roles: SuggestRoles | None = None,
     ) -> PendingItem:
         """Encodes a snapshot against its lineage, or with exact weights if that proves to be damaged."""
@@ -119,9 +123,7 @@ class ChainWriter:
         except NoParent as reason:
             return self._encode(snapshot, directory, self._begin_anew(reason), evaluate, suggest_roles)
 
-    def encode_protected(
-        self, snapshot: Snapshot, directory: str, evaluate: Evaluate | None = None
-    ) -> PendingItem:
+    def encode_protected(self, snapshot: Snapshot, directory: str, evaluate: Probing = None) -> PendingItem:
         """Chooses a parent and encodes. The caller must keep the steps that the new one is decoded from."""
         self.protected_folder = locate(directory)[0].folder
         return self.encode(snapshot, directory, self.find_lineage(directory), evaluate)
@@ -165,11 +167,14 @@ class ChainWriter:
         snapshot: Snapshot,
         directory: str,
         found: Lineage,
-        evaluate: Evaluate | None,
+        evaluate: Probing,
         suggest_roles: SuggestRoles | None,
     ) -> PendingItem:
         checkpoint_id, draft = new_id(), Draft()
-        before, arrays = Predecessors(snapshot, directory, found, self.initial), snapshot.arrays()
+        before, arrays = (
+            Predecessors(snapshot, directory, found, self.initial, self.references),
+            snapshot.arrays(),
+        )
         pending = PendingItem(checkpoint_id, directory, self.codec_name, snapshot, found, draft, {})
         if not self.codec.is_lossy:
             return pending.with_all_exact()
@@ -177,9 +182,8 @@ class ChainWriter:
         codable = codable_roles(snapshot)
         taken = {path for path in arrays if arrays[path].size >= self.codec.min_size}
         parameters = [before.parameter(paths) for paths in codable.weights if paths.weight in taken]
-        for group in self._in_groups(parameters):
-            measured = self._encode_group(pending, group, before, evaluate)
-            pending.measured = max(pending.measured, measured, key=lambda one: one.get("error", -1))
+        encoded = self._encode_parameters(pending, parameters, before, evaluate)
+        pending.measured = encoded.measured
         for path, role in codable.other_moments.items():
             if path in taken:
                 self.codec.encode_moment(path, arrays[path], role, draft)
@@ -189,6 +193,9 @@ class ChainWriter:
         roles = dict.fromkeys(weights, "weight")
         before.plan_for_exact({path: roles.get(path) for path in rest})
         changing = [path for path in rest if before.add_exact(draft, path, roles.get(path), self._checksums)]
+        sketches = self._sketches.get(found.previous[-1].id, {}) if found.previous else {}
+        stored = {path: array for path, array in draft.arrays.items() if array.role == "weight"}
+        self._sketches = {checkpoint_id: record_fidelity(snapshot, stored, encoded.errors, sketches)}
         # Until a second save, nothing tells a frozen array from one that is stored anew each time.
         unknown = changing if weights or codable.other_moments else rest
         sizes = {path: arrays[path].size * arrays[path].dtype.itemsize for path in unknown}
@@ -197,30 +204,25 @@ class ChainWriter:
             self._warn_of_exact(snapshot, sizes, suggest_roles)
         return pending
 
-    def _in_groups(self, parameters: list[Parameter]) -> Iterator[list[Parameter]]:
-        """Runs of about equal size, since each has a budget of its own."""
-        ends = np.cumsum([parameter.weight.size for parameter in parameters])
-        count = max(1, math.ceil(ends[-1] / self.group_size)) if parameters else 0
-        for number in range(count):
-            if group := [
-                p for p, end in zip(parameters, ends, strict=True) if (end - 1) * count // ends[-1] == number
-            ]:
-                yield group
-
-    def _encode_group(
-        self, pending: PendingItem, group: list[Parameter], before: Predecessors, evaluate: Evaluate | None
-    ) -> dict[str, float]:
+    def _encode_parameters(
+        self, pending: PendingItem, parameters: list[Parameter], before: Predecessors, evaluate: Probing
+    ) -> Encoded:
         earlier = pending.lineage.previous
         losses = self._losses.get(earlier[-1].id) if earlier else None
-        previous = before.restored(group) if losses is None else losses
-        before.plan_for_codec(group, with_restored=bool(evaluate) and losses is None)
-        judge = Judge(pending.snapshot, evaluate, previous) if evaluate else None
-        encoded = self.codec.encode(group, pending.draft, judge, before.measured)
-        if judge and "divergence" in encoded.measured:
+        before.plan_for_codec(parameters, with_restored=callable(evaluate) and losses is None)
+        judge: protocol.Judge | None = None
+        if callable(evaluate):
+            judge = Judge(
+                pending.snapshot, evaluate, before.restored(parameters) if losses is None else losses
+            )
+        elif evaluate:
+            judge = evaluate.prepare(parameters, is_first=not earlier)
+        encoded = self.codec.encode(parameters, pending.draft, judge, before.measured)
+        if isinstance(judge, Judge) and "divergence" in encoded.measured:
             self._losses = {pending.id: judge.losses[encoded.measured["divergence"]]}
         if encoded.warning:
             self.warn_once(encoded.warning)
-        return encoded.measured
+        return encoded
 
     def _warn_of_exact(
         self, snapshot: Snapshot, sizes: dict[Path, int], suggest_roles: SuggestRoles | None

@@ -29,8 +29,15 @@ class Parameter:
     """By role, those that it has."""
     guide: Reader | None = None
     """The second moment, which tells how much each entry matters: its own, the original's or an estimate."""
+    curvature: Reader | None = None
+    """A better guide, from the model itself: an entry's step should shrink as the fourth root of this."""
+    is_probed: bool = True
+    """Whether a probe would see its errors."""
     previous: Reader | None = None
-    """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
+    """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new.
+
+    For a first checkpoint, the next one's may stand in.
+    """
     reference: Reader | None = None
     """What its residual is taken against. That is `previous` itself, unless this save passes over that."""
     initial: Initial | None = None
@@ -64,6 +71,8 @@ class Encoded:
 
     measured: dict[str, float] = dataclasses.field(default_factory=dict)
     """Stored in the manifest, and given to the next save."""
+    errors: dict[Path, float] = dataclasses.field(default_factory=dict)
+    """For each weight, the sum of the squared errors in this process's tiles."""
     warning: str = ""
 
 

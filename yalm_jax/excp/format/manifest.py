@@ -27,7 +27,7 @@ WEIGHTS, STATE = "weights", "state"
 MAX_ANCESTORS = schemas.MAX_ANCESTORS
 EXACT, DROPPED, FACTORED = "exact", "dropped", "factored"
 """The codings that affect the layout: stored as it is, not stored, and read from its weight's records."""
-MEASURES = ("coarseness", "error", "loss", "restored_loss", "divergence", "previous_divergence")
+MEASURES = ("coarseness", "loss", "restored_loss", "divergence", "previous_divergence")
 
 T = TypeVar("T")
 

@@ -13,7 +13,9 @@ from yalm_jax.excp.arrays.trees import PyTree
 from yalm_jax.excp.chain.chain import Chain, writer_of
 from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.predecessors import frozen_test
+from yalm_jax.excp.chain.probing import ModelProbe
 from yalm_jax.excp.chain.reader import Checkpoint
+from yalm_jax.excp.chain.references import References
 from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.steps import (
     COMMIT_MARKER,
@@ -25,8 +27,8 @@ from yalm_jax.excp.guessing.guess import Guess, suggest_roles
 from yalm_jax.excp.history.folder import History
 from yalm_jax.storage.disk import Disk
 
-GROUP_SIZE = 1 << 24
-"""The weights that are in memory together, unless one tensor has more."""
+KEPT_BYTES = 1 << 31
+"""Of decoded weights, from one step to the next. The rest of a larger model is decoded from its ancestors."""
 MAX_LINKS = 16
 """No run waits for a restore from here, so it may decode more checkpoints, which takes fewer long links."""
 FINGERPRINT, ORIGINAL = "compressed_from", "original"
@@ -47,6 +49,8 @@ class Contents:
     """Orbax's, for the items among those."""
     roles: dict[str, StateRoles] = dataclasses.field(default_factory=dict)
     """By item, where the source knows them. The others' are guessed."""
+    probe: ModelProbe | None = None
+    """Runs the model, where the source knows the roles."""
 
 
 class SourceStep(Protocol):
@@ -99,11 +103,11 @@ def _compress(steps: Mapping[int, SourceStep], history: History, chain: Chain) -
         contents, step = source.open(), Step(target, str(number))
         staged = _begin(history, step, contents, source.fingerprint())
         for item, state in contents.states.items():
-            writer = chains.setdefault(
-                item, dataclasses.replace(template, group_size=GROUP_SIZE, max_links=links)
-            )
-            writer.protected_folder = target
-            _encode(writer, state, contents.roles.get(item), staged, item).write()
+            if item not in chains:
+                chains[item] = dataclasses.replace(
+                    template, references=References(KEPT_BYTES), max_links=links, protected_folder=target
+                )
+            _encode(chains[item], state, contents.roles.get(item), contents.probe, staged, item).write()
         history.commit(step.name, staged, contents.states)
         yield number
 
@@ -123,12 +127,17 @@ def original_of(step: Step) -> dict[str, Any]:
 
 
 def _encode(
-    writer: ChainWriter, state: PyTree, roles: StateRoles | None, step: str, item: str
+    writer: ChainWriter,
+    state: PyTree,
+    roles: StateRoles | None,
+    probe: ModelProbe | None,
+    step: str,
+    item: str,
 ) -> PendingItem:
     directory = f"{step}/{item}"
     found = writer.find_lineage(directory)
     if roles:
-        return writer.encode(writer.snapshot(state, roles), directory, found, None)
+        return writer.encode(writer.snapshot(state, roles), directory, found, probe)
     guess = Guess(state, writer.roles, item)
     snapshot = writer.snapshot(state, guess.certain)
     snapshot = guess.settle(snapshot, frozen_test(snapshot, directory, found))

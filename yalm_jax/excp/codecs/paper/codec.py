@@ -77,18 +77,22 @@ class PaperCodec(Codec):
         return 4 if keyframe else 0.6
 
     def encode(self, parameters: list[Parameter], draft: Draft, *_: object) -> Encoded:
-        kept = {parameter: _Encoder(parameter, draft).run() for parameter in parameters}
+        kept, errors = {}, {}
+        for parameter in parameters:
+            kept[parameter] = (encoder := _Encoder(parameter, draft)).run()
+            errors[parameter.path] = math.fsum(encoder.errors)
         lagging = [
             trees.path_name(parameter.path)
             for parameter, share in kept.items()
             if share < MIN_KEPT_ENERGY and parameter.weight.size >= MIN_SIZE_TO_WARN
         ]
         if not lagging:
-            return Encoded()
+            return Encoded(errors=errors)
         names = ", ".join(lagging[:3]) + (" and more" if len(lagging) > 3 else "")
         return Encoded(
+            errors=errors,
             warning=f"The paper's pruning dropped nearly all of the change in {names}, "
-            "so the restored values lag behind. Use another codec."
+            "so the restored values lag behind. Use another codec.",
         )
 
 
@@ -101,6 +105,8 @@ class _Encoder:
         self._layers = shape[0] if 0 in tiles.stack_axes(shape) and shape[0] <= MAX_LAYERS else 1
         self._residuals: dict[Box, np.ndarray] = {}
         self._kept: dict[Box, np.ndarray] = {}
+        self.errors: list[float] = []
+        """The sum of each tile's squared errors, before a restore rounds it to its type."""
 
     def run(self) -> float:
         """Adds the parameter to the draft, and returns the share of the residual's energy kept."""
@@ -147,7 +153,10 @@ class _Encoder:
             books.append(histogram.codebook(residual * (threshold < MAGNITUDES)))
 
         def quantize(box: Box) -> bytes:
-            symbols = books[self._layer_of(box)][1].take(bin_of(self._residuals.pop(box)))
+            (centres, symbol_of_bin), residual = books[self._layer_of(box)], self._residuals.pop(box)
+            symbols = symbol_of_bin.take(bin_of(residual))
+            errors = residual - _table(centres).take(symbols)
+            self.errors.append(np.square(errors, dtype=np.float64).sum())
             self._kept[box] = symbols != 0
             even = np.pad(symbols, (0, symbols.size % 2))
             return entropy.pack_bytes(even[::2] + even[1::2] * np.uint8(16))

@@ -1,7 +1,7 @@
 """Codes small signed integers at close to their entropy, in whole-array NumPy operations.
 
-A record is a few hundred to a few hundred thousand entries at about one bit each. There zstd's tables and
-its one-bit minimum for a symbol would cost a tenth of the file; a Rice code needs only its parameter.
+It serves all of a record but the grid. These lists are too short to pay for tables of their own, and a Rice
+code needs only its parameter.
 """
 
 from typing import Any
@@ -29,9 +29,14 @@ class BitWriter:
     def real(self, value: np.float32) -> None:
         self.number(int(value.view(np.uint32)), 32)
 
-    def words(self, values: np.ndarray) -> None:
-        """Writes the 32 bits of each value."""
-        self._parts.append(np.unpackbits(values.view(np.uint32).astype(">u4").view(np.uint8)).view(bool))
+    def string(self, content: bytes) -> None:
+        self._parts.append(np.unpackbits(np.frombuffer(content, np.uint8)).view(bool))
+
+    def flags(self, places: np.ndarray, size: int) -> None:
+        """Writes which of so many flags are set."""
+        flags = np.zeros(size, bool)
+        flags[places] = True
+        self._write_nonzero(flags)
 
     def integers(self, values: np.ndarray) -> None:
         """Writes which values are not zero, their signs, which of those exceed one, and so on."""
@@ -98,8 +103,17 @@ class BitReader:
     def real(self) -> np.float32:
         return np.uint32(self.number(32)).view(np.float32)
 
-    def words(self, count: int) -> np.ndarray:
-        return np.packbits(self._take(32 * count)).view(">u4").astype(np.uint32)
+    def string(self, length: int) -> bytes:
+        return np.packbits(self._take(8 * length)).tobytes()
+
+    def flags(self, size: int) -> np.ndarray:
+        """The places of those that are set."""
+        places = self._flags(size)
+        return np.arange(size) if places is None else places
+
+    def rest(self) -> memoryview:
+        """The whole bytes that are left."""
+        return memoryview(self._record)[(self._position + 7) // 8 :]
 
     def bits_left(self) -> int:
         return self._bits.size - self._position

@@ -27,9 +27,9 @@ class Goal:
     """What a save aims at, by what its probe can measure."""
 
     bits: float
-    """Without a divergence: the budget, for each weight that has changed."""
-    max_error: float
-    """Without a probe: the bound on each tile's relative error."""
+    """For each weight that has changed: the budget, or without a divergence about the least to spend."""
+    safe_error: float
+    """Without a divergence: the bound on each tile's relative error, which a well-trained model bears."""
     max_loss_rise: float
     max_divergence: float
     nearness: float
@@ -38,6 +38,16 @@ class Goal:
     """With a divergence. A resume from coarser weights pays for their noise, whatever the KL."""
     max_grid_step: float = math.inf
     """Always: a tile's step over the RMS of the change that low-rank factors leave to the grid."""
+    max_error: float = 0.25
+    """Always: the bound on each tile's relative error, since a probe does not see everything."""
+
+    @property
+    def is_budget(self) -> bool:
+        return not self.nearness
+
+    def without_resumes(self) -> "Goal":
+        """The goal for weights that have no optimizer's state beside them."""
+        return dataclasses.replace(self, max_coarseness=COARSENESS_RANGE[1], max_grid_step=math.inf)
 
     def follows_divergence(self, measured: Mapping[str, float]) -> bool:
         return self.nearness > 0 and 0 < measured.get("previous_divergence", 0) < math.inf
@@ -62,15 +72,13 @@ class Trial(NamedTuple):
     coarseness: float
     bits: float
     """For each weight that has changed."""
-    error: float
-    """The weighted error, relative to the weights."""
     share_of_change: float
     """The weighted squared error, over the squared change since the previous checkpoint."""
     records: Any
 
 
 def first_guess(bits: float) -> float:
-    return 1.6 * 2**-bits
+    return 1.9 * 2**-bits
 
 
 def fit_budget(attempt: Callable[[float], Trial], start: float, bits: float) -> Trial:
@@ -113,7 +121,7 @@ def fit_bounds(
             power = np.clip(math.log(excess / before[1]) / math.log(trial.coarseness / before[0]), 1, 3)
         before = trial.coarseness, excess
         coarseness = _in_range(
-            trial.coarseness * np.clip((np.mean(BOUND_BAND) / excess) ** (1 / power), 0.25, 2)
+            trial.coarseness * np.clip((np.mean(BOUND_BAND) / excess) ** (1 / power), 0.125, 3)
         )
         coarseness = min(coarseness, goal.max_coarseness)
         too_fine = best[0].coarseness if best else 0

@@ -1,91 +1,96 @@
-"""Trellis-coded quantization (Marcellin and Fischer, 1990), with four states.
+"""Trellis-coded quantization (Marcellin and Fischer, 1990), with eight states.
 
-A *lane* is a column of integers. Each one's parity is fixed by those before it, so it costs the bits of a
-grid of spacing 2; but the search chooses the whole lane at once, and gets close to the error of a finer
-grid. Near one bit an entry, that is worth a sixth of the squared error.
+Two quantizers take turns: one has the points 2k + 1/2, and the other their negatives. Which of them codes an
+entry is fixed by the entries before it, so an entry costs only the bits of a grid of spacing 2. But a search
+chooses all entries together, and gets close to the error of a finer grid. With an entropy coder, normal
+values take about 0.07 bits more than any code must, at every rate.
+
+What is stored of a point is its *size*, the whole part of its magnitude. Its sign follows from the state.
 """
 
 import numpy as np
 
-from yalm_jax.excp.codecs.tiled.golomb import BitReader, BitWriter
+from yalm_jax.excp.codecs.tiled.compiled import compiled
 
-_START = np.array([[0], [1e9], [1e9], [1e9]], np.float32)
-_STATE_BITS = np.array([[1], [2], [4], [8]], np.uint8)
-
-
-def search(targets: np.ndarray, odd_cost: np.ndarray) -> np.ndarray:
-    """Viterbi search: the allowed integers nearest to [length, lanes] targets. Odd ones cost extra."""
-    parities = np.array([[0], [1]], np.float32)
-    surcharge, totals = parities * odd_cost, np.tile(_START, targets.shape[1])
-    choices = np.empty(targets.shape, np.uint8)
-    # State s is reached from s >> 1 or from 2 + (s >> 1), by integers whose parity is s >> 1.
-    for row, came_from_upper in zip(targets, choices, strict=True):
-        distance = abs(row - _nearest(row, parities))
-        cost = np.stack([distance, 2 - distance], axis=1)  # to the remainders [[0, 2], [1, 3]] modulo 4
-        cost *= cost
-        cost += surcharge[:, None]
-        lower, upper = totals[:2, None] + cost, totals[2:, None] + cost[:, ::-1]
-        came_from_upper[:] = ((upper < lower).reshape(4, -1) * _STATE_BITS).sum(0, dtype=np.uint8)
-        totals = np.minimum(lower, upper).reshape(4, -1)
-
-    state, remainders = totals.argmin(0).astype(np.uint8), np.empty(targets.shape, np.float32)
-    for came_from_upper, remainder in zip(choices[::-1], remainders[::-1], strict=True):
-        upper, parity = (came_from_upper >> state) & 1, state >> 1
-        state, remainder[:] = parity + upper * 2, parity + ((state & 1) ^ upper) * 2
-    return _nearest(targets, remainders)
+NOISE = 0.29
+"""The mean squared error, where the grid is fine."""
+LANES = 64
+"""Entry t follows entry t - 64. Each such lane has a state of its own, so the loops are vectorised."""
 
 
-def write(writer: BitWriter, lanes: np.ndarray) -> None:
-    """Writes lanes: the even entries halved, then the odd ones as signs and halved magnitudes."""
-    entries = lanes.reshape(-1)
-    is_odd = (entries & 1).astype(bool)
-    odd = entries.compress(is_odd)
-    writer.number(odd.size, entries.size.bit_length())
-    writer.integers(entries.compress(~is_odd) >> 1)
-    writer.integers((odd + (odd > 0)) >> 1)
+def search(targets: np.ndarray) -> np.ndarray:
+    """The sizes of the allowed points that are nearest to a vector of fp32 values."""
+    rows = _in_lanes(targets)
+    choices, sizes = np.empty(rows.shape, np.uint8), np.empty(rows.shape, np.uint16)
+    totals = _forward(rows, choices)
+    _backward(rows, choices, totals.argmin(0).astype(np.int32), sizes)
+    return sizes.reshape(-1)[: targets.size]
 
 
-def read(reader: BitReader, length: int, widths: list[int]) -> np.ndarray:
-    """Reads several groups of lanes. They advance together, since many small steps fight for the GIL."""
-    evens, odds = [], []
-    for size in (length * width for width in widths):
-        odd_count = min(size, reader.number(size.bit_length()))
-        evens.append(reader.integers(size - odd_count))
-        odds.append(reader.integers(odd_count))
-    streams = [np.concatenate(evens), np.concatenate(odds)]
-    pool = np.concatenate(streams)
-    if max(pool.max(), -pool.min()) >= 1 << 14:
-        raise ValueError("an entry of the grid is too large")
-    pool *= 2
-    pool[streams[0].size :] -= np.sign(streams[1])
-    starts = np.cumsum([0, *(stream.size for stream in evens + odds)])
-    cursors, bounds = starts[:-1].copy(), np.cumsum([0, *widths])
-
-    lanes, state = np.empty((length, bounds[-1]), np.int16), np.zeros(bounds[-1], np.int16)
-    # The lanes in an even state are marked in the first half, and those in an odd one in the second.
-    width, marks = bounds[-1], np.empty((2, bounds[-1]), bool)
-    edges, rank = np.concatenate([bounds, width + bounds[1:]]), np.arange(width)
-    for row in lanes:
-        is_odd = state & 1
-        np.logical_not(np.not_equal(is_odd, 0, out=marks[1]), out=marks[0])
-        places = marks.reshape(-1).nonzero()[0]
-        firsts = places.searchsorted(edges)
-        counts = firsts[1:] - firsts[:-1]
-        sources = (cursors - firsts[:-1]).repeat(counts)
-        sources += rank
-        cursors += counts
-        places[firsts[len(widths)] :] -= width
-        row[places] = pool.take(sources, mode="clip")
-        state = 2 * is_odd + ((state ^ row) >> 1 & 1)
-    if not (np.array_equal(cursors, starts[1:]) and streams[1].all()):
-        raise ValueError("a lane leaves its trellis")
-    return lanes
+def signs(sizes: np.ndarray) -> np.ndarray:
+    """The signs of the points that have these sizes, as int8."""
+    rows = _in_lanes(sizes)
+    _walk(rows, found := np.empty(rows.shape, np.int8))
+    return found.reshape(-1)[: sizes.size]
 
 
-def _nearest(targets: np.ndarray, remainder: np.ndarray) -> np.ndarray:
-    quarters = targets - remainder
-    quarters *= 0.25
-    nearest = np.rint(quarters)
-    nearest *= 4
-    nearest += remainder
-    return nearest
+def _in_lanes(values: np.ndarray) -> np.ndarray:
+    padding = -values.size % LANES
+    return (np.pad(values, (0, padding)) if padding else values).reshape(-1, LANES)
+
+
+# The trellis is Ungerboeck's, with the checks 13 and 04 in octal. State s uses the quantizer s % 2, and goes
+# on to (s >> 1) ^ 5 * (s % 2) ^ 2 * (k % 2).
+
+
+@compiled
+def _forward(targets: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    """Viterbi's recursion. Bit s of a choice is the parity of k on the best way into state s."""
+    totals = np.full((8, LANES), 1e30, np.float32)
+    totals[0] = 0
+    half, quarter, two, four = np.float32(0.5), np.float32(0.25), np.float32(2), np.float32(4)
+    for row in range(len(targets)):
+        for lane in range(LANES):
+            # The distances to each quantizer's nearest point with an even k. Those with an odd k lie between.
+            first, second = targets[row, lane] - half, targets[row, lane] + half
+            first = abs(first - four * np.rint(first * quarter))
+            second = abs(second - four * np.rint(second * quarter))
+            a, b = first * first, (two - first) * (two - first)
+            c, d = second * second, (two - second) * (two - second)
+            t0, t1, t2, t3 = totals[0, lane], totals[1, lane], totals[2, lane], totals[3, lane]
+            t4, t5, t6, t7 = totals[4, lane], totals[5, lane], totals[6, lane], totals[7, lane]
+            by_even = t0 + a, t2 + a, t4 + a, t6 + a, t3 + c, t1 + c, t7 + c, t5 + c
+            by_odd = t4 + b, t6 + b, t0 + b, t2 + b, t7 + d, t5 + d, t3 + d, t1 + d
+            choice = 0
+            for state in range(8):
+                is_odd = by_odd[state] < by_even[state]
+                # Only differences matter, and so the totals stay small enough for fp32.
+                totals[state, lane] = (by_odd[state] if is_odd else by_even[state]) - t0
+                choice |= is_odd << state
+            choices[row, lane] = choice
+    return totals
+
+
+@compiled
+def _backward(targets: np.ndarray, choices: np.ndarray, states: np.ndarray, sizes: np.ndarray) -> None:
+    """Follows each lane's choices back from its best last state."""
+    for back in range(len(targets)):
+        row = np.uint64(len(targets) - 1 - back)
+        for lane in range(LANES):
+            state = states[lane]
+            parity, is_negated = (choices[row, lane] >> state) & 1, state >> 2
+            states[lane] = ((state ^ (5 * is_negated) ^ (2 * parity)) << 1) | is_negated
+            target = -targets[row, lane] if is_negated else targets[row, lane]
+            origin = np.float32(0.5) + np.float32(2 * parity)
+            point = origin + np.float32(4) * np.rint((target - origin) * np.float32(0.25))
+            sizes[row, lane] = np.int32(abs(point))
+
+
+@compiled
+def _walk(sizes: np.ndarray, signs: np.ndarray) -> None:
+    states = np.zeros(LANES, np.uint16)
+    for row in range(len(sizes)):
+        for lane in range(LANES):
+            state, size = states[lane], sizes[row, lane]
+            signs[row, lane] = 1 - 2 * ((state ^ size) & 1)
+            states[lane] = (state >> 1) ^ (5 * (state & 1)) ^ ((size + 1) & 2)
