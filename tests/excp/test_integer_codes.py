@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from scipy import stats
+from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
 
 from tests.excp.spec_decoder import Bits
 from yalm_jax.excp.codecs.tiled import golomb, trellis
-from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
 
 pytestmark = pytest.mark.quick
 

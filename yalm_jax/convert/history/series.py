@@ -16,6 +16,7 @@ import numpy as np
 from yalm_jax import storage
 from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredTensor, lay_out
 from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
+from yalm_jax.convert.history.probing import SeriesProbe, StepProbe
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
@@ -34,7 +35,9 @@ _STEP_NUMBERS = (r"(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?(\d+)", r"epoc
 log = logging.getLogger(__name__)
 
 
-def find_file_series(folder: str, prefixes: Prefixes | None) -> dict[int, "FileStep"]:
+def find_file_series(
+    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None
+) -> dict[int, "FileStep"]:
     """The numbered folders that hold tensors, or else the numbered files, oldest first."""
     root, entries = Path(folder), storage.children(folder)
     paths: dict[int, list[str]] = defaultdict(list)
@@ -50,7 +53,7 @@ def find_file_series(folder: str, prefixes: Prefixes | None) -> dict[int, "FileS
             if (root / name).is_file() and (number := _number_in(name)) is not None:
                 paths[number].append(name)
     paths = {number: files for number, files in sorted(paths.items()) if any(map(_holds_tensors, files))}
-    series = FileSeries(root, dict(paths), prefixes)
+    series = FileSeries(root, dict(paths), prefixes, probe)
     if series.is_being_written():
         log.warning(
             "Step %d is still being written, and is left for a later call.", series.paths.popitem()[0]
@@ -68,6 +71,7 @@ class FileSeries:
     paths: dict[int, list[str]]
     """Each step's files."""
     prefixes: Prefixes | None
+    probe: SeriesProbe | None
 
     def __post_init__(self) -> None:
         self._matches: dict[frozenset[str], dict[str, str]] = {}
@@ -135,7 +139,15 @@ class FileStep:
         state["layout"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
         files = dict(zip(described, layouts, strict=True))
         original = {"layout_version": LAYOUT_VERSION, "files": files}
-        return Contents({"default": state}, original, roles={"default": roles})
+        return Contents({"default": state}, original, roles={"default": roles}, probe=self._probe(step))
+
+    def _probe(self, step: Sorted) -> StepProbe | None:
+        if self.series.probe is None:
+            return None
+        first, *later = self.series.paths
+        following = self.series.sorted_tensors(later[0]).weights if later and self.number == first else {}
+        folder = max(step.weights.values(), key=lambda tensor: tensor.stop - tensor.start).file.parent
+        return StepProbe(self.series.probe, self.number, folder, step.weights, following)
 
 
 def _placed(step: Sorted, matches: dict[str, str]) -> tuple[dict[StoredTensor, tuple[str, ...]], StateRoles]:
