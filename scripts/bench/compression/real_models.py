@@ -124,9 +124,8 @@ def measure(name: str, arguments: argparse.Namespace, passages: dict[str, list[s
                 kls = (f"{kl:.4f}" for kl in divergences(model, out / str(entry.step), passages))
                 rows.append([name, str(entry.step), f"{8 * entry.bytes / entry.parameters:.2f}", *kls])
         speed = sum(entry.parameters for entry in entries) / seconds
-        print(
-            f"{name}: {size_of(source) / size_of(out):.1f}×, {speed / 1e6:.1f}M weights a CPU second, {memory:.0f} MB"
-        )
+        ratio = size_of(source) / size_of(out)
+        print(f"{name}: {ratio:.1f}×, {speed / 1e6:.1f}M weights a CPU second, {memory:.0f} MB", flush=True)
         return rows
 
 

@@ -33,8 +33,8 @@ def sample_places(size: int) -> np.ndarray:
     return np.arange(size) if size <= _CHANCES.size else (_CHANCES * size).astype(np.intp)
 
 
-def quantize(matrix: np.ndarray, levels: Sides, boosts: bool) -> tuple[Classes, Values, Grid, float]:
-    """Codes a matrix, and gives the squared error too. With `boosts`, a restore is unbiased."""
+def quantize(matrix: np.ndarray, levels: Sides) -> tuple[Classes, Values, Grid, float]:
+    """Codes a matrix, and gives the squared error too."""
     places, entries = sample_places(matrix.size), matrix.reshape(-1)
     classes = _choose_classes(matrix, levels, places)
     of_entries = classes.of_entries(levels).reshape(-1)
@@ -47,7 +47,7 @@ def quantize(matrix: np.ndarray, levels: Sides, boosts: bool) -> tuple[Classes, 
     signs = trellis.signs(sizes)
 
     _sum_up(entries, of_entries, sizes, signs, sums := np.zeros((classes.total, 2, 6)))
-    values, error = _fit_values(sums, boosts)
+    values, error = _fit_values(sums)
     return classes, values, Grid(*(each.reshape(matrix.shape) for each in (of_entries, sizes, signs))), error
 
 
@@ -79,7 +79,7 @@ def _deviations(variances: np.ndarray, levels: np.ndarray, length: int, shift: i
     return np.rint(pays * deviations / 2**shift).clip(-MAX_DEVIATION, MAX_DEVIATION).astype(np.int16)
 
 
-def _fit_values(sums: np.ndarray, boosts: bool) -> tuple[Values, float]:
+def _fit_values(sums: np.ndarray) -> tuple[Values, float]:
     """The means of what each class's points stand for, and the squared error of all."""
     count, total, energy, size, product, square = np.moveaxis(sums, 2, 0)
     means = (total - size) / np.maximum(count, 1)
@@ -90,10 +90,10 @@ def _fit_values(sums: np.ndarray, boosts: bool) -> tuple[Values, float]:
 
     added, energy = values.additions(), energy.sum(1)
     product, square = (product + added * total).sum(1), (square + added * (2 * size + added * count)).sum(1)
-    if boosts:
-        # The nearest values fall short of the residual, so a run that resumed from them would lose progress.
-        shortfall = np.clip(energy / np.maximum(product, 1e-30) - 1, 0, MAX_BOOST)
-        values.boosts[:] = np.rint(shortfall / BOOST_UNIT)
+    # The nearest values fall short of the residual, and a model feels a change that is missing in every entry
+    # far more than noise. A run that resumed from them would lose progress too.
+    shortfall = np.clip(energy / np.maximum(product, 1e-30) - 1, 0, MAX_BOOST)
+    values.boosts[:] = np.rint(shortfall / BOOST_UNIT)
     gain = 1 + values.boosts * BOOST_UNIT
     return values, float(np.maximum(energy - 2 * gain * product + gain**2 * square, 0).sum())
 

@@ -172,9 +172,7 @@ class Tile:
         factors = low_rank.find_factors(self.spectrum, residual, step)
         if factors.exponents.size:
             residual -= factors.product()
-        classes, values, grid, error = quantizer.quantize(
-            residual, self._levels, bool(self.parameter.moments)
-        )
+        classes, values, grid, error = quantizer.quantize(residual, self._levels)
         code = Code(
             self.levels, self._structure, self._floors, np.float32(step), factors, classes, values, grid
         )
