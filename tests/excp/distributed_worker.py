@@ -20,7 +20,7 @@ from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.reader import Files
 from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.codecs.tiled import codec as tiled
-from yalm_jax.excp.codecs.tiled import quantizer
+from yalm_jax.excp.codecs.tiled import low_rank, quantizer
 from yalm_jax.excp.format.steps import COMMIT_MARKER
 from yalm_jax.excp.guessing.guess import optax_roles
 from yalm_jax.excp.history import Copies
@@ -49,10 +49,10 @@ def fail_everywhere_in_turn(directory, states):
         (trees, "flatten"),
         (storage, "link"),
         (Files, "fill"),
-        (quantizer, "analyse"),
+        (low_rank, "analyse"),
         (quantizer, "quantize"),
         (host.HostArray, "shards"),  # the next collective is the probe's
-        (tiled, "_store"),
+        (tiled, "_add_weight"),
         (storage, "write"),  # in the background
         (pending.PendingItem, "write_manifest"),
     ]

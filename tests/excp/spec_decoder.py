@@ -95,6 +95,9 @@ class Bits:
     def __init__(self, record):
         self.bits = (byte >> place & 1 for byte in record for place in range(7, -1, -1))
 
+    def string(self, length):
+        return bytes(self.number(8) for _ in range(length))
+
     def number(self, width):
         return sum(next(self.bits) << place for place in reversed(range(width)))
 
@@ -134,6 +137,81 @@ def sign(number):
     return (number > 0) - (number < 0)
 
 
+def power(x):
+    return (64, 76, 91, 108)[x % 4] / 64 * 2.0 ** (x // 4)
+
+
+def low_rank_part(bits, exponents, n, m):
+    product = np.zeros((n, m), np.int64)  # in 1024ths, so that nothing here can round
+    for exponent in sorted(set(exponents)):
+        count = exponents.count(exponent)
+        left, right = (np.reshape(bits.integers(count * side), (count, side)) for side in (n, m))
+        product += left.T @ right << 10 - exponent
+    return (product / 1024).astype(np.float32)
+
+
+def read_sizes(bits, classes, total):
+    used = bits.number(6)
+    roots, tables = bits.integers(total * used), []
+    for first in range(total):
+        squares = [root * root for root in roots[first * used : (first + 1) * used]] + [0] * (48 - used)
+        spare = 4096 - sum(map(bool, squares))
+        frequencies = [square and 1 + square * spare // sum(squares) for square in squares]
+        frequencies[squares.index(max(squares))] += 4096 - sum(frequencies)
+        tables.append([(token, f, rank) for token, f in enumerate(frequencies) for rank in range(f)])
+
+    rest = list(bits.bits)
+    stream = np.packbits(rest[len(rest) % 8 :]).tobytes()
+    states, sizes = list(struct.unpack("<2Q", stream[:16])), []
+    words = (word for (word,) in struct.iter_unpack("<I", stream[16:]))
+    for number in classes:
+        x = states.pop(0)
+        token, frequency, rank = tables[number][x % 4096]
+        width = max(token // 4 - 1, 0)
+        x, low = divmod(frequency * (x // 4096) + rank, 2**width)
+        sizes.append(token if token < 8 else (4 + token % 4) * 2**width + low)
+        states.append(x if x >= 2**31 else x * 2**32 + next(words))
+    assert (states, list(words)) == ([2**31] * 2, [])
+    return sizes
+
+
+def signs_of(sizes):
+    states, signs = [0] * 64, []
+    for place, size in enumerate(sizes):
+        state = states[place % 64]
+        signs.append(-1 if (state + size) % 2 else 1)
+        states[place % 64] = state // 2 ^ 5 * (state % 2) ^ 2 * (size % 4 in (1, 2))
+    return signs
+
+
+def trellis_values(bits, predecessor, r, c, restoring):
+    has_outer, stores_outer, has_zeros, has_outliers = (bits.number(1) for _ in range(4))
+    rows, columns = (bits.chosen(range(len(side))) if has_outer else range(len(side)) for side in (r, c))
+    inner, n, m = [i * len(c) + j for i in rows for j in columns], len(rows), len(columns)
+    flips, outliers = (bits.chosen(inner) if flag else [] for flag in (has_zeros, has_outliers))
+    stored = (sorted(set(range(predecessor.size)) - set(inner)) if stores_outer else []) + outliers
+    exact = from_planes(bits.string(bits.number(32)), np.dtype("<f4")) if stored else []
+
+    step, (row_floor, column_floor, rank, shift, lowest, total) = bits.real(), bits.integers(6)
+    r, c = [max(r[i], row_floor) for i in rows], [max(c[j], column_floor) for j in columns]
+    low_rank = low_rank_part(bits, bits.integers(rank), n, m).ravel()
+    a, b, centres, offsets, boosts = (bits.integers(count) for count in (n, m, total, total, total))
+    classes = [(r[i] + c[j]) // 2**shift + a[i] + b[j] - lowest for i in range(n) for j in range(m)]
+    classes = [min(max(number, 0), total - 1) for number in classes]
+    sizes = read_sizes(bits, classes, total)
+
+    magnitudes = [s + 0.5 + offsets[k] / 64 if s else centres[k] / 64 for s, k in zip(sizes, classes, strict=True)]
+    gains = [1 + restoring * boosts[k] / 32 for k in classes]
+    steps = [float(step) * power(-row) * power(-column) for row in r for column in c]
+    signs, magnitudes, gains, steps = map(np.float32, (signs_of(sizes), magnitudes, gains, steps))
+    values = predecessor.copy()
+    values[inner] += (signs * (magnitudes * gains) + low_rank) * steps
+    if has_zeros:
+        values[list({place for place in inner if predecessor[place] == 0} ^ set(flips))] = 0
+    values[stored] = exact
+    return values
+
+
 def tile_values(record, predecessor, leaf, restoring):
     shape = predecessor.shape
     size = math.prod(shape)
@@ -142,16 +220,15 @@ def tile_values(record, predecessor, leaf, restoring):
     m, bits = size // n, Bits(record)
     scale, r, c = bits.real(), bits.integers(n), bits.integers(m)
     if leaf["coding"] == "factored":
-        return np.array([float(scale) * 2.0 ** (row + column) for row in r for column in c], np.float32)
+        least = 2.0 ** (-24 if leaf["dtype"] == "float16" else -126) if scale else 0
+        return np.float32([max(float(scale) * 2.0 ** (row + column), least) for row in r for column in c])
+    if leaf["coding"] == "trellis":
+        return trellis_values(bits, predecessor.ravel(), r, c, restoring)
 
     step, (row_floor, column_floor, length, classes, rank) = bits.real(), bits.integers(5)
     r, c = [max(level, row_floor) for level in r], [max(level, column_floor) for level in c]
     exponents, shifts, boosts = bits.integers(rank), bits.integers(classes), bits.integers(classes)
-    low_rank = np.zeros((n, m), np.int64)  # in 1024ths, so that nothing here can round
-    for exponent in sorted(set(exponents)):
-        count = exponents.count(exponent)
-        left, right = (np.reshape(bits.integers(count * side), (count, side)) for side in (n, m))
-        low_rank += left.T @ right << 10 - exponent
+    low_rank = low_rank_part(bits, exponents, n, m)
 
     rows = sorted(range(n), key=r.__getitem__)
     lanes = [(start, j) for start in range(0, n, length) for j in range(m)]
@@ -170,11 +247,8 @@ def tile_values(record, predecessor, leaf, restoring):
             if start + place < n:
                 grid[rows[start + place], j] = np.float32(q + sign(q) * shifts[number] / 64) * gain
 
-    def power(x):
-        return (64, 76, 91, 108)[x % 4] / 64 * 2.0 ** (x // 4)
-
     steps = np.array([[float(step) * power(-row) * power(-column) for column in c] for row in r], np.float32)
-    values = predecessor.ravel() + ((grid + (low_rank / 1024).astype(np.float32)) * steps).ravel()
+    values = predecessor.ravel() + ((grid + low_rank) * steps).ravel()
     rest = list(bits.bits)
     bits.bits, count = iter(rest), len(rest) // 64
     for position in [bits.number(32) for _ in range(count)]:
@@ -218,7 +292,7 @@ def reconstruction(chain, path, restoring=False):
         part = array[(*(slice(*span) for span in box), ...)]
         if mode == 1:
             values = from_planes(records[number], dtype_of(leaf))
-        elif leaf["coding"] in ("tiled", "factored"):
+        elif leaf["coding"] in ("trellis", "tiled", "factored"):
             values = tile_values(records[number], part, leaf, restoring)
         else:
             values = part.ravel() + paper_values(records[number], leaf, box, part.size)

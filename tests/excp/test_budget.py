@@ -85,7 +85,7 @@ def test_a_low_rank_change_goes_into_factors(tmp_path, shape):
     states = structured(2, shape, rank=6)
     save_all(tmp_path, states, excp.Chain("archive", bits=1, exact=0))
     (code,) = codes_of(tmp_path, 2)
-    assert 6 <= code.exponents.size < 25
+    assert 6 <= code.factors.exponents.size < 25
     # The coherent part is √6 times the noise, and a grid alone would leave half of both.
     assert weighted_error(nearest(tmp_path, 2), states[2]) < 0.3 * weighted_error(states[1], states[2])
 

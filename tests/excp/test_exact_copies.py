@@ -15,7 +15,7 @@ from tests.excp.helpers import NEAR, history, kinds, restore, save_all, sharded,
 from tests.helpers import assert_same_bits, flip_byte
 from yalm_jax import excp, storage
 from yalm_jax.errors import StorageError
-from yalm_jax.excp.codecs.tiled import quantizer
+from yalm_jax.excp.codecs.tiled import low_rank
 from yalm_jax.excp.tools.export import replay
 
 STATES = history(5)
@@ -136,7 +136,7 @@ def test_a_removal_that_fails_is_made_up_for(tmp_path, monkeypatch):
 def test_the_exact_state_is_not_lost_with_the_codec(tmp_path, monkeypatch, caplog):
     save_all(tmp_path, first(2), chain := excp.Chain(exact=1))
     with monkeypatch.context() as patch:
-        patch.setattr(quantizer, "analyse", mock.Mock(side_effect=MemoryError("no room")))
+        patch.setattr(low_rank, "analyse", mock.Mock(side_effect=MemoryError("no room")))
         save_all(tmp_path, {3: STATES[3]}, chain)
     assert "the codec failed. no room" in caplog.text
     assert_same_bits(restore(tmp_path, 3, STATES[3]), STATES[3])

@@ -68,15 +68,15 @@ def test_a_decoder_written_from_the_manual_matches(tmp_path, monkeypatch, codec,
 
 
 @pytest.mark.parametrize(("shape", "bits"), [((67, 520), 1), ((300, 20), 0.5), ((40, 40), 9)])
-def test_the_manual_covers_low_rank_parts_classes_and_padded_lanes(tmp_path, shape, bits):
+def test_the_manual_covers_low_rank_parts_classes_and_unfilled_lanes(tmp_path, shape, bits):
     save_all(tmp_path, structured(3, shape), excp.Chain(bits=bits, exact=0))
     (code,) = codes_of(tmp_path, 3)
-    assert code.exponents.size
+    assert code.factors.exponents.size
     assert_decodes_as_documented(tmp_path / "3/default")
 
 
 def states_of_every_kind(steps):
-    """Beside a changing matrix: an outlier, a frozen layer, an infinite weight and a constant table."""
+    """Beside a changing matrix: an outlier, frozen parts, zeros, an infinite weight and a constant table."""
     states, frozen = (
         structured(steps, (24, 40), rank=1),
         history(1, 1, {"w": (64, 64)})[1]["params"]["w"].round(2),
@@ -84,6 +84,9 @@ def states_of_every_kind(steps):
     for step, state in states.items():
         state["params"]["w"][3, 5] = 100 * step
         state["params"]["stack"] = np.stack([frozen, frozen + np.float32(step / 100) * frozen.T])
+        part = frozen[:20, :24].copy()
+        part[5:, 2:] += np.float32(step / 100) * frozen[30:45, :22]
+        state["params"]["part"] = np.where(abs(part) > 0.015, part, np.float32(0))
         state["params"]["mask"] = np.full(32, -np.inf, "f2")
         state |= EXTRAS | {"table": np.arange(1024, dtype="i4")}
     return states
@@ -91,13 +94,16 @@ def states_of_every_kind(steps):
 
 def test_the_manual_covers_every_kind_of_piece_and_link(tmp_path):
     commit_all(tmp_path, states_of_every_kind(11), excp.Chain(keyframe_every=10))
-    assert codes_of(tmp_path, 2)[0].outliers.positions.tolist() == [3 * 40 + 5]
+    assert codes_of(tmp_path, 2)[0].structure.outliers.tolist() == [3 * 40 + 5]
+    (delta,), (keyframe,) = (codes_of(tmp_path, step, "part") for step in (2, 11))
+    assert (delta.structure.inner_shape, delta.structure.flips.size > 0) == ((15, 22), True)
+    assert (delta.structure.stores_outer, keyframe.structure.stores_outer) == (False, True)
     for step in (2, 10, 11):
         assert_decodes_as_documented(tmp_path / f"{step}/default")
 
 
-@pytest.mark.parametrize("name", ["chain_v1", "tiled_v1"])
-def test_a_version_1_folder_goes_on_with_deltas(tmp_path, name):
+@pytest.mark.parametrize("name", ["chain_v1", "tiled_v1", "chain_v2"])
+def test_an_older_folder_goes_on_with_deltas(tmp_path, name):
     folder = shutil.copytree(FROZEN / name, tmp_path / name, ignore=shutil.ignore_patterns("5"))
     state = restore(folder, 4)
     state["params"] = jax.tree.map(lambda weight: (weight * 1.1).astype(weight.dtype), state["params"])
@@ -105,8 +111,8 @@ def test_a_version_1_folder_goes_on_with_deltas(tmp_path, name):
     assert [ancestor.step for ancestor in manifest_of(folder, 5).ancestors] == ["3", "4"]
     restored = assert_decodes_as_documented(folder / "5/default")
     for path, weight in trees.flatten({"params": state["params"]}).leaves.items():
-        true, ours = (np.asarray(values, "f4") for values in (weight, restored[path]))
-        assert np.linalg.norm(ours - true) <= 0.101 * np.linalg.norm(true)
+        true, ours = (np.nan_to_num(np.asarray(values, "f4"), neginf=-1) for values in (weight, restored[path]))
+        assert np.linalg.norm(ours - true) <= 0.02 * np.linalg.norm(true)
 
 
 @pytest.mark.quick
@@ -116,6 +122,7 @@ def test_a_version_1_folder_goes_on_with_deltas(tmp_path, name):
         ("chain_v1", "delta delta key delta exact"),
         ("tiled_v1", "delta delta key delta exact"),
         ("chain_v2", "key delta key delta exact"),
+        ("chain_v3", "key delta key"),
     ],
 )
 def test_the_frozen_chains_restore(name, expected):
@@ -250,7 +257,7 @@ WORDS = [
     "../",
     "a\0b",
     "\ud800",
-    *["tiled", "factored", "dropped"],
+    *["trellis", "tiled", "factored", "dropped"],
     *["leaf", "exact", "residual", "moment", "weight", "key", "scalar", "object", "int4", "float9_e"],
 ]
 JUNK = st.sampled_from([*NUMBERS, *WORDS, [], [[]], [[0, 2**40]], {}, {"seed": "x", "std": 1}])

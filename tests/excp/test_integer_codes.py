@@ -2,14 +2,14 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from scipy import stats
-from yalm_jax.excp.codecs.tiled.tile_code import MAX_VALUE
+from yalm_jax.excp.codecs.tiled.low_rank import MAX_VALUE
 
-from tests.excp.spec_decoder import Bits
-from yalm_jax.excp.codecs.tiled import golomb, trellis
+from tests.excp.spec_decoder import Bits, read_sizes, signs_of
+from yalm_jax.excp.codecs.tiled import ans, golomb, trellis
 
 pytestmark = pytest.mark.quick
 
@@ -39,28 +39,52 @@ def test_integers_are_coded_near_their_entropy(spread):
     assert 8 * len(packed(golomb.BitWriter.integers, values)) < 1.04 * entropy * values.size
 
 
-def is_allowed(lane):
-    """The parity check of Ungerboeck's four-state code."""
-    low, high = ([0, 0, *(q >> bit & 1 for q in lane)] for bit in (0, 1))
-    return all(low[n] == low[n - 2] ^ high[n - 1] for n in range(2, len(low)))
+def points(sizes):
+    return np.array(signs_of([int(size) for size in sizes])) * (np.asarray(sizes) + 0.5)
 
 
-@given(st.lists(st.floats(-2.5, 2.5, width=32), min_size=1, max_size=4), st.sampled_from([0, 0.3, -0.2]))
-def test_the_search_finds_what_trying_every_lane_finds(targets, odd_cost):
-    def cost(lane):
-        return sum((q - target) ** 2 + odd_cost * (q & 1) for q, target in zip(lane, targets, strict=True))
+@settings(max_examples=15)
+@given(st.lists(st.floats(-2.5, 2.5, width=32), min_size=1, max_size=4))
+def test_the_search_finds_what_trying_every_lane_finds(lane):
+    def spread(values):
+        return np.repeat(values, trellis.LANES)
 
-    found = [int(q) for q in trellis.search(np.array(targets, "f4")[:, None], np.float32(odd_cost))[:, 0]]
-    assert is_allowed(found)
-    assert cost(found) < 1e-4 + min(
-        map(cost, filter(is_allowed, itertools.product(range(-4, 5), repeat=len(targets))))
-    )
+    def cost(sizes):
+        return np.sum((points(sizes)[:: trellis.LANES] - lane) ** 2)
+
+    least = min(cost(spread(sizes)) for sizes in itertools.product(range(5), repeat=len(lane)))
+    assert cost(trellis.search(spread(lane).astype("f4"))) == pytest.approx(least, abs=1e-4)
 
 
-@given(st.integers(1, 64), st.integers(1, 40), st.sampled_from([0, 0.5, 2, 1000]), st.integers(0, 99))
-def test_lanes_round_trip(length, width, spread, seed):
-    targets = np.random.default_rng(seed).normal(0, spread, (length, width)).astype("f4")
-    lanes = trellis.search(targets, np.float32(0)).astype(np.int16)
-    np.testing.assert_array_equal(
-        trellis.read(golomb.BitReader(packed(trellis.write, lanes)), length, [width]), lanes
-    )
+@given(st.integers(1, 500), st.sampled_from([0, 0.5, 2, 1000]), st.integers(0, 99))
+def test_the_signs_follow_from_the_sizes(length, spread, seed):
+    targets = np.random.default_rng(seed).normal(0, spread, length).astype("f4")
+    sizes = trellis.search(targets)
+    np.testing.assert_array_equal(trellis.signs(sizes) * (sizes + 0.5), points(sizes))
+    assert abs(points(sizes) - targets).max() <= 2.001
+
+
+def stream(numbers, classes, total):
+    writer = golomb.BitWriter()
+    words = ans.write(writer, numbers.astype(np.uint16), classes, total)
+    return writer.finish() + words
+
+
+@given(st.integers(1, 500), st.integers(1, 9), st.sampled_from([0, 0.3, 5, 5000]), st.integers(0, 99))
+def test_a_stream_of_numbers_round_trips(length, total, spread, seed):
+    rng = np.random.default_rng(seed)
+    classes = rng.integers(total, size=length, dtype=np.uint8)
+    numbers = np.minimum(rng.exponential(spread, length) * (1 + classes), ans.MAX_NUMBER).astype(int)
+    record = stream(numbers, classes, total)
+    assert ans.read(golomb.BitReader(record), classes, total).tolist() == numbers.tolist()
+    assert read_sizes(Bits(record), classes, total) == numbers.tolist()
+    with pytest.raises(ValueError, match="does not end"):
+        ans.read(golomb.BitReader(record + bytes(4)), classes, total)
+
+
+@pytest.mark.parametrize("spread", [0.4, 1, 4, 300])
+def test_a_stream_is_near_the_entropy_of_its_classes(spread):
+    classes = (np.arange(400_000) % 2).astype(np.uint8)
+    numbers = abs(np.random.default_rng(0).normal(0, spread * (1 + 2.0 * classes))).astype(int)
+    entropy = np.mean([stats.entropy(np.bincount(numbers[classes == n]), base=2) for n in (0, 1)])
+    assert entropy < 8 * len(stream(numbers, classes, 2)) / numbers.size < 1.005 * entropy + 0.002

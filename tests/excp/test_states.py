@@ -33,7 +33,7 @@ from tests.excp.helpers import (
 )
 from tests.helpers import ROOT, assert_same_bits
 from yalm_jax import excp, storage
-from yalm_jax.excp.codecs.tiled import quantizer
+from yalm_jax.excp.codecs.tiled import encoder
 
 ODDS_AND_ENDS = {
     "integers": (jnp.arange(300), np.arange(300) << 40, np.uint8(7), 10**30, True),
@@ -200,8 +200,8 @@ def test_a_save_returns_before_writing_and_allows_donation(tmp_path, monkeypatch
 
 
 def test_a_save_returns_before_encoding_compiles_nothing_and_holds_no_array(tmp_path, monkeypatch, caplog):
-    released, lay_out = threading.Event(), quantizer.lay_out
-    monkeypatch.setattr(quantizer, "lay_out", lambda *args: released.wait(60) and lay_out(*args))
+    released, measure_tile = threading.Event(), encoder.Tile
+    monkeypatch.setattr(encoder, "Tile", lambda *args: released.wait(60) and measure_tile(*args))
     states, chain = (
         {n: sharded(state, 2, 2) for n, state in history(2).items()},
         excp.Chain(initial=INITIAL, exact=0),

@@ -15,7 +15,7 @@ from yalm_jax import storage
 from yalm_jax.config.parse import load_config, shipped_configs
 from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.codecs.tiled import quantizer
+from yalm_jax.excp.codecs.tiled import encoder
 from yalm_jax.excp.format.steps import Step
 from yalm_jax.excp.history.marks import is_clock_step
 from yalm_jax.run.folder import RunFolder
@@ -127,7 +127,7 @@ def test_a_clock_step_stays_until_a_later_one_is_healthy_and_a_rollback_takes_it
 def test_the_clock_does_not_wait_for_the_codec(fit, clock, tmp_path, monkeypatch):
     released, found = threading.Event(), []
 
-    def lay_out(*arguments, real=quantizer.lay_out):
+    def measure_tile(*arguments, real=encoder.Tile):
         assert released.wait(60)
         return real(*arguments)
 
@@ -137,7 +137,7 @@ def test_the_clock_does_not_wait_for_the_codec(fit, clock, tmp_path, monkeypatch
         found.append(saved(tmp_path))
         released.set()
 
-    monkeypatch.setattr(quantizer, "lay_out", lay_out)
+    monkeypatch.setattr(encoder, "Tile", measure_tile)
     monkeypatch.setattr(Saver, "save_by_clock", save_by_clock)
     clock.add(13)
     fit("stop_at=14")

@@ -26,7 +26,7 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.data.store import TokenStore
 from yalm_jax.errors import UserError
 from yalm_jax.excp.chain.restore import restore_item
-from yalm_jax.excp.codecs.tiled import quantizer
+from yalm_jax.excp.codecs.tiled import encoder
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.launch import open_run
 from yalm_jax.train.programs import TrainingPrograms
@@ -390,7 +390,7 @@ def test_storage_that_cannot_be_written_is_refused_before_compiling(train, tmp_p
 def test_an_error_in_the_codec_costs_no_step(train, yalm, unbroken, tmp_path, monkeypatch, exact):
     with monkeypatch.context() as patch:
         patch.setattr(
-            "yalm_jax.excp.codecs.tiled.quantizer.lay_out",
+            "yalm_jax.excp.codecs.tiled.encoder.Tile",
             mock.Mock(side_effect=np.linalg.LinAlgError("no convergence")),
         )
         log = train(tmp_path, "stop_at=20", f"checkpoint.exact={exact}").err
@@ -411,11 +411,11 @@ def slow_codec(monkeypatch):
     """Holds the codec back until it is released."""
     released = threading.Event()
 
-    def lay_out(*arguments, real=quantizer.lay_out):
+    def measure_tile(*arguments, real=encoder.Tile):
         assert released.wait(120)
         return real(*arguments)
 
-    monkeypatch.setattr(quantizer, "lay_out", lay_out)
+    monkeypatch.setattr(encoder, "Tile", measure_tile)
     return released
 
 

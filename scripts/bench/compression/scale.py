@@ -116,7 +116,7 @@ def draft_of(layout: dict, process: int, is_exact: bool) -> Draft:
         draft.add_exact_array(path, arrays[path], "weight" if path[0] == "params" else None)
     for name in () if is_exact else layout:
         first, second, weight = ((kind, name) for kind in KINDS)
-        draft.add_array(weight, arrays[weight], "weight", WEIGHTS, "tiled")
+        draft.add_array(weight, arrays[weight], "weight", WEIGHTS, "trellis")
         draft.add_array(first, arrays[first], "first", STATE, DROPPED)
         draft.add_array(second, arrays[second], "second", WEIGHTS, FACTORED)
         for box in arrays[weight].tiles:
