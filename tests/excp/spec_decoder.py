@@ -200,7 +200,9 @@ def trellis_values(bits, predecessor, r, c, restoring):
     classes = [min(max(number, 0), total - 1) for number in classes]
     sizes = read_sizes(bits, classes, total)
 
-    magnitudes = [s + 0.5 + offsets[k] / 64 if s else centres[k] / 64 for s, k in zip(sizes, classes, strict=True)]
+    magnitudes = [
+        s + 0.5 + offsets[k] / 64 if s else centres[k] / 64 for s, k in zip(sizes, classes, strict=True)
+    ]
     gains = [1 + restoring * boosts[k] / 32 for k in classes]
     steps = [float(step) * power(-row) * power(-column) for row in r for column in c]
     signs, magnitudes, gains, steps = map(np.float32, (signs_of(sizes), magnitudes, gains, steps))

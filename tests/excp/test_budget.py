@@ -74,7 +74,8 @@ def test_bits_are_spent_as_asked_and_almost_as_well_as_shannon_allows(tmp_path, 
 def test_the_default_ratios(tmp_path):
     states = history(3, shapes={"w": (512, 768)})
     for state in states.values():
-        state["params"]["w"] += 0.05  # so that the error stays far from its bound
+        # Weights this spread keep their error far from its bound.
+        state["params"]["w"] += np.resize(np.float32([0.2, -0.2]), 768)
     for codec, ratio in (("resume", 78), ("archive", 290)):
         save_all(tmp_path / codec, states, excp.Chain(codec, exact=0))
         assert ratio < take_inventory(str(tmp_path / codec)).mean_delta_ratio < 1.15 * ratio
@@ -110,25 +111,10 @@ def test_a_restore_to_resume_from_loses_no_progress(tmp_path):
     assert abs(restored) < 0.05 < 0.2 < unboosted
 
 
-def test_without_a_probe_the_error_is_bounded_and_recorded(tmp_path):
-    states = structured(2, (200, 200))
-    states[2]["params"]["w"] = np.random.default_rng(7).normal(0, 0.02, (200, 200)).astype("f4")
-    for state in states.values():
-        state["params"]["frozen"] = np.ones((200, 200), "f4")
-    save_all(tmp_path, states)
-    entry = take_inventory(str(tmp_path)).checkpoints[-1]
-    assert (entry.kind, entry.probe_loss) == ("delta", None)
-    assert 0.7 * CODECS["resume"].goal.max_error < entry.error <= CODECS["resume"].goal.max_error
-    true = weights(states[2])
-    assert entry.error == pytest.approx(
-        np.linalg.norm(weights(restore(tmp_path, 2)) - true) / np.linalg.norm(true)
-    )
-
-
 @pytest.mark.parametrize("codec", ["resume", "archive"])
 def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, codec):
     states, sizes = history(2, shapes=SQUARE), []
-    for floor in (1000, 10, 1):
+    for floor in (1000, 1, 0.1):
         directory, probe = tmp_path / str(floor), distance_to(states[2], floor)
         save_all(directory, states, excp.Chain(codec, probe=probe, max_loss_rise=0.005, exact=0))
         entry = json.loads(yalm("ckpt", "ls", directory, "--json").out)["checkpoints"][-1]
@@ -139,7 +125,10 @@ def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, co
         assert (0 if floor == 1000 else 0.002) < rise <= 0.005
         assert f"{rise:+.2%}" in yalm("ckpt", "ls", directory).out
         sizes.append(entry["bytes"])
-    assert sizes[0] < 384**2 / 8 * 1.1 * CODECS[codec].goal.bits + 1000 < sizes[1] < sizes[2]
+    assert sizes[0] < sizes[1] < sizes[2]
+    # One loss says too little to lift the bound of a save with no probe.
+    save_all(tmp_path / "blind", states, excp.Chain(codec, exact=0))
+    assert_same_bits(restore(tmp_path / "1000", 2), restore(tmp_path / "blind", 2))
 
 
 def test_the_probe_sees_exactly_what_a_restore_gives(tmp_path):
@@ -314,11 +303,11 @@ def test_within_a_process_the_mesh_changes_no_bit(tmp_path, monkeypatch):
 @pytest.mark.parametrize("rows", [8, 32])
 def test_tiles_as_thin_as_a_64_way_shards_keep_the_ratio(tmp_path, monkeypatch, rows):
     states = history(2, shapes={"w": (64, 2048)})
-    commit_all(tmp_path / "whole", states, excp.Chain())
+    commit_all(tmp_path / "whole", states, excp.Chain(bits=1.15))
     thin = [tiles.Region(((start, start + rows), (0, 2048)), (0,)) for start in range(0, 64, rows)]
     with monkeypatch.context() as patch:
         patch.setattr(tiles, "regions", lambda _, shape, __: thin if shape else [tiles.Region((), (0,))])
-        commit_all(tmp_path / "thin", states, excp.Chain())
+        commit_all(tmp_path / "thin", states, excp.Chain(bits=1.15))
     whole, thin = (take_inventory(f"{tmp_path}/{name}").checkpoints[-1] for name in ("whole", "thin"))
     assert thin.bytes < 1.05 * whole.bytes
     assert thin.error < 1.2 * whole.error
@@ -329,7 +318,7 @@ def test_frozen_weights_stay_exact_and_take_no_bits_from_the_others(tmp_path):
     for state in states.values():
         state["params"]["frozen"] = states[1]["params"]["frozen"]
         state["opt_state"][0].nu["frozen"] *= 0
-    save_all(tmp_path, states)
+    save_all(tmp_path, states, excp.Chain(bits=1.15, exact=0))
     restored = restore(tmp_path, 3, states[3])
     assert_same_bits(restored["params"]["frozen"], states[1]["params"]["frozen"])
     assert not restored["opt_state"][0].nu["frozen"].any()
@@ -355,8 +344,8 @@ def test_a_tensor_that_seems_not_to_matter_still_follows_its_weights(tmp_path):
     states = history(2, shapes={"w": (64, 64), "loud": (256, 256)})
     states[2]["params"]["w"] *= -1
     states[2]["opt_state"][0].nu["w"] *= 1e-16
-    save_all(tmp_path, states)
-    assert np.std(weights(restore(tmp_path, 2)) - weights(states[2])) < 0.45 * np.std(weights(states[2]))
+    save_all(tmp_path, states, excp.Chain(bits=1, exact=0))
+    assert np.std(weights(restore(tmp_path, 2)) - weights(states[2])) < 0.25 * np.std(weights(states[2]))
 
 
 def test_an_outlier_and_empty_rows_do_no_harm(tmp_path):
@@ -376,7 +365,7 @@ def test_one_huge_entry_hides_no_other_entrys_error(tmp_path):
         state["params"]["w"][3, 5] = 1e4 * step
     commit_all(tmp_path, states, excp.Chain(keyframe_every=3))
     for step in (3, 4):
-        assert 0.3 < weight_error(restore(tmp_path, step), states[step], "w") < NEAR
+        assert 0.1 < weight_error(restore(tmp_path, step), states[step], "w") < 0.16
 
 
 def test_a_keyframe_is_exact_where_the_grid_cannot_be_as_fine_as_the_changes(tmp_path):

@@ -111,7 +111,9 @@ def test_an_older_folder_goes_on_with_deltas(tmp_path, name):
     assert [ancestor.step for ancestor in manifest_of(folder, 5).ancestors] == ["3", "4"]
     restored = assert_decodes_as_documented(folder / "5/default")
     for path, weight in trees.flatten({"params": state["params"]}).leaves.items():
-        true, ours = (np.nan_to_num(np.asarray(values, "f4"), neginf=-1) for values in (weight, restored[path]))
+        true, ours = (
+            np.nan_to_num(np.asarray(values, "f4"), neginf=-1) for values in (weight, restored[path])
+        )
         assert np.linalg.norm(ours - true) <= 0.02 * np.linalg.norm(true)
 
 
