@@ -155,14 +155,13 @@ class Tile:
         places = quantizer.sample_places(weight.size)
         rows, columns = np.divmod(places, weight.shape[1])
         steps = (self._steps[0][rows] * self._steps[1][columns]).astype(np.float64)
-        self._allowed = allowed * weight.size
-        self._max_step = _step_for(AIM**2 * allowed, steps, residual.flat[places] * steps)
-        changes = (
-            each.flat[places].astype(np.float64) - weight.flat[places] for each in (reference, previous)
-        )
-        has_outgrown = max(np.median(abs(each)) for each in changes) ** 2 > MAX_GROWTH * size
-        if not has_outgrown and max(energy, self.change, size) < math.inf:
+        typical = float(np.mean((residual.flat[places] * steps) ** 2))
+        sample = weight.flat[places].astype(np.float64)
+        distance = max(np.median(abs(each.flat[places] - sample)) for each in (reference, previous))
+        if distance**2 <= MAX_GROWTH * size and max(energy, self.change, size) < math.inf:
             self.spectrum = low_rank.analyse(residual, energy)
+            self._allowed = allowed * weight.size
+            self._max_step = _step_for(AIM**2 * allowed, steps, typical * self.spectrum.noise_share)
 
     def _code(self, weight: np.ndarray, reference: np.ndarray, step: float) -> tuple[Code, float]:
         """Its code, and the squared error of that in units of the relative steps."""
@@ -246,14 +245,15 @@ def _energies(weight: np.ndarray) -> tuple[float, float]:
     return size, squares(values)
 
 
-def _step_for(error: float, steps: np.ndarray, residuals: np.ndarray) -> float:
-    """Predicts the step that gives a mean squared error, from a sample of relative steps and residuals.
+def _step_for(error: float, steps: np.ndarray, ceiling: float) -> float:
+    """Predicts the step that gives a mean squared error, from a sample of the relative steps.
 
-    An entry errs by the grid's noise, but by no more than a typical residual.
+    An entry errs by the grid's noise, but by no more than the mean square of what is left to the grid.
     """
-    noises, ceiling = np.sort(NOISE * steps**2), np.mean(residuals**2)
+    noises = np.sort(NOISE * steps**2)
     if not error < ceiling:
         return math.inf
+    error /= 1 + error / ceiling  # since the boost adds to it
     # At the squared step ceiling / noises[n], the entries from n on have reached the ceiling.
     below = np.cumsum(noises) - noises
     errors = ceiling * (below / noises + np.arange(noises.size, 0, -1)) / noises.size
