@@ -1,5 +1,7 @@
 """Sets up JAX before anything imports it. Subprocesses inherit the same environment."""
 
+import collections
+import hashlib
 import logging
 import os
 import subprocess
@@ -20,14 +22,15 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # tests spend their time compiling, not computing
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    # Programs that tests compile without our options may block two threads a device in collectives.
-    os.environ.setdefault("PJRT_NPROC", "16")
+    os.environ.setdefault("PJRT_NPROC", "24")  # as `split_cpu` would, had JAX not started by then
     if "XLA_FLAGS" not in os.environ:
         os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # it halves the time to compile
         if subprocess.run(
             [sys.executable, "-c", "import jax; jax.devices()"], capture_output=True
         ).returncode:
             os.environ["XLA_FLAGS"] = ""  # an XLA that has dropped the flag aborts on it
+
+KEPT_PROGRAMS = 40
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -43,6 +46,31 @@ def pytest_configure(config):
     hugging_face = tempfile.TemporaryDirectory(prefix="yalm-test-hf-")
     config.add_cleanup(hugging_face.cleanup)
     os.environ["HF_HOME"] = hugging_face.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _keep_uncached_programs():
+    """Steps on a CPU mesh bypass the compilation cache, so a process keeps the newest for its later tests."""
+    import jax
+
+    compile_anew, kept = jax.stages.Lowered.compile, collections.OrderedDict()
+
+    def compile_once(lowered, options=None, **others):
+        if (
+            jax.config.values["jax_enable_compilation_cache"]
+            or others
+            or "callback" in (text := lowered.as_text())
+        ):
+            return compile_anew(lowered, options, **others)
+        key = hashlib.sha256(f"{options}{text}".encode()).digest(), lowered.in_tree, lowered.out_tree
+        kept[key] = compiled = kept.pop(key, None) or compile_anew(lowered, options)
+        if len(kept) > KEPT_PROGRAMS:
+            kept.popitem(last=False)
+        return compiled
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.stages.Lowered, "compile", compile_once)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, programs_of, random_rows
+from yalm_jax.parallel.mesh import THREADS_PER_CPU_DEVICE
 
 SETTINGS = (
     *("precision=fp32", "curriculum=[]", "seq_len=32", "model={vocab_size: 512, ffn: 170, loss_chunk: 24}"),
@@ -69,6 +70,7 @@ def compare_layouts(devices):
 @pytest.mark.parametrize("devices", [16, 32])
 def test_seeded_meshes_train_as_one_device_does(devices):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment["PJRT_NPROC"] = str(THREADS_PER_CPU_DEVICE * devices)
     command = [sys.executable, "-m", "tests.parallel.test_many_devices"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, f"The last of these failed:\n{done.stdout}\n{done.stderr[-3000:]}"

@@ -16,7 +16,7 @@ from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.ops.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
 from yalm_jax.model.transformer import Params, build_model
-from yalm_jax.parallel.compiler import compiler_options
+from yalm_jax.parallel.compiler import cache_if_safe, compiler_options
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
@@ -100,7 +100,8 @@ class ShardedModel:
                 yield weights
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return jax.jit(function, compiler_options=compiler_options(self.layout.mesh), **options)
+        mesh = self.layout.mesh
+        return cache_if_safe(mesh)(jax.jit(function, compiler_options=compiler_options(mesh), **options))
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -41,11 +42,6 @@ OPTIONS: dict[str, Options] = {
     },
 }
 SHARDED_OPTIONS: dict[str, Options] = {
-    # A collective blocks its thread, and XLA may start one while a loop that holds others is still running.
-    # The devices then deadlock: they run out of threads or, in a program loaded from the cache, which has
-    # lost the order of the two, they each enter a different one. This schedule has the later one reuse the
-    # loop's buffers, and so wait for it.
-    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         # Merged, a layer's gradients would all wait for the last, with no matmul left to hide them.
@@ -135,6 +131,24 @@ def use_compilation_cache() -> None:
         # others' fresh ones, and only 0.10 is known not to.
         if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
             _enable_cache(False)
+
+
+@contextlib.contextmanager
+def cache_if_safe(mesh: Mesh) -> Iterator[None]:
+    """Turns the persistent cache off meanwhile, if the mesh has several CPU devices.
+
+    A CPU program that is loaded from it has lost the order between a loop's collectives and those around the
+    loop. Sooner or later two devices enter different ones, and wait for each other.
+    """
+    is_unsafe = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+    if not (is_unsafe and jax.config.values["jax_enable_compilation_cache"]):
+        yield
+        return
+    _enable_cache(False)
+    try:
+        yield
+    finally:
+        _enable_cache(True)
 
 
 def _use_bucket(address: str) -> None:

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -23,6 +24,9 @@ MESH_AXES: tuple[MeshAxis, ...] = ("data", "fsdp", "context", "tensor")
 AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
 REMAINING = -1
 HOST_SHARE = 0.5
+THREADS_PER_CPU_DEVICE = 3
+"""A collective blocks its thread, and a device may be in one of a loop's and one outside it at once. With
+XLA's one thread for each device, none may be left for the device that all the others wait for."""
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +66,18 @@ class MeshConfig:
 
 
 def split_cpu(devices: int | None) -> None:
-    """Splits the CPU into that many devices, unless the user has chosen a number or JAX has started."""
-    has_flag = "host_platform_device" in os.environ.get("XLA_FLAGS", "")
-    if devices and not has_flag and jax.config.values["jax_num_cpu_devices"] <= 0:
+    """Splits the CPU into that many devices, unless the user has chosen a number or JAX has started.
+
+    Either way it gives the devices enough threads.
+    """
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    if devices and not flag and jax.config.values["jax_num_cpu_devices"] <= 0:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
+    count = max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 0)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if count > 1 and THREADS_PER_CPU_DEVICE * count > cores:
+        os.environ.setdefault("PJRT_NPROC", str(THREADS_PER_CPU_DEVICE * count))
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:

@@ -21,7 +21,7 @@ from yalm_jax.model.layers import Params
 from yalm_jax.model.ops.attention import choose_kernel
 from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.optim.optimizer import mirrored_parameters
-from yalm_jax.parallel.compiler import compiler_options, release_compiler_memory
+from yalm_jax.parallel.compiler import cache_if_safe, compiler_options, release_compiler_memory
 from yalm_jax.run.initial import draw_weights, initial_values
 from yalm_jax.train.batches import Batch
 from yalm_jax.train.gradients import token_losses
@@ -114,7 +114,8 @@ class TrainingPrograms:
         options = compiler_options(self.layout.mesh, profiling=bool(self.config.profile.range))
         wanted: dict[Any, Any] = dict.fromkeys(shapes) | {b.inputs.shape: b for b in evaluated}
         # The processes of a GPU job share the tuning of each program, so they must keep one order.
-        with ThreadPoolExecutor(COMPILER_THREADS if jax.process_count() == 1 else 1, "compiler") as pool:
+        threads = COMPILER_THREADS if jax.process_count() == 1 else 1
+        with cache_if_safe(self.layout.mesh), ThreadPoolExecutor(threads, "compiler") as pool:
             compiling = {
                 key: pool.submit(self._trace(key, batch).lower().compile, options)
                 for key, batch in wanted.items()
