@@ -91,6 +91,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("curriculum=[{until: 3}]", "curriculum[0].batch_size is missing"),
         ("model.heads=5", "multiple of twice model.heads=5"),
         ("checkpoint.bits=0", "bits must be from 0.05 to 10"),
+        ("checkpoint.max_error=25", "max_error must be a share such as 0.05"),
+        ("checkpoint.max_error=0", "max_error must be a share such as 0.05"),
         ("checkpoint={codec: paper, bits: 2}", "takes neither bits nor"),
         ("checkpoint={probe_tokens: 0, max_loss_rise: 0.01}", "needs checkpoint.probe_tokens above 0"),
         ("micro_batch=most", "micro_batch must be a number"),

@@ -1,5 +1,6 @@
 import base64
 import dataclasses
+import html
 import json
 import re
 import shutil
@@ -11,8 +12,10 @@ import pytest
 from tests.helpers import fingerprint
 from yalm_jax.config.parse import dump_config, load_config
 from yalm_jax.data.config import DataConfig
+from yalm_jax.excp.tools.inventory import CheckpointSummary
 from yalm_jax.report import charts
 from yalm_jax.report.history import read_history
+from yalm_jax.report.page import render
 from yalm_jax.run.rollback_log import RollbackLog
 
 pytestmark = pytest.mark.quick
@@ -54,6 +57,17 @@ def tags_of(page):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed(page)
     return tags
+
+
+def test_the_worst_tensor_is_charted_and_its_name_stays_text(run):
+    history = read_history(str(run))
+    history.checkpoints = [
+        CheckpointSummary(step, "default", error=error, worst_tensor=name)
+        for step, error, name in [(10, None, None), (20, 0.2, HOSTILE), (30, 0.1, "params/head")]
+    ]
+    assert f"is {html.escape(HOSTILE)}, off by 20.0% at step 20." in render([history])
+    (line,) = charts.checkpoint_charts([history]).axes[1].lines
+    np.testing.assert_allclose(line.get_ydata(), [np.nan, 20, 10])
 
 
 def test_the_page_loads_nothing_and_text_stays_text(yalm, run, tmp_path):

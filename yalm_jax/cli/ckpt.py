@@ -30,13 +30,17 @@ class Format(enum.StrEnum):
 
 @app.command()
 def ls(
-    run: Folder, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+    run: Folder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="Also give each tensor's error, beside its change.")
+    ] = False,
 ) -> None:
     """List checkpoints, with their sizes, their fidelity and what each needs."""
     from yalm_jax.excp.tools.inventory import take_inventory
     from yalm_jax.run.histories import open_history
 
-    inventory = take_inventory(open_history(run).folder)
+    inventory = take_inventory(open_history(run).folder, tensors)
     if as_json:
         totals = ("uncompressed_bytes", "folder_ratio", "mean_delta_ratio", "state_bytes", "stored_exactly")
         print(json.dumps(dataclasses.asdict(inventory) | {name: getattr(inventory, name) for name in totals}))

@@ -47,6 +47,7 @@ class CheckpointConfig:
     probe_tokens: int = 16_384
     max_loss_rise: float | None = None
     max_divergence: float | None = None
+    max_error: float | None = None
     keyframe_every: int = KEYFRAME_EVERY
     minutes: float | None = 10.0
     """After so long without a save, a step is saved exactly, to stay only until a later one replaces it."""
@@ -74,7 +75,8 @@ class CheckpointConfig:
             raise UserError(f"In `checkpoint`: {error}") from None
 
     def chosen_codec(self) -> Codec:
-        return choose_codec(self.codec, Limits(self.bits, self.max_loss_rise, self.max_divergence))
+        limits = Limits(self.bits, self.max_loss_rise, self.max_divergence, self.max_error)
+        return choose_codec(self.codec, limits)
 
     @property
     def exact_steps(self) -> int:

@@ -79,7 +79,7 @@ def checkpoint_charts(runs: Sequence[History]) -> Figure:
     panels = {
         "Size, MB": lambda entry: entry.bytes / 1e6,
         _DIVERGENCE: lambda entry: as_number(entry.divergence or None),
-        "Error of the weights, %": lambda entry: 100 * as_number(entry.error),
+        "Error of the worst tensor, %": lambda entry: 100 * as_number(entry.error),
         "Rise in the probe's loss, %": lambda entry: 100 * as_number(entry.loss_rise),
     }
     entries = [entry for run in runs for entry in run.checkpoints]

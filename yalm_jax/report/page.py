@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from yalm_jax.config.parse import dump_config
+from yalm_jax.excp.tools.inventory import least_faithful
 from yalm_jax.report import charts, goodput
 from yalm_jax.report.history import History, differing_settings
 
@@ -52,6 +53,7 @@ def render(runs: Sequence[History]) -> str:
         _picture(charts.pace_charts(runs), "Learning rate, gradient norm and throughput by step"),
         *_wall_clock(runs),
         "<h2>Checkpoints</h2>",
+        *_worst_tensors(runs),
         _picture(charts.checkpoint_charts(runs), "Size and fidelity of each checkpoint"),
     ]
     for run in runs:
@@ -100,6 +102,14 @@ def _held_out(runs: Sequence[History]) -> list[str]:
     if not charts.held_out_names(runs):
         return []
     return [_picture(charts.held_out_charts(runs), "Validation loss of each source and set")]
+
+
+def _worst_tensors(runs: Sequence[History]) -> list[str]:
+    return [
+        f"<p>{f'Run {number}: ' if len(runs) > 1 else ''}{html.escape(worst)}</p>"
+        for number, run in enumerate(runs, 1)
+        if (worst := least_faithful(run.checkpoints))
+    ]
 
 
 def _wall_clock(runs: Sequence[History]) -> list[str]:

@@ -4,17 +4,18 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from yalm_jax.cli.display import DIVERGENCE_LEGEND
 from yalm_jax.console import figure, new_table, printable, results
 
 if TYPE_CHECKING:
-    from yalm_jax.excp.tools.inventory import Inventory
+    from yalm_jax.excp.tools.inventory import CheckpointSummary, Inventory
 
 MAX_SUBTREES = 12
 ROLES = {"weight": "weights", "first": "first moment", "second": "second moment", None: "-"}
 
 
 def print_inventory(inventory: "Inventory") -> None:
+    for summary in inventory.checkpoints:
+        _print_tensors(summary)
     _print_steps(inventory)
     if inventory.newest and inventory.subtrees:
         results.print(printable(f"\nStep {inventory.newest.step}, item {inventory.newest.item}:"))
@@ -22,21 +23,44 @@ def print_inventory(inventory: "Inventory") -> None:
     _print_totals(inventory)
 
 
+def _print_tensors(summary: "CheckpointSummary") -> None:
+    """Plain lines, since a table would fold the long names."""
+    if summary.tensors:
+        lines = [f"Step {summary.step}, item {summary.item}:", f"{'Error':>8} {'Change':>8}  Tensor"]
+        for tensor in summary.tensors:
+            lines.append(f"{figure(tensor.error, '.2%'):>8} {figure(tensor.change, '.2%'):>8}  {tensor.name}")
+        results.print(printable("\n".join(lines)), end="\n\n")
+
+
 def _print_steps(inventory: "Inventory") -> None:
+    from yalm_jax.excp.tools.inventory import least_faithful
+
     has_divergence = any(summary.previous_divergence for summary in inventory.checkpoints)
-    fidelity = ["Divergence", "Previous"] if has_divergence else ["Error"]
-    table = new_table("Step", "Item", "Kind", "Size", "Ratio", *fidelity, "Loss", "Needs")
+    fidelity = ["KL", "Previous"] if has_divergence else []
+    table = new_table("Step", "Item", "Kind", "Size", "Ratio", *fidelity, "Error", "Loss", "Needs")
     for summary in inventory.checkpoints:
         divergences = [figure(value, ".2g") for value in (summary.divergence, summary.previous_divergence)]
         table.add_row(
             *(str(summary.step), printable(summary.item), summary.kind, decimal(summary.bytes)),
             f"{summary.state_bytes / (summary.bytes or 1):.1f}x",
-            *(divergences if has_divergence else [figure(summary.error, ".1%")]),
+            *(divergences if has_divergence else []),
+            figure(summary.error, ".1%"),
             figure(summary.loss_rise, "+.2%"),
             str(len(summary.needs)),
         )
     results.print(table)
-    results.print(DIVERGENCE_LEGEND if has_divergence else "Error is the restored weights' relative error.")
+    if has_divergence:
+        results.print(
+            "KL is the probe's estimate of the divergence from the true model to the restored one, in nats a "
+            "token. Previous is the same for the checkpoint before."
+        )
+    results.print("Error is the worst tensor's, as a share of its norm, if the step records it.")
+    if worst := least_faithful(inventory.checkpoints):
+        results.print(printable(worst))
+    if any(summary.tensors for summary in inventory.checkpoints):
+        results.print(
+            "Change is how far the true tensor has moved since the step before, by the same measure."
+        )
     results.print("Loss is the rise in the probe's loss, if there was a probe.")
     results.print("Needs counts the earlier steps that a restore decodes.")
     for summary in inventory.checkpoints:

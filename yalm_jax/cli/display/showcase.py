@@ -6,11 +6,10 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from rich.filesize import decimal
 
-from yalm_jax.cli.display import DIVERGENCE_LEGEND
 from yalm_jax.console import figure, new_table, printable, results
 from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.history import CHAIN
-from yalm_jax.excp.tools.inventory import take_inventory
+from yalm_jax.excp.tools.inventory import least_faithful, take_inventory
 from yalm_jax.infer.load import load
 from yalm_jax.train.loop import Trainer
 
@@ -45,7 +44,12 @@ def show_run(run: Trainer) -> None:
             sizes = decimal(entry.bytes), decimal(stock), f"{stock / entry.bytes:.1f}x"
             table.add_row(str(entry.step), entry.kind, *sizes, *divergences, *losses)
     results.print(table)
-    results.print(DIVERGENCE_LEGEND)
+    results.print(
+        "Divergence estimates the KL from the true model to the restored one, in nats a token. "
+        "Previous is the same for the checkpoint before."
+    )
+    if worst := least_faithful(inventory.checkpoints):
+        results.print(printable(worst))
     results.print("Losses are on held-out text. Stock Orbax's size is measured on the last step.")
     if inventory.mean_delta_ratio:
         results.print(

@@ -31,6 +31,17 @@ UNCOMPRESSED_BYTES = 12
 
 
 @dataclasses.dataclass
+class Tensor:
+    """One weight of one step. Its figures are norms over the true weight's own, or None if not recorded."""
+
+    name: str
+    error: float | None
+    """Of what a restore gets wrong."""
+    change: float | None
+    """Of the true change since the step before."""
+
+
+@dataclasses.dataclass
 class CheckpointSummary:
     """One item of one step, as `yalm ckpt ls` shows it."""
 
@@ -48,7 +59,10 @@ class CheckpointSummary:
     note: str = ""
     problem: str | None = None
     error: float | None = None
-    """The weights' relative error: weighted by the second moment, or with no probe the worst tile's."""
+    """The relative error of the worst tensor. Steps in format versions 1 and 2 did not record it."""
+    worst_tensor: str | None = None
+    tensors: list[Tensor] | None = None
+    """All the weights, if they were asked for."""
     probe_loss: float | None = None
     restored_probe_loss: float | None = None
     divergence: float | None = None
@@ -138,13 +152,13 @@ class Inventory:
         )
 
 
-def take_inventory(directory: str) -> Inventory:
+def take_inventory(directory: str, with_tensors: bool = False) -> Inventory:
     """Describes a folder from one listing and its manifests. It reads no record."""
     listed = storage.sizes(directory)
     sizes = {f"{directory}/{path}": size for path, size in listed.items()}
     steps = numbered(directories_of(directory, listed), prefix=None)
     summaries = [
-        _describe(CheckpointSummary(number, name), f"{step.directory}/{name}", sizes)
+        _describe(CheckpointSummary(number, name), f"{step.directory}/{name}", sizes, with_tensors)
         for number, step in steps.items()
         for item in step.items()
         for name in (item, f"{item}/{EXACT_COPY}")
@@ -191,7 +205,29 @@ def verify_steps(history: History) -> Iterator[tuple[int, bool | None, str]]:
             yield number, not problems, " ".join(problems) or "ok"
 
 
-def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int]) -> CheckpointSummary:
+def tensors_of(manifest: Manifest) -> list[Tensor]:
+    return [
+        Tensor(trees.path_name(path), 0.0 if weight.coding == EXACT else weight.error, weight.change)
+        for path, weight in manifest.weights().items()
+    ]
+
+
+def worst_of(tensors: Iterable[Tensor]) -> Tensor | None:
+    """The tensor with the largest error, if any is known to have one."""
+    return max((tensor for tensor in tensors if tensor.error), key=lambda one: one.error or 0, default=None)
+
+
+def least_faithful(summaries: Iterable[CheckpointSummary]) -> str | None:
+    """A sentence that names the worst tensor of all these checkpoints, if they record one."""
+    lossy = [summary for summary in summaries if summary.worst_tensor]
+    if not (worst := max(lossy, key=lambda summary: summary.error or 0, default=None)):
+        return None
+    return f"The worst tensor of all is {worst.worst_tensor}, off by {worst.error:.1%} at step {worst.step}."
+
+
+def _describe(
+    summary: CheckpointSummary, directory: str, sizes: dict[str, int], with_tensors: bool
+) -> CheckpointSummary:
     def bytes_of(owners: Iterable[Files]) -> int:
         addresses = [files.prefix + name for files in owners for name in files.names()]
         return sum(sizes[address] if address in sizes else _size_elsewhere(address) for address in addresses)
@@ -200,9 +236,15 @@ def _describe(summary: CheckpointSummary, directory: str, sizes: dict[str, int])
         checkpoint = Checkpoint(directory)
         manifest = checkpoint.manifest
         summary.kind, summary.codec, summary.note = manifest.kind, manifest.codec, manifest.note
-        summary.error, summary.probe_loss, summary.restored_probe_loss = map(
-            manifest.measured.get, ("error", "loss", "restored_loss")
+        summary.probe_loss, summary.restored_probe_loss = map(
+            manifest.measured.get, ("loss", "restored_loss")
         )
+        tensors = tensors_of(manifest)
+        if worst := worst_of(tensors):
+            summary.error, summary.worst_tensor = worst.error, worst.name
+        elif tensors and all(tensor.error == 0 for tensor in tensors):
+            summary.error = 0.0
+        summary.tensors = tensors if with_tensors else None
         is_exact = (
             all(leaf.coding == EXACT for leaf in manifest.weights().values()) and not manifest.ancestors
         )

@@ -21,6 +21,7 @@ from yalm_jax.excp.chain.pending import PendingItem
 from yalm_jax.excp.chain.restore import stored_snapshot
 from yalm_jax.excp.format.steps import write_metadata
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, marks
+from yalm_jax.excp.tools.inventory import tensors_of, worst_of
 from yalm_jax.parallel import peers
 from yalm_jax.train.saving.probes import ProbeQueue
 from yalm_jax.train.saving.saved import SavedSteps, survey
@@ -87,6 +88,7 @@ class Saver:
             probe=probes.probe if self._config.uses_probe else None,
             max_loss_rise=self._config.max_loss_rise,
             max_divergence=self._config.max_divergence,
+            max_error=self._config.max_error,
             keyframe_every=self._config.keyframe_every,
             exact=0,  # the exact tier is an item of its own
             initial={"params": programs.initial_params} if is_seeded else None,
@@ -306,6 +308,8 @@ class Saver:
                     self._history.discard(str(step), staged, [item], is_new)
             return
         self._saved.add(step, item, self._is_milestone(step), by_clock)
+        if self._folder.is_writer and (worst := worst_of(tensors_of(pending.manifest()))):
+            log.info(f"Compressed step {step}. Its worst tensor, {worst.name}, is off by {worst.error:.1%}.")
         self._drop_replaced()
 
     def _describe_step(self, step: int, staged: str, pending: PendingItem, by_clock: bool) -> None:
