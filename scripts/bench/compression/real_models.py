@@ -3,8 +3,9 @@
     python -m scripts.bench.compression.real_models CORPUS [--series instruct noise:EleutherAI/pythia-70m ...]
 
 A series is `instruct`, which is SmolLM2-135M and then its Instruct version; `noise:MODEL`, which is a model
-with 30% noise and then the model itself; or a folder of steps. `:blind` after the first two removes the
-config, so that the model is not probed. KL is from the true step's predictions to the restored one's.
+with 30% noise and then the model itself; or a folder of steps, such as `trainer_history` leaves. `:blind`
+after the first two removes the config, so that the model is not probed. KL is from the true step's
+predictions to the restored one's.
 """
 
 import argparse

@@ -69,8 +69,14 @@ def train(arguments: argparse.Namespace, folder: Path, resume: Path | None = Non
         report_to=[],
         disable_tqdm=True,
     )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model) if arguments.model else None
     trainer = transformers.Trainer(
-        model, options, train_dataset=rows[held_out:], eval_dataset=rows[:held_out]
+        model,
+        options,
+        transformers.default_data_collator,
+        train_dataset=rows[held_out:],
+        eval_dataset=rows[:held_out],
+        processing_class=tokenizer,
     )
     trainer.train(resume_from_checkpoint=resume)
     return trainer.evaluate()["eval_loss"]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.chain.reader import Known
@@ -44,10 +43,8 @@ class References:
         values = decode(place[1])
         with self._lock:
             needed = 0 if place in self._known else values.nbytes
-            if needed > self._room:
-                return values
-            self._room -= needed
-            self._known[place] = Known(source, values)
-            self._current.add(place)
-        self._known[place] = known = Known(source, host.off_heap(values))
-        return known.values
+            if needed <= self._room:
+                self._room -= needed
+                self._known[place] = Known(source, values)
+                self._current.add(place)
+        return values

@@ -33,8 +33,8 @@ CODECS: dict[str, Codec] = {
             max_loss_rise=0.007,
             max_divergence=0.017,
             nearness=15,
-            max_coarseness=1.25,
-            max_grid_step=1.8,
+            max_coarseness=1.35,
+            max_grid_step=1.95,
         )
     ),
     "archive": TiledCodec(
