@@ -113,6 +113,7 @@ class StepProbe:
             parameter.curvature = _guide(curvature[name])
             if name in previous and not parameter.previous:
                 parameter.previous, parameter.reference, parameter.initial = previous[name], _zeros, 0.0
+                parameter.is_first = True
         return judge
 
     def _calibrate(

@@ -34,10 +34,9 @@ class Parameter:
     is_probed: bool = True
     """Whether a probe would see its errors."""
     previous: Reader | None = None
-    """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new.
-
-    For a first checkpoint, the next one's may stand in.
-    """
+    """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
+    is_first: bool = False
+    """Whether there is no such checkpoint, and `previous` is the weight in the next one."""
     reference: Reader | None = None
     """What its residual is taken against. That is `previous` itself, unless this save passes over that."""
     initial: Initial | None = None

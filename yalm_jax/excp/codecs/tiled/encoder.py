@@ -4,6 +4,7 @@ A tile's step follows its change since the previous checkpoint, whatever it is c
 or a delta from an earlier parent, is as true as its neighbours, and takes more bits for it.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -30,6 +31,8 @@ ROW_STEP = 0.7
 VECTOR_ERROR, MAX_VECTOR = 1 / 8, 1 << 16
 """The factor on the safe error of a vector up to this size. A longer one is some flattened matrices."""
 SENSITIVITY_POWER = 0.4
+FIRST_SHARE = 0.25
+"""Of the bound on the divergence, for a lossy first step. The second would have to mend a coarser one."""
 LONG_LINK_STEP, MAX_LONG_LINK_COARSENESS = 1.3, 1.6
 """The factor on a keyframe's or a longer link's steps, and its limit. Their grids are fuller, so err less."""
 
@@ -51,6 +54,8 @@ class Encoder:
         self._judge = judge if math.isfinite(known.get("loss", math.nan)) else None
         self._has_divergence = bool(self._judge) and goal.follows_divergence(known)
         self._is_long_link = any(each.reference is not each.previous for each in parameters)
+        if any(each.is_first for each in parameters):
+            goal = dataclasses.replace(goal, max_divergence=FIRST_SHARE * goal.max_divergence)
         self._goal = goal if any(each.moments for each in parameters) else goal.without_resumes()
         self._start = search.first_guess(goal.bits)
         if coarseness and (self._has_divergence or goal.is_budget):
