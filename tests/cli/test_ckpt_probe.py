@@ -61,7 +61,7 @@ def test_every_step_is_probed_unasked_and_keeps_its_structure(yalm, source, seri
     steps, _ = compress(yalm, source)
     assert [step["kind"] for step in steps] == ["key", "delta", "delta"]
     for step, (true, restored) in zip(steps, pairs(yalm, source, series), strict=True):
-        assert 0.01 < step["divergence"] * (4 if step["kind"] == "key" else 1) <= 0.017
+        assert 0.005 < step["divergence"] * (4 if step["kind"] == "key" else 1) <= 0.017
         assert step["divergence"] == pytest.approx(kl(true, restored), rel=0.3)
         true, restored = true.state_dict(), restored.state_dict()
         errors = {name: float((restored[name] - true[name]).norm() / true[name].norm()) for name in true}
@@ -76,7 +76,7 @@ def test_without_a_config_it_says_so_and_keeps_the_safe_bound(yalm, source):
     (first, *later), said = compress(yalm, source)
     assert said.count("is not probed, because it has no config.json") == 1
     assert not first["error"]
-    assert all(step["divergence"] is None and 0.01 < step["error"] <= 0.015 for step in later)
+    assert all(step["divergence"] is None and 0.01 < step["error"] <= 0.0125 for step in later)
 
 
 def test_one_config_beside_the_steps_serves_them_all_and_max_error_tightens_the_bound(yalm, source):
@@ -102,7 +102,7 @@ def test_a_step_that_has_diverged_is_not_probed_and_spoils_no_other(yalm, source
     broken.save_pretrained(source / "checkpoint-2")
     steps, said = compress(yalm, source)
     assert "step 2 is not probed" in said
-    assert all((step["error"] or 0) <= 0.015 for step in steps)
+    assert all((step["error"] or 0) <= 0.0125 for step in steps)
     assert manifest_of(source.with_name("history"), 2).leaves["params", "model.norm.weight"].coding == "exact"
 
 

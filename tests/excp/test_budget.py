@@ -75,8 +75,8 @@ def test_the_default_ratios(tmp_path):
     states = history(3, shapes={"w": (512, 768)})
     for state in states.values():
         # Weights this spread keep their error far from its bound.
-        state["params"]["w"] += np.resize(np.float32([0.2, -0.2]), 768)
-    for codec, ratio in (("resume", 78), ("archive", 290)):
+        state["params"]["w"] += np.random.default_rng(1).normal(0, 0.3, (512, 768)).astype("f4")
+    for codec, ratio in (("resume", 78), ("archive", 260)):
         save_all(tmp_path / codec, states, excp.Chain(codec, exact=0))
         assert ratio < take_inventory(str(tmp_path / codec)).mean_delta_ratio < 1.15 * ratio
 
@@ -114,7 +114,7 @@ def test_a_restore_to_resume_from_loses_no_progress(tmp_path):
 @pytest.mark.parametrize("codec", ["resume", "archive"])
 def test_a_probe_buys_bits_until_the_loss_is_within_the_bound(tmp_path, yalm, codec):
     states, sizes = history(2, shapes=SQUARE), []
-    for floor in (1000, 1, 0.1):
+    for floor in (1000, 0.1, 0.03):
         directory, probe = tmp_path / str(floor), distance_to(states[2], floor)
         save_all(directory, states, excp.Chain(codec, probe=probe, max_loss_rise=0.005, exact=0))
         entry = json.loads(yalm("ckpt", "ls", directory, "--json").out)["checkpoints"][-1]

@@ -26,13 +26,13 @@ def seeing(name):
     return lambda state: 1 + np.asarray(state["params"][name], np.float64)
 
 
-@pytest.mark.parametrize(("codec", "bound"), [("resume", 0.015), ("archive", 0.03)])
+@pytest.mark.parametrize(("codec", "bound"), [("resume", 0.0125), ("archive", 0.025)])
 def test_without_a_probe_one_try_comes_just_under_the_safe_bound(tmp_path, monkeypatch, codec, bound):
     states, tries, pack = structured(2, (200, 300)), [], Code.apply
     with monkeypatch.context() as patch:
         patch.setattr(Code, "apply", lambda *given, **named: tries.append(pack(*given, **named)))
         commit_all(tmp_path, states, excp.Chain(codec))
-    assert 0.85 * bound < error(tmp_path, states, 2) <= bound
+    assert 0.7 * bound < error(tmp_path, states, 2) <= bound
     assert len(tries) == 1 or codec == "archive"  # near one bit, the prediction is rougher
 
 
@@ -43,8 +43,23 @@ def test_without_a_probe_gains_are_judged_by_their_spread(tmp_path):
     commit_all(tmp_path, states, excp.Chain())
     restored = restore(tmp_path, 2)["params"]
     errors = {name: distance(restored[name] - 1, true - 1) for name, true in states[2]["params"].items()}
-    assert 0 < 8 * errors["single"] < 0.015
-    assert 0.01 < errors["stacked"] < 0.015
+    assert 0 < 32 * errors["single"] < 0.0125
+    assert 0.01 < errors["stacked"] < 0.0125
+
+
+@pytest.mark.parametrize("has_moments", [False, True])
+def test_without_a_probe_a_quiet_column_and_a_common_row_hide_no_error(tmp_path, has_moments):
+    """As in the output tables of GPT-2 and Pythia, where the quiet columns meet the largest inputs."""
+    states, scales = history(2, shapes={"w": (64, 1024)}), np.float32([0.1] * 128 + [1] * 896)
+    common = np.random.default_rng(0).normal(0, 0.2, 1024).astype("f4")
+    for state in states.values():
+        state["params"]["w"] = common + scales * state["params"]["w"]
+        if not has_moments:
+            del state["opt_state"]
+    commit_all(tmp_path, states, excp.Chain())
+    restored, true = restore(tmp_path, 2)["params"]["w"] - common, states[2]["params"]["w"] - common
+    assert 0 < distance(restored, true) < 0.0125
+    assert distance(restored[:, :128], true[:, :128]) < (0.036 if has_moments else 0.014)
 
 
 @pytest.mark.parametrize("options", [{"probe": seeing("loud")}, {"bits": 0.5}], ids=["probe", "budget"])
@@ -117,7 +132,7 @@ def test_unchanged_rows_stay_exact_through_long_links_and_keyframes(tmp_path, tu
     commit_all(tmp_path, states, excp.Chain(keyframe_every=10))
     for step in (2, 9, 11):
         assert_same_bits(restore(tmp_path, step)["params"]["w"][still], states[1]["params"]["w"][still])
-        assert 0 < error(tmp_path, states, step) < 0.015
+        assert 0 < error(tmp_path, states, step) < 0.0125
 
 
 @pytest.mark.parametrize(

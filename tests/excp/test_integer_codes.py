@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from scipy import stats
-from yalm_jax.excp.codecs.tiled.low_rank import MAX_VALUE
 
 from tests.excp.spec_decoder import Bits, read_sizes, signs_of
 from yalm_jax.excp.codecs.tiled import ans, golomb, trellis
+from yalm_jax.excp.codecs.tiled.low_rank import MAX_VALUE
 
 pytestmark = pytest.mark.quick
 

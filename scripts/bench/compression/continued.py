@@ -5,6 +5,7 @@ KL on prose to the true step before.
 """
 
 import argparse
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ def measure(run: Trainer, rows: dict[str, list[list[int]]], every: int) -> None:
 
     entries = [entry for entry in take_inventory(run.folder.checkpoints).checkpoints if entry.item == CHAIN]
     table = []
-    for before, entry in list(zip(entries, entries[1:], strict=False))[::-every][::-1]:
+    for before, entry in list(itertools.pairwise(entries))[::-every][::-1]:
         true, restored = params(entry.step, EXACT_COPY), params(entry.step, CHAIN)
         moved = kl(true, params(before.step, EXACT_COPY), KINDS[0])
         figures = f"{8 * entry.bytes / entry.parameters:.2f}", f"{entry.error:.1%}", moved

@@ -19,7 +19,7 @@ from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.codecs.protocol import Judge, Parameter
 from yalm_jax.excp.codecs.tiled import search
 from yalm_jax.excp.codecs.tiled.search import Goal, Trial
-from yalm_jax.excp.codecs.tiled.tile import Bound, Coded, Tile
+from yalm_jax.excp.codecs.tiled.tile import Coded, Tile
 from yalm_jax.parallel import peers
 
 MIN_BUDGET = 8192
@@ -28,7 +28,7 @@ COPY_SHARE = 0.5
 """Of the budget, for a copy of the weights. An average moves less than they do, and more smoothly."""
 ROW_STEP = 0.7
 """The factor on a vector's step. Norms and biases are few and matter much."""
-VECTOR_ERROR, MAX_VECTOR = 1 / 8, 1 << 16
+VECTOR_ERROR, MAX_VECTOR = 1 / 32, 1 << 16
 """The factor on the safe error of a vector up to this size. A longer one is some flattened matrices."""
 SENSITIVITY_POWER = 0.4
 FIRST_SHARE = 0.25
@@ -93,7 +93,7 @@ class Encoder:
         goal, is_shared = self._goal, self._is_shared(parameter)
         is_vector = max(parameter.weight.shape) == parameter.weight.size <= MAX_VECTOR
         safe_error = math.inf if is_shared else goal.safe_error * (VECTOR_ERROR if is_vector else 1)
-        tile = Tile(parameter, box, Bound(goal.max_error, safe_error))
+        tile = Tile(parameter, box, goal.max_error, safe_error)
         if tile.spectrum and not is_shared:
             tile.quantize(self._step(tile, self._start))
         tile.release()

@@ -45,6 +45,12 @@ class Levels:
         return cls(np.float32(2.0 ** sum(middles)), rows, columns)
 
     @classmethod
+    def for_variances(cls, shares: Sides) -> "Levels":
+        """Those that stand for no second moment, and make each squared step follow these shares."""
+        levels = (np.rint(-2 * np.log2(side)).astype(np.int16) for side in shares)
+        return cls(np.float32(0), *levels)
+
+    @classmethod
     def read(cls, reader: BitReader, shape: tuple[int, int]) -> "Levels":
         levels = cls(reader.real(), *(reader.integers(length) for length in shape))
         largest = max(abs(levels.rows).max(), abs(levels.columns).max())

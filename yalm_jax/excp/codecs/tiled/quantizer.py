@@ -14,6 +14,7 @@ from yalm_jax.excp.codecs.tiled.code import (
 )
 from yalm_jax.excp.codecs.tiled.compiled import compiled
 from yalm_jax.excp.codecs.tiled.levels import Sides, margins
+from yalm_jax.excp.codecs.tiled.statistics import MIN_SIDE, sample_places
 
 PULL, MAX_PULL = 0.2, 0.9
 """Entries are drawn towards zero, where they are cheap: by this share over their variance, and this far."""
@@ -22,15 +23,7 @@ MIN_CLASS = 2048
 """Fewer entries do not pay for a table of their own."""
 DEVIATION_COST = 140
 """A deviation pays if its square in levels, times the entries that it helps, is more than this."""
-MIN_DEVIATING = 16
-"""The variance of fewer entries says nothing."""
 MIN_VARIANCE = 0.02
-_CHANCES = np.random.default_rng(0).random(1 << 13)
-
-
-def sample_places(size: int) -> np.ndarray:
-    """Some places in a vector, or all in a short one."""
-    return np.arange(size) if size <= _CHANCES.size else (_CHANCES * size).astype(np.intp)
 
 
 def quantize(matrix: np.ndarray, levels: Sides) -> tuple[Classes, Values, Grid, float]:
@@ -54,7 +47,7 @@ def quantize(matrix: np.ndarray, levels: Sides) -> tuple[Classes, Values, Grid, 
 def _choose_classes(matrix: np.ndarray, levels: Sides, places: np.ndarray) -> Classes:
     shift = 0 if matrix.size >= 1 << 18 else 1 if matrix.size >= 1 << 15 else 2
     rows, columns = (np.zeros(side, np.int16) for side in matrix.shape)
-    if min(matrix.shape) >= MIN_DEVIATING:
+    if min(matrix.shape) >= MIN_SIDE:
         by_row, by_column = margins(np.square(matrix))
         rows = _deviations(by_row * by_column.mean(), levels[0], columns.size, shift)
         columns = _deviations(by_column * by_row.mean(), levels[1], rows.size, shift)

@@ -9,33 +9,20 @@ import numpy as np
 from yalm_jax.excp.arrays import boxes, host, tiles
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.codecs.protocol import Parameter
-from yalm_jax.excp.codecs.tiled import ans, low_rank, quantizer
+from yalm_jax.excp.codecs.tiled import ans, low_rank, quantizer, statistics
+from yalm_jax.excp.codecs.tiled.bound import AIM, Bound
 from yalm_jax.excp.codecs.tiled.code import Code
 from yalm_jax.excp.codecs.tiled.levels import Levels, relative_steps
 from yalm_jax.excp.codecs.tiled.structure import Structure
-from yalm_jax.excp.codecs.tiled.trellis import NOISE
 
 LARGEST = 2.0**100
-MAX_GROWTH = 16
-"""A residual with this many times the energy of its weight is no use, and the weight is stored exactly."""
-OUTLIER = 32
-"""An entry is one if it is this many times the 99th percentile."""
+MAX_GROWTH = 4
+"""A residual that is this many times its weight is no use, and the weight is stored exactly."""
 EXACT_SHARE = 0.75
 """About what lossless coding leaves of the bytes of a weight."""
 MAX_REFINEMENTS = 8
-AIM = 0.96
-"""The share of its bound at which a tile's error is aimed, so that one try is enough."""
 STEP_TOLERANCE = 1.5
 """How much coarser than asked the grid may have to be, before the tile is stored exactly instead."""
-
-
-class Bound(NamedTuple):
-    """On a tile's error. Both leave out the weights' outliers, so that those hide no other entry's error."""
-
-    of_size: float
-    """As a share of the weights' norm."""
-    of_spread: float = math.inf
-    """As a share of their norm about their mean. The gains of a norm differ in far less than their size."""
 
 
 class Coded(NamedTuple):
@@ -51,11 +38,17 @@ class Coded(NamedTuple):
 class Tile:
     """Making one measures it. One without a `spectrum` is not worth coding.
 
-    It holds its reference only until `release`, so that any number of tiles fit in memory.
+    It holds its values only until `release`, so that any number of tiles fit in memory.
+
+    Args:
+      parameter: the weight.
+      box: the tile's place in it.
+      max_error: the bound on its error, as a share of its weights' norm.
+      safe_error: another, as a share of their `statistics.spread`. It may be infinite.
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, parameter: Parameter, box: Box, bound: Bound) -> None:
+    def __init__(self, parameter: Parameter, box: Box, max_error: float, safe_error: float) -> None:
         self.parameter, self.box, self.size = parameter, box, boxes.size(box)
         self.shape = tiles.matrix_shape(box, tiles.min_side(parameter.weight.shape))
         true = parameter.weight.read(box).reshape(self.shape)
@@ -88,19 +81,15 @@ class Tile:
         if is_long_link and structure.inner_shape != self.shape and differs[outer := structure.outer()].any():
             structure.stores_outer, structure.exact = True, weight[outer]
         self._held = weight, reference
-        size, spread = (energy / self.size for energy in _energies(weight))
-        allowed = bound.of_size**2 * size
-        if bound.of_spread < math.inf:
-            allowed = min(allowed, bound.of_spread**2 * spread)
-        weight, reference, previous = map(structure.inner, (weight, reference, previous))
-        self._measure(weight, reference, previous, size, allowed)
+        self._set_bounds(statistics.without_outliers(weight), max_error, safe_error, has_guide=bool(guide))
+        self._measure(structure.inner(weight), structure.inner(reference), structure.inner(previous))
 
     def release(self) -> None:
         self._held = None
 
     @np.errstate(all="ignore")
     def quantize(self, step: float) -> Coded:
-        """Codes it with this step, or a finer one where its bound calls for that."""
+        """Codes it with this step, or a finer one where a bound calls for that."""
         step = min(step, self._max_step)
         if step == self._last[0]:
             return self._last[1]
@@ -112,12 +101,13 @@ class Tile:
             code, weighted_error = self._code(weight, reference, step)
             errors = self._matrix(self._apply(code, reference))
             errors -= weight
-            if (error := squares(errors)) <= self._allowed:
-                record = code.pack()
-                pays = len(record) - len(self.levels_record) < EXACT_SHARE * exact_bytes
-                self._last = step, Coded(record, error, weighted_error) if pays else Coded()
+            errors = self._structure.inner(np.square(errors, out=errors))
+            if (excess := np.max([bound.excess(errors) for bound in self._bounds])) <= 1:
+                coded = Coded(code.pack(), float(errors.sum()), weighted_error)
+                pays = len(coded.record) - len(self.levels_record) < EXACT_SHARE * exact_bytes
+                self._last = step, coded if pays else Coded()
                 return self._last[1]
-            step = self._max_step = step * max(AIM**tries * (self._allowed / error) ** (tries / 2), 0.25)
+            step = self._max_step = step * max(0.25, (AIM / math.sqrt(excess)) ** tries)
         return Coded()
 
     @np.errstate(all="ignore")
@@ -129,13 +119,21 @@ class Tile:
         values = self._apply(Code.unpack(record, self.shape), self.parameter.reference(self.box))
         return values.reshape(boxes.shape(self.box))
 
-    def _measure(
-        self, weight: np.ndarray, reference: np.ndarray, previous: np.ndarray, size: float, allowed: float
-    ) -> None:
-        """Finds all that does not depend on the step, from the inner matrices.
+    def _set_bounds(self, weight: np.ndarray, max_error: float, safe_error: float, has_guide: bool) -> None:
+        """Sets the bounds from the weights. Without a guide, their spread gives the levels too."""
+        rows, columns = (np.ones(side, np.float32) for side in self._structure.inner_shape)
+        self._rms = math.sqrt(statistics.squares(weight) / self.size)
+        self._bounds = [Bound((min(max_error, safe_error) * self._rms) ** 2, (rows, columns))]
+        if has_guide and safe_error == math.inf:
+            return
+        variance, shares = statistics.spread(weight)
+        if safe_error < math.inf:
+            self._bounds.append(Bound(safe_error**2 * variance, self._structure.inner_sides(shares)))
+        if not has_guide:
+            self.levels = Levels.for_variances(shares)
 
-        `size` is the weights' mean square, and `allowed` the largest that their errors may have.
-        """
+    def _measure(self, weight: np.ndarray, reference: np.ndarray, previous: np.ndarray) -> None:
+        """Finds all that does not depend on the step, from the inner matrices."""
         structure, self._floors = self._structure, self.levels.floors()
         self._levels = structure.inner_sides(self.levels.floored(self._floors))
         self._steps = relative_steps(self._levels)
@@ -143,38 +141,39 @@ class Tile:
             structure.flips = np.flatnonzero((weight == 0) != (reference == 0))
 
         residual = self._residual(weight, reference, 1)
-        structure.outliers, self._peak = _remove_outliers(residual)
+        structure.outliers = statistics.outliers(residual)
         structure.exact = np.concatenate([structure.exact, weight.flat[structure.outliers]])
+        residual.flat[structure.outliers] = 0
+        self._peak, energy = statistics.peak(residual), statistics.squares(residual)
         self._least_step = max(2 * self._peak / ans.MAX_NUMBER, 2.0**-80)
-        self.changed_size, self.change = weight.size, (energy := squares(residual))
+        self.changed_size, self.change = weight.size, energy
         """The count of its inner entries, and their squared change in units of the relative steps."""
         if self.parameter.reference is not self.parameter.previous:
-            _remove_outliers(change := self._residual(weight, previous, 1))
-            self.change = squares(change)
+            self.change = statistics.squares(statistics.without_outliers(self._residual(weight, previous, 1)))
 
-        places = quantizer.sample_places(weight.size)
-        rows, columns = np.divmod(places, weight.shape[1])
-        steps = (self._steps[0][rows] * self._steps[1][columns]).astype(np.float64)
-        typical = float(np.mean((residual.flat[places] * steps) ** 2))
-        sample = weight.flat[places].astype(np.float64)
-        distance = max(np.median(abs(each.flat[places] - sample)) for each in (reference, previous))
-        if distance**2 <= MAX_GROWTH * size and max(energy, self.change, size) < math.inf:
+        places = statistics.sample_places(weight.size)
+        distances = (
+            np.median(abs(each.flat[places] - weight.flat[places])) for each in (reference, previous)
+        )
+        if max(distances) <= MAX_GROWTH * self._rms < math.inf and max(energy, self.change) < math.inf:
+            rows, columns = np.divmod(places, weight.shape[1])
+            sample = residual.flat[places].astype(np.float64) * self._steps[0][rows] * self._steps[1][columns]
             self.spectrum = low_rank.analyse(residual, energy)
-            self._allowed = allowed * weight.size
-            self._max_step = _step_for(AIM**2 * allowed, steps, typical * self.spectrum.noise_share)
+            variance = float(np.mean(sample**2)) * self.spectrum.noise_share
+            self._max_step = min(
+                each.max_step(self._steps, (rows, columns), variance) for each in self._bounds
+            )
 
     def _code(self, weight: np.ndarray, reference: np.ndarray, step: float) -> tuple[Code, float]:
         """Its code, and the squared error of that in units of the relative steps."""
         assert self.spectrum
-        step = float(ml_dtypes.bfloat16(np.clip(step, self._least_step, LARGEST)))
-        residual = self._residual(self._structure.inner(weight), self._structure.inner(reference), step)
+        structure, step = self._structure, float(ml_dtypes.bfloat16(np.clip(step, self._least_step, LARGEST)))
+        residual = self._residual(structure.inner(weight), structure.inner(reference), step)
         factors = low_rank.find_factors(self.spectrum, residual, step)
         if factors.exponents.size:
             residual -= factors.product()
         classes, values, grid, error = quantizer.quantize(residual, self._levels)
-        code = Code(
-            self.levels, self._structure, self._floors, np.float32(step), factors, classes, values, grid
-        )
+        code = Code(self.levels, structure, self._floors, np.float32(step), factors, classes, values, grid)
         return code, error * step**2
 
     def _residual(self, weight: np.ndarray, reference: np.ndarray, step: float) -> np.ndarray:
@@ -205,56 +204,7 @@ def is_codable(values: np.ndarray, least: float = -LARGEST) -> bool:
     return bool(values.min() >= least and values.max() < LARGEST)
 
 
-def squares(values: np.ndarray) -> float:
-    return float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64))
-
-
 def _differences(reconstruction: np.ndarray, true: np.ndarray) -> np.ndarray:
     """Marks the entries that a restore of the reconstruction would not give bit for bit."""
     bits = f"u{true.itemsize}"
     return host.round_to(reconstruction, true.dtype).view(bits) != true.view(bits)
-
-
-def _outlier_limit(values: np.ndarray) -> float:
-    sample = np.sort(abs(values.flat[quantizer.sample_places(values.size)]))
-    live = sample[np.searchsorted(sample, 0, "right") :]
-    return OUTLIER * float(live[(live.size - 1) * 99 // 100]) if live.size else math.inf
-
-
-def _peak(values: np.ndarray) -> float:
-    return float(max(values.max(), -values.min()))
-
-
-def _remove_outliers(values: np.ndarray) -> tuple[np.ndarray, float]:
-    """Sets a matrix's outliers to zero. Returns their places, and the largest magnitude that is left."""
-    limit, peak = _outlier_limit(values), _peak(values)
-    if not limit < peak < math.inf:
-        return np.zeros(0, np.intp), peak
-    places = np.flatnonzero(abs(values) > limit)
-    values.flat[places] = 0
-    return places, _peak(values)
-
-
-def _energies(weight: np.ndarray) -> tuple[float, float]:
-    """The sum of the squares of the weights that are no outliers, and the same about their mean."""
-    values = weight.copy()
-    outliers, _ = _remove_outliers(values)
-    size, count = squares(values), values.size - outliers.size
-    values -= values.sum() / count
-    values.flat[outliers] = 0
-    return size, squares(values)
-
-
-def _step_for(error: float, steps: np.ndarray, ceiling: float) -> float:
-    """Predicts the step that gives a mean squared error, from a sample of the relative steps.
-
-    An entry errs by the grid's noise, but by no more than the mean square of what is left to the grid.
-    """
-    noises = np.sort(NOISE * steps**2)
-    if not error < ceiling:
-        return math.inf
-    error /= 1 + error / ceiling  # since the boost adds to it
-    # At the squared step ceiling / noises[n], the entries from n on have reached the ceiling.
-    below = np.cumsum(noises) - noises
-    errors = ceiling * (below / noises + np.arange(noises.size, 0, -1)) / noises.size
-    return math.sqrt(np.interp(error, np.append(0, errors[::-1]), np.append(0, ceiling / noises[::-1])))
