@@ -129,17 +129,20 @@ class Encoder:
         return max(budget - level_bits / self._size, budget * 2 / 3)
 
     def _step(self, tile: Tile, coarseness: float) -> float:
-        assert tile.spectrum
-        rms = math.sqrt(tile.change / tile.changed_size)
+        rms, usual = math.sqrt(tile.change / tile.changed_size), search.first_guess(self._goal.bits)
         if self._is_shared(tile.parameter):
-            step = coarseness * self._shares[tile][0]
-        else:
-            coarseness = min(coarseness, search.first_guess(self._goal.bits))
-            step = coarseness * rms
+            return self._limited(tile, coarseness * self._shares[tile][0], coarseness)
+        # Only a probe's one loss can ask for more than the usual fineness.
+        fineness = 1 if self._has_divergence else min(coarseness / usual, 1)
+        return min(self._limited(tile, usual * rms, usual), tile.max_step) * fineness
+
+    def _limited(self, tile: Tile, step: float, coarseness: float) -> float:
+        assert tile.spectrum
         if tile.shape[0] == 1:
             step *= ROW_STEP
         if self._goal.max_grid_step < math.inf:
-            step = min(step, self._goal.max_grid_step * rms * math.sqrt(tile.spectrum.noise_share))
+            noise = math.sqrt(tile.change / tile.changed_size * tile.spectrum.noise_share)
+            step = min(step, self._goal.max_grid_step * noise)
         if self._is_long_link:
             step *= min(max(MAX_LONG_LINK_COARSENESS / coarseness, 1), LONG_LINK_STEP)
         return step

@@ -14,7 +14,9 @@ COARSENESS_RANGE = (2.0**-12, 8.0)
 BUDGET_BAND = (0.96, 1.02)
 BOUND_BAND = (0.8, 1.0)
 """A trial that uses this much of its bound wastes too few bits to be worth another."""
-MAX_TRIES, TRIES_TO_SAVE_BITS = 8, 3
+MAX_TRIES = 8
+GOOD_ENOUGH = {3: 0.5, 5: 0}
+"""From so many tries on, the share of its bound that a trial must use."""
 NOISY_PROBE = 3
 """Weights that are this many times nearer than a step must be are near enough, whatever the probe says.
 
@@ -105,16 +107,15 @@ def fit_bounds(
     Where the divergence is known, it also coarsens a trial that keeps them with room to spare.
     """
     best, before, power, too_coarse = None, None, 2.0, math.inf
+    used, wanted = 0.0, BOUND_BAND[0]
     for tries in range(1, MAX_TRIES + 1):
         measured = judge(trial)
-        excess = goal.excess(trial, measured)
+        excess, wanted = goal.excess(trial, measured), GOOD_ENOUGH.get(tries, wanted)
         if excess <= 1:
-            best = trial, measured
-            if excess >= BOUND_BAND[0] or not goal.follows_divergence(measured):
-                break
+            best, used = (trial, measured), excess
         else:
             too_coarse = trial.coarseness
-        if tries == MAX_TRIES or (best and tries >= TRIES_TO_SAVE_BITS):
+        if tries == MAX_TRIES or (best and (used >= wanted or not goal.follows_divergence(measured))):
             break
         excess = float(np.clip(excess, 1e-6, 1e6))
         if before:

@@ -64,7 +64,9 @@ class Tile:
         self.is_same = False
         """Whether a decoder has it already, bit for bit."""
         self._held: tuple[np.ndarray, np.ndarray] | None = None
-        self._last, self._max_step = (math.nan, Coded()), math.inf
+        self._last = math.nan, Coded()
+        self.max_step = math.inf
+        """That which is likely to keep its bounds."""
         if parameter.previous is None or parameter.reference is None:
             return
 
@@ -90,7 +92,7 @@ class Tile:
     @np.errstate(all="ignore")
     def quantize(self, step: float) -> Coded:
         """Codes it with this step, or a finer one where a bound calls for that."""
-        step = min(step, self._max_step)
+        step = min(step, self.max_step)
         if step == self._last[0]:
             return self._last[1]
         weight, reference = self._held or self._load()
@@ -107,7 +109,7 @@ class Tile:
                 pays = len(coded.record) - len(self.levels_record) < EXACT_SHARE * exact_bytes
                 self._last = step, coded if pays else Coded()
                 return self._last[1]
-            step = self._max_step = step * max(0.25, (AIM / math.sqrt(excess)) ** tries)
+            step = self.max_step = step * max(0.25, (AIM / math.sqrt(excess)) ** tries)
         return Coded()
 
     @np.errstate(all="ignore")
@@ -160,7 +162,7 @@ class Tile:
             sample = residual.flat[places].astype(np.float64) * self._steps[0][rows] * self._steps[1][columns]
             self.spectrum = low_rank.analyse(residual, energy)
             variance = float(np.mean(sample**2)) * self.spectrum.noise_share
-            self._max_step = min(
+            self.max_step = min(
                 each.max_step(self._steps, (rows, columns), variance) for each in self._bounds
             )
 
