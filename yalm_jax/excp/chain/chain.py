@@ -21,16 +21,17 @@ from yalm_jax.excp.format.manifest import MAX_ANCESTORS
 class Chain:
     """A series of checkpoints, each stored as its difference from an earlier one. Give it to every `Save`.
 
-    Each save decodes what it builds on from the storage, in the background. So a chain holds no weights,
-    and a new one goes on as the old would have: after a restart, a failed save, a deletion or a rollback.
+    Each save decodes what it builds on from the storage, in the background, and keeps that in host memory
+    only to spare the next one work. So a new chain goes on as the old would have: after a restart, a failed
+    save, a deletion or a rollback.
 
     Args:
       codec: "resume" is for states that training may go on from, and "archive" for a history that is only
         looked at. "paper" is ExCP as published. "lossless" stores every step exactly and on its own.
-      bits: the bits for each parameter of a delta, in place of the codec's own budget and bounds.
+      bits: the bits for each parameter of a delta, in place of all the codec's bounds but `max_error`.
       probe: maps a state to the loss of each token or example of a fixed batch. Each save then takes the
-        fewest bits that keep a restore near the true model. If it gives one loss, a save spends its budget,
-        and more while that loss is over its bound. Every process calls it inside `save`, which then blocks
+        fewest bits that keep a restore near the true model. Without a probe, or if it gives one loss, each
+        tensor is kept to within 2%, which takes more. Every process calls it inside `save`, which then blocks
         until the state is encoded.
       max_loss_rise: the bound on the probe's loss, as a share of the true one.
       max_divergence: the bound on half the mean squared change in the probe's losses, which estimates KL.
