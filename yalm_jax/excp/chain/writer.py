@@ -58,6 +58,8 @@ class ChainWriter:
     exact: int
     max_links: int
 
+    is_probe_narrow: bool = False
+    """Whether the model has learned from kinds of text that the probe lacks, and so needs the safe bound."""
     references: References = dataclasses.field(default_factory=References)
     protected_folder: str | None = None
     """Where no step is deleted while another needs it. Without hard links, only there are deltas written."""
@@ -182,6 +184,8 @@ class ChainWriter:
         codable = codable_roles(snapshot)
         taken = {path for path in arrays if arrays[path].size >= self.codec.min_size}
         parameters = [before.parameter(paths) for paths in codable.weights if paths.weight in taken]
+        for parameter in parameters:
+            parameter.is_probe_narrow = self.is_probe_narrow
         encoded = self._encode_parameters(pending, parameters, before, evaluate)
         pending.measured = encoded.measured
         for path, role in codable.other_moments.items():

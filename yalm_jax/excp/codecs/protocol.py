@@ -33,6 +33,8 @@ class Parameter:
     """A better guide, from the model itself: an entry's step should shrink as the fourth root of this."""
     is_probed: bool = True
     """Whether a probe would see its errors."""
+    is_probe_narrow: bool = False
+    """Whether the model has learned from kinds of text that the probe lacks."""
     previous: Reader | None = None
     """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
     is_first: bool = False

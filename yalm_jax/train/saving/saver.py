@@ -93,6 +93,7 @@ class Saver:
             exact=0,  # the exact tier is an item of its own
             initial={"params": programs.initial_params} if is_seeded else None,
         )
+        writer_of(chain).is_probe_narrow = config.init.path is not None
         self._series = {EXACT_COPY: writer_of(excp.Chain("lossless")), CHAIN: writer_of(chain)}
         self._is_lossy = self._config.chosen_codec().is_lossy
 

@@ -92,8 +92,9 @@ class Encoder:
     def _measure(self, parameter: Parameter, box: Box) -> Tile:
         goal, is_shared = self._goal, self._is_shared(parameter)
         is_vector = max(parameter.weight.shape) == parameter.weight.size <= MAX_VECTOR
-        safe_error = math.inf if is_shared else goal.safe_error * (VECTOR_ERROR if is_vector else 1)
-        tile = Tile(parameter, box, goal.max_error, safe_error)
+        safe_error = goal.safe_error * (VECTOR_ERROR if is_vector else 1)
+        is_measured = is_shared and not parameter.is_probe_narrow
+        tile = Tile(parameter, box, goal.max_error, math.inf if is_measured else safe_error)
         if tile.spectrum and not is_shared:
             tile.quantize(self._step(tile, self._start))
         tile.release()
