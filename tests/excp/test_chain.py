@@ -78,7 +78,7 @@ def test_a_delta_from_an_earlier_parent_and_a_keyframe_are_as_true_as_their_neig
     assert entries[12].kind == "key"
     assert entries[8].bytes < entries[9].bytes < 2.5 * entries[8].bytes > entries[12].bytes
     errors = [weight_error(restore(tmp_path, step), STATES[step]) for step in range(6, 15)]
-    assert 0.3 < min(errors) < max(errors) < min(NEAR, 1.3 * min(errors))
+    assert 0.1 < min(errors) < max(errors) < min(NEAR, 1.3 * min(errors))
 
 
 def test_what_has_not_changed_stays_exact_and_is_stored_again_only_in_a_keyframe(tmp_path):
@@ -96,7 +96,7 @@ def test_what_has_not_changed_stays_exact_and_is_stored_again_only_in_a_keyframe
         assert_same_bits({name: restored["params"][name] for name in frozen}, frozen)
         assert_same_bits(restored["others"], others)
         assert_same_bits(restored["params"]["stack"][0], frozen["w"][:128, :128])
-        assert weight_error(restored, states[step]) > 0.2
+        assert weight_error(restored, states[step]) > 0.05
     sizes = {entry.step: entry.bytes for entry in take_inventory(str(tmp_path)).checkpoints}
     assert [step for step, size in sizes.items() if size > 20_000] == [1, 12]
 

@@ -98,7 +98,7 @@ def test_replicas_divide_the_work_and_each_writes_a_file_or_two(tmp_path):
     assert len(list(tmp_path.glob("8/default/ancestors/*"))) == 7 * (4 + 1)
     states = history(10, shapes={"w": (4, 64, 128), "zero": (64, 128), "host": (64, 64)})
     for name in states[10]["params"]:
-        assert 0.2 < weight_error(restore(tmp_path, 10), states[10], name) < NEAR
+        assert 0.001 < weight_error(restore(tmp_path, 10), states[10], name) < NEAR
 
 
 def test_an_error_on_one_process_fails_that_save_on_both_and_no_other(tmp_path):

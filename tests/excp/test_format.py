@@ -86,6 +86,7 @@ def states_of_every_kind(steps):
         state["params"]["stack"] = np.stack([frozen, frozen + np.float32(step / 100) * frozen.T])
         part = frozen[:20, :24].copy()
         part[5:, 2:] += np.float32(step / 100) * frozen[30:45, :22]
+        part[5 + step, 2:] = 0
         state["params"]["part"] = np.where(abs(part) > 0.015, part, np.float32(0))
         state["params"]["mask"] = np.full(32, -np.inf, "f2")
         state |= EXTRAS | {"table": np.arange(1024, dtype="i4")}

@@ -23,6 +23,7 @@ from yalm_jax.excp.arrays.snapshot import take_snapshot
 from yalm_jax.excp.chain.chain import writer_of
 from yalm_jax.excp.chain.lineage import Lineage
 from yalm_jax.excp.chain.predecessors import Predecessors
+from yalm_jax.excp.chain.references import References
 from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.guessing.guess import Guess
 from yalm_jax.excp.tools.inventory import take_inventory
@@ -73,7 +74,7 @@ def train_and_save(folder, state, advance):
         state = advance(state, step)
         if step % 9 == 0:
             states[step] = state
-    commit_all(folder, states, excp.Chain())
+    commit_all(folder, states, excp.Chain(bits=1.15))
     third = take_inventory(str(folder)).checkpoints[-1]
     return states, sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / third.bytes
 
@@ -257,7 +258,7 @@ def test_an_equinox_model_with_its_functions(tmp_path):
 
 
 def test_weights_and_moments_in_items_of_their_own(yalm, tmp_path):
-    chains = {"params": excp.Chain(exact=0), "opt_state": excp.Chain(exact=0)}
+    chains = {"params": excp.Chain(bits=1.15, exact=0), "opt_state": excp.Chain(exact=0)}
     with ocp.CheckpointManager(tmp_path) as manager:
         for step, state in history(2).items():
             saves = {item: excp.Save(state[item], chain) for item, chain in chains.items()}
@@ -333,8 +334,7 @@ def test_no_tensor_hides_behind_an_outlier_or_a_heavier_one(tmp_path, outlier):
     commit_all(tmp_path, states, excp.Chain())
     true, restored = weights["w"][:, 1:], restore(tmp_path, 3)["params"]["w"][:, 1:]
     errors = np.linalg.norm(restored - true, axis=(1, 2)) / np.linalg.norm(true, axis=(1, 2))
-    assert 0.07 < errors.max() < 0.101
-    assert manifest_of(tmp_path, 3).measured["error"] == pytest.approx(errors.max(), rel=0.03)
+    assert 0.012 < errors.min() < errors.max() < 0.0175
 
 
 def lines_run(work):
@@ -395,5 +395,5 @@ def test_a_momentum_stands_in_for_a_second_moment_by_its_own_decay(tmp_path, dec
     momentum = functools.reduce(lambda total, _: decay * total + 3 * noise(4096), range(500), 0)
     paths = WeightPaths(("w",), first=("m",), momentum_decay=decay)
     snapshot = writer_of(excp.Chain()).snapshot({"w": noise(4096), "m": momentum}, StateRoles([paths]))
-    parameter = Predecessors(snapshot, str(tmp_path), Lineage(), {}).parameter(paths)
+    parameter = Predecessors(snapshot, str(tmp_path), Lineage(), {}, References()).parameter(paths)
     assert parameter.guide(((0, 4096),)).mean() == pytest.approx(9, rel=0.1)

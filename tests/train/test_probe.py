@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.train.small_runs import SETTINGS
-from yalm_jax import extend
+from tests.train.small_runs import SETTINGS, arguments, store_tokens
+from yalm_jax import extend, fit
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.corpus import Corpus, Source, open_store
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.train.launch import open_run
 
 LENGTH, SIZE = 8, 2001
@@ -60,3 +61,14 @@ def test_the_probe_sees_damage_that_only_a_rare_source_shows(tmp_path):
         damaged = params | {"embedding": params["embedding"].at[2].multiply(-1)}
         true, seen = (run.evaluator.probe({"params": one}) for one in (params, damaged))
     assert (true.size, np.sum(true != seen)) == (64, 16)
+
+
+def test_a_continued_model_keeps_the_safe_bound_whatever_its_probe_allows(tmp_path):
+    tokens, settings = store_tokens(tmp_path / "tokens"), ["checkpoint.probe_tokens=64", "optimizer.lr=0.03"]
+    settings += ["model={hidden: 32, embed: 32}", "checkpoint.max_divergence=1", "guard.enabled=false"]
+    errors = {}
+    for name, more in {"first": [], "continued": [f"init.path={tmp_path / 'first'}"]}.items():
+        fit(*arguments(tokens, tmp_path / name), *settings, *more)
+        (step,) = (e for e in take_inventory(f"{tmp_path}/{name}/checkpoints").checkpoints if e.step == 20)
+        errors[name] = step.error
+    assert 0 < errors["continued"] <= 0.0175 < errors["first"]
