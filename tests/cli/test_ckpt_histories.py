@@ -200,7 +200,7 @@ def test_moments_under_other_names_are_named_by_their_prefixes(yalm, tmp_path):
 @pytest.mark.parametrize("kind", ["safetensors", "orbax"])
 def test_a_step_is_never_in_memory_whole(yalm, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(compress, "KEPT_BYTES", 1 << 18)
-    states = history(2, shapes={f"w{n}": (256, 256) for n in range(80)})
+    states = history(2, shapes={f"w{n}": (256, 256) for n in range(120)})
     source = save_weights(tmp_path / "source", states if kind == "safetensors" else {})
     if kind == "orbax":
         with ocp.CheckpointManager(source) as manager:
@@ -209,7 +209,7 @@ def test_a_step_is_never_in_memory_whole(yalm, tmp_path, monkeypatch, kind):
     tracemalloc.start()
     try:
         yalm("ckpt", "compress", source, "--out", tmp_path / "out")
-        assert tracemalloc.get_traced_memory()[1] < 0.6 * 80 * 256 * 256 * 4
+        assert tracemalloc.get_traced_memory()[1] < 0.6 * 120 * 256 * 256 * 4
     finally:
         tracemalloc.stop()
     assert max(weight_error(restore(tmp_path / "out", 2), states[2], f"w{n}") for n in (0, 39)) < NEAR

@@ -111,11 +111,9 @@ def roles_in(directory, state, chain=None):
     def move(leaf):
         if getattr(leaf, "dtype", None) != np.float32:
             return leaf
-        return leaf * rng.normal(1, 0.05, leaf.shape).astype("f4") + 1e-9 * rng.uniform(
-            1, 2, leaf.shape
-        ).astype("f4")
+        return leaf * rng.normal(1, 0.05, leaf.shape).astype("f4") + np.float32(1e-9)
 
-    commit_all(directory, {1: state, 2: jax.tree.map(move, state)}, chain or excp.Chain())
+    commit_all(directory, {1: state, 2: jax.tree.map(move, state)}, chain or excp.Chain(bits=4))
     return lossy_in(directory, 2)
 
 

@@ -96,8 +96,8 @@ class Encoder:
         is_measured = is_shared and not parameter.is_probe_narrow
         tile = Tile(parameter, box, goal.max_error, math.inf if is_measured else safe_error)
         if tile.spectrum and not is_shared:
-            tile.quantize(self._step(tile, self._start))
-        tile.release()
+            tile.quantize(self._step(tile, math.inf))
+        tile.release(is_final=not is_shared and (self._has_divergence or not self._judge))
         return tile
 
     def _share_out(self) -> None:
@@ -133,9 +133,8 @@ class Encoder:
         rms, usual = math.sqrt(tile.change / tile.changed_size), search.first_guess(self._goal.bits)
         if self._is_shared(tile.parameter):
             return self._limited(tile, coarseness * self._shares[tile][0], coarseness)
-        # Only a probe's one loss can ask for more than the usual fineness.
-        fineness = 1 if self._has_divergence else min(coarseness / usual, 1)
-        return min(self._limited(tile, usual * rms, usual), tile.max_step) * fineness
+        # Only a probe's one loss asks again for such a tile, and perhaps for a finer one.
+        return min(self._limited(tile, usual * rms, usual), tile.max_step) * min(coarseness / usual, 1)
 
     def _limited(self, tile: Tile, step: float, coarseness: float) -> float:
         assert tile.spectrum

@@ -64,7 +64,7 @@ class Tile:
         self.is_same = False
         """Whether a decoder has it already, bit for bit."""
         self._held: tuple[np.ndarray, np.ndarray] | None = None
-        self._last = math.nan, Coded()
+        self._last, self._is_final = (math.nan, Coded()), False
         self.max_step = math.inf
         """That which is likely to keep its bounds."""
         if parameter.previous is None or parameter.reference is None:
@@ -86,14 +86,17 @@ class Tile:
         self._set_bounds(statistics.without_outliers(weight), max_error, safe_error, has_guide=bool(guide))
         self._measure(structure.inner(weight), structure.inner(reference), structure.inner(previous))
 
-    def release(self) -> None:
-        self._held = None
+    def release(self, is_final: bool) -> None:
+        """Drops its values. If its last code `is_final`, it also drops what another try would need."""
+        self._held, self._is_final = None, is_final
+        if is_final and self.spectrum:
+            self.spectrum = self.spectrum._replace(basis=np.zeros(0))
 
     @np.errstate(all="ignore")
     def quantize(self, step: float) -> Coded:
         """Codes it with this step, or a finer one where a bound calls for that."""
         step = min(step, self.max_step)
-        if step == self._last[0]:
+        if self._is_final or step == self._last[0]:
             return self._last[1]
         weight, reference = self._held or self._load()
         exact_bytes = self.size * self.parameter.weight.dtype.itemsize
