@@ -64,9 +64,8 @@ def test_the_python_snippets_train_and_save():
     from_python, in_your_trainer = blocks("README.md", "python")
     assert run_python(from_python)["module"](np.array([[1, 2]])).shape == (1, 2, 384)
     state = {"w": np.arange(6, dtype="f4")}
-    names = run_python(
-        in_your_trainer, path=Path("ours").absolute(), step=1, state=state, abstract_state=state
-    )
+    given = {"step": 1, "state": state, "abstract_state": state, "token_losses": lambda state: state["w"]}
+    names = run_python(in_your_trainer, path=Path("ours").absolute(), **given)
     names["manager"].close()
     assert names["state"] is not state
     assert_same_bits(names["state"], state)
