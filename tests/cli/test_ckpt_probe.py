@@ -79,6 +79,18 @@ def test_without_a_config_it_says_so_and_keeps_the_safe_bound(yalm, source):
     assert all(step["divergence"] is None and 0.01 < step["error"] <= 0.0175 for step in later)
 
 
+def test_a_transposed_tensor_is_not_taken_for_another_model(yalm, source):
+    name = "model.layers.1.self_attn.q_proj.weight"
+    for step in source.glob("checkpoint-*"):
+        weights = transformers.AutoModelForCausalLM.from_pretrained(step).state_dict()
+        weights[name] = weights[name].T.contiguous().T
+        torch.save(weights, step / "pytorch_model.bin")
+        (step / "model.safetensors").unlink()
+    steps, said = compress(yalm, source)
+    assert f"holds {name} transposed" in " ".join(said.split())
+    assert not any(step["divergence"] for step in steps)
+
+
 def test_one_config_beside_the_steps_serves_them_all_and_max_error_tightens_the_bound(yalm, source):
     for config in source.glob("*/config.json"):
         config.replace(source / "config.json")

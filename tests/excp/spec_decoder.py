@@ -162,8 +162,9 @@ def read_sizes(bits, classes, total):
 
     rest = list(bits.bits)
     stream = np.packbits(rest[len(rest) % 8 :]).tobytes()
-    states, sizes = list(struct.unpack("<2Q", stream[:16])), []
-    words = (word for (word,) in struct.iter_unpack("<I", stream[16:]))
+    count = 8 if len(classes) >= 2**17 else 1
+    states, sizes = list(struct.unpack_from(f"<{count}Q", stream)), []
+    words = (word for (word,) in struct.iter_unpack("<I", stream[8 * count :]))
     for number in classes:
         x = states.pop(0)
         token, frequency, rank = tables[number][x % 4096]
@@ -171,7 +172,7 @@ def read_sizes(bits, classes, total):
         x, low = divmod(frequency * (x // 4096) + rank, 2**width)
         sizes.append(token if token < 8 else (4 + token % 4) * 2**width + low)
         states.append(x if x >= 2**31 else x * 2**32 + next(words))
-    assert (states, list(words)) == ([2**31] * 2, [])
+    assert (states, list(words)) == ([2**31] * count, [])
     return sizes
 
 

@@ -37,7 +37,7 @@ def test_without_a_probe_one_try_comes_just_under_the_safe_bound(tmp_path, monke
 
 
 def test_without_a_probe_gains_are_judged_by_their_spread(tmp_path):
-    states = history(2, shapes={"stacked": (32, 128), "single": (512,)})
+    states = history(2, shapes={"stacked": (32, 128), "single": (6, 512)})
     for state in states.values():
         state["params"] = {name: 1 + weight for name, weight in state["params"].items()}
     commit_all(tmp_path, states, excp.Chain())
@@ -79,6 +79,17 @@ def test_a_tensor_that_seems_not_to_matter_keeps_the_bound(tmp_path, options, ma
 def test_a_max_error_that_is_no_share_is_refused(max_error):
     with pytest.raises(excp.CheckpointError, match="max_error must be a share"):
         excp.Chain(max_error=max_error)
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e11, 1e20])
+@pytest.mark.parametrize("bits", [None, 0.3])
+def test_weights_of_an_odd_size_keep_the_bound(tmp_path, scale, bits):
+    states = history(2, shapes={"w": (64, 64), "usual": (64, 64)})
+    states[2]["params"]["w"] += 0.5 * states[1]["params"]["usual"]
+    for state in states.values():
+        state["params"]["w"] *= np.float32(scale)
+    commit_all(tmp_path, states, excp.Chain(bits=bits))
+    assert error(tmp_path, states, 2) <= (0.25 if bits else 0.0175)
 
 
 def test_a_bound_finer_than_the_type_gives_exact_weights(tmp_path):

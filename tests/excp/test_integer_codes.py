@@ -32,6 +32,16 @@ def test_integers_round_trip_and_take_only_their_own_bits(values):
         assert reader.number(3) == 0b101
 
 
+@settings(max_examples=400)
+@given(st.binary(max_size=24), st.integers(0, 40))
+def test_any_bytes_read_as_the_manual_says_or_are_refused(record, size):
+    try:
+        values = golomb.BitReader(record).integers(size)
+    except ValueError:
+        return
+    assert values.tolist() == Bits(record).integers(size)
+
+
 @pytest.mark.parametrize("spread", [0.2, 0.3, 0.45, 0.7, 1.5, 4, 100])
 def test_integers_are_coded_near_their_entropy(spread):
     values = np.rint(np.random.default_rng(0).normal(0, spread, 100_000)).astype(np.int16)
@@ -87,4 +97,12 @@ def test_a_stream_is_near_the_entropy_of_its_classes(spread):
     classes = (np.arange(400_000) % 2).astype(np.uint8)
     numbers = abs(np.random.default_rng(0).normal(0, spread * (1 + 2.0 * classes))).astype(int)
     entropy = np.mean([stats.entropy(np.bincount(numbers[classes == n]), base=2) for n in (0, 1)])
-    assert entropy < 8 * len(stream(numbers, classes, 2)) / numbers.size < 1.005 * entropy + 0.002
+    assert entropy < 8 * len(stream(numbers, classes, 2)) / numbers.size < 1.005 * entropy + 0.003
+
+
+@pytest.mark.parametrize("length", [ans.MIN_FOR_STATES - 1, ans.MIN_FOR_STATES + 3])
+def test_a_long_stream_has_more_states(length):
+    numbers, classes = np.random.default_rng(0).geometric(0.2, length), np.zeros(length, np.uint8)
+    record = stream(numbers, classes, 1)
+    assert ans.read(golomb.BitReader(record), classes, 1).tolist() == numbers.tolist()
+    assert read_sizes(Bits(record), [0] * length, 1) == numbers.tolist()

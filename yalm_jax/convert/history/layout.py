@@ -38,6 +38,8 @@ class StoredTensor(NamedTuple):
     start: int
     dtype: np.dtype
     shape: tuple[int, ...]
+    is_permuted: bool = False
+    """Whether its reader takes its axes in another order than this, in which they lie."""
 
     @property
     def stop(self) -> int:
@@ -136,8 +138,10 @@ def _torch(file: Path) -> FileLayout:
             size == 1 or stride == math.prod(shape[n + 1 :]) for n, (stride, size) in enumerate(axes)
         )
         if is_dense and dtype in FLOAT_TYPES.values() and math.prod(shape) > 1 and view.storage.key in starts:
+            strides = [stride for stride, size in zip(view.strides, view.shape, strict=True) if size > 1]
+            is_permuted = strides != sorted(strides, reverse=True)
             start = starts[view.storage.key] + view.offset * dtype.itemsize
-            tensors.append(StoredTensor(file, name, start, dtype, shape))
+            tensors.append(StoredTensor(file, name, start, dtype, shape, is_permuted))
     distinct: list[StoredTensor] = []
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, -tensor.stop)):
         if not distinct or tensor.start >= distinct[-1].stop:  # tied weights are views of the same bytes

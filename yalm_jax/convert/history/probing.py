@@ -76,7 +76,10 @@ class StepProbe:
         self._text: probe.Text | None = None
         home = self.folder if (self.folder / "config.json").is_file() else self.series.root
         try:
-            self._model = probe.open_model(home, self._shapes)
+            model = probe.open_model(home, self._shapes)
+            if turned := sorted(name for name in model.names if self.weights[name].is_permuted):
+                raise probe.CannotRun(f"it holds {turned[0]} transposed")
+            self._model = model
         except probe.CannotRun as reason:
             require(
                 self.series.text is None,

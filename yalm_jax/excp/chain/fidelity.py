@@ -72,4 +72,4 @@ def _signs(rows: int) -> np.ndarray:
 def _share(squares: np.float64, energy: np.float64) -> float | None:
     """A ratio of norms, to the three digits that are worth storing."""
     share = np.sqrt(squares / energy)
-    return float(f"{share:.3g}") if math.isfinite(share) else None
+    return float(f"{share:.3g}") if math.isfinite(share) and math.isfinite(energy) else None

@@ -21,6 +21,8 @@ LEAST = np.array([t if t < 8 else (4 + t % 4) << (t // 4 - 1) for t in range(TOK
 MAX_NUMBER = int(LEAST[-1] + (1 << LOW_BITS[-1]) - 1)
 TOKEN_OF = (np.searchsorted(LEAST, np.arange(MAX_NUMBER + 1), "right") - 1).astype(np.uint8)
 MAX_ROOT = 1 << 12
+STATES, MIN_FOR_STATES = 8, 1 << 17
+"""In a long stream so many states take turns, and the CPU works on as many numbers at once. Others have one."""
 
 
 def write(writer: BitWriter, numbers: np.ndarray, classes: np.ndarray, total: int) -> bytes:
@@ -36,7 +38,7 @@ def write(writer: BitWriter, numbers: np.ndarray, classes: np.ndarray, total: in
     writer.integers(roots[:, :used].reshape(-1))
 
     table = _frequencies(roots)
-    states, words = np.full(2, LOWEST, np.uint64), np.empty(numbers.size, np.uint32)
+    states, words = np.full(_count_states(numbers.size), LOWEST, np.uint64), np.empty(numbers.size, np.uint32)
     start = _encode(numbers, classes, TOKEN_OF, table, _starts(table), states, words)
     return states.astype("<u8").tobytes() + words[start:].astype("<u4").tobytes()
 
@@ -49,16 +51,19 @@ def read(reader: BitReader, classes: np.ndarray, total: int) -> np.ndarray:
     roots[:, :used] = reader.integers(total * used).reshape(total, used)
     if roots.min() < 0 or roots.max() > MAX_ROOT:
         raise ValueError("a table is out of range")
-    table = _frequencies(roots)
-    tokens = np.repeat(np.tile(np.arange(TOKENS, dtype=np.uint8), total), table.reshape(-1).astype(int))
+    _fill_slots(_frequencies(roots), slots := np.empty(total * TOTAL, np.uint32))
 
     stream, numbers = reader.rest(), np.empty(classes.size, np.uint16)
-    states = np.frombuffer(stream, "<u8", 2).astype(np.uint64)
-    words = np.frombuffer(stream, "<u4", offset=16).astype(np.uint32)
-    position = _decode(words, states, table, _starts(table), tokens, classes, numbers)
+    states = np.frombuffer(stream, "<u8", _count_states(classes.size)).astype(np.uint64)
+    words = np.frombuffer(stream, "<u4", offset=states.nbytes)
+    position = _decode(np.append(words, np.uint32(0)), states, slots, classes, numbers)
     if position != words.size or (states != LOWEST).any():
         raise ValueError("a stream of numbers does not end where its record does")
     return numbers
+
+
+def _count_states(length: int) -> int:
+    return STATES if length >= MIN_FOR_STATES else 1
 
 
 def _frequencies(roots: np.ndarray) -> np.ndarray:
@@ -94,15 +99,11 @@ def _encode(
     states: np.ndarray,
     words: np.ndarray,
 ) -> int:
-    """Fills the words from their end, as the last number to go in is the first to come out.
-
-    Two states take turns, so that the CPU can work on the next number before it is done with one.
-    """
-    state, other, start = states[0], states[1], words.size
+    """Fills the words from their end, as the last number to go in is the first to come out."""
+    start, turns = words.size, np.uint64(states.size - 1)
     for back in range(numbers.size):
         place = np.uint64(numbers.size - 1 - back)
-        state, other = other, state
-        table, token = classes[place], token_of[numbers[place]]
+        state, table, token = states[place & turns], classes[place], token_of[numbers[place]]
         frequency, width = np.uint64(frequencies[table, token]), LOW_BITS[token]
         if state >> (np.uint64(63 - PRECISION) - width) >= frequency:
             start -= 1
@@ -110,33 +111,37 @@ def _encode(
             state >>= np.uint64(32)
         state = (state << width) + (np.uint64(numbers[place]) - LEAST[token])
         state += (state // frequency) * (np.uint64(TOTAL) - frequency) + np.uint64(starts[table, token])
-    states[0], states[1] = state, other
+        states[place & turns] = state
     return start
 
 
 @compiled
+def _fill_slots(frequencies: np.ndarray, slots: np.ndarray) -> None:
+    """Each slot gets, from its highest bits down, its token's frequency, its rank in that, and the token."""
+    slot = np.uint64(0)
+    for table in range(len(frequencies)):
+        for token in range(TOKENS):
+            for rank in range(frequencies[table, token]):
+                slots[slot] = frequencies[table, token] << (PRECISION + 6) | rank << 6 | token
+                slot += np.uint64(1)
+
+
+@compiled
 def _decode(
-    words: np.ndarray,
-    states: np.ndarray,
-    frequencies: np.ndarray,
-    starts: np.ndarray,
-    tokens: np.ndarray,
-    classes: np.ndarray,
-    numbers: np.ndarray,
+    words: np.ndarray, states: np.ndarray, slots: np.ndarray, classes: np.ndarray, numbers: np.ndarray
 ) -> int:
-    """Whatever the words are, it reads and writes only within its arrays."""
-    state, other, position = states[0], states[1], 0
+    """Whatever the words are, it stays within its arrays. There must be a spare word at their end."""
+    position, last, turns = np.uint64(0), np.uint64(words.size - 1), np.uint64(states.size - 1)
+    within, precision = np.uint64(TOTAL - 1), np.uint64(PRECISION)
     for place in range(numbers.size):
-        table, slot = np.uint64(classes[place]), state & np.uint64(TOTAL - 1)
-        token = tokens[table * np.uint64(TOTAL) + slot]
-        state = np.uint64(frequencies[table, token]) * (state >> np.uint64(PRECISION))
-        state += slot - np.uint64(starts[table, token])
+        state = states[np.uint64(place) & turns]
+        slot = np.uint64(slots[np.uint64(classes[place]) << precision | state & within])
+        token, rank = slot & np.uint64(63), slot >> np.uint64(6) & within
+        state = (slot >> np.uint64(PRECISION + 6)) * (state >> precision) + rank
         rest = state >> LOW_BITS[token]
         numbers[place] = LEAST[token] + state - (rest << LOW_BITS[token])
         if rest < np.uint64(LOWEST):
-            word = words[np.uint64(position)] if position < words.size else np.uint32(0)
-            rest = (rest << np.uint64(32)) | np.uint64(word)
-            position += 1
-        state, other = other, rest
-    states[0], states[1] = state, other
-    return position
+            rest = rest << np.uint64(32) | np.uint64(words[min(position, last)])
+            position += np.uint64(1)
+        states[np.uint64(place) & turns] = rest
+    return int(position)

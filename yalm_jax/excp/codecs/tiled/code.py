@@ -151,9 +151,13 @@ def _add(
     row_steps: np.ndarray,
     column_steps: np.ndarray,
 ) -> None:
+    magnitudes = np.empty(column_steps.size, np.float32)
     for row in range(len(matrix)):
         for column in range(column_steps.size):
             table, size = classes[row, column], sizes[row, column]
-            magnitude = (np.float32(size) + additions[table, np.uint8(size > 0)]) * gains[table]
-            residual = np.float32(signs[row, column]) * magnitude + low_rank[row, column]
-            matrix[row, column] += residual * (row_steps[row] * column_steps[column])
+            magnitudes[column] = (np.float32(size) + additions[table, np.uint8(size > 0)]) * gains[table]
+        # Apart from the tables, this loop is vectorised.
+        entries, own_signs, products, step = matrix[row], signs[row], low_rank[row], row_steps[row]
+        for column in range(column_steps.size):
+            residual = np.float32(own_signs[column]) * magnitudes[column] + products[column]
+            entries[column] += residual * (step * column_steps[column])

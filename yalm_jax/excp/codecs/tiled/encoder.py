@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from yalm_jax.excp.arrays import host
+from yalm_jax.excp.arrays import host, tiles
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
@@ -29,7 +29,7 @@ COPY_SHARE = 0.5
 ROW_STEP = 0.7
 """The factor on a vector's step. Norms and biases are few and matter much."""
 VECTOR_ERROR, MAX_VECTOR = 1 / 32, 1 << 16
-"""The factor on the safe error of a vector up to this size. A longer one is some flattened matrices."""
+"""The factor on the safe error of a few vectors, up to this size. A longer one is flattened matrices."""
 SENSITIVITY_POWER = 0.4
 FIRST_SHARE = 0.25
 """Of the bound on the divergence, for a lossy first step. The second would have to mend a coarser one."""
@@ -91,7 +91,8 @@ class Encoder:
 
     def _measure(self, parameter: Parameter, box: Box) -> Tile:
         goal, is_shared = self._goal, self._is_shared(parameter)
-        is_vector = max(parameter.weight.shape) == parameter.weight.size <= MAX_VECTOR
+        weight = parameter.weight
+        is_vector = weight.size <= MAX_VECTOR and weight.size < tiles.MIN_SIDE * max(weight.shape)
         safe_error = goal.safe_error * (VECTOR_ERROR if is_vector else 1)
         is_measured = is_shared and not parameter.is_probe_narrow
         tile = Tile(parameter, box, goal.max_error, math.inf if is_measured else safe_error)

@@ -1,12 +1,12 @@
-"""Codes small signed integers at close to their entropy, in whole-array NumPy operations.
+"""Codes small signed integers at close to their entropy.
 
 It serves all of a record but the grid. These lists are too short to pay for tables of their own, and a Rice
 code needs only its parameter.
 """
 
-from typing import Any
-
 import numpy as np
+
+from yalm_jax.excp.codecs.tiled.compiled import compiled
 
 MAX_MAGNITUDE = (1 << 15) - 1
 MAX_LAYERS = 3
@@ -92,7 +92,7 @@ class BitReader:
 
     def __init__(self, record: bytes) -> None:
         self._record, self._position = record, 0
-        self._bits = np.unpackbits(np.frombuffer(record, np.uint8)).view(bool)
+        self._bits = np.unpackbits(np.frombuffer(record, np.uint8))
 
     def number(self, width: int) -> int:
         start = self._position
@@ -108,8 +108,7 @@ class BitReader:
 
     def flags(self, size: int) -> np.ndarray:
         """The places of those that are set."""
-        places = self._flags(size)
-        return np.arange(size) if places is None else places
+        return self._chosen(np.arange(size))
 
     def rest(self) -> memoryview:
         """The whole bytes that are left."""
@@ -119,55 +118,38 @@ class BitReader:
         return self._bits.size - self._position
 
     def integers(self, size: int) -> np.ndarray:
-        live = self._flags(size)
-        count = size if live is None else live.size
-        if not count:
-            return np.zeros(size, np.int16)
-        signs = 1 - 2 * self._take(count).view(np.int8)
-        values = self._excess(count, self.number(2)) + np.int16(1)
-        values *= signs
-        return _spread(values, live, size)
+        values, live = np.zeros(size, np.int16), self.flags(size)
+        if live.size:
+            signs, magnitudes, still_open = (
+                self._take(live.size),
+                np.ones(live.size, int),
+                np.arange(live.size),
+            )
+            for _ in range(self.number(2) - 1):
+                still_open = self._chosen(still_open)
+                magnitudes[still_open] += 1
+            if _combine(live, signs, magnitudes, still_open, self._naturals(still_open.size), values):
+                raise ValueError("a Rice code holds a number that is too large")
+        return values
 
-    def _excess(self, count: int, layers: int) -> np.ndarray:
-        if layers > 1 and count:
-            larger = self._flags(count)
-            excess = self._excess(count if larger is None else larger.size, layers - 1)
-            return _spread(excess + np.int16(1), larger, count)
-        values = _gaps(self._totals(count))
-        if values.max(initial=0) > MAX_MAGNITUDE - MAX_LAYERS:
-            raise ValueError("a Rice code holds a number that is too large")
-        return values.astype(np.int16)
-
-    def _flags(self, size: int) -> np.ndarray | None:
-        """The positions of those that are set, or None if all are."""
-        if not size:
-            return None
-        inverted, count = self.number(1), self.number(size.bit_length())
-        positions = self._totals(count)
-        if count and positions[-1] >= size:
+    def _chosen(self, places: np.ndarray) -> np.ndarray:
+        """Those whose flags are set. It overwrites its argument."""
+        if not places.size:
+            return places
+        is_inverted, marks = self.number(1), self.number(places.size.bit_length())
+        if (kept := _keep(places, self._naturals(marks), is_inverted)) < 0:
             raise ValueError("a run of zeros passes the end of its piece")
-        if not inverted:
-            return positions
-        return (~_spread(np.True_, positions, size)).nonzero()[0] if count else None
+        return places[:kept]
 
-    def _totals(self, count: int) -> np.ndarray:
-        """Where each of the next naturals would end, if they were gaps between marks."""
-        if not count:
-            return np.zeros(0, np.intp)
-        shift = self.number(5)
-        planes = self._take(count * shift).reshape(shift, count).view(np.uint8)
-        # The best shift keeps the unary parts short, so there is no need to search the whole record.
-        ends = self._bits[self._position : self._position + 3 * count].nonzero()[0][:count]
-        if ends.size < count or shift > MAX_SHIFT:
-            raise ValueError("a Rice code is cut short or too long")
-        self._position += int(ends[-1]) + 1
-        if shift:
-            low_bits = np.einsum("p,pc->c", 1 << np.arange(shift), planes)
-            # Each `end` has counted the marks before it, which must not be shifted.
-            low_bits[1:] -= (1 << shift) - 1
-            ends <<= shift
-            ends += low_bits.cumsum()
-        return ends
+    def _naturals(self, count: int) -> np.ndarray:
+        naturals = np.empty(count, int)
+        if count:
+            shift = self.number(5)
+            planes = self._take(count * shift)
+            if shift > MAX_SHIFT or (length := _rice(planes, self._bits[self._position :], naturals)) < 0:
+                raise ValueError("a Rice code is cut short or too long")
+            self._position += length
+        return naturals
 
     def _take(self, count: int) -> np.ndarray:
         bits = self._bits[self._position : self._position + count]
@@ -184,9 +166,53 @@ def _gaps(marks: np.ndarray) -> np.ndarray:
     return gaps
 
 
-def _spread(values: Any, positions: np.ndarray | None, size: int) -> np.ndarray:
-    if positions is None:
-        return values
-    spread = np.zeros(size, values.dtype)
-    spread[positions] = values
-    return spread
+@compiled
+def _rice(planes: np.ndarray, unary: np.ndarray, naturals: np.ndarray) -> int:
+    """Decodes naturals from their low bits and their unary parts. Returns the length of those, or -1."""
+    count, shift = naturals.size, planes.size // naturals.size
+    found, length, zeros = 0, 0, 0
+    while found < count:
+        if length == unary.size:
+            return -1
+        bit = np.int64(unary[np.uint64(length)])
+        naturals[np.uint64(found)] = zeros << shift
+        found, length, zeros = found + bit, length + 1, (zeros + 1) * (1 - bit)
+    for plane in range(shift):
+        bits = planes[plane * count :]
+        for index in range(count):
+            naturals[index] += bits[index] << plane
+    return length
+
+
+@compiled
+def _keep(places: np.ndarray, gaps: np.ndarray, is_inverted: int) -> int:
+    """Moves the marked places to the front, or all the others. Returns their count, or -1."""
+    keeps, mark, kept = np.full(places.size, is_inverted, np.uint8), -1, np.uint64(0)
+    for gap in gaps:
+        mark += gap + 1
+        if mark >= places.size:
+            return -1
+        keeps[np.uint64(mark)] = 1 - is_inverted
+    for index in range(places.size):
+        places[kept] = places[index]
+        kept += np.uint64(keeps[index])
+    return int(np.int64(kept))
+
+
+@compiled
+def _combine(
+    live: np.ndarray,
+    signs: np.ndarray,
+    magnitudes: np.ndarray,
+    still_open: np.ndarray,
+    naturals: np.ndarray,
+    values: np.ndarray,
+) -> bool:
+    """Puts the integers that are not zero in their places. Returns whether one is too large."""
+    for index in range(naturals.size):
+        if naturals[index] > MAX_MAGNITUDE - MAX_LAYERS:
+            return True
+        magnitudes[np.uint64(still_open[index])] += naturals[index]
+    for index in range(live.size):
+        values[np.uint64(live[index])] = magnitudes[index] * (1 - 2 * np.int64(signs[index]))
+    return False

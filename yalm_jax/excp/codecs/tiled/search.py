@@ -93,7 +93,7 @@ def fit_budget(attempt: Callable[[float], Trial], start: float, bits: float) -> 
         before, trial = trial, attempt(_in_range(trial.coarseness * 2**octaves))
         if trial.coarseness < before.coarseness and trial.bits < before.bits:
             return before  # the grid cannot be so fine, and tiles would be stored exactly
-        if before.bits == trial.bits:
+        if before.bits == trial.bits or before.coarseness == trial.coarseness:
             break
         slope = np.clip((before.bits - trial.bits) / math.log2(trial.coarseness / before.coarseness), 0.1, 2)
     return trial

@@ -46,6 +46,15 @@ class Structure:
         marks[np.ix_(*self.changed)] = False
         return marks
 
+    def with_values(self, matrix: np.ndarray, predecessor: np.ndarray, has_zeros: bool) -> "Structure":
+        """A copy with its `flips` and `exact`, which may take more memory than the tile itself."""
+        inner = self.inner(matrix)
+        flips = np.flatnonzero((inner == 0) != (self.inner(predecessor) == 0)) if has_zeros else None
+        outer = [matrix[self.outer()]] if self.stores_outer else []
+        return dataclasses.replace(
+            self, flips=flips, exact=np.concatenate([*outer, inner.flat[self.outliers]])
+        )
+
     def apply(self, matrix: np.ndarray, add_residual: Callable[[np.ndarray], None]) -> None:
         """Turns the predecessor's values into the tile's."""
         inner = self.inner(matrix)

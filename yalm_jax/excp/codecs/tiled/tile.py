@@ -16,6 +16,8 @@ from yalm_jax.excp.codecs.tiled.levels import Levels, relative_steps
 from yalm_jax.excp.codecs.tiled.structure import Structure
 
 LARGEST = 2.0**100
+SMALLEST_RMS = 2.0**-50
+"""The squared errors of smaller weights would underflow."""
 MAX_GROWTH = 4
 """A residual that is this many times its weight is no use, and the weight is stored exactly."""
 EXACT_SHARE = 0.75
@@ -80,8 +82,8 @@ class Tile:
         if self.is_same or not (changed[0].size and self.is_weight_codable and is_codable(previous)):
             return
         self._structure = structure = Structure(changed, self.shape)
-        if is_long_link and structure.inner_shape != self.shape and differs[outer := structure.outer()].any():
-            structure.stores_outer, structure.exact = True, weight[outer]
+        if is_long_link and structure.inner_shape != self.shape:
+            structure.stores_outer = bool(differs[structure.outer()].any())
         self._held = weight, reference
         self._set_bounds(statistics.without_outliers(weight), max_error, safe_error, has_guide=bool(guide))
         self._measure(structure.inner(weight), structure.inner(reference), structure.inner(previous))
@@ -142,12 +144,10 @@ class Tile:
         structure, self._floors = self._structure, self.levels.floors()
         self._levels = structure.inner_sides(self.levels.floored(self._floors))
         self._steps = relative_steps(self._levels)
-        if not weight.all():
-            structure.flips = np.flatnonzero((weight == 0) != (reference == 0))
+        self._has_zeros = not weight.all()
 
         residual = self._residual(weight, reference, 1)
         structure.outliers = statistics.outliers(residual)
-        structure.exact = np.concatenate([structure.exact, weight.flat[structure.outliers]])
         residual.flat[structure.outliers] = 0
         self._peak, energy = statistics.peak(residual), statistics.squares(residual)
         self._least_step = max(2 * self._peak / ans.MAX_NUMBER, 2.0**-80)
@@ -160,7 +160,8 @@ class Tile:
         distances = (
             np.median(abs(each.flat[places] - weight.flat[places])) for each in (reference, previous)
         )
-        if max(distances) <= MAX_GROWTH * self._rms < math.inf and max(energy, self.change) < math.inf:
+        is_in_range = self._rms > SMALLEST_RMS and max(self._rms, energy, self.change) < math.inf
+        if is_in_range and max(distances) <= MAX_GROWTH * self._rms:
             rows, columns = np.divmod(places, weight.shape[1])
             sample = residual.flat[places].astype(np.float64) * self._steps[0][rows] * self._steps[1][columns]
             self.spectrum = low_rank.analyse(residual, energy)
@@ -178,6 +179,7 @@ class Tile:
         if factors.exponents.size:
             residual -= factors.product()
         classes, values, grid, error = quantizer.quantize(residual, self._levels)
+        structure = structure.with_values(weight, reference, self._has_zeros)
         code = Code(self.levels, structure, self._floors, np.float32(step), factors, classes, values, grid)
         return code, error * step**2
 
@@ -186,7 +188,7 @@ class Tile:
         residual = np.subtract(weight, reference, order="C")
         residual *= (1 / (np.float32(step) * self._steps[0]))[:, None]
         residual *= 1 / self._steps[1]
-        if self._structure.flips is not None:
+        if self._has_zeros:
             np.putmask(residual, weight == 0, 0)
         residual.flat[self._structure.outliers] = 0
         return residual
