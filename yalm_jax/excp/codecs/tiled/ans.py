@@ -22,7 +22,7 @@ MAX_NUMBER = int(LEAST[-1] + (1 << LOW_BITS[-1]) - 1)
 TOKEN_OF = (np.searchsorted(LEAST, np.arange(MAX_NUMBER + 1), "right") - 1).astype(np.uint8)
 MAX_ROOT = 1 << 12
 STATES, MIN_FOR_STATES = 8, 1 << 17
-"""In a long stream so many states take turns, and the CPU works on as many numbers at once. Others have one."""
+"""So many states take turns in a long stream, so the CPU works on as many numbers. A short one has one."""
 
 
 def write(writer: BitWriter, numbers: np.ndarray, classes: np.ndarray, total: int) -> bytes:
