@@ -174,7 +174,7 @@ def _rice(planes: np.ndarray, unary: np.ndarray, naturals: np.ndarray) -> int:
     while found < count:
         if length == unary.size:
             return -1
-        bit = np.int64(unary[np.uint64(length)])
+        bit = int(unary[np.uint64(length)])
         naturals[np.uint64(found)] = zeros << shift
         found, length, zeros = found + bit, length + 1, (zeros + 1) * (1 - bit)
     for plane in range(shift):
