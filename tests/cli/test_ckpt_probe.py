@@ -76,7 +76,7 @@ def test_without_a_config_it_says_so_and_keeps_the_safe_bound(yalm, source):
     (first, *later), said = compress(yalm, source)
     assert said.count("is not probed, because it has no config.json") == 1
     assert not first["error"]
-    assert all(step["divergence"] is None and 0.01 < step["error"] <= 0.0175 for step in later)
+    assert all(step["divergence"] is None and 0.01 < step["error"] <= 0.015 for step in later)
 
 
 def test_a_transposed_tensor_is_not_taken_for_another_model(yalm, source):
@@ -114,7 +114,7 @@ def test_a_step_that_has_diverged_is_not_probed_and_spoils_no_other(yalm, source
     broken.save_pretrained(source / "checkpoint-2")
     steps, said = compress(yalm, source)
     assert "step 2 is not probed" in said
-    assert all((step["error"] or 0) <= 0.0175 for step in steps)
+    assert all((step["error"] or 0) <= 0.015 for step in steps)
     assert manifest_of(source.with_name("history"), 2).leaves["params", "model.norm.weight"].coding == "exact"
 
 

@@ -376,6 +376,16 @@ def test_a_keyframe_is_exact_where_the_grid_cannot_be_as_fine_as_the_changes(tmp
     assert_same_bits(restore(tmp_path, 3)["params"], states[3]["params"])
 
 
+def test_a_few_entries_beyond_the_grid_do_not_make_a_fine_keyframe_exact(tmp_path):
+    states, weight = history(3, shapes={"w": (128, 128)}), np.random.default_rng(1).normal(size=(128, 128))
+    weight[:2] *= 20
+    for state in states.values():
+        state["params"]["w"] += weight.astype("f4")
+    commit_all(tmp_path, states, excp.Chain(keyframe_every=2))
+    assert 0.3 < weight_error(restore(tmp_path, 3), states[3], "w") < 1
+    assert 8 * (tmp_path / "3/default/weights.0").stat().st_size < 12 * 128**2
+
+
 def test_a_weight_that_was_cleared_is_stored_exactly(tmp_path):
     states = history(2)
     states[2]["params"]["matrix"] *= 0

@@ -26,7 +26,7 @@ def seeing(name):
     return lambda state: 1 + np.asarray(state["params"][name], np.float64)
 
 
-@pytest.mark.parametrize(("codec", "bound"), [("resume", 0.0175), ("archive", 0.035)])
+@pytest.mark.parametrize(("codec", "bound"), [("resume", 0.015), ("archive", 0.03)])
 def test_without_a_probe_one_try_comes_just_under_the_safe_bound(tmp_path, monkeypatch, codec, bound):
     states, tries, pack = structured(2, (200, 300)), [], Code.apply
     with monkeypatch.context() as patch:
@@ -43,8 +43,8 @@ def test_without_a_probe_gains_are_judged_by_their_spread(tmp_path):
     commit_all(tmp_path, states, excp.Chain())
     restored = restore(tmp_path, 2)["params"]
     errors = {name: distance(restored[name] - 1, true - 1) for name, true in states[2]["params"].items()}
-    assert 0 < 32 * errors["single"] < 0.0175
-    assert 0.013 < errors["stacked"] < 0.0175
+    assert 0 < 32 * errors["single"] < 0.015
+    assert 0.011 < errors["stacked"] < 0.015
 
 
 @pytest.mark.parametrize("has_moments", [False, True])
@@ -58,8 +58,8 @@ def test_without_a_probe_a_quiet_column_and_a_common_row_hide_no_error(tmp_path,
             del state["opt_state"]
     commit_all(tmp_path, states, excp.Chain())
     restored, true = restore(tmp_path, 2)["params"]["w"] - common, states[2]["params"]["w"] - common
-    assert 0 < distance(restored, true) < 0.0175
-    assert distance(restored[:, :128], true[:, :128]) < (0.05 if has_moments else 0.02)
+    assert 0 < distance(restored, true) < 0.015
+    assert distance(restored[:, :128], true[:, :128]) < (0.043 if has_moments else 0.0175)
 
 
 @pytest.mark.parametrize("options", [{"probe": seeing("loud")}, {"bits": 0.5}], ids=["probe", "budget"])
@@ -89,7 +89,7 @@ def test_weights_of_an_odd_size_keep_the_bound(tmp_path, scale, bits):
     for state in states.values():
         state["params"]["w"] *= np.float32(scale)
     commit_all(tmp_path, states, excp.Chain(bits=bits))
-    assert error(tmp_path, states, 2) <= (0.25 if bits else 0.0175)
+    assert error(tmp_path, states, 2) <= (0.25 if bits else 0.015)
 
 
 def test_a_bound_finer_than_the_type_gives_exact_weights(tmp_path):
@@ -143,7 +143,7 @@ def test_unchanged_rows_stay_exact_through_long_links_and_keyframes(tmp_path, tu
     commit_all(tmp_path, states, excp.Chain(keyframe_every=10))
     for step in (2, 9, 11):
         assert_same_bits(restore(tmp_path, step)["params"]["w"][still], states[1]["params"]["w"][still])
-        assert 0 < error(tmp_path, states, step) < 0.0175
+        assert 0 < error(tmp_path, states, step) < 0.015
 
 
 @pytest.mark.parametrize(

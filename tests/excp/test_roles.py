@@ -334,7 +334,7 @@ def test_no_tensor_hides_behind_an_outlier_or_a_heavier_one(tmp_path, outlier):
     commit_all(tmp_path, states, excp.Chain())
     true, restored = weights["w"][:, 1:], restore(tmp_path, 3)["params"]["w"][:, 1:]
     errors = np.linalg.norm(restored - true, axis=(1, 2)) / np.linalg.norm(true, axis=(1, 2))
-    assert 0.012 < errors.min() < errors.max() < 0.0175
+    assert 0.01 < errors.min() < errors.max() < 0.015
 
 
 def lines_run(work):

@@ -71,4 +71,4 @@ def test_a_continued_model_keeps_the_safe_bound_whatever_its_probe_allows(tmp_pa
         fit(*arguments(tokens, tmp_path / name), *settings, *more)
         (step,) = (e for e in take_inventory(f"{tmp_path}/{name}/checkpoints").checkpoints if e.step == 20)
         errors[name] = step.error
-    assert 0 < errors["continued"] <= 0.0175 < errors["first"]
+    assert 0 < errors["continued"] <= 0.015 < errors["first"]

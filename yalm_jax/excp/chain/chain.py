@@ -31,7 +31,7 @@ class Chain:
       bits: the bits for each parameter of a delta, in place of all the codec's bounds but `max_error`.
       probe: maps a state to the loss of each token or example of a fixed batch. Each save then takes the
         fewest bits that keep a restore near the true model. Without a probe, or if it gives one loss, each
-        tensor is kept to within 1.75%, which takes more. Every process calls it inside `save`, which then
+        tensor is kept to within 1.5%, which takes more. Every process calls it inside `save`, which then
         blocks until the state is encoded.
       max_loss_rise: the bound on the probe's loss, as a share of the true one.
       max_divergence: the bound on half the mean squared change in the probe's losses, which estimates KL.

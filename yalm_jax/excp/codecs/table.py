@@ -29,7 +29,7 @@ CODECS: dict[str, Codec] = {
     "resume": TiledCodec(
         Goal(
             bits=1.15,
-            safe_error=0.0175,
+            safe_error=0.015,
             max_loss_rise=0.007,
             max_divergence=0.017,
             nearness=15,
@@ -38,7 +38,7 @@ CODECS: dict[str, Codec] = {
         )
     ),
     "archive": TiledCodec(
-        Goal(bits=0.30, safe_error=0.035, max_loss_rise=0.011, max_divergence=0.1, nearness=5)
+        Goal(bits=0.30, safe_error=0.03, max_loss_rise=0.011, max_divergence=0.1, nearness=5)
     ),
     "paper": PaperCodec(),
     "lossless": LosslessCodec(),

@@ -1,5 +1,6 @@
 """One tile of a weight while it is encoded."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -18,13 +19,14 @@ from yalm_jax.excp.codecs.tiled.structure import Structure
 LARGEST = 2.0**100
 SMALLEST_RMS = 2.0**-50
 """The squared errors of smaller weights would underflow."""
+SMALLEST_STEP = 2.0**-80
 MAX_GROWTH = 4
 """A residual that is this many times its weight is no use, and the weight is stored exactly."""
 EXACT_SHARE = 0.75
 """About what lossless coding leaves of the bytes of a weight."""
 MAX_REFINEMENTS = 8
-STEP_TOLERANCE = 1.5
-"""How much coarser than asked the grid may have to be, before the tile is stored exactly instead."""
+MAX_STEPS = ans.MAX_NUMBER // 2
+"""An entry farther from its reference is an outlier too. Factors may move it by as much again."""
 
 
 class Coded(NamedTuple):
@@ -103,8 +105,6 @@ class Tile:
         weight, reference = self._held or self._load()
         exact_bytes = self.size * self.parameter.weight.dtype.itemsize
         for tries in range(1, MAX_REFINEMENTS + 1):
-            if self._peak and not STEP_TOLERANCE * step >= self._least_step:
-                break
             code, weighted_error = self._code(weight, reference, step)
             errors = self._matrix(self._apply(code, reference))
             errors -= weight
@@ -150,7 +150,6 @@ class Tile:
         structure.outliers = statistics.outliers(residual)
         residual.flat[structure.outliers] = 0
         self._peak, energy = statistics.peak(residual), statistics.squares(residual)
-        self._least_step = max(2 * self._peak / ans.MAX_NUMBER, 2.0**-80)
         self.changed_size, self.change = weight.size, energy
         """The count of its inner entries, and their squared change in units of the relative steps."""
         if self.parameter.reference is not self.parameter.previous:
@@ -173,8 +172,12 @@ class Tile:
     def _code(self, weight: np.ndarray, reference: np.ndarray, step: float) -> tuple[Code, float]:
         """Its code, and the squared error of that in units of the relative steps."""
         assert self.spectrum
-        structure, step = self._structure, float(ml_dtypes.bfloat16(np.clip(step, self._least_step, LARGEST)))
+        structure, step = self._structure, float(ml_dtypes.bfloat16(np.clip(step, SMALLEST_STEP, LARGEST)))
         residual = self._residual(structure.inner(weight), structure.inner(reference), step)
+        if self._peak > MAX_STEPS * step:
+            beyond = np.flatnonzero(~(abs(residual) <= MAX_STEPS))
+            structure = dataclasses.replace(structure, outliers=np.union1d(structure.outliers, beyond))
+            residual.flat[beyond] = 0
         factors = low_rank.find_factors(self.spectrum, residual, step)
         if factors.exponents.size:
             residual -= factors.product()
