@@ -12,6 +12,7 @@ import typer
 from yalm_jax.cli import (
     check,
     ckpt,
+    compress,
     cooldown,
     data,
     evaluate,
@@ -47,6 +48,7 @@ app.command()(export.export)
 app.command("import")(import_model.import_model)
 app.command()(import_model.import_yalm)
 app.add_typer(data.app, name="data")
+ckpt.app.command()(compress.compress)
 app.add_typer(ckpt.app, name="ckpt")
 
 
