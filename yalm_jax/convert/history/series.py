@@ -17,6 +17,7 @@ from yalm_jax import storage
 from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredTensor, lay_out
 from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
 from yalm_jax.convert.history.probing import SeriesProbe, StepProbe
+from yalm_jax.convert.history.shortfall import shortfalls
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
@@ -35,24 +36,39 @@ _STEP_NUMBERS = (r"(?:step|iter|iteration|checkpoint|ckpt)s?[-_=]?(\d+)", r"epoc
 log = logging.getLogger(__name__)
 
 
-def find_file_series(
-    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None
-) -> dict[int, "FileStep"]:
-    """The numbered folders that hold tensors, or else the numbered files, oldest first."""
-    root, entries = Path(folder), storage.children(folder)
+def step_files(folder: str) -> dict[int, list[str]]:
+    """Each step's files, relative to the folder and oldest first.
+
+    The steps are the numbered folders that hold tensors, or else the numbered files.
+    """
+    entries = storage.children(folder)
     paths: dict[int, list[str]] = defaultdict(list)
     for name in entries:
+        if (number := step_number(name)) is None:
+            continue
         files = [f"{name}/{path}" for path in storage.files(f"{folder}/{name}")]
-        if (number := step_number(name)) is not None and any(map(_holds_tensors, files)):
+        if any(map(_holds_tensors, files)):
             require(
                 number not in paths, f"{folder} holds two steps numbered {number}. Move {name} elsewhere."
             )
             paths[number] = files
     if not paths:
         for name in entries:
-            if (root / name).is_file() and (number := _number_in(name)) is not None:
+            if Path(folder, name).is_file() and (number := _number_in(name)) is not None:
                 paths[number].append(name)
-    paths = {number: files for number, files in sorted(paths.items()) if any(map(_holds_tensors, files))}
+    return {number: files for number, files in sorted(paths.items()) if any(map(_holds_tensors, files))}
+
+
+def is_whole(root: str | Path, files: list[str]) -> bool:
+    """Whether a step's files are complete as far as their formats can tell. One that has gone is not."""
+    return next(shortfalls(Path(root), files), None) is None
+
+
+def find_file_series(
+    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None
+) -> dict[int, "FileStep"]:
+    """The steps of `step_files`, without a newest one that seems to be unfinished."""
+    root, entries, paths = Path(folder), storage.children(folder), step_files(folder)
     series = FileSeries(root, dict(paths), prefixes, probe)
     if series.is_being_written():
         log.warning(
