@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import huggingface_hub.errors
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -61,9 +62,13 @@ def test_a_vocabulary_in_yalms_style_matches_yandex():
 def test_a_tokenizer_json_by_path_or_by_name(yalm, tmp_path, by_name):
     (file := tmp_path / "Tokenizer.JSON").write_text(json.dumps(BYTE_LEVEL), "utf-8-sig")
     (tmp_path / "a.jsonl").write_text('{"text": "ab ab <|endoftext|>."}\n{"text": "я"}')
-    with mock.patch(
-        "huggingface_hub.hf_hub_download", lambda *key: {("org/model", "tokenizer.json"): file}[key]
-    ):
+
+    def download(*key, revision=None):
+        if key != ("org/model", "tokenizer.json"):
+            raise huggingface_hub.errors.EntryNotFoundError(key[1])
+        return file
+
+    with mock.patch("huggingface_hub.hf_hub_download", download):
         name = "org/model" if by_name else file
         yalm("prepare", tmp_path / "a.jsonl", "--tokenizer", name, "--out", tmp_path / "out")
     store = TokenStore(tmp_path / "out")

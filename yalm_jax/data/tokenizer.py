@@ -1,5 +1,6 @@
 """Text to token ids and back: the kinds of tokenizer, and how one is trained, opened and kept."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -11,8 +12,18 @@ from typing import Any
 
 import numpy as np
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from yalm_jax import storage
+from yalm_jax.data.carried import (
+    ADDED_TOKENS,
+    GENERIC_CLASS,
+    OPTIONS,
+    SOURCE_FILES,
+    Carried,
+    Json,
+    read_carried,
+)
 from yalm_jax.data.kinds import require_downloaded
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import Address, parse_address
@@ -29,9 +40,8 @@ POOLED_CHARS = 1 << 18
 SPACE_MARK, NEWLINE = "▁", "[NL]"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
-OPTIONS = "tokenizer_config.json"
-_PIPELINE_OPTIONS = "tokenizer_class", "legacy", "add_prefix_space"
-"""Those by which transformers rebuilds the pipeline of a tokenizer.json."""
+schema: Any = sentencepiece_model_pb2  # its classes are built when it is imported
+Piece = schema.ModelProto.SentencePiece
 _LLAMA_2_NORMALIZER = {
     "type": "Sequence",
     "normalizers": [
@@ -41,12 +51,59 @@ _LLAMA_2_NORMALIZER = {
 }
 
 
-class ByteTokenizer:
+class _Vocabulary:
+    """What every kind of tokenizer has.
+
+    Stores and runs know a tokenizer by its `content`. So the ids between which a document lies, `bos` and
+    `eos`, follow from that, and are the same for a base model and a chat model that share the file.
+    """
+
+    carried = Carried()
+    """What its source said beside it."""
+    bos: int
+    eos: int
+    begin_name: str
+    end_name: str
+    vocab_size: int
+    added_tokens: dict[str, int]
+    """The ids of all added and special tokens, by their text."""
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.carried.chat_template
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and the like, as a chat template sees them."""
+        usual = {"eos_token": self.end_name} | (
+            {"bos_token": self.begin_name} if self.bos != self.eos else {}
+        )
+        # A model type's own class has these by default, and the generic one has none.
+        is_generic = (self.carried.options or {}).get("tokenizer_class") in (
+            GENERIC_CLASS,
+            "TokenizersBackend",
+        )
+        named = self.carried.named_tokens
+        return {key: name for key, name in (named if named and is_generic else usual | named).items() if name}
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Those that end a generation: the source's, or if it gave none, its end token and a document's."""
+        ends = self.added_tokens.get(self.special_tokens.get("eos_token", ""), self.eos), self.eos
+        return self.carried.stop_ids or tuple(end for end in dict.fromkeys(ends) if end != NO_ID)
+
+
+class ByteTokenizer(_Vocabulary):
     """Ids 0 to 255 are the bytes of UTF-8."""
 
     file_name = "tokenizer.bytes"
     content = b"Ids 0 to 255 are bytes; 256 begins a document and 257 ends it.\n"
     vocab_size, bos, eos = 258, 256, 257
+    begin_name, end_name = "<s>", "</s>"
+
+    def __init__(self, carried: Carried | None = None) -> None:
+        self.carried = carried or Carried()
+        self.added_tokens = {self.begin_name: self.bos, self.end_name: self.eos}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -55,20 +112,39 @@ class ByteTokenizer:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
 
-class SentencePieceTokenizer:
+class SentencePieceTokenizer(_Vocabulary):
     file_name = "tokenizer.model"
 
-    def __init__(self, content: bytes, source: str) -> None:
-        self.content = content
+    def __init__(self, content: bytes, source: str, carried: Carried | None = None) -> None:
+        self.content, self.carried = content, carried or Carried()
         self._model = model = sentencepiece.SentencePieceProcessor(num_threads=CORES)
         try:
             model.load_from_serialized_proto(content)
         except (RuntimeError, ValueError):
             raise UserError(f"{source} is neither a SentencePiece model nor a tokenizer.json.") from None
-        self.vocab_size: int = model.vocab_size()
-        self.bos: int = model.bos_id() if model.bos_id() >= 0 else model.eos_id()
-        self.eos: int = model.eos_id()
+        self.bos = model.bos_id() if model.bos_id() >= 0 else model.eos_id()
+        self.eos = model.eos_id()
         require(self.eos >= 0, f"{source} has no end-of-text piece. Train it with an eos_id.")
+        self.begin_name, self.end_name = model.id_to_piece([self.bos, self.eos])
+        proto, declared = schema.ModelProto.FromString(content), self.carried.declared_tokens
+        ids = {piece.piece: number for number, piece in enumerate(proto.pieces)}
+        for token in declared:
+            if (name := token["content"].replace(" ", SPACE_MARK)) not in ids:
+                ids[name] = len(proto.pieces)
+                proto.pieces.add(piece=name, type=Piece.CONTROL if token["special"] else Piece.USER_DEFINED)
+            _require_declared_id(token, ids[name], source)
+        self.extended = content
+        """The model, with a piece for each token that was added beside it."""
+        if len(ids) > model.vocab_size():
+            self.extended = proto.SerializeToString()
+            model.load_from_serialized_proto(self.extended)
+        self.vocab_size = model.vocab_size()
+        whole = Piece.UNKNOWN, Piece.CONTROL, Piece.USER_DEFINED
+        self.added_tokens = (
+            {piece.piece: number for number, piece in enumerate(proto.pieces) if piece.type in whole}
+            | {name: ids[name] for name in self.carried.special_names if name in ids}
+            | {token["content"]: token["id"] for token in declared}
+        )
         # YaLM's vocabulary folds line feeds into spaces, and has this piece to stand for them.
         self._newline = "\n" if model.is_unknown(model.piece_to_id(NEWLINE)) else NEWLINE
         # SentencePiece reads its own mark for a space as one. A vocabulary that loses nothing else spells it.
@@ -102,39 +178,63 @@ def _thread_pool(process: int) -> sentencepiece.ThreadPool:
     return sentencepiece.ThreadPool(CORES)
 
 
-class HuggingFaceTokenizer:
+class HuggingFaceTokenizer(_Vocabulary):
     """A tokenizer.json. It does not say which token ends a document, so that is found by its name."""
 
     file_name = "tokenizer.json"
 
-    def __init__(self, content: bytes, source: str, options: dict[str, Any] | None = None) -> None:
+    def __init__(self, content: bytes, source: str, carried: Carried | None = None) -> None:
         import tokenizers
 
-        self.content, self.options = content, options
+        self.content, self.carried = content, carried or Carried()
         try:
-            description = without_sampling(content)
-            model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+            description = _without_sampling(content)
+            own = description.get("added_tokens") or []
+            self._added = self._with_ends(own, description["model"]["vocab"])
+            model = tokenizers.Tokenizer.from_str(json.dumps(description | {"added_tokens": self._added}))
             self._model, self._flags = _for_plain_text(model)
-            self.has_own_end = any(self._model.token_to_id(name) is not None for name in END_NAMES)
-            if not self.has_own_end:
-                model.add_special_tokens([END_NAMES[0]])
-                self._model, self._flags = _for_plain_text(model)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{source} is not a Hugging Face tokenizer.json: {error}.") from None
         vocabulary = self._model.get_vocab()
-        # Some have an ordinary </s>, for HTML, beside a special <eos>.
-        special = {
-            token["content"] for token in description.get("added_tokens") or () if token.get("special")
-        }
-        names = vocabulary if special.isdisjoint(END_NAMES) else special
-        self.end_name = next(name for name in END_NAMES if name in names)
-        is_paired = self.end_name != END_NAMES[0]  # beside GPT-2's end, <s> would be a piece of HTML
-        self.begin_name = next((name for name in BEGIN_NAMES if is_paired and name in names), self.end_name)
+        for token in self.carried.declared_tokens:
+            _require_declared_id(token, vocabulary.get(token["content"]), source)
+        self.added_tokens = {token["content"]: vocabulary[token["content"]] for token in self._added}
         self.bos, self.eos = vocabulary[self.begin_name], vocabulary[self.end_name]
-        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.vocab_size = max(vocabulary.values()) + 1
         pieces = {byte: f"<0x{byte:02X}>" for byte in range(256)}
         self._id_of_byte = {byte: vocabulary[piece] for byte, piece in pieces.items() if piece in vocabulary}
         self._byte_of_id = {token: byte for byte, token in self._id_of_byte.items()}
+
+    def _with_ends(self, own: list[Json], pieces: dict[str, int] | list[Any]) -> list[Json]:
+        """Names the begin and end tokens, and lists the added tokens of the file and of those beside it."""
+        ids = (
+            dict(pieces) if isinstance(pieces, dict) else {piece: at for at, (piece, _) in enumerate(pieces)}
+        )
+        ids |= {token["content"]: token["id"] for token in own}
+        added = {token["content"]: token for token in (*own, *self.carried.declared_tokens)}
+        # Some have an ordinary </s>, for HTML, beside a special <eos>.
+        special = {token["content"] for token in own if token.get("special")}
+        names = set(ids) if special.isdisjoint(END_NAMES) else special
+        ids |= {name: token["id"] for name, token in added.items()}
+        # An imported model was not trained with a new end token, so its own may have any name.
+        stated = self.carried.named_tokens.get("eos_token") if self.carried.config is not None else None
+        ends = [name for name in END_NAMES if name in names] + [
+            name for name in (stated, *END_NAMES) if name in ids
+        ]
+        self.has_own_end, self.end_name = bool(ends), next(filter(None, ends), END_NAMES[0])
+        is_paired = self.end_name != END_NAMES[0]  # beside GPT-2's end, <s> would be a piece of HTML
+        self.begin_name = next((name for name in BEGIN_NAMES if is_paired and name in names), self.end_name)
+        ids.setdefault(self.end_name, max(ids.values(), default=-1) + 1)
+        for name in self.begin_name, self.end_name, *self.carried.special_names:
+            if name in ids:
+                added.setdefault(name, added_token(ids[name], name))
+        return list(added.values())
+
+    def description(self) -> Json:
+        """A tokenizer.json with all the added tokens, which neither samples, pads nor truncates."""
+        added = [token | {"id": self.added_tokens[token["content"]]} for token in self._added]
+        added.sort(key=lambda token: token["id"])  # the library numbers new ones as it meets them
+        return _without_sampling(self.content) | {"added_tokens": added, "padding": None, "truncation": None}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._flags:
@@ -150,8 +250,8 @@ class HuggingFaceTokenizer:
     def _with_special_tokens(self) -> Any:
         import tokenizers
 
-        description = without_sampling(self.content) | {"padding": None, "truncation": None}
-        if scheme := _llama_scheme(description, self.options):
+        description = self.description()
+        if scheme := _llama_scheme(description, self.carried.options):
             marking = {"replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
         model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
@@ -171,7 +271,22 @@ class HuggingFaceTokenizer:
         return [self._id_of_byte[byte] for byte in valid if byte in self._id_of_byte]
 
 
-def without_sampling(content: bytes) -> dict[str, Any]:
+def added_token(number: int, name: str, special: bool = True) -> Json:
+    """A token that is found in the text before the model reads it: if not special, in the normalised text."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+    return {"id": number, "content": name, "special": special, "normalized": not special, **flags}
+
+
+def _require_declared_id(token: Json, found: int | None, source: str) -> None:
+    require(
+        found == token["id"],
+        f"The {OPTIONS} or {ADDED_TOKENS} beside {source} gives {token['content'][:60]!r} the id "
+        f"{token['id']}, but in that vocabulary it has {found}. Load the tokenizer in transformers, and "
+        "write it with `save_pretrained`.",
+    )
+
+
+def _without_sampling(content: bytes) -> Json:
     """Parses a tokenizer.json, less the options with which its model draws a text's spelling at random."""
     description = json.loads(content)
     for option in ("dropout", "alpha", "nbest_size"):
@@ -203,15 +318,16 @@ def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
     return model, {}
 
 
-class UnknownTokenizer:
+class UnknownTokenizer(_Vocabulary):
     """Shows ids as numbers, for other trainers' token files, which do not record their tokenizer."""
 
     file_name = "tokenizer.unknown"
     content = b"The data came as token ids, without its tokenizer.\n"
     bos = eos = NO_ID
+    begin_name = end_name = ""
 
-    def __init__(self, vocab_size: int = 1 << 31) -> None:
-        self.vocab_size = vocab_size
+    def __init__(self, vocab_size: int = 1 << 31, carried: Carried | None = None) -> None:
+        self.vocab_size, self.carried, self.added_tokens = vocab_size, carried or Carried(), {}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         raise UserError(
@@ -277,7 +393,12 @@ def open_tokenizer(name: str) -> Tokenizer:
     import huggingface_hub
 
     try:
-        return _read_model(str(huggingface_hub.hf_hub_download(name, HuggingFaceTokenizer.file_name)))
+        file = str(huggingface_hub.hf_hub_download(name, HuggingFaceTokenizer.file_name))
+        commit = os.path.basename(os.path.dirname(file))
+        for beside in SOURCE_FILES:
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, beside, revision=commit)
+        return _read_model(file)
     except UserError:
         raise
     except Exception as error:  # its errors come from whichever HTTP library it uses
@@ -294,9 +415,9 @@ def find_tokenizer(folder: Address) -> Tokenizer | None:
         case None:
             return None
         case ByteTokenizer.file_name:
-            return ByteTokenizer()
+            return ByteTokenizer(read_carried(str(folder)))
         case UnknownTokenizer.file_name:
-            return UnknownTokenizer()
+            return UnknownTokenizer(carried=read_carried(str(folder)))
         case name:
             return _read_model(f"{folder}/{name}")
 
@@ -309,9 +430,18 @@ def load_tokenizer(folder: Address) -> Tokenizer:
 
 def files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
     """What a folder keeps for `find_tokenizer`, by name."""
-    options = tokenizer.options if isinstance(tokenizer, HuggingFaceTokenizer) else None
-    beside = {} if options is None else {OPTIONS: json.dumps(options).encode() + b"\n"}
-    return beside | {tokenizer.file_name: tokenizer.content}
+    return tokenizer.carried.stored_files() | {tokenizer.file_name: tokenizer.content}
+
+
+def with_carried(tokenizer: Tokenizer, carried: Carried, source: str = "The tokenizer") -> Tokenizer:
+    """The same file, with other things said beside it."""
+    if carried == tokenizer.carried:
+        return tokenizer
+    if isinstance(tokenizer, ByteTokenizer):
+        return ByteTokenizer(carried)
+    if isinstance(tokenizer, UnknownTokenizer):
+        return UnknownTokenizer(tokenizer.vocab_size, carried)
+    return type(tokenizer)(tokenizer.content, source, carried)
 
 
 def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
@@ -324,18 +454,8 @@ def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
 def _read_model(file: str) -> Tokenizer:
     require((storage.size(file) or 0) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
     require_downloaded(file, content := storage.read(file))
+    folder, name = os.path.split(file)
+    carried = read_carried(folder or ".") if name in FILE_NAMES else None
     if file.lower().endswith(".json") or content.startswith(b"{"):
-        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file, _read_options(file))
-    return SentencePieceTokenizer(content, file)
-
-
-def _read_options(model_file: str) -> dict[str, Any] | None:
-    """The options beside a tokenizer.json that bear on its pipeline. None if it has no file of options."""
-    folder, name = os.path.split(model_file)
-    if name != HuggingFaceTokenizer.file_name or not storage.is_file(file := os.path.join(folder, OPTIONS)):
-        return None
-    try:
-        options = json.loads(storage.read(file, slice(MAX_MODEL_BYTES)))
-        return {key: value for key, value in options.items() if key in _PIPELINE_OPTIONS}
-    except (ValueError, AttributeError, RecursionError):
-        raise UserError(f"{file} is not a JSON object. Copy it again.") from None
+        return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file, carried)
+    return SentencePieceTokenizer(content, file, carried)

@@ -12,6 +12,7 @@ from typing import Any
 from yalm_jax import storage
 from yalm_jax.config.parse import LAST_LAUNCH, dump_config, parse_config
 from yalm_jax.config.schema import Config
+from yalm_jax.data.carried import CARRIED
 from yalm_jax.data.tokenizer import FILE_NAMES, Tokenizer, files_of
 from yalm_jax.errors import UserError
 from yalm_jax.excp.format.locking import confirm_hold
@@ -83,10 +84,10 @@ class RunFolder:
     def record_setup(self, config: Config, tokenizer: Tokenizer) -> None:
         # The first makes the folder a run, so an interrupted launch can be repeated. The last ends a fork.
         self._write(LAST_LAUNCH, dump_config(config).encode())
-        for name, content in files_of(tokenizer).items():
+        for name, content in (files := files_of(tokenizer)).items():
             self._write(name, content)
-        for stale in FILE_NAMES:
-            if stale != tokenizer.file_name and self.is_writer and self.has(stale):
+        for stale in (*FILE_NAMES, CARRIED):
+            if stale not in files and self.is_writer and self.has(stale):
                 storage.remove(f"{self.address}/{stale}")
         self._write(CONFIG, dump_config(config, to_edit=True).encode())
 

@@ -6,22 +6,20 @@ import logging
 import re
 from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2
-
+from yalm_jax.data.carried import Json
 from yalm_jax.data.tokenizer import (
     NEWLINE,
     SPACE_MARK,
     ByteTokenizer,
     HuggingFaceTokenizer,
+    Piece,
     SentencePieceTokenizer,
     Tokenizer,
-    without_sampling,
+    added_token,
+    schema,
 )
 from yalm_jax.errors import require
 
-schema: Any = sentencepiece_model_pb2  # its classes are built when it is imported
-Json = dict[str, Any]
-Piece = schema.ModelProto.SentencePiece
 PROBES = "a", " one  two\tthree \r\n\n", "Ёж ▁ № 1…🙂 ", "x\u00a0\x01y"
 """They show how a vocabulary treats spaces, line ends, and characters that it folds or lacks."""
 
@@ -34,23 +32,12 @@ def describe(tokenizer: Tokenizer) -> Json:
         return _describe_sentencepiece(tokenizer)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return _describe_bytes()
-    description = without_sampling(tokenizer.content)
-    ends = {tokenizer.bos: tokenizer.begin_name, tokenizer.eos: tokenizer.end_name}
-    added = {number: added_token(number, name) for number, name in ends.items()}
-    added |= {token["id"]: token for token in description.get("added_tokens") or ()}
-    in_order = [added[number] for number in sorted(added)]  # the library numbers new ones as it meets them
-    return description | {"added_tokens": in_order, "padding": None, "truncation": None}
+    return tokenizer.description()
 
 
 def read_sentencepiece(tokenizer: SentencePieceTokenizer) -> Any:
     """The model's pieces and options, as a protocol buffer."""
-    return schema.ModelProto.FromString(tokenizer.content)
-
-
-def added_token(number: int, name: str, special: bool = True) -> Json:
-    """A token that is found in the text before the model reads it: if not special, in the normalised text."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    return {"id": number, "content": name, "special": special, "normalized": not special, **flags}
+    return schema.ModelProto.FromString(tokenizer.extended)
 
 
 def _describe_bytes() -> Json:
@@ -61,7 +48,7 @@ def _describe_bytes() -> Json:
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         "version": "1.0",
-        "added_tokens": [added_token(ByteTokenizer.bos, "<s>"), added_token(ByteTokenizer.eos, "</s>")],
+        "added_tokens": [added_token(number, name) for name, number in ByteTokenizer().added_tokens.items()],
         "pre_tokenizer": step,
         "decoder": step,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},

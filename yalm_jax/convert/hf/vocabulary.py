@@ -6,8 +6,8 @@ from typing import Any
 
 from yalm_jax.convert.hf.folder import CONFIG, SourceFolder
 from yalm_jax.convert.yandex.original_tokenizer import CONVERTED_FROM, ORIGINAL_NAMES, digest
+from yalm_jax.data.carried import OPTIONS, SOURCE_FILES
 from yalm_jax.data.tokenizer import (
-    OPTIONS,
     ByteTokenizer,
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
@@ -28,7 +28,8 @@ def read_tokenizer(folder: SourceFolder, config: dict[str, Any], vocab_size: int
     if file is None:
         log.warning("%s has no %s. To work with text, give --vocab-file.", folder.name, " or ".join(FILES))
         return None
-    folder.find(OPTIONS)  # it is read with the tokenizer, so the hub must have sent it
+    for name in SOURCE_FILES:  # they are read with the tokenizer, so the hub must have sent them
+        folder.find(name)
     tokenizer = open_tokenizer(str(file))
     if original := _before_export(folder, tokenizer):
         tokenizer = original
