@@ -31,7 +31,7 @@ LAYERS = {
     "config": ["optim", "data", "excp.tools"],
     "run": ["config"],
     "train": ["run"],
-    "infer": ["run"],
+    "infer": ["convert"],
     "convert": ["run"],
     "report": ["run"],
     "plan": ["train"],

@@ -42,7 +42,7 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        messages.print(label + record.getMessage())
+        messages.print(label + printable(record.getMessage()))
 
 
 def new_table(*columns: str) -> Table:

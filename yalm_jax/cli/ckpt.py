@@ -13,11 +13,15 @@ from yalm_jax.cli.model_options import Plugins, Steps
 from yalm_jax.console import printable, results
 from yalm_jax.errors import UserError, require
 from yalm_jax.registry import import_plugins
+from yalm_jax.storage.hub import is_on_hub
 from yalm_jax.storage.paths import parse_address
+from yalm_jax.storage.portable import is_portable, open_folder
 
 app = typer.Typer(help="List, check, convert, average, copy and thin checkpoints.", no_args_is_help=True)
 
-Folder = Annotated[str, typer.Argument(help="A run folder, or the directory of a CheckpointManager.")]
+Folder = Annotated[
+    str, typer.Argument(help="A run folder, a CheckpointManager's directory, or hf://ORG/NAME.")
+]
 Out = Annotated[str, typer.Option(help="The folder to write.")]
 Item = Annotated[str | None, typer.Option(help="Which item, if a step has several.")]
 
@@ -95,7 +99,7 @@ def export(
 
 @app.command()
 def average(
-    run: Annotated[str, typer.Argument(help="A run folder.")],
+    run: Annotated[str, typer.Argument(help="A run folder, a history, or hf://ORG/NAME.")],
     steps: Annotated[str, typer.Option(help="Such as 100:900, or 100,200,300.")],
     out: Out,
     decay: Annotated[
@@ -116,14 +120,25 @@ def average(
 
 @app.command()
 def copy(
-    source: Folder, target: Annotated[str, typer.Argument(help="An empty folder, or a bucket's.")]
+    source: Folder,
+    target: Annotated[str, typer.Argument(help="An empty folder, or a bucket's.")],
+    portable: Annotated[
+        bool,
+        typer.Option("--portable", help="For publishing: no hard links, and none of a run's config or logs."),
+    ] = False,
 ) -> None:
     """Copy a run or a history to another disk or a bucket, each byte once, and verify it there."""
     from yalm_jax.run.histories import copy_history
+    from yalm_jax.run.publishing import publish_history
 
-    failed = 0
-    for copied in copy_history(source, storage.absolute(parse_address(target))):
-        name = copied.step.directory.removeprefix(f"{storage.absolute(source)}/")
+    require(
+        not is_on_hub(target),
+        "This cannot write to the Hub. Copy to a folder with --portable, and send that with `hf upload`.",
+    )
+    folder, failed = storage.absolute(open_folder(source)), 0
+    write = publish_history if portable or is_portable(folder) else copy_history
+    for copied in write(folder, storage.absolute(parse_address(target))):
+        name = copied.step.directory.removeprefix(f"{folder}/")
         if copied.problems:
             outcome = "copied without its damaged tier." if copied.is_there else "not copied."
         else:

@@ -13,7 +13,7 @@ MAX_SAMPLES = 10_000_000
 
 def generate(
     model: Annotated[
-        str | None, typer.Argument(help="A run folder, or an imported or averaged model.")
+        str | None, typer.Argument(help="A run folder, a model folder, a history, or hf://ORG/NAME.")
     ] = None,
     load: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
     step: Step = None,
@@ -57,18 +57,18 @@ def generate(
     require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
     require(num_samples or not genfile, "--genfile needs --num-samples.")
     import_plugins(plugins)
+    from yalm_jax.convert.history.model import open_model
     from yalm_jax.data.prepare.documents import Reader
     from yalm_jax.infer import modes
     from yalm_jax.infer.generate import Generator, Settings
     from yalm_jax.infer.sharded_model import ShardedModel
     from yalm_jax.parallel.compiler import use_compilation_cache
-    from yalm_jax.run.model_source import ModelSource
 
     settings = Settings(
         greedy, temperature, top_k, top_p, seed, seq_length, out_seq_length, batch_size, recompute
     )
     use_compilation_cache()
-    source = ModelSource(str(model or load))
+    source = open_model(str(model or load), step)
     weights = source.weights(step)
     sharded = ShardedModel(source, precision, parse_mesh(mesh), vocab_file, step)
     sharded.require_tokenizer()

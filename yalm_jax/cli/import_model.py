@@ -3,15 +3,27 @@ from typing import Annotated
 
 import typer
 
+from yalm_jax.errors import require
+from yalm_jax.storage import hub
+
 
 def import_model(
     source: Annotated[str, typer.Argument(help="A Hugging Face folder, or a name on the hub.")],
     out: Annotated[str, typer.Option(help="The model folder to write.")],
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, a tag or a commit on the hub.  [default: main]")
+    ] = None,
 ) -> None:
     """Convert a Llama or GPT-NeoX model from Hugging Face."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
     from yalm_jax.convert.hf import importing
 
+    if revision is not None:
+        require(
+            not os.path.exists(os.path.expanduser(source)),
+            f"--revision is for a model on the hub, but {source} is here. For the hub's, give hf://{source}.",
+        )
+        source = f"{hub.SCHEME}{source.removeprefix(hub.SCHEME)}@{revision}"
     importing.import_model(source, out)
 
 

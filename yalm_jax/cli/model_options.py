@@ -7,8 +7,8 @@ import typer
 
 from yalm_jax.errors import UserError
 
-ModelPath = Annotated[str, typer.Argument(help="A run folder, or an imported or averaged model.")]
-Step = Annotated[int | None, typer.Option(help="Which step of a run.  [default: the newest]")]
+ModelPath = Annotated[str, typer.Argument(help="A run folder, a model folder, a history, or hf://ORG/NAME.")]
+Step = Annotated[int | None, typer.Option(help="Which step of a run. 0 is its start.  [default: the newest]")]
 Steps = Annotated[
     str | None,
     typer.Option(help="500, or 100,200, or 100:900, or all.  [default: the newest]"),

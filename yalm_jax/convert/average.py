@@ -1,4 +1,4 @@
-"""Averages a run's steps into a model folder."""
+"""Averages the steps of a run or a history into a model folder."""
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
@@ -6,13 +6,11 @@ from itertools import zip_longest
 import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.data.tokenizer import files_of
+from yalm_jax.convert.history.model import open_model
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run import model_folder
-from yalm_jax.run.model_folder import record_need
-from yalm_jax.run.model_source import ModelSource
 from yalm_jax.storage.paths import parse_address
 from yalm_jax.storage.staging import building
 
@@ -39,10 +37,10 @@ def shares_of(steps: Sequence[int], decay: str | None) -> np.ndarray:
 def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> list[int]:
     """Writes the average of these steps, and returns them. Each tensor takes one pass over the chain."""
     require(decay in (None, *DECAYS), f"--decay must be one of {', '.join(DECAYS)}, not {decay!r}.")
-    source = ModelSource(run)
+    source = open_model(run, wanted)
     steps = source.select(wanted)
     require(len(steps) > 1, f"An average takes two steps or more, and --steps names only {steps[0]}.")
-    description = model_folder.describe(source.config, source.seq_len)
+    model_folder.describe(source.config, source.seq_len)  # it may refuse, so before the slow part
     with building(storage.absolute(parse_address(out)), model_folder.DESCRIPTION) as folder:
         for name, spec in named_specs(source.config).items():
             total = np.zeros(spec.shape, np.float32)
@@ -58,12 +56,5 @@ def average_steps(run: str, wanted: str, out: str, decay: str | None = None) -> 
                 )
                 total += np.float32(share) * values
             model_folder.write_weights(str(folder), name, spec, None, total, "float32")
-        if source.tokenizer:
-            for name, content in files_of(source.tokenizer).items():
-                storage.write(f"{folder}/{name}", content)
-        if source.known_to_need_fp32 is not None:
-            record_need(str(folder), source.known_to_need_fp32)
-        masking = {"mask_documents": source.masks_documents, "learn_starts": source.learns_starts}
-        inherited = {"max_length": source.max_length, "prepend_begin": source.prepends_begin}
-        model_folder.finish(str(folder), description | masking | inherited)
+        source.write_description(str(folder))
     return steps

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from yalm_jax.convert.history.model import open_model
 from yalm_jax.data.held_out import Chunk, is_text, open_tokens, text_chunks, token_chunks
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
@@ -21,7 +22,6 @@ from yalm_jax.errors import UserError, require
 from yalm_jax.infer.generate import MAX_BATCH_SIZE, MAX_LENGTH
 from yalm_jax.infer.score import Scorer
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.run.model_source import ModelSource
 from yalm_jax.run.weights import Weights
 from yalm_jax.storage.paths import Address, parse_address
 
@@ -93,7 +93,7 @@ def evaluate(
         seq_length is None or 1 <= seq_length <= MAX_LENGTH, f"seq_length must be from 1 to {MAX_LENGTH}."
     )
     require(max_tokens is None or max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
-    source = ModelSource(path)
+    source = open_model(path, steps)
     chosen = source.select(steps)
     sharded = ShardedModel(source, precision, mesh, vocab_file, chosen[-1])
     addresses = [data] if isinstance(data, str | os.PathLike) else data

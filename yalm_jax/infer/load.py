@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from yalm_jax.convert.history.model import open_model
 from yalm_jax.data.store import require_in_vocabulary
 from yalm_jax.errors import require
 from yalm_jax.infer.generate import Completion, Generator, Prompt, Settings
@@ -16,7 +17,6 @@ from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.ops.precision import ComputeContext
 from yalm_jax.model.transformer import Transformer
-from yalm_jax.run.model_source import ModelSource
 from yalm_jax.storage.paths import Address
 
 
@@ -92,11 +92,12 @@ def load(
     mesh: Mapping[str, int] | None = None,
     vocab_file: Address | None = None,
 ) -> Model:
-    """Loads a model folder, or a step of a run, from its exact copy if it has one.
+    """Loads a model folder, or a step of a run or a history, from its exact copy if it has one.
 
     Args:
-      path: a run folder or a model folder, which may be in a bucket.
-      step: by default the newest.
+      path: a run folder, a model folder or a history, which may be in a bucket. "hf://ORG/NAME" is a
+        portable history on the Hugging Face Hub.
+      step: by default the newest. 0 is the weights that a run began with.
       precision: "bf16", "fp16" or "fp32". Left out, it is bf16, or fp32 for a model that needs that.
         "auto" is the same, but always fp32 on a CPU.
       mesh: sizes of axes, such as {"tensor": 8}. By default, one device.
@@ -107,7 +108,7 @@ def load(
       >>> model([[1, 2, 3]]).shape
       (1, 3, 384)
     """
-    source = ModelSource(path)
+    source = open_model(path, step)
     sharded = ShardedModel(source, precision, mesh, vocab_file, step)
     sharded.fill(source.weights(step))
     return Model(sharded)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from yalm_jax.convert.history.model import open_model
 from yalm_jax.errors import UserError, install_command, require
 from yalm_jax.infer.load import Model
 from yalm_jax.infer.sharded_model import ShardedModel
-from yalm_jax.run.model_source import ModelSource
 
 
 def run_tasks(
@@ -29,7 +29,7 @@ def run_tasks(
         f"--tasks needs lm-evaluation-harness: {install_command('harness')}.",
     )
     require(include_path is None or include_path.is_dir(), f"--include-path {include_path} is not a folder.")
-    source = ModelSource(path)
+    source = open_model(path, steps)
     chosen, sharded = source.select(steps), ShardedModel(source, precision, mesh, vocab_file)
     import lm_eval
     from lm_eval.tasks import TaskManager

@@ -14,16 +14,17 @@ from yalm_jax.excp.tools.copy import Copied, copy_folder
 from yalm_jax.excp.tools.thin import thin_series
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder
 from yalm_jax.run.record import read_phases
+from yalm_jax.storage.portable import INDEX, open_folder, require_changeable
 
 _PART = re.compile(r"(?P<first>[0-9]{0,18})(\s*:\s*(?P<last>[0-9]{0,18}))?")
 
 
 def open_history(folder: str) -> History:
-    """The history of a run's folder, or that which is a manager's directory."""
-    address = storage.absolute(folder)
+    """The history of a run's folder, or that which is a manager's directory or a portable copy."""
+    address = storage.absolute(open_folder(folder))
     names = storage.children(address)
     require(names, f"{folder} is not a folder, or is empty. Give a run folder or its checkpoints.")
-    if "checkpoints" in names:
+    if "checkpoints" in names and INDEX not in names:
         return History(f"{address}/checkpoints", prefix=None)
     if any(Step(address, name).items() for name in reversed(names) if step_number(name) is not None):
         return History(address, prefix=None)
@@ -34,7 +35,9 @@ def open_history(folder: str) -> History:
     )
 
 
-def select_steps(wanted: str | Sequence[int] | None, present: Iterable[int], owner: str) -> list[int]:
+def select_steps(
+    wanted: str | Sequence[int] | None, present: Iterable[int], owner: str, has_start: bool = False
+) -> list[int]:
     """The steps among `present` that `wanted` names, in rising order.
 
     Args:
@@ -44,6 +47,7 @@ def select_steps(wanted: str | Sequence[int] | None, present: Iterable[int], own
         present: The steps that there are. If it maps them to their `Step`, a range takes those that the clock
             saved only when it has no others, since a live run may delete them before their turn comes.
         owner: What holds them, for error messages.
+        has_start: Whether there is a step 0 that was never saved. No wider range takes it.
     """
     steps = sorted(present)
     require(steps, f"{owner} has no checkpoint yet.")
@@ -56,7 +60,7 @@ def select_steps(wanted: str | Sequence[int] | None, present: Iterable[int], own
             raise UserError(f"--steps takes 500, 100,200, 100:900 or all, not {wanted!r}.")
         first = int(match["first"] or 0)
         last = first if match["last"] is None else int(match["last"] or steps[-1])
-        matching = [step for step in steps if first <= step <= last]
+        matching = [0] if has_start and last == 0 == first else [n for n in steps if first <= n <= last]
         require(matching, f"{owner} has no step {part}. {_describe(steps)}")
         chosen.update(set(matching) - passing or matching)
     return sorted(chosen)
@@ -93,6 +97,7 @@ def thin_history(
     folder: str, keep_last: int, keep_every: int | None, dry_run: bool, drop_exact: bool
 ) -> Retention:
     history = open_history(folder)
+    require_changeable(history.folder)
     run = RunFolder(posixpath.dirname(history.folder))
     is_run = run.has(CONFIG)
     with contextlib.nullcontext() if dry_run else history.held():

@@ -1,25 +1,28 @@
 """A model's weights at one step, read a part at a time."""
 
+import abc
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from yalm_jax.errors import UserError
-from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.arrays import boxes, seeded, trees
 from yalm_jax.excp.chain.leaves import assemble
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import require_match
+from yalm_jax.excp.chain.restore import describe_error, require_match
 from yalm_jax.excp.format.steps import Step, copies_of
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, Copies, DroppedError, in_order, is_archived
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import ParamSpec
-from yalm_jax.model.specs import named_specs, tensor_name
+from yalm_jax.model.specs import model_specs, named_specs, tensor_name
 from yalm_jax.model.transformer import Params
+from yalm_jax.run.initial import initial_values
 
 READ_ENTRIES = 1 << 26
 
@@ -32,6 +35,8 @@ class Weights:
     kind: str
     """exact, key or delta."""
     read: Callable[[str, boxes.Box], np.ndarray]
+    loss: str = ""
+    """If they are lossy, a phrase that says by how much."""
 
     def parts(self, name: str, spec: ParamSpec) -> Iterator[np.ndarray]:
         """Each layer of a stack, or else the whole tensor."""
@@ -53,17 +58,24 @@ class Weights:
         return jax.tree.map_with_path(one, target)
 
 
+def seeded_weights(config: ModelConfig, seed: int) -> Weights:
+    """The weights with which a run of this seed begins."""
+    specs = named_specs(config)
+    initial = {
+        tensor_name(path): start
+        for path, start in jax.tree.leaves_with_path(initial_values(model_specs(config), seed))
+    }
+    return Weights(0, "exact", lambda name, box: seeded.initial_values(initial[name], specs[name].shape, box))
+
+
 class _StepWeights(Weights):
-    """A saved step's weights. If its exact copy fails, they and their `kind` are its compressed copy's."""
+    """A saved step's weights. If its exact copy fails, they and what describes them are the other's."""
 
-    def __init__(self, number: int, step: Step, copies: Copies, config: ModelConfig) -> None:
-        def checked_kind(checkpoint: Checkpoint) -> str:
-            for name, spec in named_specs(config).items():
-                require_match(checkpoint, _path(name), jax.ShapeDtypeStruct(spec.shape, "float32"))
-            return checkpoint.manifest.kind
-
-        super().__init__(number, copies.read(checked_kind), self._read)
-        self._directory, self._copies = step.directory, copies
+    def __init__(self, number: int, saved: "SavedWeights") -> None:
+        super().__init__(number, "", self._read)
+        self._saved, self._copies = saved, saved.copies(number)
+        self._checked: str | None = None
+        self._copies.read(self._of)
 
     def _read(self, name: str, box: boxes.Box) -> np.ndarray:
         self._copies.choose_for_weights()
@@ -72,33 +84,47 @@ class _StepWeights(Weights):
     def restore(self, target: Params) -> Params:
         is_shared = not all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(target))
         if is_shared:
-            self._copies.agree(self._directory)
+            self._copies.agree(self._saved.steps[self.step].directory)
         return self._copies.read(lambda checkpoint: self._of(checkpoint).restore(target), together=is_shared)
 
     def _of(self, checkpoint: Checkpoint) -> Weights:
-        self.kind = checkpoint.manifest.kind
-        return Weights(self.step, self.kind, lambda name, box: checkpoint.read(_path(name), box))
+        if checkpoint.manifest.id != self._checked:
+            self._saved.check(self.step, checkpoint)
+            self.kind, self.loss = checkpoint.manifest.kind, describe_error(checkpoint)
+            self._checked = checkpoint.manifest.id
+        return Weights(self.step, self.kind, functools.partial(self._saved.read, checkpoint))
 
 
-class RunWeights:
-    """The weights of a run's saved steps. A step stays the one that was first read under its number."""
+class SavedWeights(abc.ABC):
+    """The weights of a history's steps. A step stays the one that was first read under its number."""
 
-    def __init__(self, address: str, steps: dict[int, Step], config: ModelConfig) -> None:
-        self.address, self._steps, self.config = address, steps, config
+    is_of_run: bool
+
+    def __init__(self, address: str, steps: dict[int, Step]) -> None:
+        self.address, self.steps = address, steps
         self._copies: dict[int, Copies] = {}
 
-    def weights(self, number: int) -> Weights:
-        return _StepWeights(number, self._steps[number], self._copies_of(number), self.config)
+    @abc.abstractmethod
+    def check(self, number: int, checkpoint: Checkpoint) -> None:
+        """Refuses a copy of a step unless it holds the model's weights."""
 
-    def require_trainable(self, step: int) -> None:
-        require_trainable(self.address, self._steps, step, "Choose another init.step.")
+    @abc.abstractmethod
+    def read(self, checkpoint: Checkpoint, name: str, box: boxes.Box) -> np.ndarray:
+        """Decodes a box of one of the model's parameters, from a copy that was checked."""
+
+    @abc.abstractmethod
+    def paths(self, name: str) -> Collection[trees.Path]:
+        """The stored arrays that hold a parameter."""
+
+    def weights(self, number: int) -> Weights:
+        return _StepWeights(number, self)
 
     def walk(self, steps: Sequence[int], only: str | None = None) -> Iterator[Weights]:
         """Yields the weights of rising steps, decoding each, or `only` one tensor, from the one before.
 
         Of several steps, it passes over those that a live run has dropped before their turn.
         """
-        states = in_order([self._copies_of(step) for step in steps], _path(only) if only else None)
+        states = in_order([self.copies(step) for step in steps], self.paths(only) if only else None)
         for step, _ in zip(steps, states, strict=True):
             try:
                 weights = self.weights(step)
@@ -109,10 +135,30 @@ class RunWeights:
             else:
                 yield weights
 
-    def _copies_of(self, number: int) -> Copies:
+    def copies(self, number: int) -> Copies:
         if number not in self._copies:
-            self._copies[number] = Copies.of(self._steps[number], in_run=True)
+            self._copies[number] = Copies.of(self.steps[number], in_run=self.is_of_run)
         return self._copies[number]
+
+
+class RunWeights(SavedWeights):
+    """Weights as the trainer saves them."""
+
+    is_of_run = True
+
+    def __init__(self, address: str, steps: dict[int, Step], config: ModelConfig) -> None:
+        super().__init__(address, steps)
+        self._config = config
+
+    def check(self, number: int, checkpoint: Checkpoint) -> None:
+        for name, spec in named_specs(self._config).items():
+            require_match(checkpoint, _path(name), jax.ShapeDtypeStruct(spec.shape, "float32"))
+
+    def read(self, checkpoint: Checkpoint, name: str, box: boxes.Box) -> np.ndarray:
+        return checkpoint.read(_path(name), box)
+
+    def paths(self, name: str) -> Collection[trees.Path]:
+        return [_path(name)]
 
 
 def require_trainable(run: str, steps: dict[int, Step], number: int, fix: str) -> None:

@@ -61,7 +61,7 @@ class Fence(Protocol):
 fences: dict[str, Fence] = {}
 """By folder: what is asked before each try at a change in it."""
 mounts: dict[str, Any] = {}
-"""By the start of an address: a backend that stands in for the disk or the bucket, such as a test's."""
+"""By the start of an address: a backend that stands in for the disk or the bucket, such as the Hub's."""
 observers: list[Callable[[str, str], None]] = []
 """Each is called with every operation's name and address before it is tried. What it raises ends it."""
 
@@ -289,7 +289,7 @@ _DISK = Disk()
 
 
 def _backend(address: str) -> Disk | Bucket:
-    for start, backend in mounts.items():
+    for start, backend in mounts.copy().items():
         if address.startswith(start):
             return backend
     scheme, separator, path = address.partition("://")

@@ -7,7 +7,8 @@ from typing import Any
 
 from yalm_jax.convert.history.layout import FLOAT_TYPES, StoredTensor, safetensors_header
 from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
-from yalm_jax.errors import UserError, require
+from yalm_jax.errors import StorageError, UserError, require
+from yalm_jax.storage import hub
 from yalm_jax.storage.paths import Address, local_path
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -18,18 +19,26 @@ class SourceFolder:
     """A local folder, or else a name on the hub, whose files are downloaded only when they are asked for."""
 
     def __init__(self, source: Address) -> None:
-        self.name, self._path = str(source), local_path(source, "the model")
-        self._is_on_hub = not self._path.exists()
+        """`source` may also be hf://NAME, or hf://NAME@REVISION."""
+        self.name, self._repository = str(source), None
+        if hub.is_on_hub(self.name):
+            self._repository = hub.Repository(self.name)
+            return
+        self._path = local_path(source, "the model")
         require(not self._path.is_file(), f"{source} is a file. Give the folder that holds it and {CONFIG}.")
-        require(
-            not self._is_on_hub or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name),
-            f"{source} does not exist. Give a folder, or a name on the Hugging Face hub.",
-        )
-        self._revision: str | None = None
+        if not self._path.exists():
+            require(
+                re.fullmatch(hub.NAME, self.name),
+                f"{source} does not exist. Give a folder, or a name on the Hugging Face hub.",
+            )
+            self._repository = hub.Repository(hub.SCHEME + self.name)
 
     def find(self, name: str) -> Path | None:
-        if self._is_on_hub:
-            return self._download(name)
+        if self._repository:
+            try:
+                return self._repository.download(name)
+            except StorageError as error:
+                raise UserError(f"{self.name} is not a folder, and {error}") from None
         file = self._path / name
         require(file.is_file() or not file.is_symlink(), f"{file} is a link to nothing. Download it again.")
         if not file.is_file():
@@ -82,21 +91,3 @@ class SourceFolder:
         missing = [name for name, file in files.items() if file is None]
         require(not missing, f"{self.name} lacks {', '.join(missing[:5])}. Download it again.")
         return [file for file in files.values() if file]
-
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            file = Path(hf_hub_download(self.name, name, revision=self._revision))
-        except Exception as error:  # its errors come from whichever HTTP library it uses
-            # The second means that the hub was not reached, which says nothing about the file.
-            if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-                error, errors.LocalEntryNotFoundError
-            ):
-                return None
-            cause = " ".join(str(error).split())[:400]
-            raise UserError(
-                f"{self.name} is not a folder, and the hub gave no {name} for it: {cause}"
-            ) from None
-        self._revision = file.parent.name  # the commit, so that all files are of one version
-        return file

@@ -34,16 +34,17 @@ def free_from(oldest: Step, leaving: Collection[int | None]) -> None:
         storage.write(f"{directory}/{MANIFEST}", with_ancestors(checkpoint.own.head, ancestors))
 
 
-def with_ancestors(manifest: container.Container, ancestors: list[Ancestor]) -> bytes:
-    """A manifest's file with its ancestors elsewhere, and all else as it was, its version too."""
+def with_ancestors(manifest: container.Container, ancestors: list[Ancestor], **others: str) -> bytes:
+    """A manifest's file with its ancestors elsewhere and any `others` changed. It keeps its version."""
     entries = [
         entry | {"location": ancestor.location, "checksum": ancestor.checksum}
         for entry, ancestor in zip(manifest.header["ancestors"], ancestors, strict=True)
     ]
-    if entries == manifest.header["ancestors"]:
+    header = manifest.header | {"ancestors": entries, **others}
+    if header == manifest.header:
         return storage.read(manifest.address)
     records = map(manifest.record, range(len(manifest.header["records"])))
-    return b"".join(container.pack(manifest.header | {"ancestors": entries}, records, manifest.version))
+    return b"".join(container.pack(header, records, manifest.version))
 
 
 def _take_in(files: Files, directory: str) -> Ancestor:

@@ -6,6 +6,7 @@ it gives the same bits for every backend and mesh.
 
 import functools
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -23,7 +24,11 @@ from yalm_jax.excp.format.container import TAIL_BYTES, Container, parsing
 from yalm_jax.excp.format.manifest import EXACT, MANIFEST, WEIGHTS, Ancestor, Manifest, StoredArray
 from yalm_jax.excp.format.pieces import Mode, Piece
 from yalm_jax.excp.format.read_ahead import ReadAhead, largest_read
-from yalm_jax.excp.format.steps import are_siblings
+from yalm_jax.excp.format.steps import EXACT_COPY, are_siblings
+from yalm_jax.storage.portable import is_portable
+
+_WITHIN_HISTORY = re.compile(r"(\.\./\.\./([^./][^/]*/){2})?(ancestors/[^/]*)?")
+"""An ancestor's location in its descendant's own links, or in another step of the same folder."""
 
 
 class Known(NamedTuple):
@@ -267,7 +272,13 @@ def _stored_pieces(leaf: StoredArray, box: Box) -> Iterable[tuple[str, Piece]]:
 
 
 def open_ancestors(directory: str, ancestors: list[Ancestor]) -> list[Files]:
-    """The files of the ancestors that an item lists."""
+    """The files of the ancestors that an item lists. Those of a portable history must lie within it."""
+    if not all(_WITHIN_HISTORY.fullmatch(ancestor.location) for ancestor in ancestors):
+        # The first release named a base in another folder by its address.
+        folder = posixpath.dirname(posixpath.dirname(directory))
+        is_inner = posixpath.basename(directory) == EXACT_COPY  # so it may lie within an item
+        if is_portable(folder) or (is_inner and is_portable(posixpath.dirname(folder))):
+            raise DamagedError(f"{directory}/{MANIFEST}", "names an ancestor outside its portable history")
     return [
         Files(storage.resolve(directory, ancestor.location + MANIFEST).removesuffix(MANIFEST), ancestor)
         for ancestor in ancestors

@@ -49,9 +49,27 @@ def describe_loss(checkpoint: Checkpoint, paths: Collection[trees.Path] | None =
         if (name := " and ".join(name for role, name in ROLE_NAMES.items() if (role, is_dropped) in lossy))
     ]
     loss = ", and ".join(parts)
-    if checkpoint.manifest.codec == "archive" and ("weight", False) in lossy:
-        return f"{loss}. The codec `archive` leaves weights too noisy to train on"
+    if ("weight", False) in lossy:
+        loss += f". Of the weights, {describe_error(checkpoint)}"
+        if checkpoint.manifest.codec == "archive":
+            loss += ". The codec `archive` leaves weights too noisy to train on"
     return loss
+
+
+def describe_error(checkpoint: Checkpoint) -> str:
+    """Says how far a checkpoint's weights are from the true ones, as its save measured. Exact ones get ""."""
+    weights = checkpoint.manifest.weights()
+    if not any(map(checkpoint.is_lossy, weights)):
+        return ""
+    errors = {path: weight.error for path, weight in weights.items() if weight.error is not None}
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        phrase = f"the worst tensor, {trees.path_name(worst)}, is off by {errors[worst]:.2%} of its norm"
+    else:
+        phrase = "the tensors' errors were not recorded"
+    if (divergence := checkpoint.manifest.measured.get("divergence")) is None:
+        return phrase
+    return f"{phrase}, and the predictions differ by a KL of {divergence:.2g} nats a token"
 
 
 def abstract_tree(manifest: Manifest) -> PyTree:

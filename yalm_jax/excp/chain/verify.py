@@ -12,6 +12,7 @@ from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.chain.lineage import steps_with
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.format.steps import copies_of, locate
+from yalm_jax.storage.hub import is_on_hub
 
 ADVICE_BYTES = 1 << 31
 """What an error message may read in order to name a step that restores."""
@@ -110,6 +111,8 @@ def explain_damage(directory: str, request: object = None) -> Iterator[None]:
 
 def _advise(directory: str) -> str:
     step, item = locate(directory)
+    if is_on_hub(directory):  # looking would download other steps
+        return "Try another step, or tell the history's owner"
     verifier = Verifier(ADVICE_BYTES)
     try:
         for other in steps_with(item, step, earlier_only=False):

@@ -15,6 +15,7 @@ from yalm_jax.parallel import peers
 from yalm_jax.storage import file_lock
 from yalm_jax.storage.file_lock import LOCK_FILE, FileLock
 from yalm_jax.storage.lease import Lease, Share, is_lease
+from yalm_jax.storage.portable import require_changeable
 
 
 @dataclasses.dataclass
@@ -157,6 +158,7 @@ def _key(folder: str) -> str:
 def _take(folder: str, holder: str | None) -> FileLock | Share | None:
     if holder is not None:
         return Share(folder, holder) if holder else None
+    require_changeable(folder)
     return (file_lock.take(folder) if storage.is_local(folder) else None) or Lease(folder)
 
 

@@ -176,6 +176,8 @@ class Manifest:
             for path, leaf in zip(paths, stored.leaves, strict=True)
         }
         _check(len(leaves) == len(paths), "two leaves have one path")
+        # An id names files, so a copy would follow it.
+        _check(not any("/" in one.id for one in (stored, *stored.ancestors)), "an id holds a slash")
         measured = {name: float(value) for name, value in stored.measured.items() if name in MEASURES}
         _check(all(map(math.isfinite, measured.values())), "a measurement is not finite")
         return cls(

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -136,14 +136,14 @@ class Copies:
         return self._opened[directory]
 
 
-def in_order(states: Sequence[Copies], only: trees.Path | None = None) -> Iterator[Copies]:
+def in_order(states: Sequence[Copies], only: Collection[trees.Path] | None = None) -> Iterator[Copies]:
     """Yields the states of rising steps, each set to be decoded from the one before, not from its keyframe.
 
-    That holds for all their weights, or `only` for one, which takes less memory.
+    That holds for all their weights, or `only` for some, which takes less memory.
     """
 
     def references(checkpoint: Checkpoint) -> tuple[str, dict[trees.Path, np.ndarray]]:
-        paths = [path for path in checkpoint.manifest.weights() if only in (None, path)]
+        paths = [path for path in checkpoint.manifest.weights() if only is None or path in only]
         return checkpoint.manifest.id, {path: checkpoint.reference(path) for path in paths}
 
     start: tuple[str | None, dict[trees.Path, np.ndarray]] = None, {}

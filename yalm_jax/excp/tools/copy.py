@@ -2,10 +2,12 @@
 
 Steps share their ancestors' files, by hard links or by address. The copy shares them in whichever way its
 storage can, and holds all that it needs. Each step is verified there before it is committed.
+A portable copy shares them only by relative address, and takes nothing but the steps.
 """
 
 import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 
 from yalm_jax import storage
@@ -14,6 +16,7 @@ from yalm_jax.excp.chain.independence import with_ancestors
 from yalm_jax.excp.chain.lineage import LINKS
 from yalm_jax.excp.chain.reader import Checkpoint, Files
 from yalm_jax.excp.chain.verify import Verifier
+from yalm_jax.excp.format.container import Container
 from yalm_jax.excp.format.locking import is_lock
 from yalm_jax.excp.format.manifest import MANIFEST, Ancestor
 from yalm_jax.excp.format.steps import (
@@ -28,6 +31,7 @@ from yalm_jax.excp.format.steps import (
 )
 from yalm_jax.excp.history.copies import Copies, problems_of, states_of
 from yalm_jax.excp.history.folder import History
+from yalm_jax.storage.portable import INDEX, write_index
 
 JOURNAL = ".copying"
 """Names the source of a copy that has not finished. Only such a copy is ever written over."""
@@ -47,29 +51,48 @@ class Copied:
     """Whether a live run has dropped the step, or one of its tiers."""
 
 
+@dataclasses.dataclass
+class Portable:
+    """What a portable copy holds beside its steps."""
+
+    describe_model: Callable[[str], None]
+    """Writes the files that do so into the copy, whose address it is given."""
+    seed: int | None = None
+
+
 def copy_folder(
-    source: str, target: str, find_histories: Callable[[], list[str]] = lambda: [""]
+    source: str,
+    target: str,
+    find_histories: Callable[[], list[str]] = lambda: [""],
+    portable: Portable | None = None,
 ) -> Iterator[Copied]:
     """Copies a folder, and yields each step. After an interruption, call it again.
 
     `find_histories` lists the folders of steps in it, the main one first. "" is the folder itself.
+    A portable copy has the steps of the main one, in the target itself.
     """
     if f"{target}/".startswith(f"{source}/") or f"{source}/".startswith(f"{target}/"):
         raise CheckpointError(f"The copy must lie outside {source}, and not hold it. Choose another folder.")
     paths = find_histories()
     # A rollback adds a history. What was copied before it would pass for steps that still stand.
     journal, origin = f"{target}/{JOURNAL}", "\n".join([source, *sorted(paths)]).encode()
+    if portable:  # the journal stays after damage, and would then be published
+        origin = hashlib.sha256(origin).hexdigest().encode()
     is_begun = storage.is_file(journal) and storage.read(journal) == origin
     if not is_begun and (storage.is_file(target) or not all(map(storage.is_partial, storage.files(target)))):
         raise CheckpointError(
             f"{target} holds something else, or a copy from before a rollback. Choose an empty folder."
         )
     storage.write(journal, origin)
+    if portable:
+        storage.remove(f"{target}/{INDEX}")
+    places = {paths[0]: ""} if portable else {path: path for path in paths}
     with contextlib.ExitStack() as stack:
         outcomes: dict[str, list[Copied]] = {path: [] for path in paths}
-        for path in paths:
-            original, copy = (History(f"{folder}/{path}".rstrip("/"), None) for folder in (source, target))
-            for copied in _Copier(original, stack.enter_context(copy.writing("the copy"))).copy_all():
+        for path, place in places.items():
+            original = History(f"{source}/{path}".rstrip("/"), None)
+            copy = stack.enter_context(History(f"{target}/{place}".rstrip("/"), None).writing("the copy"))
+            for copied in _Copier(original, copy, is_portable=bool(portable)).copy_all():
                 outcomes[path].append(copied)
                 yield copied
         if (main := outcomes[paths[0]]) and not any(one.is_there for one in main):
@@ -77,12 +100,18 @@ def copy_folder(
                 f"No step of {source} could be copied. Its other files were left out too, since a run "
                 "without its steps would begin again from its seed."
             )
-        _copy_other_files(source, target, paths)
+        if portable:
+            portable.describe_model(target)
+        else:
+            _copy_other_files(source, target, paths)
         if find_histories() != paths:
             raise CheckpointError(
                 f"{source} was rolled back while it was copied, so {target} holds steps that no longer "
                 "stand. Delete that copy, and make it again."
             )
+        if portable:
+            sizes = {path: size for path, size in storage.sizes(target).items() if _is_kept(path)}
+            write_index(target, sizes, portable.seed)
         if not any(one.problems for history in outcomes.values() for one in history):
             storage.remove(journal)
 
@@ -102,8 +131,9 @@ def _copy_other_files(source: str, target: str, histories: list[str]) -> None:
 class _Copier:
     """Copies the steps of one folder, oldest first."""
 
-    def __init__(self, source: History, target: History) -> None:
+    def __init__(self, source: History, target: History, is_portable: bool) -> None:
         self._source, self._target, self._verifier = source, target, Verifier()
+        self._is_portable = is_portable
         self._homes: dict[str, Files] = {}
         """Where the files of each checkpoint are in the copy, by its id."""
 
@@ -204,7 +234,7 @@ class _Copier:
             source, target, [path for path in storage.files(source) if path.partition("/")[0] not in apart]
         )
         ancestors = [self._bring(files, target) for files in original.ancestors]
-        storage.write(f"{target}/{MANIFEST}", with_ancestors(original.own.head, ancestors))
+        storage.write(f"{target}/{MANIFEST}", self._manifest(original.own, ancestors))
         self._verifier.check(target)
 
     def _bring(self, files: Files, directory: str) -> Ancestor:
@@ -212,15 +242,29 @@ class _Copier:
         assert files.ancestor
         location, home = f"{LINKS}/{files.id}.", self._homes.get(files.id)
         if home is None:  # its step was thinned out, or is in another folder
-            storage.for_each(
-                lambda name: storage.copy(files.prefix + name, f"{directory}/{location}{name}"), files.names()
-            )
-            return dataclasses.replace(files.ancestor, location=location)
-        if all(storage.link(home.prefix + name, f"{directory}/{location}{name}") for name in files.names()):
+            return self._take_in(files, directory, location)
+        if not self._is_portable and all(
+            storage.link(home.prefix + name, f"{directory}/{location}{name}") for name in files.names()
+        ):
             storage.sync_directory(f"{directory}/{LINKS}")
         else:
             location = "../.." + home.prefix.removeprefix(self._target.folder)
         return dataclasses.replace(files.ancestor, location=location, checksum=home.checksum)
+
+    def _take_in(self, files: Files, directory: str, location: str) -> Ancestor:
+        assert files.ancestor
+        prefix, checksum = f"{directory}/{location}", files.ancestor.checksum
+        storage.for_each(lambda name: storage.copy(files.prefix + name, prefix + name), files.names())
+        if self._is_portable:  # its own list is never read again, and may hold the owner's addresses
+            unplaced = [dataclasses.replace(one, location="") for one in files.manifest.ancestors]
+            storage.write(prefix + MANIFEST, self._manifest(files, unplaced))
+            checksum = Container(prefix + MANIFEST).checksum
+        return dataclasses.replace(files.ancestor, location=location, checksum=checksum)
+
+    def _manifest(self, files: Files, ancestors: list[Ancestor]) -> bytes:
+        """A keyframe's note may quote an error, with the owner's addresses. A portable copy drops that."""
+        note = files.manifest.note
+        return with_ancestors(files.head, ancestors, note="" if self._is_portable and "/" in note else note)
 
 
 def _copy_files(source: str, target: str, paths: list[str]) -> None:

@@ -14,7 +14,7 @@ from yalm_jax import storage
 from yalm_jax.errors import CheckpointError, require
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.chain.reader import Checkpoint
-from yalm_jax.excp.chain.restore import decode_state, describe_loss
+from yalm_jax.excp.chain.restore import decode_state, describe_error, describe_loss
 from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, Step, copies_of, is_trainers, list_steps
 from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, states_of
 from yalm_jax.excp.history.folder import try_commit
@@ -54,7 +54,7 @@ def export_steps(
                 write_stock(manager, number, state)
             else:
                 write_safetensors(addresses[number], state)
-            losses[number] = "" if weights_only else describe_loss(checkpoint)
+            losses[number] = describe_error(checkpoint) if weights_only else describe_loss(checkpoint)
             yield number, checkpoint.manifest.kind, addresses[number]
     require(losses, "The run has dropped all of these steps meanwhile. Repeat the command, with later ones.")
     warn_of_loss(losses)

@@ -25,6 +25,7 @@ from yalm_jax.excp.format.steps import (
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.copies import problems_of
 from yalm_jax.excp.history.folder import History
+from yalm_jax.storage.hub import is_on_hub
 
 UNCOMPRESSED_BYTES = 12
 """The bytes of one parameter: an fp32 weight and two moments."""
@@ -179,7 +180,8 @@ def take_inventory(directory: str, with_tensors: bool = False) -> Inventory:
     inventory = Inventory(
         summaries, sum(distinct.values()), linked, list(stock), stock_bytes, clock_steps, []
     )
-    if newest := inventory.newest:
+    # From the Hub, a blob's header comes only with the whole blob.
+    if (newest := inventory.newest) and not is_on_hub(directory):
         with contextlib.suppress(CheckpointError):  # `verify` is what reports damage
             inventory.subtrees = measure_subtrees(Checkpoint(f"{steps[newest.step].directory}/{newest.item}"))
     return inventory

@@ -1,0 +1,141 @@
+"""Another trainer's compressed history opens as a model. transformers says what it should predict."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import yalm_jax
+from scripts.bench.compression.stand_in_hub import StandInHub
+from tests.excp.helpers import history, save_all
+from tests.infer.native import TEXT, random_model, save_tokenizer, torch, transformers
+from yalm_jax.cli import main
+from yalm_jax.errors import UserError
+
+IDS, STEPS = np.array([[3, 50, 60, 70, 9]]), (10, 20, 30)
+
+
+def save_series(folder, model, save):
+    for step in STEPS:
+        for parameter in model.parameters():
+            parameter.data += 0.03 * torch.randn(parameter.shape)
+        (folder / f"checkpoint-{step}").mkdir(parents=True)
+        save(model, folder / f"checkpoint-{step}")
+    return folder
+
+
+def as_the_trainer(model, folder):
+    model.save_pretrained(folder)
+    save_tokenizer(folder, begins=False)
+    state = {n: {"exp_avg": one.data, "exp_avg_sq": one.data**2} for n, one in enumerate(model.parameters())}
+    torch.save({"state": state}, folder / "optimizer.pt")
+
+
+def as_a_pickle(model, folder):
+    weights = {f"module._orig_mod.{name}": one for name, one in model.state_dict().items()}
+    torch.save(weights, folder / "model.pt")
+
+
+@torch.no_grad()
+def their_logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor(IDS)).logits.numpy()
+
+
+def our_logits(address, step=None):
+    return yalm_jax.load(address, step=step, precision="fp32")(IDS)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A lossy `history`, and in `back` its steps as files again. Their configs come only with those."""
+    folder = tmp_path_factory.mktemp("foreign")
+    model = random_model("llama", num_key_value_heads=2, tie_word_embeddings=True)
+    source = save_series(folder / "source", model, as_the_trainer)
+    for command in (
+        ["compress", source, "--out", folder / "history", "--bits=3"],
+        ["export", folder / "history", "--out", folder / "back", "--format=original", "--steps=all"],
+    ):
+        with pytest.raises(SystemExit, match="0"):
+            main(["ckpt", *map(str, command)])
+    return folder
+
+
+def test_each_step_predicts_as_its_export_does_in_transformers(made):
+    for step in STEPS:
+        expected = their_logits(made / f"back/checkpoint-{step}")
+        np.testing.assert_allclose(our_logits(made / "history", step), expected, atol=2e-5)
+
+
+def test_eval_generate_and_average_open_it(yalm, made, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    yalm("import", made / "back/checkpoint-20", "--out", imported := tmp_path / "imported")
+    rows = list(
+        map(json.loads, yalm("eval", made / "history", text, "--steps=all", "--json").out.splitlines())
+    )
+    assert [row["step"] for row in rows] == list(STEPS)
+    assert (
+        rows[1]["loss"] == json.loads(yalm("eval", imported, text, "--json").out)["loss"] != rows[0]["loss"]
+    )
+    options = "--prompt=Return the", "--greedy", "--out-seq-length=4"
+    assert (
+        yalm("generate", made / "history", "--step=20", *options).out
+        == yalm("generate", imported, *options).out
+    )
+
+    yalm("ckpt", "average", made / "history", "--steps=all", "--out", tmp_path / "mean")
+    models = [transformers.AutoModelForCausalLM.from_pretrained(one) for one in (made / "back").iterdir()]
+    for first, *others in zip(*(model.parameters() for model in models), strict=True):
+        first.data = (first.data + sum(others).data) / len(models)
+    models[0].save_pretrained(tmp_path / "theirs")
+    np.testing.assert_allclose(our_logits(tmp_path / "mean"), their_logits(tmp_path / "theirs"), atol=2e-5)
+    assert yalm_jax.load(tmp_path / "mean").encode(TEXT) == yalm_jax.load(imported).encode(TEXT)
+
+
+def test_it_is_published_and_read_without_its_later_steps(yalm, made, tmp_path):
+    yalm("ckpt", "copy", made / "history", tmp_path / "public", "--portable")
+    with StandInHub().serving() as hub, hub.new_reader():
+        hub.publish("org/name", tmp_path / "public")
+        np.testing.assert_array_equal(our_logits("hf://org/name", 20), our_logits(made / "history", 20))
+        assert not [path for path in hub.requests if "/30/" in path]
+        yalm("ckpt", "export", "hf://org/name", "--steps=20", "--format=original", "--out", tmp_path / "back")
+        our_logits("hf://org/name")
+        assert not [path for path, _ in hub.downloads if "exact/state" in path]
+    for file in (made / "back/checkpoint-20").iterdir():
+        assert (tmp_path / "back/checkpoint-20" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_pickled_bf16_weights_open_once_the_history_has_a_config(yalm, tmp_path):
+    model = random_model("llama").to(torch.bfloat16)
+    source = save_series(tmp_path / "source", model, as_a_pickle)
+    yalm("ckpt", "compress", source, "--out", out := tmp_path / "history", "--codec=lossless")
+    with pytest.raises(UserError, match=r"no config\.json in step 30 .* Copy the model's"):
+        our_logits(out)
+    model.save_pretrained(tmp_path / "last")
+    shutil.copy(tmp_path / "last/config.json", out)
+    yalm("ckpt", "copy", out, tmp_path / "public", "--portable")
+    np.testing.assert_allclose(our_logits(tmp_path / "public"), their_logits(tmp_path / "last"), atol=2e-5)
+    (out / "config.json").write_text(json.dumps(model.config.to_dict() | {"model_type": "mamba"}))
+    with pytest.raises(UserError, match="mamba"):
+        our_logits(out)
+
+
+def test_each_step_goes_by_its_own_config(yalm, tmp_path):
+    source = save_series(
+        tmp_path / "source", random_model("gpt_neox"), lambda model, to: model.save_pretrained(to)
+    )
+    config = json.loads((file := source / "checkpoint-30/config.json").read_text())
+    file.write_text(json.dumps(config | {"use_parallel_residual": False}))
+    yalm("ckpt", "compress", source, "--out", out := tmp_path / "history", "--codec=lossless")
+    for step in (20, 30):
+        expected = their_logits(source / f"checkpoint-{step}")
+        np.testing.assert_allclose(our_logits(out, step), expected, atol=2e-5)
+    refusal = yalm("ckpt", "average", out, "--steps=all", "--out", tmp_path / "mean", code=1)
+    assert "describes another model than that of step 30" in " ".join(refusal.err.split())
+
+
+def test_a_history_that_names_no_model_says_what_does_open_it(tmp_path):
+    save_all(tmp_path, history(1))
+    with pytest.raises(UserError, match=r"does not say what model it holds.*`yalm ckpt export`"):
+        yalm_jax.load(tmp_path)
