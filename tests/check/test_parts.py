@@ -94,25 +94,34 @@ def test_a_control_groups_limit_counts(monkeypatch, tmp_path):
     assert machines.resources()["memory"] == 1000
 
 
-def ignores_documents(q, k, v, documents):
-    return xla_attention(q, k, v)
+def ignores_documents(q, k, v, documents, window):
+    return xla_attention(q, k, v, window=window)
 
 
-def loses_a_gradient(q, k, v, documents):
-    return xla_attention(q, jax.lax.stop_gradient(k), v, documents)
+def ignores_the_window(q, k, v, documents, window):
+    return xla_attention(q, k, v, documents)
 
 
-def gives_nan(q, k, v, documents):
-    return xla_attention(q, k, v, documents) * jnp.nan
+def loses_a_gradient(q, k, v, documents, window):
+    return xla_attention(q, jax.lax.stop_gradient(k), v, documents, window)
+
+
+def gives_nan(q, k, v, documents, window):
+    return xla_attention(q, k, v, documents, window) * jnp.nan
 
 
 @pytest.mark.parametrize(
     ("kernel", "wrong"),
-    [(ignores_documents, "the output"), (loses_a_gradient, "the gradient of k"), (gives_nan, "the output")],
+    [
+        (ignores_documents, "the output"),
+        (ignores_the_window, "the output"),
+        (loses_a_gradient, "the gradient of k"),
+        (gives_nan, "the output"),
+    ],
 )
 def test_a_wrong_attention_kernel_is_found(monkeypatch, kernel, wrong):
-    programs = programs_of("curriculum=[]", "data.mask_documents=true")
-    assert "xla at length 64" in attention.check_attention(programs)
+    programs = programs_of("curriculum=[]", "data.mask_documents=true", "model.windows=9")
+    assert "xla at length 64 in a window of 9" in attention.check_attention(programs)
     monkeypatch.setattr("yalm_jax.model.ops.attention.xla_attention", kernel)
     with pytest.raises(UserError, match=f"at length 64, {wrong} is off by"):
         attention.check_attention(programs)

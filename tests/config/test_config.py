@@ -11,7 +11,7 @@ from yalm_jax.config import parse
 from yalm_jax.config.parse import dump_config, flatten_config, load_config, shipped_configs
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError
-from yalm_jax.model.architecture import FAMILY_KEYS
+from yalm_jax.model.families import FAMILIES, FAMILY_KEYS
 
 pytestmark = pytest.mark.quick
 
@@ -180,7 +180,7 @@ def test_any_file_is_taken_or_refused_in_words(load, words):
 
 def test_a_shipped_configs_frequencies_are_not_forced_on_a_continued_model():
     launches = [], ["init.path=model"], ["init.path=model", "model.rotary_base=7"]
-    assert [load_config("llama-8b", one).model.rotary_base for one in launches] == [500_000, 10_000, 7]
+    assert [load_config("llama-8b", one).model.rotary_base for one in launches] == [500_000, None, 7]
 
 
 def test_configs_compose_in_order(tmp_path):
@@ -212,9 +212,23 @@ def test_the_manuals_defaults_are_the_codes(tmp_path):
     (file := tmp_path / "a.yaml").write_text("seed: 0")
     documented = load_config(file, [f"{key}={in_words.get(value, value)}" for key, value in rows])
     default = load_config(file)
-    # For the options that a family sets, the manual's first column has YaLM's values.
+    # For the options that a family sets, the manual has YaLM's values.
     options = {key: getattr(default.model.architecture, key) for key in FAMILY_KEYS}
     assert documented == dataclasses.replace(default, model=dataclasses.replace(default.model, **options))
+
+
+def test_the_manuals_families_are_the_codes():
+    def options(*settings):
+        architecture = load_config("tiny", ["model.layers=12", *settings]).model.architecture
+        return {key: getattr(architecture, key) for key in FAMILY_KEYS}
+
+    manual, settings = (ROOT / "docs/configuration.md").read_text(), {"yalm": []}
+    for family, like, changes in re.findall(
+        r"^\| ([a-z\d]+) \| ([a-z\d]+) \| (`.*`) \|$", manual, re.MULTILINE
+    ):
+        settings[family] = settings[like] + [f"model.{one}" for one in re.findall("`(.*?)`", changes)]
+        assert options(*settings[family]) == options(f"model.family={family}")
+    assert settings.keys() == FAMILIES.keys()
 
 
 def test_a_run_folder_is_answered_with_its_config(tmp_path):

@@ -23,7 +23,7 @@ def random_model(model_type, **options):
     config = transformers.AutoConfig.for_model(model_type, **SIZES | options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        is_scale = "norm" in name and name.endswith("weight")
+        is_scale = "norm" in name and name.endswith("weight") and model_type != "gemma3_text"  # which adds 1
         torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.25)
     return model
 

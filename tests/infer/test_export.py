@@ -24,6 +24,13 @@ EVERY_OPTION = {
     **{"family": "yalm", "kv_heads": 2, "head_size": 12, "norm": "rms", "norm_epsilon": 1e-2},
     **{"activation": "swiglu", "attention_bias": False, "ffn_bias": False, "tied_head": False},
     **{"parallel_residual": True, "qk_norm": True, "rotary_base": 50, "rotary_share": 0.5, **SCALING},
+    **{"norm_place": "both", "norm_offset": True, "attention_out_bias": True, "qk_norm_span": "head"},
+    **{"attention_scalar": 5, "windows": (3, 0), "rotary_layers": (True,), "window_rotary_base": 7},
+    **{"rotary_scaling": "llama3", "yarn_low_turns": 0.5, "yarn_high_turns": 4, "yarn_gain": 1.5},
+}
+OTHER_CHOICES = {
+    **{"activation": "geglu_tanh", "norm_place": "after", "qk_norm_span": "projection", "norm": "layer"},
+    **{"windows": (5,), "rotary_layers": (False, True), "window_rotary_base": 0, "rotary_scaling": "yarn"},
 }
 IDS = np.random.default_rng(0).integers(3, 96, (2, 16))
 PADDED_SIZE = 384
@@ -88,7 +95,11 @@ def test_a_compressed_step_exports_in_any_precision(run, tmp_path):
     np.testing.assert_allclose(logits_of(narrow, IDS), ours, atol=0.05)
 
 
-@pytest.mark.parametrize("options", [EVERY_OPTION, {"activation": "gelu"}], ids=["every", "ungated"])
+@pytest.mark.parametrize(
+    "options",
+    [EVERY_OPTION, EVERY_OPTION | OTHER_CHOICES, {"activation": "gelu"}],
+    ids=["every", "others", "ungated"],
+)
 def test_a_yalm_exports_with_its_options(tmp_path, options):
     keys = {field.name for field in dataclasses.fields(Architecture)}
     assert {*EVERY_OPTION, *SMALL} == {key for key in keys if not key.startswith(PART_KEYS)}

@@ -73,11 +73,11 @@ def imported(yalm, tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mistral"}, 'model_type="mistral"'),
+        ({"model_type": "mamba"}, 'model_type="mamba"'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu_new"}, 'hidden_act="gelu_new"'),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 'rope_scaling.type="linear"'),
-        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters.rope_type="yarn"'),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_scaling.type="dynamic"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_parameters.rope_type="longrope"'),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks low_freq_factor, high_freq_factor"),
         ({"rope_scaling": {"factor": 2.0}}, "rope_scaling.factor=2.0"),
         ({"rope_theta": 10, "rope_parameters": {"rope_theta": 20}}, "both rope_theta=10 and rope_param"),
@@ -265,7 +265,7 @@ def test_a_hugging_face_folder_is_pointed_to_the_import(yalm, tmp_path):
 )
 def test_each_option_that_a_class_lacks_is_named(options):
     with pytest.raises(UserError, match="cannot express") as refusal:
-        native_config(ModelConfig(**options).architecture)
+        native_config(ModelConfig(vocab_size=8, **options).architecture)
     has = {"family", "head_size"} if options["family"] == "llama" else {"family"}
     assert {key for key in options if f"model.{key}=" in str(refusal.value)} == options.keys() - has
 

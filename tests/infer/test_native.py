@@ -1,25 +1,20 @@
-"""Imported models against `transformers`, which is the reference for the options of Llama and GPT-NeoX."""
+"""Imported models against `transformers`, which is the reference for the options of every family."""
 
-import dataclasses
 import json
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from flax import nnx
 
 import yalm_jax
 from scripts.bench import open_models
 from tests.helpers import assert_same_bits
 from tests.infer.native import TEXT, random_model, save_tokenizer, transformers
-from yalm_jax.convert.hf.classes import CLASSES, LLAMA
 from yalm_jax.convert.hf.config import native_config, read_config
+from yalm_jax.convert.hf.fields import FULL, HARMLESS, SLIDING
 from yalm_jax.convert.hf.importing import import_model
-from yalm_jax.convert.hf.tensors import links, native_tensors
+from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.data.tokenizer import open_tokenizer
-from yalm_jax.model.ops.precision import ComputeContext
-from yalm_jax.model.transformer import build_model
 from yalm_jax.run.model_source import ModelSource
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -32,6 +27,8 @@ SCALING = {
     "high_freq_factor": 2.0,
     "original_max_position_embeddings": 24,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
+TIED, NO_IDS = {"tie_word_embeddings": True}, dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 CASES = {
     "grouped llama": {
         "model_type": "llama",
@@ -59,6 +56,56 @@ CASES = {
         "use_parallel_residual": False,
         "attention_bias": False,
         "tie_word_embeddings": True,
+    },
+    "windowed mistral": {
+        **{"model_type": "mistral", "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 5},
+        "rope_scaling": {"type": "linear", "factor": 3.0},
+    },
+    "mistral": {"model_type": "mistral", "num_key_value_heads": 4, "sliding_window": None},
+    "windowed qwen2": {
+        **{"model_type": "qwen2", "num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 16},
+        **{"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+        **{"rope_theta": 100.0, "rope_scaling": YARN},
+    },
+    "qwen2": {"model_type": "qwen2", "num_key_value_heads": 1, "sliding_window": 4, **TIED},
+    "windowed qwen3": {
+        **{"model_type": "qwen3", "num_key_value_heads": 4, "head_dim": 8, "attention_bias": True, **TIED},
+        **{"use_sliding_window": True, "sliding_window": 2, "layer_types": [SLIDING, FULL]},
+    },
+    "qwen3": {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 16, "rms_norm_eps": 0.01},
+    "windowed smollm3": {
+        **{"model_type": "smollm3", "num_key_value_heads": 2, "no_rope_layers": [0, 1], **NO_IDS},
+        **{"use_sliding_window": True, "sliding_window": 3, "mlp_bias": True},
+        "tie_word_embeddings": False,
+    },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layer_interval": 2, **NO_IDS},
+    "grouped olmo2": {
+        "model_type": "olmo2",
+        "num_key_value_heads": 2,
+        "attention_bias": True,
+        **TIED,
+        **NO_IDS,
+    },
+    "olmo2": {"model_type": "olmo2", "rms_norm_eps": 0.01, **NO_IDS},
+    "windowed olmo3": {
+        **{"model_type": "olmo3", "num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 16, **NO_IDS},
+        **{"sliding_window": 4, "layer_types": [SLIDING, FULL, SLIDING], "rope_theta": 100.0},
+        "rope_scaling": YARN | {"beta_fast": 2.0, "beta_slow": 0.5, "attention_factor": 1.5},
+    },
+    "olmo3": {"model_type": "olmo3", "layer_types": [FULL, FULL], **NO_IDS},
+    "windowed gemma3": {
+        **{"model_type": "gemma3_text", "num_key_value_heads": 1, "head_dim": 16, "query_pre_attn_scalar": 6},
+        **{
+            "sliding_window": 4,
+            "sliding_window_pattern": 2,
+            "rope_theta": 100.0,
+            "rope_local_base_freq": 20.0,
+        },
+        **{"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "tie_word_embeddings": False},
+    },
+    "gemma3": {
+        **{"model_type": "gemma3_text", "head_dim": 8, "query_pre_attn_scalar": 8, "attention_bias": True},
+        "layer_types": [FULL, FULL],
     },
 }
 IDS = np.random.default_rng(0).integers(3, 96, 16).tolist()
@@ -90,9 +137,11 @@ def test_logits_gradients_and_greedy_ids_are_those_of_transformers(case):
     assert ours.keys() == theirs.keys()
     for name in theirs:
         assert_close(ours[name], theirs[name])
-    (completion,) = model.generate([IDS[:7]], greedy=True, out_seq_length=9)
+    # One prompt is longer than the windows and one shorter, and both go on past them.
+    completions = model.generate(prompts := [IDS[:7], IDS[7:9]], greedy=True, out_seq_length=9)
     reference.generation_config.eos_token_id = None  # with no tokenizer, no id ends our text
-    assert completion.tokens == open_models.their_greedy_ids(reference, IDS[:7], 9)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert completion.tokens == open_models.their_greedy_ids(reference, prompt, 9)
 
 
 def test_the_way_back_gives_the_same_tensors_and_config(case):
@@ -107,26 +156,15 @@ def test_the_way_back_gives_the_same_tensors_and_config(case):
     values = native_config(architecture)
     assert read_config(values, "it")[0].architecture == architecture  # in the older spelling, this time
     config = transformers.AutoConfig.for_model(**values, max_position_embeddings=32)
-    assert config.to_dict() | {"dtype": None} == reference.config.to_dict() | {"dtype": None}
+    assert what_is_computed(config) == what_is_computed(reference.config)
 
 
-def test_qk_norm_is_that_of_qwen3(monkeypatch):
-    """Qwen 3 is a Llama with that norm."""
-    reference = random_model("qwen3", num_key_value_heads=2, head_dim=16, rms_norm_eps=0.01)
-    norms = {f"blocks/{name}": f"self_attn.{name}" for name in ("q_norm", "k_norm")}
-    monkeypatch.setitem(CLASSES, "llama", dataclasses.replace(LLAMA, modules=LLAMA.modules | norms))
-    fields = {field: getattr(reference.config, field, None) for field, _ in LLAMA.fields.values()}
-    config = dataclasses.replace(read_config(fields | {"model_type": "llama"}, "it")[0], qk_norm=True)
-    state, params = reference.state_dict(), {}
-    for link in links(config.architecture):
-        layers = [link.join([state[name].numpy() for name in link.names(layer)]) for layer in link.layers]
-        params[tuple(link.name.split("/"))] = np.stack(layers).reshape(link.spec.shape)
-    context = ComputeContext(precision="fp32")
-    module = build_model(config, context).bind(nnx.traversals.unflatten_mapping(params))
-    logits, theirs = open_models.their_results(reference, IDS)
-    assert_close(jax.jit(lambda ids: module(ids))(np.array([IDS]))[0], logits)
-    for name, ours in open_models.as_native(config.architecture, open_models.our_gradients(module, IDS)):
-        assert_close(ours, theirs[name])
+def what_is_computed(config):
+    """Without what only stands in for a list by layer, and the older name of a scaling's kind."""
+    shorthands = "max_window_layers", "no_rope_layer_interval", "sliding_window_pattern"
+    values = config.to_dict()
+    values["rope_parameters"].pop("type", None)
+    return {key: one for key, one in values.items() if key not in shorthands and not HARMLESS.fullmatch(key)}
 
 
 @pytest.mark.parametrize("begins", [True, False])

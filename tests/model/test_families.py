@@ -57,7 +57,8 @@ def test_the_cache_holds_only_the_key_heads_that_a_mesh_needs():
     @jax.jit
     def run(params):
         bound = model.bind(params)
-        return *extend(bound, prefill(bound, tokens[:, :5], 8), tokens[:, 5], np.full(2, 5)), bound(tokens)
+        cache = prefill(bound, tokens[:, :5], np.full(2, 5), 8)
+        return *extend(bound, cache, tokens[:, 5], np.full(2, 5), 8), bound(tokens)
 
     logits, cache, expected = run(random_params(model))
     np.testing.assert_allclose(logits, expected[:, 5], atol=1e-5)

@@ -17,7 +17,7 @@ from yalm_jax import extend
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
-from yalm_jax.model import architecture, decoding
+from yalm_jax.model import decoding, families
 from yalm_jax.model.costs import flops_per_token
 from yalm_jax.model.specs import named_specs
 from yalm_jax.optim.config import OptimizerConfig
@@ -99,9 +99,9 @@ def test_the_cache_serves_a_users_attention_and_layers_without_rotary():
     @jax.jit
     def run(params):
         bound = model.bind(params)
-        cache = decoding.prefill(bound, tokens[:, :5], 8)
-        _, cache = decoding.extend(bound, cache, tokens[[0, 1], last - 1], last - 1)
-        return decoding.extend(bound, cache, tokens[[0, 1], last], last)[0], bound(tokens)[[0, 1], last]
+        cache = decoding.prefill(bound, tokens[:, :5], last - 1, 8)
+        _, cache = decoding.extend(bound, cache, tokens[[0, 1], last - 1], last - 1, 8)
+        return decoding.extend(bound, cache, tokens[[0, 1], last], last, 8)[0], bound(tokens)[[0, 1], last]
 
     close(*run(random_params(model)))
 
@@ -189,10 +189,10 @@ def test_a_part_that_is_registered_anew_has_its_new_parameters():
         assert specs["blocks/mlp/layers/0/kernel"].shape == (2, 32, width)
 
 
-@pytest.mark.parametrize("option", architecture.Ends._fields)
+@pytest.mark.parametrize("option", ["embedding_norm", "head_layer", "vocab_bias"])
 def test_each_option_of_the_ends_works_alone(monkeypatch, option):
-    row = architecture.FAMILIES["llama"]._replace(ends=architecture.Ends(**{option: True}))
-    monkeypatch.setitem(architecture.FAMILIES, "llama", row)
+    row = families.FAMILIES["llama"]._replace(ends=families.Ends(**{option: True}))
+    monkeypatch.setitem(families.FAMILIES, "llama", row)
     model, tokens = build(family="llama", norm_epsilon=3e-5), random_tokens((1, 4))
     own = {"embedding_norm": "stream_norms", "head_layer": "head", "vocab_bias": "vocab_bias"}
     assert set(own.values()) & model.specs().keys() == {own[option]}

@@ -18,6 +18,9 @@ FROZEN = ROOT / "tests/data/frozen"
 SMALL = ModelConfig(layers=2, hidden=8, embed=8, heads=2, ffn=8, vocab_size=16)
 OWN = dataclasses.replace(
     SMALL,
+    **{"norm_place": "both", "norm_offset": True, "attention_out_bias": False, "qk_norm_span": "projection"},
+    **{"attention_scalar": 5, "windows": (3, 0), "rotary_layers": (True, False), "window_rotary_base": 7.0},
+    **{"rotary_scaling": "yarn", "yarn_low_turns": 2.0, "yarn_high_turns": 16.0, "yarn_gain": 1.5},
     mlp="squared",
     mlp_options={"power": [2, 2.5]},
     self_attention="local",
@@ -30,7 +33,9 @@ def opened(folder, description):
     return ModelFolder(str(folder))
 
 
-@pytest.mark.parametrize(("config", "version"), [(SMALL, 2), (OWN, 3)])
+@pytest.mark.parametrize(
+    ("config", "version"), [(SMALL, 2), (OWN, 3), (dataclasses.replace(SMALL, family="gemma3"), 3)]
+)
 def test_a_model_comes_back_whole_without_the_code_of_its_parts(tmp_path, config, version):
     description = model_folder.describe(config, 32)
     assert description["version"] == version

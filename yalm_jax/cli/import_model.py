@@ -14,7 +14,7 @@ def import_model(
         str | None, typer.Option(help="A branch, a tag or a commit on the hub.  [default: main]")
     ] = None,
 ) -> None:
-    """Convert a Llama or GPT-NeoX model from Hugging Face."""
+    """Convert a Llama, Qwen, Mistral, Gemma or other open model from Hugging Face."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
     from yalm_jax.convert.hf import importing
 

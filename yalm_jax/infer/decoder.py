@@ -52,7 +52,7 @@ class Decoder:
         self.end = tokenizer.eos if tokenizer else NO_ID
         self._known_ids = (tokenizer or sharded.model.config).vocab_size
         self._prefill = sharded.jit(
-            lambda params, tokens, slots: prefill(sharded.model.bind(params), tokens, slots), static_argnums=2
+            lambda params, *prompts: prefill(sharded.model.bind(params), *prompts), static_argnums=3
         )
         self._loop = sharded.jit(self._advance, static_argnums=0, donate_argnums=2)
 
@@ -75,7 +75,7 @@ class Decoder:
         rows, params = Rows(tokens, lengths, limits, numbers, np.zeros(count, bool)), self._sharded.params
         cache = None
         if not recompute and self._can_cache:
-            cache = self._prefill(params, tokens[:, : bucket(int(rows.lengths.max()), slots)], slots)
+            cache = self._prefill(params, tokens[:, : bucket(int(rows.lengths.max()), slots)], lengths, slots)
         while (rows.lengths < rows.limits).any():
             cache, rows = self._loop(
                 sampling, params, cache, rows, np.uint32(seed), 1 if streaming else slots
@@ -115,9 +115,8 @@ class Decoder:
                 features = jnp.take_along_axis(model.features(rows.tokens)[0], last[..., None], 1)
                 logits = model.logits(features)[:, 0]
             else:
-                logits, cache = extend(
-                    model, cache, jnp.take_along_axis(rows.tokens, last, 1)[:, 0], last[:, 0]
-                )
+                newest = jnp.take_along_axis(rows.tokens, last, 1)[:, 0]
+                logits, cache = extend(model, cache, newest, last[:, 0], rows.tokens.shape[1])
             logits = model.compute.layout.constrain(logits, ("batch", None))[:, : self._known_ids]
             chosen, active = jax.vmap(draw)(logits, rows.numbers, rows.lengths), rows.lengths < rows.limits
             is_next = active[:, None] & (jnp.arange(rows.tokens.shape[1]) == last + 1)

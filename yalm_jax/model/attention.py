@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+from jax.typing import DTypeLike
 
 from yalm_jax.model.architecture import INIT_STD, Architecture
 from yalm_jax.model.layers import FusedLinear, Linear, Norm, Part
@@ -10,6 +11,20 @@ from yalm_jax.registry import Registry
 
 ATTENTIONS = Registry[type[Part]]("self-attention")
 """What `model.self_attention` chooses from."""
+
+
+class HeadsNorm(Norm):
+    """The norm of queries or keys [B, T, N, C]: of each head with a shared gain, or of all heads as one."""
+
+    def __init__(self, arch: Architecture, heads: int) -> None:
+        self.is_by_head = arch.qk_norm_span == "head"
+        super().__init__(
+            arch, *((arch.head_size, None) if self.is_by_head else (heads * arch.head_size, "heads"))
+        )
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        rows = x if self.is_by_head else x.reshape(*x.shape[:2], -1)
+        return super().__call__(rows, dtype).reshape(x.shape)
 
 
 @ATTENTIONS.register("rotary")
@@ -27,13 +42,13 @@ class Attention(Part):
             parts=arch.qkv_parts,
         )
         rms = dataclasses.replace(arch, norm="rms")
-        self.q_norm = Norm(rms, arch.head_size) if arch.qk_norm else None
-        self.k_norm = Norm(rms, arch.head_size) if arch.qk_norm else None
+        self.q_norm = HeadsNorm(rms, arch.heads) if arch.qk_norm else None
+        self.k_norm = HeadsNorm(rms, arch.kv_heads) if arch.qk_norm else None
         self.out = Linear(
             (queries, arch.hidden),
             ("heads", "hidden"),
             arch.residual_std,
-            arch.attention_bias,
+            arch.attention_out_bias,
             scope="attention_out",
         )
 

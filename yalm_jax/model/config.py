@@ -5,15 +5,14 @@ from typing import Any, Literal
 
 from yalm_jax.errors import require, require_at_least
 from yalm_jax.model.architecture import (
-    FAMILIES,
-    FAMILY_KEYS,
+    LAYER_KEYS,
     PART_KEYS,
-    Activation,
     Architecture,
-    Family,
-    NormKind,
     Options,
+    RotaryScaling,
+    shortest_cycle,
 )
+from yalm_jax.model.families import FAMILIES, FAMILY_KEYS, Activation, Family, NormKind, NormPlace, QkNormSpan
 
 AttentionKernel = Literal["auto", "cudnn", "splash", "xla"]
 Remat = Literal["none", "matmuls", "full"]
@@ -45,19 +44,31 @@ class ModelConfig:
     kv_heads: int | None = None
     head_size: int | None = None
     norm: NormKind | None = None
+    norm_place: NormPlace | None = None
+    norm_offset: bool | None = None
     norm_epsilon: float = 1e-5
     activation: Activation | None = None
     attention_bias: bool | None = None
+    attention_out_bias: bool | None = None
     ffn_bias: bool | None = None
     tied_head: bool | None = None
     parallel_residual: bool | None = None
-    qk_norm: bool = False
-    rotary_base: float = 10_000.0
+    qk_norm: bool | None = None
+    qk_norm_span: QkNormSpan | None = None
+    attention_scalar: int | None = None
+    windows: tuple[int, ...] | None = None
+    rotary_layers: tuple[bool, ...] | None = None
+    rotary_base: float | None = None
     rotary_share: float | None = None
+    rotary_scaling: RotaryScaling = "llama3"
     rotary_scale: float = 1.0
     rotary_original_length: int = 8192
     rotary_low_turns: float = 1.0
     rotary_high_turns: float = 4.0
+    yarn_low_turns: float = 1.0
+    yarn_high_turns: float = 32.0
+    yarn_gain: float = 0.0
+    window_rotary_base: float | None = None
     mlp: str = "dense"
     mlp_options: Options = dataclasses.field(default_factory=dict, hash=False)
     self_attention: str = "rotary"
@@ -80,8 +91,15 @@ class ModelConfig:
     def architecture(self) -> Architecture:
         family = FAMILIES[self.family]
         values: dict[str, Any] = {key: getattr(family, key) for key in FAMILY_KEYS}
+        values |= {key: values[key][: self.layers] for key in LAYER_KEYS}
         values |= {"kv_heads": self.heads, "head_size": self.hidden // self.heads}
         values |= {key: value for key in ARCHITECTURE_KEYS if (value := getattr(self, key)) is not None}
+        values.setdefault("attention_scalar", values["head_size"])
+        if values["attention_out_bias"] is None:
+            values["attention_out_bias"] = values["attention_bias"]
+        for key in LAYER_KEYS:
+            if 0 < len(values[key]) <= self.layers:  # any other is refused below
+                values[key] = shortest_cycle(values[key], self.layers)
         values["vocab_size"] = self.vocab_size or self.planned_vocab_size
         if not family.ends.head_layer:
             values["embed"] = self.hidden

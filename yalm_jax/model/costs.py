@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.architecture import Architecture, repeated
 from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import Part, build_part, parameters
 from yalm_jax.model.mlp import MLPS
-from yalm_jax.model.ops.attention import expected_kernel
+from yalm_jax.model.ops.attention import expected_kernel, window_within
 from yalm_jax.model.ops.precision import ComputeContext
 
 # Bytes moved outside the matmuls for each channel, as scripts/bench/compiled_step.py counts them for an H100.
 STREAM_TRAFFIC = {"scanned": 96, "unrolled": 60}
 HEAD_TRAFFIC = {"scanned": 47, "unrolled": 18}
-FFN_TRAFFIC, LOGIT_TRAFFIC = 16, 8
+FFN_TRAFFIC, LOGIT_TRAFFIC, POST_NORM_TRAFFIC = 16, 8, 0
 
 
 class TokenCosts(NamedTuple):
@@ -39,13 +39,14 @@ class TokenCosts(NamedTuple):
 
 @functools.lru_cache(64)
 def flops_per_token(config: ModelConfig, length: int) -> int:
-    """Matmul FLOPs, forward and backward, with causal attention at half and no recomputation."""
+    """Matmul FLOPs, forward and backward, with no recomputation and only the scores that are not masked."""
     arch = config.architecture
-    cycle = [sum(part.flops_per_token(length) for part in _parts(layer)) for layer in arch.cycle]
-    parts = sum(cycle[index % len(cycle)] for index in range(arch.layers))
-    scores = 2 * arch.layers * length * arch.heads * arch.head_size
+    cycle = [
+        sum(part.flops_per_token(length) for part in _parts(layer)) + _score_flops(layer, length)
+        for layer in arch.cycle
+    ]
     head = 2 * arch.embed * (arch.vocab_size + (arch.hidden if arch.ends.head_layer else 0))
-    return round(3 * (parts + scores + head))
+    return round(3 * (sum(repeated(cycle, arch.layers)) + head))
 
 
 def token_costs(
@@ -65,14 +66,17 @@ def token_costs(
     (vocab,) = compute.layout.gathered(("vocab",)).shard_shape((arch.vocab_size,))
     kernel = expected_kernel(config, compute.precision, platform, length)
     scores = (6 + itemsize) * length * config.heads // ways("heads") if kernel == "xla" else 0
-    mask = itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
+    masks = len({window_within(layer, length) for layer in arch.cycle})
+    mask = masks * itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
+    flops = flops_per_token(config, length) + (_masked_flops(arch, length) if mask or scores else 0)
+    outputs = 0 if arch.norm_place == "before" else 2 * itemsize * stream  # which their norms read
 
     whole_layer = 8 * stream + itemsize * (2 * config.hidden + attended + normed + queries + inner + ffn)
-    whole_layer += extra
+    whole_layer += outputs + extra
     # The bytes that a layer keeps, and the extra forward passes of its matmuls and of the rest.
     kept, matmuls_again, rest_again = {
         "none": (whole_layer, 0, 0),
-        "matmuls": (8 * stream + itemsize * (qkv + inner), 0, 1),
+        "matmuls": (8 * stream + itemsize * (qkv + inner) + outputs, 0, 1),
         "full": (4 * stream, 1, 1),
     }[config.remat]
     recomputed = 0 if config.remat == "none" else whole_layer
@@ -82,9 +86,10 @@ def token_costs(
     layer_traffic = (
         STREAM_TRAFFIC[form] * stream + HEAD_TRAFFIC[form] * (attended + normed) / 3 + FFN_TRAFFIC * inner / 2
     )
+    layer_traffic += POST_NORM_TRAFFIC * stream if outputs else 0
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
-        flops=flops_per_token(config, length) * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
+        flops=flops * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
         kept_bytes=config.layers * kept + ends + mask,
         layer_bytes=recomputed + 8 * stream + itemsize * inner + scores,
         logit_bytes=2 * itemsize * vocab,
@@ -96,6 +101,18 @@ def token_costs(
             "sequence": 4 * (2 + rest_again) * branches / ways("heads"),
         },
     )
+
+
+def _score_flops(layer: Architecture, length: int) -> float:
+    """Of attention's two products, forward. A causal row has half of its square, less what a window hides."""
+    hidden_side = length - (window_within(layer, length) or length)
+    return 2 * (length - hidden_side**2 / length) * layer.heads * layer.head_size
+
+
+def _masked_flops(arch: Architecture, length: int) -> float:
+    """What the windows do not save, forward and backward, where a kernel takes them as a mask."""
+    causal = 2 * length * arch.heads * arch.head_size
+    return 3 * sum(causal - _score_flops(layer, length) for layer in arch.each_layer)
 
 
 def _parts(layer: Architecture) -> tuple[Part, Part]:

@@ -243,8 +243,8 @@ class Norm(Part):
     """LayerNorm or RMSNorm of the last dimension, as `arch.norm` says. It computes in fp32."""
 
     def __init__(self, arch: Architecture, width: int, axis: str | None = None) -> None:
-        self.axes, self.epsilon = (axis,), arch.norm_epsilon
-        self.scale = parameter((width,), self.axes, "vector", fill=1.0)
+        self.axes, self.epsilon, self.has_offset = (axis,), arch.norm_epsilon, arch.norm_offset
+        self.scale = parameter((width,), self.axes, "vector", fill=0.0 if self.has_offset else 1.0)
         self.bias = parameter((width,), self.axes, "vector") if arch.norm == "layer" else None
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -252,7 +252,8 @@ class Norm(Part):
         compute, weights = self.ctx.compute, (self.scale.get_value(), _value(self.bias))
         scale, bias = jax.tree.map(lambda weight: compute.gather(weight, self.axes), weights)
         with jax.named_scope("norm"):
-            return normalise(dtype or compute.dtype, self.epsilon, compute.scanned, x, scale, bias)
+            gain = 1 + scale.astype(jnp.float32) if self.has_offset else scale
+            return normalise(dtype or compute.dtype, self.epsilon, compute.scanned, x, gain, bias)
 
 
 class PreNorm(Norm):
@@ -268,7 +269,27 @@ class PreNorm(Norm):
             normed = jnp.where(ctx.is_first, x.astype(normed.dtype), normed)
         elif self.skips_first_layer and ctx.is_first:  # `where` would leave the norm in the gradient
             normed = x.astype(normed.dtype)
-        return ctx.tape.value(ctx.compute.for_matmul(normed), MATMUL_AXES)
+        return _branch_input(ctx, normed)
+
+
+class NoPreNorm(Part):
+    """Takes the place of a `PreNorm` where a branch reads the stream as it is."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _branch_input(self.ctx, x.astype(self.ctx.compute.dtype))
+
+
+class PostNorm(Norm):
+    """The norm of a branch's output, on its way into the fp32 stream."""
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = jnp.float32) -> jax.Array:
+        # Unless it is kept, the backward pass repeats the branch's last matmul for it.
+        output = self.ctx.tape.product(self.ctx.compute.constrain(x, STREAM_AXES), STREAM_AXES)
+        return super().__call__(output, dtype)
+
+
+def _branch_input(ctx: Context, x: jax.Array) -> jax.Array:
+    return ctx.tape.value(ctx.compute.for_matmul(x), MATMUL_AXES)
 
 
 def _value(param: nnx.Param | None) -> Any:

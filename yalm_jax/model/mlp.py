@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from yalm_jax.model.architecture import INIT_STD, Architecture
 from yalm_jax.model.layers import Linear, Part
@@ -18,11 +19,20 @@ def geglu(hidden: jax.Array, gate: jax.Array) -> jax.Array:
     return gelu(hidden) * gate
 
 
+def geglu_tanh(hidden: jax.Array, gate: jax.Array) -> jax.Array:
+    return jax.nn.gelu(hidden.astype(jnp.float32), approximate=True).astype(hidden.dtype) * gate
+
+
 def swiglu(hidden: jax.Array, gate: jax.Array) -> jax.Array:
     return silu(hidden) * gate
 
 
-ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {"gelu": gelu, "geglu": geglu, "swiglu": swiglu}
+ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
+    "gelu": gelu,
+    "geglu": geglu,
+    "geglu_tanh": geglu_tanh,
+    "swiglu": swiglu,
+}
 
 
 class Activation(Part):

@@ -10,7 +10,18 @@ from yalm_jax.model.architecture import INIT_STD, Architecture
 from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.costs import TokenCosts, token_costs
-from yalm_jax.model.layers import Linear, Norm, Params, Part, PreNorm, attach, build_part, parameter
+from yalm_jax.model.layers import (
+    Linear,
+    NoPreNorm,
+    Norm,
+    Params,
+    Part,
+    PostNorm,
+    PreNorm,
+    attach,
+    build_part,
+    parameter,
+)
 from yalm_jax.model.loss import training_loss
 from yalm_jax.model.mlp import MLPS
 from yalm_jax.model.ops.context import Rows, ends_context, split_key
@@ -25,18 +36,18 @@ class Block(Part):
 
     def __init__(self, arch: Architecture) -> None:
         self.parallel_residual = arch.parallel_residual
-        self.norm1 = PreNorm(arch, arch.hidden, "hidden", skips_first_layer=arch.ends.embedding_norm)
+        before, after = arch.norm_place != "after", arch.norm_place != "before"
+        self.norm1 = PreNorm(arch, arch.hidden, "hidden", arch.shares_first_norm) if before else NoPreNorm()
         self.attention = build_part(ATTENTIONS, "self_attention", arch)
-        self.norm2 = PreNorm(arch, arch.hidden, "hidden")
+        self.attention_post_norm = PostNorm(arch, arch.hidden, "hidden") if after else None
+        self.norm2 = PreNorm(arch, arch.hidden, "hidden") if before else NoPreNorm()
         self.mlp = build_part(MLPS, "mlp", arch)
+        self.ffn_post_norm = PostNorm(arch, arch.hidden, "hidden") if after else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        branch = self.ctx.branch
-        if self.parallel_residual:
-            return x + branch(self.attention(self.norm1(x))) + branch(self.mlp(self.norm2(x)))
-        x += branch(self.attention(self.norm1(x)))
-        x += branch(self.mlp(self.norm2(x)))
-        return x
+        attended = x + self.ctx.branch(self.attention(self.norm1(x)), self.attention_post_norm)
+        source = x if self.parallel_residual else attended
+        return attended + self.ctx.branch(self.mlp(self.norm2(source)), self.ffn_post_norm)
 
 
 class Transformer(nnx.Module):
@@ -94,6 +105,8 @@ class Transformer(nnx.Module):
     def embed(self, tokens_BT: jax.Array, key: jax.Array | None = None) -> jax.Array:
         arch = self.architecture
         x_BTE = lookup(self.compute, self.embedding.get_value(), tokens_BT)
+        if arch.ends.scaled_embedding:
+            x_BTE *= math.sqrt(arch.embed)
         x_BTE = dropout(x_BTE, self.config.dropout, key)
         if arch.ends.embedding_norm:
             x_BTE = self.embedding_norm(x_BTE, jnp.float32)

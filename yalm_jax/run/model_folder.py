@@ -24,6 +24,7 @@ from yalm_jax.storage import zarr
 from yalm_jax.storage.records import parse_record
 
 WRITTEN_VERSIONS = 2, 3
+V2_FAMILIES, V2_ACTIVATIONS = ("yalm", "llama", "neox"), ("geglu", "swiglu", "gelu")
 DESCRIPTION = "model.json"
 IMPORT_RECORD, PRECISION_RECORD = "import.json", "precision.json"
 MAX_DESCRIPTION_BYTES = 1 << 20
@@ -135,7 +136,9 @@ def describe(config: ModelConfig, seq_len: int) -> dict[str, Any]:
     """What model.json says of a model, in the earliest version that can hold all of it."""
     require(config.layers <= MAX_LAYERS, f"A model folder holds at most {MAX_LAYERS} layers.")
     values = dataclasses.asdict(config.architecture)
-    for version in WRITTEN_VERSIONS:
+    # Version 2 would leave a later family's options to its row, and its readers do not know that name.
+    is_early = config.family in V2_FAMILIES and values["activation"] in V2_ACTIVATIONS
+    for version in WRITTEN_VERSIONS if is_early else WRITTEN_VERSIONS[1:]:
         held = {
             key: value for key, value in values.items() if key in schemas.MODEL[version].__struct_fields__
         }

@@ -56,8 +56,20 @@ class ModelV2(ModelV1, kw_only=True):
 
 
 class ModelV3(ModelV2, kw_only=True):
-    """Adds the names and the options of a user's own parts."""
+    """Adds the options of the families after GPT-NeoX, and the names and options of a user's own parts."""
 
+    norm_place: str
+    norm_offset: bool
+    attention_out_bias: bool
+    qk_norm_span: str
+    attention_scalar: Size
+    windows: Annotated[list[Count], Meta(max_length=MAX_LAYERS)]
+    rotary_layers: Annotated[list[bool], Meta(max_length=MAX_LAYERS)]
+    rotary_scaling: str
+    yarn_low_turns: float
+    yarn_high_turns: float
+    yarn_gain: float
+    window_rotary_base: float
     mlp: str
     mlp_options: dict[str, Any]
     self_attention: str

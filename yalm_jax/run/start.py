@@ -9,7 +9,7 @@ from yalm_jax import storage
 from yalm_jax.config.parse import config_from_values, show_value
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
-from yalm_jax.model.architecture import PART_KEYS
+from yalm_jax.model.architecture import LAYER_KEYS, PART_KEYS
 from yalm_jax.model.config import ARCHITECTURE_KEYS
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.model_source import ModelSource
@@ -17,10 +17,15 @@ from yalm_jax.run.record import ELSEWHERE, RunRecord, identity, read_record
 
 FREQUENCY_KEYS = (
     "rotary_base",
+    "rotary_scaling",
     "rotary_scale",
     "rotary_original_length",
     "rotary_low_turns",
     "rotary_high_turns",
+    "yarn_low_turns",
+    "yarn_high_turns",
+    "yarn_gain",
+    "window_rotary_base",
 )
 """A config may set these anew, as is done to lengthen a model's context."""
 
@@ -104,6 +109,7 @@ def with_start(config: Config, start: StartModel) -> Config:
     given = {key: getattr(config.model, key) for key in ARCHITECTURE_KEYS if f"model.{key}" in config.given}
     if not given.get("vocab_size"):  # 0 asks for no size
         given.pop("vocab_size", None)
+    given |= {key: getattr(config.model.architecture, key) for key in LAYER_KEYS if given.get(key)}
     conflicts = [key for key, value in given.items() if value not in (None, getattr(theirs, key))]
     kept = [key for key in conflicts if key in FREQUENCY_KEYS]
     replaced = [key for key in conflicts if key not in FREQUENCY_KEYS]

@@ -1,52 +1,45 @@
 """Translates between an architecture and the fields of a config.json."""
 
 import dataclasses
-import json
-import re
 import typing
 from typing import Any
 
-from yalm_jax.config.parse import MAX_INTEGER, show_value
-from yalm_jax.convert.hf.classes import CLASSES, LLAMA3_SCALING, NativeClass, class_of
+from yalm_jax.config.parse import show_value
+from yalm_jax.convert.hf.classes import CLASSES, LLAMA_FIELDS, NativeClass, Windows, class_of
+from yalm_jax.convert.hf.fields import FULL, SLIDING, Fields, shown
 from yalm_jax.errors import UserError, require
-from yalm_jax.model.architecture import Architecture
+from yalm_jax.model.architecture import Architecture, repeated
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.run.model_folder import MAX_LAYERS
+from yalm_jax.run.schemas import MAX_LAYERS
 
-LENGTH_FIELD, DEFAULT_LENGTH = "max_position_embeddings", 2048
+LENGTH_FIELD = "max_position_embeddings"
 SPELLINGS = {
     "rotary_base": ("rope_theta", "rotary_emb_base"),
     "rotary_share": ("partial_rotary_factor", "rotary_pct"),
-    "kv_heads": ("num_key_value_heads",),
-    "head_size": ("head_dim",),
-    "ffn_bias": ("mlp_bias",),
+    **{key: (LLAMA_FIELDS[key],) for key in ("kv_heads", "head_size", "attention_bias", "ffn_bias")},
 }
-"""Fields that are checked against either class, whether or not it has them itself."""
-ROPE_SECTIONS = "rope_scaling", "rope_parameters"
-"""transformers 4 writes the first, and 5 the second."""
-NEUTRAL = {
-    "add_cross_attention": False,
-    "is_causal": True,
-    "is_encoder_decoder": False,
-    "pruned_heads": {},
-    "rope_interleaved": False,
-    "tie_encoder_decoder": False,
-    "use_sliding_window": False,
+"""Fields that are checked against every class, whether or not it has them itself."""
+ORIGINAL_LENGTH = {"rotary_original_length": "original_max_position_embeddings"}
+SCALINGS = {
+    "linear": {"rotary_scale": "factor"},
+    "llama3": {
+        "rotary_scale": "factor",
+        **ORIGINAL_LENGTH,
+        "rotary_low_turns": "low_freq_factor",
+        "rotary_high_turns": "high_freq_factor",
+    },
+    "yarn": {
+        "rotary_scale": "factor",
+        **ORIGINAL_LENGTH,
+        "yarn_low_turns": "beta_slow",
+        "yarn_high_turns": "beta_fast",
+        "yarn_gain": "attention_factor",
+    },
 }
-"""Fields that change nothing while they have these values."""
-HARMLESS = re.compile(
-    # Records of where a model came from, and of how it was trained or is best run.
-    r"_.*|.*_version|(torch_)?dtype|name_or_path|is_llama_config|unsloth_fixed|transformers\.js_config"
-    r"|.*dropout(_prob)?|initializer_range|pretraining_tp|gradient_checkpointing|use_cache|is_decoder"
-    r"|attn_implementation|chunk_size_feed_forward|torchscript|use_bfloat16|tf_legacy_loss|return_dict.*"
-    r"|output_(attentions|hidden_states|scores)|id2label|label2id|problem_type|task_specific_params"
-    # The tokenizer's, and defaults for generation.
-    r"|.*_token_id|tokenizer_class|(max|min|max_sequence|model_max)_length|do_sample|temperature"
-    r"|(top|typical)_[kp]|num_(beams|beam_groups|return_sequences)|.*_penalty|.*no_repeat_ngram_size"
-    r"|early_stopping|remove_invalid_values|.*suppress_tokens|bad_words_ids"
-)
-MAX_NUMBER, MAX_SHOWN_CHARS = 1 << 31, 60
-KINDS = typing.get_type_hints(Architecture) | {"seq_len": int}
+"""The fields of each kind of rotary scaling. Every class has them all."""
+YARN_DEFAULTS = {"yarn_low_turns": 1.0, "yarn_high_turns": 32.0, "yarn_gain": 0.0}
+ROTARY_INTERVAL = "no_rope_layer_interval", 4
+KINDS = typing.get_type_hints(Architecture)
 
 
 def native_config(architecture: Architecture) -> dict[str, Any]:
@@ -56,19 +49,24 @@ def native_config(architecture: Architecture) -> dict[str, Any]:
         UserError: The family's class cannot express some of the options, which it names.
     """
     native, ours = class_of(architecture.family), dataclasses.asdict(architecture)
-    hidden_act = next((name for name, kind in native.activations.items() if kind == ours["activation"]), None)
-    fixed = native.fixed(architecture.hidden, architecture.heads)
-    beyond = [key for key, value in fixed.items() if ours[key] != value]
-    beyond += [] if hidden_act else ["activation"]
-    options = [f"model.{key}={show_value(ours[key])}" for key in beyond]
-    if architecture.hidden % architecture.heads:
+    activation = next((name for name, kind in native.activations.items() if kind == ours["activation"]), None)
+    values = {"architectures": [native.name], "model_type": native.model_type}
+    values |= {field: (ours | {"activation": activation})[key] for key, (field, _) in native.fields.items()}
+    if not native.declares_head_size and architecture.head_size * architecture.heads == architecture.hidden:
+        del values["head_dim"]
+    values |= _layer_fields(architecture, native) | _rotary_fields(architecture, native)
+
+    # Whatever does not come back from these fields is beyond the class, and so is any option yet to be added.
+    options, is_writable = [], True
+    if native.needs_whole_heads and architecture.hidden % architecture.heads:
         options.append(f"model.heads={architecture.heads}, which does not divide model.hidden")
+        is_writable = "head_size" in native.fields
+    if is_writable:
+        theirs = _in_effect(read_config(values, f"A config of {native.name}")[0].architecture)
+        beyond = [key for key, value in _in_effect(architecture).items() if value != theirs.get(key, value)]
+        options += [f"model.{key}={show_value(ours[key])}" for key in beyond]
     require(not options, f"{native.name} cannot express {', '.join(options)}.")
-    values = {field: ours[key] for key, (field, _) in native.fields.items()} | {"hidden_act": hidden_act}
-    if architecture.rotary_scale != 1:
-        scaling = {field: ours[key] for key, field in LLAMA3_SCALING.items()}
-        values["rope_scaling"] = {"rope_type": "llama3"} | scaling
-    return {"architectures": [native.name], "model_type": native.model_type} | values
+    return values
 
 
 def read_config(values: dict[str, Any], source: str) -> tuple[ModelConfig, int]:
@@ -80,113 +78,166 @@ def read_config(values: dict[str, Any], source: str) -> tuple[ModelConfig, int]:
     family = next((key for key, one in CLASSES.items() if one.model_type == values.get("model_type")), None)
     if family is None:
         raise UserError(
-            f"{source} has {_shown('model_type', values.get('model_type'))}. "
-            f"Only {' and '.join(one.model_type for one in CLASSES.values())} can be imported."
+            f"{source} has {shown('model_type', values.get('model_type'))}. "
+            f"These can be imported: {', '.join(one.model_type for one in CLASSES.values())}."
         )
-    native, fields = CLASSES[family], _Fields(values, source)
-    fields.require_one_of("model_type", [native.model_type])
-    fields.require_one_of("architectures", [[native.name]])
+    native, fields = CLASSES[family], Fields(values, source)
+    fields.take_one_of(["model_type"], [native.model_type])
+    fields.take_one_of(["architectures"], [[native.name]])
     ours = _read_options(fields, native)
-    length = fields.take("seq_len", [LENGTH_FIELD], DEFAULT_LENGTH)
-    ours |= _read_scaling(fields, length)
-    fields.require_none_left()
     require(ours["layers"] <= MAX_LAYERS, f"{source} has more than {MAX_LAYERS} num_hidden_layers.")
+    length = fields.take(int, [LENGTH_FIELD], native.max_length)
+    ours |= _read_scaling(fields, native, length)
+    rotary_layers = _read_rotary_layers(fields, native, ours["layers"])
+    ours["rotary_layers"] = tuple(rotary_layers)
+    if native.windows:
+        ours["windows"] = _read_windows(fields, native.windows, rotary_layers)
+        ours["window_rotary_base"] = _read_window_base(fields, native.windows, ours)
     try:
-        return ModelConfig(family=family, embed=ours["hidden"], **ours), length
+        config = ModelConfig(family=family, embed=ours["hidden"], **ours)
     except UserError as error:
         raise UserError(f"{source} describes no model that can be built: {error}") from None
+    for key in SPELLINGS:  # those that the class has are taken already
+        fields.take_one_of(_spellings(key, native), [getattr(config.architecture, key)])
+    fields.require_none_left()
+    return config, length
 
 
-class _Fields:
-    """The fields of a config.json that are yet to be read. Null is the same as absent."""
-
-    def __init__(self, values: dict[str, Any], source: str) -> None:
-        self._source, flat = source, dict(values)
-        for section in ROPE_SECTIONS:
-            if isinstance(flat.get(section), dict):
-                flat |= {f"{section}.{name}": value for name, value in flat.pop(section).items()}
-        self._left = {name: value for name, value in flat.items() if value is not None}
-
-    def take(self, key: str, names: list[str], default: Any) -> Any:
-        """The value for one of our keys. Versions of transformers differ on which spelling wins."""
-        given = {name: self._left.pop(name) for name in names if name in self._left}
-        for name, value in given.items():
-            is_valid, wanted = _check(KINDS[key], value)
-            require(is_valid, f"{self._source} has {_shown(name, value)}, which must be {wanted}.")
-        shown = " and ".join(_shown(*field) for field in given.items())
-        require(len(set(given.values())) < 2, f"{self._source} has both {shown}. Remove the wrong one.")
-        return next(map(KINDS[key], given.values()), default)
-
-    def require_one_of(self, name: str, allowed: list[Any]) -> Any:
-        """Takes a field, or gives None if it is absent."""
-        value = self._left.pop(name, None)
-        require(
-            value is None or value in allowed,
-            f"{self._source} has {_shown(name, value)}, which yalm-jax does not compute. "
-            f"It can import {' or '.join(map(json.dumps, allowed))}.",
-        )
-        return value
-
-    def require_none_left(self) -> None:
-        for name, value in NEUTRAL.items():
-            self.require_one_of(name, [value])
-        require("auto_map" not in self._left, f"{self._source} has auto_map: the model needs its own code.")
-        require(
-            "quantization_config" not in self._left,
-            f"{self._source} has quantization_config. Import the model that it was quantised from.",
-        )
-        unknown = [_shown(*field) for field in self._left.items() if not HARMLESS.fullmatch(field[0])]
-        require(
-            not unknown,
-            f"{self._source} has {', '.join(unknown[:20])}, which yalm-jax does not compute. "
-            "If a field has no effect on the model, remove it from a copy of the folder.",
-        )
-
-
-def _read_options(fields: _Fields, native: NativeClass) -> dict[str, Any]:
-    hidden_act = fields.require_one_of("hidden_act", list(native.activations))
-    ours: dict[str, Any] = {"activation": native.activations[hidden_act or native.fields["activation"][1]]}
+def _read_options(fields: Fields, native: NativeClass) -> dict[str, Any]:
+    ours: dict[str, Any] = {}
     for key, (field, default) in native.fields.items():
-        if key not in ours:
-            ours[key] = fields.take(key, [field, *_other_spellings(key)], default)
-    for key, value in native.fixed(ours["hidden"], ours["heads"]).items():
-        for name in _other_spellings(key):
-            fields.require_one_of(name, [value])
-        ours[key] = value
+        if key == "activation":
+            ours[key] = native.activations[fields.take_one_of([field], list(native.activations)) or default]
+        elif key == "kv_heads" and fields.is_null(field):  # which is not the same as leaving it out
+            ours[key] = None
+        else:
+            ours[key] = fields.take(KINDS[key], [field, *_spellings(key, native)], default)
     return ours
 
 
-def _read_scaling(fields: _Fields, length: int) -> dict[str, Any]:
-    kinds = [fields.require_one_of(name, ["default", "llama3"]) for name in _in_rope("rope_type", "type")]
-    if "llama3" not in kinds:
+def _read_scaling(fields: Fields, native: NativeClass, length: int) -> dict[str, Any]:
+    kind = fields.take_one_of(_in_rope(native, "rope_type", "type"), ["default", *SCALINGS])
+    if kind not in SCALINGS:
         return {}
-    defaults = {"rotary_original_length": length}
-    scaling = {
-        key: fields.take(key, _in_rope(field), defaults.get(key)) for key, field in LLAMA3_SCALING.items()
-    }
-    missing = [field for key, field in LLAMA3_SCALING.items() if scaling[key] is None]
-    require(not missing, f"The llama3 rotary scaling in config.json lacks {', '.join(missing)}.")
-    return scaling
+    if kind == "yarn":
+        fields.take_one_of(_in_rope(native, "truncate"), [True])
+    defaults, names = YARN_DEFAULTS | {"rotary_original_length": length}, SCALINGS[kind]
+    ours = {key: fields.take(KINDS[key], _in_rope(native, names[key]), defaults.get(key)) for key in names}
+    missing = [field for key, field in names.items() if ours[key] is None]
+    require(not missing, f"The {kind} rotary scaling in {fields.source} lacks {', '.join(missing)}.")
+    return ours | {"rotary_scaling": kind}
 
 
-def _other_spellings(key: str) -> list[str]:
+def _read_rotary_layers(fields: Fields, native: NativeClass, layers: int) -> list[bool]:
+    """In `no_rope_layers`, despite its name, 1 marks a layer that is rotated."""
+    if not native.has_rotary_layers:
+        return [True] * layers
+    interval = fields.take(int, ROTARY_INTERVAL[:1], ROTARY_INTERVAL[1])
+    listed = fields.take_by_layer("no_rope_layers", [0, 1], layers)
+    return list(map(bool, listed or ((layer + 1) % interval for layer in range(layers))))
+
+
+def _read_windows(fields: Fields, windows: Windows, rotary_layers: list[bool]) -> tuple[int, ...]:
+    is_on = not windows.has_switch or fields.take(bool, ["use_sliding_window"], False)
+    default = None if fields.is_null("sliding_window") else windows.size
+    size = fields.take(int, ["sliding_window"], default, least=int(is_on)) or 0
+    if windows.rule is None:
+        return (size,)
+    name, default = windows.setting
+    setting = fields.take(int, [name] if name else [], default, least=0 if windows.has_switch else 1)
+    if types := fields.take_by_layer("layer_types", [FULL, SLIDING], len(rotary_layers)):
+        windowed = [kind == SLIDING for kind in types]
+    else:
+        is_off = windows.has_switch and not (is_on and size)
+        windowed = [
+            not is_off and windows.rule(layer, setting, one) for layer, one in enumerate(rotary_layers)
+        ]
+    require(
+        (is_on and size) or not any(windowed),
+        f"{fields.source} has layer_types with {SLIDING}, but "
+        f"{'no sliding_window' if is_on else 'use_sliding_window is not true'}. Correct one of the two.",
+    )
+    return tuple(size if has_window else 0 for has_window in windowed)
+
+
+def _read_window_base(fields: Fields, windows: Windows, ours: dict[str, Any]) -> float:
+    if windows.rotary_base is None:
+        return 0.0
+    (name, default), section = windows.rotary_base, f"rope_parameters.{SLIDING}"
+    fields.take_one_of([f"{section}.rope_type", f"{section}.type"], ["default"])
+    base = fields.take(float, [f"{section}.rope_theta", *([name] if name else [])], None)
+    require(
+        base or name or ours["rotary_base"] == default or not any(ours["windows"]),
+        f"{fields.source} has rope_theta={ours['rotary_base']:g}. In its layers with a window, "
+        f"transformers 4 takes that too, and 5 takes {default:g}. Give the right one as "
+        f"{section}.rope_theta.",
+    )
+    return float(base or default)
+
+
+def _layer_fields(architecture: Architecture, native: NativeClass) -> dict[str, Any]:
+    """The fields that say which layers have a window, and which are rotated."""
+    values: dict[str, Any] = {}
+    if native.has_rotary_layers:
+        values["no_rope_layers"] = list(map(int, repeated(architecture.rotary_layers, architecture.layers)))
+    if (windows := native.windows) is None:
+        return values
+    size, sizes = max(architecture.windows), repeated(architecture.windows, architecture.layers)
+    if size or windows.has_switch or not windows.rule:  # the others need one even if no layer uses it
+        values["sliding_window"] = size or None
+    if windows.has_switch:
+        values["use_sliding_window"] = bool(size)
+    if windows.rule:
+        values["layer_types"] = [SLIDING if one else FULL for one in sizes]
+    return values
+
+
+def _rotary_fields(architecture: Architecture, native: NativeClass) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if kind := _scaling_of(architecture):
+        ours = {key: getattr(architecture, key) for key in SCALINGS[kind]}
+        given = {SCALINGS[kind][key]: one for key, one in ours.items() if one != YARN_DEFAULTS.get(key)}
+        values["rope_scaling"] = {"rope_type": kind} | given
+    if native.windows and native.windows.rotary_base:
+        (name, default), base = native.windows.rotary_base, architecture.rotary_base
+        window_base = architecture.window_rotary_base or base
+        if name:
+            values[name] = window_base
+        elif (base, window_base) != (default, default):  # which only transformers 5 can be told
+            full = values.get("rope_scaling", {"rope_type": "default"}) | {"rope_theta": base}
+            values["rope_parameters"] = {
+                FULL: full,
+                SLIDING: {"rope_type": "default", "rope_theta": window_base},
+            }
+    return values
+
+
+def _scaling_of(architecture: Architecture) -> str | None:
+    is_plain = architecture.rotary_scale == 1 and architecture.rotary_scaling == ModelConfig.rotary_scaling
+    return None if is_plain else architecture.rotary_scaling
+
+
+def _in_effect(architecture: Architecture) -> dict[str, Any]:
+    """The options, without those that the others leave with no effect."""
+    values, kind = dataclasses.asdict(architecture), _scaling_of(architecture)
+    idle = {key for names in SCALINGS.values() for key in names} - SCALINGS.get(kind or "", {}).keys()
+    idle |= set() if architecture.qk_norm else {"qk_norm_span"}
+    idle |= set() if any(architecture.windows) else {"window_rotary_base"}
+    if kind is None:
+        values["window_rotary_base"] = architecture.window_rotary_base or architecture.rotary_base
+    # These follow another option unless they are set, and a refusal should name only that one.
+    values["attention_scalar"] /= architecture.head_size
+    values["attention_out_bias"] = architecture.attention_out_bias == architecture.attention_bias
+    return {key: value for key, value in values.items() if key not in idle}
+
+
+def _spellings(key: str, native: NativeClass) -> list[str]:
     names = SPELLINGS.get(key, ())
-    return [*names, *(_in_rope(names[0]) if key.startswith("rotary") else ())]
+    return [*names, *(_in_rope(native, names[0]) if key.startswith("rotary") else ())]
 
 
-def _in_rope(*names: str) -> list[str]:
-    return [f"{section}.{name}" for section in ROPE_SECTIONS for name in names]
-
-
-def _check(kind: type, value: Any) -> tuple[bool, str]:
-    """Whether a value suits a key of this type, and what would."""
-    if kind is bool:
-        return type(value) is bool, "true or false"
-    if kind is int:
-        return type(value) is int and 0 < value < MAX_NUMBER, "a positive whole number below 2^31"
-    return type(value) in (int, float) and 0 < value <= MAX_INTEGER, "a positive number up to 2^53"
-
-
-def _shown(name: str, value: Any) -> str:
-    text = f"{name}={json.dumps(value)}"
-    return text if len(text) <= MAX_SHOWN_CHARS else f"{text[:MAX_SHOWN_CHARS]}..."
+def _in_rope(native: NativeClass, *names: str) -> list[str]:
+    """The places of these fields of the rotary embedding: for the layers with no window, if those differ."""
+    is_by_type = native.windows and native.windows.rotary_base
+    sections = "rope_scaling", f"rope_parameters.{FULL}" if is_by_type else "rope_parameters"
+    return [f"{section}.{name}" for section in sections for name in names]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.convert.probe.forward import Stream, batches, embed, options_of, run_layer, streams
+from yalm_jax.convert.probe.forward import Stream, batches, embed, run_layer, streams
 from yalm_jax.convert.probe.names import Group
 from yalm_jax.convert.probe.sampling import draw
 from yalm_jax.convert.probe.weights import Arrays, CannotRun, Weights, bind
@@ -51,9 +51,8 @@ def measure(weights: Weights, tokens: np.ndarray, is_tied: bool, seed: int) -> d
     head = functools.partial(_through_head, config, weights.ends, weights.output)
     d_stream, (after_layers, output_table, expected) = _backward(head, inputs.pop(), chances)
     squares: dict[str, Squares] = {}
-    for index in reversed(range(config.layers)):
-        arch, arrays = options_of(config, index), weights.layer(index)
-        layer = functools.partial(_through_layer, config, arch, index, arrays)
+    for index, arch in reversed(list(enumerate(config.architecture.each_layer))):
+        layer = functools.partial(_through_layer, config, arch, index, weights.layer(index))
         d_stream, of_layer = _backward(layer, inputs.pop(), d_stream)
         squares |= _named(names.layers[index], of_layer)
     start = functools.partial(_through_embedding, config, weights.ends)

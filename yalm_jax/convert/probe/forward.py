@@ -25,18 +25,13 @@ def batches(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, len(rows) // math.gcd(len(rows), BATCH_ROWS))
 
 
-def options_of(config: ModelConfig, layer: int) -> Architecture:
-    cycle = config.architecture.cycle
-    return cycle[layer % len(cycle)]
-
-
 def streams(weights: Weights, tokens: np.ndarray) -> Iterator[Stream]:
     """Yields the stream before each layer, and after the last."""
     config = weights.config
     stream = [np.asarray(embed(config, weights.ends, weights.embeddings(batch))) for batch in batches(tokens)]
-    for index in range(config.layers):
+    for index, arch in enumerate(config.architecture.each_layer):
         yield stream
-        arch, arrays = options_of(config, index), weights.layer(index)
+        arrays = weights.layer(index)
         stream = [np.asarray(run_layer(config, arch, index, arrays, x_BTH)) for x_BTH in stream]
     yield stream
 

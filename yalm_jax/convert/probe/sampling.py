@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.convert.probe.forward import embed, options_of
+from yalm_jax.convert.probe.forward import embed
 from yalm_jax.convert.probe.names import Names
 from yalm_jax.convert.probe.weights import FP32_BYTES, Arrays, CannotRun, Tensors, Weights, bind, spare_memory
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.decoding import extend_layer
+from yalm_jax.model.decoding import extend_layer, key_slots
 
 FREE = -1
 """Stands where the model is to choose the token."""
@@ -58,12 +58,13 @@ def _pick(masses: jax.Array, chances: jax.Array) -> jax.Array:
 def _write(weights: Weights, rows: np.ndarray, chances: np.ndarray) -> np.ndarray:
     config, rows, slots = weights.config, rows.copy(), rows.shape[1] - 1
     cache = [list(map(jnp.zeros, layer)) for layer in _cache_shapes(config, len(rows), slots)]
+    archs = config.architecture.each_layer
     for position in range(slots):
         x_B1H = embed(config, weights.ends, weights.embeddings(rows[:, position, None]))
-        for index in range(config.layers):
-            arch, arrays = options_of(config, index), weights.layer(index)
+        for index, arch in enumerate(archs):
+            arrays = weights.layer(index)
             x_B1H.block_until_ready()  # or the weights of many layers would wait in the device's queue
-            x_B1H, cache[index] = _extend(config, arch, index, arrays, x_B1H, cache[index], position)
+            x_B1H, cache[index] = _extend(config, arch, slots, index, arrays, x_B1H, cache[index], position)
         drawn, is_finite = _next_tokens(config, weights.ends | weights.output, x_B1H, chances[:, position])
         if not is_finite:
             raise CannotRun("its model's predictions are not finite")
@@ -74,21 +75,23 @@ def _write(weights: Weights, rows: np.ndarray, chances: np.ndarray) -> np.ndarra
 
 def _cache_shapes(config: ModelConfig, rows: int, slots: int) -> list[list[tuple[int, int, int, int]]]:
     """Those of each layer's keys and values."""
-    archs = (options_of(config, index) for index in range(config.layers))
-    return [2 * [(rows, arch.kv_heads, slots, arch.head_size)] for arch in archs]
+    archs = config.architecture.each_layer
+    return [2 * [(rows, arch.kv_heads, key_slots(arch, slots), arch.head_size)] for arch in archs]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=6)
 def _extend(
     config: ModelConfig,
     arch: Architecture,
+    slots: int,
     index: jax.Array,
     arrays: Arrays,
     x_B1H: jax.Array,
     cache: list[jax.Array],
     position: jax.Array,
 ) -> tuple[jax.Array, list[jax.Array]]:
-    return extend_layer(bind(config, arrays), x_B1H, index, arch, cache, jnp.full(len(x_B1H), position))
+    positions_B = jnp.full(len(x_B1H), position)
+    return extend_layer(bind(config, arrays), x_B1H, index, arch, cache, positions_B, slots)
 
 
 @functools.partial(jax.jit, static_argnums=0)

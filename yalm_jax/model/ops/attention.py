@@ -1,6 +1,7 @@
-"""Causal attention, and the rotary embedding (RoPE). Tensors are [batch, length, heads, channels].
+"""Causal attention by the fastest kernel. Tensors are [batch, length, heads, channels].
 
 Keys and values may have fewer heads than the queries. Each then serves a group of neighbouring query heads.
+A `window` counts the tokens that each one sees, with itself.
 """
 
 import functools
@@ -10,63 +11,42 @@ from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from yalm_jax.errors import UserError
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import AttentionKernel, ModelConfig
-from yalm_jax.model.ops.plain_attention import causal_scores, repeat_heads, xla_attention
+from yalm_jax.model.ops.plain_attention import causal_scores, repeat_heads, within_reach, xla_attention
 from yalm_jax.model.ops.precision import ComputeContext
+from yalm_jax.model.ops.rotary import rotate
 
 FUSED_KERNELS: dict[str, AttentionKernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
 CUDNN_HEAD_SIZES = range(8, 257, 8)
-LOGIT_WINDOW_SHARE, MIN_LOGIT_WINDOW = 16, 8
+LOGIT_SAMPLE_SHARE, MIN_LOGIT_SAMPLE = 16, 8
 """Fused kernels hide their logits, so those among the first sixteenth of each row are computed again."""
 
 log = logging.getLogger(__name__)
 
 
-def frequencies(arch: Architecture) -> np.ndarray:
-    """The angle by which each pair of channels turns from one position to the next.
-
-    Llama 3's scaling slows the pairs that made few turns within the original length, and spares the quick.
-    """
-    half = arch.rotary_size // 2
-    plain = arch.rotary_base ** (-np.arange(half) / half)
-    turns = plain * arch.rotary_original_length / (2 * np.pi)
-    return plain * np.interp(
-        turns, (arch.rotary_low_turns, arch.rotary_high_turns), (1 / arch.rotary_scale, 1)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3))  # or the program would hold the tables once for each layer
-def rotate(
-    arch: Architecture, x: jax.Array, positions: jax.Array | None = None, length: int | None = None
-) -> jax.Array:
-    """Rotates the first d channels of [batch, length, heads, channels], pairing channel i with i + d/2.
-
-    Positions count from 0, unless each token is given its own, below `length`.
-    """
-    angles = np.arange(length or x.shape[1])[:, None, None, None] * frequencies(arch)
-    tables = np.cos(angles).astype(np.float32), (np.sin(angles) * [[-1], [1]]).astype(np.float32)
-    cos, signed_sin = (table if positions is None else jnp.asarray(table)[positions] for table in tables)
-    turning, still = x[..., : arch.rotary_size], x[..., arch.rotary_size :]
-    halves = turning.reshape(*x.shape[:-1], 2, -1).astype(jnp.float32)
-    turned = (halves * cos + jnp.flip(halves, -2) * signed_sin).astype(x.dtype).reshape(turning.shape)
-    return jnp.concatenate([turned, still], -1) if still.size else turned
-
-
 def cudnn_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None, window: int | None = None
 ) -> jax.Array:
-    mask = None if documents is None else documents[:, None, :, None] == documents[:, None, None, :]
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
+    """cuDNN cannot take both a mask and a window, so among documents the window is part of the mask."""
+    kernel = functools.partial(jax.nn.dot_product_attention, q, k, v, is_causal=True, implementation="cudnn")
+    if documents is None:
+        return kernel(local_window_size=None if window is None else (window - 1, 0))
+    mask, positions = documents[:, None, :, None] == documents[:, None, None, :], jnp.arange(q.shape[1])
+    return kernel(mask=mask if window is None else mask & within_reach(positions[:, None], positions, window))
 
 
 def splash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None, interpret: bool = False
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    documents: jax.Array | None = None,
+    window: int | None = None,
+    interpret: bool = False,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
@@ -75,7 +55,9 @@ def splash_attention(
     blocks = splash.BlockSizes(
         block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
     )
-    mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * heads)
+    shape = length, length
+    seen = splash.CausalMask(shape) if window is None else splash.LocalMask(shape, (window - 1, 0), offset=0)
+    mask = splash.MultiHeadMask([seen] * heads)
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
     scaled = (q.astype(jnp.float32) * channels**-0.5).astype(q.dtype)
     segments = None if documents is None else splash.SegmentIds(documents, documents)
@@ -89,7 +71,8 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    rotary: Architecture | None,
+    arch: Architecture,
+    rotary: bool,
     documents: jax.Array | None,
     config: ModelConfig,
     compute: ComputeContext,
@@ -97,8 +80,9 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     """Causal attention by `config.attention`, and a sample [batch, heads] of its largest logits.
 
-    Queries and keys are first rotated, if `rotary` says how.
+    `arch` is the layer's own. If `rotary`, the queries and keys are first rotated.
     """
+    window = window_within(arch, q.shape[1])
     mesh, spec = compute.layout.mesh, compute.layout.attention_spec()
 
     def constrain(x: jax.Array) -> jax.Array:
@@ -106,19 +90,19 @@ def attend(
 
     with jax.named_scope("rotary"):
         k, v = (repeat_heads(x, compute.layout.attention_ways() if compute.has_mesh else 1) for x in (k, v))
-        q, k = (rotate(rotary, constrain(x)) if rotary else constrain(x) for x in (q, k))
+        q, k = (rotate(arch, constrain(x)) if rotary else constrain(x) for x in (q, k))
         # Without the barrier, the thermometer rotates its own copy, and so does a transposition on a CPU.
         q, k = jax.lax.optimization_barrier([q, k])
         v = constrain(v)
     with jax.named_scope("thermometers"):
-        window = min(q.shape[1], max(MIN_LOGIT_WINDOW, q.shape[1] // LOGIT_WINDOW_SHARE))
-        prefixes = (repeat_heads(jax.lax.stop_gradient(x[:, :window]), q.shape[2]) for x in (q, k))
+        sample = min(q.shape[1], max(MIN_LOGIT_SAMPLE, q.shape[1] // LOGIT_SAMPLE_SHARE))
+        prefixes = (repeat_heads(jax.lax.stop_gradient(x[:, :sample]), q.shape[2]) for x in (q, k))
         first_q, first_k = (x.swapaxes(1, 2) for x in prefixes)
-        largest = causal_scores(first_q, first_k, documents, slice(0, window)).max((2, 3))
+        largest = causal_scores(first_q, first_k, documents, window, slice(0, sample)).max((2, 3))
     with jax.named_scope("attention"):
         if config.attention not in _FUSED or key is not None:
-            return constrain(xla_attention(q, k, v, documents, config.dropout, key)), largest
-        fused = _FUSED[config.attention]
+            return constrain(xla_attention(q, k, v, documents, window, config.dropout, key)), largest
+        fused: Callable[..., jax.Array] = functools.partial(_FUSED[config.attention], window=window)
         if compute.has_mesh:
             fused = jax.shard_map(
                 fused,
@@ -129,6 +113,11 @@ def attend(
                 check_vma=False,
             )
         return fused(q, k, v, documents), largest
+
+
+def window_within(arch: Architecture, length: int) -> int | None:
+    """A layer's window, or None if that hides no token in a row of `length`."""
+    return arch.window if arch.window and arch.window < length else None
 
 
 def choose_kernel(

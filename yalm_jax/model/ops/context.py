@@ -5,6 +5,7 @@ Shapes in names: B rows, T positions, S the positions that can be attended to, N
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,8 +19,10 @@ from jax.typing import ArrayLike
 from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.ops.attention import attend, rotate
+from yalm_jax.model.ops.attention import attend
+from yalm_jax.model.ops.plain_attention import within_reach
 from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext, contract, dropout, widen
+from yalm_jax.model.ops.rotary import rotate
 from yalm_jax.model.ops.tape import NO_TAPE, Tape
 
 LOSS, METRIC = "loss/", "metric/"
@@ -85,7 +88,7 @@ class Context:
     @property
     def visible(self) -> jax.Array:
         """[B, T, S]: whether each token may attend to each position of what `remember` returns."""
-        visible = self.positions[..., None] >= jnp.arange(self.length)
+        visible = within_reach(self.positions[..., None], jnp.arange(self.length), self.arch.window)
         segments = self.rows.segments
         return visible if segments is None else visible & (segments[:, :, None] == segments[:, None])
 
@@ -110,15 +113,21 @@ class Context:
         return y if "hidden" in axes else self.tape.product(y, axes)  # as `Linear` does
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, rotary: bool = True) -> jax.Array:
-        """Causal attention of tensors [B, T, N, C] by the fastest kernel. It gives [B, T, N * C]."""
+        """Causal attention of tensors [B, T, N, C] by the fastest kernel. It gives [B, T, N * C].
+
+        It follows the layer's window and scale of scores. It rotates only if the layer does.
+        """
+        arch = self.arch
+        if arch.attention_scalar != arch.head_size:  # the kernels divide by the root of a head's size
+            q = q.astype(jnp.float32) * math.sqrt(arch.head_size / arch.attention_scalar)
         q, k, v = (x.astype(self.compute.dtype) for x in (q, k, v))
-        mixed = self._attend(q, k, v, self.arch if rotary else None)
+        mixed = self._attend(q, k, v, rotary and arch.is_rotary)
         with jax.named_scope("attention_out"):
             return self.compute.constrain(mixed.reshape(*q.shape[:2], -1), ("batch", "sequence", "heads"))
 
     def rotate(self, x_BTNC: jax.Array) -> jax.Array:
-        """Applies the rotary embedding, for an attention that does not use `attend`."""
-        return rotate(self.arch, x_BTNC, self.rows.positions, self.length)
+        """Applies any rotary embedding of the layer's, for an attention that does not use `attend`."""
+        return rotate(self.arch, x_BTNC, self.rows.positions, self.length) if self.arch.is_rotary else x_BTNC
 
     def remember(self, x: jax.Array) -> jax.Array:
         """From values [B, T, ...] of these tokens, those [B, S, ...] of their whole rows.
@@ -147,19 +156,22 @@ class Context:
         """Inside a part's own `vmap` or `cond`, nothing can be kept, and so it is computed again."""
         return self.layer_tape if self._is_outermost() else NO_TAPE
 
-    def branch(self, output: jax.Array) -> "Branch":
-        return Branch(self, output)
+    def branch(self, output: jax.Array, norm: Callable[[jax.Array], jax.Array] | None = None) -> "Branch":
+        return Branch(self, output, norm)
 
     def offer_sum(self, projection: jax.Array, add_to: Callable[[jax.Array], jax.Array]) -> None:
         """Notes a quicker way to add a matmul's result to the stream, in case it ends its branch."""
         self._last_projection = projection, add_to
 
-    def add_branch(self, stream: jax.Array, output: jax.Array) -> jax.Array:
+    def add_branch(
+        self, stream: jax.Array, output: jax.Array, norm: Callable[[jax.Array], jax.Array] | None
+    ) -> jax.Array:
         require(
             getattr(output, "shape", None) == stream.shape,
             f"A block's part must return one array of its input's shape, {stream.shape}, "
             f"not {jax.tree.map(jnp.shape, output)}.",
         )
+        output = output if norm is None else norm(output)
         key, (projection, add_to) = self._branch_keys[len(self.sums)], self._last_projection
         if output is projection and key is None:
             total = add_to(stream)  # and the compiler drops the matmul that made `output`
@@ -170,11 +182,14 @@ class Context:
         self.sums.append(total)
         return total
 
-    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, rotary: Architecture | None) -> jax.Array:
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, rotary: bool) -> jax.Array:
         self.require_outermost("attend")
         segments, key = self.rows.segments, self._attention_key
         mixed, self.largest_logits = self.tape.attention(
-            lambda q, k, v: attend(q, k, v, rotary, segments, self.config, self.compute, key), q, k, v
+            lambda q, k, v: attend(q, k, v, self.arch, rotary, segments, self.config, self.compute, key),
+            q,
+            k,
+            v,
         )
         return mixed
 
@@ -200,9 +215,10 @@ class Branch:
 
     ctx: Context
     output: jax.Array
+    norm: Callable[[jax.Array], jax.Array] | None
 
     def __radd__(self, stream: jax.Array) -> jax.Array:
-        return self.ctx.add_branch(stream, self.output)
+        return self.ctx.add_branch(stream, self.output, self.norm)
 
 
 @functools.cache  # so that two models with one config are pytrees of one structure

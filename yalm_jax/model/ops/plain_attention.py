@@ -23,12 +23,19 @@ def repeat_heads(x: jax.Array, multiple: int) -> jax.Array:
     return x if times == 1 else jnp.repeat(x, times, axis=2)
 
 
-def causal_scores(q: jax.Array, k: jax.Array, documents: jax.Array | None, block: slice) -> jax.Array:
+def within_reach(queries: jax.Array, keys: jax.Array, window: int | None) -> jax.Array:
+    """Whether queries at some positions see keys at others. A window includes the query's own token."""
+    return queries >= keys if window is None else (queries >= keys) & (queries - keys < window)
+
+
+def causal_scores(
+    q: jax.Array, k: jax.Array, documents: jax.Array | None, window: int | None, block: slice
+) -> jax.Array:
     """The scaled fp32 logits of a block of queries for the keys up to its end, with -inf where masked.
 
     Here q and k are [batch, heads, length, channels].
     """
-    visible = jnp.arange(block.start, block.stop)[:, None] >= jnp.arange(block.stop)
+    visible = within_reach(jnp.arange(block.start, block.stop)[:, None], jnp.arange(block.stop), window)
     if documents is not None:
         visible &= documents[:, None, block, None] == documents[:, None, None, : block.stop]
     products = matmul("bhqc,bhkc->bhqk", q[:, :, block], k[:, :, : block.stop], to_fp32=True)
@@ -40,33 +47,36 @@ def xla_attention(
     k: jax.Array,
     v: jax.Array,
     documents: jax.Array | None = None,
+    window: int | None = None,
     rate: float = 0.0,
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Attention of tensors [batch, length, heads, channels], with dropout if a key is given."""
     heads_first = (repeat_heads(x, q.shape[2]).swapaxes(1, 2) for x in (q, k, v))
-    return _attend(rate, *heads_first, documents, key).swapaxes(1, 2)
+    return _attend(window, rate, *heads_first, documents, key).swapaxes(1, 2)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(rate: float, q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, key: Any) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(
+    window: int | None, rate: float, q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, key: Any
+) -> jax.Array:
     mixed = []
     for block, block_key in _blocks(q.shape[2], key):
-        weights = dropout(jax.nn.softmax(causal_scores(q, k, documents, block)), rate, block_key)
+        weights = dropout(jax.nn.softmax(causal_scores(q, k, documents, window, block)), rate, block_key)
         mixed.append(matmul("bhqk,bhkc->bhqc", weights.astype(v.dtype), v[:, :, : block.stop]))
     return jnp.concatenate(mixed, 2)
 
 
-def _forward(rate: float, *arguments: Any) -> tuple[jax.Array, Any]:
-    return _attend(rate, *arguments), arguments
+def _forward(window: int | None, rate: float, *arguments: Any) -> tuple[jax.Array, Any]:
+    return _attend(window, rate, *arguments), arguments
 
 
-def _backward(rate: float, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
+def _backward(window: int | None, rate: float, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
     q, k, v, documents, key = saved
     q, k, v, d_mixed = jax.lax.optimization_barrier((q, k, v, d_mixed))  # or XLA would keep the scores
     dq, dk, dv = [], [], []
     for block, block_key in _blocks(q.shape[2], key):
-        weights = jax.nn.softmax(causal_scores(q, k, documents, block))
+        weights = jax.nn.softmax(causal_scores(q, k, documents, window, block))
         d_block, keys, values = d_mixed[:, :, block], k[:, :, : block.stop], v[:, :, : block.stop]
         d_weights = dropout(matmul("bhqc,bhkc->bhqk", d_block, values, to_fp32=True), rate, block_key)
         d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import operator
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +17,7 @@ from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.layers import Norm, ParamSpec, Part, Path, attach, parameter, parameters
 from yalm_jax.model.ops.context import Context, Rows, ends_context
 from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext
-from yalm_jax.model.ops.scan import scan_layers
+from yalm_jax.model.ops.scan import Span, scan_layers
 from yalm_jax.model.ops.tape import NO_TAPE, Tape
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, Readings, read_block
 from yalm_jax.parallel.layout import PADDED_AXIS
@@ -64,12 +64,12 @@ class Stack:
         }
         for name, group in unflatten_dict(stacks).items():
             setattr(model, name, _as_module(group))
-        if not arch.ends.embedding_norm:
+        if not arch.shares_first_norm:
             model.final_norm = Norm(arch, arch.hidden, "hidden")
 
     def final_norm(self, model: Any) -> Norm:
         arch = self.config.architecture
-        if not arch.ends.embedding_norm:
+        if not arch.shares_first_norm:
             return model.final_norm
         norm = Norm(arch, arch.hidden, "hidden")
         for (name,), param in parameters(norm).items():
@@ -90,7 +90,7 @@ class Stack:
         Only unrolled layers take a cache.
         """
         stacks = self._weights(model)
-        if self.config.architecture.ends.embedding_norm:
+        if self.config.architecture.shares_first_norm:
             stacks |= {path: _one_later(stack) for path, stack in stacks.items() if path[0] == "norm1"}
         compute = dataclasses.replace(
             self.compute, scanned=self.config.scan, rematerialized=self.config.remat != "none"
@@ -123,14 +123,14 @@ class Stack:
     def _unrolled(
         self, run_layer: Callable[..., Any], x: jax.Array, stacks: Weights, rows: Rows, cache: Sequence[Any]
     ) -> tuple[jax.Array, Readings, list[Any]]:
-        static, cycle = (0, 1, 2), self.config.architecture.cycle
+        static = 0, 1, 2
         if self.config.remat != "none":
             policy = REMAT_POLICIES[self.config.remat]
             run_layer = jax.checkpoint(run_layer, policy=policy, static_argnums=static)
         run_layer = jax.jit(run_layer, static_argnums=static)  # so that it is not traced for each layer
         reports, new_cache = [], []
-        for index in range(self.config.layers):
-            arch, weights = cycle[index % len(cycle)], {path: stack[index] for path, stack in stacks.items()}
+        for index, arch in enumerate(self.config.architecture.each_layer):
+            weights = {path: stack[index] for path, stack in stacks.items()}
             x, report, kept = run_layer(arch, index == 0, NO_TAPE, x, weights, rows, index, cache[index])
             reports.append(report)
             new_cache.append(kept)
@@ -139,19 +139,17 @@ class Stack:
     def _scanned(
         self, run_layer: Callable[..., Any], x: jax.Array, stacks: Weights, rows: Rows
     ) -> tuple[jax.Array, Readings]:
-        """Options are static, so each turn of a scan runs a cycle of them. A second scan takes the rest."""
-        layers, cycle = self.config.layers, self.config.architecture.cycle
-        rest = layers % len(cycle)
-        spans = [(range(0, layers - rest), cycle), (range(layers - rest, layers), cycle[:rest])]
-        reports = []
-        for span, archs in spans if rest else spans[:1]:
-            # For each place in the cycle, the weights of the layers that have that place.
-            places = [slice(span.start + place, span.stop, len(archs)) for place in range(len(archs))]
-            weights = [jax.tree.map(operator.itemgetter(place), stacks) for place in places]
-            turn = functools.partial(_run_cycle, run_layer, archs, span.start)
-            x, by_place = scan_layers(turn, self.config.remat, self.compute.layout, x, weights, rows)
-            reports.append(_join(by_place, _interleave))
-        return x, _join(reports, jnp.concatenate)
+        def run(
+            arch: Architecture, tape: Tape, x: jax.Array, weights: Weights, rows: Rows, index: Any
+        ) -> Any:
+            return run_layer(arch, index == 0, tape, x, weights, rows, index)[:2]
+
+        start, spans = 0, []
+        for turns, cycle in loops(self.config.architecture):
+            spans.append(Span(start, turns, tuple(functools.partial(run, arch) for arch in cycle)))
+            start += turns * len(cycle)
+        x, by_span = scan_layers(tuple(spans), self.config.remat, self.compute.layout, x, stacks, rows)
+        return x, _join([_join(by_place, _interleave) for by_place in by_span], jnp.concatenate)
 
     def _run_layer(
         self,
@@ -196,7 +194,7 @@ class Stack:
         return {path: stored[self._stored_path(path)].get_value() for path in self._specs()}
 
     def _stored_path(self, path: Path) -> Path:
-        if path[0] == "norm1" and self.config.architecture.ends.embedding_norm:
+        if path[0] == "norm1" and self.config.architecture.shares_first_norm:
             return STREAM_NORMS, *path[1:]
         for start, stored in STORED_PATHS.items():
             if path[: len(start)] == start:
@@ -209,23 +207,18 @@ def stored_row(name: str, layer: int, layers: int) -> int:
     return (layer - 1) % layers if name.startswith(STREAM_NORMS) else layer
 
 
-def _run_cycle(
-    run_layer: Callable[..., Any],
-    archs: Sequence[Architecture],
-    first: int,
-    tape: Tape,
-    x: jax.Array,
-    weights: list[Weights],
-    rows: Rows,
-    turn: jax.Array,
-) -> tuple[jax.Array, list[Readings]]:
-    reports = []
-    for place, arch in enumerate(archs):
-        index = first + turn * len(archs) + place
-        x = tape.boundary(x, STREAM_AXES) if place else x
-        x, report, _ = run_layer(arch, index == 0, tape, x, weights[place], rows, index)
-        reports.append(report)
-    return x, reports
+def loops(arch: Architecture) -> list[tuple[int, tuple[Architecture, ...]]]:
+    """The loops that scan the layers: the turns of each, and the layers that one turn runs.
+
+    Each of those is compiled apart. So it takes the shorter of two forms: one loop over the cycle and one
+    for what is left, or a loop for each run of like layers.
+    """
+    cycle = arch.cycle
+    turns, rest = divmod(arch.layers, len(cycle))
+    runs = [(len(list(run)), (layer,)) for layer, run in itertools.groupby(arch.each_layer)]
+    if len(runs) < len(cycle) + rest:
+        return runs
+    return [(turns, cycle), (1, cycle[:rest])] if rest else [(turns, cycle)]
 
 
 def _call_checked(block: Part, x: jax.Array) -> jax.Array:

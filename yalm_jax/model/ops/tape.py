@@ -35,10 +35,6 @@ class Tape:
         """Marks a result that is cheap to compute again, which only `remat=none` keeps."""
         return self._keep(x, axes) if self.remat == "none" else x
 
-    def boundary(self, x: jax.Array, axes: Axes) -> jax.Array:
-        """Marks the stream between two layers that one turn of a scan runs. It is always kept."""
-        return self._keep(x, axes)
-
     def attention(self, attend: Attend, *qkv: jax.Array) -> tuple[jax.Array, Any]:
         """Calls `attend`, whose backward pass needs values that the layer never sees."""
         return self._keep_attention(attend, qkv) if self.remat == "none" else attend(*qkv)

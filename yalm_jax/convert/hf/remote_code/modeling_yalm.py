@@ -1,6 +1,7 @@
 """The YaLM transformer for `transformers`. The residual stream and the norms are fp32 in any precision."""
 
 import dataclasses
+import functools
 import inspect
 import math
 from typing import Any
@@ -19,6 +20,12 @@ CACHE = (
     "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
 )
 MASK_ARGUMENTS = inspect.signature(create_causal_mask).parameters.keys()
+ACTIVATIONS: dict[str, Any] = {
+    "gelu": functional.gelu,
+    "geglu": functional.gelu,
+    "geglu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "swiglu": functional.silu,
+}
 
 
 class YalmConfig(PretrainedConfig):
@@ -31,13 +38,17 @@ class Norm(nn.LayerNorm):
 
     def __init__(self, config: Any, width: int, kind: str | None = None) -> None:
         super().__init__(width, config.layer_norm_eps, bias=(kind or config.norm) == "layer")
+        self.offset = float(config.norm_offset)
 
     def forward(self, x: Tensor) -> Tensor:
+        gain = self.weight.float() + self.offset
         if self.bias is None:
-            return functional.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps)
-        return functional.layer_norm(
-            x.float(), x.shape[-1:], self.weight.float(), self.bias.float(), self.eps
-        )
+            return functional.rms_norm(x.float(), x.shape[-1:], gain, self.eps)
+        return functional.layer_norm(x.float(), x.shape[-1:], gain, self.bias.float(), self.eps)
+
+
+def norm_if(is_wanted: bool, config: Any, width: int, kind: str | None = None) -> nn.Module:
+    return Norm(config, width, kind) if is_wanted else nn.Identity()
 
 
 class Linear(nn.Linear):
@@ -45,19 +56,45 @@ class Linear(nn.Linear):
         return super().forward(x.to(self.weight.dtype))
 
 
-def rotary_angles(config: Any, positions: Tensor) -> Tensor:
-    """Maps positions [rows, length] to angles [rows, 1, length, channel pairs], with Llama 3's scaling."""
+def rotation(config: Any, positions: Tensor, has_window: bool) -> tuple[Tensor, Tensor]:
+    """Maps positions [rows, length] to cosines and sines [rows, 1, length, channel pairs]."""
+    base, scaling, scale = config.rotary_base, config.rotary_scaling, config.rotary_scale
+    if has_window and config.window_rotary_base:
+        base, scaling, scale = config.window_rotary_base, "linear", 1
     half = int(config.head_dim * config.rotary_share) // 2
-    plain = config.rotary_base ** (-torch.arange(half, device=positions.device) / half)
-    turns, low = plain * config.rotary_original_length / (2 * math.pi), config.rotary_low_turns
-    spared = ((turns - low) / (config.rotary_high_turns - low)).clamp(0, 1)
-    return positions[:, None, :, None] * torch.lerp(plain / config.rotary_scale, plain, spared)
+    pairs, quickest = (
+        torch.arange(half, device=positions.device),
+        config.rotary_original_length / (2 * math.pi),
+    )
+    plain = base ** (-pairs / half)
+    spared, gain = torch.zeros_like(plain), 1.0
+    if scaling == "llama3":
+        low = config.rotary_low_turns
+        spared = (plain * quickest - low) / (config.rotary_high_turns - low)
+    elif scaling == "yarn":
+        first = max(math.floor(half * math.log(quickest / config.yarn_high_turns, base)), 0)
+        last = min(math.ceil(half * math.log(quickest / config.yarn_low_turns, base)), 2 * half - 1)
+        spared, gain = (
+            1 - (pairs - first) / (last - first or 1),
+            config.yarn_gain or 1 + 0.1 * math.log(scale),
+        )
+    angles = positions[:, None, :, None] * torch.lerp(plain / scale, plain, spared.clamp(0, 1))
+    return gain * angles.cos(), gain * angles.sin()
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    half, cos, sin = angles.shape[-1], angles.cos(), angles.sin()
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
     first, second, rest = x.float().tensor_split([half, 2 * half], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def within_window(mask: Tensor | None, slots: Tensor, keys: int, window: int) -> Tensor:
+    """A mask that also hides the keys that lie a window or more before the queries in these slots."""
+    distances = slots[:, None] - torch.arange(keys, device=slots.device)
+    near = (distances >= 0) & (distances < window)
+    if mask is None:
+        return near
+    return mask & near if mask.dtype == torch.bool else mask.where(near, torch.finfo(mask.dtype).min)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_eager: bool) -> tuple[Tensor, Any]:
@@ -83,36 +120,50 @@ class YalmBlock(GradientCheckpointingLayer):
         self.config, self.index = config, index
         hidden, ffn, size = config.hidden_size, config.intermediate_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.window = config.windows[index % len(config.windows)]
+        self.is_rotary = config.rotary_layers[index % len(config.rotary_layers)]
         self.qkv = Linear(hidden, (heads + 2 * kv_heads) * size, config.attention_bias)
         self.q_norm, self.k_norm = (
-            Norm(config, size, "rms") if config.qk_norm else nn.Identity() for _ in "qk"
+            norm_if(config.qk_norm, config, size if config.qk_norm_span == "head" else count * size, "rms")
+            for count in (heads, kv_heads)
         )
-        self.attention_out = Linear(heads * size, hidden, config.attention_bias)
-        self.ffn_norm = Norm(config, hidden)
+        self.attention_out = Linear(heads * size, hidden, config.attention_out_bias)
+        self.attention_post_norm = norm_if(config.norm_place != "before", config, hidden)
+        self.ffn_norm = norm_if(config.norm_place != "after", config, hidden)
         self.ffn_hidden = Linear(hidden, ffn, config.ffn_bias)
         self.ffn_gate = None if config.activation == "gelu" else Linear(hidden, ffn, config.ffn_bias)
         self.ffn_out = Linear(ffn, hidden, config.ffn_bias)
+        self.ffn_post_norm = norm_if(config.norm_place != "before", config, hidden)
 
     def forward(
-        self, stream: Tensor, normed: Tensor, angles: Tensor, mask: Tensor | None, update: Any, is_eager: bool
+        self,
+        stream: Tensor,
+        normed: Tensor,
+        turn: tuple[Tensor, Tensor],
+        slots: Tensor,
+        mask: Tensor | None,
+        update: Any,
+        is_eager: bool,
     ) -> tuple[Tensor, Tensor | None]:
         config = self.config
         # Each key-value head has its queries, then its key, then its value.
         groups = self.qkv(normed).unflatten(-1, (config.num_key_value_heads, -1, config.head_dim))
-        q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in groups.tensor_split([-2, -1], 3))
-        q, k = rotate(self.q_norm(q), angles).to(v.dtype), rotate(self.k_norm(k), angles).to(v.dtype)
+        q, k, v = (x.flatten(2, 3) for x in groups.tensor_split([-2, -1], 3))
+        first_normed = 3 if config.qk_norm_span == "head" else 2
+        q, k = (norm(x.flatten(first_normed)).view_as(x) for norm, x in ((self.q_norm, q), (self.k_norm, k)))
+        q, k, v = (x.transpose(1, 2) for x in (q * (config.head_dim / config.attention_scalar) ** 0.5, k, v))
+        q, k = ((rotate(x, *turn) if self.is_rotary else x).to(v.dtype) for x in (q, k))
         if update:
             k, v = update(k, v, self.index)
+        mask = within_window(mask, slots, k.shape[2], self.window) if self.window else mask
         mixed, weights = attend(q, k, v, mask, is_eager)
-        middle = stream + self.attention_out(mixed.transpose(1, 2).flatten(2))
+        middle = stream + self.attention_post_norm(self.attention_out(mixed.transpose(1, 2).flatten(2)))
 
         normed = self.ffn_norm(stream if config.parallel_residual else middle)
-        inner = (functional.silu if config.activation == "swiglu" else functional.gelu)(
-            self.ffn_hidden(normed)
-        )
+        inner = ACTIVATIONS[config.activation](self.ffn_hidden(normed))
         if self.ffn_gate is not None:
             inner = inner * self.ffn_gate(normed)
-        return middle + self.ffn_out(inner), weights
+        return middle + self.ffn_post_norm(self.ffn_out(inner)), weights
 
 
 class YalmModel(PreTrainedModel):
@@ -131,7 +182,9 @@ class YalmModel(PreTrainedModel):
         self.embedding_norm = Norm(config, config.embedding_size)
         self.blocks = nn.ModuleList(YalmBlock(config, index) for index in layers)
         # Norm i reads the output of block i. The first block has none: the embedding's serves.
-        self.stream_norms = nn.ModuleList(Norm(config, config.hidden_size) for _ in layers)
+        is_before = config.norm_place != "after"
+        self.stream_norms = nn.ModuleList(norm_if(is_before, config, config.hidden_size) for _ in layers)
+        self.final_norm = norm_if(not is_before, config, config.hidden_size)
         self._add_head(config)
         self.post_init()
 
@@ -182,16 +235,18 @@ class YalmModel(PreTrainedModel):
             return cache.update(k, v, index, {"cache_position": slots})
 
         is_eager = keeps_weights or config._attn_implementation == "eager"
-        shared = rotary_angles(config, positions), mask, None if cache is None else update, is_eager
+        kinds = {bool(window) for window in config.windows}
+        turns = {has_window: rotation(config, positions, has_window) for has_window in kinds}
+        shared = slots, mask, None if cache is None else update, is_eager
         added_channels = config.hidden_size - config.embedding_size
         normed = stream = functional.pad(self.embedding_norm(embedded), (0, added_channels))
         states, attentions = [], []
         for block, norm in zip(self.blocks, self.stream_norms, strict=True):
             states += [stream] if keeps_states else []
-            stream, weights = block(stream, normed, *shared)
+            stream, weights = block(stream, normed, turns[bool(block.window)], *shared)
             attentions += [weights] if keeps_weights else []
             normed = norm(stream)
-        last = normed.to(embedded.dtype)
+        last = self.final_norm(normed).to(embedded.dtype)
         return BaseModelOutputWithPast(
             last_hidden_state=last,
             hidden_states=(*(state.to(last.dtype) for state in states), last) if keeps_states else None,
