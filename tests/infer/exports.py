@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.model.helpers import SMALL, random_params
+from yalm_jax.data.tokenizer import files_of
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs, tensor_name
 from yalm_jax.model.transformer import build_model
@@ -18,7 +19,8 @@ def random_model(folder, tokenizer=None, **options):
         name = tensor_name(path)
         model_folder.write_weights(str(folder), name, specs[name], None, values, "float32")
     if tokenizer:
-        (folder / tokenizer.file_name).write_bytes(tokenizer.content)
+        for name, content in files_of(tokenizer).items():
+            (folder / name).write_bytes(content)
     model_folder.finish(str(folder), model_folder.describe(config, 64))
     return folder
 
@@ -37,7 +39,7 @@ def load_model(folder, kind="AutoModelForCausalLM", **options):
 
 
 def load_tokenizer(folder):
-    trusts = (folder / "modeling_yalm.py").exists()
+    trusts = any(folder.glob("*_yalm.py"))
     return library().AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts)
 
 

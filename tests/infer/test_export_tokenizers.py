@@ -13,17 +13,18 @@ from hypothesis import strategies as st
 import yalm_jax
 from tests.data.helpers import BYTE_LEVEL
 from tests.helpers import ROOT
-from tests.infer.exports import load_tokenizer, random_model
+from tests.infer.exports import library, load_tokenizer, random_model
 from tests.model.helpers import REFERENCE
 from yalm_jax.convert.export.pipelines import read_sentencepiece
+from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.data.tokenizer import (
     ByteTokenizer,
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
+    find_tokenizer,
     open_tokenizer,
     train_tokenizer,
 )
-from yalm_jax.errors import UserError
 
 pytestmark = pytest.mark.xdist_group("infer")
 
@@ -58,6 +59,7 @@ KINDS = {
     "json": lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "A test's vocabulary"),
     "yandex": lambda: open_tokenizer(str(REFERENCE / "tiny.sp")),
     "llama-2": like_llama_2,
+    "folded spaces": lambda: trained(normalization_rule_name="identity"),
     "unigram": lambda: trained(model_type="unigram", byte_fallback=False, vocab_size=300),
 }
 CASES = [*((kind, "llama") for kind in KINDS), ("trained", "neox"), ("trained", "yalm"), ("yandex", "yalm")]
@@ -91,7 +93,7 @@ def theirs(pair):
 @example(" a" + " " * 37 + "▁b ")
 @example("[SEP]a\r\n<s> b</s>")
 def test_an_export_encodes_and_decodes_as_we_do(pair, theirs, text):
-    ours, text = pair[0], text * 2 if text in ("[NL]", "[SEP]") else text  # the manual has this exception
+    ours = pair[0]
     ids = [ours.bos, *ours.encode([text])[0].tolist()]
     spells_a_token = theirs.bos_token in text or theirs.eos_token in text
     assert theirs(text, split_special_tokens=spells_a_token).input_ids == ids
@@ -104,7 +106,7 @@ def test_the_end_token_and_added_tokens_have_ids_of_their_own(pair, tmp_path):
     size = len(tokenizer)
     tokenizer.add_special_tokens({"pad_token": "<filler>"})
     tokenizer.add_tokens(["<other>"])
-    shutil.copytree(pair[1], tmp_path / "hf", ignore=shutil.ignore_patterns("token*"))
+    shutil.copytree(pair[1], tmp_path / "hf", ignore=shutil.ignore_patterns("token*", "sentencepiece*"))
     tokenizer.save_pretrained(tmp_path / "hf")
     for one in tokenizer, load_tokenizer(tmp_path / "hf"):
         assert one(" a b" + one.eos_token).input_ids == [ours.bos, *ours.encode([" a b"])[0], ours.eos]
@@ -122,13 +124,25 @@ def test_an_imported_model_whose_texts_have_no_begin_id_gets_none(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
-    [({"model_type": "char"}, "of type CHAR"), ({"treat_whitespace_as_suffix": True}, "would encode 'a'")],
+    "options",
+    [
+        {"model_type": "char"},
+        {"model_type": "unigram", "vocab_size": 500},
+        {"normalization_rule_name": "nmt_nfkc"},
+        {"treat_whitespace_as_suffix": True},
+        {"user_defined_symbols": ["[SEP]"]},
+    ],
+    ids=str,
 )
-def test_a_vocabulary_that_needs_code_is_refused_for_a_native_model_only(model_of, tmp_path, options, said):
-    ours = trained(**options)
+def test_a_vocabulary_that_no_tokenizer_json_matches_runs_as_code_or_not_at_all(model_of, tmp_path, options):
+    ours = trained(**{"normalization_rule_name": "identity"} | options)
     (file := tmp_path / "odd.model").write_bytes(ours.content)
-    with pytest.raises(UserError, match=said):
-        yalm_jax.export(model_of("llama"), tmp_path / "hf", vocab_file=file)
-    yalm_jax.export(model_of("yalm"), tmp_path / "hf", vocab_file=file)
-    assert load_tokenizer(tmp_path / "hf")("a text").input_ids == [ours.bos, *ours.encode(["a text"])[0]]
+    yalm_jax.export(model_of("neox"), out := tmp_path / "hf", vocab_file=file)
+    texts = ["a text", "[SEP]", "№\u0301 \u1112\u1161\u11ab", *CORPUS]
+    assert load_tokenizer(out)(texts).input_ids == [[ours.bos, *ids] for ids in ours.encode(texts)]
+    assert not {"tokenizer.json", "tokenizer.model"} & {file.name for file in out.iterdir()}
+    with pytest.raises(ValueError, match=r"instantiate|trust_remote_code"):
+        library().AutoTokenizer.from_pretrained(out, trust_remote_code=False)
+
+    import_model(out, tmp_path / "again")
+    assert find_tokenizer(tmp_path / "again").content == ours.content

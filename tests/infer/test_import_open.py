@@ -166,13 +166,23 @@ def test_what_changes_nothing_passes_and_the_types_are_kept(imported, tmp_path, 
     assert_same_bits(stored(tmp_path / "out"), tensors)
 
 
-def test_ids_that_are_not_the_configs_are_reported(imported, tmp_path):
-    source = save(tmp_path / "in", CONFIG | {"bos_token_id": 1, "eos_token_id": [2, 3]})
-    save_words(source, "a", "<s>", "</s>", "b")
-    messages = imported(source)
-    assert "eos_token_id=[2, 3], but here texts end with id 2" in messages
-    assert "bos_token_id" not in messages
-    assert ModelSource(tmp_path / "out").tokenizer.content == (source / "tokenizer.json").read_bytes()
+@pytest.mark.parametrize(
+    ("words", "stops", "ends"),
+    [
+        (["a", "<s>", "</s>", "<turn>"], [3, 2], (1, 2)),
+        (["a", "<s>", "</s>", "<turn>"], [3], (1, 2)),
+        (["<|endoftext|>", "a", "</s>"], [2], (2, 2)),
+        (["a", "b", "<done>"], [2], (2, 2)),
+    ],
+)
+def test_documents_end_with_a_usual_token_or_else_where_the_model_stops(
+    imported, tmp_path, words, stops, ends
+):
+    save_words(source := save(tmp_path / "in", CONFIG | {"eos_token_id": stops}), *words)
+    assert "Warning" not in imported(source)
+    tokenizer = ModelSource(tmp_path / "out").tokenizer
+    assert ((tokenizer.bos, tokenizer.eos), list(tokenizer.stop_ids)) == (ends, stops)
+    assert tokenizer.content == (source / "tokenizer.json").read_bytes()
 
 
 def test_no_end_token_is_made_up_for_a_trained_model(imported, tmp_path):

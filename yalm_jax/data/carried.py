@@ -6,6 +6,7 @@ so that an export can hand it back.
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -20,6 +21,7 @@ OPTIONS, GENERATION = "tokenizer_config.json", "generation_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 TEMPLATE, MORE_TEMPLATES, DEFAULT = "chat_template.jinja", "additional_chat_templates", "default"
 SOURCE_FILES = OPTIONS, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, GENERATION
+OTHER_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json"
 MAX_FILE_BYTES, MAX_CARRIED_BYTES, MAX_DEPTH = 1 << 25, 1 << 28, 32
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """It runs a tokenizer.json as it stands. A model type's own class rebuilds the pipeline in its own way."""
@@ -69,8 +71,12 @@ class Carried(msgspec.Struct, omit_defaults=True):
     """generation_config.json."""
     config: Json | None = None
     """config.json. Only an import carries it, and so do the models that descend from one."""
-    sentencepiece: bytes | None = None
-    """A tokenizer.model that came beside a tokenizer.json. llama.cpp reads it."""
+    vocabularies: dict[str, bytes] = {}
+    """An import's files that we do not encode with, by name. llama.cpp and the slow tokenizers read them."""
+    ends: tuple[str, str] | None = None
+    """The tokens that begin and end a document, if an import has found them in a tokenizer.json."""
+    verbatim: bool = False
+    """Whether the tokenizer's files came with the model, and an export writes them as they came."""
 
     def __post_init__(self) -> None:
         if self.options and "auto_map" in self.options:  # its class is in the code that stays behind
@@ -79,18 +85,25 @@ class Carried(msgspec.Struct, omit_defaults=True):
             setattr(self, name, _shareable(getattr(self, name)))
         if not all(map(_TEMPLATE_NAME.fullmatch, self.templates)):
             raise ValueError("a chat template's name must be a plain file name")
+        if not self.vocabularies.keys() <= set(OTHER_VOCABULARIES):
+            raise ValueError(f"a vocabulary's name must be one of {', '.join(OTHER_VOCABULARIES)}")
         # Reading each once here means that none can fail later, far from the file.
         _ = self.chat_template, self.declared_tokens, self.stop_ids
 
     @property
     def chat_template(self) -> str | None:
         """The template that transformers takes for a conversation without tools."""
+        return self.all_templates.get(DEFAULT) or None
+
+    @property
+    def all_templates(self) -> dict[str, str]:
+        """By name, from whichever file holds them."""
         if self.templates:
-            return self.templates.get(DEFAULT)
+            return self.templates
         given = _typed(self.options, "chat_template", str | list[_NamedTemplate] | dict[str, str], OPTIONS)
         if isinstance(given, list):
-            given = {one.name: one.template for one in given}
-        return (given.get(DEFAULT) if isinstance(given, dict) else given) or None
+            return {one.name: one.template for one in given}
+        return {DEFAULT: given} if isinstance(given, str) else given or {}
 
     @property
     def named_tokens(self) -> dict[str, str | None]:
@@ -147,6 +160,15 @@ class Carried(msgspec.Struct, omit_defaults=True):
 
     def replace(self, **changes: Any) -> "Carried":
         return Carried(**msgspec.structs.asdict(self) | changes)
+
+    def stopping_at(self, ids: Iterable[int]) -> "Carried":
+        """With these among its stop ids, in the file from which transformers takes them."""
+        stops = list(dict.fromkeys([*self.stop_ids, *ids]))
+        if set(stops) == set(self.stop_ids):
+            return self
+        settings = self.generation_settings | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+        is_in_config = self.generation is None and self.config is not None
+        return self.replace(**{"config" if is_in_config else "generation": settings})
 
     def stored_files(self) -> dict[str, bytes]:
         """What a folder of ours keeps for `read_carried`, by name."""

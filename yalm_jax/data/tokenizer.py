@@ -54,8 +54,8 @@ _LLAMA_2_NORMALIZER = {
 class _Vocabulary:
     """What every kind of tokenizer has.
 
-    Stores and runs know a tokenizer by its `content`. So the ids between which a document lies, `bos` and
-    `eos`, follow from that, and are the same for a base model and a chat model that share the file.
+    Stores and runs know a tokenizer by its `content`. `bos` and `eos` are the ids between which a document
+    lies, also for a chat model, whose turns end with another.
     """
 
     carried = Carried()
@@ -138,7 +138,7 @@ class SentencePieceTokenizer(_Vocabulary):
         if len(ids) > model.vocab_size():
             self.extended = proto.SerializeToString()
             model.load_from_serialized_proto(self.extended)
-        self.vocab_size = model.vocab_size()
+        self.vocab_size, self.starts_with_space = model.vocab_size(), proto.normalizer_spec.add_dummy_prefix
         whole = Piece.UNKNOWN, Piece.CONTROL, Piece.USER_DEFINED
         self.added_tokens = (
             {piece.piece: number for number, piece in enumerate(proto.pieces) if piece.type in whole}
@@ -195,7 +195,8 @@ class HuggingFaceTokenizer(_Vocabulary):
             self._model, self._flags = _for_plain_text(model)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{source} is not a Hugging Face tokenizer.json: {error}.") from None
-        vocabulary = self._model.get_vocab()
+        vocabulary = self.vocabulary()
+        require(self.begin_name in vocabulary, f"{source} has no token {self.begin_name!r:.60}.")
         for token in self.carried.declared_tokens:
             _require_declared_id(token, vocabulary.get(token["content"]), source)
         self.added_tokens = {token["content"]: vocabulary[token["content"]] for token in self._added}
@@ -216,19 +217,21 @@ class HuggingFaceTokenizer(_Vocabulary):
         special = {token["content"] for token in own if token.get("special")}
         names = set(ids) if special.isdisjoint(END_NAMES) else special
         ids |= {name: token["id"] for name, token in added.items()}
-        # An imported model was not trained with a new end token, so its own may have any name.
-        stated = self.carried.named_tokens.get("eos_token") if self.carried.config is not None else None
-        ends = [name for name in END_NAMES if name in names] + [
-            name for name in (stated, *END_NAMES) if name in ids
-        ]
-        self.has_own_end, self.end_name = bool(ends), next(filter(None, ends), END_NAMES[0])
+        ends = [name for among in (names, ids) for name in END_NAMES if name in among]
+        self.has_own_end, self.end_name = bool(ends or self.carried.ends), next(iter(ends), END_NAMES[0])
         is_paired = self.end_name != END_NAMES[0]  # beside GPT-2's end, <s> would be a piece of HTML
         self.begin_name = next((name for name in BEGIN_NAMES if is_paired and name in names), self.end_name)
+        if self.carried.ends:
+            self.begin_name, self.end_name = self.carried.ends
         ids.setdefault(self.end_name, max(ids.values(), default=-1) + 1)
         for name in self.begin_name, self.end_name, *self.carried.special_names:
             if name in ids:
                 added.setdefault(name, added_token(ids[name], name))
         return list(added.values())
+
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each piece and each added token."""
+        return dict(self._model.get_vocab())
 
     def description(self) -> Json:
         """A tokenizer.json with all the added tokens, which neither samples, pads nor truncates."""
@@ -382,7 +385,7 @@ def open_tokenizer(name: str) -> Tokenizer:
         return ByteTokenizer()
     address = parse_address(name)
     if storage.is_file(address):
-        return _read_model(address)
+        return read_model(address)
     if storage.children(address):
         return load_tokenizer(address)
     require(
@@ -398,7 +401,7 @@ def open_tokenizer(name: str) -> Tokenizer:
         for beside in SOURCE_FILES:
             with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
                 huggingface_hub.hf_hub_download(name, beside, revision=commit)
-        return _read_model(file)
+        return read_model(file)
     except UserError:
         raise
     except Exception as error:  # its errors come from whichever HTTP library it uses
@@ -419,7 +422,7 @@ def find_tokenizer(folder: Address) -> Tokenizer | None:
         case UnknownTokenizer.file_name:
             return UnknownTokenizer(carried=read_carried(str(folder)))
         case name:
-            return _read_model(f"{folder}/{name}")
+            return read_model(f"{folder}/{name}")
 
 
 def load_tokenizer(folder: Address) -> Tokenizer:
@@ -451,11 +454,13 @@ def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
     )
 
 
-def _read_model(file: str) -> Tokenizer:
+def read_model(file: str, carried: Carried | None = None) -> Tokenizer:
+    """Opens a tokenizer's file. Under its usual name, it carries by default what is said beside it."""
     require((storage.size(file) or 0) <= MAX_MODEL_BYTES, f"{file} is too large to be a tokenizer.")
     require_downloaded(file, content := storage.read(file))
     folder, name = os.path.split(file)
-    carried = read_carried(folder or ".") if name in FILE_NAMES else None
+    if carried is None and name in FILE_NAMES:
+        carried = read_carried(folder or ".")
     if file.lower().endswith(".json") or content.startswith(b"{"):
         return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file, carried)
     return SentencePieceTokenizer(content, file, carried)

@@ -36,7 +36,7 @@ def record_launch(setup: Setup, plan: DataPlan, state: RunState) -> None:
             folder.metrics.cut_after(step)  # before the phases, which would misdescribe later rows
         # Before the config, which is all that an earlier release's run has to work its phases out from.
         folder.record_phases(phases)
-        folder.record_setup(setup.config, setup.corpus.tokenizer)
+        folder.record_setup(setup.config, setup.tokenizer)
         if state.kind == "seed":
             setup.record_event("start", step)
         else:

@@ -14,6 +14,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
+from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.parallel import peers
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
@@ -23,6 +24,7 @@ from yalm_jax.run.record import RunRecord, read_record, require_free
 from yalm_jax.run.resolve import Launch, resolve
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.run.start import StartModel, read_start, require_same_start
+from yalm_jax.run.tokenizer import run_tokenizer
 from yalm_jax.train.memory import fit_micro_batch
 from yalm_jax.train.monitor.dashboards import require_wandb
 from yalm_jax.train.monitor.timesheet import Timesheet
@@ -38,6 +40,8 @@ class Setup(Launch):
 
     programs: TrainingPrograms
     corpus: Corpus
+    tokenizer: Tokenizer
+    """The one that the run keeps. Only process 0, which writes it, knows what the model carries."""
     folder: RunFolder
     rollback_log: RollbackLog
     watchdog: Watchdog
@@ -79,6 +83,10 @@ def set_up(
                 peers.on_first(lambda: require_free(folder))  # another launch may have come between
             peers.on_first(folder.fetch)
             corpus = _checked_corpus(launch.config, folder, found)
+            with peers.together():
+                tokenizer = corpus.tokenizer
+                if folder.is_writer:
+                    tokenizer = run_tokenizer(launch.config, record, corpus)
         if config.micro_batch == "auto":
             with watchdog.exempt():
                 programs = fit_micro_batch(programs, build)
@@ -87,6 +95,7 @@ def set_up(
             **vars(launch),
             programs=programs,
             corpus=corpus,
+            tokenizer=tokenizer,
             folder=folder,
             rollback_log=record.rollback_log,
             watchdog=watchdog,

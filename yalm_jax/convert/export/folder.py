@@ -4,16 +4,17 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from yalm_jax.convert.export.custom import custom_config, custom_tensors
-from yalm_jax.convert.export.tokenizer import needs_code, tokenizer_files
+from yalm_jax.convert.export.custom import custom_tensors
+from yalm_jax.convert.export.settings import generation_config, model_config
+from yalm_jax.convert.export.tokenizer import Files, code_file, tokenizer_files
 from yalm_jax.convert.hf.classes import is_native
-from yalm_jax.convert.hf.config import native_config
 from yalm_jax.convert.hf.tensors import native_tensors
+from yalm_jax.convert.hf.vocabulary import FILE_FOR_CODE
+from yalm_jax.data.carried import GENERATION, OTHER_VOCABULARIES, read_carried
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.ops.precision import DTYPES
@@ -21,7 +22,6 @@ from yalm_jax.run.model_source import ModelSource, choose_tokenizer
 from yalm_jax.storage.paths import Address, parse_address
 from yalm_jax.storage.staging import building
 
-CODE = Path(__file__).parents[1] / "hf" / "remote_code"
 SHARD_BYTES = 1 << 31
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def export(
 ) -> None:
     """Writes a model as a Hugging Face folder.
 
-    A Llama or a GPT-NeoX becomes the class that `transformers` has for it. A YaLM carries its own code, and
-    is loaded with trust_remote_code=True.
+    A YaLM carries its own code, and is loaded with trust_remote_code=True. Any other family becomes the class
+    that `transformers` has for it. An imported model gets back its config, tokenizer and generation settings.
 
     Args:
       path: a run folder or a model folder.
@@ -66,32 +66,24 @@ def export(
         _write_shards(folder, _cast(tensors, dtype))
         for name, content in files.items():
             data = content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n"
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
-    if not tokenizer:
-        log.warning("The export has no tokenizer, and so no end id. --vocab-file would add them.")
+    if not tokenizer and files.keys().isdisjoint(OTHER_VOCABULARIES):
+        log.warning("The export has no tokenizer. --vocab-file would add one.")
+    if FILE_FOR_CODE in files:
+        log.info("Only SentencePiece itself encodes as this model does. Load it with trust_remote_code=True.")
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
 
 
-def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> dict[str, Any]:
-    """Every file but the weights, by its name: bytes, or else the values of a JSON file."""
-    architecture = source.config.architecture
-    is_custom = not is_native(architecture.family)
-    config = custom_config(architecture) if is_custom else native_config(architecture)
-    begin, end = (tokenizer.bos, tokenizer.eos) if tokenizer else (None, None)
-    ids = {"bos_token_id": begin, "eos_token_id": end}
-    config |= ids | {"max_position_embeddings": source.max_length, "dtype": dtype.name}
-    generation: dict[str, Any] = ids | {"pad_token_id": end}
-    if is_custom:  # Llama would stop training the embedding of the id that its config names for padding
-        config["pad_token_id"] = end
-    if tokenizer and tokenizer.vocab_size < architecture.vocab_size:
-        generation["suppress_tokens"] = list(range(tokenizer.vocab_size, architecture.vocab_size))
-    code = {"modeling_yalm.py": is_custom, "tokenization_yalm.py": needs_code(source, tokenizer)}
-    return {
-        "config.json": config,
-        "generation_config.json": generation,
-        **{name: (CODE / name).read_bytes() for name, is_needed in code.items() if is_needed},
-        **(tokenizer_files(source, tokenizer) if tokenizer else {}),
-    }
+def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> Files:
+    """Every file but the weights."""
+    carried = tokenizer.carried if tokenizer else read_carried(source.address)
+    files: Files = {"config.json": model_config(source, tokenizer, carried, dtype.name)}
+    if (generation := generation_config(source, tokenizer, carried)) is not None:
+        files[GENERATION] = generation
+    if not is_native(source.config.family):
+        files |= code_file("modeling_yalm.py")
+    return files | tokenizer_files(source, tokenizer, carried, (generation or {}).get("suppress_tokens"))
 
 
 def _cast(tensors: Iterable[tuple[str, np.ndarray]], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:

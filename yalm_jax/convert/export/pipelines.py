@@ -1,9 +1,6 @@
 """Describes our tokenizers in the terms of a tokenizer.json, which needs no code beside it."""
 
-import base64
 import json
-import logging
-import re
 from typing import Any
 
 from yalm_jax.data.carried import Json
@@ -18,16 +15,16 @@ from yalm_jax.data.tokenizer import (
     added_token,
     schema,
 )
-from yalm_jax.errors import require
 
 PROBES = "a", " one  two\tthree \r\n\n", "Ёж ▁ № 1…🙂 ", "x\u00a0\x01y"
 """They show how a vocabulary treats spaces, line ends, and characters that it folds or lacks."""
 
-log = logging.getLogger(__name__)
 
+def describe(tokenizer: Tokenizer) -> Json | None:
+    """A tokenizer.json that gives every text the same ids, or None if there can be none.
 
-def describe(tokenizer: Tokenizer) -> Json:
-    """A tokenizer.json that gives a text the same ids. The begin and end ids are among its added tokens."""
+    The begin and end ids are among its added tokens.
+    """
     if isinstance(tokenizer, SentencePieceTokenizer):
         return _describe_sentencepiece(tokenizer)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
@@ -55,8 +52,8 @@ def _describe_bytes() -> Json:
     }
 
 
-def _describe_sentencepiece(tokenizer: SentencePieceTokenizer) -> Json:
-    """A BPE or a unigram model with the same pieces. It refuses one that would encode otherwise."""
+def _describe_sentencepiece(tokenizer: SentencePieceTokenizer) -> Json | None:
+    """A BPE with the same pieces."""
     proto = read_sentencepiece(tokenizer)
     # Where a literal ▁ is spelt in bytes, the pieces hold true spaces: then ▁ is in none of them.
     space = " " if tokenizer.spelled_mark else SPACE_MARK
@@ -67,37 +64,30 @@ def _describe_sentencepiece(tokenizer: SentencePieceTokenizer) -> Json:
         if piece.type in (Piece.CONTROL, Piece.USER_DEFINED)
     ]
     symbols = [token["content"] for token in added if not token["special"]]
+    if (
+        proto.trainer_spec.model_type
+        != schema.TrainerSpec.BPE  # the libraries break unigram ties differently
+        or proto.normalizer_spec.precompiled_charsmap  # and normalise combining marks differently
+        or (symbols and tokenizer.starts_with_space)  # a symbol's own name would get that space too
+        or NEWLINE in names
+    ):
+        return None
     decoders = [_replace(space, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if NEWLINE in names:
-        decoders.append(_replace(re.escape(NEWLINE), "\n"))
-    if proto.normalizer_spec.add_dummy_prefix:
+    if tokenizer.starts_with_space:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    normalizers = _normalizers(proto.normalizer_spec, symbols, NEWLINE in names, space)
     description = {
         "version": "1.0",
         "added_tokens": added,
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "normalizer": {"type": "Sequence", "normalizers": _normalizers(proto.normalizer_spec, space)},
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": _model(proto, names),
     }
-    _require_same_ids(description, tokenizer, [*PROBES, *(f"a{symbol}b" for symbol in symbols)])
-    if proto.normalizer_spec.precompiled_charsmap:
-        log.warning("This vocabulary normalises text, and tokenizer.json may differ at combining marks.")
-    if proto.trainer_spec.model_type == schema.TrainerSpec.UNIGRAM:
-        log.warning("Of two spellings that score almost the same, tokenizer.json may take the other.")
-    return description
+    probes = [*PROBES, *(f"a{symbol}b" for symbol in symbols)]
+    return description if _has_same_ids(description, tokenizer, probes) else None
 
 
-def _normalizers(spec: Any, symbols: list[str], marks_newlines: bool, space: str) -> list[Json]:
-    steps: list[Json] = []
-    if spec.add_dummy_prefix:
-        steps.append({"type": "Prepend", "prepend": " "})
-        if symbols:  # their own names pass through here too, and with a space would be found only after one
-            steps.append(_replace(rf"\A (?=(?:{'|'.join(map(re.escape, symbols))})\z)", ""))
-    if marks_newlines:
-        steps.append(_replace("\n", NEWLINE))
-    if table := spec.precompiled_charsmap:
-        steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
+def _normalizers(spec: Any, space: str) -> list[Json]:
+    steps: list[Json] = [{"type": "Prepend", "prepend": " "}] if spec.add_dummy_prefix else []
     if spec.remove_extra_whitespaces:
         leading = "" if spec.add_dummy_prefix else r"|\A +"
         steps.append(_replace(rf"[ {SPACE_MARK}]+\z|(?<= ) +{leading}", ""))
@@ -105,18 +95,9 @@ def _normalizers(spec: Any, symbols: list[str], marks_newlines: bool, space: str
 
 
 def _model(proto: Any, names: list[str]) -> Json:
-    kind = schema.TrainerSpec.ModelType.Name(proto.trainer_spec.model_type)
-    require(
-        kind in ("BPE", "UNIGRAM"),
-        f"The tokenizer is a SentencePiece model of type {kind}. A tokenizer.json can hold BPE or UNIGRAM.",
-    )
     pieces = list(zip(names, proto.pieces, strict=True))
     scores = {name: piece.score for name, piece in pieces if piece.type == Piece.NORMAL}
-    unknown = next(number for number, piece in enumerate(proto.pieces) if piece.type == Piece.UNKNOWN)
-    model = {"byte_fallback": proto.trainer_spec.byte_fallback}
-    if kind == "UNIGRAM":  # it would find a name such as <0x41> in the text, unless that scores too badly
-        vocabulary = [[name, scores.get(name, -1e6)] for name in names]
-        return model | {"type": "Unigram", "vocab": vocabulary, "unk_id": unknown}
+    unknown = next(name for name, piece in pieces if piece.type == Piece.UNKNOWN)
     # SentencePiece joins the neighbours that make the best piece, and of equals the leftmost. Equal scores
     # are found among runs of spaces, where that means growing the longest.
     merges = [
@@ -125,7 +106,8 @@ def _model(proto: Any, names: list[str]) -> Json:
         for cut in range(len(name) - 1, 0, -1)
         if name[:cut] in scores and name[cut:] in scores
     ]
-    model |= {"type": "BPE", "unk_token": names[unknown], "fuse_unk": True}
+    model = {"type": "BPE", "byte_fallback": proto.trainer_spec.byte_fallback}
+    model |= {"unk_token": unknown, "fuse_unk": True}
     return model | {"vocab": {name: number for number, name in enumerate(names)}, "merges": merges}
 
 
@@ -134,11 +116,8 @@ def _replace(pattern: str, content: str) -> Json:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def _require_same_ids(description: Json, tokenizer: SentencePieceTokenizer, texts: list[str]) -> None:
+def _has_same_ids(description: Json, tokenizer: SentencePieceTokenizer, texts: list[str]) -> bool:
     """Catches the rare options of SentencePiece, such as a space that ends a piece instead of starting it."""
     converted = HuggingFaceTokenizer(json.dumps(description).encode(), "The converted vocabulary")
-    for text, ours, theirs in zip(texts, tokenizer.encode(texts), converted.encode(texts), strict=True):
-        require(
-            ours.tolist() == theirs.tolist(),
-            f"A tokenizer.json cannot express this SentencePiece model: it would encode {text!r} otherwise.",
-        )
+    pairs = zip(tokenizer.encode(texts), converted.encode(texts), strict=True)
+    return all(ours.tolist() == theirs.tolist() for ours, theirs in pairs)

@@ -1,4 +1,4 @@
-"""Converts a Hugging Face Llama or GPT-NeoX into a model folder, a tensor at a time."""
+"""Converts a Hugging Face model into a model folder, a tensor at a time."""
 
 import logging
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from yalm_jax import storage
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.folder import CONFIG, SourceFolder
 from yalm_jax.convert.hf.tensors import Link, links, listed, native_shapes, require_shapes, table_names
-from yalm_jax.convert.hf.vocabulary import prepends_begin, read_tokenizer
+from yalm_jax.convert.hf.vocabulary import prepends_begin, read_settings, read_tokenizer
 from yalm_jax.convert.history.layout import StoredTensor
 from yalm_jax.data.tokenizer import files_of
 from yalm_jax.errors import UserError, require
@@ -38,13 +38,13 @@ def import_model(source: Address, out: Address) -> None:
     description = model_folder.describe(config, length)
     if tokenizer:
         description["prepend_begin"] = prepends_begin(folder, tokenizer)
+    files = files_of(tokenizer) if tokenizer else read_settings(folder, values).stored_files()
     tensors = _match(config.architecture, folder.tensors(), folder.name)
     with building(target, model_folder.DESCRIPTION) as scratch:
         for link in links(config.architecture):
             _write(str(scratch), link, tensors)
-        if tokenizer:
-            for name, content in files_of(tokenizer).items():
-                storage.write(f"{scratch}/{name}", content)
+        for name, content in files.items():
+            storage.write(f"{scratch}/{name}", content)
         model_folder.record_precision(str(scratch), config)
         model_folder.finish(str(scratch), description)
     count = sum(np.prod(tensor.shape) for tensor in tensors.values())

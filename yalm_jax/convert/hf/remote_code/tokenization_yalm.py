@@ -1,4 +1,4 @@
-"""YaLM's tokenizer for `transformers`: SentencePiece itself, with [NL] for a line feed."""
+"""Tokenizers for `transformers` that run SentencePiece itself. YaLM's piece [NL] is a line feed."""
 
 import itertools
 from pathlib import Path
@@ -19,6 +19,7 @@ class YalmTokenizer(PreTrainedTokenizer):
         self._ids = {piece: number for number, piece in enumerate(self._pieces)}
         self._mark = options.get("spelled_mark") or []  # the ids for a literal ▁, which would read as a space
         self._newline = "[NL]" if "[NL]" in self._ids else "\n"
+        self._start = options["begin_ids"]  # `save_pretrained` would drop the usual add_bos_token
         super().__init__(**options)
 
     @property
@@ -53,7 +54,7 @@ class YalmTokenizer(PreTrainedTokenizer):
         return super()._decode(*args, **{"spaces_between_special_tokens": False} | options)
 
     def build_inputs_with_special_tokens(self, token_ids_0: list[int], token_ids_1: Any = None) -> list[int]:
-        return [self.bos_token_id, *token_ids_0, *(token_ids_1 or [])]
+        return [*self._start, *token_ids_0, *(token_ids_1 or [])]
 
     def get_special_tokens_mask(
         self, token_ids_0: list[int], token_ids_1: Any = None, already_has_special_tokens: bool = False
@@ -61,9 +62,16 @@ class YalmTokenizer(PreTrainedTokenizer):
         ids = [*token_ids_0, *(token_ids_1 or [])]
         if already_has_special_tokens:
             return [int(number in self.all_special_ids) for number in ids]
-        return [1] + [0] * len(ids)
+        return [1] * len(self._start) + [0] * len(ids)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
-        file = Path(save_directory, "-".join(filter(None, [filename_prefix, "tokenizer.model"])))
+        name = "-".join(filter(None, [filename_prefix, self.vocab_files_names["vocab_file"]]))
+        file = Path(save_directory, name)
         file.write_bytes(self._content)
         return (str(file),)
+
+
+class ExactTokenizer(YalmTokenizer):
+    """For a model with no code of its own. Its file has a name that no other class would open and convert."""
+
+    vocab_files_names = {"vocab_file": "sentencepiece.bin"}  # noqa: RUF012

@@ -1,0 +1,66 @@
+"""Decides what a model's tokenizer says, when its data and the model that it starts from both say things."""
+
+from yalm_jax.data.carried import Carried
+from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, with_carried
+from yalm_jax.errors import require
+
+
+def adopted(tokenizer: Tokenizer, model: Carried) -> Tokenizer:
+    """A tokenizer for a model that had none. The model keeps its config, and stops where documents end.
+
+    Args:
+      tokenizer: it may have come with another model, whose config it leaves behind.
+      model: what is known of the model, which is nothing if it is new.
+    """
+    if isinstance(tokenizer, UnknownTokenizer):
+        return with_carried(tokenizer, model)
+    said = tokenizer.carried
+    generation = (said if model.config is None else model).generation
+    carried = said.replace(config=model.config, generation=generation, verbatim=False, vocabularies={})
+    if said.stop_ids or model.config is not None:
+        carried = carried.stopping_at([*said.stop_ids, tokenizer.eos])
+    return with_carried(tokenizer, carried)
+
+
+def continued(model: Tokenizer, data: Tokenizer, is_chat: bool, fix: str) -> Tokenizer:
+    """The model's own tokenizer, with what the data teaches it: a chat template, or further tokens.
+
+    Args:
+      model: the tokenizer so far.
+      data: one with the same file.
+      is_chat: whether conversations were encoded by the data's template.
+      fix: what the user should do if the two do not fit.
+    """
+    if isinstance(model, UnknownTokenizer):
+        return model
+    names = {number: name for name, number in model.added_tokens.items()}
+    for name, number in data.added_tokens.items():
+        require(
+            names.get(number, name) == name,
+            f"Id {number} is {name!r:.60} in the data, but {names.get(number)!r:.60} in the model. {fix}",
+        )
+    require(
+        (data.bos, data.eos) == (model.bos, model.eos),
+        f"The data's documents lie between the ids {data.bos} and {data.eos}, but the model's between "
+        f"{model.bos} and {model.eos}. {fix}",
+    )
+    own, taught = model.carried, data.carried
+    has_other_form = (data.chat_template, data.special_tokens) != (model.chat_template, model.special_tokens)
+    carried = own
+    if data.vocab_size > model.vocab_size or (is_chat and has_other_form):
+        require(
+            data.vocab_size >= model.vocab_size,
+            f"The data's tokenizer lacks tokens that were added to the model's. {fix}",
+        )
+        carried = taught.replace(
+            config=own.config,
+            generation=own.generation,
+            ends=own.ends,
+            vocabularies=own.vocabularies,
+            verbatim=own.verbatim and taught.options is not None,
+        )
+        if model.chat_template and not data.chat_template:
+            carried = carried.replace(templates=own.all_templates)
+    if is_chat and (carried != own or not set(data.stop_ids) <= set(model.stop_ids)):
+        carried = carried.stopping_at([*model.stop_ids, *data.stop_ids])
+    return with_carried(model, carried)
