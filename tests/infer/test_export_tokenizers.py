@@ -59,7 +59,6 @@ KINDS = {
     "json": lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "A test's vocabulary"),
     "yandex": lambda: open_tokenizer(str(REFERENCE / "tiny.sp")),
     "llama-2": like_llama_2,
-    "folded spaces": lambda: trained(normalization_rule_name="identity"),
     "unigram": lambda: trained(model_type="unigram", byte_fallback=False, vocab_size=300),
 }
 CASES = [*((kind, "llama") for kind in KINDS), ("trained", "neox"), ("trained", "yalm"), ("yandex", "yalm")]
@@ -129,13 +128,14 @@ def test_an_imported_model_whose_texts_have_no_begin_id_gets_none(tmp_path):
         {"model_type": "char"},
         {"model_type": "unigram", "vocab_size": 500},
         {"normalization_rule_name": "nmt_nfkc"},
+        {"remove_extra_whitespaces": True},
         {"treat_whitespace_as_suffix": True},
         {"user_defined_symbols": ["[SEP]"]},
     ],
     ids=str,
 )
 def test_a_vocabulary_that_no_tokenizer_json_matches_runs_as_code_or_not_at_all(model_of, tmp_path, options):
-    ours = trained(**{"normalization_rule_name": "identity"} | options)
+    ours = trained(**{"normalization_rule_name": "identity", "remove_extra_whitespaces": False} | options)
     (file := tmp_path / "odd.model").write_bytes(ours.content)
     yalm_jax.export(model_of("neox"), out := tmp_path / "hf", vocab_file=file)
     texts = ["a text", "[SEP]", "№\u0301 \u1112\u1161\u11ab", *CORPUS]

@@ -19,7 +19,7 @@ from tests.infer.exports import random_model
 from tests.model.helpers import REFERENCE
 from yalm_jax.convert.hf.config import native_config, read_config
 from yalm_jax.convert.hf.tensors import links, native_tensors
-from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, open_tokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, train_tokenizer
 from yalm_jax.errors import UserError
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.run.model_source import ModelSource
@@ -206,7 +206,7 @@ def test_a_sentencepiece_model_is_kept_with_its_option(imported, tmp_path, adds)
 @pytest.mark.parametrize(
     "make_tokenizer",
     [
-        lambda: open_tokenizer(str(REFERENCE / "tiny.sp")),
+        lambda: train_tokenizer((ROOT / "LICENSE").read_text().splitlines(), 400),
         lambda: HuggingFaceTokenizer(json.dumps(BYTE_LEVEL).encode(), "A test's vocabulary"),
         ByteTokenizer,
     ],

@@ -68,30 +68,25 @@ def _describe_sentencepiece(tokenizer: SentencePieceTokenizer) -> Json | None:
         proto.trainer_spec.model_type
         != schema.TrainerSpec.BPE  # the libraries break unigram ties differently
         or proto.normalizer_spec.precompiled_charsmap  # and normalise combining marks differently
+        or proto.normalizer_spec.remove_extra_whitespaces
         or (symbols and tokenizer.starts_with_space)  # a symbol's own name would get that space too
         or NEWLINE in names
     ):
         return None
     decoders = [_replace(space, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    normalizers = [_replace(" ", space)]
     if tokenizer.starts_with_space:
+        normalizers.insert(0, {"type": "Prepend", "prepend": " "})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     description = {
         "version": "1.0",
         "added_tokens": added,
-        "normalizer": {"type": "Sequence", "normalizers": _normalizers(proto.normalizer_spec, space)},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": _model(proto, names),
     }
     probes = [*PROBES, *(f"a{symbol}b" for symbol in symbols)]
     return description if _has_same_ids(description, tokenizer, probes) else None
-
-
-def _normalizers(spec: Any, space: str) -> list[Json]:
-    steps: list[Json] = [{"type": "Prepend", "prepend": " "}] if spec.add_dummy_prefix else []
-    if spec.remove_extra_whitespaces:
-        leading = "" if spec.add_dummy_prefix else r"|\A +"
-        steps.append(_replace(rf"[ {SPACE_MARK}]+\z|(?<= ) +{leading}", ""))
-    return [*steps, _replace(" ", space)]
 
 
 def _model(proto: Any, names: list[str]) -> Json:
@@ -111,9 +106,8 @@ def _model(proto: Any, names: list[str]) -> Json:
     return model | {"vocab": {name: number for number, name in enumerate(names)}, "merges": merges}
 
 
-def _replace(pattern: str, content: str) -> Json:
-    kind = "String" if len(pattern) == 1 else "Regex"
-    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+def _replace(text: str, content: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": text}, "content": content}
 
 
 def _has_same_ids(description: Json, tokenizer: SentencePieceTokenizer, texts: list[str]) -> bool:
