@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from yalm_jax import storage
 from yalm_jax.config.schema import Config
+from yalm_jax.data.carried import Carried, read_carried
 from yalm_jax.data.corpus import Source, fingerprint, is_among, open_store
+from yalm_jax.data.inheritance import adopted
 from yalm_jax.data.released_splits import require_same_splits
 from yalm_jax.data.token_files import bare_files
 from yalm_jax.data.tokenizer import (
@@ -55,6 +57,8 @@ class ModelSource:
     address: str
     config: ModelConfig
     tokenizer: Tokenizer | None
+    carried: Carried
+    """What its source said beside the weights. A tokenizer carries the same."""
     seq_len: int
     max_length: int
     """The longest rows that it was trained on, here or before it came here."""
@@ -105,12 +109,14 @@ class ModelSource:
         self.config, self.seq_len, self.max_length = folder.config, folder.seq_len, folder.max_length
         self.masks_documents, self.learns_starts = folder.masks_documents, folder.learns_starts
         self.prepends_begin, self.tokenizer = folder.prepends_begin, find_tokenizer(address)
+        self.carried = self.tokenizer.carried if self.tokenizer else read_carried(address)
         self.known_to_need_fp32 = recorded_need(address)
         return folder
 
     def write_description(self, folder: str) -> None:
         """Writes all of a model folder but its weights. The file that makes it look whole comes last."""
-        for name, content in files_of(self.tokenizer).items() if self.tokenizer else ():
+        files = files_of(self.tokenizer) if self.tokenizer else self.carried.stored_files()
+        for name, content in files.items():
             storage.write(f"{folder}/{name}", content)
         if self.known_to_need_fp32 is not None:
             record_need(folder, self.known_to_need_fp32)
@@ -135,6 +141,7 @@ class ModelSource:
         run = folder.read_config()
         tokenizer, rollback_log = find_tokenizer(self.address), folder.read_rollback_log()
         self.tokenizer = None if isinstance(tokenizer, UnknownTokenizer) else tokenizer
+        self.carried = tokenizer.carried if tokenizer else Carried()
         steps = folder.surviving_steps(rollback_log)
         require(steps, f"{self.address} has no checkpoint yet.")
         # The last launch may have changed these, and then never trained.
@@ -239,4 +246,4 @@ def choose_tokenizer(source: ModelSource, vocab_file: Address | None) -> Tokeniz
         source.tokenizer is None or source.tokenizer.content == tokenizer.content,
         f"{vocab_file} is not the tokenizer that {source.address} has. Leave --vocab-file out.",
     )
-    return tokenizer
+    return source.tokenizer or adopted(tokenizer, source.carried)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from yalm_jax import storage
-from yalm_jax.data.carried import MORE_TEMPLATES, SOURCE_FILES
+from yalm_jax.data.carried import MORE_TEMPLATES, OTHER_VOCABULARIES, SOURCE_FILES
 from yalm_jax.errors import require
 from yalm_jax.excp.format.steps import is_trainers
 from yalm_jax.excp.tools.copy import Copied, Portable, copy_folder
@@ -22,7 +22,7 @@ _MODEL_FILE = re.compile(
 
 def is_model_file(path: str) -> bool:
     """Whether it is one of the files that describe a Hugging Face model. No such path leaves its folder."""
-    return path in SOURCE_FILES or bool(_MODEL_FILE.fullmatch(path))
+    return path in (*SOURCE_FILES, *OTHER_VOCABULARIES) or bool(_MODEL_FILE.fullmatch(path))
 
 
 def model_files_in(folder: str) -> list[str]:

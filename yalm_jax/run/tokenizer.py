@@ -1,7 +1,7 @@
 """The tokenizer that a run keeps, and so hands on to its forks, averages and exports."""
 
 from yalm_jax.config.schema import Config
-from yalm_jax.data.carried import Carried, read_carried
+from yalm_jax.data.carried import Carried
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.inheritance import adopted, continued
 from yalm_jax.data.tokenizer import Tokenizer, load_tokenizer
@@ -18,8 +18,7 @@ def run_tokenizer(config: Config, record: RunRecord, corpus: Corpus) -> Tokenize
         carried = own.carried
     elif config.init.path:
         origin, start = config.init.path, ModelSource(config.init.path)
-        own = start.tokenizer
-        carried = own.carried if own else read_carried(start.address)
+        own, carried = start.tokenizer, start.carried
     if own is None or own.content != corpus.tokenizer.content:
         return adopted(corpus.tokenizer, carried)
     fix = f"Make the token store with `yalm prepare --tokenizer {origin}`."

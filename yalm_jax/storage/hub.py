@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from http import HTTPStatus
 from pathlib import Path
 
 from yalm_jax.errors import DamagedError, StorageError, UserError
@@ -30,20 +31,41 @@ class Repository:
 
     def download(self, path: str) -> Path | None:
         """A file's place in the cache, or None if the repository has no such file."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
         try:
             file = Path(hf_hub_download(self.name, path, revision=self.revision))
         except Exception as error:  # its errors come from whichever HTTP library it uses
-            # The second means that the hub was not reached, which says nothing about the file.
-            if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-                error, errors.LocalEntryNotFoundError
-            ):
+            if self._is_absent(path, error):
                 return None
-            cause = " ".join(str(error).split())[:400]
-            raise StorageError(f"the hub gave no {path} for it: {cause}") from None
+            raise StorageError(f"the hub gave no {path} for it: {_cause(error)}") from None
         self.revision = file.parents[path.count("/")].name
         return file
+
+    def children(self, folder: str) -> list[str]:
+        """The paths of the files in one of its folders."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            paths = list_repo_files(self.name, revision=self.revision)
+        except Exception as error:
+            raise StorageError(f"the hub did not list its files: {_cause(error)}") from None
+        return [path for path in paths if path.rpartition("/")[0] == folder]
+
+    def _is_absent(self, path: str, error: Exception) -> bool:
+        """Whether the hub has said so, now or earlier. A hub that is out of reach says nothing."""
+        from huggingface_hub import errors, try_to_load_from_cache
+
+        if not isinstance(error, errors.LocalEntryNotFoundError):
+            return isinstance(error, errors.EntryNotFoundError)
+        # A mirror may answer without the header by which the client knows a missing file.
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
+            return True
+        return not isinstance(try_to_load_from_cache(self.name, path, revision=self.revision), str | None)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]
 
 
 class HubFolder:

@@ -14,7 +14,8 @@ from yalm_jax.convert.export.tokenizer import Files, code_file, tokenizer_files
 from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.convert.hf.vocabulary import FILE_FOR_CODE
-from yalm_jax.data.carried import GENERATION, OTHER_VOCABULARIES, read_carried
+from yalm_jax.convert.history.model import open_model
+from yalm_jax.data.carried import GENERATION, OTHER_VOCABULARIES
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
 from yalm_jax.model.ops.precision import DTYPES
@@ -41,7 +42,7 @@ def export(
     that `transformers` has for it. An imported model gets back its config, tokenizer and generation settings.
 
     Args:
-      path: a run folder or a model folder.
+      path: a run folder, a model folder or a history, as `load` takes it.
       out: a folder that is new or empty.
       step: by default the newest.
       precision: of the stored weights: "fp32", "bf16" or "fp16".
@@ -51,7 +52,7 @@ def export(
       >>> yalm_jax.export("runs/tiny", "tiny-bf16", precision="bf16")
     """
     require(precision in DTYPES, f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
-    target, source = parse_address(out), ModelSource(path)
+    target, source = parse_address(out), open_model(path, step)
     require(
         not source.config.own_parts,  # a user's loss is no obstacle, since an export holds none
         f"transformers cannot express {' and '.join(source.config.own_parts)}, so this model cannot be "
@@ -77,7 +78,7 @@ def export(
 
 def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> Files:
     """Every file but the weights."""
-    carried = tokenizer.carried if tokenizer else read_carried(source.address)
+    carried = tokenizer.carried if tokenizer else source.carried
     files: Files = {"config.json": model_config(source, tokenizer, carried, dtype.name)}
     if (generation := generation_config(source, tokenizer, carried)) is not None:
         files[GENERATION] = generation

@@ -47,6 +47,15 @@ class SourceFolder:
             require_downloaded(str(file), stream.read(HEAD_BYTES))
         return file
 
+    def fetch(self, subfolder: str) -> None:
+        """Makes sure that the files of a subfolder lie beside those that were found."""
+        try:
+            paths = self._repository.children(subfolder) if self._repository else []
+        except StorageError as error:
+            raise UserError(f"{self.name} is not a folder, and {error}") from None
+        for path in paths:
+            self.find(path)
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (file := self.find(name)) is None:
             return None

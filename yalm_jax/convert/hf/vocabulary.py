@@ -9,9 +9,11 @@ import msgspec
 
 from yalm_jax.convert.hf.folder import CONFIG, MAX_JSON_BYTES, SourceFolder
 from yalm_jax.data.carried import (
+    MORE_TEMPLATES,
     OPTIONS,
     OTHER_VOCABULARIES,
     SOURCE_FILES,
+    TEMPLATE,
     Carried,
     Json,
     checked,
@@ -77,8 +79,9 @@ def read_tokenizer(folder: SourceFolder, config: Json, vocab_size: int) -> Token
 
 def read_settings(folder: SourceFolder, config: Json, but: str | None = None) -> Carried:
     """All that the folder says beside its weights, with its vocabulary's files `but` the one that we use."""
-    for name in SOURCE_FILES:  # the hub sends only what is asked for
-        folder.find(name)
+    present = [name for name in SOURCE_FILES if folder.find(name)]  # the hub sends only what is asked for
+    if TEMPLATE in present:
+        folder.fetch(MORE_TEMPLATES)
     home = folder.find(CONFIG)
     assert home
     files = {name: folder.find(name) for name in OTHER_VOCABULARIES if name != but}

@@ -12,7 +12,7 @@ from yalm_jax import storage
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.folder import CONFIG, MAX_JSON_BYTES, SourceFolder
 from yalm_jax.convert.hf.tensors import links
-from yalm_jax.convert.hf.vocabulary import prepends_begin, read_tokenizer
+from yalm_jax.convert.hf.vocabulary import prepends_begin, read_settings, read_tokenizer
 from yalm_jax.convert.history.series import LAYOUT_VERSION
 from yalm_jax.convert.probe.names import EMBEDDING, Names, find_names
 from yalm_jax.errors import UserError, require
@@ -57,6 +57,7 @@ class _HistorySource(ModelSource):
             values = folder.read_json(CONFIG) or {}
             self.config, self.seq_len = read_config(values, f"The {CONFIG} of {folder.name}")
             self.tokenizer = read_tokenizer(folder, values, self.config.vocab_size)
+            self.carried = self.tokenizer.carried if self.tokenizer else read_settings(folder, values)
             self.prepends_begin = prepends_begin(folder, self.tokenizer) if self.tokenizer else None
         self.max_length, self.known_to_need_fp32 = self.seq_len, None
         self.masks_documents = self.learns_starts = False
