@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tracemalloc
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,8 +14,7 @@ import safetensors.numpy
 
 from tests.excp.helpers import NEAR, history, restore, sharded, weight_error
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
-from yalm_jax.convert.history import naming, series
-from yalm_jax.convert.history.layout import StoredTensor
+from yalm_jax.convert.history import series
 from yalm_jax.excp.tools import compress
 
 STATES = history(3)
@@ -289,26 +287,3 @@ def test_an_export_writes_nothing_outside_its_folder(yalm, tmp_path, path):
         ).err
     )
     assert os.listdir(tmp_path) == ["out"]
-
-
-def test_many_files_with_the_same_names_get_short_distinct_ones():
-    tensors = [StoredTensor(Path(f"rank_{n}.pt"), "w", 0, np.dtype("f4"), (8,)) for n in range(2000)]
-    found = naming.sort_tensors(tensors, None).weights
-    assert list(found.values()) == tensors
-    assert list(found)[:3] == ["w", "rank_:w", "rank_:rank_:w"]
-    assert max(map(len, found)) < 100
-
-
-def test_more_experts_than_candidates_each_find_their_own_moments(tmp_path):
-    rng, count = np.random.default_rng(0), naming.CANDIDATES + 44
-    before, momenta = rng.standard_normal((2, count, 128), np.float32)
-    np.stack([before, before - 0.1 * momenta, momenta]).tofile(file := tmp_path / "tensors")
-    earlier, weights, moments = (
-        [StoredTensor(file, "", 512 * (part * count + n), np.dtype("f4"), (128,)) for n in range(count)]
-        for part in range(3)
-    )
-    order, names = rng.permutation(count), [f"expert{n}" for n in range(count)]
-    slots = {f"slot{slot}": {"first": moments[n]} for slot, n in enumerate(order)}
-    step = naming.Sorted(dict(zip(names, weights, strict=True)), slots, {})
-    matches = naming.match_slots(step, dict(zip(names, earlier, strict=True)))
-    assert matches == {f"slot{slot}": names[n] for slot, n in enumerate(order)}

@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
@@ -70,40 +70,51 @@ def is_torch_file(path: Path) -> bool:
     return start.startswith(b"PK") or LEGACY_MAGIC.to_bytes(10, "little") in start
 
 
-def data_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
-    """Where the content of a zip file's member begins."""
-    file.seek(member.header_offset + 26)
-    return member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+def read_pickle(path: Path, max_bytes: int) -> Any:
+    """The content of a plain pickle. Each object in it is a dictionary, whose `fields` are its attributes."""
+    with _reading(path), path.open("rb") as file:
+        return _unpickle(io.BytesIO(file.read(max_bytes)), path, {}, allows_objects=True)
+
+
+def fields(stand_in: Any) -> dict[str, Any]:
+    """The attributes of a pickled object."""
+    state = stand_in["state"]
+    return dict(state[1] if isinstance(state, tuple) else state)  # a class with slots pickles a pair
+
+
+class Member(NamedTuple):
+    """A storage's bytes in a file."""
+
+    start: int
+    stop: int
+    crc: int = 0
+    crc_places: tuple[int, ...] = ()
+    """Where the file repeats their CRC-32, if it has one."""
 
 
 class TorchFile:
     """A file in PyTorch's zip or legacy format. Opening it reads only the table of contents.
 
-    Unless it `allows_objects`, it must be a mapping, and hold nothing but tensors and plain values.
+    Unless it `allows_objects`, it must be a mapping, and hold nothing but tensors and plain values. With a
+    `span`, it is the archive between those offsets of a larger file.
     """
 
-    def __init__(self, path: Path, allows_objects: bool = False) -> None:
+    def __init__(self, path: Path, allows_objects: bool = False, span: tuple[int, int] | None = None) -> None:
         self.path, self._storages, self._allows_objects = path, dict[str, Storage](), allows_objects
-        self._starts: dict[str, int] = {}
-        with self._reading(), path.open("rb") as file:
-            self.is_zip = file.read(2) == b"PK"
-            self.content = self._open_zip() if self.is_zip else self._open_legacy(file)
+        self._span = span
+        self.members: dict[str, Member] = {}
+        """By key, the storages that are not compressed."""
+        with _reading(path), self._open() as file:
+            self.is_zip = span is not None or file.read(2) == b"PK"
+            self.content = self._open_zip(file) if self.is_zip else self._open_legacy(file)
             if not (allows_objects or isinstance(self.content, dict)):
                 raise UserError(f"{path} does not hold a mapping from names to tensors.")
             named = dict.items(self.content) if not allows_objects else ()
             self.values: dict[str, Any] = {str(key): value for key, value in named}
 
-    def storage_starts(self) -> dict[str, int]:
-        """Where in the file each storage's bytes begin, unless they are compressed."""
-        if not self.is_zip:
-            return self._starts
-        with self._reading(), zipfile.ZipFile(self.path) as archive, self.path.open("rb") as file:
-            members = {key: archive.getinfo(f"{self._root}/data/{key}") for key in self._storages}
-            return {key: data_start(file, one) for key, one in members.items() if not one.compress_type}
-
     def read(self, tensor: Tensor) -> np.ndarray:
         dtype = tensor.storage.dtype
-        with self._reading(), self._open_storage(tensor.storage) as stream:
+        with _reading(self.path), self._open_storage(tensor.storage) as stream:
             buffer = np.empty(tensor.span * dtype.itemsize, np.uint8)
             before = tensor.offset * dtype.itemsize
             for start in range(0, before, BLOCK_BYTES):  # `zipfile` would give up the checksum at a seek
@@ -115,8 +126,13 @@ class TorchFile:
                 pass  # the checksum is compared at the member's end
             return np.ndarray(tensor.shape, dtype, buffer, 0, [n * dtype.itemsize for n in tensor.strides])
 
-    def _open_zip(self) -> Any:
-        with _open_archive(self.path) as archive:
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        with self.path.open("rb") as file:
+            yield cast(IO[bytes], _Window(file, *self._span)) if self._span else file
+
+    def _open_zip(self, file: IO[bytes]) -> Any:
+        with _open_archive(file) as archive:
             self._root = archive.namelist()[0].partition("/")[0]
             if (order := f"{self._root}/byteorder") in archive.namelist():
                 with archive.open(order) as stream:
@@ -124,9 +140,13 @@ class TorchFile:
                         raise UserError(f"{self.path} is big-endian. Save it again on an x86 or Arm machine.")
             with archive.open(f"{self._root}/data.pkl") as stream:
                 content = self._unpickle(io.BytesIO(stream.read(MAX_PICKLE_BYTES)))
+            entries = _directory_entries(archive)
             for key, storage in self._storages.items():
-                if archive.getinfo(f"{self._root}/data/{key}").file_size != storage.bytes:
+                info = archive.getinfo(f"{self._root}/data/{key}")
+                if info.file_size != storage.bytes:
                     raise EOFError
+                if not info.compress_type:
+                    self.members[key] = _member(file, info, entries[info], self._span[0] if self._span else 0)
         return content
 
     def _open_legacy(self, file: IO[bytes]) -> Any:
@@ -140,46 +160,70 @@ class TorchFile:
             file.seek(position)
             if struct.unpack("<q", file.read(8)) != (self._storages[key].entries,):
                 raise EOFError
-            self._starts[key] = position + 8
-            position += 8 + self._storages[key].bytes
-        if position > self.path.stat().st_size or self._starts.keys() != self._storages.keys():
+            self.members[key] = Member(position + 8, position + 8 + self._storages[key].bytes)
+            position = self.members[key].stop
+        if position > self.path.stat().st_size or self.members.keys() != self._storages.keys():
             raise EOFError
         return content
 
     @contextlib.contextmanager
     def _open_storage(self, storage: Storage) -> Iterator[IO[bytes]]:
-        if self.is_zip:
-            with (
-                _open_archive(self.path) as archive,
-                archive.open(f"{self._root}/data/{storage.key}") as member,
-            ):
-                yield member
-        else:
-            with self.path.open("rb") as file:
-                file.seek(self._starts[storage.key])
+        with self._open() as file:
+            if self.is_zip:
+                with (
+                    _open_archive(file) as archive,
+                    archive.open(f"{self._root}/data/{storage.key}") as member,
+                ):
+                    yield member
+            else:
+                file.seek(self.members[storage.key].start)
                 yield file
 
     def _unpickle(self, stream: io.BytesIO) -> Any:
-        start = stream.tell()
-        for opcode, argument, _ in pickletools.genops(stream):
-            # The unpickler would allocate a table as long as any index that the file gives.
-            if opcode.name.endswith("PUT") and argument > MAX_PICKLE_BYTES:  # type: ignore[operator]
-                raise EOFError
-        end = stream.tell()
-        return _Unpickler(
-            io.BytesIO(stream.getbuffer()[start:end]), self.path, self._storages, self._allows_objects
-        ).load()
+        return _unpickle(stream, self.path, self._storages, self._allows_objects)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (UserError, PermissionError):
-            raise
-        except _SYMPTOMS:
-            raise UserError(
-                f"{self.path} is cut short or damaged, or is not a PyTorch file. Download it again."
-            ) from None
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file of its own."""
+
+    def __init__(self, file: IO[bytes], start: int, stop: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, stop - start, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._size - self._position)
+        self._file.seek(self._start + self._position)
+        content = self._file.read(left if size < 0 else min(size, left))
+        self._position += len(content)
+        return content
+
+
+def _unpickle(stream: io.BytesIO, path: Path, storages: dict[str, Storage], allows_objects: bool) -> Any:
+    start = stream.tell()
+    for opcode, argument, _ in pickletools.genops(stream):
+        # The unpickler would allocate a table as long as any index that the file gives.
+        if opcode.name.endswith("PUT") and argument > stream.tell():  # type: ignore[operator]
+            raise EOFError
+    pickled = io.BytesIO(stream.getbuffer()[start : stream.tell()])
+    return _Unpickler(pickled, path, storages, allows_objects).load()
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, PermissionError):
+        raise
+    except _SYMPTOMS:
+        raise UserError(
+            f"{path} is cut short or damaged, or is not a PyTorch file. Download it again."
+        ) from None
 
 
 _SYMPTOMS = (
@@ -198,6 +242,7 @@ class _Mapping(dict[Any, Any]):
 class _Object(dict[Any, Any]):
     """Stands for an object of any class. It only keeps what it is given, in which tensors may be."""
 
+    __slots__ = ()
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *arguments: Any) -> None:
@@ -236,8 +281,10 @@ class _Unpickler(pickle.Unpickler):
                 return lambda *arguments: _tensor(*arguments[:4]) if arguments[0] else None
             case "torch" | "torch.cuda", _ if name in STORAGE_TYPES:
                 return name
+            case "torch", "Size" if self._allows_objects:
+                return lambda sizes: tuple(sizes)
         if self._allows_objects:
-            return type("Object", (_Object,), {})
+            return type("Object", (_Object,), {"__slots__": ()})
         raise UserError(
             f"{self._path} asks to run {module + '.' + name!r}, which is never done. "
             "A release's files hold only tensors, so download it again from a source that you trust."
@@ -263,9 +310,33 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any) -> Tensor:
     return tensor
 
 
-def _open_archive(path: Path) -> zipfile.ZipFile:
-    archive = zipfile.ZipFile(path)
+def _open_archive(file: IO[bytes]) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(file)
     if not any(member.CRC for member in archive.infolist()):  # saved with compute_crc32=False
         for member in archive.infolist():
             del member.CRC
     return archive
+
+
+def _directory_entries(archive: zipfile.ZipFile) -> dict[zipfile.ZipInfo, int]:
+    """Where the central directory describes each member."""
+    assert archive.fp
+    entries, position = {}, archive.start_dir
+    for info in archive.infolist():
+        entries[info] = position
+        archive.fp.seek(position + 28)
+        position += 46 + sum(struct.unpack("<3H", archive.fp.read(6)))
+    return entries
+
+
+def _member(file: IO[bytes], info: zipfile.ZipInfo, entry: int, base: int) -> Member:
+    """`entry` is its place in the central directory, and `base` that of the archive in its file."""
+    file.seek(info.header_offset + 26)
+    start = info.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+    stop = start + info.file_size
+    if not hasattr(info, "CRC"):
+        return Member(base + start, base + stop)
+    file.seek(stop)
+    after_data = stop + 4 * (file.read(4) == b"PK\x07\x08")
+    local = after_data if info.flag_bits & 8 else info.header_offset + 14
+    return Member(base + start, base + stop, info.CRC, (base + local, base + entry + 16))

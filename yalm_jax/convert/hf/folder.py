@@ -77,7 +77,7 @@ class SourceFolder:
                 dtype, place = FLOAT_TYPES.get(entry["dtype"]), start + entry["data_offsets"][0]
                 shape = tuple(entry["shape"])
                 found[name] = (
-                    entry["dtype"] if dtype is None else StoredTensor(file, name, place, dtype, shape)
+                    entry["dtype"] if dtype is None else StoredTensor.at(file, name, place, dtype, shape)
                 )
         return found
 

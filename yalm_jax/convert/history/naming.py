@@ -1,24 +1,26 @@
-"""Tells the weights among a step's tensors from their moments, and finds which belong together."""
+"""Tells the weights among a step's tensors from their moments, and from copies of them."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from yalm_jax.convert.history.layout import StoredTensor
+from yalm_jax.convert.history.tensors import StoredTensor
+from yalm_jax.excp.arrays import boxes, host, tiles
 
-SAMPLE = 1 << 14
 MAX_PREFIXES = 16
-CANDIDATES = 256
-"""The weights that are kept in mind for each slot, and the slots that are scored at one time."""
 MOMENTS = {"first": "exp_avg|momentum_buffer", "second": "(?<!max_)exp_avg_sq|square_avg"}
 """PyTorch's names."""
 SHORT_NAMES = {"first": "mu", "second": "nu"}
 """These count only within an optimizer's state."""
 _OPTIMIZER = re.compile(r"^([^./]*[./])?(opt|opt_state|optim[a-z_]*|adamw?)[./]", re.IGNORECASE)
 _STATISTIC = re.compile(r"running_(mean|var)$")
+_WRAPPERS = ("", "module.", "model.")
+"""What DeepSpeed and FSDP put before the names that a model's own file has."""
+_HEAD = re.compile(r"(^|\.)(lm_head|lm_head\.w_out|embed_out|output|output_layer)\.weight$")
+_EMBEDDING = re.compile(r"(embed_tokens|embed_in|embeddings?|wte|shared)\.weight$")
 
 Slot = dict[str, StoredTensor]
 """The moments of one weight, by order: "first" and "second"."""
@@ -38,64 +40,53 @@ class Sorted(NamedTuple):
     weights: dict[str, StoredTensor]
     slots: dict[str, Slot]
     others: dict[str, StoredTensor]
+    copies: dict[StoredTensor, str]
+    """The tensors that equal a weight, or its rounding to their own type, and so need not be stored."""
 
 
 def sort_tensors(tensors: list[StoredTensor], prefixes: Prefixes | None) -> Sorted:
-    found = Sorted({}, defaultdict(dict), {})
+    found = Sorted({}, defaultdict(dict), {}, {})
     for name, tensor in _uniquely_named(tensors).items():
         role, slot = _by_prefix(name, prefixes) if prefixes else _by_name(name, tensor.file.name)
-        if role == "weights":
+        if role in (None, "weights") and (original := _original(tensor, found.weights)):
+            found.copies[tensor] = original
+        elif role == "weights":
             found.weights[name] = tensor
         elif role and role not in found.slots[slot]:
             found.slots[slot][role] = tensor
         else:
             found.others[name] = tensor
+    _tie_heads(found)
     return found
 
 
-def match_slots(step: Sorted, neighbour: Mapping[str, StoredTensor]) -> dict[str, str]:
-    """The weight of each slot, given the weights of the step before or after.
-
-    PyTorch numbers its slots in an order that no file records. But a weight moves along its own momentum
-    and not along another's. A wrong match would only cost bits, since every tensor returns to its place.
-    """
-    matches: dict[str, str] = {}
-    by_shape = defaultdict(list)
-    for slot, moments in step.slots.items():
-        if len(shapes := {moment.shape for moment in moments.values()}) == 1:
-            by_shape[shapes.pop()].append(slot)
-    for shape, slots in by_shape.items():
-        if not (weights := [name for name, weight in step.weights.items() if weight.shape == shape]):
-            continue
-        moves = [_move(step.weights[name], neighbour.get(name)) for name in weights]
-        momenta = [_sample(step.slots[name].get("first") or step.slots[name]["second"]) for name in slots]
-        free = dict.fromkeys(weights)
-        for slot, weight in _likeliest_pairs(slots, momenta, weights, moves):
-            if weight in free and slot not in matches:
-                matches[slot] = weight
-                del free[weight]
-        matches.update(zip([slot for slot in slots if slot not in matches], free, strict=False))
-    return matches
+def _original(tensor: StoredTensor, weights: Mapping[str, StoredTensor]) -> str | None:
+    """The weight of the same name that a tensor is a copy of, if there is one."""
+    names = (prefix + tensor.name for prefix in _WRAPPERS)
+    return next((name for name in names if name in weights and _is_rounding(tensor, weights[name])), None)
 
 
-def _likeliest_pairs(
-    slots: list[str], momenta: list[np.ndarray], weights: list[str], moves: list[np.ndarray]
-) -> Iterator[tuple[str, str]]:
-    """Each slot with its likeliest weights, by falling score. A name in common outweighs any direction."""
-    columns_by_end = defaultdict(list)
-    for column, weight in enumerate(weights):
-        columns_by_end[weight.partition(".")[2] or weight].append(column)
-    directions, kept = np.array(list(map(_direction, moves))), min(CANDIDATES, len(weights))
-    columns, scores = np.zeros((len(slots), kept), int), np.zeros((len(slots), kept), np.float32)
-    for start in range(0, len(slots), CANDIDATES):
-        rows = slice(start, start + CANDIDATES)
-        block = abs(np.array(list(map(_direction, momenta[rows]))) @ directions.T)
-        for row, slot in zip(block, slots[rows], strict=True):
-            row[[column for n in range(len(slot)) for column in columns_by_end.get(slot[n:], ())]] += 1
-        columns[rows] = np.sort(np.argpartition(-block, kept - 1)[:, :kept])
-        scores[rows] = np.take_along_axis(block, columns[rows], 1)
-    for index in np.argsort(-scores, None):
-        yield slots[index // kept], weights[columns.flat[index]]
+def _tie_heads(step: Sorted) -> None:
+    """A sharded format saves a tied head beside the embedding. Coded apart, they would come back unequal."""
+    tables = [name for name in step.weights if _EMBEDDING.search(name)]
+    for head in [name for name, tensor in step.weights.items() if tensor.is_sharded and _HEAD.search(name)]:
+        tensor, end = step.weights[head], ".".join(head.split(".")[-2:])
+        table = next((name for name in tables if _is_rounding(tensor, step.weights[name])), None)
+        if table and not any(slot.endswith(f".{end}") for slot in step.slots):
+            del step.weights[head]
+            step.copies.update({copy: table for copy, name in step.copies.items() if name == head})
+            step.copies[tensor] = table
+
+
+@np.errstate(all="ignore")
+def _is_rounding(copy: StoredTensor, weight: StoredTensor) -> bool:
+    """Whether an export would make the copy from the weight, bit for bit."""
+    if (copy.shape, copy.is_permuted) != (weight.shape, weight.is_permuted):
+        return False
+    return all(
+        host.have_same_bits(host.round_to(weight.read(box), copy.dtype), copy.read(box))
+        for box in boxes.split(boxes.whole(copy.shape), tiles.MAX_TILE)
+    )
 
 
 def _uniquely_named(tensors: list[StoredTensor]) -> dict[str, StoredTensor]:
@@ -134,19 +125,3 @@ def _by_prefix(name: str, prefixes: Prefixes) -> tuple[str | None, str]:
 
 def _dotted(name: str) -> str:
     return f"{name}.".replace("/", ".")
-
-
-def _sample(tensor: StoredTensor) -> np.ndarray:
-    entries = tensor.map().reshape(-1)
-    return np.array(entries[:: entries.size // SAMPLE | 1], np.float32)
-
-
-def _move(weight: StoredTensor, neighbour: StoredTensor | None) -> np.ndarray:
-    """A sample of a weight's change, or zeros if there is nothing to compare it with."""
-    return _sample(weight) - _sample(neighbour if neighbour and neighbour.shape == weight.shape else weight)
-
-
-def _direction(values: np.ndarray) -> np.ndarray:
-    """The signs, as a unit vector. The sizes would let a few entries decide."""
-    signs = np.sign(np.nan_to_num(values))
-    return signs / (np.linalg.norm(signs) or 1)

@@ -1,22 +1,18 @@
 """Gives compressed steps back in the layout that they came in."""
 
 import contextlib
-import json
-import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from pathlib import PurePosixPath
+from typing import Any
 
 import msgspec
-import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.convert.history.layout import gaps
-from yalm_jax.convert.history.series import LAYOUT_VERSION
+from yalm_jax.convert.history.record import LAYOUT_VERSION
+from yalm_jax.convert.history.writing import write_files
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp import CheckpointError
-from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.restore import describe_loss
 from yalm_jax.excp.format.steps import COMMIT_MARKER, Step
 from yalm_jax.excp.history import Copies, states_of
@@ -25,20 +21,12 @@ from yalm_jax.excp.tools.export import restore_on_cpu, warn_of_loss
 from yalm_jax.excp.tools.stock_series import write_stock_step
 from yalm_jax.storage.staging import scratch_folder
 
-BLOCK_BYTES = 1 << 24
-
 
 class _OriginalV1(msgspec.Struct):
     name: str | None = None
     """That of a stock Orbax step."""
     files: dict[str, str] | None = None
     """Or else each file's path in the source, by its key in the state."""
-
-
-class _FileLayoutV1(msgspec.Struct):
-    tensors: list[list[Any]]
-    """Each one's offset in the file, and then the keys of its path in the state."""
-    checksums: list[tuple[int, int, int]]
 
 
 def export_original(steps: Sequence[Step], out: str) -> Iterator[tuple[Step, str]]:
@@ -54,9 +42,9 @@ def export_original(steps: Sequence[Step], out: str) -> Iterator[tuple[Step, str
         with scratch_folder(f"{out}/{entries[step][0]}") as scratch:
             if "files" in originals[step]:
                 with _reading_layout(step):
-                    items["default"].read(
-                        partial(_write_files, paths=originals[step]["files"], folder=scratch)
-                    )
+                    files = {key: scratch / path for key, path in originals[step]["files"].items()}
+                    version = originals[step].get("layout_version", 1)
+                    items["default"].read(partial(write_files, files=files, version=version))
             else:
                 states = {item: restore_on_cpu(one)[0] for item, one in items.items()}
                 write_stock_step(str(scratch / entries[step][0]), step, states, originals[step])
@@ -91,51 +79,6 @@ def _reading_layout(step: Step) -> Iterator[None]:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise UserError(f"The record of {step.directory}'s original layout is damaged: {error}.") from None
-
-
-def _write_files(checkpoint: Checkpoint, paths: dict[str, str], folder: Path) -> None:
-    arrays = checkpoint.manifest.arrays()
-    layouts = msgspec.convert(json.loads(checkpoint.read(("layout",)).tobytes()), dict[str, _FileLayoutV1])
-    for key, layout in layouts.items():
-        tensors = {start: tuple(path) for start, *path in layout.tensors}
-        holes = [(start, start + arrays[path].size_in_bytes) for start, path in tensors.items()]
-        holes += [(at, at + 4) for at, _, _ in layout.checksums]
-        size = arrays["files", key].size_in_bytes + sum(stop - start for start, stop in holes)
-        frame = gaps(holes, size)
-        if any(stop < start for start, stop in frame):
-            raise ValueError("its tensors overlap")
-
-        (file := folder / paths[key]).parent.mkdir(parents=True, exist_ok=True)
-        with file.open("w+b") as stream:
-            _write_frame(stream, frame, checkpoint, key)
-            for start, path in tensors.items():
-                stream.seek(start)
-                stream.write(checkpoint.read(path).reshape(-1).view(np.uint8).data)
-            crcs = {span: _crc(stream, *span) for span in {entry[1:] for entry in layout.checksums}}
-            for at, start, stop in layout.checksums:
-                stream.seek(at)
-                stream.write(crcs[start, stop].to_bytes(4, "little"))
-
-
-def _write_frame(stream: IO[bytes], frame: list[tuple[int, int]], checkpoint: Checkpoint, key: str) -> None:
-    length, passed, block = sum(stop - start for start, stop in frame), 0, memoryview(b"")
-    for start, stop in frame:
-        stream.seek(start)
-        while start < stop:
-            if not block:
-                box = ((passed, min(passed + BLOCK_BYTES, length)),)
-                block = memoryview(checkpoint.read(("files", key), box).tobytes())
-                passed += len(block)
-            written = stream.write(block[: stop - start])
-            start, block = start + written, block[written:]
-
-
-def _crc(stream: IO[bytes], start: int, stop: int) -> int:
-    stream.seek(start)
-    crc = 0
-    for position in range(start, stop, BLOCK_BYTES):
-        crc = zlib.crc32(stream.read(min(BLOCK_BYTES, stop - position)), crc)
-    return crc
 
 
 def _move(built: str, target: str) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import json
 import logging
 import re
 import time
@@ -14,17 +13,20 @@ from typing import Any
 import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, FileLayout, StoredTensor, lay_out
-from yalm_jax.convert.history.naming import Prefixes, Sorted, match_slots, sort_tensors
+from yalm_jax.convert.history import distributed, formats, record
+from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, StepLayout, UnknownLayoutError
+from yalm_jax.convert.history.matching import match_slots
+from yalm_jax.convert.history.naming import Prefixes, Sorted, sort_tensors
 from yalm_jax.convert.history.probing import SeriesProbe, StepProbe
+from yalm_jax.convert.history.record import LAYOUT_VERSION
 from yalm_jax.convert.history.shortfall import shortfalls
+from yalm_jax.convert.history.tensors import StoredTensor
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
 from yalm_jax.excp.format.steps import step_number
 from yalm_jax.excp.tools.compress import Contents
 
-LAYOUT_VERSION = 1
 MOMENT_KEYS = {"first": "mu", "second": "nu"}
 """In stored paths, which must stay the same from step to step and from release to release."""
 MAX_FILES = 100_000
@@ -65,11 +67,11 @@ def is_whole(root: str | Path, files: list[str]) -> bool:
 
 
 def find_file_series(
-    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None
+    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None, is_lossy: bool = True
 ) -> dict[int, "FileStep"]:
     """The steps of `step_files`, without a newest one that seems to be unfinished."""
     root, entries, paths = Path(folder), storage.children(folder), step_files(folder)
-    series = FileSeries(root, dict(paths), prefixes, probe)
+    series = FileSeries(root, dict(paths), prefixes, probe, is_lossy)
     if series.is_being_written():
         log.warning(
             "Step %d is still being written, and is left for a later call.", series.paths.popitem()[0]
@@ -88,10 +90,12 @@ class FileSeries:
     """Each step's files."""
     prefixes: Prefixes | None
     probe: SeriesProbe | None
+    is_lossy: bool = True
+    """A lossless codec needs no roles, and so takes any layout."""
 
     def __post_init__(self) -> None:
         self._matches: dict[frozenset[str], dict[str, str]] = {}
-        self.layouts = functools.lru_cache(2)(self._layouts)
+        self.read = functools.lru_cache(2)(self._read)
 
     def is_being_written(self) -> bool:
         """Whether the newest step is fresh, and has fewer files than the one before."""
@@ -102,20 +106,25 @@ class FileSeries:
         return is_fresh and len(newest) < len(before)
 
     def sorted_tensors(self, number: int) -> Sorted:
-        tensors = [tensor for layout in self.layouts(number).values() for tensor in layout.tensors]
-        return sort_tensors(tensors, self.prefixes)
+        return self.read(number)[1]
 
     def matches(self, number: int, step: Sorted) -> dict[str, str]:
         """The weight of each slot of moments. It is worked out again only if the names change."""
         if (names := frozenset([*step.weights, *step.slots])) not in self._matches:
-            others = sorted(self.paths, key=lambda other: (other == number, abs(other - number)))
-            neighbour = self.sorted_tensors(others[0]).weights if step.slots else {}
-            self._matches[names] = match_slots(step, neighbour)
+            nearest = min(self.paths, key=lambda other: (other == number, abs(other - number)))
+            self._matches[names] = match_slots(step, lambda: self.sorted_tensors(nearest).weights)
         return self._matches[names]
 
-    def _layouts(self, number: int) -> dict[str, FileLayout]:
+    def _read(self, number: int) -> tuple[StepLayout, Sorted]:
         require(len(self.paths[number]) <= MAX_FILES, f"Step {number} has more than {MAX_FILES:,} files.")
-        return {path: lay_out(self.root / path) for path in self.paths[number]}
+        files = [self.root / path for path in self.paths[number]]
+        try:
+            layout = formats.lay_out(files)
+        except UnknownLayoutError:
+            if self.is_lossy:
+                raise
+            layout = formats.lay_out_singly(files)
+        return layout, sort_tensors(layout.tensors, self.prefixes)
 
 
 @dataclasses.dataclass
@@ -134,35 +143,48 @@ class FileStep:
         return digest.hexdigest()[:16]
 
     def open(self) -> Contents:
-        layouts, step = self.series.layouts(self.number), self.series.sorted_tensors(self.number)
+        layout, step = self.series.read(self.number)
         require(
-            step.weights,
+            step.weights or not self.series.is_lossy,
             f"Found no weights in step {self.number} of {self.series.root}. They must be in fp32, bf16 or "
-            "fp16, in safetensors or torch.save files, and begin with what --weights gives, if anything.",
+            "fp16, in safetensors, torch.save or .distcp files, and begin with what --weights gives, if "
+            "anything.",
         )
         places, roles = _placed(step, self.series.matches(self.number, step))
         state: dict[str, Any] = {"files": {}}
         for tensor, (*parents, name) in places.items():
             node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, state)
             node[name] = host.on_demand(tensor.read, tensor.dtype, tensor.shape)
-        described = {}
-        for path, layout in layouts.items():
-            key = re.sub(rf"(?<!\d)0*{self.number}(?!\d)", "#", path, count=1)  # the same in every step
-            key = path if key in described else key
-            state["files"][key] = host.on_demand(layout.read_frame, np.dtype(np.uint8), (layout.frame_bytes,))
-            tensors = [[tensor.start, *places[tensor]] for tensor in layout.tensors]
-            described[key] = {"tensors": tensors, "checksums": layout.checksums}
-        state["layout"] = np.frombuffer(json.dumps(described).encode(), np.uint8)
-        files = dict(zip(described, layouts, strict=True))
-        original = {"layout_version": LAYOUT_VERSION, "files": files}
+        paths = self._paths_by_key()
+        keys = {self.series.root / path: key for key, path in paths.items()}
+        for file, key in keys.items():
+            frame = layout.frame(file)
+            state["files"][key] = host.on_demand(frame.read, np.dtype(np.uint8), (frame.size,))
+        copies = {copy: places[step.weights[name]] for copy, name in step.copies.items()}
+        state["layout"] = record.pack(layout, keys, places | copies)
+        original: dict[str, Any] = {"layout_version": LAYOUT_VERSION, "files": paths}
+        if permuted := [name for name, weight in step.weights.items() if weight.is_permuted]:
+            original["permuted"] = permuted
         return Contents({"default": state}, original, roles={"default": roles}, probe=self._probe(step))
+
+    def _paths_by_key(self) -> dict[str, str]:
+        """A file's key is its path without the step's number, and so is the same in every step."""
+        number, paths = re.compile(rf"(?<!\d)0*{self.number}(?!\d)"), dict[str, str]()
+        for path in self.series.paths[self.number]:
+            folder, _, name = path.rpartition("/")  # checkpoint-500 may hold DeepSpeed's global_step500
+            key = f"{number.sub('#', folder)}/{name}" if folder else number.sub("#", name, count=1)
+            paths[path if key in paths else key] = path
+        return paths
 
     def _probe(self, step: Sorted) -> StepProbe | None:
         if self.series.probe is None:
             return None
         first, *later = self.series.paths
         following = self.series.sorted_tensors(later[0]).weights if later and self.number == first else {}
-        folder = max(step.weights.values(), key=lambda tensor: tensor.stop - tensor.start).file.parent
+        largest = max(step.weights.values(), key=lambda tensor: tensor.size)
+        # Shards lie in a folder of their own, below the one that has the model's config.
+        around = [folder for folder in largest.file.parents if folder.is_relative_to(self.series.root)]
+        folder = next((folder for folder in around[:-1] if (folder / "config.json").is_file()), around[0])
         return StepProbe(self.series.probe, self.number, folder, step.weights, following)
 
 
@@ -185,7 +207,7 @@ def _placed(step: Sorted, matches: dict[str, str]) -> tuple[dict[StoredTensor, t
 
 
 def _holds_tensors(path: str) -> bool:
-    return path.lower().endswith(TENSOR_SUFFIXES)
+    return path.lower().endswith(TENSOR_SUFFIXES) or ("/" in path and path.endswith(distributed.SUFFIX))
 
 
 def _number_in(name: str) -> int | None:

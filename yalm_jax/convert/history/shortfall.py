@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from yalm_jax.convert.history import distributed, zero
 from yalm_jax.convert.history.layout import TORCH_SUFFIXES, safetensors_header
 from yalm_jax.convert.torch_file import TorchFile, is_torch_file
 from yalm_jax.errors import UserError
@@ -17,6 +18,10 @@ def shortfalls(root: Path, files: list[str]) -> Iterator[str]:
     paths = [root / file for file in files]
     try:
         yield from _missing_shards(paths)
+        for ranks in zero.find(paths):
+            yield from zero.shortfalls(ranks)
+        for folder in distributed.folders(paths):
+            yield from distributed.shortfalls(folder)
         for path in paths:
             _check_length(path)
     except FileNotFoundError as error:
