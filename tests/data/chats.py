@@ -59,7 +59,7 @@ def dialogue(*texts):
 
 
 def sums(count):
-    """Conversations that all differ, of one or two questions, and 27 to about 70 tokens."""
+    """Conversations that all differ, of one or two questions, and 26 to 62 tokens."""
     return [
         dialogue(f"{n}+1?", f"{n + 1}{'!' * (n % 7)}", *(["And?", "No."] if n % 3 == 2 else []))
         for n in range(count)

@@ -175,6 +175,11 @@ def test_doubt_is_refused(opened, source, messages, message):
         encode(opened(source)[0], messages or dialogue("q", "a"))
 
 
+def test_a_template_that_leaves_out_the_tools_is_refused(opened):
+    with pytest.raises(UserError, match="leaves out the list of tools"):
+        encode(opened(CHATML)[0], dialogue("q", "a"), tools=[{"name": "f"}])
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

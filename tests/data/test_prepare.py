@@ -101,8 +101,8 @@ def test_the_frozen_version_1_store_opens(tmp_path):
     store = TokenStore(HERE / "frozen/store_v1")
     assert documents_of(tokens_of(store, "train") + tokens_of(store, "validation")) == ["Привет, мир!\n" * 20]
     newer = shutil.copytree(store.folder, tmp_path / "newer")
-    (newer / "store.json").write_text('{"version": 2}')
-    with pytest.raises(UserError, match=r"version 2. Upgrade"):
+    (newer / "store.json").write_text('{"version": 3}')
+    with pytest.raises(UserError, match=r"version 3. Upgrade"):
         TokenStore(newer)
 
 

@@ -52,6 +52,26 @@ def test_a_healthy_run_is_left_alone(seed):
     assert watch(lambda step: healthy(step, seed), steps=2000) == (None, [])
 
 
+def test_thermometers_whose_sample_a_loss_mask_hides_set_no_baseline():
+    def heat(step, readings):
+        readings["stream_rms"][:] = 0 if step in (1, 300) else 1000
+
+    guard = new_guard()
+    assert watch(heat=heat, steps=303, guard=guard) == (None, [])
+    assert guard.healthy_until == 303 - GuardConfig.patience
+
+
+def test_the_loss_of_short_answers_may_swing_but_not_diverge():
+    def rows(step):
+        """Each row has a few answers, of which one in ten is a surprise."""
+        random = np.random.default_rng(step)
+        return np.where(random.random((8, 3)) < 0.1, random.uniform(4, 12, (8, 3)), 0.1).mean(1)
+
+    assert watch(rows, steps=2000) == (None, [])
+    alarm, _ = watch(lambda step: rows(step) + 8 * (step > 300))
+    assert (alarm.cause, alarm.step) == ("spikes", 300 + GuardConfig.patience)
+
+
 def test_a_loss_that_falls_to_nothing_is_left_alone():
     assert watch(lambda step: 10.8 * 0.9**step) == (None, [])
 

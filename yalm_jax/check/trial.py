@@ -24,7 +24,7 @@ from yalm_jax.parallel import peers
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.plan.roofline import step_seconds
 from yalm_jax.plan.storage import grace_advice
-from yalm_jax.run.corpus import find_corpus, with_vocabulary
+from yalm_jax.run.corpus import find_corpus, with_vocabulary, with_whole_conversations
 from yalm_jax.run.logs import Row
 from yalm_jax.run.start import with_start_architecture
 from yalm_jax.storage.staging import PARTIAL
@@ -43,7 +43,9 @@ def check_data(config: Config) -> tuple[Config, str]:
         config = with_start_architecture(config)
 
     def sample() -> tuple[int, str, str]:
+        nonlocal config
         corpus = find_corpus(config.data)
+        config = with_whole_conversations(config, corpus)
         vocab_size = with_vocabulary(config, corpus).model.vocab_size
         if corpus is None:
             return vocab_size, "", "The run makes its own from the standard library"

@@ -57,7 +57,7 @@ def batch(
     ] = None,
     plugins: Plugins = None,
 ) -> None:
-    """Print the text of a step's batch."""
+    """Print the text of a step's batch. Where a mask hides some, ⟦brackets⟧ mark what counts."""
     from yalm_jax.run.batches import batch_text
 
     import_plugins(plugins)
@@ -68,7 +68,11 @@ def batch(
 
 
 def print_store(store: "Store", as_json: bool = False) -> None:
+    import numpy as np
+
     from yalm_jax.data.registered import RegisteredStore
+    from yalm_jax.data.store import ChatSummary
+    from yalm_jax.data.stream import conversations_of
     from yalm_jax.data.tokenizer import UnknownTokenizer
 
     size = None if isinstance(store.tokenizer, UnknownTokenizer) else store.tokenizer.vocab_size
@@ -83,6 +87,14 @@ def print_store(store: "Store", as_json: bool = False) -> None:
     largest = "" if max_id is None else f", largest id {max_id:,}"
     results.print(f"{store.folder}: {vocabulary}{largest}")
     for name, split in store.summaries.items():
+        if isinstance(split, ChatSummary) and (conversations := conversations_of(store.split(name))):
+            median, most, longest = np.quantile(conversations.lengths, [0.5, 0.99, 1], method="higher")
+            results.print(
+                f"  {name}: {split.documents:,} conversations, {split.tokens:,} tokens, of which "
+                f"{split.targets:,} count toward the loss\n"
+                f"    lengths: median {median:,}, 99th percentile {most:,}, longest {longest:,}"
+            )
+            continue
         # Not all files count documents, and a split may be just the end of another split's last one.
         counted = f"{split.documents:,} documents, " if split.documents else ""
         results.print(f"  {name}: {counted}{split.tokens:,} tokens")

@@ -41,22 +41,33 @@ def prepare(
     no_quotes: NoQuotes = False,
     no_splits: NoSplits = False,
     allow_missing: AllowMissing = False,
+    chat: Annotated[
+        bool,
+        typer.Option(
+            "--chat", help="Read conversations through the tokenizer's chat template, to learn their answers."
+        ),
+    ] = False,
 ) -> None:
-    """Turn text into a token store. The same command resumes."""
+    """Turn text or conversations into a token store. The same command resumes."""
+    require(not chat or tokenizer, "--chat needs a chat template. Name the model's folder with --tokenizer.")
+    require(not chat or separator is None, "A conversation is never split. Leave out --separator.")
     require(
         tokenizer is None or vocab_size is None,
         "A given tokenizer has its own size. Use --tokenizer, or --vocab-size to train one, but not both.",
     )
     numbers = _shard(shard)
     from yalm_jax.cli.display.progress import preparing_progress
+    from yalm_jax.data.chat import with_end_of_turn
     from yalm_jax.data.prepare import job as preparing
+    from yalm_jax.data.prepare.chat_job import ChatJob
+    from yalm_jax.data.prepare.chat_reader import ChatReader
     from yalm_jax.data.prepare.documents import Reader
     from yalm_jax.data.prepare.files import find_splits
     from yalm_jax.data.store import TokenStore
     from yalm_jax.data.tokenizer import open_tokenizer
     from yalm_jax.storage.paths import parse_address
 
-    reader = Reader(
+    reader = (ChatReader if chat else Reader)(
         field,
         encoding,
         skip_bad,
@@ -68,9 +79,12 @@ def prepare(
     files, folder = find_splits(inputs, reader), parse_address(out)
     size = DEFAULT_VOCAB_SIZE if vocab_size is None else vocab_size
     chosen = size if tokenizer is None else open_tokenizer(tokenizer)
+    if chat and not isinstance(chosen, int):
+        chosen = with_end_of_turn(chosen)
+    kind = ChatJob if chat else preparing.Job
     with preparing_progress() as show:
         is_whole = preparing.prepare(
-            files, folder, chosen, reader, validation, preparing.Shard(*numbers), show
+            files, folder, chosen, reader, validation, preparing.Shard(*numbers), show, kind
         )
     if is_whole:
         print_store(TokenStore(folder))

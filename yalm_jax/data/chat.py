@@ -136,7 +136,12 @@ class ChatTemplate:
         return hidden, text
 
     def _require_all_written(self, conversation: Conversation, text: str) -> None:
-        """Refuses a template that passes over a message, as some do with a role that they do not know."""
+        """Refuses a template that passes over the tools, or over a message whose role it does not know."""
+        require(
+            not conversation.tools or text != self._render(conversation._replace(tools=None)),
+            "The chat template leaves out the list of tools. Describe them in the system prompt and remove "
+            "the field `tools`, or use a template that knows tools.",
+        )
         messages = conversation.messages
         marks = {
             place: placeholder(_FIRST_MESSAGE + place)

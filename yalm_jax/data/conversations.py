@@ -1,7 +1,8 @@
 """Reads a conversation from a record, in any of the forms that data sets use."""
 
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from yalm_jax.errors import UserError, require
@@ -32,17 +33,12 @@ def read_conversation(record: Any, field: str | None = None) -> Conversation:
     """The conversation in a record. `field` names its list of messages, if that has no usual name."""
     require(isinstance(record, dict), 'It is not an object. Write each one as {"messages": [...]}.')
     record = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    names = [field.lower()] if field else LIST_FIELDS
-    if name := next((name for name in names if name in record), None):
+    if (name := key_field(record, field)) is None:
+        raise UserError(f"It {lacks_fields(record, field)}")
+    if field or name in LIST_FIELDS:
         prompt, rest = [], _listed(record[name], name)
-    elif not field and all(name in record for name in PAIR_FIELDS):
-        prompt, rest = _turns(record, "prompt", "user"), _turns(record, "completion", ASSISTANT)
     else:
-        wanted = repr(field) if field else "`messages`, `conversations`, or `prompt` and `completion`"
-        present = ", ".join(repr(key[:60]) for key in list(record)[:10])
-        raise UserError(
-            f"It has no field {wanted}; its fields are: {present}. Name the list of messages with --field."
-        )
+        prompt, rest = _turns(record, "prompt", "user"), _turns(record, "completion", ASSISTANT)
     messages = read_messages([*prompt, *rest])
     counted = [
         place
@@ -56,6 +52,20 @@ def read_conversation(record: Any, field: str | None = None) -> Conversation:
         messages, counted = [{"role": "system", "content": system}, *messages], [n + 1 for n in counted]
     tools = _listed(record["tools"], "tools") if record.get("tools") else None
     return Conversation(messages, counted, tools, _size([messages, tools]))
+
+
+def key_field(names: Iterable[str], field: str | None = None) -> str | None:
+    """The one of a record's fields that holds the assistant's turns, or None if it has no conversation."""
+    given = {name.strip().lower(): name for name in names}
+    usual = [*LIST_FIELDS, "completion"] if "prompt" in given else LIST_FIELDS
+    return next((given[name] for name in ([field.lower()] if field else usual) if name in given), None)
+
+
+def lacks_fields(names: Iterable[str], field: str | None = None) -> str:
+    """What to say, after its place, of a record that has no `key_field`."""
+    wanted = repr(field) if field else "`messages`, `conversations`, or `prompt` and `completion`"
+    present = ", ".join(repr(name[:60]) for name in itertools.islice(names, 10)) or "none"
+    return f"has no field {wanted}; its fields are: {present}. Name the list of messages with --field."
 
 
 def fields_read(field: str | None = None) -> tuple[str, ...]:

@@ -11,7 +11,16 @@ import numpy as np
 from yalm_jax import storage
 from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import Boundary, Leg, Mixture, Rows, TokenStream, chunk_ranges, validation_rows
+from yalm_jax.data.stream import (
+    Boundary,
+    Leg,
+    Mixture,
+    Rows,
+    TokenStream,
+    chunk_ranges,
+    conversations_of,
+    validation_rows,
+)
 from yalm_jax.data.token_files import TokenFiles, open_token_files
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer
 from yalm_jax.errors import require
@@ -48,6 +57,8 @@ def fingerprint(store: Store) -> str:
     digest = hashlib.sha256(f"{split.size}/".encode() + split.read(samples).astype("<u4").tobytes())
     if hasattr(split, "read_mask"):
         digest.update(split.read_mask(samples).tobytes())
+    if conversations := conversations_of(split):
+        digest.update(conversations.lengths.astype("<u4").tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -80,6 +91,16 @@ class Corpus:
                 f"{store.folder} has another tokenizer than {rival}. "
                 "Prepare every source with one --tokenizer.",
             )
+        self.chat_stores = [one for one in stores if isinstance(one, TokenStore) and one.has_conversations]
+        if self.chat_stores:  # the model learns their template, so it is the one to hand on
+            first, *others = self.chat_stores
+            self.tokenizer = first.tokenizer
+            for store in others:
+                require(
+                    store.tokenizer.chat_template == first.tokenizer.chat_template,
+                    f"{store.folder} has another chat template than {first.folder}, and a model keeps only "
+                    "one. Prepare both with one --tokenizer.",
+                )
         for source in sources:
             source.store.tokenizer = self.tokenizer
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from yalm_jax.data.order import ContinuedOrder, Order, RepeatingOrder
-from yalm_jax.data.stream import Boundary, Leg, Mixture, Readable, TokenStream
+from yalm_jax.data.packing import PackedOrder, RepackedOrder
+from yalm_jax.data.stream import Boundary, Leg, Mixture, Readable, TokenStream, first_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,20 +31,27 @@ def phased_stream(
 ) -> TokenStream:
     """The stream of these phases, over splits by their fingerprints. It begins at `readable_from`."""
     window, places = phases[0].window, {fingerprint: index for index, fingerprint in enumerate(splits)}
-    orders: Sequence[Order] = [Order(split.size, window, seed) for split in splits.values()]
+    orders: Sequence[Order | PackedOrder] = [first_order(split, window, seed) for split in splits.values()]
     legs, cursors = list[Leg](), [0] * len(splits)
     for phase in phases:
         if legs:
             cursors = legs[-1].cursors_at(phase.position // window)
         if phase.window != window:
             window, legs = phase.window, []
-            kind = RepeatingOrder if phase.repeats else ContinuedOrder
-            orders = wider = [kind(*pair, window) for pair in zip(orders, cursors, strict=True)]
+            orders = wider = [_widened(*pair, phase) for pair in zip(orders, cursors, strict=True)]
             cursors = [order.first for order in wider]
         mixture = Mixture([weight for _, weight in phase.weights])
         sources = [places.get(fingerprint) for fingerprint, _ in phase.weights]
         legs.append(Leg(phase.first_window, mixture, sources, cursors))
     return TokenStream(list(splits.values()), window, seed, legs, orders, boundary)
+
+
+def _widened(
+    order: Order | PackedOrder, cursor: int, phase: DataPhase
+) -> ContinuedOrder | RepeatingOrder | RepackedOrder:
+    if isinstance(order, PackedOrder):
+        return RepackedOrder(order, cursor, phase.window)
+    return (RepeatingOrder if phase.repeats else ContinuedOrder)(order, cursor, phase.window)
 
 
 def readable_from(phases: Sequence[DataPhase], fingerprints: Collection[str]) -> int:

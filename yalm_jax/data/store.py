@@ -1,14 +1,18 @@
-"""Token stores: a folder with a Zarr array for each split, the tokenizer, and a description."""
+"""Token stores: a folder with a Zarr array for each split, the tokenizer, and a description.
+
+A store of conversations also has each split's loss mask, and the lengths of its conversations.
+"""
 
 import dataclasses
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 import tensorstore as ts
 
 from yalm_jax import storage
+from yalm_jax.data.packing import Conversations
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage import zarr
@@ -18,6 +22,8 @@ from yalm_jax.storage.staging import PARTIAL
 
 DESCRIPTION, MAX_DESCRIPTION_BYTES = "store.json", 1 << 20
 SPLITS = ("train", "validation")
+MASK, LENGTHS = "_mask", "_lengths"
+"""What follows a split's name in those of its other arrays."""
 CACHE_BYTES = 1 << 26
 _FIX = "Copy the store again, or prepare it anew."
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -35,17 +41,37 @@ class _DescriptionV1(msgspec.Struct, frozen=True):
     validation: _SplitV1
 
 
+class _SplitV2(msgspec.Struct, frozen=True):
+    documents: _Count
+    tokens: _Count
+    targets: _Count
+
+
+class _DescriptionV2(msgspec.Struct, frozen=True):
+    version: int
+    kind: Literal["conversations"]
+    max_id: _Count
+    train: _SplitV2
+    validation: _SplitV2
+
+
 @dataclasses.dataclass
 class SplitSummary:
     documents: int = 0
     tokens: int = 0
 
 
-class Split:
-    """One long sequence of token ids."""
+@dataclasses.dataclass
+class ChatSummary(SplitSummary):
+    """That of a split whose documents are conversations."""
 
-    def __init__(self, folder: str, size: int, vocab_size: int) -> None:
-        self.folder, self.size, self._vocab_size = folder, size, vocab_size
+    targets: int = 0
+    """The tokens that count toward the loss."""
+
+
+class _Array:
+    def __init__(self, folder: str, size: int) -> None:
+        self.folder, self.size = folder, size
         try:
             self._array = zarr.open_array(folder, CACHE_BYTES)
         except zarr.DamagedArrayError:
@@ -54,17 +80,42 @@ class Split:
             raise self._damaged(f"its length differs from {DESCRIPTION}")
 
     def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
-        """The tokens of these ranges, end to end. They are read concurrently."""
+        """The values in these ranges, end to end. They are read concurrently."""
         joined = ts.concat([self._array[start:stop] for start, stop in ranges], 0)
         try:
-            tokens = zarr.attempt("read", self.folder, lambda: joined.read().result())
+            return zarr.attempt("read", self.folder, lambda: joined.read().result())
         except zarr.DamagedArrayError:
             raise self._damaged("a file is missing or fails its checksum") from None
-        require_in_vocabulary(tokens, self._vocab_size, self.folder)
-        return tokens
 
     def _damaged(self, problem: str) -> UserError:
         return UserError(f"{self.folder} is damaged: {problem}. {_FIX}")
+
+
+class Split(_Array):
+    """One long sequence of token ids."""
+
+    def __init__(self, folder: str, size: int, vocab_size: int) -> None:
+        super().__init__(folder, size)
+        self._vocab_size = vocab_size
+
+    def read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+        require_in_vocabulary(tokens := super().read(ranges), self._vocab_size, self.folder)
+        return tokens
+
+
+class ChatSplit(Split):
+    """Conversations, end to end."""
+
+    def __init__(self, folder: str, summary: SplitSummary, vocab_size: int) -> None:
+        super().__init__(folder, summary.tokens, vocab_size)
+        self._mask = _Array(folder + MASK, self.size)
+        lengths = _Array(folder + LENGTHS, summary.documents).read([(0, summary.documents)])
+        if not (lengths.size and lengths.min() >= 2 and lengths.sum() == self.size):
+            raise self._damaged("the lengths of its conversations do not add up")
+        self.conversations = Conversations(lengths, folder)
+
+    def read_mask(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+        return self._mask.read(ranges).astype(bool)
 
 
 class TokenStore:
@@ -82,24 +133,32 @@ class TokenStore:
             f"The token store {folder} does not exist. Make one with `yalm prepare`.",
         )
         require(DESCRIPTION in names, f"{folder} is not a token store. Make one from it with `yalm prepare`.")
-        stored = parse_record(
-            storage.read(description), description, {1: _DescriptionV1}, _FIX, MAX_DESCRIPTION_BYTES
-        )
-        self.max_id = stored.max_id
-        self.summaries = {
-            "train": SplitSummary(stored.train.documents, stored.train.tokens),
-            "validation": SplitSummary(stored.validation.documents, stored.validation.tokens),
-        }
+        schemas: dict[int, type[_DescriptionV1 | _DescriptionV2]] = {1: _DescriptionV1, 2: _DescriptionV2}
+        stored = parse_record(storage.read(description), description, schemas, _FIX, MAX_DESCRIPTION_BYTES)
+        self.max_id, self._chats = stored.max_id, dict[str, ChatSplit]()
+        self.has_conversations = isinstance(stored, _DescriptionV2)
+        summary = ChatSummary if self.has_conversations else SplitSummary
+        self.summaries = {name: summary(**msgspec.structs.asdict(getattr(stored, name))) for name in SPLITS}
         self.tokenizer = load_tokenizer(folder)
         require_in_vocabulary(np.array([self.max_id]), self.tokenizer.vocab_size, str(folder))
 
     def split(self, name: str) -> Split:
-        return Split(f"{self.folder}/{name}", self.summaries[name].tokens, self.tokenizer.vocab_size)
+        folder, summary = f"{self.folder}/{name}", self.summaries[name]
+        if not self.has_conversations:
+            return Split(folder, summary.tokens, self.tokenizer.vocab_size)
+        if name not in self._chats:  # it keeps its packing
+            self._chats[name] = ChatSplit(folder, summary, self.tokenizer.vocab_size)
+        return self._chats[name]
 
 
 def write_description(folder: Address, max_id: int, train: SplitSummary, validation: SplitSummary) -> None:
-    splits = (_SplitV1(split.documents, split.tokens) for split in (train, validation))
-    text = json.dumps(msgspec.to_builtins(_DescriptionV1(1, max_id, *splits)), indent=1)
+    """Text is described in version 1, which every release reads."""
+    if isinstance(train, ChatSummary):
+        chats = (_SplitV2(**vars(split)) for split in (train, validation))
+        described: msgspec.Struct = _DescriptionV2(2, "conversations", max_id, *chats)
+    else:
+        described = _DescriptionV1(1, max_id, *(_SplitV1(**vars(split)) for split in (train, validation)))
+    text = json.dumps(msgspec.to_builtins(described), indent=1)
     storage.write(f"{folder}/{DESCRIPTION}", f"{text}\n".encode())
 
 

@@ -3,6 +3,7 @@
 A split is cut into windows of the full sequence length, and each epoch visits them in a fresh random
 order. The stream is those windows end to end, the sources taking turns. A batch is any stretch of it, cut
 into rows, so short rows drop no token and nothing depends on the batch size, the mesh or the processes.
+A split of conversations is not cut: each of its windows holds some of them whole, and then padding.
 """
 
 import bisect
@@ -15,6 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from yalm_jax.data.order import Order
+from yalm_jax.data.packing import Conversations, PackedOrder
 
 Ranges = list[tuple[int, int]]
 CHUNK_TOKENS = 1 << 20
@@ -24,12 +26,23 @@ class Readable(Protocol):
     """A split: one long sequence of token ids.
 
     If only some of them are to be predicted, it also has `read_mask(ranges)`, which is true for those.
+    If it consists of conversations, it has them as `conversations` too.
     """
 
     size: int
 
     def read(self, ranges: Ranges) -> np.ndarray:
         """The tokens of these ranges, end to end."""
+
+
+def conversations_of(split: Readable) -> Conversations | None:
+    return getattr(split, "conversations", None)
+
+
+def first_order(split: Readable, window: int, seed: int) -> Order | PackedOrder:
+    """A split's order for as long as the window stays the same."""
+    conversations = conversations_of(split)
+    return PackedOrder(conversations, window, seed) if conversations else Order(split.size, window, seed)
 
 
 class Rows(NamedTuple):
@@ -44,6 +57,13 @@ class Rows(NamedTuple):
 
     @staticmethod
     def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        if any(part.segments is not None for part in parts):
+            parts = [
+                part._replace(segments=np.zeros(part.inputs.shape, np.int32))
+                if part.segments is None
+                else part
+                for part in parts
+            ]
         fields = [arrays for arrays in zip(*parts, strict=True) if arrays[0] is not None]
         return Rows(*map(np.concatenate, fields))
 
@@ -134,11 +154,11 @@ class TokenStream:
         window: int,
         seed: int,
         legs: Sequence[Leg] = (Leg(0, Mixture([1]), [0], [0]),),
-        orders: Sequence[Order] = (),
+        orders: Sequence[Order | PackedOrder] = (),
         boundary: Boundary | None = None,
     ) -> None:
         self._splits, self._window, self._legs = splits, window, legs
-        self._orders = orders or [Order(split.size, window, seed) for split in splits]
+        self._orders = orders or [first_order(split, window, seed) for split in splits]
         self._boundary = boundary
 
     def rows(self, position: int, count: int, length: int) -> Rows:
@@ -148,14 +168,27 @@ class TokenStream:
         turns = [
             self._leg(window).locate(window) for window in range(first, first + math.ceil(end / self._window))
         ]
-        windows = [np.empty((len(turns), self._window), dtype) for dtype in (np.int32, np.int32, bool)]
+        windows = [
+            np.zeros((len(turns), self._window), kind) for kind in (np.int32, np.int32, bool, np.int32)
+        ]
         for source in {source for source, _ in turns}:
             own = [index for index, turn in enumerate(turns) if turn[0] == source]
-            pieces = [piece for index in own for piece in self._orders[source].pieces(turns[index][1])]
-            for array, values in zip(windows, _read_pieces(self._splits[source], pieces), strict=True):
-                array[own] = values.reshape(len(own), self._window)
-        rows = Rows(*(array.reshape(-1)[skip:end].reshape(count, length) for array in windows))
-        return self._boundary.cut(rows) if self._boundary else rows
+            split, pieces = self._splits[source], [self._orders[source].pieces(turns[n][1]) for n in own]
+            read = packed_rows if conversations_of(split) else _whole_rows
+            for array, values in zip(windows, read(split, pieces, self._window), strict=True):
+                if values is not None:
+                    array[own] = values
+        *arrays, segments = (array.reshape(-1)[skip:end].reshape(count, length) for array in windows)
+        rows = Rows(*arrays)
+        cut = self._boundary.cut(rows) if self._boundary else rows
+        if not any(map(conversations_of, self._splits)):
+            return cut
+        # An end id may lie within a conversation, and does not cut it.
+        is_packed = segments > 0
+        return rows._replace(
+            loss_mask=np.where(is_packed, rows.loss_mask, cut.loss_mask),
+            segments=segments if cut.segments is None else np.where(is_packed, segments, cut.segments),
+        )
 
     def locate(self, window: int) -> tuple[int, int]:
         """A window's source, and the token at which it starts there."""
@@ -174,14 +207,31 @@ class TokenStream:
 
 def validation_rows(split: Readable, length: int, max_tokens: int, boundary: Boundary | None = None) -> Rows:
     """The same evenly spaced rows every time. Targets past the split's end do not count."""
-    windows = math.ceil((split.size - 1) / length)
-    count = min(windows, math.ceil(max_tokens / length))
-    starts = [row * windows // count * length for row in range(count)]
-    pieces = [(start, start + length) for start in starts]
-    inputs, targets, loss_mask = (array.reshape(count, length) for array in _read_pieces(split, pieces))
+
+    def spaced(windows: int) -> list[int]:
+        count = min(windows, math.ceil(max_tokens / length))
+        return [row * windows // count for row in range(count)]
+
+    if conversations := conversations_of(split):
+        conversations.require_any(length)
+        packing = conversations.packed(length)
+        return packed_rows(split, [packing.pieces(row) for row in spaced(packing.rows)], length)
+    starts = [row * length for row in spaced(math.ceil((split.size - 1) / length))]
+    rows = _whole_rows(split, [[(start, start + length)] for start in starts], length)
     is_inside = np.add.outer(starts, np.arange(1, length + 1)) < split.size
-    rows = Rows(inputs, targets, loss_mask & is_inside)
+    rows = rows._replace(loss_mask=rows.loss_mask & is_inside)
     return boundary.cut(rows) if boundary else rows
+
+
+def packed_rows(split: Readable, pieces: Sequence[Ranges], length: int) -> Rows:
+    """Rows of these conversations, as segments that count from 1. The padding is one more, with no target."""
+    rows = [np.zeros((len(pieces), length), kind) for kind in (np.int32, np.int32, bool)]
+    sizes = [[stop - start for start, stop in own] for own in pieces]
+    is_filled = np.arange(length) < np.array(list(map(sum, sizes)))[:, None]
+    for array, values in zip(rows, _read_pieces(split, list(itertools.chain(*pieces))), strict=True):
+        array[is_filled] = values
+    segments = [np.repeat(np.arange(1, len(own) + 2), [*own, length - sum(own)]) for own in sizes]
+    return Rows(*rows, np.array(segments, np.int32))  # type: ignore[call-arg]
 
 
 def read_with_mask(split: Readable, ranges: Ranges) -> tuple[np.ndarray, np.ndarray]:
@@ -193,6 +243,11 @@ def read_with_mask(split: Readable, ranges: Ranges) -> tuple[np.ndarray, np.ndar
 def chunk_ranges(size: int, stride: int = CHUNK_TOKENS) -> Iterator[tuple[int, int]]:
     """Ranges that are small enough to read at once. They cover a split, or sample it by a longer stride."""
     return ((start, min(start + CHUNK_TOKENS, size)) for start in range(0, size, max(stride, CHUNK_TOKENS)))
+
+
+def _whole_rows(split: Readable, pieces: Sequence[Ranges], length: int) -> Rows:
+    """Rows that these pieces fill."""
+    return Rows(*(array.reshape(-1, length) for array in _read_pieces(split, list(itertools.chain(*pieces)))))
 
 
 def _read_pieces(split: Readable, pieces: Ranges) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,16 +6,18 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from yalm_jax.convert.history.model import open_model
 from yalm_jax.data.held_out import Chunk, is_text, open_tokens, text_chunks, token_chunks
+from yalm_jax.data.packing import Conversations, Packing
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import find_files
 from yalm_jax.data.registered import is_registered
 from yalm_jax.data.store import SPLITS
-from yalm_jax.data.stream import Boundary, Rows
+from yalm_jax.data.stream import Boundary, Readable, Rows, conversations_of, packed_rows
 from yalm_jax.data.token_files import is_megatron
 from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, require_fits
 from yalm_jax.errors import UserError, require
@@ -25,10 +27,20 @@ from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.run.weights import Weights
 from yalm_jax.storage.paths import Address, parse_address
 
-Part = tuple[Callable[[], Iterator[Chunk]], Tokenizer]
-"""What is measured apart: a way to read it from its start, and its tokenizer."""
+ROW_MULTIPLE = 128
+"""Fused attention takes rows of such lengths."""
 
 log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """What is measured apart."""
+
+    read: Callable[[], Iterator[Chunk]]
+    """Goes through it from its start."""
+    tokenizer: Tokenizer
+    chats: Readable | None = None
+    """Its split, if that consists of conversations."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +81,7 @@ def evaluate(
     Args:
       path: a run folder or a model folder.
       data: token stores, registered sources, or text as `yalm prepare` takes it. By default the run's own
-        sources. Each store has a result of its own.
+        sources. Each store has a result of its own. Of conversations, only the assistant's turns count.
       steps: step numbers, or text such as "100:900" or "all". By default the newest.
       split: of a token store or a data set: "validation" or "train", or a data set's "test".
       field: the field or column that holds the text.
@@ -106,16 +118,26 @@ def evaluate(
         allow_missing=allow_missing,
     )
     parts = _open_data(sharded, addresses, split, reader)
-    for read, _ in parts.values():  # before a large model takes minutes to load
-        require(next(read(), None), "The data holds no text.")
     scorer, shape = Scorer(sharded), (sharded.batch_rows(batch_size), seq_length or source.seq_len)
+    for part in parts.values():  # before a large model takes minutes to load
+        require(next(part.read(), None), "The data holds no text.")
+        if part.chats and (conversations := conversations_of(part.chats)):
+            conversations.require_any(shape[1], "--seq-length")
+            conversations.report_too_long(shape[1], "--seq-length")
+
+    def batches(part: Part, sizes: list[int]) -> Iterator[Rows]:
+        if part.chats:
+            return _chat_batches(part.chats, part.tokenizer, shape, max_tokens, sizes)
+        whole = _batches(_measured(part.read(), part.tokenizer, max_tokens, sizes), shape)
+        return (
+            map(Boundary(part.tokenizer.eos, source.learns_starts).cut, whole)
+            if source.masks_documents
+            else whole
+        )
 
     def measure(weights: Weights, name: str | None) -> Evaluation:
-        read, tokenizer = parts[name]
         nats, tokens, sizes = 0.0, 0, list[int]()
-        for rows in _batches(_measured(read(), tokenizer, max_tokens, sizes), shape):
-            if source.masks_documents:
-                rows = Boundary(tokenizer.eos, source.learns_starts).cut(rows)
+        for rows in batches(parts[name], sizes):
             nats += float(scorer(rows.inputs, rows.targets, rows.segments)[0].sum(where=rows.loss_mask))
             tokens += int(rows.loss_mask.sum())
         require(tokens, "The data has no token to predict.")
@@ -149,7 +171,7 @@ def _open_data(
             f"{next(iter(stores))} is a token store. Evaluate it by itself, or with other stores."
         )
     files, tokenizer = find_files(map(str, data), reader, split), sharded.require_tokenizer()
-    return {None: (lambda: text_chunks(files, reader, tokenizer), tokenizer)}
+    return {None: Part(lambda: text_chunks(files, reader, tokenizer), tokenizer)}
 
 
 def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
@@ -164,7 +186,7 @@ def _open_store(sharded: ShardedModel, path: str, split: str) -> Part:
         f"{path} was made with another tokenizer than {source.address}'s. Give the text itself.",
     )
     log.info("Data: the split `%s` of %s, with %s tokens.", split, path, f"{tokens.size:,}")
-    return lambda: token_chunks(tokens), tokenizer
+    return Part(lambda: token_chunks(tokens), tokenizer, tokens if conversations_of(tokens) else None)
 
 
 def _measured(
@@ -189,6 +211,24 @@ def _decoded_bytes(ids: np.ndarray, tokenizer: Tokenizer) -> int:
         return 0
     documents = np.split(ids, np.flatnonzero(ids == tokenizer.eos))
     return sum(len(tokenizer.decode(document.tolist()).encode()) for document in documents)
+
+
+def _chat_batches(
+    split: Readable, tokenizer: Tokenizer, shape: tuple[int, int], most: int | None, sizes: list[int]
+) -> Iterator[Rows]:
+    """The conversations that fit, up to the last target. The bytes that each batch predicts go to `sizes`."""
+    (count, length), whole = shape, conversations_of(split)
+    assert whole
+    cut = Conversations(np.clip((most or split.size) + 1 - whole.starts, 0, whole.lengths), whole.name)
+    is_chosen = whole.fit(length) & (cut.lengths > 1)
+    # They cannot see each other, so longer rows would only cost more.
+    longest = int(cut.lengths.max(where=is_chosen, initial=2)) - 1
+    length = min(length, longest + -longest % ROW_MULTIPLE)
+    packing = Packing(cut, is_chosen, length)
+    for first in range(0, packing.rows, count):
+        rows = packed_rows(split, [*map(packing.pieces, range(first, packing.rows)[:count])], length)
+        sizes.append(_decoded_bytes(rows.targets[rows.loss_mask], tokenizer))
+        yield rows
 
 
 def _batches(chunks: Iterable[Chunk], shape: tuple[int, int]) -> Iterator[Rows]:

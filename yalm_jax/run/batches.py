@@ -7,6 +7,7 @@ from yalm_jax.data.corpus import Store, fingerprint, open_store
 from yalm_jax.data.phases import phased_stream
 from yalm_jax.data.registered import is_registered
 from yalm_jax.data.released_splits import open_as_released
+from yalm_jax.data.showing import row_text
 from yalm_jax.data.stream import Readable
 from yalm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from yalm_jax.errors import UserError, require
@@ -39,8 +40,8 @@ def batch_text(address: str, step: int, abandoned: int | None) -> tuple[int, lis
     first = max(index for index, one in enumerate(until) if one.position <= position)
     keys, tokenizer = {key for one in until[first:] for key, _ in one.weights}, load_tokenizer(folder.address)
     splits = {key: _open_source(folder, phases, key, tokenizer, step) for key in sorted(keys)}
-    inputs = phased_stream(until, splits, config.seed).rows(position, *shape).inputs
-    return position, [tokenizer.decode(row) for row in inputs.tolist()]
+    rows = phased_stream(until, splits, config.seed).rows(position, *shape)
+    return position, [row_text(rows, number, tokenizer) for number in range(shape.batch_size)]
 
 
 def _is_as_recorded(record: RunRecord, step: int, position: int) -> bool:

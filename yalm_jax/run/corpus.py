@@ -15,6 +15,7 @@ from yalm_jax.data.config import DataConfig
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.store import DESCRIPTION, TokenStore
+from yalm_jax.data.stream import conversations_of
 from yalm_jax.data.tokenizer import (
     ByteTokenizer,
     UnknownTokenizer,
@@ -70,6 +71,29 @@ def with_vocabulary(config: Config, corpus: Corpus | None, begun: int = 0) -> Co
         if is_unknown or begun > _padded(_ids_needed(config, corpus)):
             config = _with_size(config, begun)
     return _fitted(config, corpus)
+
+
+def with_whole_conversations(config: Config, corpus: Corpus | None, done: int = 0) -> Config:
+    """Keeps the documents of a run on conversations apart, and refuses rows that would cut one.
+
+    The run has `done` so many steps, whose rows no longer matter.
+    """
+    if corpus is None or not corpus.chat_stores:
+        return config
+    data = config.data
+    starts = [done + 1, *(stage.after + 1 for stage in data.schedule if stage.after > done)]
+    for index, source in enumerate(corpus.sources):
+        if not (conversations := conversations_of(source.store.split("train"))):
+            continue
+        conversations.require_any(config.seq_len)
+        first = next((step for step in starts if data.weights_at(step)[index]), config.steps + 1)
+        require(
+            all(shape.seq_len == config.seq_len for shape in config.stages().shapes(first, config.steps)),
+            f"The curriculum has rows shorter than seq_len={config.seq_len}, which would cut the "
+            f"conversations of {source.name}. Set curriculum=[], or let them begin after those stages with "
+            "data.schedule.",
+        )
+    return dataclasses.replace(config, data=dataclasses.replace(data, mask_documents=True))
 
 
 def with_known_vocabulary(config: Config) -> Config:

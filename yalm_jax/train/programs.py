@@ -112,7 +112,7 @@ class TrainingPrograms:
     def compile_all(self, shapes: Iterable[Shape], evaluated: Iterable[Batch]) -> None:
         """Compiles steps and evaluations, each while the next is traced."""
         options = compiler_options(self.layout.mesh, profiling=bool(self.config.profile.range))
-        wanted: dict[Any, Any] = dict.fromkeys(shapes) | {b.inputs.shape: b for b in evaluated}
+        wanted: dict[Any, Any] = dict.fromkeys(shapes) | {_form(batch): batch for batch in evaluated}
         # The processes of a GPU job share the tuning of each program, so they must keep one order.
         threads = COMPILER_THREADS if jax.process_count() == 1 else 1
         with cache_if_safe(self.layout.mesh), ThreadPoolExecutor(threads, "compiler") as pool:
@@ -125,9 +125,9 @@ class TrainingPrograms:
         release_compiler_memory()
 
     def _compile_evaluation(self, batch: Batch) -> jax.stages.Compiled:
-        if batch.inputs.shape not in self._compiled:
+        if _form(batch) not in self._compiled:
             self.compile_all([], [batch])
-        return self._compiled[batch.inputs.shape]
+        return self._compiled[_form(batch)]
 
     def _trace(self, shape: Shape, evaluated: Batch | None) -> jax.stages.Traced:
         if evaluated is None:
@@ -164,3 +164,8 @@ class TrainingPrograms:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.unflatten(tree, map(place, leaves, mirrored_parameters(state, self.specs)))
+
+
+def _form(batch: Batch) -> tuple[int, ...]:
+    """What an evaluation is compiled for. A set of conversations has segments even if the run has none."""
+    return *batch.inputs.shape, batch.segments is not None

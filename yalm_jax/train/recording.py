@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from yalm_jax.config.parse import show_value
+from yalm_jax.data.stream import conversations_of
 from yalm_jax.parallel import peers
 from yalm_jax.run.phases import Phases
 from yalm_jax.run.resolve import HARMLESS_KEYS, Changes, differences
@@ -101,6 +102,8 @@ def _announce_data(setup: Setup, plan: DataPlan, step: int) -> None:
         log.info(
             "Data: %s has %s training tokens, and ends the run at %.3g epochs.", source.name, tokens, epochs
         )
+        if conversations := conversations_of(source.store.split("train")):
+            conversations.report_packing(setup.config.seq_len)
 
 
 def _warn_of_moved_skips(setup: Setup, planned: Phases, position: int) -> None:

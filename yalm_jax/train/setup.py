@@ -129,7 +129,8 @@ def _checked_corpus(config: Config, folder: RunFolder, found: Corpus | None) -> 
     first = peers.on_first(lambda: corpus.fingerprints)
     with peers.together():
         require_same_text(corpus, first)
-    if config.data.mask_documents:
+    # Conversations turn it on by themselves, whatever the other sources hold.
+    if config.data.mask_documents and not corpus.chat_stores:
         peers.on_first(corpus.require_ends)
     return corpus
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from yalm_jax.data import kinds
-from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
+from yalm_jax.data.conversations import key_field
 from yalm_jax.data.prepare import tables
 from yalm_jax.data.prepare.decoding import UNDECODABLE, decoded, is_empty, require_encoding
 from yalm_jax.data.prepare.json_values import CHUNK_CHARS, MAX_RECORD_CHARS, json_values
@@ -121,10 +121,9 @@ class Reader:
     def _documents_of(self, raw: Any, kind: str) -> Iterator[Document]:
         knows_names = kind not in kinds.CODE
         if kind in kinds.COLUMNAR:
-            require_downloaded(raw.name, raw.peek()[:HEAD_BYTES])
             texts = self._columnar_rows(raw, kind)
         elif kind in kinds.DELIMITED:
-            texts = self._delimited_rows(raw)
+            texts = (cells[0] for _, _, cells in self._table_rows(raw))
         elif kind in kinds.JSON or self._is_json(raw, kind):
             texts = (text for _, text in self._records(raw))
         else:
@@ -152,16 +151,25 @@ class Reader:
                 return False
 
     def _records(self, raw: Any) -> Iterator[tuple[dict[str, Any], str]]:
+        for place, record in self._objects(raw):
+            try:
+                text = self._text_of(record, place)
+            except UserError as error:
+                self._reject(error)
+            else:
+                yield record, text
+
+    def _objects(self, raw: Any) -> Iterator[tuple[str, Any]]:
+        """Each JSON value, after its file and line."""
         with decoded(raw, self.encoding) as stream:
             for line, source, record, problem in json_values(stream, raw.name):
                 if not self._is_decoded(source, stream.encoding, place := f"{raw.name}, line {line}"):
                     continue
-                try:
-                    text = self._text_of(record, problem, place)
-                except UserError as error:
-                    self._reject(error)
+                if problem:
+                    advice = "Each line must be one whole object, with no comments or code fences."
+                    self._reject(UserError(f"{place} is not JSON ({problem}). {advice}"))
                 else:
-                    yield record, text
+                    yield place, record
 
     def _is_decoded(self, text: str, encoding: str, place: str) -> bool:
         if UNDECODABLE not in text and "\0" not in text:
@@ -173,12 +181,7 @@ class Reader:
         self._reject(_encoding_fault(text, encoding, place))
         return False
 
-    def _text_of(self, record: Any, problem: str | None, place: str) -> str:
-        if problem:
-            raise UserError(
-                f"{place} is not JSON ({problem}). Each line must be one whole object, "
-                "with no comments or code fences."
-            )
+    def _text_of(self, record: Any, place: str) -> str:
         if not isinstance(record, dict):
             raise UserError(f'{place} is not an object. Write each one as {{"{self.field}": "..."}}.')
         key, inner = self._column(record, place)
@@ -187,13 +190,12 @@ class Reader:
     def _columnar_rows(self, raw: Any, kind: str) -> Iterator[str]:
         inner: list[str] = []
 
-        def choose(names: list[str]) -> str:
+        def choose(names: list[str]) -> list[str]:
             column, inner[:] = self._column(names, raw.name)
-            return column
+            return [column]
 
-        read = tables.arrow_cells if kind == ".arrow" else tables.parquet_cells
-        for number, cell in enumerate(read(raw, choose), 1):
-            place = f"{raw.name}, row {number}"
+        for number, row in enumerate(tables.columnar_rows(raw, kind, choose), 1):
+            place, (cell,) = f"{raw.name}, row {number}", row.values()
             try:
                 value = self._inside(cell, inner, place)
                 text = value if isinstance(value, bytes) else self._checked(value, place)
@@ -209,7 +211,8 @@ class Reader:
                     continue
             yield text
 
-    def _delimited_rows(self, raw: Any) -> Iterator[str]:
+    def _table_rows(self, raw: Any, whole: bool = False) -> Iterator[tuple[str, list[str], list[str]]]:
+        """Each row's place, and the names and the cells of the field's column, or of the `whole` row."""
         with decoded(raw, self.encoding) as stream:
             dialect = tables.sniff(stream, raw.name, self.has_quotes, bool(self.skip_bad))
         with decoded(raw, self.encoding) as stream:
@@ -220,12 +223,13 @@ class Reader:
                 return
             # A spreadsheet pads a title to the table's width, and DuckDB takes that for the header.
             padded = list(itertools.takewhile(tables.is_padded_title, top[:-1]))
-            if padded and _key(self.field, top[len(padded)].cells):
+            if padded and self._field_among(top[len(padded)].cells):
                 titles, top = titles + padded, top[len(padded) :]
             header, column = top[0], self._table_column(titles, top, raw.name, stream.encoding)
             rows = itertools.chain(top[1:], rows)
             if self.has_quotes and dialect.delimiter in "\t;|" and '"' not in header.source:
                 rows = tables.with_sure_quotes(rows, raw.name, dialect, column)
+            wanted = slice(None) if whole else slice(column, column + 1)
             for line, _, cells in rows:
                 place, width = f"{raw.name}, line {line}", len(header.cells)
                 if len(cells) != width:
@@ -233,8 +237,12 @@ class Reader:
                     self._reject(UserError(f"{problem} {tables.ADVICE}"))
                 elif width > 1 and cells == header.cells:  # files that were joined with `cat`
                     continue
-                elif self._is_decoded(cells[column], stream.encoding, place):
-                    yield cells[column]
+                elif self._is_decoded("".join(cells[wanted]), stream.encoding, place):
+                    yield place, header.cells[wanted], cells[wanted]
+
+    def _field_among(self, names: list[str]) -> str | None:
+        """The name by which a table's header is known."""
+        return _key(self.field, names)
 
     def _table_column(self, titles: list[tables.Row], top: list[tables.Row], name: str, encoding: str) -> int:
         """The field's place in the header, `top[0]`. No row that may be the real header is passed over."""
@@ -243,11 +251,11 @@ class Reader:
         is_padded = not header.cells[-1].strip()  # as a spreadsheet saves a title
         for row in titles + (below if is_padded else []):
             require(
-                row.cells == header.cells or not _key(self.field, row.cells),
+                row.cells == header.cells or not self._field_among(row.cells),
                 f"{name}: the header may be line {row.line}, with {len(row.cells)} cell(s), or line "
                 f"{header.line}, with {len(header.cells)}. {tables.ADVICE}",
             )
-        if (key := _key(self.field, header.cells)) is None:
+        if (key := self._field_among(header.cells)) is None:
             if UNDECODABLE in header.source or "\0" in header.source:
                 raise _encoding_fault(header.source, encoding, place)
             raise NoTextError(
@@ -297,9 +305,10 @@ class Reader:
         return values[0] if len(values) == 1 else "\n\n".join(self._checked(one, place) for one in values)
 
     def _no_field(self, names: Iterable[str], place: str) -> NoTextError:
+        hint = " `yalm prepare --chat` reads conversations." if key_field(names) else ""
         return NoTextError(
             f"{place} has no field {self.field!r}; its fields are: {_listed(names)}. "
-            f"Choose one with {self.field_flag}."
+            f"Choose one with {self.field_flag}.{hint}"
         )
 
     def _checked(self, text: Any, place: str) -> str:

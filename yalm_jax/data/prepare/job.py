@@ -19,13 +19,13 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.data.prepare.blocks import Fragment, blocks, encode
+from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.data.prepare.files import Splits
 from yalm_jax.data.prepare.holdout import choose
@@ -33,7 +33,7 @@ from yalm_jax.data.prepare.listing import some
 from yalm_jax.data.prepare.passages import held_text, without_copies
 from yalm_jax.data.prepare.store_writer import write_store
 from yalm_jax.data.store import DESCRIPTION
-from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer, train_tokenizer
+from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer, files_of, train_tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.records import parse_record
 from yalm_jax.storage.staging import discard, put_in_place, require_vacant, scratch_for
@@ -47,6 +47,8 @@ GOLDEN_RATIO = 0x9E3779B9
 
 Progress = Callable[[str, float, int], None]
 """Takes the stage, the share of it that is done, and its tokens so far."""
+Parts = tuple[list[Path], list[Path], list[Path]]
+"""Those of the training, the validation and the test split."""
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +83,12 @@ def prepare(
     validation: float | None,
     shard: Shard = Shard(),  # noqa: B008
     on_progress: Progress = lambda *_: None,
+    kind: "type[Job] | None" = None,
 ) -> bool:
     """Makes a token store at `out`. Returns False if that is left to another shard.
 
-    `tokenizer` may be a number, which is the size of a vocabulary to train.
+    `tokenizer` may be a number, which is the size of a vocabulary to train. The `kind` of job is by default
+    that for text.
     """
     require(
         validation is None or 0 < validation <= 0.5,
@@ -106,7 +110,7 @@ def prepare(
             if isinstance(tokenizer, int):
                 on_progress("Training the vocabulary", 0, 0)
                 tokenizer = _trained(work, files.train, reader, tokenizer)
-            job = _Job(work, files, tokenizer, reader, on_progress)
+            job = (kind or Job)(work, files, tokenizer, reader, on_progress)
             return job.tokenize(shard) and job.join(out, validation, shard)
         except UserError:
             if shard.of == 1 and not any(work.glob("*/*.npz")):
@@ -114,12 +118,14 @@ def prepare(
             raise
 
 
-class _Job:
+class Job:
+    """Prepares text. For other documents, a subclass has its own `_blocks`, `_encode` and `_write`."""
+
     def __init__(
         self, work: Path, files: Splits, tokenizer: Tokenizer, reader: Reader, on_progress: Progress
     ) -> None:
         self._work, self._tokenizer, self._reader, self._on_progress = work, tokenizer, reader, on_progress
-        vocabulary = hashlib.sha256(tokenizer.content).hexdigest()
+        vocabulary = hashlib.sha256(b"".join(files_of(tokenizer).values())).hexdigest()
         self._groups, self._splits, self._size = list[tuple[Path, FileGroup]](), list[int](), 0
         for split, own in enumerate(files):
             for group in _groups(own, self._size):
@@ -162,7 +168,10 @@ class _Job:
                 log.warning("Skipped %s bad record(s). The first: %s", f"{count:,}", skipped[0].first_skipped)
             # Where there are no locks, two shards may both get here. They make the same files.
             storage.remove_tree(str(store := self._work / f"store-{shard.number}"))
-            self._write(store, [summary.blocks for summary in summaries], validation)
+            parts: Parts = [], [], []
+            for (folder, _), split, summary in zip(self._groups, self._splits, summaries, strict=True):
+                parts[split].extend(folder / f"{block}.npz" for block in range(summary.blocks))
+            self._write(store, parts, validation)
             try:
                 put_in_place(store, target, DESCRIPTION)
             except OSError:
@@ -173,7 +182,7 @@ class _Job:
 
     def _missing(
         self, folder: Path, group: FileGroup, reader: Reader, shard: Shard
-    ) -> Iterator[tuple[Path, list[Fragment]]]:
+    ) -> Iterator[tuple[Path, list[Any]]]:
         def is_due(number: int) -> bool:
             # A group's blocks are spread evenly over its bytes, so shards that share it get equal work.
             place = group.start + (group.size * (number * GOLDEN_RATIO % 2**32) >> 32)
@@ -183,30 +192,36 @@ class _Job:
             return
         folder.mkdir(exist_ok=True)
         count = 0
-        for count, block in enumerate(blocks(reader.documents(group.files), self._tokenizer), 1):
+        for count, block in enumerate(self._blocks(reader, group.files), 1):
             if is_due(count - 1):
                 yield folder / f"{count - 1}.npz", block
         summary = _Summary(PARTS_VERSION, count, reader.skipped, reader.first_skipped)
         storage.write(f"{folder}/summary.json", json.dumps(msgspec.to_builtins(summary)).encode())
 
-    def _write_part(self, file: Path, block: list[Fragment]) -> int:
-        tokens, content = encode(block, self._tokenizer), io.BytesIO()
-        np.savez(content, ids=tokens.ids, outline=tokens.outline)
+    def _write_part(self, file: Path, block: list[Any]) -> int:
+        arrays, content = self._encode(block), io.BytesIO()
+        np.savez(content, **arrays)  # type: ignore[arg-type]
         storage.write(str(file), content.getvalue())
-        return len(tokens.ids)
+        return len(arrays["ids"])
 
-    def _write(self, store: Path, counts: list[int], share: float | None) -> None:
-        train, validation, test = parts = list[Path](), list[Path](), list[Path]()
-        for (folder, _), split, count in zip(self._groups, self._splits, counts, strict=True):
-            parts[split].extend(folder / f"{block}.npz" for block in range(count))
+    def _blocks(self, reader: Reader, files: list[Path]) -> Iterator[list[Any]]:
+        return blocks(reader.documents(files), self._tokenizer)
+
+    def _encode(self, block: list[Any]) -> dict[str, np.ndarray]:
+        """What a block's part holds, by name."""
+        tokens = encode(block, self._tokenizer)
+        return {"ids": tokens.ids, "outline": tokens.outline}
+
+    def _write(self, store: Path, parts: Parts, share: float | None) -> None:
+        train, validation, test = parts
 
         def outlines(files: list[Path]) -> Callable[[], Iterator[np.ndarray]]:
-            return lambda: (_read_part(file, "outline") for file in files)
+            return lambda: (read_part(file, "outline") for file in files)
 
         def ids_of(stage: str, files: list[Path]) -> Iterator[np.ndarray]:
             tokens = 0
             for done, file in enumerate(files, 1):
-                yield (ids := _read_part(file, "ids"))
+                yield (ids := read_part(file, "ids"))
                 self._on_progress(stage, done / len(files), tokens := tokens + len(ids))
 
         holdout = choose(outlines(train), outlines(validation), outlines(test), share)
@@ -216,7 +231,7 @@ class _Job:
         write_store(store, ids_of("Joining", train + validation), self._tokenizer, holdout)
 
 
-def _read_part(file: Path, name: str) -> np.ndarray:
+def read_part(file: Path, name: str) -> np.ndarray:
     try:
         with np.load(file) as stored:
             return stored[name]

@@ -8,7 +8,17 @@ import numpy as np
 from yalm_jax import storage
 from yalm_jax.data.prepare.blocks import blocks, encode
 from yalm_jax.data.prepare.holdout import Holdout, by_share
-from yalm_jax.data.store import DESCRIPTION, SPLITS, SplitSummary, TokenStore, id_type, write_description
+from yalm_jax.data.store import (
+    DESCRIPTION,
+    LENGTHS,
+    MASK,
+    SPLITS,
+    ChatSummary,
+    SplitSummary,
+    TokenStore,
+    id_type,
+    write_description,
+)
 from yalm_jax.data.tokenizer import Tokenizer, files_of
 from yalm_jax.storage import zarr
 from yalm_jax.storage.paths import Address
@@ -29,13 +39,17 @@ def store_texts(texts: Iterable[str], tokenizer: Tokenizer, out: Address, valida
 
 
 def write_store(folder: Path, parts: Iterable[np.ndarray], tokenizer: Tokenizer, holdout: Holdout) -> None:
-    train, held_out = writers = [SplitWriter(folder / name, tokenizer.vocab_size) for name in SPLITS]
+    train, held_out = [SplitWriter(folder / name, tokenizer.vocab_size) for name in SPLITS]
     train.summary.documents, held_out.summary.documents = holdout.train_documents, holdout.held_documents
     for ids, is_trained, is_held in sorted_tokens(parts, holdout):
         train.append(ids[is_trained])
         held_out.append(ids[is_held])
-    for writer in writers:
-        writer.flush()
+    finish_store(folder, tokenizer, train, held_out)
+
+
+def finish_store(folder: Path, tokenizer: Tokenizer, train: "SplitWriter", held_out: "SplitWriter") -> None:
+    train.flush()
+    held_out.flush()
     for name, content in files_of(tokenizer).items():
         storage.write(f"{folder}/{name}", content)
     write_description(folder, max(train.max_id, held_out.max_id), train.summary, held_out.summary)
@@ -75,9 +89,13 @@ class SplitWriter:
             self._buffer[held : held + part.size] = part
             self.summary.tokens += part.size
             if held + part.size == FILE_TOKENS:
-                self.flush()
+                self._write_buffer()
 
     def flush(self) -> None:
+        """Writes what is left. Nothing may be appended afterwards."""
+        self._write_buffer()
+
+    def _write_buffer(self) -> None:
         def write() -> None:
             self._array = self._array.resize(exclusive_max=[self.summary.tokens]).result()
             held = self._buffer[: self.summary.tokens - self._written]
@@ -86,3 +104,28 @@ class SplitWriter:
 
         zarr.attempt("write", self._folder, write)
         self._written = self.summary.tokens
+
+
+class ChatWriter(SplitWriter):
+    """Appends conversations to a split."""
+
+    summary: ChatSummary
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        super().__init__(folder, vocab_size)
+        self.summary = ChatSummary()
+        # Compression leaves next to nothing of a mask's unused bits.
+        self._mask = SplitWriter(Path(f"{folder}{MASK}"), 2)
+        self._lengths = SplitWriter(Path(f"{folder}{LENGTHS}"), 1 << 32)
+
+    def add(self, ids: np.ndarray, loss_mask: np.ndarray, lengths: np.ndarray) -> None:
+        self.append(ids)
+        self._mask.append(loss_mask)
+        self._lengths.append(lengths)
+        self.summary.documents += len(lengths)
+        self.summary.targets += int(np.count_nonzero(loss_mask))
+
+    def flush(self) -> None:
+        super().flush()
+        self._mask.flush()
+        self._lengths.flush()

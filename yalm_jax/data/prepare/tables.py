@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
+from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import UserError, require
 
 SAMPLE_CHARS, MAX_ROW_CHARS = 1 << 18, 1 << 26
@@ -26,8 +27,8 @@ _PINNED = {"header": True, "all_varchar": True, "comment": "", "strict_mode": Tr
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
 PARQUET_ROWS = 64
 
-Choose = Callable[[list[str]], str]
-"""Picks a column by its name."""
+Choose = Callable[[list[str]], list[str]]
+"""Picks columns by their names."""
 
 
 class Dialect(NamedTuple):
@@ -132,20 +133,25 @@ def with_sure_quotes(body: Iterator[Row], name: str, dialect: Dialect, column: i
         yield row
 
 
-def parquet_cells(raw: IO[bytes], choose: Choose) -> Iterator[Any]:
-    """Reads one column, a batch at a time."""
+def columnar_rows(raw: io.BufferedReader, kind: str, choose: Choose) -> Iterator[dict[str, Any]]:
+    """The chosen cells of each row of a Parquet or an Arrow file, which is read a batch at a time."""
+    require_downloaded(raw.name, raw.peek()[:HEAD_BYTES])
+    return (_arrow_rows if kind == ".arrow" else _parquet_rows)(raw, choose)
+
+
+def _parquet_rows(raw: io.BufferedReader, choose: Choose) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
     with _reading(raw.name, "Parquet"):
         table = pyarrow.parquet.ParquetFile(
             raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        column = choose(table.schema_arrow.names)
-        for batch in table.iter_batches(PARQUET_ROWS, columns=[column], use_threads=False):
-            yield from map(_value, batch[0])
+        names = choose(table.schema_arrow.names)
+        for batch in table.iter_batches(PARQUET_ROWS, columns=names, use_threads=False):
+            yield from _records(batch, names)
 
 
-def arrow_cells(raw: io.BufferedReader, choose: Choose) -> Iterator[Any]:
+def _arrow_rows(raw: io.BufferedReader, choose: Choose) -> Iterator[dict[str, Any]]:
     """Reads Arrow's stream format, which `save_to_disk` writes, or its file format."""
     import pyarrow
 
@@ -155,10 +161,16 @@ def arrow_cells(raw: io.BufferedReader, choose: Choose) -> Iterator[Any]:
             batches = map(table.get_batch, range(table.num_record_batches))
         else:
             batches = table = pyarrow.ipc.open_stream(raw)
-        column = table.schema.names.index(choose(table.schema.names))
+        names = choose(table.schema.names)
         for batch in batches:
-            batch[column].validate(full=True)  # the format has no checksum, and a bad offset would crash
-            yield from map(_value, batch[column])
+            for name in names:  # the format has no checksum, and a bad offset would crash
+                batch[batch.schema.names.index(name)].validate(full=True)
+            yield from _records(batch, names)
+
+
+def _records(batch: Any, names: list[str]) -> Iterator[dict[str, Any]]:
+    columns = (map(_value, batch[batch.schema.names.index(name)]) for name in names)
+    return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
 
 
 def _value(cell: Any) -> Any:

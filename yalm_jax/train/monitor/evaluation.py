@@ -7,7 +7,7 @@ import numpy as np
 from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.held_out import open_set
-from yalm_jax.data.stream import Boundary, Readable, validation_rows
+from yalm_jax.data.stream import Boundary, Readable, conversations_of, validation_rows
 from yalm_jax.errors import require
 from yalm_jax.model.transformer import Params
 from yalm_jax.run.logs import Row
@@ -23,6 +23,8 @@ class Evaluator:
 
         def batch_of(name: str, tokens: Readable) -> Batch:
             rows = validation_rows(tokens, config.seq_len, config.eval.tokens, boundary)
+            if conversations := conversations_of(tokens):
+                conversations.report_too_long(config.seq_len)
             require(
                 rows.loss_mask.any(),
                 f"The validation rows of {name} have no token to predict. Raise eval.tokens, or hold out "

@@ -231,6 +231,8 @@ class Guard:
             memory.has_baselines = memory.runaway_steps = 0
             memory.moved_since = np.zeros_like(memory.moved_since)
             return np.zeros_like(memory.baselines)
+        if not np.any(readings["stream_rms"]):  # the loss mask has hidden every token that they sample
+            return np.zeros_like(memory.baselines)
         sizes = np.ones_like(memory.baselines)
         for column, (name, floor) in enumerate(WATCHED.items()):
             layers = slice(None) if np.ndim(readings[name]) else -1  # the output comes after the last layer
