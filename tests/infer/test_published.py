@@ -15,6 +15,7 @@ from tests.infer.conftest import RUN_SETTINGS
 from yalm_jax.convert.history.model import open_model
 from yalm_jax.errors import DamagedError, UserError
 from yalm_jax.excp.arrays import boxes
+from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run.publishing import publish_history
 
@@ -170,6 +171,22 @@ def test_step_0_is_the_initial_weights_and_downloads_none(hub, published, run):
     source = open_model(run)
     assert (source.select("all"), source.select("0,8")) == ([4, 8, 12], [0, 8])
     assert [weights.step for weights in source.walk([0, 8])] == [0, 8]
+
+
+@pytest.mark.parametrize(("name", "first"), [("run_v1", 2), ("run_v2", 4)])
+def test_an_earlier_releases_run_is_published_with_the_start_that_its_chain_records(tmp_path, name, first):
+    shutil.unpack_archive(ROOT / f"tests/data/frozen/{name}.zip", tmp_path)
+    list(publish_history(f"{tmp_path}/run", f"{tmp_path}/public"))
+    assert_same_bits(weights_of(tmp_path / "public", first), weights_of(tmp_path / "run", first))
+    checkpoint, start = (
+        Checkpoint(f"{tmp_path}/run/checkpoints/{first}/default"),
+        weights_of(tmp_path / "public", 0),
+    )
+    recorded = {name: checkpoint.initial(("params", *name.split("/"))) for name in start}
+    drawn = {name: one for name, one in recorded.items() if callable(one)}
+    assert drawn
+    for name, initial in drawn.items():
+        assert_same_bits(start[name], initial(start[name].shape))
 
 
 def test_step_0_of_a_continued_run_is_the_model_that_it_began_with(yalm, public, run, tmp_path):

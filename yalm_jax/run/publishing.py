@@ -47,9 +47,9 @@ def publish_history(source: str, target: str) -> Iterator[Copied]:
         def histories() -> list[str]:  # the others are not copied, but they tell of a rollback meanwhile
             return [name, *storage.children(f"{parent}/{ABANDONED}")]
 
-        return copy_folder(parent, target, histories, _with_model(ModelSource(parent)))
+        return copy_folder(parent, target, histories, with_model(ModelSource(parent)))
     if is_portable(folder) and storage.is_file(f"{folder}/{PORTABLE_MODEL}/{DESCRIPTION}"):
-        return copy_folder(folder, target, portable=_with_model(ModelSource(folder)))
+        return copy_folder(folder, target, portable=with_model(ModelSource(folder)))
 
     def copy_model_files(copy: str) -> None:
         for path in model_files_in(folder):
@@ -58,5 +58,6 @@ def publish_history(source: str, target: str) -> Iterator[Copied]:
     return copy_folder(folder, target, portable=Portable(copy_model_files))
 
 
-def _with_model(source: ModelSource) -> Portable:
+def with_model(source: ModelSource) -> Portable:
+    """Has a portable copy describe this model."""
     return Portable(lambda copy: source.write_description(f"{copy}/{PORTABLE_MODEL}"), source.seed)
