@@ -100,8 +100,12 @@ def test_it_is_published_and_read_without_its_later_steps(yalm, made, tmp_path):
         np.testing.assert_array_equal(our_logits("hf://org/name", 20), our_logits(made / "history", 20))
         assert not [path for path in hub.requests if "/30/" in path]
         yalm("ckpt", "export", "hf://org/name", "--steps=20", "--format=original", "--out", tmp_path / "back")
+        assert (
+            "step 20 is lossy" in yalm("export", "hf://org/name", "--step=20", "--out", tmp_path / "hf").err
+        )
         our_logits("hf://org/name")
         assert not [path for path, _ in hub.downloads if "exact/state" in path]
+    np.testing.assert_array_equal(their_logits(tmp_path / "hf"), their_logits(made / "back/checkpoint-20"))
     for file in (made / "back/checkpoint-20").iterdir():
         assert (tmp_path / "back/checkpoint-20" / file.name).read_bytes() == file.read_bytes()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -10,7 +11,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import yalm_jax
 from scripts.bench.compression.stand_in_hub import StandInHub
-from tests.helpers import ROOT, assert_same_bits, flip_byte
+from tests.helpers import ROOT, assert_same_bits, fingerprint, flip_byte
 from tests.infer.conftest import RUN_SETTINGS
 from yalm_jax.convert.history.model import open_model
 from yalm_jax.errors import DamagedError, UserError
@@ -106,6 +107,27 @@ def test_the_commands_take_the_address(yalm, hub, published, run, tmp_path):
     assert "never changed" in " ".join(yalm("ckpt", "thin", ADDRESS, "--keep-last=1", code=1).err.split())
     yalm("ckpt", "copy", ADDRESS, tmp_path / "local")
     assert (tmp_path / "local/portable.json").read_bytes() == (published / "portable.json").read_bytes()
+
+
+def test_an_export_says_how_lossy_its_step_is(yalm, hub, published, run, tmp_path):
+    warning = " ".join(yalm("export", ADDRESS, "--step=8", "--out", tmp_path / "theirs").err.split())
+    assert blobs(hub) == ["4/default/weights.0", "8/default/weights.0"]
+    name, share = re.search(
+        r"step 8 is lossy: the worst tensor, params/(\S+), is off by (\S+)%", warning
+    ).groups()
+    # The run itself says what was true at step 8, if it is repeated that far.
+    yalm("train", "tiny", *RUN_SETTINGS, f"run_dir={tmp_path}/again", "stop_at=8")
+    true, restored = weights_of(tmp_path / "again", 8), weights_of(ADDRESS, 8)
+    errors = {key: np.linalg.norm(restored[key] - one) / np.linalg.norm(one) for key, one in true.items()}
+    assert [100 * errors[name], 100 * max(errors.values())] == pytest.approx([float(share)] * 2, rel=0.01)
+    for options in ["--weights-only"], []:
+        out = tmp_path / f"tensors{len(options)}"
+        done = yalm("ckpt", "export", ADDRESS, "--steps=8", "--format=safetensors", "--out", out, *options)
+        assert f"{name}, is off by {share}%" in " ".join(done.err.split())
+
+    yalm_jax.export(run, tmp_path / "ours", step=8)
+    assert list(fingerprint(tmp_path / "theirs").values()) == list(fingerprint(tmp_path / "ours").values())
+    assert "is lossy" not in yalm("export", ADDRESS, "--out", tmp_path / "newest").err
 
 
 def test_the_clients_own_cache_opens_as_a_folder(hub, published, run):

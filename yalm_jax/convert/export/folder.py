@@ -18,6 +18,7 @@ from yalm_jax.convert.history.model import open_model
 from yalm_jax.data.carried import GENERATION, OTHER_VOCABULARIES
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
+from yalm_jax.excp.tools.export import warn_of_loss
 from yalm_jax.model.ops.precision import DTYPES
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
 from yalm_jax.storage.paths import Address, parse_address
@@ -73,6 +74,7 @@ def export(
         log.warning("The export has no tokenizer. --vocab-file would add one.")
     if FILE_FOR_CODE in files:
         log.info("Only SentencePiece itself encodes as this model does. Load it with trust_remote_code=True.")
+    warn_of_loss({weights.step: weights.loss})
     log.info("Wrote step %d (%s) to %s.", weights.step, weights.kind, target)
 
 
