@@ -42,7 +42,7 @@ class ShardedModel:
         step: int | None = None,
     ) -> None:
         """If the precision depends on a measurement, it is taken on `step`."""
-        layout = Layout(_local_mesh(mesh or {}))
+        layout = Layout(_local_mesh(mesh or {})).fitted_to_vocabulary(source.config.vocab_size)
         require(
             precision in (None, "auto", *DTYPES),
             f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}.",

@@ -58,6 +58,18 @@ class Layout:
     """A `Mesh`, or an `AbstractMesh` in a plan and inside a replica."""
     rules: ShardingRules = ShardingRules()
 
+    def fitted_to_vocabulary(self, size: int) -> "Layout":
+        """With only those mesh axes on the vocabulary that divide it, since a trained model's size is fixed.
+
+        The others split the tables' width instead, if the tables are gathered along them before their use.
+        """
+        rules, kept = self.rules, tuple[MeshAxis, ...]()
+        for name in rules.vocab:
+            kept += (name,) if size % self.count((*kept, name)) == 0 else ()
+        moved = [name for name in rules.vocab if name not in kept and name in rules.batch + rules.sequence]
+        embed = tuple(dict.fromkeys([*rules.embed, *moved]))
+        return Layout(self.mesh, dataclasses.replace(rules, vocab=kept, embed=embed))
+
     def spec(self, axes: Axes) -> PartitionSpec:
         return PartitionSpec(*self._split(axes))
 

@@ -40,7 +40,8 @@ class ShardingPlan:
         mesh: Mesh | AbstractMesh,
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
-        self.layout, self.specs = Layout(mesh, config.sharding), model_specs(config.model)
+        self.layout = Layout(mesh, config.sharding).fitted_to_vocabulary(config.model.architecture.vocab_size)
+        self.specs = model_specs(config.model)
         objective(config.model)  # refuses an unknown loss before anything is written
         # Given unrolled layers, XLA keeps all their gathered weights at once.
         self.gathers_layers = any(
