@@ -19,6 +19,12 @@ KINDS = {
     "bf16": ("llama", {"attention_bias": True, "num_key_value_heads": 1}, ml_dtypes.bfloat16),
     "neox": ("gpt_neox", {}, np.float16),
 }
+WINDOWED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": None}
+LATER_KINDS = {
+    "gemma3": ("gemma3_text", WINDOWED | {"head_dim": 8, "query_pre_attn_scalar": 5}, np.float32),
+    "olmo3": ("olmo3", WINDOWED | {"num_key_value_heads": 2}, ml_dtypes.bfloat16),
+}
+"""Between them they have every kind of layer that the later families add."""
 VOCAB, LENGTH = 96, 8
 TABLE, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -47,7 +53,7 @@ def stored_name(case, name):
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     made = {}
-    for kind, (model_type, options, dtype) in KINDS.items():
+    for kind, (model_type, options, dtype) in (KINDS | LATER_KINDS).items():
         case = made[kind] = Case(random_model(model_type, **options), {}, tmp_path_factory.mktemp(kind))
         case.theirs.config.save_pretrained(case.folder)
         for name, parameter in case.theirs.named_parameters():
@@ -78,6 +84,7 @@ def compared(model, true, other, text):
     return model.compare(model.predict(true.get, text), true.get, model.predict(other.get, text), other.get)
 
 
+@pytest.mark.parametrize("case", KINDS | LATER_KINDS, indirect=True)
 def test_the_kl_and_the_losses_are_pytorchs(case):
     text, other = random_text(4), with_noise(case.weights, 0.03)
     ours = compared(case.open(), case.weights, other, text)
@@ -128,6 +135,7 @@ def test_the_curvature_is_the_fisher_information(case):
         assert rows.mean() == pytest.approx(fisher.mean(), rel=0.15), name
 
 
+@pytest.mark.parametrize("case", KINDS | LATER_KINDS, indirect=True)
 def test_the_curvature_predicts_the_kl_of_small_errors(case):
     model, text, scale = case.open(), random_text(128), 0.002
     curvature = model.curvature(case.weights.get, text)
@@ -148,6 +156,7 @@ def test_an_id_that_the_text_lacks_is_not_free_to_change(cases):
     assert rows.min() > 0
 
 
+@pytest.mark.parametrize("case", [*KINDS, "olmo3"], indirect=True)
 def test_samples_follow_the_models_distribution(case):
     text = case.open().write_text(case.weights.get, size=TextSize(384, 128, LENGTH))
     assert (text.guide.shape, text.judge.shape) == ((384, LENGTH + 1), (128, LENGTH + 1))

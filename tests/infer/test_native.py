@@ -1,6 +1,7 @@
 """Imported models against `transformers`, which is the reference for the options of every family."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import safetensors.numpy
 import yalm_jax
 from scripts.bench import open_models
 from tests.helpers import assert_same_bits
-from tests.infer.native import TEXT, random_model, save_tokenizer, transformers
+from tests.infer.exports import logits_of
+from tests.infer.native import SIZES, TEXT, random_model, save_tokenizer, transformers
 from yalm_jax.convert.hf.config import native_config, read_config
 from yalm_jax.convert.hf.fields import FULL, HARMLESS, SLIDING
 from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.data.tokenizer import open_tokenizer
+from yalm_jax.errors import UserError
 from yalm_jax.run.model_source import ModelSource
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -165,6 +168,22 @@ def what_is_computed(config):
     values = config.to_dict()
     values["rope_parameters"].pop("type", None)
     return {key: one for key, one in values.items() if key not in shorthands and not HARMLESS.fullmatch(key)}
+
+
+def test_the_advice_for_a_gemma_that_reads_images_gives_its_text_model(tmp_path):
+    vision = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.Gemma3Config(text_config=SIZES | {"head_dim": 8}, vision_config=vision)
+    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    whole.save_pretrained(tmp_path / "whole")
+    advice = 'Gemma3ForCausalLM.from_pretrained(SRC, key_mapping={"^language_model.": ""})'
+    with pytest.raises(UserError, match=re.escape(advice)):
+        import_model(tmp_path / "whole", tmp_path / "ours")
+    text = transformers.Gemma3ForCausalLM.from_pretrained(
+        tmp_path / "whole", key_mapping={"^language_model.": ""}
+    )
+    text.save_pretrained(tmp_path / "text", save_original_format=False)
+    import_model(tmp_path / "text", tmp_path / "ours")
+    assert_close(yalm_jax.load(tmp_path / "ours", precision="fp32")(IDS), logits_of(whole, [IDS])[0])
 
 
 @pytest.mark.parametrize("begins", [True, False])

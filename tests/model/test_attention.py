@@ -45,25 +45,48 @@ def packed(length):
     )
 
 
-@pytest.mark.parametrize(("documents", "heads"), [(None, 4), (packed(384), 2)], ids=["grouped", "packed"])
-def test_splash_matches_xla(documents, heads):
+@pytest.mark.parametrize(
+    ("masks", "heads"),
+    [({}, 4), ({"documents": packed(384)}, 2), ({"documents": packed(384), "window": 100}, 2)],
+    ids=["grouped", "packed", "packed in a window"],
+)
+def test_splash_matches_xla(masks, heads):
     kernels = functools.partial(splash_attention, interpret=True), xla_attention
     fused, plain = (
-        output_and_gradients(functools.partial(f, documents=documents), (2, 384, heads, 80), np.float32, 2)
+        output_and_gradients(functools.partial(f, **masks), (2, 384, heads, 80), np.float32, 2)
         for f in kernels
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), fused, plain)
 
 
-def test_xla_attention_matches_jaxs_own_when_its_blocks_are_unequal():
+@pytest.mark.parametrize(("window", "sides"), [(None, None), (30, (29, 0))])
+def test_xla_attention_matches_jaxs_own_when_its_blocks_are_unequal(window, sides):
     documents = packed(131)
     mask = documents[:, None, :, None] == documents[:, None, None, :]
     kernels = (
-        functools.partial(xla_attention, documents=documents),
-        functools.partial(jax.nn.dot_product_attention, mask=mask, is_causal=True),
+        functools.partial(xla_attention, documents=documents, window=window),
+        functools.partial(jax.nn.dot_product_attention, mask=mask, is_causal=True, local_window_size=sides),
     )
     ours, theirs = (output_and_gradients(f, (2, 131, 4, 8), np.float32, 2) for f in kernels)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), ours, theirs)
+
+
+@pytest.mark.parametrize("documents", [None, packed(96)], ids=["whole", "packed"])
+def test_cudnn_is_asked_for_the_right_window(monkeypatch, documents):
+    """JAX's plain implementation stands in for it."""
+    real, qkv = jax.nn.dot_product_attention, np.random.default_rng(0).normal(size=(3, 2, 96, 2, 8))
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation, **rest: real(*x, **rest))
+    asked, plain = (
+        jax.jit(f, static_argnums=4)(*qkv, documents, 7) for f in (cudnn_attention, xla_attention)
+    )
+    np.testing.assert_allclose(asked, plain, atol=1e-5)
+
+
+@pytest.mark.usefixtures("cudnn_installed")
+def test_each_layer_tells_cudnn_its_own_window():
+    programs = programs_of(*FULL_LENGTH, "model.windows=[24, 0]", platform="gpu")
+    text = programs.trace_step(Shape(16, 128)).lower(lowering_platforms=("cuda",)).as_text()
+    assert sorted(re.findall(r"sliding_window_length\\22: (\d+)", text)) == ["0", "0", "24", "24"]
 
 
 def test_dropout_drops_the_same_weights_in_the_backward_pass():
@@ -75,11 +98,16 @@ def test_dropout_drops_the_same_weights_in_the_backward_pass():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("documents", [None, packed(512)], ids=["whole", "packed"])
-@pytest.mark.parametrize(("head_size", "kv_heads"), [(64, 4), (80, 4), (128, 2)])
-def test_cudnn_matches_xla(head_size, kv_heads, documents):
+@pytest.mark.parametrize(
+    ("head_size", "kv_heads", "window"), [(64, 4, None), (80, 4, None), (128, 2, None), (128, 2, 100)]
+)
+def test_cudnn_matches_xla(head_size, kv_heads, window, documents):
     fused, plain = (
         output_and_gradients(
-            functools.partial(kernel, documents=documents), (2, 512, 4, head_size), dtype, kv_heads
+            functools.partial(kernel, documents=documents, window=window),
+            (2, 512, 4, head_size),
+            dtype,
+            kv_heads,
         )
         for kernel, dtype in ((cudnn_attention, jnp.bfloat16), (xla_attention, np.float32))
     )
@@ -87,8 +115,9 @@ def test_cudnn_matches_xla(head_size, kv_heads, documents):
         assert np.linalg.norm(ours - exact) < 1e-2 * np.linalg.norm(exact)
 
 
-def test_packed_documents_have_the_loss_that_each_has_alone():
-    settings = "precision=fp32", "curriculum=[]", "seq_len=16"
+@pytest.mark.parametrize("model", ["{}", "{family: gemma3, windows: [4, 0]}"])
+def test_packed_documents_have_the_loss_that_each_has_alone(model):
+    settings = "precision=fp32", "curriculum=[]", "seq_len=16", f"model={model}"
     masked, plain = programs_of(*settings, "data.mask_documents=true"), programs_of(*settings)
     params, row = random_params(plain.model), np.arange(1, 18, dtype=np.int32)[None]
     row[0, [4, 11]] = 0  # the end of a document

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -18,6 +19,12 @@ from yalm_jax.run.resolve import differences
 
 LLAMA = "model={family: llama, kv_heads: 2, head_size: 16, qk_norm: true, z_loss: 1e-2, rotary_scale: 8}"
 NEOX = "model={family: neox, ffn: 170, scan: false}"
+GEMMA = "model={family: gemma3, kv_heads: 2, attention_scalar: 5, windows: [3, 0]}"
+OLMO = (  # with Qwen2's biases and SmolLM3's layers. Like OLMo 3's, its vocabulary divides only in two.
+    "model={family: olmo3, kv_heads: 2, vocab_size: 262, windows: [3], rotary_layers: [true, false], "
+    "window_rotary_base: 0, rotary_scaling: yarn, rotary_scale: 4, attention_bias: true, "
+    "attention_out_bias: false}"
+)
 SHAPE = Shape(8, 16)
 
 
@@ -42,8 +49,11 @@ def first_step(*overrides, devices):
         ([LLAMA, "optimizer.name=muon"], ["mesh={fsdp: 1, tensor: 4, context: 2}", "model.remat=full"]),
         ([LLAMA, "optimizer.name=muon"], ["zero1", "mesh.tensor=2", "micro_batch=1", "model.scan=false"]),
         ([NEOX], ["mesh={data: 2, fsdp: 2, tensor: 2}", "sharding.stream=tensor", "model.scan=true"]),
+        ([GEMMA], ["tensor-sequence", "model.remat=matmuls"]),
+        ([OLMO], ["mesh={fsdp: 2, context: 2, tensor: 2}"]),
+        ([OLMO], ["zero1", "mesh.tensor=4", "micro_batch=2", "model.scan=false"]),
     ],
-    ids=["more shards than key heads", "unrolled replicas", "neox"],
+    ids=["more shards than key heads", "unrolled replicas", "neox", "gemma3", "olmo3", "olmo3 in replicas"],
 )
 def test_a_mesh_gives_one_devices_update_and_thermometers(model, layout):
     close = functools.partial(np.testing.assert_allclose, rtol=2e-3, atol=2e-5)
@@ -63,6 +73,25 @@ def test_the_cache_holds_only_the_key_heads_that_a_mesh_needs():
     logits, cache, expected = run(random_params(model))
     np.testing.assert_allclose(logits, expected[:, 5], atol=1e-5)
     assert cache[0][0].shape == (2, 2, 8, 8)
+
+
+def test_a_window_bounds_the_cache_and_serves_prompts_of_any_length():
+    options = {"family": "olmo3", "windows": (4, 0), "vocab_size": 97, "scan": False}
+    model = build(layout=layout_of(tensor=2).fitted_to_vocabulary(97), **options)
+    tokens, lengths, rows = random_tokens((3, 16)), np.array([1, 4, 10]), np.arange(3)
+
+    @jax.jit
+    def run(params):
+        def one_more(cache, positions):
+            return extend(bound, cache, jnp.asarray(tokens)[rows, positions], positions, 16)[::-1]
+
+        bound, positions = model.bind(params), lengths + np.arange(-1, 6)[:, None]
+        cache, logits = jax.lax.scan(one_more, prefill(bound, tokens[:, :12], lengths, 16), positions)
+        return cache, logits, bound(tokens)[rows, positions]
+
+    cache, logits, expected = run(random_params(model))
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
+    assert [[array.shape[2] for array in layer] for layer in cache] == [[4, 4], [16, 16]]
 
 
 def test_the_z_loss_has_the_value_and_the_gradient_of_its_formula():
@@ -93,6 +122,15 @@ def test_flops_count_every_matrix_but_a_lookup_table(model, queries):
     assert flops_per_token(built.config, 100) == 6 * (matrices + 2 * queries * 100)
 
 
+@pytest.mark.parametrize("window", [1, 300, 1000, 5000])
+def test_flops_count_only_the_scores_within_a_window(window):
+    def flops(windows):
+        return flops_per_token(load_config("tiny", [f"model.windows={windows}"]).model, 1000)
+
+    hidden_pairs = np.tri(1000, k=-window).sum()  # in one of the two layers, which are 64 wide
+    assert flops([0]) - flops([window, 0]) == pytest.approx(12 * 64 * hidden_pairs / 1000, rel=2e-3)
+
+
 @pytest.mark.quick
 def test_an_option_counts_as_changed_only_if_the_model_does():
     def changed(*overrides):
@@ -113,6 +151,11 @@ def test_an_option_counts_as_changed_only_if_the_model_does():
         ("model.rotary_share=0.1", "model.rotary_share=0.1"),
         ("model.rotary_share=2", "model.rotary_share=2"),
         ("model.rotary_low_turns=4", "below model.rotary_high_turns"),
+        ("model.yarn_low_turns=40", "below model.yarn_high_turns"),
+        ("model.windows=[4, -1]", "or 0 for a layer that sees all"),
+        ("model.windows=[]", "model.windows"),
+        ("model.rotary_layers=[true, true, false]", "model.rotary_layers"),
+        ("model.attention_scalar=0", "model.attention_scalar must be at least 1"),
         ("model.norm_epsilon=0", "must be positive"),
         ("model.family=gpt2", "one of yalm, llama, neox"),
     ],

@@ -11,7 +11,9 @@ from jax._src.cudnn import fused_attention_stablehlo
 from tests.helpers import programs_of, random_rows
 from tests.model.helpers import build, cut_at_zeros, random_params, random_tokens
 from yalm_jax.config.curriculum import Shape
+from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops import attention
+from yalm_jax.model.ops.stack import loops
 
 SHAPE = Shape(8, 128)
 SETTINGS = "curriculum=[]", "batch_size=8", "seq_len=128", "micro_batch=2", "data.mask_documents=true"
@@ -51,12 +53,27 @@ def assert_near(ours, expected, tolerance):
         {"dropout": 0.2},
         {"family": "neox", "remat": "matmuls"},
         {"family": "llama", "kv_heads": 2, "qk_norm": True},
+        {"family": "gemma3", "layers": 5, "windows": (3, 0)},
     ],
     ids=str,
 )
 def test_a_scan_has_the_gradients_of_unrolled_layers(options):
     scanned, unrolled = (loss_and_gradients(build(**options, scan=scan), 16) for scan in (True, False))
     assert_near(scanned, unrolled, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"family": "gemma3", "layers": 26}, [(4, 6), (1, 2)]),
+        ({"family": "smollm3", "layers": 36}, [(9, 4)]),
+        ({"layers": 28, "windows": (0,) * 21 + (64,) * 7}, [(21, 1), (7, 1)]),
+    ],
+)
+def test_few_layers_are_compiled_however_the_kinds_are_arranged(options, expected):
+    arch = ModelConfig(**options).architecture
+    assert [(turns, len(cycle)) for turns, cycle in loops(arch)] == expected
+    assert [layer for turns, cycle in loops(arch) for layer in turns * cycle] == arch.each_layer
 
 
 def test_a_scan_keeps_and_replays_a_fused_kernels_results(monkeypatch):

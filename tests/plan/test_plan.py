@@ -15,7 +15,7 @@ from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import CHIPS, parse_target
 from yalm_jax.plan import topologies
 from yalm_jax.plan.compiled import attention_kernel, programs_for
-from yalm_jax.plan.estimate import make_plan
+from yalm_jax.plan.estimate import lay_out, make_plan
 from yalm_jax.train import memory
 
 CLUSTERS = [
@@ -79,6 +79,27 @@ def test_each_shipped_config_fits_its_cluster(plan, config, target, peak, compil
     by_rule_of_thumb = 6 * result["parameters"] * result["estimate"]["tokens_per_second"] / peak
     assert result["estimate"]["mfu"] == pytest.approx(by_rule_of_thumb, rel=0.1)  # which omits attention
     assert 0.3 < by_rule_of_thumb < 0.65
+
+
+def test_a_window_saves_time_only_where_the_kernel_is_told_of_it(plan):
+    def estimates(*more):
+        return [plan("qwen3-8b", "h100:8", f"model.windows={size}", *more)["estimate"] for size in (0, 512)]
+
+    (whole, windowed), (packed, both) = estimates(), estimates("data.mask_documents=true")
+    assert windowed["step_seconds"] < 0.97 * whole["step_seconds"]
+    assert both["step_seconds"] == pytest.approx(packed["step_seconds"])
+    assert both["mfu"] < 0.97 * packed["mfu"]
+
+
+def test_heads_that_cudnn_takes_only_from_hopper_on_are_planned_without_it_before():
+    config = load_config("llama-125m", ["model.head_size=256"])
+    kernels = [lay_out(config, parse_target(chip)).config.model.attention for chip in ("a100-80gb", "h100")]
+    assert kernels == ["xla", "auto"]
+
+
+def test_a_vocabulary_that_the_mesh_does_not_divide_is_split_by_its_width(plan):
+    odd, even = (plan("qwen3-8b", "h100:8", f"model.vocab_size={size}") for size in (100_278, 100_280))
+    assert odd["memory"]["total"] == pytest.approx(even["memory"]["total"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def token_costs(
     masks = len({window_within(layer, length) for layer in arch.cycle})
     mask = masks * itemsize * length * ways("sequence") if kernel == "cudnn" and masks_documents else 0
     flops = flops_per_token(config, length) + (_masked_flops(arch, length) if mask or scores else 0)
+    logit_flops = 6 * arch.embed * arch.vocab_size
+    flops = (flops - logit_flops) / min(ways("heads"), ways("ffn")) + logit_flops * vocab / arch.vocab_size
     outputs = 0 if arch.norm_place == "before" else 2 * itemsize * stream  # which their norms read
 
     whole_layer = 8 * stream + itemsize * (2 * config.hidden + attended + normed + queries + inner + ffn)
@@ -89,7 +91,7 @@ def token_costs(
     layer_traffic += POST_NORM_TRAFFIC * stream if outputs else 0
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
-        flops=flops * (1 + matmuls_again / 3) / min(ways("heads"), ways("ffn")),
+        flops=flops * (1 + matmuls_again / 3),
         kept_bytes=config.layers * kept + ends + mask,
         layer_bytes=recomputed + 8 * stream + itemsize * inner + scores,
         logit_bytes=2 * itemsize * vocab,

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.costs import flops_per_token
+from yalm_jax.model.ops.attention import MAX_AMPERE_HEAD_SIZE
 from yalm_jax.model.specs import count_parameters, tensor_name
 from yalm_jax.parallel.hardware import GIB, Target
 from yalm_jax.parallel.mesh import AXIS_TYPES, MESH_AXES
@@ -63,7 +64,10 @@ def lay_out(config: Config, target: Target) -> ShardingPlan:
         math.prod(shape) == target.size,
         f"The mesh uses {math.prod(shape)} of the {target.size} devices. Set mesh.data or mesh.fsdp to -1.",
     )
-    mesh = AbstractMesh(shape, MESH_AXES, AXIS_TYPES)
+    mesh, model = AbstractMesh(shape, MESH_AXES, AXIS_TYPES), config.model
+    is_ampere = target.chip.capability.startswith("8.")
+    if is_ampere and model.attention == "auto" and model.architecture.head_size > MAX_AMPERE_HEAD_SIZE:
+        config = dataclasses.replace(config, model=dataclasses.replace(model, attention="xla"))
     sharding_plan = ShardingPlan(config, mesh)
     if config.micro_batch != "auto":
         return sharding_plan

@@ -72,7 +72,8 @@ def mesh_axes(sharding: jax.NamedSharding) -> list[tuple[str, ...]]:
 
 def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> float:
     """The time of one step. A layer's weights travel while the one before computes; nothing else overlaps."""
-    chip, costs = target.chip, sharding_plan.model.token_costs(shape.seq_len, target.chip.platform)
+    chip, masks_documents = target.chip, sharding_plan.config.data.mask_documents
+    costs = sharding_plan.model.token_costs(shape.seq_len, chip.platform, masks_documents)
     micro_batches, tokens = sharding_plan.batcher.dimensions(shape)[0], sharding_plan.device_tokens(shape)
     flops = tokens * costs.flops + sharding_plan.optimizer.costs().flops
     if sharding_plan.config.precision == "fp32":

@@ -39,6 +39,8 @@ SCALINGS = {
 """The fields of each kind of rotary scaling. Every class has them all."""
 YARN_DEFAULTS = {"yarn_low_turns": 1.0, "yarn_high_turns": 32.0, "yarn_gain": 0.0}
 ROTARY_INTERVAL = "no_rope_layer_interval", 4
+GEMMA_TEXT_MODEL = 'Gemma3ForCausalLM.from_pretrained(SRC, key_mapping={"^language_model.": ""})'
+"""Without the mapping, transformers makes random weights."""
 KINDS = typing.get_type_hints(Architecture)
 
 
@@ -75,6 +77,12 @@ def read_config(values: dict[str, Any], source: str) -> tuple[ModelConfig, int]:
     Raises:
         UserError: Some fields, which it names, are invalid, unknown, or ask for what we do not compute.
     """
+    require(
+        values.get("model_type") != "gemma3",
+        f"{source} is of a Gemma 3 that also reads images. Import its text model: in transformers, load it "
+        f"with {GEMMA_TEXT_MODEL}, write it with save_pretrained(DIR, save_original_format=False), and "
+        "save its tokenizer there too.",
+    )
     family = next((key for key, one in CLASSES.items() if one.model_type == values.get("model_type")), None)
     if family is None:
         raise UserError(

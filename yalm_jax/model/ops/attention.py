@@ -23,6 +23,8 @@ FUSED_KERNELS: dict[str, AttentionKernel] = {"gpu": "cudnn", "tpu": "splash"}
 SPLASH_TILE = 128
 SPLASH_BLOCK = 512
 CUDNN_HEAD_SIZES = range(8, 257, 8)
+MAX_AMPERE_HEAD_SIZE = 128
+"""Before Hopper, cuDNN takes no larger heads. Gemma's have 256 channels."""
 LOGIT_SAMPLE_SHARE, MIN_LOGIT_SAMPLE = 16, 8
 """Fused kernels hide their logits, so those among the first sixteenth of each row are computed again."""
 
