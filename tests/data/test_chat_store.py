@@ -1,8 +1,10 @@
 """`yalm prepare --chat`, and the rows that its stores give."""
 
 import collections
+import contextlib
 import csv
 import json
+import operator
 import shutil
 from pathlib import Path
 
@@ -26,6 +28,13 @@ from yalm_jax.errors import UserError
 
 FROZEN = Path(__file__).parent / "frozen/chat_store_v2"
 PAIRS = [("What is 1,5?", 'A "number".'), ("Grüße", "Hallo\nWelt"), ("q", "a")]
+NAMES = st.sampled_from(["messages", "conversations", "prompt", "completion", "system", "tools"])
+ATOMS = st.sampled_from([None, True, 0, 1.5, "", "a", "user", "gpt", "[]", [], {}, [{"text": 1}]])
+KEYS = st.sampled_from(["role", "content", "from", "value", "weight", "tool_calls", "thinking"])
+MESSAGES = st.builds(
+    operator.or_, st.sampled_from(dialogue("q", "a")), st.dictionaries(KEYS, ATOMS, max_size=2)
+)
+VALUES = ATOMS | st.lists(MESSAGES, max_size=3)
 LENGTHS = st.lists(st.integers(2, 24), min_size=1, max_size=40)
 
 
@@ -104,6 +113,8 @@ def test_only_a_completions_turns_count_and_a_system_field_comes_first():
     [
         ([], "not an object"),
         ({"instruction": "q", "output": "a"}, "its fields are: 'instruction', 'output'"),
+        ({"prompt": "q", "completion": " "}, "'completion' is empty"),
+        ({"prompt": "2+2", "completion": 4}, "neither text nor a list"),
         ({"messages": "q"}, "not a list"),
         ({"messages": []}, "from 1 to 2,048"),
         ({"messages": dialogue(*"qa" * 1025)}, "from 1 to 2,048"),
@@ -125,6 +136,14 @@ def test_only_a_completions_turns_count_and_a_system_field_comes_first():
 def test_a_bad_record_is_refused(record, message):
     with pytest.raises(UserError, match=message):
         read_conversation(record)
+
+
+@pytest.mark.quick
+@given(st.dictionaries(NAMES, VALUES))
+def test_any_record_is_read_or_refused_in_words(record):
+    with contextlib.suppress(UserError):
+        messages, counted, *_ = read_conversation(record)
+        assert {messages[place]["role"] for place in counted} == {"assistant"}
 
 
 def test_bad_records_are_named_or_counted(prepare):

@@ -136,36 +136,44 @@ class ChatTemplate:
         return hidden, text
 
     def _require_all_written(self, conversation: Conversation, text: str) -> None:
-        """Refuses a template that passes over the tools, or over a message whose role it does not know."""
+        """Refuses a template that passes over the tools, a message, or a part of the last answer."""
+        messages = conversation.messages
         require(
             not conversation.tools or text != self._render(conversation._replace(tools=None)),
             "The chat template leaves out the list of tools. Describe them in the system prompt and remove "
             "the field `tools`, or use a template that knows tools.",
         )
-        messages = conversation.messages
+        # Placeholders are found even if the template changes a text, as by quoting it.
         marks = {
             place: placeholder(_FIRST_MESSAGE + place)
             for place, message in enumerate(messages)
-            if message["role"] != ASSISTANT and message.get("content", "").strip() not in text
+            if message["role"] != ASSISTANT and message.get("content", "").strip()
         }
-        if not marks:
-            return
-        # The template may have changed their text, as by quoting it.
         marked = [one | {"content": marks[n]} if n in marks else one for n, one in enumerate(messages)]
-        text = self._render(conversation._replace(messages=marked))
+        written = self._render(conversation._replace(messages=marked))
         for place, mark in marks.items():
             require(
-                mark in text,
+                mark in written,
                 f"The chat template leaves out message {place + 1}, of the role {messages[place]['role']}. "
                 "Move its text into a user's message, or remove it.",
             )
+        # Earlier answers lose their reasoning on purpose, as they do when the model is served.
+        answer = messages[-1].get("content", "") if messages[-1]["role"] == ASSISTANT else ""
+        require(
+            "".join(answer.split()) in "".join(text.split()),
+            "The chat template leaves out a part of the last answer, such as its reasoning. Remove that "
+            "part, or use a template that writes it.",
+        )
 
     def _find_turn(self, conversation: Conversation, place: int, text: str) -> tuple[int, int]:
         """Where an assistant's message begins in the conversation's text, and where its end token ends."""
         messages, (lead_in, last_end) = conversation.messages, self.turn_form
         doubt = f"Cannot tell where the chat template writes message {place + 1}. {_OTHER_TEMPLATE}"
         replaced = conversation._replace(messages=[*messages[:place], _ANSWER, *messages[place + 1 :]])
-        before, *after = self._render(replaced).split(_ANSWER["content"])
+        try:
+            before, *after = self._render(replaced).split(_ANSWER["content"])
+        except UserError:  # some take a tool's result only after a call
+            raise UserError(doubt) from None
         end = self._markers.pattern.match(after[0].lstrip()) if len(after) == 1 else None
         if end is None or not (end[0] == last_end or self._added[end[0]] in self._tokenizer.stop_ids):
             raise UserError(doubt)

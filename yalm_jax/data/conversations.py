@@ -132,8 +132,12 @@ def _weight(message: Message, place: int) -> bool:
 
 
 def _turns(record: dict[str, Any], name: str, role: str) -> list[Any]:
-    value = record[name]
-    return [{"role": role, "content": value}] if isinstance(value, str) else _listed(value, name)
+    if not isinstance(value := record[name], str):
+        require(isinstance(value, list), f"Its field {name!r} is neither text nor a list. Mend it.")
+        return value
+    # That is how CSV writes a missing value.
+    require(value.strip(), f"Its field {name!r} is empty. Mend or remove it.")
+    return [{"role": role, "content": value}]
 
 
 def _listed(value: Any, name: str) -> list[Any]:
