@@ -218,5 +218,5 @@ def test_the_sandbox_goes_on_after_a_limit_and_its_process_ends_with_it(monkeypa
 def test_a_base_model_learns_to_stop_at_the_end_of_a_turn(tmp_path):
     base = write_tokenizer(tmp_path, end="<|endoftext|>")
     assert base.stop_ids == (chats.END_OF_TEXT,)
-    assert with_end_of_turn(base).stop_ids == (END, chats.END_OF_TEXT)
+    assert with_end_of_turn(base).stop_ids == (chats.END_OF_TEXT, END)
     assert with_end_of_turn(tuned := write_tokenizer(tmp_path)) is tuned

@@ -200,9 +200,7 @@ def with_end_of_turn(tokenizer: Tokenizer) -> Tokenizer:
     log.info(
         "A model that is trained on this store will also stop at %s, which ends a turn.", printable(name)
     )
-    carried = tokenizer.carried
-    generation = (carried.generation or {}) | {"eos_token_id": [end, *tokenizer.stop_ids]}
-    return with_carried(tokenizer, carried.replace(generation=generation))
+    return with_carried(tokenizer, tokenizer.carried.stopping_at([*tokenizer.stop_ids, end]))
 
 
 def _is_text(value: Any) -> bool:
