@@ -23,7 +23,13 @@ from yalm_jax.data import sandbox
 from yalm_jax.data.carried import Carried
 from yalm_jax.data.chat import ChatTemplate, with_end_of_turn
 from yalm_jax.data.conversations import read_conversation
-from yalm_jax.data.tokenizer import ByteTokenizer
+from yalm_jax.data.tokenizer import (
+    ByteTokenizer,
+    SentencePieceTokenizer,
+    schema,
+    train_tokenizer,
+    with_carried,
+)
 from yalm_jax.errors import UserError
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -149,6 +155,19 @@ def test_a_tokenizer_with_no_json_takes_a_template():
     ids, mask = encode(template, dialogue("</s>", "b"))
     assert ids == [256, *b"</s>", 257, 256, *b"b", 257]
     assert mask == [False] * 6 + [True] * 3  # with no generation prompt, the model has to begin its turn
+
+
+def test_sentencepiece_takes_a_template_unless_transformers_would_place_its_spaces_otherwise():
+    source = "{% for m in messages %}{{ bos_token + m.content + eos_token }}{% endfor %}"
+    carried = Carried(templates={"default": source}, options={"tokenizer_class": "LlamaTokenizer"})
+    plain = with_carried(train_tokenizer(["some words and some more"] * 9, 300), carried)
+    question, answer = (ids.tolist() for ids in plain.encode(["some </s>", " more"]))
+    ids, mask = encode(ChatTemplate(plain), dialogue("some </s>", " more"))
+    assert (ids, sum(mask)) == ([1, *question, 2, 1, *answer, 2], len(answer) + 2)
+    proto = schema.ModelProto.FromString(plain.content)
+    proto.normalizer_spec.add_dummy_prefix = True
+    with pytest.raises(UserError, match="places spaces otherwise"):
+        ChatTemplate(SentencePieceTokenizer(proto.SerializeToString(), "", carried))
 
 
 @pytest.mark.parametrize(

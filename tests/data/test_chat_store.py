@@ -99,7 +99,6 @@ def test_every_form_gives_the_same_store(prepare, name):
     assert everything() == encoded(dialogue(*pair) for pair in PAIRS)
 
 
-@pytest.mark.quick
 def test_only_a_completions_turns_count_and_a_system_field_comes_first():
     record = {"system": "s", "prompt": dialogue("q", "a", "r"), "completion": "b"}
     messages, counted, *_ = read_conversation(record)
@@ -107,7 +106,6 @@ def test_only_a_completions_turns_count_and_a_system_field_comes_first():
     assert read_conversation({"chosen": dialogue("q", "a")}, "chosen").counted == [1]
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("record", "message"),
     [
@@ -138,7 +136,6 @@ def test_a_bad_record_is_refused(record, message):
         read_conversation(record)
 
 
-@pytest.mark.quick
 @given(st.dictionaries(NAMES, VALUES))
 def test_any_record_is_read_or_refused_in_words(record):
     with contextlib.suppress(UserError):
@@ -212,7 +209,6 @@ def conversations_in(order, cursors):
     return [number for number, _ in pieces]
 
 
-@pytest.mark.quick
 @given(LENGTHS, st.integers(1, 30))
 def test_each_epoch_has_every_conversation_that_fits_once_and_whole(lengths, window):
     order = PackedOrder(Conversations(np.array([2, *lengths]), ""), window, seed=3)
@@ -223,7 +219,6 @@ def test_each_epoch_has_every_conversation_that_fits_once_and_whole(lengths, win
     assert sum(size <= window / 2 for size in used) <= 1
 
 
-@pytest.mark.quick
 @given(LENGTHS, st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9)), max_size=3))
 def test_longer_rows_repeat_no_conversation_within_an_epoch(lengths, rises):
     order, cursor = PackedOrder(Conversations(np.array([2, *lengths]), ""), 8, seed=0), 0

@@ -17,7 +17,7 @@ from yalm_jax.console import printable
 from yalm_jax.data.conversations import ASSISTANT, Conversation, Message, map_strings, read_messages
 from yalm_jax.data.markers import Markers, any_of, placeholder
 from yalm_jax.data.sandbox import Sandbox
-from yalm_jax.data.tokenizer import Tokenizer, with_carried
+from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer, with_carried
 from yalm_jax.errors import UserError, require
 
 _QUESTION = {"role": "user", "content": placeholder(9_000_001)}
@@ -47,6 +47,11 @@ class ChatTemplate:
                 "The tokenizer has no chat template. Use that of a chat model, or put a template in "
                 "chat_template.jinja beside the tokenizer's file."
             )
+        require(
+            not _has_other_spaces(tokenizer),
+            "After a special token, transformers places spaces otherwise than this tokenizer.model does. Use "
+            "the model's tokenizer.json, which `save_pretrained` writes if there is none.",
+        )
         self._tokenizer, self._sandbox = tokenizer, Sandbox(tokenizer.chat_template)
         # Gemma has added tokens for runs of blanks.
         self._added = {name: token for name, token in tokenizer.added_tokens.items() if name.strip()}
@@ -201,6 +206,13 @@ def with_end_of_turn(tokenizer: Tokenizer) -> Tokenizer:
         "A model that is trained on this store will also stop at %s, which ends a turn.", printable(name)
     )
     return with_carried(tokenizer, tokenizer.carried.stopping_at([*tokenizer.stop_ids, end]))
+
+
+def _has_other_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether SentencePiece puts a space before each stretch of text, and transformers would not run it."""
+    kind = str((tokenizer.carried.options or {}).get("tokenizer_class"))
+    is_converted = tokenizer.carried.verbatim or kind.startswith("LlamaTokenizer")
+    return isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.starts_with_space and is_converted
 
 
 def _is_text(value: Any) -> bool:
