@@ -142,7 +142,6 @@ def test_logits_gradients_and_greedy_ids_are_those_of_transformers(case):
         assert_close(ours[name], theirs[name])
     # One prompt is longer than the windows and one shorter, and both go on past them.
     completions = model.generate(prompts := [IDS[:7], IDS[7:9]], greedy=True, out_seq_length=9)
-    reference.generation_config.eos_token_id = None  # with no tokenizer, no id ends our text
     for prompt, completion in zip(prompts, completions, strict=True):
         assert completion.tokens == open_models.their_greedy_ids(reference, prompt, 9)
 

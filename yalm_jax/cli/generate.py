@@ -18,6 +18,10 @@ def generate(
     load: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
     step: Step = None,
     prompt: Annotated[str | None, typer.Option(help="Continue this text, and print it.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Answer in the model's chat template, with its own sampling.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="The system prompt of a chat.")] = None,
     sample_input_file: Annotated[Path | None, typer.Option(help="Continue each of these JSON lines.")] = None,
     sample_output_file: Annotated[
         Path | None, typer.Option(help="For their rows.  [default: INPUT.out]")
@@ -28,11 +32,14 @@ def generate(
     num_samples: Annotated[int, typer.Option(help="Write this many texts, with no prompt.")] = 0,
     genfile: Annotated[Path | None, typer.Option(help="For their rows.  [default: standard output]")] = None,
     greedy: Annotated[bool, typer.Option("--greedy", help="Always take the most likely token.")] = False,
-    temperature: Annotated[float, typer.Option(help="Divides the logits.")] = 1.0,
-    top_k: Annotated[int, typer.Option("--top-k", "--top_k", help="Keep this many tokens; 0 keeps all.")] = 0,
+    temperature: Annotated[float | None, typer.Option(help="Divides the logits.  [default: 1]")] = None,
+    top_k: Annotated[
+        int | None, typer.Option("--top-k", "--top_k", help="Keep this many tokens.  [default: 0, for all]")
+    ] = None,
     top_p: Annotated[
-        float, typer.Option("--top-p", "--top_p", help="Keep this much probability; 0 keeps all.")
-    ] = 0.0,
+        float | None,
+        typer.Option("--top-p", "--top_p", help="Keep this much probability.  [default: 0, for all]"),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Of the random draws.")] = 1234,
     seq_length: Annotated[
         int | None, typer.Option(help="The most tokens, with the prompt's.  [default: the model's]")
@@ -56,6 +63,7 @@ def generate(
     )
     require(sample_input_file or not sample_output_file, "--sample-output-file needs --sample-input-file.")
     require(num_samples or not genfile, "--genfile needs --num-samples.")
+    require(not (chat and num_samples), "--chat answers prompts, and --num-samples has none. Give only one.")
     import_plugins(plugins)
     from yalm_jax.convert.history.model import open_model
     from yalm_jax.data.prepare.documents import Reader
@@ -65,13 +73,18 @@ def generate(
     from yalm_jax.parallel.compiler import use_compilation_cache
 
     settings = Settings(
-        greedy, temperature, top_k, top_p, seed, seq_length, out_seq_length, batch_size, recompute
+        *(greedy or None, temperature, top_k, top_p),
+        *(seed, seq_length, out_seq_length, batch_size, recompute, chat, system),
     )
     use_compilation_cache()
     source = open_model(str(model or load), step)
     weights = source.weights(step)
     sharded = ShardedModel(source, precision, parse_mesh(mesh), vocab_file, step)
-    sharded.require_tokenizer()
+    tokenizer = sharded.require_tokenizer()
+    require(
+        tokenizer.chat_template or not chat,
+        f"{source.address} has no chat template. Leave out --chat, or train it on conversations.",
+    )
 
     def ready() -> Generator:  # as late as may be, since a large model takes minutes to load
         sharded.fill(weights)

@@ -1,7 +1,7 @@
 """Decides what a model's tokenizer says, when its data and the model that it starts from both say things."""
 
 from yalm_jax.data.carried import Carried
-from yalm_jax.data.tokenizer import Tokenizer, UnknownTokenizer, with_carried
+from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer, UnknownTokenizer, with_carried
 from yalm_jax.errors import require
 
 
@@ -18,7 +18,7 @@ def adopted(tokenizer: Tokenizer, model: Carried) -> Tokenizer:
     generation = (said if model.config is None else model).generation
     carried = said.replace(config=model.config, generation=generation, verbatim=False, vocabularies={})
     if said.stop_ids or model.config is not None:
-        carried = carried.stopping_at([*said.stop_ids, tokenizer.eos])
+        carried = carried.stopping_at([*tokenizer.stop_ids, tokenizer.eos])
     return with_carried(tokenizer, carried)
 
 
@@ -61,6 +61,9 @@ def continued(model: Tokenizer, data: Tokenizer, is_chat: bool, fix: str) -> Tok
         )
         if model.chat_template and not data.chat_template:
             carried = carried.replace(templates=own.all_templates)
-    if is_chat and (carried != own or not set(data.stop_ids) <= set(model.stop_ids)):
+    if is_chat:
         carried = carried.stopping_at([*model.stop_ids, *data.stop_ids])
+        if isinstance(model, SentencePieceTokenizer) and model.starts_with_space:
+            # The model now learns a space after each marker, which the source's class may leave out.
+            carried = carried.replace(verbatim=False)
     return with_carried(model, carried)

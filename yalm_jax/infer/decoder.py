@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.data.tokenizer import NO_ID
 from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.model.decoding import Cache, cache_is_faithful, extend, prefill
@@ -49,7 +48,7 @@ def bucket(length: int, most: int) -> int:
 class Decoder:
     def __init__(self, sharded: ShardedModel) -> None:
         self._sharded, tokenizer = sharded, sharded.tokenizer
-        self.end = tokenizer.eos if tokenizer else NO_ID
+        self.stop_ids = (tokenizer or sharded.source.carried).stop_ids
         self._known_ids = (tokenizer or sharded.model.config).vocab_size
         self._prefill = sharded.jit(
             lambda params, *prompts: prefill(sharded.model.bind(params), *prompts), static_argnums=3
@@ -121,7 +120,8 @@ class Decoder:
             chosen, active = jax.vmap(draw)(logits, rows.numbers, rows.lengths), rows.lengths < rows.limits
             is_next = active[:, None] & (jnp.arange(rows.tokens.shape[1]) == last + 1)
             broken, lengths = rows.broken | active & ~jnp.isfinite(logits).all(-1), rows.lengths + active
-            limits = jnp.where(active & ((chosen == self.end) | broken), lengths, rows.limits)
+            stops = (chosen[:, None] == np.array(self.stop_ids, np.int32)).any(-1)
+            limits = jnp.where(active & (stops | broken), lengths, rows.limits)
             tokens = jnp.where(is_next, chosen[:, None], rows.tokens)
             return done + 1, cache, Rows(tokens, lengths, limits, rows.numbers, broken)
 

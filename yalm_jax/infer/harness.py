@@ -48,11 +48,16 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self._tokenizer.eos
+        return self._stated("eos_token", self._tokenizer.eos)
 
     @property
     def prefix_token_id(self) -> int:
-        return self._tokenizer.bos
+        return self._stated("bos_token", self.eot_token_id if self._is_imported else self._tokenizer.bos)
+
+    def _stated(self, key: str, default: int) -> int:
+        """The id that an import's tokenizer has under this name. A chat model's are not a document's ends."""
+        name = self._tokenizer.special_tokens.get(key, "") if self._is_imported else ""
+        return self._tokenizer.added_tokens.get(name, default)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self._tokenizer
@@ -117,6 +122,7 @@ class HarnessModel(TemplateLM):
         # A special token decodes to nothing, so a stop string that names one is looked for among the ids.
         spelt = (self.tok_encode(stop, False) for stop in stops)
         ends = {ids[0] for ids in spelt if len(ids) == 1 and not self._tokenizer.decode(ids)}
+        ends.add(self.eot_token_id)
         return self._tokenizer.decode(itertools.takewhile(lambda token: token not in ends, completion.tokens))
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:

@@ -75,7 +75,10 @@ class Model:
         return tokenizer.decode(np.asarray(ids).tolist())
 
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
-        """Continues prompts, of text or ids. Options are the flags of `yalm generate`, such as top_p=0.9."""
+        """Continues prompts, of text or ids. Options are the flags of `yalm generate`, such as top_p=0.9.
+
+        With chat=True it answers them, and each is a user's message or a list of messages.
+        """
         require(not isinstance(prompts, str), "Give a list of prompts, even if there is only one.")
         return list(self._generator.complete(prompts, Settings(**options)))
 

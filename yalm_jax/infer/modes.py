@@ -4,11 +4,12 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from yalm_jax.console import messages, printable
+from yalm_jax.data.conversations import ASSISTANT, MAX_MESSAGES, Message
 from yalm_jax.data.prepare.documents import Reader
 from yalm_jax.errors import UserError, require
 from yalm_jax.infer.generate import Generator, Settings
@@ -66,28 +67,56 @@ def write_samples(ready: Callable[[], Generator], settings: Settings, count: int
 def show_continuation(generator: Generator, settings: Settings, prompt: str, number: int = 0) -> None:
     # Yandex's tokenizer drops bytes that are not UTF-8 too.
     prompt = prompt.encode(errors="ignore").decode()
-    for index, piece in enumerate(generator.stream(prompt, settings, number)):
-        print(printable(piece if index else prompt + piece), end="", flush=True)
-    print(flush=True)
+    _show(generator.stream(prompt, settings, number), "" if settings.chat else prompt)
 
 
 def converse(generator: Generator, settings: Settings) -> None:
+    """Continues each line by itself, or in a chat answers it as the next message."""
+    history: list[Message] = []
+    for number, line in enumerate(_typed_lines("a message" if settings.chat else "a prompt")):
+        try:
+            if settings.chat:
+                history = _answer(generator, settings, [*history, {"role": "user", "content": line}], number)
+            else:
+                show_continuation(generator, settings, line, number)
+        except UserError as error:
+            log.error("%s", error)
+
+
+def _answer(generator: Generator, settings: Settings, whole: list[Message], number: int) -> list[Message]:
+    """Shows the answer to a conversation, and returns as much of that as fitted, with the answer."""
+    kept = whole[-(MAX_MESSAGES // 2 - 1) :]
+    while len(kept) > 1 and not generator.has_room(kept, settings):
+        kept = kept[2:]
+    answer = _show(generator.stream(kept, settings, number))
+    if len(kept) < len(whole):
+        log.info("The context is full, so the model no longer sees the oldest messages.")
+    return [*kept, {"role": ASSISTANT, "content": answer}]
+
+
+def _show(pieces: Iterable[str], start: str = "") -> str:
+    """Prints a text as it comes, and returns it. `start` goes before it once there is any."""
+    shown: list[str] = []
+    for piece in pieces:
+        print(printable(piece if shown else start + piece), end="", flush=True)
+        shown.append(piece)
+    print(flush=True)
+    return "".join(shown)
+
+
+def _typed_lines(each_is: str) -> Iterator[str]:
+    """The lines of standard input that are not blank, until one says to stop."""
     if is_typed := sys.stdin.isatty():
-        messages.print(f"Each line is a prompt. `{STOP}` alone, or Ctrl-D, ends the program.")
-    number = 0
+        messages.print(f"Each line is {each_is}. `{STOP}` alone, or Ctrl-D, ends the program.")
     while True:
         if is_typed:
             messages.print(">>> ", end="")
         line = sys.stdin.buffer.readline()
-        prompt = line.decode("utf-8-sig", errors="ignore").rstrip("\r\n")
-        if not line or prompt.strip() == STOP:
+        text = line.decode("utf-8-sig", errors="ignore").rstrip("\r\n")
+        if not line or text.strip() == STOP:
             return
-        if prompt.strip():
-            try:
-                show_continuation(generator, settings, prompt, number)
-            except UserError as error:
-                log.error("%s", error)
-            number += 1
+        if text.strip():
+            yield text
 
 
 @contextlib.contextmanager

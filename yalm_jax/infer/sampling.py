@@ -2,11 +2,15 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError, require
+
+TRANSFORMERS_TOP_K = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,30 @@ class Sampling:
             shares = jax.nn.softmax(logits)
             logits = jnp.where(shares < _least_share(shares, self.top_p), -jnp.inf, logits)
         return logits
+
+
+class _Stated(msgspec.Struct):
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+
+
+def stated_sampling(settings: dict[str, Any]) -> Sampling:
+    """How transformers chooses, given a generation_config.json. It is greedy unless told to sample."""
+    try:
+        stated = msgspec.convert(settings, _Stated)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"The model's generation_config.json is wrong: {error}. Mend and import it."
+        ) from None
+    if not stated.do_sample:
+        return Sampling(greedy=True)
+    return Sampling(
+        temperature=1.0 if stated.temperature is None else stated.temperature,
+        top_k=TRANSFORMERS_TOP_K if stated.top_k is None else max(stated.top_k, 0),
+        top_p=stated.top_p or 0.0,
+    )
 
 
 def _least_share(shares: jax.Array, top_p: float) -> jax.Array:

@@ -12,7 +12,7 @@ from yalm_jax.run.record import RunRecord
 def run_tokenizer(config: Config, record: RunRecord, corpus: Corpus) -> Tokenizer:
     """The data's file, with what the model has carried so far and what this launch's data adds to that."""
     own: Tokenizer | None = None
-    origin, carried, is_chat = record.address, Carried(), False
+    origin, carried = record.address, Carried()
     if record.steps:
         own = load_tokenizer(origin)
         carried = own.carried
@@ -22,4 +22,4 @@ def run_tokenizer(config: Config, record: RunRecord, corpus: Corpus) -> Tokenize
     if own is None or own.content != corpus.tokenizer.content:
         return adopted(corpus.tokenizer, carried)
     fix = f"Make the token store with `yalm prepare --tokenizer {origin}`."
-    return continued(own, corpus.tokenizer, is_chat, fix)
+    return continued(own, corpus.tokenizer, bool(corpus.chat_stores), fix)
