@@ -121,9 +121,10 @@ def test_export_keeps_keys_text_and_narrow_floats(yalm, tmp_path, to):
 
 def test_compress_equals_saving_directly_and_leaves_its_source_alone(yalm, stock, tmp_path):
     before = fingerprint(stock)
-    yalm("ckpt", "compress", stock, "--out", tmp_path / "out")
+    command = "ckpt", "compress", stock, "--out", tmp_path / "out", "--exact=0"
+    yalm(*command)
     shutil.rmtree(tmp_path / "out/3")  # as if it had been interrupted
-    assert yalm("ckpt", "compress", stock, "--out", tmp_path / "out").out.count("Compressed step") == 1
+    assert yalm(*command).out.count("Compressed step") == 1
     assert "must lie outside" in yalm("ckpt", "compress", stock, "--out", stock / "small", code=1).err
     assert fingerprint(stock) == before
 

@@ -26,7 +26,7 @@ def contents(folder):
 
 def round_trip(yalm, source, *options):
     before, out = fingerprint(source), source.with_name(f"{source.name}-{len(options)}")
-    yalm("ckpt", "compress", source, "--out", out / "chain", *options)
+    yalm("ckpt", "compress", source, "--out", out / "chain", "--exact=0", *options)
     yalm("ckpt", "export", out / "chain", "--out", out / "back", "--format=original", "--steps=all")
     assert fingerprint(source) == before
     return out / "chain", out / "back"
@@ -145,7 +145,8 @@ def test_weights_alone_in_bf16_and_a_series_that_goes_on(yalm, tmp_path):
     )
     (source / "1.safetensors").unlink()
     save_weights(source, {3: states[3], 4: states[4]})
-    assert yalm("ckpt", "compress", source, "--out", tmp_path / "out").out.count("Compressed step") == 2
+    said = yalm("ckpt", "compress", source, "--out", tmp_path / "out", "--exact=0").out
+    assert said.count("Compressed step") == 2
 
     arguments = "ckpt", "export", tmp_path / "out", "--out", tmp_path / "back", "--format=original"
     yalm(*arguments)
@@ -153,8 +154,8 @@ def test_weights_alone_in_bf16_and_a_series_that_goes_on(yalm, tmp_path):
     exported = safetensors.numpy.load_file(tmp_path / "back/4.safetensors")
     assert 0.05 < weight_error({"params": exported}, states[4]) < NEAR
     assert "already holds 4.safetensors" in yalm(*arguments, code=1).err
-    save_weights(source, {4: states[1]})
-    assert "step 4 from elsewhere" in yalm("ckpt", "compress", source, "--out", tmp_path / "out", code=1).err
+    save_weights(source, {3: states[1]})
+    assert "step 3 from elsewhere" in yalm("ckpt", "compress", source, "--out", tmp_path / "out", code=1).err
 
 
 def test_a_step_that_is_being_written_and_a_folder_that_is_none_are_left(yalm, tmp_path):

@@ -37,7 +37,8 @@ def source(series, tmp_path):
 
 
 def compress(yalm, source, *options):
-    outcome = yalm("ckpt", "compress", source, "--out", out := source.with_name("history"), *options)
+    out = source.with_name("history")
+    outcome = yalm("ckpt", "compress", source, "--out", out, "--exact=0", *options)
     return json.loads(yalm("ckpt", "ls", out, "--json").out)["checkpoints"], outcome.err
 
 

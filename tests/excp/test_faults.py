@@ -5,21 +5,22 @@ import contextlib
 import errno
 import itertools
 import shutil
-from types import SimpleNamespace
 
 import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint.checkpoint_managers import LatestN
 
+from tests.cli import other_trainer
+from tests.cli.other_trainer import FILES, OTHER_RUN, RUN
 from tests.excp.helpers import commit_all, history, kinds, manifest_of, save_all
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
 from yalm_jax import excp, storage
+from yalm_jax.convert.history.compress import Options, compress_folder
 from yalm_jax.errors import DamagedError, StorageError
 from yalm_jax.excp.chain import verify
 from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.format.steps import list_steps
 from yalm_jax.excp.history import History
-from yalm_jax.excp.tools.compress import Contents, compress_series
 from yalm_jax.excp.tools.thin import thin_series
 
 STATES = history(17, shapes={"w": (128, 128)})
@@ -210,37 +211,6 @@ def test_thin_survives_a_fault_at_every_operation(tmp_path, semantics, intercept
     assert {len(left) for left in checked.values()} == set(range(len(survivors), 6))
 
 
-def test_compress_goes_on_after_dying_at_any_operation(tmp_path, semantics, intercept):
-    (note := tmp_path / "note").write_text("An item that is copied as it is.")
-    source = {
-        number: SimpleNamespace(
-            fingerprint=lambda number=number: f"step {number}",
-            open=lambda state=state: Contents({"default": state}, {}, {"iter/note": str(note)}),
-        )
-        for number, state in history(2, shapes={"w": (16, 16)}).items()
-    }
-    list(compress_series(source, f"{tmp_path}/whole", excp.Chain()))
-    expected = restore_item(f"{tmp_path}/whole/2/default")
-
-    for k in itertools.count():
-        target, turns = f"{tmp_path}/{k}", itertools.count()
-
-        def strike(operation, _, k=k, turns=turns):
-            if operation in ("write", "link", "rename", "remove", "remove_tree") and next(turns) >= k:
-                raise Death
-
-        intercept(strike)
-        with contextlib.suppress(Death):
-            list(compress_series(source, target, excp.Chain()))
-            break
-        intercept(failing([]))
-        list(compress_series(source, target, excp.Chain()))
-        assert storage.children(target) == ["1", "2"]
-        assert kinds(target) == {1: "key", 2: "delta"}
-        assert_same_bits(restore_item(f"{target}/2/default"), expected)
-    assert k > 10
-
-
 @pytest.mark.usefixtures("semantics")
 def test_thin_frees_a_disk_that_takes_no_more_bytes(tmp_path, yalm, intercept):
     save(tmp_path, [1, 2, 3], excp.Chain("lossless"))
@@ -299,3 +269,45 @@ def test_thin_leaves_a_lossless_run_a_step_to_go_back_to(tmp_path, yalm):
     save(tmp_path / "checkpoints", [1, 2, 3], excp.Chain("lossless"))
     yalm("ckpt", "thin", tmp_path, "--keep-last=1")
     assert list(list_steps(f"{tmp_path}/checkpoints")) == [2, 3]
+
+
+@pytest.mark.usefixtures("semantics")
+@pytest.mark.parametrize("task", ["a half-written step", "a rollback", "shards"])
+def test_compress_goes_on_after_dying_at_any_operation(tmp_path, intercept, monkeypatch, task):
+    monkeypatch.setattr(storage, "PARALLEL_REQUESTS", 1)
+    output, begun, runs = tmp_path / "output", tmp_path / "begun", {1: RUN, 2: RUN}
+
+    def compress(target, shard=(0, 1)):
+        list(compress_folder(str(output), str(target), Options(), shard))
+
+    other_trainer.save(output, 1, files=FILES[:1] if task == "a half-written step" else FILES)
+    if task == "a half-written step":
+        del runs[2]
+    else:
+        other_trainer.save(output, 2, OTHER_RUN if task == "a rollback" else RUN)
+    compress(begun, (0, 2) if task == "shards" else (0, 1))
+    for step in runs:
+        other_trainer.save(output, step)
+    last = (1, 2) if task == "shards" else (0, 1)
+
+    for k in itertools.count():
+        target, turns = shutil.copytree(begun, tmp_path / str(k)), itertools.count()
+
+        def strike(operation, address, k=k, turns=turns):
+            is_change = operation in ("write", "copy", "link", "rename", "remove", "remove_tree")
+            if is_change and "/trial" not in address and next(turns) >= k:
+                raise Death
+
+        intercept(strike)
+        with contextlib.suppress(Death):
+            compress(target, last)
+            break
+        intercept(failing([]))
+        compress(target, last)
+        other_trainer.assert_holds(target, runs, tmp_path)
+        assert set(storage.children(str(target))) - {"abandoned"} == set(map(str, runs))
+        if task == "a rollback":
+            kept = [one for one in target.glob("abandoned/*") if 2 in other_trainer.steps_of(one)]
+            true = other_trainer.contents(other_trainer.save(tmp_path / "old", 2, OTHER_RUN))
+            assert other_trainer.exported(kept[0], 2, tmp_path) == true
+    assert k > 10

@@ -55,7 +55,7 @@ def prepare(
         tokenizer is None or vocab_size is None,
         "A given tokenizer has its own size. Use --tokenizer, or --vocab-size to train one, but not both.",
     )
-    numbers = _shard(shard)
+    numbers = parse_shard(shard)
     from yalm_jax.cli.display.progress import preparing_progress
     from yalm_jax.data.chat import with_end_of_turn
     from yalm_jax.data.prepare import job as preparing
@@ -90,7 +90,7 @@ def prepare(
         print_store(TokenStore(folder))
 
 
-def _shard(text: str) -> tuple[int, int]:
+def parse_shard(text: str) -> tuple[int, int]:
     """Job arrays count from 0 or from 1, so N/N is 0/N."""
     match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([1-9][0-9]{0,5})\s*", text)
     if not match or int(match[1]) > int(match[2]):

@@ -116,7 +116,8 @@ def measure(name: str, arguments: argparse.Namespace, passages: dict[str, list[s
             models = sorted(source.glob("checkpoint-*"), key=lambda step: int(step.name.split("-")[1]))
         else:
             models = make_series(name, source := Path(scratch) / "source")
-        seconds, memory = yalm("ckpt", "compress", source, "--out", out, *arguments.options.split())
+        options = ["--exact=0", *arguments.options.split()]
+        seconds, memory = yalm("ckpt", "compress", source, "--out", out, *options)
         entries, rows = take_inventory(str(out)).checkpoints, []
         for number, (model, entry) in enumerate(zip(models, entries, strict=True)):
             is_noise = name.startswith("noise") and number == 0

@@ -97,9 +97,8 @@ def size_of(folder: Path) -> int:
 
 
 def compress(source: Path, name: str) -> list[str]:
-    seconds, memory = yalm(
-        "ckpt", "compress", source, "--out", out := source.with_name(f"{source.name}-small")
-    )
+    out = source.with_name(f"{source.name}-small")
+    seconds, memory = yalm("ckpt", "compress", source, "--out", out, "--exact=0")
     first = size_of(min(out.iterdir(), key=lambda step: int(step.name)))
     step, delta = size_of(source) / CHECKPOINTS, (size_of(out) - first) / (CHECKPOINTS - 1)
     ratios = (f"{ratio:.1f}×" for ratio in (size_of(source) / size_of(out), step / delta))

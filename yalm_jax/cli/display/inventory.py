@@ -38,7 +38,7 @@ def _print_steps(inventory: "Inventory") -> None:
     has_divergence = any(summary.previous_divergence for summary in inventory.checkpoints)
     fidelity = ["KL", "Previous"] if has_divergence else []
     table = new_table("Step", "Item", "Kind", "Size", "Ratio", *fidelity, "Error", "Loss", "Needs")
-    for summary in inventory.checkpoints:
+    for summary in inventory.every:
         divergences = [figure(value, ".2g") for value in (summary.divergence, summary.previous_divergence)]
         table.add_row(
             *(str(summary.step), printable(summary.item), summary.kind, decimal(summary.bytes)),
@@ -63,7 +63,7 @@ def _print_steps(inventory: "Inventory") -> None:
         )
     results.print("Loss is the rise in the probe's loss, if there was a probe.")
     results.print("Needs counts the earlier steps that a restore decodes.")
-    for summary in inventory.checkpoints:
+    for summary in inventory.every:
         if summary.problem or (summary.kind == "key" and summary.note):
             remark = summary.problem or f"a keyframe, because {summary.note}."
             results.print(f"Step {summary.step}: {printable(remark)}")

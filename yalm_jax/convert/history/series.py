@@ -49,7 +49,7 @@ def step_files(folder: str) -> dict[int, list[str]]:
         if (number := step_number(name)) is None:
             continue
         files = [f"{name}/{path}" for path in storage.files(f"{folder}/{name}")]
-        if any(map(_holds_tensors, files)):
+        if any(map(holds_tensors, files)):
             require(
                 number not in paths, f"{folder} holds two steps numbered {number}. Move {name} elsewhere."
             )
@@ -58,7 +58,7 @@ def step_files(folder: str) -> dict[int, list[str]]:
         for name in entries:
             if Path(folder, name).is_file() and (number := _number_in(name)) is not None:
                 paths[number].append(name)
-    return {number: files for number, files in sorted(paths.items()) if any(map(_holds_tensors, files))}
+    return {number: files for number, files in sorted(paths.items()) if any(map(holds_tensors, files))}
 
 
 def is_whole(root: str | Path, files: list[str]) -> bool:
@@ -206,7 +206,7 @@ def _placed(step: Sorted, matches: dict[str, str]) -> tuple[dict[StoredTensor, t
     return places, StateRoles(weights)
 
 
-def _holds_tensors(path: str) -> bool:
+def holds_tensors(path: str) -> bool:
     return path.lower().endswith(TENSOR_SUFFIXES) or ("/" in path and path.endswith(distributed.SUFFIX))
 
 

@@ -143,9 +143,9 @@ class Checkpoint:
         """Has decoding start from another checkpoint's references, if that one is an ancestor."""
         self._known_id, self._known_weights = checkpoint_id, weights
 
-    def read(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
-        """Decodes a box of an array, by default the whole of it, as a restore gives it."""
-        return self._decode(path, box, restoring=True)
+    def read(self, path: trees.Path, box: Box | None = None, known: Known | None = None) -> np.ndarray:
+        """Decodes a box of an array, by default all of it, as a restore gives it. See `reference` too."""
+        return self._decode(path, box, restoring=True, known=known)
 
     def reference(self, path: trees.Path, box: Box | None = None, known: Known | None = None) -> np.ndarray:
         """Decodes a box of an array as a descendant's predecessor. A weight's is in fp32.

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import posixpath
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -143,6 +144,13 @@ class History:
             for item in items:
                 layout.remove_item(step, item)
 
+    def drop_unfinished(self, directory: str) -> None:
+        """Removes a staged or uncommitted step. Its metadata goes last, since that shows whose it is."""
+        with self._changing(posixpath.basename(directory)):
+            paths = [path for path in storage.files(directory) if path != layout.METADATA]
+            storage.for_each(storage.remove, [f"{directory}/{path}" for path in paths])
+            storage.remove_tree(directory)
+
     def clear_unfinished(self) -> None:
         """Removes what a trainer's interrupted saves and deletions left, none of which has a manifest."""
         for directory in self._directories():
@@ -182,6 +190,11 @@ class History:
         for number in reversed(later):  # newest first, so that none that stays behind has lost an ancestor
             with self._changing(steps[number].name) as step:
                 layout.move_step(step, folder)
+
+    def take_in(self, step: Step) -> None:
+        """Moves a step here from another folder. Take the oldest first."""
+        with self._changing(step.name):
+            layout.move_step(step, self.folder)
 
     def fork(self, number: int, folder: str) -> None:
         """Begins another history with a copy of a step, unless it is gone. There, a clock's step stays."""

@@ -25,6 +25,7 @@ from yalm_jax.excp.format.steps import (
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.copies import problems_of
 from yalm_jax.excp.history.folder import History
+from yalm_jax.excp.tools.origin import FINGERPRINT, custom_metadata
 from yalm_jax.storage.hub import is_on_hub
 
 UNCOMPRESSED_BYTES = 12
@@ -111,6 +112,12 @@ class Inventory:
     clock_steps: list[int]
     subtrees: list[Subtree]
     """Those of `newest`."""
+    exact_copies: list[CheckpointSummary]
+    """Those that `yalm ckpt compress` keeps, so that `checkpoints` has each of its states once."""
+
+    @property
+    def every(self) -> list[CheckpointSummary]:
+        return sorted([*self.checkpoints, *self.exact_copies], key=lambda summary: summary.step)
 
     @property
     def newest(self) -> CheckpointSummary | None:
@@ -177,8 +184,14 @@ def take_inventory(directory: str, with_tensors: bool = False) -> Inventory:
     within = tuple(f"{step.directory}/" for step in stock.values())
     stock_bytes = sum(size for address, size in sizes.items() if address.startswith(within))
     clock_steps = [number for number, step in steps.items() if marks.seems_clock_step(step)]
+    copies = [
+        one
+        for one in summaries
+        if one.item.endswith(f"/{EXACT_COPY}") and FINGERPRINT in custom_metadata(steps[one.step])
+    ]
+    summaries = [one for one in summaries if one not in copies]
     inventory = Inventory(
-        summaries, sum(distinct.values()), linked, list(stock), stock_bytes, clock_steps, []
+        summaries, sum(distinct.values()), linked, list(stock), stock_bytes, clock_steps, [], copies
     )
     # From the Hub, a blob's header comes only with the whole blob.
     if (newest := inventory.newest) and not is_on_hub(directory):

@@ -22,9 +22,17 @@ from yalm_jax.excp.arrays import boxes, host, trees
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain import stock
-from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, STOCK_METADATA, Step, list_steps
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    METADATA,
+    STOCK_METADATA,
+    Step,
+    list_directories,
+    numbered,
+)
 from yalm_jax.excp.tools.compress import Contents
 from yalm_jax.excp.tools.export import stock_arguments, storing_stock
+from yalm_jax.excp.tools.origin import Digests
 
 ON_DEMAND_FROM = 1 << 14
 """Smaller arrays are read at once, all together."""
@@ -33,11 +41,16 @@ CACHED_TENSORS = 4
 log = logging.getLogger(__name__)
 
 
+def stock_steps(folder: str) -> dict[int, Step]:
+    """The steps of a manager's directory, committed or not, or none if it is something else."""
+    directories = list_directories(folder)
+    is_stock = any(one.stock_items() or STOCK_METADATA in one.files for one in directories)
+    return numbered(directories, prefix=None) if is_stock else {}
+
+
 def find_stock_series(folder: str, item: str | None) -> dict[int, "StockStep"]:
-    """The steps of a manager's directory, or none if it is something else."""
-    steps = list_steps(folder, prefix=None)
-    if not any(step.stock_items() or STOCK_METADATA in step.files for step in steps.values()):
-        return {}
+    """Those of `stock_steps`, without a newest one that is unfinished."""
+    steps = stock_steps(folder)
     if (
         len(steps) > 1
         and not (newest := steps[max(steps)]).is_committed()
@@ -45,7 +58,7 @@ def find_stock_series(folder: str, item: str | None) -> dict[int, "StockStep"]:
     ):
         log.warning("%s is not committed, and is left for a later call.", newest.directory)
         del steps[max(steps)]
-    series = {number: StockStep(step, _chosen_items(step, item)) for number, step in steps.items()}
+    series = {number: StockStep.of(step, item) for number, step in steps.items()}
     if left_out := {
         name for one in series.values() for name in one.step.stock_items() if name not in one.items
     }:
@@ -60,17 +73,30 @@ class StockStep:
     step: Step
     items: list[str]
     """The pytrees to compress. A step that a bare checkpointer saved is one itself, named ""."""
+    metadata: bytes
+    """Orbax's own, as it was when the step was listed. Its first releases wrote none."""
+
+    @classmethod
+    def of(cls, step: Step, item: str | None) -> "StockStep":
+        return cls(step, _chosen_items(step, item), _metadata(step))
 
     def fingerprint(self) -> str:
         """From Orbax's metadata, which has the time of the save to the nanosecond."""
-        identity = self._metadata() or self.step.directory.encode()
+        identity = self.metadata or self.step.directory.encode()
         return hashlib.sha256(identity + "/".join(self.items).encode()).hexdigest()[:16]
+
+    def digests(self) -> Digests:
+        return Digests({METADATA: self.fingerprint()} if self.metadata else {}, {})
+
+    def has_changed(self) -> bool:
+        now = Step(self.step.folder, self.step.name)
+        return not self.step.files <= now.files or _metadata(now) != self.metadata
 
     def open(self) -> Contents:
         directory = self.step.directory
         states = {item or "default": _open_tree(posixpath.join(directory, item)) for item in self.items}
         try:
-            metadata = dict(json.loads(self._metadata() or "{}"))
+            metadata = dict(json.loads(self.metadata or "{}"))
         except (ValueError, TypeError):
             raise CheckpointError(f"{directory}/{METADATA} is damaged.") from None
         contents = Contents(
@@ -84,9 +110,6 @@ class StockStep:
             handlers = handlers if isinstance(handlers, dict) else {}
             contents.handlers = {name: handler for name, handler in handlers.items() if name not in skipped}
         return contents
-
-    def _metadata(self) -> bytes:
-        return storage.read(f"{self.step.directory}/{METADATA}") if METADATA in self.step.files else b""
 
 
 def write_stock_step(directory: str, step: Step, states: dict[str, PyTree], original: dict[str, Any]) -> None:
@@ -112,6 +135,13 @@ def write_stock_step(directory: str, step: Step, states: dict[str, PyTree], orig
         handlers = handlers if "orbax" in original else handlers | written["item_handlers"]
         metadata["item_handlers"] = {item: name for item, name in handlers.items() if item in present}
     storage.write(f"{directory}/{METADATA}", json.dumps(metadata).encode())
+
+
+def _metadata(step: Step) -> bytes:
+    try:
+        return storage.read(f"{step.directory}/{METADATA}")
+    except FileNotFoundError:
+        return b""
 
 
 def _chosen_items(step: Step, item: str | None) -> list[str]:
