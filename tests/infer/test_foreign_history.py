@@ -37,6 +37,13 @@ def as_a_pickle(model, folder):
     torch.save(weights, folder / "model.pt")
 
 
+def in_shards(model, folder):
+    from torch.distributed import checkpoint
+
+    with pytest.warns(UserWarning, match="single process"):
+        checkpoint.save({"model": model.state_dict()}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+
+
 @torch.no_grad()
 def their_logits(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -110,9 +117,10 @@ def test_it_is_published_and_read_without_its_later_steps(yalm, made, tmp_path):
         assert (tmp_path / "back/checkpoint-20" / file.name).read_bytes() == file.read_bytes()
 
 
-def test_pickled_bf16_weights_open_once_the_history_has_a_config(yalm, tmp_path):
-    model = random_model("llama").to(torch.bfloat16)
-    source = save_series(tmp_path / "source", model, as_a_pickle)
+@pytest.mark.parametrize(("model_type", "save"), [("llama", as_a_pickle), ("olmo2", in_shards)])
+def test_bare_bf16_weights_open_once_the_history_has_a_config(yalm, tmp_path, model_type, save):
+    model = random_model(model_type).to(torch.bfloat16)
+    source = save_series(tmp_path / "source", model, save)
     yalm("ckpt", "compress", source, "--out", out := tmp_path / "history", "--codec=lossless")
     with pytest.raises(UserError, match=r"no config\.json in step 30 .* Copy the model's"):
         our_logits(out)
@@ -123,6 +131,33 @@ def test_pickled_bf16_weights_open_once_the_history_has_a_config(yalm, tmp_path)
     (out / "config.json").write_text(json.dumps(model.config.to_dict() | {"model_type": "mamba"}))
     with pytest.raises(UserError, match="mamba"):
         our_logits(out)
+
+
+def test_a_square_weight_that_was_saved_transposed_is_not_run_as_it_lies(yalm, tmp_path):
+    model = random_model("llama")
+    query = model.model.layers[0].self_attn.q_proj.weight
+    query.data = query.data.T
+    source = save_series(tmp_path / "source", model, as_a_pickle)
+    yalm("ckpt", "compress", source, "--out", out := tmp_path / "history", "--codec=lossless")
+    model.config.save_pretrained(out)
+    with pytest.raises(UserError, match=r"q_proj\.weight transposed"):
+        our_logits(out)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_config_that_ties_two_stored_tables_must_be_right(yalm, tmp_path, is_tied):
+    def save(model, folder):
+        torch.save({name: one.clone() for name, one in model.state_dict().items()}, folder / "model.pt")
+
+    model = random_model("llama", tie_word_embeddings=is_tied)
+    source = save_series(tmp_path / "source", model, save)
+    yalm("ckpt", "compress", source, "--out", out := tmp_path / "history")
+    (out / "config.json").write_text(json.dumps(model.config.to_dict() | {"tie_word_embeddings": True}))
+    if is_tied:
+        assert yalm_jax.load(out, step=20, precision="fp32").kind == "delta"
+    else:
+        with pytest.raises(UserError, match=r"lm_head\.weight differs"):
+            our_logits(out, 20)
 
 
 def test_each_step_goes_by_its_own_config(yalm, tmp_path):

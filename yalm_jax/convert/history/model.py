@@ -31,6 +31,8 @@ from yalm_jax.storage.paths import Address
 from yalm_jax.storage.portable import open_folder
 
 MAX_MODEL_FILES = 100
+UNRECORDED_ERROR = 0.25
+"""Taken as a lossy weight's error in format versions 1 and 2."""
 
 
 def open_model(address: Address, steps: str | Sequence[int] | int | None = None) -> ModelSource:
@@ -124,6 +126,12 @@ class _ForeignWeights(SavedWeights):
             names = find_names(self._architecture, shapes)
             turned = names.all().intersection(self._original(number).permuted)
             require(not turned, f"it holds {min(turned, default='')} transposed.")
+            if self._architecture.tied_head and names.output_table != names.embedding:
+                require(
+                    _may_be_equal(checkpoint, names.embedding, names.output_table),
+                    f"its {CONFIG} has tie_word_embeddings=true, but {names.output_table} differs from "
+                    f"{names.embedding}.",
+                )
         except UserError as error:
             raise UserError(f"Cannot run {folder.name}, because {error}") from None
         self._names[checkpoint.manifest.id] = names
@@ -177,6 +185,14 @@ class _ForeignWeights(SavedWeights):
         content = storage.read(f"{self.address}/{name}", slice(MAX_JSON_BYTES + 1))
         require(len(content) <= MAX_JSON_BYTES, f"{self.address}/{name} is too large to describe a model.")
         return content
+
+
+def _may_be_equal(checkpoint: Checkpoint, *names: str) -> bool:
+    """Whether two weights differ by no more than their compression explains."""
+    paths, arrays = [("params", name) for name in names], checkpoint.manifest.arrays()
+    errors = sum(arrays[path].error or UNRECORDED_ERROR for path in paths if checkpoint.is_lossy(path))
+    first, second = (checkpoint.read(path).astype(np.float32) for path in paths)
+    return bool(np.linalg.norm(first - second) <= 2 * errors * np.linalg.norm(first))
 
 
 def _first_folder(files: dict[str, str]) -> str:
