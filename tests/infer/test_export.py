@@ -114,6 +114,27 @@ def test_a_yalm_exports_with_its_options(tmp_path, options):
     assert logits_of(model, IDS).shape[-1] == 100
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "mistral", "windows": (5,), "rotary_scaling": "linear", "rotary_scale": 2},
+        {"family": "qwen2", "windows": (5, 0), **SCALING},
+        {"family": "qwen3", "head_size": 12, "rotary_scaling": "yarn", **SCALING},
+        {"family": "smollm3", "rotary_layers": (False, True), "attention_bias": True},
+        {"family": "olmo2"},
+        {"family": "olmo3", "windows": (5, 0), "rotary_base": 50, "window_rotary_base": 7, **SCALING},
+        {"family": "gemma3", "windows": (0, 5), "attention_scalar": 3, "window_rotary_base": 7},
+    ],
+    ids=lambda options: options["family"],
+)
+def test_a_model_that_began_here_exports_as_the_class_of_its_family(tmp_path, options):
+    yalm_jax.export(random_model(tmp_path / "ours", kv_heads=2, **options), tmp_path / "hf")
+    model = load_model(tmp_path / "hf")
+    assert model.config.model_type.startswith(options["family"])
+    assert model.get_input_embeddings().padding_idx is None
+    assert_same_logits(model, tmp_path / "ours")
+
+
 def test_embeddings_go_in_and_states_and_attention_weights_come_out(padded):
     model, ids = load_model(padded / "yalm"), torch.tensor(IDS)
     embedded = model.get_input_embeddings()(ids)

@@ -28,6 +28,7 @@ from yalm_jax.convert.hf.classes import CLASSES
 from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import open_tokenizer
+from yalm_jax.errors import UserError
 from yalm_jax.run.model_source import ModelSource
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -125,6 +126,19 @@ def test_so_is_that_of_a_run_its_cooldown_and_their_average(yalm, tmp_path):
     yalm("ckpt", "average", run, "--steps=all", "--out", tmp_path / "mean")
     for name in "run", "cool", "mean":
         assert seen(exported(tmp_path / name)) == seen(tmp_path / "source"), name
+
+
+def test_a_gemma_needs_no_row_for_its_image_token(tmp_path):
+    """As in the released models of 270M and 1B."""
+    description, size = byte_level(), max(ADDED.values()) + 1
+    description["added_tokens"].append(added("<image_soft_token>") | {"id": size})
+    files = chat_model() | model_files("gemma3_text", vocab_size=size) | {"tokenizer.json": description}
+    model = imported(tmp_path, files)
+    assert max(ModelSource(model).tokenizer.encode(["a <image_soft_token>"])[0]) < size
+    run = trained(tmp_path, {"tokenizer.json": description}, f"init.path={model}")
+    assert seen(exported(run)) == seen(tmp_path / "source")
+    with pytest.raises(UserError, match="A prompt"):
+        yalm_jax.load(run, precision="fp32").generate([[size]])
 
 
 def test_a_run_that_lengthens_the_context_changes_only_that(tmp_path):

@@ -10,7 +10,7 @@ import safetensors.numpy
 import yalm_jax
 from scripts.bench import open_models
 from tests.helpers import assert_same_bits
-from tests.infer.exports import logits_of
+from tests.infer.exports import load_model, logits_of
 from tests.infer.native import SIZES, TEXT, random_model, save_tokenizer, transformers
 from yalm_jax.convert.hf.config import native_config, read_config
 from yalm_jax.convert.hf.fields import FULL, HARMLESS, SLIDING
@@ -167,6 +167,15 @@ def what_is_computed(config):
     values = config.to_dict()
     values["rope_parameters"].pop("type", None)
     return {key: one for key, one in values.items() if key not in shorthands and not HARMLESS.fullmatch(key)}
+
+
+def test_an_export_is_of_the_same_class_and_has_the_same_logits(case):
+    folder, reference = case
+    yalm_jax.export(folder / "ours", folder / "back")
+    back = load_model(folder / "back")
+    assert type(back) is type(reference)
+    assert what_is_computed(back.config) == what_is_computed(reference.config)
+    np.testing.assert_array_equal(logits_of(back, [IDS]), logits_of(reference, [IDS]))
 
 
 def test_the_advice_for_a_gemma_that_reads_images_gives_its_text_model(tmp_path):

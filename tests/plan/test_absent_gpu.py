@@ -1,6 +1,7 @@
 """It needs JAX's CUDA plugin, but no GPU, so .ci/gpu_versions runs it."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -19,6 +20,13 @@ def test_xla_does_not_rematerialize_a_step_that_is_too_large(monkeypatch):
     config = load_config("tiny", [*sizes, "model.scan=false", "thermometers.enabled=false"])
     ours = compile_plan(config, parse_target("h100"))
     assert (ours["rematerialized"], ours["fits"]) == (0, False)
+
+
+def test_the_compiled_step_keeps_each_layers_window():
+    model = "model={family: olmo3, windows: [32, 0], vocab_size: 258}"
+    config = load_config("tiny", [model, "seq_len=128", "curriculum=[]", "thermometers.enabled=false"])
+    text = programs_for(config, parse_target("h100")).compile_step(config.stages().final).as_text()
+    assert sorted(re.findall(r'"sliding_window_length": ?"?(\d+)', text)) == ["0", "0", "32", "32"]
 
 
 def test_a_scan_moves_little_more_than_unrolled_layers_and_repeats_no_matmul():

@@ -40,6 +40,8 @@ POOLED_CHARS = 1 << 18
 SPACE_MARK, NEWLINE = "▁", "[NL]"
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
+IMAGE_TOKEN = "<image_soft_token>"
+"""The last token of Gemma 3. No text is encoded as it, and the smaller models have no row for it."""
 schema: Any = sentencepiece_model_pb2  # its classes are built when it is imported
 Piece = schema.ModelProto.SentencePiece
 _LLAMA_2_NORMALIZER = {
@@ -67,6 +69,11 @@ class _Vocabulary:
     vocab_size: int
     added_tokens: dict[str, int]
     """The ids of all added and special tokens, by their text."""
+
+    @property
+    def needed_ids(self) -> int:
+        """The least vocabulary of a model that uses it."""
+        return self.vocab_size - (self.added_tokens.get(IMAGE_TOKEN) == self.vocab_size - 1)
 
     @property
     def chat_template(self) -> str | None:
@@ -449,7 +456,7 @@ def with_carried(tokenizer: Tokenizer, carried: Carried, source: str = "The toke
 
 def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:
     require(
-        tokenizer.vocab_size <= vocab_size,
+        tokenizer.needed_ids <= vocab_size,
         f"{source} has {tokenizer.vocab_size} ids, but the model only {vocab_size}. It is another model's.",
     )
 

@@ -145,9 +145,8 @@ class Generator:
             ids.ndim == 1 and ids.size and np.issubdtype(ids.dtype, np.integer),
             "Each prompt must be a string, or a list of one or more token ids. Messages need chat=True.",
         )
-        require_in_vocabulary(
-            ids, (self._sharded.tokenizer or self._sharded.model.config).vocab_size, "A prompt"
-        )
+        tokenizer, config = self._sharded.tokenizer, self._sharded.model.config
+        require_in_vocabulary(ids, tokenizer.needed_ids if tokenizer else config.vocab_size, "A prompt")
         return Request(number, ids.tolist(), min(self._length(settings), ids.size + settings.out_seq_length))
 
     def _too_long(self, request: Request) -> Completion:

@@ -17,7 +17,7 @@ from yalm_jax.model.ops.precision import ComputeContext
 # Bytes moved outside the matmuls for each channel, as scripts/bench/compiled_step.py counts them for an H100.
 STREAM_TRAFFIC = {"scanned": 96, "unrolled": 60}
 HEAD_TRAFFIC = {"scanned": 47, "unrolled": 18}
-FFN_TRAFFIC, LOGIT_TRAFFIC, POST_NORM_TRAFFIC = 16, 8, 0
+FFN_TRAFFIC, LOGIT_TRAFFIC, SECOND_NORMS_TRAFFIC = 16, 8, 27
 
 
 class TokenCosts(NamedTuple):
@@ -88,7 +88,7 @@ def token_costs(
     layer_traffic = (
         STREAM_TRAFFIC[form] * stream + HEAD_TRAFFIC[form] * (attended + normed) / 3 + FFN_TRAFFIC * inner / 2
     )
-    layer_traffic += POST_NORM_TRAFFIC * stream if outputs else 0
+    layer_traffic += SECOND_NORMS_TRAFFIC * stream if arch.norm_place == "both" else 0
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
         flops=flops * (1 + matmuls_again / 3),

@@ -166,7 +166,7 @@ def _fitted(config: Config, corpus: Corpus | None) -> Config:
 
 
 def _ids_needed(config: Config, corpus: Corpus | None) -> int:
-    return corpus.tokenizer.vocab_size if corpus else config.data.stdlib_vocab or ByteTokenizer.vocab_size
+    return corpus.tokenizer.needed_ids if corpus else config.data.stdlib_vocab or ByteTokenizer.vocab_size
 
 
 def _padded(size: int) -> int:

@@ -16,8 +16,10 @@ ROTARY_FIELD = re.compile(r"(rope|rotary|partial_rotary)_.*")
 def model_config(source: ModelSource, tokenizer: Tokenizer | None, carried: Carried, dtype: str) -> Json:
     architecture, length = source.config.architecture, {LENGTH_FIELD: source.max_length}
     if carried.config is None:
-        if is_native(architecture.family):  # it would stop training the embedding of an id for padding
-            return native_config(architecture) | _ids(tokenizer) | length | {"dtype": dtype}
+        if is_native(architecture.family):
+            # The class would stop training the embedding of an id for padding, and some have one by default.
+            no_padding = {"pad_token_id": None}
+            return native_config(architecture) | _ids(tokenizer) | length | {"dtype": dtype} | no_padding
         padding = {"pad_token_id": tokenizer.eos if tokenizer else None}
         return custom_config(architecture) | _ids(tokenizer) | length | {"dtype": dtype} | padding
     config = carried.config | length
