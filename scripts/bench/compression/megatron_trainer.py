@@ -6,14 +6,17 @@ import types
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 SHARDINGS = {
     "megatron": "dp_reshardable",
@@ -26,6 +29,8 @@ SHARDINGS = {
 class Megatron:
     def __init__(self, layout: str, sizes: Any, rate: float, tensor_ranks: int) -> None:
         _take_cpu_for_gpu()
+        if layout == "megatron-0.12":
+            _mend_old_release()
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(tensor_ranks)
         config = TransformerConfig(
@@ -102,3 +107,12 @@ def _take_cpu_for_gpu() -> None:
     torch.Tensor.cuda = lambda self: self
     torch.cuda.synchronize, torch.cuda.current_device = lambda: None, lambda: "cpu"
     tensor_parallel.get_cuda_rng_tracker = lambda: types.SimpleNamespace(fork=contextlib.nullcontext)
+
+
+def _mend_old_release() -> None:
+    """It predates today's NumPy and PyTorch, and calls Transformer Engine even without fp8 weights."""
+    np.product = np.prod
+    filesystem_async._write_item = functools.partial(
+        filesystem_async._write_item, serialization_format=SerializationFormat.TORCH_SAVE
+    )
+    distrib_optimizer.quantize_param_shard = lambda *_: None

@@ -5,7 +5,6 @@ Each rank's `.distcp` files are `torch.save` archives, one for each chunk, laid 
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from yalm_jax.convert.history import megatron
 from yalm_jax.convert.history.layout import (
+    CHUNKS_SUFFIX,
     MODEL_KEYS,
     StepLayout,
     UnknownLayoutError,
@@ -25,14 +26,9 @@ from yalm_jax.convert.torch_file import Member, Tensor, TorchFile, fields, read_
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes
 
-SUFFIX, METADATA = ".distcp", ".metadata"
+METADATA = ".metadata"
 MAX_METADATA_BYTES = 1 << 30
 """That describes about six million chunks."""
-_MEGATRON_MASTER = re.compile(r"^(chained_\d+\.)?optimizer\.state\.(fp32_param|param)\.")
-_MEGATRON_BUCKET = re.compile(r"optimizer\.distributed\.dp_group_idx_\d+\.(gbuf_idx_|param_state)")
-MEGATRON_REMEDY = (
-    "Megatron saves one that can with --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable."
-)
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
 _Shape = tuple[_Count, ...]
@@ -71,7 +67,7 @@ class _Place(msgspec.Struct):
 
 def folders(files: list[Path]) -> list[Path]:
     """The folders among a step's files that are in this format."""
-    return sorted({file.parent for file in files if file.suffix == SUFFIX})
+    return sorted({file.parent for file in files if file.suffix == CHUNKS_SUFFIX})
 
 
 def shortfalls(folder: Path) -> Iterator[str]:
@@ -81,7 +77,7 @@ def shortfalls(folder: Path) -> Iterator[str]:
 
 
 def add_folder(layout: StepLayout, folder: Path) -> None:
-    """Adds the tensors that `folder` holds. A master takes the name of its weight, and comes before it."""
+    """Adds the tensors that `folder` holds."""
     if _has_metadata_by_rank(folder):
         remedy = "PyTorch saves one that can with use_collectives=True."
         raise UnknownLayoutError(folder, "a distributed checkpoint with metadata for each rank", remedy)
@@ -90,29 +86,29 @@ def add_folder(layout: StepLayout, folder: Path) -> None:
         raise UserError(shortfall)
     if metadata.is_transformed:
         raise UnknownLayoutError(folder, "a distributed checkpoint whose chunks an extension has compressed")
-    if any(map(_MEGATRON_BUCKET.search, metadata.names)):
-        raise UnknownLayoutError(folder, "Megatron's optimizer in flat buckets", MEGATRON_REMEDY)
 
     has_model = any(name.partition(".")[0] in MODEL_KEYS for name in metadata.tensors)
-    for name in sorted(metadata.tensors, key=lambda name: (not _MEGATRON_MASTER.match(name), name)):
-        entry = metadata.tensors[name]
+    joined = [
+        _join(layout, folder, name, entry)
+        for name, entry in sorted(metadata.tensors.items())
         # A tensor that lies beside the model, such as a history of losses, is no weight.
-        if math.prod(entry.shape) > 1 and ("." in name or not has_model):
-            _add_tensor(layout, folder, _MEGATRON_MASTER.sub("", name), entry)
+        if math.prod(entry.shape) > 1 and ("." in name or not has_model)
+    ]
+    layout.tensors += megatron.with_masters(folder, list(filter(None, joined)), metadata.names)
 
 
-def _add_tensor(layout: StepLayout, folder: Path, name: str, entry: _Entry) -> None:
-    """One that is not a dense tensor of a type that we code stays in the frames."""
+def _join(layout: StepLayout, folder: Path, name: str, entry: _Entry) -> StoredTensor | None:
+    """Gives a tensor, and adds its checksums. One that is not dense, or of no type that we code, is None."""
     opened = [(chunk, _open_chunk(chunk)) for chunk in entry.chunks]
     opened = [
         (chunk, one) for chunk, one in opened if not isinstance(one.content, Tensor) or one.content.span
     ]
     views = [one.content for _, one in opened]
     if not (views and all(isinstance(view, Tensor) for view in views)):
-        return
+        return None
     dtype = views[0].storage.dtype
     if not is_taken(dtype, entry.shape):
-        return
+        return None
     problem = f"The chunks of {name} do not fit {folder / METADATA}. Download the step again."
     require(all(len(view.shape) == len(entry.shape) for view in views), problem)
 
@@ -123,20 +119,18 @@ def _add_tensor(layout: StepLayout, folder: Path, name: str, entry: _Entry) -> N
         box = tuple((chunk.offsets[axis], chunk.offsets[axis] + view.shape[axis]) for axis in order)
         require(all(stop <= entry.shape[axis] for (_, stop), axis in zip(box, order, strict=True)), problem)
         if view.storage.dtype != dtype or (start := dense_start(one, view, order)) is None:
-            return
+            return None
         parts.append(Part(chunk.file, start, box))
         members.append((chunk.file, one.members[view.storage.key]))
     shape = tuple(entry.shape[axis] for axis in order)
     if entry.unflattened:
         parts, shape = list(_unflatten(parts, shape, entry.unflattened, dtype.itemsize)), entry.unflattened
     if sum(boxes.size(part.box) for part in parts) != math.prod(shape):
-        return  # Megatron need not save the padding of a vocabulary
-    is_permuted = order != sorted(order)
-    layout.tensors.append(
-        StoredTensor(folder / METADATA, name, dtype, shape, Parts(parts), is_permuted, is_sharded=True)
-    )
+        return None  # Megatron need not save the padding of a vocabulary
     for file, member in members:
         layout.add_checksums(file, member)
+    is_permuted = order != sorted(order)
+    return StoredTensor(folder / METADATA, name, dtype, shape, Parts(parts), is_permuted, is_sharded=True)
 
 
 def _unflatten(
@@ -194,8 +188,8 @@ def _parse(folder: Path, content: dict[str, Any]) -> _Metadata:
     for name, entry in described.items():
         if entry and "size" in (own := fields(entry)):  # an object's entry has no fields
             shape = msgspec.convert(own["size"], _Shape)
-            megatron = (content.get("mcore_data") or {}).get(name, {})
-            unflattened = msgspec.convert(megatron.get("nd_reformulated_orig_global_shape"), _Shape | None)
+            extra = (content.get("mcore_data") or {}).get(name, {})
+            unflattened = msgspec.convert(extra.get("nd_reformulated_orig_global_shape"), _Shape | None)
             if unflattened and (len(unflattened) + 1, math.prod(unflattened)) != (
                 len(shape),
                 math.prod(shape),
@@ -209,7 +203,7 @@ def _parse(folder: Path, content: dict[str, Any]) -> _Metadata:
         key, place = fields(index), msgspec.convert(fields(info), _Place)
         if place.relative_path not in files:
             files[place.relative_path] = file = folder / place.relative_path
-            if file.name != place.relative_path or file.suffix != SUFFIX:
+            if file.name != place.relative_path or file.suffix != CHUNKS_SUFFIX:
                 raise ValueError
         file, stop = files[place.relative_path], place.offset + place.length
         lengths[file] = max(lengths[file], stop)

@@ -29,7 +29,8 @@ MAX_NESTING = 32
 """Tensors that lie deeper in a pickle stay in the frame."""
 MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
-TENSOR_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+CHUNKS_SUFFIX = ".distcp"
+TENSOR_SUFFIXES = (".safetensors", CHUNKS_SUFFIX, *TORCH_SUFFIXES)
 
 
 class UnknownLayoutError(UserError):

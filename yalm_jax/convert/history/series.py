@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from yalm_jax import storage
-from yalm_jax.convert.history import distributed, formats, record
-from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, StepLayout, UnknownLayoutError
+from yalm_jax.convert.history import formats, record
+from yalm_jax.convert.history.layout import CHUNKS_SUFFIX, TENSOR_SUFFIXES, StepLayout, UnknownLayoutError
 from yalm_jax.convert.history.matching import match_slots
 from yalm_jax.convert.history.naming import Prefixes, Sorted, sort_tensors
 from yalm_jax.convert.history.probing import SeriesProbe, StepProbe
@@ -56,7 +56,8 @@ def step_files(folder: str) -> dict[int, list[str]]:
             paths[number] = files
     if not paths:
         for name in entries:
-            if Path(folder, name).is_file() and (number := _number_in(name)) is not None:
+            is_rank = name.endswith(CHUNKS_SUFFIX)  # the folder is one step, and the numbers are ranks
+            if Path(folder, name).is_file() and not is_rank and (number := _number_in(name)) is not None:
                 paths[number].append(name)
     return {number: files for number, files in sorted(paths.items()) if any(map(holds_tensors, files))}
 
@@ -67,11 +68,11 @@ def is_whole(root: str | Path, files: list[str]) -> bool:
 
 
 def find_file_series(
-    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None, is_lossy: bool = True
+    folder: str, prefixes: Prefixes | None, probe: SeriesProbe | None
 ) -> dict[int, "FileStep"]:
     """The steps of `step_files`, without a newest one that seems to be unfinished."""
     root, entries, paths = Path(folder), storage.children(folder), step_files(folder)
-    series = FileSeries(root, dict(paths), prefixes, probe, is_lossy)
+    series = FileSeries(root, dict(paths), prefixes, probe)
     if series.is_being_written():
         log.warning(
             "Step %d is still being written, and is left for a later call.", series.paths.popitem()[0]
@@ -98,12 +99,17 @@ class FileSeries:
         self.read = functools.lru_cache(2)(self._read)
 
     def is_being_written(self) -> bool:
-        """Whether the newest step is fresh, and has fewer files than the one before."""
+        """Whether the newest step is fresh, and is not whole or lacks files that the one before has."""
         if len(self.paths) < 2:
             return False
         *_, before, newest = self.paths.values()
-        is_fresh = any(time.time() - (self.root / path).stat().st_mtime < FRESH_SECONDS for path in newest)
-        return is_fresh and len(newest) < len(before)
+        if not any(time.time() - (self.root / path).stat().st_mtime < FRESH_SECONDS for path in newest):
+            return False
+        if not formats.is_sharded([self.root / path for path in newest]):
+            return len(newest) < len(before)
+        # Its format counts its ranks, which may be fewer than before. So only kinds of file are compared.
+        kinds = [{re.sub(r"\d+", "", path) for path in paths} for paths in (newest, before)]
+        return len(kinds[0]) < len(kinds[1]) or not is_whole(self.root, newest)
 
     def sorted_tensors(self, number: int) -> Sorted:
         return self.read(number)[1]
@@ -207,7 +213,7 @@ def _placed(step: Sorted, matches: dict[str, str]) -> tuple[dict[StoredTensor, t
 
 
 def holds_tensors(path: str) -> bool:
-    return path.lower().endswith(TENSOR_SUFFIXES) or ("/" in path and path.endswith(distributed.SUFFIX))
+    return path.lower().endswith(TENSOR_SUFFIXES)
 
 
 def _number_in(name: str) -> int | None:

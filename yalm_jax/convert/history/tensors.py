@@ -81,16 +81,16 @@ class StoredTensor:
     def map(self) -> np.ndarray:
         """All of it. That is a view of its file if it has one part."""
         first, *others = self.parts
-        return self.read(boxes.whole(self.shape)) if others else self._map(first)
+        return self.read(boxes.whole(self.shape)) if others else self.map_part(first)
 
     def read(self, box: Box) -> np.ndarray:
         values = np.empty(boxes.shape(box), self.dtype)
         for part in self.parts.touching(box):
             common = boxes.overlap(part.box, box)
-            values[boxes.within(common, box)] = self._map(part)[boxes.within(common, part.box)]
+            values[boxes.within(common, box)] = self.map_part(part)[boxes.within(common, part.box)]
         return values
 
-    def _map(self, part: Part) -> np.ndarray:
+    def map_part(self, part: Part) -> np.ndarray:
         before = part.start % mmap.ALLOCATIONGRANULARITY
         length = boxes.size(part.box) * self.dtype.itemsize
         with part.file.open("rb", buffering=0) as file:
