@@ -28,7 +28,7 @@ from yalm_jax.excp.arrays import boxes
 
 METADATA = ".metadata"
 MAX_METADATA_BYTES = 1 << 30
-"""That describes about six million chunks."""
+"""That describes about five million chunks."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
 _Shape = tuple[_Count, ...]
