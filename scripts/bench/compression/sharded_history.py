@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="a folder with en.jsonl.gz")
     parser.add_argument("--work", type=Path, default=Path("runs/sharded-history"), help="its runs are reused")
     parser.add_argument("--layouts", type=lambda text: text.split(","), default="plain,torchtitan,fsdp")
-    for name, default in {"every": 40, "batch": 16, "length": 64, "resume-at": 4}.items():
+    for name, default in {"every": 30, "batch": 8, "length": 64, "resume-at": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.set_defaults(model=None)
     arguments = parser.parse_args()
@@ -84,12 +84,21 @@ def main() -> None:
         sharded_trainer.on_ranks(RANKS, [layout], functools.partial(run, work, [layout], every, resumed))
 
     rows, losses = [], final_losses(work)
+    parameters = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig.from_pretrained(work)
+    ).num_parameters()
     for layout in layouts:
         before, after = size_of(work / layout), size_of(work / f"{layout}-small")
         unbroken, loss = losses[layout, False], losses[layout, True]
-        sizes = f"{before / 1e6:.1f} MB", f"{after / 1e6:.2f} MB", f"{before / after:.1f}×"
+        sizes = (
+            f"{before / 1e6:.1f} MB",
+            f"{after / 1e6:.2f} MB",
+            f"{12 * parameters * CHECKPOINTS / after:.1f}×",
+        )
         rows.append([layout, *sizes, f"{unbroken:.4f}", f"{loss / unbroken - 1:+.2%}"])
-    print_table(["Layout", "Source", "History", "Ratio", "Final loss", f"Resumed at {resumed}"], rows)
+    print_table(
+        ["Layout", "Source", "History", "Against 12 bytes", "Final loss", f"Resumed at {resumed}"], rows
+    )
 
 
 if __name__ == "__main__":
