@@ -105,12 +105,10 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/sharded-scale"), help="a new folder")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True)
-    rows = [
-        [kind, f"{ranks:,}", f"{count:,} of {shape[0]} × {shape[1]}"]
-        + measure(arguments.work, SAVERS[kind], ranks, count, shape)
-        for case in arguments.cases
-        for kind, ranks, count, shape in CASES[case]
-    ]
+    rows = []
+    for kind, ranks, count, shape in (one for case in arguments.cases for one in CASES[case]):
+        figures = measure(arguments.work, SAVERS[kind], ranks, count, shape)
+        rows.append([kind, f"{ranks:,}", f"{count:,} of {shape[0]} × {shape[1]}", *figures])
     header = [
         "Format",
         "Ranks",
