@@ -222,9 +222,16 @@ def on_ranks(ranks: int, layouts: list[str], work: Callable[[], None]) -> None:
     def rank_main(rank: int, store: str) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
         torch.set_num_threads(1)
+        kernels = torch.library.Library("aten", "IMPL")
+        kernels.impl("mm", _in_fp32, "CPU")
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
         work()
         dist.destroy_process_group()
 
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.start_processes(rank_main, (f"{scratch}/store",), ranks, start_method="fork")
+
+
+def _in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A matrix product. PyTorch's own in bf16 is 70 times slower, on a CPU without instructions for that."""
+    return torch.mm(left.float(), right.float(), out=torch.empty(0)).to(left.dtype)
