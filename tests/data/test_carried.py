@@ -8,10 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.helpers import BYTE_LEVEL
+from tests.helpers import ROOT
 from tests.model.helpers import REFERENCE
 from yalm_jax.data.carried import Carried, checked
+from yalm_jax.data.corpus import Corpus, Source
 from yalm_jax.data.prepare.store_writer import store_texts
-from yalm_jax.data.tokenizer import ByteTokenizer, added_token, find_tokenizer, open_tokenizer
+from yalm_jax.data.tokenizer import ByteTokenizer, find_tokenizer, open_tokenizer
+from yalm_jax.data.tokenizer_json import added_token
 from yalm_jax.errors import UserError
 
 pytestmark = pytest.mark.quick
@@ -105,12 +108,38 @@ def test_tokens_that_were_added_beside_a_sentencepiece_model(tmp_path):
         ({"generation_config.json": {"eos_token_id": "2"}}, "eos_token_id in generation_config.json"),
         ({"generation_config.json": "version https://git-lfs.github.com/spec/v1\n"}, "Git LFS pointer"),
         ({"carried.json": {"version": 1, "templates": {"../a": "b"}}}, "plain file name"),
+        ({"carried.json": {"version": 1, "vocabularies": {"../a": ""}}}, "name must be one of"),
+        ({"carried.json": {"version": 1, "ends": ["<a>", "<|im_end|>"]}}, "has no token '<a>'"),
         ({"carried.json": {"version": 2}}, "Upgrade yalm-jax"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, files, said):
     with pytest.raises(UserError, match=said):
         open_tokenizer(save(tmp_path, files))
+
+
+def test_the_frozen_version_1_opens_whole(tmp_path):
+    frozen = (ROOT / "tests/data/frozen/carried_v1.json").read_text()
+    tokenizer = open_tokenizer(save(tmp_path, {"carried.json": frozen}))
+    special = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    assert seen(tokenizer) == ("{{ messages }}", special, (260, 258), NAMES | {"<tool>": 261})
+    assert (tokenizer.bos, tokenizer.eos, tokenizer.carried.vocabularies) == (
+        259,
+        258,
+        {"merges.txt": b"a b"},
+    )
+    assert json.loads(tokenizer.carried.stored_files()["carried.json"]) == json.loads(frozen)
+
+
+def test_a_mixture_takes_the_added_tokens_of_any_store_and_refuses_two_for_one_id(tmp_path):
+    def source(name, added):
+        tokenizer = open_tokenizer(save(tmp_path / name, {"added_tokens.json": added}))
+        return Source(name, 1, store_texts(["a b a", "b a b"], tokenizer, tmp_path / f"{name}-store", 0.5))
+
+    plain, tool, note = source("plain", {}), source("tool", {"<tool>": 261}), source("note", {"<note>": 261})
+    assert Corpus([plain, tool]).tokenizer.added_tokens["<tool>"] == 261
+    with pytest.raises(UserError, match=r"Id 261 is '<note>' in .*note-store, but '<tool>' in .*tool-store"):
+        Corpus([tool, note])
 
 
 def test_code_and_paths_stay_behind():

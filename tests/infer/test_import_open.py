@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 
 import huggingface_hub
 import ml_dtypes
@@ -255,6 +256,33 @@ def test_a_hub_name_is_read_at_one_commit_and_refused_before_its_weights(importe
     save(snapshot)
     imported("org/model")
     assert asked[-1] == ("org/model", "model.safetensors", "commit")
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirror_gives_every_template_and_only_its_404_is_a_missing_file(
+    imported, tmp_path, monkeypatch, status
+):
+    save_words(remote := save(tmp_path / "remote"), "a", "</s>")
+    templates = {"chat_template.jinja": "a", "additional_chat_templates/rag.jinja": "b"}
+    (remote / "additional_chat_templates").mkdir()
+    (snapshot := tmp_path / "commit/additional_chat_templates").mkdir(parents=True)
+    for name, text in templates.items():
+        (remote / name).write_text(text)
+
+    def download(repository, name, revision):
+        if (remote / name).exists():
+            return shutil.copy(remote / name, snapshot.parent / name)
+        answer = OSError()
+        answer.response = types.SimpleNamespace(status_code=status)
+        raise huggingface_hub.errors.LocalEntryNotFoundError(name) from answer
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: [*templates, "README.md"])
+    if status == 404:
+        imported("org/model")
+        assert ModelSource(tmp_path / "out").carried.templates == {"default": "a", "rag": "b"}
+    else:
+        assert "the hub gave no tokenizer_config.json" in imported("org/model", code=1)
 
 
 def test_a_hub_that_is_out_of_reach_is_not_taken_for_a_missing_file(imported):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from yalm_jax import storage
+from yalm_jax.data.inheritance import require_same_names
 from yalm_jax.data.registered import RegisteredStore, is_registered
 from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.stream import (
@@ -91,6 +92,13 @@ class Corpus:
                 f"{store.folder} has another tokenizer than {rival}. "
                 "Prepare every source with one --tokenizer.",
             )
+        require_same_names(
+            {str(one.folder): one.tokenizer for one in stores}, "Prepare every source with one --tokenizer."
+        )
+        # Tokens may have been added beside the file that they share.
+        self.tokenizer = max(
+            [self.tokenizer, *(one.tokenizer for one in stores)], key=lambda one: one.vocab_size
+        )
         self.chat_stores = [one for one in stores if isinstance(one, TokenStore) and one.has_conversations]
         if self.chat_stores:  # the model learns their template, so it is the one to hand on
             first, *others = self.chat_stores

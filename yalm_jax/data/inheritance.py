@@ -33,12 +33,7 @@ def continued(model: Tokenizer, data: Tokenizer, is_chat: bool, fix: str) -> Tok
     """
     if isinstance(model, UnknownTokenizer):
         return model
-    names = {number: name for name, number in model.added_tokens.items()}
-    for name, number in data.added_tokens.items():
-        require(
-            names.get(number, name) == name,
-            f"Id {number} is {name!r:.60} in the data, but {names.get(number)!r:.60} in the model. {fix}",
-        )
+    require_same_names({"the model": model, "the data": data}, fix)
     require(
         (data.bos, data.eos) == (model.bos, model.eos),
         f"The data's documents lie between the ids {data.bos} and {data.eos}, but the model's between "
@@ -67,3 +62,15 @@ def continued(model: Tokenizer, data: Tokenizer, is_chat: bool, fix: str) -> Tok
             # The model now learns a space after each marker, which the source's class may leave out.
             carried = carried.replace(verbatim=False)
     return with_carried(model, carried)
+
+
+def require_same_names(tokenizers: dict[str, Tokenizer], fix: str) -> None:
+    """Refuses tokenizers, given by their places, that have added different tokens under one id."""
+    first: dict[int, tuple[str, str]] = {}
+    for place, tokenizer in tokenizers.items():
+        for name, number in tokenizer.added_tokens.items():
+            other, where = first.setdefault(number, (name, place))
+            require(
+                other == name or where == place,
+                f"Id {number} is {name!r:.60} in {place}, but {other!r:.60} in {where}. {fix}",
+            )

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import io
-import itertools
-import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -16,15 +14,13 @@ from sentencepiece import sentencepiece_model_pb2
 
 from yalm_jax import storage
 from yalm_jax.data.carried import (
-    ADDED_TOKENS,
-    GENERIC_CLASS,
-    OPTIONS,
     SOURCE_FILES,
     Carried,
-    Json,
     read_carried,
 )
 from yalm_jax.data.kinds import require_downloaded
+from yalm_jax.data.tokenizer_json import HuggingFaceTokenizer
+from yalm_jax.data.vocabulary import NO_ID, SPACE_MARK, Vocabulary, require_declared_id
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import Address, parse_address
 
@@ -32,75 +28,15 @@ MAX_MODEL_BYTES = 1 << 28
 VOCAB_RANGE, MAX_TRAINING_LINE = range(300, 1_000_001), 1024
 TRAINED_EOS = 2
 """The end id of the vocabularies that we train."""
-NO_ID = -1
-"""Stands for an id that is not known. No token has it."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 POOLED_CHARS = 1 << 18
 """Calls this large share one pool of threads. A smaller one would wait there behind them."""
-SPACE_MARK, NEWLINE = "▁", "[NL]"
-END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
-BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
-IMAGE_TOKEN = "<image_soft_token>"
-"""The last token of Gemma 3. No text is encoded as it, and the smaller models have no row for it."""
+NEWLINE = "[NL]"
 schema: Any = sentencepiece_model_pb2  # its classes are built when it is imported
 Piece = schema.ModelProto.SentencePiece
-_LLAMA_2_NORMALIZER = {
-    "type": "Sequence",
-    "normalizers": [
-        {"type": "Prepend", "prepend": SPACE_MARK},
-        {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK},
-    ],
-}
 
 
-class _Vocabulary:
-    """What every kind of tokenizer has.
-
-    Stores and runs know a tokenizer by its `content`. `bos` and `eos` are the ids between which a document
-    lies, also for a chat model, whose turns end with another.
-    """
-
-    carried = Carried()
-    """What its source said beside it."""
-    bos: int
-    eos: int
-    begin_name: str
-    end_name: str
-    vocab_size: int
-    added_tokens: dict[str, int]
-    """The ids of all added and special tokens, by their text."""
-
-    @property
-    def needed_ids(self) -> int:
-        """The least vocabulary of a model that uses it."""
-        return self.vocab_size - (self.added_tokens.get(IMAGE_TOKEN) == self.vocab_size - 1)
-
-    @property
-    def chat_template(self) -> str | None:
-        return self.carried.chat_template
-
-    @property
-    def special_tokens(self) -> dict[str, str]:
-        """bos_token, eos_token and the like, as a chat template sees them."""
-        usual = {"eos_token": self.end_name} | (
-            {"bos_token": self.begin_name} if self.bos != self.eos else {}
-        )
-        # A model type's own class has these by default, and the generic one has none.
-        is_generic = (self.carried.options or {}).get("tokenizer_class") in (
-            GENERIC_CLASS,
-            "TokenizersBackend",
-        )
-        named = self.carried.named_tokens
-        return {key: name for key, name in (named if named and is_generic else usual | named).items() if name}
-
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        """Those that end a generation: the source's, or if it gave none, its end token and a document's."""
-        ends = self.added_tokens.get(self.special_tokens.get("eos_token", ""), self.eos), self.eos
-        return self.carried.stop_ids or tuple(end for end in dict.fromkeys(ends) if end != NO_ID)
-
-
-class ByteTokenizer(_Vocabulary):
+class ByteTokenizer(Vocabulary):
     """Ids 0 to 255 are the bytes of UTF-8."""
 
     file_name = "tokenizer.bytes"
@@ -119,7 +55,7 @@ class ByteTokenizer(_Vocabulary):
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
 
-class SentencePieceTokenizer(_Vocabulary):
+class SentencePieceTokenizer(Vocabulary):
     file_name = "tokenizer.model"
 
     def __init__(self, content: bytes, source: str, carried: Carried | None = None) -> None:
@@ -139,7 +75,7 @@ class SentencePieceTokenizer(_Vocabulary):
             if (name := token["content"].replace(" ", SPACE_MARK)) not in ids:
                 ids[name] = len(proto.pieces)
                 proto.pieces.add(piece=name, type=Piece.CONTROL if token["special"] else Piece.USER_DEFINED)
-            _require_declared_id(token, ids[name], source)
+            require_declared_id(token, ids[name], source)
         self.extended = content
         """The model, with a piece for each token that was added beside it."""
         if len(ids) > model.vocab_size():
@@ -185,150 +121,7 @@ def _thread_pool(process: int) -> sentencepiece.ThreadPool:
     return sentencepiece.ThreadPool(CORES)
 
 
-class HuggingFaceTokenizer(_Vocabulary):
-    """A tokenizer.json. It does not say which token ends a document, so that is found by its name."""
-
-    file_name = "tokenizer.json"
-
-    def __init__(self, content: bytes, source: str, carried: Carried | None = None) -> None:
-        import tokenizers
-
-        self.content, self.carried = content, carried or Carried()
-        try:
-            description = _without_sampling(content)
-            own = description.get("added_tokens") or []
-            self._added = self._with_ends(own, description["model"]["vocab"])
-            model = tokenizers.Tokenizer.from_str(json.dumps(description | {"added_tokens": self._added}))
-            self._model, self._flags = _for_plain_text(model)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"{source} is not a Hugging Face tokenizer.json: {error}.") from None
-        vocabulary = self.vocabulary()
-        require(self.begin_name in vocabulary, f"{source} has no token {self.begin_name!r:.60}.")
-        for token in self.carried.declared_tokens:
-            _require_declared_id(token, vocabulary.get(token["content"]), source)
-        self.added_tokens = {token["content"]: vocabulary[token["content"]] for token in self._added}
-        self.bos, self.eos = vocabulary[self.begin_name], vocabulary[self.end_name]
-        self.vocab_size = max(vocabulary.values()) + 1
-        pieces = {byte: f"<0x{byte:02X}>" for byte in range(256)}
-        self._id_of_byte = {byte: vocabulary[piece] for byte, piece in pieces.items() if piece in vocabulary}
-        self._byte_of_id = {token: byte for byte, token in self._id_of_byte.items()}
-
-    def _with_ends(self, own: list[Json], pieces: dict[str, int] | list[Any]) -> list[Json]:
-        """Names the begin and end tokens, and lists the added tokens of the file and of those beside it."""
-        ids = (
-            dict(pieces) if isinstance(pieces, dict) else {piece: at for at, (piece, _) in enumerate(pieces)}
-        )
-        ids |= {token["content"]: token["id"] for token in own}
-        added = {token["content"]: token for token in (*own, *self.carried.declared_tokens)}
-        # Some have an ordinary </s>, for HTML, beside a special <eos>.
-        special = {token["content"] for token in own if token.get("special")}
-        names = set(ids) if special.isdisjoint(END_NAMES) else special
-        ids |= {name: token["id"] for name, token in added.items()}
-        ends = [name for among in (names, ids) for name in END_NAMES if name in among]
-        self.has_own_end, self.end_name = bool(ends or self.carried.ends), next(iter(ends), END_NAMES[0])
-        is_paired = self.end_name != END_NAMES[0]  # beside GPT-2's end, <s> would be a piece of HTML
-        self.begin_name = next((name for name in BEGIN_NAMES if is_paired and name in names), self.end_name)
-        if self.carried.ends:
-            self.begin_name, self.end_name = self.carried.ends
-        ids.setdefault(self.end_name, max(ids.values(), default=-1) + 1)
-        for name in self.begin_name, self.end_name, *self.carried.special_names:
-            if name in ids:
-                added.setdefault(name, added_token(ids[name], name))
-        return list(added.values())
-
-    def vocabulary(self) -> dict[str, int]:
-        """The id of each piece and each added token."""
-        return dict(self._model.get_vocab())
-
-    def description(self) -> Json:
-        """A tokenizer.json with all the added tokens, which neither samples, pads nor truncates."""
-        added = [token | {"id": self.added_tokens[token["content"]]} for token in self._added]
-        added.sort(key=lambda token: token["id"])  # the library numbers new ones as it meets them
-        return _without_sampling(self.content) | {"added_tokens": added, "padding": None, "truncation": None}
-
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self._flags:
-            return [np.from_dlpack(one.ids_dlpack) for one in self._model.encode_batch(texts, **self._flags)]
-        encoded = self._model.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(one.ids, np.int32) for one in encoded]
-
-    def encode_as_transformers(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Unlike `encode`, takes the name of a special token in the text for that token."""
-        return list(self._with_special_tokens.encode(text, add_special_tokens=add_special_tokens).ids)
-
-    @functools.cached_property
-    def _with_special_tokens(self) -> Any:
-        import tokenizers
-
-        description = self.description()
-        if scheme := _llama_scheme(description, self.carried.options):
-            marking = {"replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
-            description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
-        model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
-        return model.compile() if hasattr(model, "compile") else model
-
-    def decode(self, ids: Iterable[int]) -> str:
-        mended: list[int] = []
-        own = (int(token) for token in ids if token not in (self.bos, self.eos))
-        for are_bytes, run in itertools.groupby(own, self._byte_of_id.__contains__):
-            tokens = list(run)
-            mended += self._whole_characters(tokens) if are_bytes else tokens
-        return self._model.decode(mended)
-
-    def _whole_characters(self, ids: Iterable[int]) -> list[int]:
-        """Respells a run of byte pieces as valid UTF-8. For one bad byte, the library would give up all."""
-        valid = bytes(self._byte_of_id[token] for token in ids).decode(errors="replace").encode()
-        return [self._id_of_byte[byte] for byte in valid if byte in self._id_of_byte]
-
-
-def added_token(number: int, name: str, special: bool = True) -> Json:
-    """A token that is found in the text before the model reads it: if not special, in the normalised text."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    return {"id": number, "content": name, "special": special, "normalized": not special, **flags}
-
-
-def _require_declared_id(token: Json, found: int | None, source: str) -> None:
-    require(
-        found == token["id"],
-        f"The {OPTIONS} or {ADDED_TOKENS} beside {source} gives {token['content'][:60]!r} the id "
-        f"{token['id']}, but in that vocabulary it has {found}. Load the tokenizer in transformers, and "
-        "write it with `save_pretrained`.",
-    )
-
-
-def _without_sampling(content: bytes) -> Json:
-    """Parses a tokenizer.json, less the options with which its model draws a text's spelling at random."""
-    description = json.loads(content)
-    for option in ("dropout", "alpha", "nbest_size"):
-        description.get("model", {}).pop(option, None)
-    return description
-
-
-def _llama_scheme(description: dict[str, Any], options: dict[str, Any] | None) -> str | None:
-    """Where transformers' `LlamaTokenizer` marks a space before text. None if the file's pipeline holds."""
-    steps = description.get("normalizer"), (description.get("pre_tokenizer") or {}).get("type")
-    if options is None:  # an earlier release's import, or the file alone
-        return "first" if steps == (_LLAMA_2_NORMALIZER, None) else None
-    is_llamas = options.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if not is_llamas or steps not in ((_LLAMA_2_NORMALIZER, None), (None, "Metaspace")):
-        return None
-    if options.get("add_prefix_space") is False:
-        return "never"
-    return "always" if options.get("legacy") else "first"
-
-
-def _for_plain_text(model: Any) -> tuple[Any, dict[str, bool]]:
-    """Turns off padding, truncation and special tokens in text. Also returns options for encoding."""
-    if hasattr(model, "compile"):  # from version 1.0 on
-        model.padding = model.truncation = None
-        return model.compile(), {"add_special_tokens": False, "encode_special_tokens": True}
-    model.no_padding()
-    model.no_truncation()
-    model.encode_special_tokens = True
-    return model, {}
-
-
-class UnknownTokenizer(_Vocabulary):
+class UnknownTokenizer(Vocabulary):
     """Shows ids as numbers, for other trainers' token files, which do not record their tokenizer."""
 
     file_name = "tokenizer.unknown"

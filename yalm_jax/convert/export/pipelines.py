@@ -6,15 +6,15 @@ from typing import Any
 from yalm_jax.data.carried import Json
 from yalm_jax.data.tokenizer import (
     NEWLINE,
-    SPACE_MARK,
     ByteTokenizer,
     HuggingFaceTokenizer,
     Piece,
     SentencePieceTokenizer,
     Tokenizer,
-    added_token,
     schema,
 )
+from yalm_jax.data.tokenizer_json import added_token
+from yalm_jax.data.vocabulary import SPACE_MARK
 
 PROBES = "a", " one  two\tthree \r\n\n", "Ёж ▁ № 1…🙂 ", "x\u00a0\x01y"
 """They show how a vocabulary treats spaces, line ends, and characters that it folds or lacks."""

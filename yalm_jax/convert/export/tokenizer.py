@@ -15,7 +15,8 @@ from yalm_jax.data.carried import (
     Json,
     template_file,
 )
-from yalm_jax.data.tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer, added_token
+from yalm_jax.data.tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer
+from yalm_jax.data.tokenizer_json import added_token
 from yalm_jax.run.model_source import ModelSource
 
 CODE = Path(__file__).parents[1] / "hf" / "remote_code"

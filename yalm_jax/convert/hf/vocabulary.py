@@ -20,7 +20,6 @@ from yalm_jax.data.carried import (
     read_carried,
 )
 from yalm_jax.data.tokenizer import (
-    END_NAMES,
     NEWLINE,
     ByteTokenizer,
     HuggingFaceTokenizer,
@@ -31,6 +30,7 @@ from yalm_jax.data.tokenizer import (
     require_fits,
     schema,
 )
+from yalm_jax.data.tokenizer_json import END_NAMES
 from yalm_jax.errors import require
 
 FILES = HuggingFaceTokenizer.file_name, SentencePieceTokenizer.file_name

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from yalm_jax.convert.hf.folder import MAX_JSON_BYTES, SourceFolder
+from yalm_jax.convert.hf.folder import SourceFolder
 from yalm_jax.convert.hf.vocabulary import FILES, prepends_begin
-from yalm_jax.data.tokenizer import OPTIONS, HuggingFaceTokenizer, Tokenizer, open_tokenizer
-
-TEMPLATE = "chat_template.jinja"
+from yalm_jax.data.tokenizer import HuggingFaceTokenizer, Tokenizer, open_tokenizer
 
 
 class Vocabulary(NamedTuple):
@@ -35,10 +33,7 @@ class Vocabulary(NamedTuple):
 
     def chat_template(self) -> str:
         """The source of any templates for conversations. It is searched, and never run."""
-        if (file := self.file.with_name(TEMPLATE)).is_file():
-            with file.open(encoding="utf-8", errors="replace") as stream:
-                return stream.read(MAX_JSON_BYTES)
-        return str((SourceFolder(self.file.parent).read_json(OPTIONS) or {}).get("chat_template") or "")
+        return "\n".join(self.tokenizer.carried.all_templates.values())
 
 
 def find_vocabulary(folders: Iterable[Path]) -> Vocabulary | None:
