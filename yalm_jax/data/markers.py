@@ -107,6 +107,7 @@ class Markers:
         return ids
 
 
-def _ids_after(tokenizer: HuggingFaceTokenizer, marker: str, text: str) -> np.ndarray:
+def _ids_after(tokenizer: Tokenizer, marker: str, text: str) -> np.ndarray:
     """The ids of a text that follows a marker, which may take its blanks or spare it a first one."""
+    assert isinstance(tokenizer, HuggingFaceTokenizer)
     return np.array(tokenizer.encode_as_transformers(marker + text)[bool(marker) :], np.int32)

@@ -129,11 +129,8 @@ def evaluate(
         if part.chats:
             return _chat_batches(part.chats, part.tokenizer, shape, max_tokens, sizes)
         whole = _batches(_measured(part.read(), part.tokenizer, max_tokens, sizes), shape)
-        return (
-            map(Boundary(part.tokenizer.eos, source.learns_starts).cut, whole)
-            if source.masks_documents
-            else whole
-        )
+        boundary = Boundary(part.tokenizer.eos, source.learns_starts)
+        return map(boundary.cut, whole) if source.masks_documents else whole
 
     def measure(weights: Weights, name: str | None) -> Evaluation:
         nats, tokens, sizes = 0.0, 0, list[int]()
@@ -226,7 +223,8 @@ def _chat_batches(
     length = min(length, longest + -longest % ROW_MULTIPLE)
     packing = Packing(cut, is_chosen, length)
     for first in range(0, packing.rows, count):
-        rows = packed_rows(split, [*map(packing.pieces, range(first, packing.rows)[:count])], length)
+        numbers = range(first, min(first + count, packing.rows))
+        rows = packed_rows(split, [packing.pieces(number) for number in numbers], length)
         sizes.append(_decoded_bytes(rows.targets[rows.loss_mask], tokenizer))
         yield rows
 
