@@ -288,3 +288,14 @@ def test_an_export_writes_nothing_outside_its_folder(yalm, tmp_path, path):
         ).err
     )
     assert os.listdir(tmp_path) == ["out"]
+
+
+def test_advice_on_unknown_roles_is_in_the_commands_flags_and_works(yalm, tmp_path):
+    with ocp.CheckpointManager(source := tmp_path / "run") as manager:
+        for step, state in STATES.items():
+            adam = state["opt_state"][0]
+            manager.save(step, args=ocp.args.StandardSave({"a": state["params"], "b": adam.mu, "c": adam.nu}))
+    said = " ".join(yalm("ckpt", "compress", source, "--out", tmp_path / "exact").err.split())
+    flags = ["--weights=a", "--first-moment=b", "--second-moment=c"]
+    assert f"give {' '.join(flags)}." in said
+    assert not yalm("ckpt", "compress", source, "--out", tmp_path / "lossy", *flags).err

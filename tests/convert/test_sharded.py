@@ -149,6 +149,14 @@ def test_a_copy_that_differs_from_its_masters_is_kept(yalm, copy_of, tmp_path):
     assert steps_in(round_trip(yalm, source, tmp_path, "--codec=lossless")[1]) == steps_in(source)
 
 
+def test_a_step_whose_optimizer_was_deleted_is_its_weights_alone(yalm, copy_of, tmp_path):
+    source = copy_of("zero2")
+    for file in source.glob("*/*optim_states.pt"):
+        file.unlink()
+    weights = restore(round_trip(yalm, source, tmp_path)[0], 8)["params"]
+    assert [weight.dtype for weight in weights.values()] == [bfloat16] * 11
+
+
 def test_each_tensor_parallel_rank_of_deepspeed_has_its_own_masters(yalm, copy_of, tmp_path):
     source = copy_of("zero2")
     for file in source.glob("*/*mp_rank_00*"):

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from yalm_jax.convert.history.layout import FLOAT_TYPES, StoredTensor, safetensors_header
+from yalm_jax.convert.history.layout import safetensors_header
+from yalm_jax.convert.history.tensors import FLOAT_TYPES, StoredTensor
 from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import StorageError, UserError, require
 from yalm_jax.storage import hub

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from yalm_jax.convert import probe
-from yalm_jax.convert.history.layout import StoredTensor
+from yalm_jax.convert.history.tensors import StoredTensor
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes, trees
 from yalm_jax.excp.arrays.boxes import Box

@@ -75,21 +75,19 @@ _Share = tuple[int, int, range]
 
 
 def find(files: list[Path]) -> list[RankFiles]:
-    """The files in this format. Without its optimizer, the model of stage 1 or 2 is an ordinary file."""
+    """The files in this format. A model's files without any of its optimizer's are ordinary ones."""
     found: dict[tuple[Path, str], RankFiles] = {}
     for file in files:
         if match := _OPTIMIZER_FILE.fullmatch(file.name) or _MODEL_FILE.fullmatch(file.name):
             own = found.setdefault((file.parent, match[2]), RankFiles(file.parent, match[2], {}, {}))
             (own.optimizers if match.re is _OPTIMIZER_FILE else own.models)[int(match[1] or 0)] = file
-    return [own for _, own in sorted(found.items()) if own.optimizers or own.is_stage_3]
+    return [own for _, own in sorted(found.items()) if own.optimizers]
 
 
 def shortfalls(files: RankFiles) -> Iterator[str]:
     """The files that are missing, by the count of ranks that the first optimizer's file gives."""
-    ranks = 1
-    if files.optimizers:
-        content = TorchFile(files.optimizers[min(files.optimizers)], allows_objects=True).content
-        ranks = max(_partition_counts(content), default=max(files.optimizers) + 1)
+    content = TorchFile(files.optimizers[min(files.optimizers)], allows_objects=True).content
+    ranks = max(_partition_counts(content), default=max(files.optimizers) + 1)
     wanted = {"optim": (files.optimizers, ranks), "model": (files.models, ranks if files.is_stage_3 else 1)}
     for kind, (present, count) in wanted.items():
         if (rank := next(n for n in itertools.count() if n not in present)) < count:

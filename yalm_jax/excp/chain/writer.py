@@ -38,7 +38,7 @@ FROZEN_SHARE = 0.05
 MIN_BYTES_TO_WARN = 1 << 15
 
 SuggestRoles = Callable[[Snapshot, Path], str]
-"""Writes the `Roles` that a user might give for an array of no known role."""
+"""Says what a user might give for an array of no known role, if anything."""
 
 log = logging.getLogger(__name__)
 
@@ -238,9 +238,8 @@ class ChainWriter:
         if snapshot.roles.weights:
             finding = "Most of each checkpoint is"
         advice = ""
-        if suggest_roles:
-            roles = suggest_roles(snapshot, largest)
-            advice = f"If they are what they look like, give the chain roles={roles}. "
+        if suggest_roles and (remedy := suggest_roles(snapshot, largest)):
+            advice = f"If they are what they look like, {remedy}. "
         self.warn_once(
             f"{finding} stored exactly: {sum(sizes.values()):,} bytes in arrays of no known role, such as "
             f"{trees.path_name(largest)}. {advice}`yalm ckpt ls` shows the bytes by subtree.",

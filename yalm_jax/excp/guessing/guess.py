@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
@@ -104,7 +105,23 @@ def optax_roles(state: PyTree, weights: str = "params") -> StateRoles:
 
 
 def suggest_roles(snapshot: Snapshot, unknown: Path) -> str:
-    """The `Roles` that an array and those like it appear to have, as source code. All processes call it."""
+    """Advises a program on the `Roles` of an array and those like it. All processes call it."""
+    named = _likely_roles(snapshot, unknown)
+    arguments = (f"{role}={json.dumps(paths, ensure_ascii=False)}" for role, paths in named.items())
+    return f"give the chain roles=excp.Roles({', '.join(arguments)})"
+
+
+def suggest_flags(snapshot: Snapshot, unknown: Path) -> str:
+    """The same advice for `yalm ckpt compress`. There is none if a flag would need several paths."""
+    named = _likely_roles(snapshot, unknown)
+    if any(len(paths) > 1 for paths in named.values()):
+        return ""
+    flags = (f"--{role.replace('_', '-')}={path}" for role, (path,) in named.items())
+    return f"give {shlex.join(flags)}"
+
+
+def _likely_roles(snapshot: Snapshot, unknown: Path) -> dict[str, list[str]]:
+    """The arguments of the `Roles` that an array and those like it appear to have."""
     weights, shape = snapshot.roles.weight_paths(), snapshot.array(unknown).shape
     # Its twins have its shape, and the paths that end most like its own.
     shared = {
@@ -127,8 +144,7 @@ def suggest_roles(snapshot: Snapshot, unknown: Path) -> str:
             role = "first_moment" if is_signed[path] else "second_moment"
         named[role].append("/".join(path[:-depth] if depth else path[:1]))
     named["weights"] += sorted({path[0] for path in weights if path} - {path[0] for path in twins if path})
-    arguments = (f"{role}={json.dumps(paths, ensure_ascii=False)}" for role, paths in named.items() if paths)
-    return f"excp.Roles({', '.join(arguments)})"
+    return {role: paths for role, paths in named.items() if paths}
 
 
 def _weights_among(snapshot: Snapshot, mirrors: Mirrors, known: set[Path], is_frozen: IsFrozen) -> list[Tree]:

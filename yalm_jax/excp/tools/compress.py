@@ -22,7 +22,7 @@ from yalm_jax.excp.chain.writer import ChainWriter
 from yalm_jax.excp.format.manifest import MANIFEST
 from yalm_jax.excp.format.steps import EXACT_COPY, Step, is_written, write_metadata
 from yalm_jax.excp.format.writer import Draft
-from yalm_jax.excp.guessing.guess import Guess, suggest_roles
+from yalm_jax.excp.guessing.guess import Guess, suggest_flags
 from yalm_jax.excp.history.folder import History
 from yalm_jax.excp.tools.origin import FINGERPRINT, ORIGINAL, Digests, custom_metadata
 from yalm_jax.excp.tools.read_back import read_back
@@ -154,7 +154,7 @@ class Compressor:
         guess = Guess(state, writer.roles, item)
         snapshot = writer.snapshot(state, guess.certain, whole=True)
         snapshot = guess.settle(snapshot, frozen_test(snapshot, directory, found))
-        return writer.encode(snapshot, directory, found, None, suggest_roles)
+        return writer.encode(snapshot, directory, found, None, suggest_flags)
 
 
 def lossy_items(step: Step) -> list[str]:
