@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -137,6 +138,33 @@ def test_a_step_that_does_not_read_back_is_not_reported(compress, output, out, t
     assert fingerprint(out) == before
     compress()
     assert_holds(out, of_run(1, 2, 3, 4), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "option"),
+    [
+        ("float32", "--codec=resume"),
+        ("bfloat16", "--codec=resume"),
+        ("float16", "--bits=0.5"),
+        ("bfloat16", "--codec=paper"),
+    ],
+)
+def test_reading_back_refuses_no_sound_step(yalm, out, tmp_path, dtype, option):
+    """Past a long link and a keyframe, with rows that rest, zeros that turn, and values at the extremes."""
+    rng, source = np.random.default_rng(0), tmp_path / "odd"
+    weights = {name: rng.normal(0, 0.02, (64, 64)).astype("f4") for name in "abcde"}
+    weights["d"][:, ::2] = 0
+    weights["e"] *= 5e5 if dtype == "float16" else 1e22
+    source.mkdir()
+    for step in range(1, 36):
+        weights["a"][: 1 + step % 2 * 63] += rng.normal(0, 1e-3, 64)
+        weights["b"] *= 1 + rng.normal(0, 1e-5 if step > 2 else 0.1, (64, 64))
+        weights["c"][0, 0] = np.nan if step % 7 == 0 else step // 3
+        weights["d"][:, ::2] *= -1
+        weights["e"] *= 1 + rng.normal(0, 0.01, (64, 64))
+        narrow = {name: weight.astype(jnp.dtype(dtype)) for name, weight in weights.items()}
+        safetensors.numpy.save_file(narrow, source / f"{step}.safetensors")
+    assert yalm("ckpt", "compress", source, "--out", out, option).out.count("Compressed step") == 35
 
 
 def test_a_step_that_changes_while_it_is_read_is_left_out(compress, output, out, tmp_path, monkeypatch):

@@ -1,14 +1,15 @@
 """`yalm ckpt compress --shard`, which spreads a series over the jobs of an array."""
 
 import os
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.cli.other_trainer import RUN, assert_holds, delete, save, steps_of
 from tests.excp.helpers import kinds
 from yalm_jax import storage
+from yalm_jax.convert.history.compress import Options, compress_folder
+from yalm_jax.excp.tools import shards
 
 
 @pytest.fixture
@@ -78,8 +79,11 @@ def test_what_does_not_fit_the_shards_that_have_begun_is_refused(compress, optio
     assert message in compress(*options, code=1).err
 
 
-def test_shards_that_start_together_as_processes(output, tmp_path):
-    command = [sys.executable, "-m", "yalm_jax", "ckpt", "compress", output, "--out", tmp_path / "history"]
-    jobs = [subprocess.Popen([*command, f"--shard={index}/2"]) for index in (1, 2)]
-    assert [job.wait() for job in jobs] == [0, 0]
+def test_shards_that_start_together_take_turns(output, tmp_path, monkeypatch):
+    def job(index):
+        return list(compress_folder(str(output), str(tmp_path / "history"), Options(), (index, 3)))
+
+    monkeypatch.setattr(shards, "TURN_SECONDS", 0.01)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(job, range(3))) == [[1, 2], [3, 4], [5, 6]]
     assert_holds(tmp_path / "history", dict.fromkeys(range(1, 7), RUN), tmp_path)

@@ -45,7 +45,7 @@ def wait_for(condition):
 
 
 def held(tmp_path):
-    return sorted(path.name for path in tmp_path.glob(".held-*/[!.]*"))
+    return sorted(path.name for path in tmp_path.glob(".*.held/[!.]*"))
 
 
 def of_run(*steps):
@@ -115,11 +115,10 @@ def start(output, out, monkeypatch):
     for module, name in ((watch, "LOOK_SECONDS"), (watch, "BUCKET_LOOK_SECONDS"), (follow, "PAUSE_SECONDS")):
         monkeypatch.setattr(module, name, 0.01)
     monkeypatch.setattr(watch, "SETTLE_SECONDS", 0)
-    monkeypatch.setattr(watch, "IDLE_FACTOR", 0)
     followers = []
 
-    def begin(source=output):
-        followers.append(Follower(source, out))
+    def begin(source=output, target=out):
+        followers.append(Follower(source, target))
         return followers[-1]
 
     yield begin
@@ -161,7 +160,7 @@ def test_it_waits_for_the_folder_takes_each_step_and_never_changes_the_source(
     assert_holds(out, of_run(1, 2, 3), tmp_path)
     assert contents(output) == contents(tmp_path / "true")
     assert operations <= {"children", "files", "size", "identity", "read", "link"}
-    assert not list(tmp_path.glob(".held-*"))
+    assert not list(tmp_path.glob(".*.held"))
 
 
 def test_steps_that_the_trainer_deletes_before_their_turn_are_held(start, output, out, tmp_path, monkeypatch):
@@ -315,7 +314,7 @@ def test_without_hard_links_it_says_so_and_reads_the_source(
     assert follower.stop() is None
     assert "No hard link can be made" in caplog.text
     assert_holds(out, of_run(1, 2, 3), tmp_path)
-    assert not list(tmp_path.glob(".held-*"))
+    assert not list(tmp_path.glob(".*.held"))
 
 
 def test_a_history_on_another_disk_has_its_steps_held_beside_the_source(start, out, tmp_path, monkeypatch):
@@ -331,11 +330,53 @@ def test_beside_an_orbax_manager_that_keeps_one_step(start, output, out):
     follower = start()
     with ocp.CheckpointManager(output, options=ocp.CheckpointManagerOptions(max_to_keep=1)) as manager:
         for step in (1, 2, 3):
-            manager.save(step, args=ocp.args.StandardSave(RUN[step]))
-            manager.wait_until_finished()
+            with TRAINER:
+                manager.save(step, args=ocp.args.StandardSave(RUN[step]))
+                manager.wait_until_finished()
+                for count in range(6 - 2 * step):  # the count of files falls, as OCDBT's may
+                    (output / f"{step}/note-{count}").write_text("a note")
             follower.rest()
     assert (follower.stop(), kinds(out)) == (None, {1: "key", 2: "delta", 3: "delta"})
     assert_same_bits(restore(out, 3, RUN[3]), RUN[3])
+
+
+@pytest.mark.xdist_group("s3")
+def test_into_a_bucket_through_a_rollback(bucket, start, output, tmp_path):
+    follower = start(target=(target := f"{bucket}/following"))
+    train(follower, output, 1, 2, limit=1)
+    train(follower, output, 2, run=OTHER_RUN)
+    assert (follower.stop(), kinds(target)) == (None, {1: "key", 2: "delta"})
+    assert exported(target, 2, tmp_path) == contents(output / "checkpoint-2")
+    assert exported(f"{target}/abandoned/1", 2, tmp_path) == contents(save(tmp_path / "true", 2))
+
+
+@pytest.mark.xdist_group("s3")
+def test_a_step_in_a_bucket_is_ready_once_it_is_committed(bucket, out):
+    watcher = watch.Watcher(source := f"{bucket}/followed", str(out))
+    for step in (1, 2):
+        for name, ready in (("default/d/0", []), ("default/_METADATA", []), ("commit_success.txt", [step])):
+            storage.write(f"{source}/{step}/{name}", b"")
+            watcher.look()
+            assert list(watcher.ready(is_last=True)) == ready
+        storage.remove_tree(f"{source}/{step}")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_is_whole_once_it_has_its_metadata(start, output, out, tmp_path):
+    torch, dcp = pytest.importorskip("torch"), pytest.importorskip("torch.distributed.checkpoint")
+    follower = start()
+    for step, run in ((1, RUN), (2, RUN), (2, OTHER_RUN)):
+        with TRAINER:
+            shutil.rmtree(output, ignore_errors=True)
+            state = {"model": {name: torch.tensor(w) for name, w in run[step]["params"].items()}}
+            dcp.save(state, checkpoint_id=(folder := output / f"checkpoint-{step}"), no_dist=True)
+            (folder / ".metadata").rename(folder / ".metadata.tmp")
+        before = len(follower.reported)
+        assert len(follower.rest()) == before
+        (folder / ".metadata.tmp").rename(folder / ".metadata")
+        assert follower.rest()[before:] == [step]
+        assert exported(out, step, tmp_path) == contents(folder)
+    assert (steps_of(out), steps_of(out / "abandoned/1")) == ([1, 2], [2])
 
 
 def test_what_cannot_be_followed_ends_it(yalm, start, output, out, tmp_path):
@@ -383,7 +424,7 @@ def test_after_a_kill_even_a_single_call_takes_up_the_held_steps(yalm, output, o
     save(output, 4)
     assert yalm("ckpt", "compress", output, "--out", out).out.count("Compressed step") == 3
     assert_holds(out, of_run(1, 2, 3, 4), tmp_path)
-    assert not list(tmp_path.glob(".held-*"))
+    assert not list(tmp_path.glob(".*.held"))
 
 
 def test_beside_the_real_trainer_which_then_goes_on_bit_for_bit(output, out, tmp_path):
@@ -409,11 +450,16 @@ def test_beside_the_real_trainer_which_then_goes_on_bit_for_bit(output, out, tmp
         common = {"max_steps": 25, "learning_rate": 2e-3, "use_cpu": True, "report_to": []}
         arguments = transformers.TrainingArguments(folder, **common, **options)
         callbacks = [Pace()] if folder == output else []
-        transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks).train(resume)
-        return {name: weight.numpy() for name, weight in model.state_dict().items()}
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks)
+        trainer.train(resume)
+        weights, moments = dict(model.named_parameters()), trainer.optimizer.state
+        return {
+            "params": {name: weight.detach().numpy() for name, weight in weights.items()},
+            "nu": {name: moments[weight]["exp_avg_sq"].numpy() for name, weight in weights.items()},
+        }
 
     with command(output, out, log := tmp_path / "log") as process:
-        run(output, save_steps=5, save_total_limit=1)
+        last = run(output, save_steps=5, save_total_limit=1)
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 0, log.read_text()
     assert [path.name for path in output.glob("checkpoint-*")] == ["checkpoint-20"]
@@ -422,6 +468,8 @@ def test_beside_the_real_trainer_which_then_goes_on_bit_for_bit(output, out, tmp
     newest = contents(output / "checkpoint-20")
     assert all(exported(out, step, tmp_path).keys() == newest.keys() for step in (5, 10, 15))
     assert exported(out, 20, tmp_path) == newest
+    # Only the held step before shows which weight each of the optimizer's numbered moments belongs to.
+    assert_same_bits(restore(out, 20)["opt_state"]["nu"], last["nu"])
 
     resumed = run(tmp_path / "resumed", str(tmp_path / "exported/checkpoint-20"), save_strategy="no")
     assert_same_bits(resumed, run(tmp_path / "unbroken", save_strategy="no"))

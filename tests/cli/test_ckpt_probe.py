@@ -71,6 +71,14 @@ def test_every_step_is_probed_unasked_and_keeps_its_structure(yalm, source, seri
         assert all(torch.equal(restored[name] == 0, true[name] == 0) for name in true)
 
 
+def test_a_shard_codes_its_first_step_by_the_next_shards(yalm, source):
+    out = source.with_name("history")
+    yalm("ckpt", "compress", source, "--out", out, "--exact=0", "--shard=0/2")
+    steps, _ = compress(yalm, source, "--shard=1/2")
+    assert [step["kind"] for step in steps] == ["key", "key", "delta"]
+    assert all(0 < step["divergence"] <= 0.017 for step in steps)
+
+
 def test_without_a_config_it_says_so_and_keeps_the_safe_bound(yalm, source):
     for config in source.glob("*/config.json"):
         config.unlink()

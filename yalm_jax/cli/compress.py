@@ -11,7 +11,7 @@ from yalm_jax import storage
 from yalm_jax.cli.ckpt import Item, Out
 from yalm_jax.cli.display.inventory import print_inventory
 from yalm_jax.cli.prepare import parse_shard
-from yalm_jax.console import messages, printable, results
+from yalm_jax.console import results
 from yalm_jax.errors import require
 from yalm_jax.storage.paths import parse_address
 
@@ -59,7 +59,6 @@ def compress(
         options = Options(codec.lower(), bits, max_error, exact, item, named, probe_text)
         if is_stopping:
             steps = follow_folder(source, target, options, is_stopping)
-            messages.print(printable(f"Following {source}. Ctrl-C ends it, after the steps that are whole."))
         else:
             steps = compress_folder(source, target, options, numbers)
         for step in steps:

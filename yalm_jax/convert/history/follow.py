@@ -28,6 +28,8 @@ def follow(
     yield from compress_series(Source(source, {}), compressor)
     try:
         with watcher.watching():
+            if not is_stopping():
+                log.info("Following %s. Ctrl-C ends that, after the steps that are whole.", source)
             while True:
                 if is_last := is_stopping():
                     watcher.look()

@@ -19,7 +19,7 @@ def places(source: str, target: str) -> list[str]:
     """
     if not storage.is_local(source):
         return []
-    name = f".held-{folder_id(source)[:8]}{folder_id(target)[:8]}"
+    name = f".{folder_id(source)[:8]}{folder_id(target)[:8]}.held"  # with a last digit it would be a step
     parents = [os.path.dirname(os.path.realpath(path)) for path in (target, source) if storage.is_local(path)]
     return [posixpath.join(parent, name) for parent in dict.fromkeys(parents)]
 

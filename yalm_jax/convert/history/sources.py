@@ -68,12 +68,16 @@ def stamps_of(folder: str, files: Iterable[str]) -> Stamps:
     return stamps
 
 
+def is_stock(files: list[str]) -> bool:
+    return any(path.endswith(f"/{STOCK_METADATA}") for path in files)
+
+
 def is_whole_step(folder: str, files: list[str], oldest: list[str]) -> bool:
     """Whether a step is complete, as far as its format can tell. The oldest step shows which that is."""
-    if storage.is_local(folder) and not _is_stock(files + oldest):
+    if storage.is_local(folder) and not is_stock(files + oldest):
         return is_whole(folder, files)
     # On a disk, older releases of Orbax commit a step by renaming it, and leave no marker.
-    return _is_marked(files) or (storage.is_local(folder) and _is_stock(files) and not _is_marked(oldest))
+    return _is_marked(files) or (storage.is_local(folder) and is_stock(files) and not _is_marked(oldest))
 
 
 @dataclasses.dataclass
@@ -93,7 +97,7 @@ class SeriesReader:
         return {number: step.series.paths[number] for number, step in found.items()}
 
     def open(self, folder: str, listing: Listing) -> Mapping[int, SourceStep]:
-        if any(map(_is_stock, listing.values())):
+        if any(map(is_stock, listing.values())):
             require(
                 self.probe is None or self.probe.text is None,
                 "Orbax's checkpoints do not say what model they are. Leave out --probe-text.",
@@ -143,10 +147,6 @@ def _digest(file: str) -> str | None:
     except FileNotFoundError:
         return None
     return digest.hexdigest()[:16] if size else None
-
-
-def _is_stock(files: list[str]) -> bool:
-    return any(path.endswith(f"/{STOCK_METADATA}") for path in files)
 
 
 def _is_marked(files: list[str]) -> bool:

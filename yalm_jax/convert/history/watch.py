@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import logging
+import sys
 import threading
 import time
 from collections.abc import Iterator
 
 from yalm_jax import storage
 from yalm_jax.convert.history import holding
-from yalm_jax.convert.history.sources import Stamps, is_whole_step, list_files, stamps_of
+from yalm_jax.convert.history.sources import Stamps, is_stock, is_whole_step, list_files, stamps_of
 from yalm_jax.errors import StorageError, UserError
 from yalm_jax.excp.format.locking import Claim
 
 LOOK_SECONDS, BUCKET_LOOK_SECONDS = 0.1, 15.0
-IDLE_FACTOR = 10
-"""The pause after a look is at least so many times its length, to spare a shared file system."""
+FILES_PER_SECOND = 1000
+"""A large source is looked at less often, to spare a shared file system."""
+SWITCH_SECONDS = 0.0005
+"""A look waits for the interpreter after each system call, by default 5 ms whenever the encoder has it."""
 SETTLE_SECONDS = 2.0
 """For how long the newest step must be left alone, if it looks complete."""
 PATIENCE_SECONDS, OVERTAKEN_SECONDS = 600.0, 30.0
@@ -65,16 +68,10 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Looks in the background. The links outlast an error or a kill, for the next call to find."""
-        stop = threading.Event()
-        thread = threading.Thread(target=self._keep_looking, args=(stop,), name="watcher", daemon=True)
         try:
             self.look()
-            thread.start()
-            try:
+            with self._looking():
                 yield
-            finally:
-                stop.set()
-                thread.join()
             if self.held:
                 for number in list(self._steps):
                     self._release(number)
@@ -159,11 +156,23 @@ class Watcher:
             step = self._steps[number]
             return not self._is_overtaken(number) and time.monotonic() - step.since < PATIENCE_SECONDS
 
+    @contextlib.contextmanager
+    def _looking(self) -> Iterator[None]:
+        stop, usual = threading.Event(), sys.getswitchinterval()
+        thread = threading.Thread(target=self._keep_looking, args=(stop,), name="watcher", daemon=True)
+        thread.start()
+        try:
+            sys.setswitchinterval(SWITCH_SECONDS)
+            yield
+        finally:
+            sys.setswitchinterval(usual)
+            stop.set()
+            thread.join()
+
     def _keep_looking(self, stop: threading.Event) -> None:
-        pause = shortest = LOOK_SECONDS if storage.is_local(self.source) else BUCKET_LOOK_SECONDS
+        shortest = LOOK_SECONDS if storage.is_local(self.source) else BUCKET_LOOK_SECONDS
         said = ""
-        while not stop.wait(pause):
-            start = time.monotonic()
+        while not stop.wait(max(shortest, sum(map(len, self._listed.values())) / FILES_PER_SECOND)):
             try:
                 self.look()
                 said = ""
@@ -173,7 +182,6 @@ class Watcher:
             except Exception as error:
                 self._failure = error
                 return
-            pause = max(shortest, IDLE_FACTOR * (time.monotonic() - start))
 
     def _choose_place(self, now: float) -> None:
         place = holding.find_held(self.source, self._target)
@@ -234,7 +242,9 @@ class Watcher:
         if not (is_overtaken or is_last) and (quiet < SETTLE_SECONDS or step.is_doubtful):
             return False
         before = max((other for other in self._steps if other < number), default=number)
-        return len(step.files) >= len(self._steps[before].files) and self._is_whole(number)
+        # Orbax's count of files varies from step to step, but its commit leaves no doubt.
+        has_all_files = is_stock(list(step.files)) or len(step.files) >= len(self._steps[before].files)
+        return has_all_files and self._is_whole(number)
 
     def _is_overtaken(self, number: int) -> bool:
         """Whether the trainer has written to another step since. After a rollback that has a lower number."""

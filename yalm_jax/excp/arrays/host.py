@@ -15,6 +15,7 @@ from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Leaf, Path
 from yalm_jax.parallel import peers
 
+FP16_MAX = float(np.finfo(np.float16).max)
 OWN_PAGES_FROM = 1 << 16
 
 Reader = Callable[[Box], np.ndarray]
@@ -125,8 +126,9 @@ def off_heap(values: np.ndarray) -> np.ndarray:
 
 def round_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Rounds a reconstruction to its type. What is finite stays so."""
-    if dtype == np.float16:
-        values = np.where(np.isfinite(values), values.clip(np.finfo(dtype).min, np.finfo(dtype).max), values)
+    # The test is several times quicker than the clipping, which few arrays need. A NaN fails it.
+    if dtype == np.float16 and not -FP16_MAX <= values.min(initial=0) <= values.max(initial=0) <= FP16_MAX:
+        values = np.where(np.isfinite(values), values.clip(-FP16_MAX, FP16_MAX), values)
     return values.astype(dtype, copy=False)
 
 

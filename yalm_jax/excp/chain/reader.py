@@ -143,16 +143,20 @@ class Checkpoint:
         """Has decoding start from another checkpoint's references, if that one is an ancestor."""
         self._known_id, self._known_weights = checkpoint_id, weights
 
-    def read(self, path: trees.Path, box: Box | None = None, known: Known | None = None) -> np.ndarray:
-        """Decodes a box of an array, by default all of it, as a restore gives it. See `reference` too."""
-        return self._decode(path, box, restoring=True, known=known)
+    def read(self, path: trees.Path, box: Box | None = None) -> np.ndarray:
+        """Decodes a box of an array, by default the whole of it, as a restore gives it."""
+        return self._decode(path, box, restoring=True, rounding=True)
+
+    def unrounded(self, path: trees.Path, box: Box, known: Known | None) -> np.ndarray:
+        """The same, but a weight or a moment stays in fp32. `known` is as for `reference`."""
+        return self._decode(path, box, restoring=True, rounding=False, known=known)
 
     def reference(self, path: trees.Path, box: Box | None = None, known: Known | None = None) -> np.ndarray:
         """Decodes a box of an array as a descendant's predecessor. A weight's is in fp32.
 
         If the box is `known` in an ancestor, the records up to that one are only checked.
         """
-        return self._decode(path, box, restoring=False, known=known)
+        return self._decode(path, box, restoring=False, rounding=False, known=known)
 
     def initial(self, path: trees.Path) -> Initial | None:
         """The initial values from which an array is decoded, if it is."""
@@ -165,7 +169,7 @@ class Checkpoint:
         return is_array and any(link and link.coding != EXACT for _, link in self._links(path))
 
     def _decode(
-        self, path: trees.Path, box: Box | None, restoring: bool, known: Known | None = None
+        self, path: trees.Path, box: Box | None, restoring: bool, rounding: bool, known: Known | None = None
     ) -> np.ndarray:
         leaf = self.manifest.leaves[path]
         assert isinstance(leaf, StoredArray)
@@ -173,7 +177,7 @@ class Checkpoint:
         links = list(self._links(path))[::-1]
         ahead = self._planned.get((path, box)) or _read_ahead([(self, path, box)], is_urgent=True)
         working_type = np.dtype(np.float32) if leaf.role else leaf.dtype
-        result = np.zeros(boxes.shape(box), leaf.dtype if restoring else working_type)
+        result = np.zeros(boxes.shape(box), leaf.dtype if rounding else working_type)
         ids = [files and files.id for files, _ in links]
         skipped = ids.index(known.id) + 1 if known and known.id in ids else 0
 

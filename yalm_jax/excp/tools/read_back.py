@@ -1,5 +1,6 @@
 """Decodes a checkpoint that has just been written, and compares it with the state that it was made from."""
 
+import functools
 import math
 
 import numpy as np
@@ -25,31 +26,41 @@ def read_back(directory: str, snapshot: Snapshot, references: References) -> Non
     With `references`, the ancestors' records are checked but not decoded again, since the save just has.
     """
     checkpoint = Checkpoint(directory)
-    arrays = {path: one for path, one in checkpoint.manifest.arrays().items() if one.coding != DROPPED}
-    plan_reads([(checkpoint, path, box) for path in arrays for box in snapshot.array(path).tiles])
-    for path, stored in arrays.items():
-
-        def decode(box: Box, path: trees.Path = path) -> np.ndarray:
-            return checkpoint.read(path, box, references.known((path, box)))
-
-        if not _is_as_recorded(stored, decode, snapshot.array(path)):
+    paths = [path for path, stored in checkpoint.manifest.arrays().items() if stored.coding != DROPPED]
+    plan_reads([(checkpoint, path, box) for path in paths for box in snapshot.array(path).tiles])
+    for path in paths:
+        if not _is_as_recorded(checkpoint, path, snapshot.array(path), references):
             raise CheckpointError(
                 f"{trees.path_name(path)} does not read back from {directory} as it was written. "
                 "Check the machine's memory and storage, and repeat the command."
             )
 
 
-def _is_as_recorded(stored: StoredArray, decode: Reader, true: HostArray) -> bool:
+def _is_as_recorded(
+    checkpoint: Checkpoint, path: trees.Path, true: HostArray, references: References
+) -> bool:
+    stored = checkpoint.manifest.leaves[path]
+    assert isinstance(stored, StoredArray)
+
+    restore = functools.partial(checkpoint.read, path)
+
+    def unrounded(box: Box) -> np.ndarray:
+        return checkpoint.unrounded(path, box, references.known((path, box)))
+
     if stored.error is not None:
-        # The recorded error is that in fp32. Rounding to a narrower type can at most double it.
-        factor = SLACK * (1 if true.dtype == np.float32 else 2)
-        return _error(decode, true) <= factor * stored.error + FP32_NOISE
+        bound = SLACK * stored.error + FP32_NOISE
+        if _error(unrounded, true) <= bound:
+            return True
+        # Rounding is slow, so it comes second. It can undo a small error, or at most double it.
+        return true.dtype != np.float32 and _error(restore, true) <= 2 * bound
     if stored.coding != EXACT:  # nothing is promised of a lossy moment but that it decodes
-        return all(in_threads(lambda box: decode(box).dtype == true.dtype, true.tiles))
-    if all(in_threads(lambda box: host.have_same_bits(decode(box), true.read(box)), true.tiles)):
+        for _ in in_threads(unrounded, true.tiles):
+            pass
+        return True
+    if all(in_threads(lambda box: host.have_same_bits(restore(box), true.read(box)), true.tiles)):
         return True
     # A weight that equals its parent's is not stored again, even if some of its zeros have changed sign.
-    return stored.role == "weight" and stored.is_residual and _error(decode, true) <= FP32_NOISE
+    return stored.role == "weight" and stored.is_residual and _error(restore, true) <= FP32_NOISE
 
 
 def _error(decode: Reader, true: HostArray) -> float:
