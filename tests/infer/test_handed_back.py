@@ -175,7 +175,7 @@ def test_a_base_model_keeps_the_template_that_it_was_taught_and_stops_after_a_tu
         "tokenizer_config.json": {"eos_token": "<|endoftext|>"},
     }
     model, teacher = imported(tmp_path, base), write(tmp_path / "teacher", chat_model(**SAMPLING))
-    rows = (json.dumps({"prompt": line[:20], "completion": line[-20:]}) for line in LINES)
+    rows = (json.dumps({"prompt": line.split()[0], "completion": line.split()[-1]}) for line in LINES)
     (tmp_path / "chats.jsonl").write_text("\n".join(rows))
     yalm("prepare", "--chat", tmp_path / "chats.jsonl", "--tokenizer", teacher, "--out", tmp_path / "chats")
     settings = f"init.path={model}", f"run_dir={tmp_path / 'run'}", f"data.path={tmp_path / 'chats'}"

@@ -125,9 +125,9 @@ def test_an_export_says_how_lossy_its_step_is(yalm, hub, published, run, tmp_pat
         done = yalm("ckpt", "export", ADDRESS, "--steps=8", "--format=safetensors", "--out", out, *options)
         assert f"{name}, is off by {share}%" in " ".join(done.err.split())
 
+    assert "is lossy" not in yalm("export", ADDRESS, "--out", tmp_path / "newest").err
     yalm_jax.export(run, tmp_path / "ours", step=8)
     assert list(fingerprint(tmp_path / "theirs").values()) == list(fingerprint(tmp_path / "ours").values())
-    assert "is lossy" not in yalm("export", ADDRESS, "--out", tmp_path / "newest").err
 
 
 def test_the_clients_own_cache_opens_as_a_folder(hub, published, run):

@@ -73,8 +73,17 @@ def generate(
     from yalm_jax.parallel.compiler import use_compilation_cache
 
     settings = Settings(
-        *(greedy or None, temperature, top_k, top_p),
-        *(seed, seq_length, out_seq_length, batch_size, recompute, chat, system),
+        greedy=greedy or None,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        seq_length=seq_length,
+        out_seq_length=out_seq_length,
+        batch_size=batch_size,
+        recompute=recompute,
+        chat=chat,
+        system=system,
     )
     use_compilation_cache()
     source = open_model(str(model or load), step)
