@@ -24,7 +24,7 @@ from yalm_jax.data.store import TokenStore
 from yalm_jax.data.stream import TokenStream
 from yalm_jax.data.tokenizer import load_tokenizer
 from yalm_jax.errors import UserError
-from yalm_jax.run.corpus import find_corpus, with_whole_conversations
+from yalm_jax.run.corpus import find_corpus, with_epochs, with_known_length, with_whole_conversations
 
 pytestmark = pytest.mark.xdist_group("chat")
 
@@ -168,3 +168,41 @@ def test_rows_that_would_cut_a_conversation_are_refused(folder):
     assert resolved(sources, "data.schedule=[{after: 15, weights: [1, 1]}]").data.mask_documents
     with pytest.raises(UserError, match="curriculum"):
         resolved(sources, "data.schedule=[{after: 14, weights: [1, 1]}]")
+
+
+def test_the_shipped_config_stops_after_three_epochs_and_its_command_resumes(folder, tmp_path):
+    model = "model={layers: 1, hidden: 16, embed: 16, heads: 2, ffn: 32}"
+    settings = model, f"data.path={folder}/chats", f"run_dir={tmp_path}", f"seq_len={LENGTH}"
+    settings += "micro_batch=null", "eval.tokens=1024", "checkpoint={codec: lossless, probe_tokens: 0}"
+    yalm_jax.fit("chat", *settings, "stop_at=2")
+    yalm_jax.fit("chat", *settings)
+    last = values(tmp_path)[-1]
+    assert last["step"] > 2
+    assert 3 <= last["epochs"] < 3 * last["step"] / (last["step"] - 1)
+    assert load_config(str(tmp_path / "config.yaml")).steps == last["step"]
+
+
+def test_a_mixture_ends_when_its_first_source_has_had_its_epochs(folder):
+    sources = f"data.sources=[{{path: {folder}/text, weight: 1}}, {{path: {folder}/chats, weight: 3}}]"
+    config = load_config("chat", [sources, f"seq_len={LENGTH}", "epochs=20"])
+    corpus = find_corpus(config.data)
+    tokens = with_epochs(config, corpus).tokens
+    assert max(corpus.stream(LENGTH, 0, None).epochs(tokens)) == pytest.approx(20, abs=0.1)
+    assert with_known_length(config).steps == -(-tokens // (8 * LENGTH))
+    with pytest.raises(UserError, match=r"no data\.schedule"):
+        with_epochs(load_config("chat", [sources, "data.schedule=[{after: 5, weights: [1, 1]}]"]), corpus)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "budget"),
+    [
+        ([], (None, 3)),
+        (["steps=7"], (None, None)),
+        (["tokens=1e6"], (10**6, None)),
+        (["tokens=1e6", "epochs=0.5"], (None, 0.5)),
+        (["tokens=null", "eval.tokens=5"], (None, 3)),
+    ],
+)
+def test_the_length_that_is_given_last_counts(overrides, budget):
+    config = load_config("chat", overrides)
+    assert (config.tokens, config.epochs) == budget

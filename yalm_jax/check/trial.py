@@ -97,6 +97,7 @@ def trial_config(config: Config, scratch: str) -> Config:
         run_dir=scratch,
         steps=max(config.steps, STEPS + 1),
         tokens=None,
+        epochs=None,
         stop_at=STEPS + 1,
         curriculum=(),
         checkpoint=dataclasses.replace(

@@ -28,18 +28,24 @@ def plan(
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it must not take an accelerator from a run
     from yalm_jax.cli.display.plan import show_plan
     from yalm_jax.config.parse import load_config
+    from yalm_jax.config.schema import Config
     from yalm_jax.plan.compiled import compile_plan
     from yalm_jax.plan.estimate import make_plan
     from yalm_jax.plan.search import rank_meshes
-    from yalm_jax.run.corpus import with_known_vocabulary
+    from yalm_jax.run.corpus import with_known_length, with_known_vocabulary
     from yalm_jax.run.start import with_planned_architecture
 
     import_plugins(plugins)
-    loaded = with_known_vocabulary(with_planned_architecture(load_config(config, settings)))
+
+    def load(overrides: list[str]) -> Config:
+        loaded = with_planned_architecture(load_config(config, overrides))
+        return with_known_length(with_known_vocabulary(loaded))
+
+    loaded = load(settings)
     ranked = rank_meshes(loaded, cluster) if search else None
     best = ranked[0]["overrides"] if ranked else []
     if best:
-        loaded = with_known_vocabulary(with_planned_architecture(load_config(config, settings + best)))
+        loaded = load(settings + best)
     estimated = make_plan(loaded, cluster)
     compiled = compile_plan(loaded, cluster) if compiling and "problem" not in estimated else None
     if compiled:

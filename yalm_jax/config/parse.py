@@ -39,6 +39,8 @@ RETIRED_KEYS = {
     "init.needs_fp32": "The run records that by itself.",
 }
 """A removed key goes here. It is passed over in the configs that runs wrote, and refused elsewhere."""
+BUDGETS = "tokens", "epochs"
+"""The keys that set `steps`."""
 _NULLS = ("", "~", "null", "none")
 _SPACING = re.compile(r"^[ \xa0-]+|[:,][ \xa0]+|\xa0#", re.MULTILINE)
 """Where a no-break space stands for a plain one, as it does in text that was copied from a web page."""
@@ -170,11 +172,11 @@ def _read_extended(file: Path, continues: bool, read: list[Path] | None = None) 
         values = _without_retired(values)
     if continues and "model" in values and file in shipped_configs().values():
         values["model"] = {key: value for key, value in values["model"].items() if "rotary" not in key}
-    has_both = "steps" in values and _convert(values.get("tokens", ""), int | None, "tokens") is not None
-    require(
-        not has_both or file.name == LAST_LAUNCH,
-        f"{file} gives both steps and tokens, but a budget of tokens sets the steps. Remove one of them.",
-    )
+    if len(lengths := _lengths_in(values)) > 1 and file.name != LAST_LAUNCH:
+        raise UserError(
+            f"{file} gives both {lengths[0]} and {lengths[1]}, but either sets the run's length. "
+            "Remove one of them."
+        )
     for base in _convert(values.pop("extends", []), tuple[str, ...], "extends"):
         merged = _merge(merged, _read_extended(_find(base, file.parent), continues, read))
     return _merge(merged, values)
@@ -190,9 +192,18 @@ def _merge(base: Any, over: Any) -> Any:
         for key in base.keys() & over.keys()
         if isinstance(base[key], dict) and isinstance(over[key], dict)
     }
-    if "steps" in over:  # it replaces an earlier budget
-        base = {key: value for key, value in base.items() if key != "tokens"}
+    if _lengths_in(over):
+        base = {key: value for key, value in base.items() if key not in BUDGETS}
     return base | over | {key: base[key] | over[key] for key in both}
+
+
+def _lengths_in(values: dict[str, Any]) -> list[str]:
+    """The keys by which these values set the run's length. Such a key replaces any earlier budget."""
+    return [key for key in ("steps", *BUDGETS) if key in values and not _is_null(values[key])]
+
+
+def _is_null(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in _NULLS
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
@@ -306,13 +317,14 @@ def _apply(override: str, values: dict[str, Any]) -> None:
     value: Any = _parse(text, key) if not is_text and text.lstrip()[:1] in ("[", "{") else text
     section, name = _descend(values, key)
     section[name] = _merge(section.get(name), value)
-    if key == "steps":
-        values.pop("tokens", None)
+    if _lengths_in({key: value}):
+        for budget in set(BUDGETS) - {key}:
+            values.pop(budget, None)
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    is_null = isinstance(value, str) and value.strip().lower() in _NULLS
+    is_null = _is_null(value)
     if dataclasses.is_dataclass(kind):
         return _convert_section({} if is_null else value, kind, key)
     if origin in (types.UnionType, typing.Union):

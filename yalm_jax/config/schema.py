@@ -162,6 +162,8 @@ class Config:
     steps: int = 10_000
     tokens: int | None = None
     """A budget, from which `with_budget` sets `steps`."""
+    epochs: float | None = None
+    """A budget too, which a launch turns into `tokens` once it knows the data."""
     stop_at: int | None = None
     precision: Precision = "bf16"
     batch_size: int = 256
@@ -190,6 +192,7 @@ class Config:
     def __post_init__(self) -> None:
         require(self.version == FORMAT_VERSION, f"The config has version {self.version}. Upgrade yalm-jax.")
         require_at_least(1, self, "", "steps", "tokens", "stop_at", "batch_size", "seq_len")
+        require(self.epochs is None or self.epochs > 0, f"epochs must be above 0, not {self.epochs}.")
         if self.micro_batch != "auto":
             require_at_least(1, self, "", "micro_batch")
         require(

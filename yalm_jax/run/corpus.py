@@ -1,4 +1,4 @@
-"""Finds a run's data, and settles the vocabulary size that follows from it."""
+"""Finds a run's data, and settles what follows from it, such as the vocabulary's size."""
 
 import dataclasses
 import logging
@@ -15,7 +15,7 @@ from yalm_jax.data.config import DataConfig
 from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.store import DESCRIPTION, TokenStore
-from yalm_jax.data.stream import conversations_of
+from yalm_jax.data.stream import conversations_of, first_order
 from yalm_jax.data.tokenizer import (
     ByteTokenizer,
     UnknownTokenizer,
@@ -73,6 +73,22 @@ def with_vocabulary(config: Config, corpus: Corpus | None, begun: int = 0) -> Co
     return _fitted(config, corpus)
 
 
+def with_epochs(config: Config, corpus: Corpus | None) -> Config:
+    """Replaces `epochs` with the `tokens` after which the first source has been read so many times."""
+    if config.epochs is None:
+        return config
+    if corpus is None or config.data.schedule:
+        raise UserError("epochs needs data.path or data.sources, and no data.schedule. Set steps or tokens.")
+    weights = config.data.weights_at(1)
+    rows = min(
+        first_order(source.store.split("train"), config.seq_len, config.seed).windows * sum(weights) / weight
+        for source, weight in zip(corpus.sources, weights, strict=True)
+        if weight
+    )
+    require(rows * config.epochs < 1 << 62, f"epochs={config.epochs} is too many. Lower it.")
+    return dataclasses.replace(config, tokens=math.ceil(rows * config.epochs) * config.seq_len, epochs=None)
+
+
 def with_whole_conversations(config: Config, corpus: Corpus | None, done: int = 0) -> Config:
     """Keeps the documents of a run on conversations apart, and refuses rows that would cut one.
 
@@ -111,6 +127,17 @@ def with_known_vocabulary(config: Config) -> Config:
             raise
         log.info("%s Going by model.planned_vocab_size=%d.", error, planned)
         return _with_size(config, planned)
+
+
+def with_known_length(config: Config) -> Config:
+    """For a plan, likewise."""
+    if config.epochs is None:
+        return config
+    try:
+        return with_epochs(config, find_corpus(config.data)).with_budget()
+    except UserError as error:
+        log.info("%s Going by steps=%d in place of epochs.", error, config.steps)
+        return config
 
 
 def stdlib_corpus(data: DataConfig, run: RunFolder) -> Corpus:

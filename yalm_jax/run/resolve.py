@@ -26,7 +26,7 @@ from yalm_jax.model.specs import model_specs
 from yalm_jax.optim.config import GIVEN
 from yalm_jax.optim.custom import Given, Registered
 from yalm_jax.optim.table import make_optimizer
-from yalm_jax.run.corpus import with_vocabulary, with_whole_conversations
+from yalm_jax.run.corpus import with_epochs, with_vocabulary, with_whole_conversations
 from yalm_jax.run.migrate import first_release_loss_hash
 from yalm_jax.run.phases import RECORDED, Facts, Phase, Phases, require_no_shorter_rows
 from yalm_jax.run.record import ELSEWHERE, RunRecord, identity
@@ -89,7 +89,7 @@ def resolve(
     if start:
         _require_tokenizer_of(start, config, tokenizer)
         config = with_start(config, start)
-    config = _with_spent_budget(config, record)
+    config = _with_spent_budget(with_epochs(config, corpus), record)
     config = with_vocabulary(config, corpus, last.model.vocab_size if last else 0)
     config = with_whole_conversations(config, corpus, record.newest_step or 0)
 
