@@ -1,14 +1,17 @@
 """Another trainer's compressed history opens as a model. transformers says what it should predict."""
 
+import hashlib
 import json
 import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import yalm_jax
 from scripts.bench.compression.stand_in_hub import StandInHub
 from tests.excp.helpers import history, save_all
+from tests.helpers import ROOT
 from tests.infer.native import TEXT, random_model, save_tokenizer, torch, transformers
 from yalm_jax.cli import main
 from yalm_jax.errors import UserError
@@ -178,3 +181,15 @@ def test_a_history_that_names_no_model_says_what_does_open_it(tmp_path):
     save_all(tmp_path, history(1))
     with pytest.raises(UserError, match=r"does not say what model it holds.*`yalm ckpt export`"):
         yalm_jax.load(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero2", "zero3"])
+def test_what_fsdp_and_deepspeed_wrote_is_exported_with_their_own_master_weights(yalm, tmp_path, layout):
+    shutil.unpack_archive(ROOT / "tests/data/frozen/sharded_samples.tar.xz", tmp_path, filter="data")
+    yalm("ckpt", "compress", tmp_path / layout, "--out", out := tmp_path / "history")
+    sizes = {"vocab_size": 37, "hidden_size": 10, "intermediate_size": 17, "num_attention_heads": 1}
+    transformers.LlamaConfig(tie_word_embeddings=True, num_hidden_layers=1, **sizes).save_pretrained(out)
+    yalm("export", out, "--out", tmp_path / "hf")
+    exported = safetensors.numpy.load_file(tmp_path / "hf/model.safetensors")
+    for name, (expected, *_) in json.loads((tmp_path / f"{layout}-8.json").read_text()).items():
+        assert hashlib.sha256(exported[name].tobytes()).hexdigest()[:8] == expected
