@@ -105,5 +105,6 @@ def _print_totals(inventory: "Inventory") -> None:
     if inventory.linked_bytes:
         results.print(
             f"Steps share files by hard links, so `cp -r` or an uploader would add "
-            f"{decimal(inventory.linked_bytes)}. `yalm ckpt copy` does not, and it shrinks such a copy."
+            f"{decimal(inventory.linked_bytes)}. `yalm ckpt copy` does not, and it shrinks such a copy. "
+            "With --portable, it writes one that has no links."
         )
