@@ -109,6 +109,14 @@ def test_a_change_in_the_ranks_keeps_the_chain(yalm, samples, tmp_path, layout):
     assert 0 < min(errors) <= max(errors) < 0.015
 
 
+def test_only_frames_that_take_much_room_earn_a_warning(yalm, copy_of, tmp_path):
+    source = copy_of("olmo")
+    assert "stored exactly" not in yalm("ckpt", "compress", source, "--out", tmp_path / "chain").err
+    for step in source.iterdir():
+        (step / "replay").write_bytes(np.random.default_rng(list(step.name.encode())).bytes(100_000))
+    assert "stored exactly" in yalm("ckpt", "compress", source, "--out", tmp_path / "large").err
+
+
 def test_pytorch_loads_an_export_in_which_tied_weights_are_still_equal(yalm, samples, tmp_path):
     torch = pytest.importorskip("torch")
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint import filesystem, metadata
 from scripts.bench.compression.trainer_history import size_of, yalm
 from scripts.bench.tables import print_table
 
-STEPS = 3
+STEPS = 2
 KEYS = ("exp_avg", "exp_avg_sq")
 
 State = dict[str, list[torch.Tensor]]
@@ -76,9 +76,9 @@ def save_plain(folder: Path, state: State, _: int) -> None:
 
 SAVERS = {"distributed": save_distributed, "ZeRO-3": save_zero_3, "plain": save_plain}
 CASES = {
-    "ranks": [(kind, ranks, 4, (2000, 256)) for kind in ("distributed", "ZeRO-3") for ranks in (250, 2000)],
+    "ranks": [(kind, ranks, 2, (2000, 256)) for kind in ("distributed", "ZeRO-3") for ranks in (250, 2000)],
     "experts": [("plain", 1, count, (16, 16)) for count in (500, 4000)],
-    "parameters": [("ZeRO-3", 8, count, (2048, 4096)) for count in (2, 10)],
+    "parameters": [("ZeRO-3", 8, count, (2048, 4096)) for count in (2, 8)],
 }
 """The format, the ranks, the count of weights, and their shape."""
 
@@ -91,10 +91,11 @@ def measure(
         save(folder, state, ranks)
     del state
     compressed = yalm("ckpt", "compress", work / "source", "--out", work / "history")
-    exported = yalm(
-        "ckpt", "export", work / "history", "--out", work / "back", "--format=original", "--steps=2"
-    )
-    sizes = [f"{size_of(work / folder) / 1e6:,.1f} MB" for folder in ("source/step-2", "history/2")]
+    shutil.rmtree(work / f"history/{STEPS}/default/exact")  # so that the export has to decode
+    exported = yalm("ckpt", "export", work / "history", "--out", work / "back", "--format=original")
+    source = size_of(work / "source/step-2")
+    delta = sum(file.stat().st_size for file in (work / "history/2/default").iterdir() if file.is_file())
+    sizes = [f"{size / 1e6:,.1f} MB" for size in (source, delta)]
     shutil.rmtree(work)
     return sizes + [f"{seconds:.0f} s, {memory:,.0f} MB" for seconds, memory in (compressed, exported)]
 
@@ -114,7 +115,7 @@ def main() -> None:
         "Ranks",
         "Weights",
         "A step",
-        "Step 2 with its links",
+        "Its delta",
         f"Compress {STEPS}",
         "Export 1",
     ]

@@ -12,6 +12,7 @@ import numpy as np
 
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import trees
+from yalm_jax.excp.arrays.host import HostArray
 from yalm_jax.excp.arrays.roles import Roles, StateRoles
 from yalm_jax.excp.arrays.samples import codable_roles
 from yalm_jax.excp.arrays.seeded import Initial
@@ -27,10 +28,12 @@ from yalm_jax.excp.chain.reader import Checkpoint
 from yalm_jax.excp.chain.references import References
 from yalm_jax.excp.codecs import protocol
 from yalm_jax.excp.codecs.protocol import Codec, Encoded, Parameter
+from yalm_jax.excp.format import entropy
 from yalm_jax.excp.format.manifest import Manifest
 from yalm_jax.excp.format.pieces import Mode
 from yalm_jax.excp.format.steps import Step, locate
 from yalm_jax.excp.format.writer import Draft
+from yalm_jax.parallel import peers
 
 KEYFRAME_EVERY = 32
 FROZEN_SHARE = 0.05
@@ -204,7 +207,10 @@ class ChainWriter:
         unknown = changing if weights or codable.other_moments else rest
         sizes = {path: arrays[path].size * arrays[path].dtype.itemsize for path in unknown}
         coded = self.codec.bytes_per_parameter(keyframe=False) * sum(each.weight.size for each in parameters)
-        if sum(sizes.values()) > max(coded, MIN_BYTES_TO_WARN) or (rest == list(arrays) and not weights):
+        limit = max(coded, MIN_BYTES_TO_WARN)
+        if sum(sizes.values()) > limit:
+            sizes |= _packed_sizes({path: arrays[path] for path in sizes if arrays[path].dtype == np.uint8})
+        if sum(sizes.values()) > limit or (rest == list(arrays) and not weights):
             self._warn_of_exact(snapshot, sizes, suggest_roles)
         return pending
 
@@ -245,3 +251,16 @@ class ChainWriter:
             f"{trees.path_name(largest)}. {advice}`yalm ckpt ls` shows the bytes by subtree.",
             topic="exact",
         )
+
+
+def _packed_sizes(arrays: dict[Path, HostArray]) -> dict[Path, int]:
+    """About what arrays of bytes take, which may be a file's repetitive text. All processes call it."""
+    own = np.zeros((len(arrays), 2), np.int64)
+    for row, array in zip(own, arrays.values(), strict=True):
+        for tile in map(array.read, array.tiles[:1]):
+            row[:] = tile.size, len(entropy.pack_exact(tile, level=3))
+    sampled = peers.all_sum(own).tolist() if arrays else []
+    return {
+        path: array.size * packed // max(raw, 1)
+        for (path, array), (raw, packed) in zip(arrays.items(), sampled, strict=True)
+    }
