@@ -144,8 +144,8 @@ class _Reader:
 
     def _read_optimizers(self) -> tuple[list[_Group], list[list[int]] | None]:
         """The groups, and for each parameter in them the padding that follows it."""
-        groups: dict[int, _Group] = defaultdict(lambda: defaultdict(lambda: [None] * ranks))
         ranks, paddings = len(self._files.optimizers), None
+        groups: dict[int, _Group] = defaultdict(lambda: defaultdict(lambda: [None] * ranks))
         for rank in range(ranks):
             opened = TorchFile(self._files.optimizers[rank], allows_objects=True)
             require(
