@@ -19,7 +19,8 @@ from ml_dtypes import bfloat16
 
 from tests.excp.helpers import restore
 from tests.helpers import ROOT, assert_same_bits, flip_byte
-from yalm_jax.convert.history import formats, writing
+from yalm_jax.convert.history import formats, record, writing
+from yalm_jax.convert.history.layout import UnknownLayoutError
 from yalm_jax.convert.history.series import is_whole, step_files
 from yalm_jax.convert.history.tensors import Parts, StoredTensor, flat_parts
 from yalm_jax.errors import UserError
@@ -157,6 +158,20 @@ def test_a_copy_that_differs_from_its_masters_is_kept(yalm, copy_of, tmp_path):
     assert steps_in(round_trip(yalm, source, tmp_path, "--codec=lossless")[1]) == steps_in(source)
 
 
+def test_stage_3s_fragments_of_a_frozen_weight_make_up_what_stage_2_saves_whole(yalm, samples, tmp_path):
+    whole, joined = (
+        lossless_state(yalm, samples / layout, tmp_path / layout, 8)["params"]
+        for layout in ("zero2", "zero3")
+    )
+    assert_same_bits(*(one["module.model.layers.0.self_attn.k_proj.weight"] for one in (whole, joined)))
+
+
+def test_the_probe_looks_for_a_config_above_the_shards(yalm, copy_of, tmp_path):
+    for step in (source := copy_of("fsdp")).iterdir():
+        (step / "config.json").write_text('{"model_type": "mamba"}')
+    assert "mamba" in yalm("ckpt", "compress", source, "--out", tmp_path / "chain").err
+
+
 def test_a_step_whose_optimizer_was_deleted_is_its_weights_alone(yalm, copy_of, tmp_path):
     source = copy_of("zero2")
     for file in source.glob("*/*optim_states.pt"):
@@ -281,6 +296,38 @@ def test_a_layout_that_cannot_be_read_is_named_and_can_be_stored_exactly(
     assert name in said
     assert "give --codec lossless" in said
     assert steps_in(round_trip(yalm, source, tmp_path, "--codec=lossless")[1]) == steps_in(source)
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+def test_chunks_in_other_encodings_are_refused_by_name(tmp_path):
+    torch = pytest.importorskip("torch")
+    from torch.distributed.checkpoint import _extension, filesystem, save
+
+    encodings = {
+        "compressed": {"_extensions": [_extension.ZStandard()]},
+        "safetensors inside": {"serialization_format": filesystem.SerializationFormat.SAFETENSORS},
+    }
+    for number, (name, options) in enumerate(encodings.items()):
+        writer = filesystem.FileSystemWriter(folder := tmp_path / str(number), **options)
+        save({"w": torch.ones(9, 9), "step": 3}, storage_writer=writer, no_dist=True)
+        with pytest.raises(UnknownLayoutError, match=name):
+            formats.lay_out(files_in(folder))
+
+
+@pytest.mark.parametrize(
+    "part", [[99, 0, 0, 10], [-1, 0, 0, 10], [0, 10**12, 0, 10], [0, 0, 0, 11], [0, 0, 5, 5], [0, 0, 0]]
+)
+def test_a_record_whose_part_lies_nowhere_exports_nothing(yalm, samples, tmp_path, monkeypatch, part):
+    def pack(*arguments, sound=record.pack):
+        content = json.loads(sound(*arguments).tobytes())
+        next(one for one in content["tensors"] if "norm" in one["path"][-1])["parts"] = [part]
+        return np.frombuffer(json.dumps(content).encode(), np.uint8)
+
+    monkeypatch.setattr(record, "pack", pack)
+    yalm("ckpt", "compress", samples / "zero3", "--out", tmp_path / "chain", "--codec=lossless")
+    said = yalm("ckpt", "export", tmp_path / "chain", "--out", tmp_path / "back", "--format=original", code=1)
+    assert "is damaged" in said.err
+    assert not files_in(tmp_path / "back")
 
 
 def test_masters_that_do_not_fit_the_listed_shapes_are_refused(copy_of):

@@ -148,6 +148,7 @@ def _open_chunk(chunk: _Chunk) -> TorchFile:
         return TorchFile(chunk.file, allows_objects=True, span=(chunk.start, chunk.stop))
     except UserError:
         with chunk.file.open("rb") as file:
+            file.seek(chunk.start)
             if file.read(10).endswith(b'{"'):
                 layout = "a distributed checkpoint with safetensors inside its .distcp files"
                 raise UnknownLayoutError(chunk.file.parent, layout) from None
