@@ -158,6 +158,17 @@ def test_a_frequency_or_a_precision_that_is_given_holds_even_if_it_is_the_defaul
     assert (resolved.precision, resolved.init.step, resolved.init.max_length) == (precision, 0, 512)
 
 
+def test_yarn_may_be_set_anew_but_the_windows_are_the_models(caplog):
+    olmo = ModelConfig(family="olmo3", vocab_size=384).architecture
+    start = StartModel(json.loads(json.dumps(vars(olmo))), step=0, max_length=512)
+    settings = "model={rotary_scaling: yarn, rotary_scale: 4, windows: [8], rotary_layers: [true, true]}"
+    given = load_config("continue", ["init.path=/model", "data.path=/d", settings])
+    resolved = resolve(given, NEW, corpus(), start).config.model.architecture
+    assert resolved == dataclasses.replace(olmo, rotary_scaling="yarn", rotary_scale=4)
+    assert "model.windows=" in caplog.text
+    assert "rotary_layers" not in caplog.text
+
+
 def test_a_run_that_has_trained_knows_its_start_without_opening_it():
     record = launched(NEW, "init.path=/project/model", start=START)
     assert read_start(config("init.path=/project/model"), record) == START

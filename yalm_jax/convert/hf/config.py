@@ -52,7 +52,7 @@ def native_config(architecture: Architecture) -> dict[str, Any]:
     """
     native, ours = class_of(architecture.family), dataclasses.asdict(architecture)
     activation = next((name for name, kind in native.activations.items() if kind == ours["activation"]), None)
-    values = {"architectures": [native.name], "model_type": native.model_type}
+    values: dict[str, Any] = {"architectures": [native.name], "model_type": native.model_type}
     values |= {field: (ours | {"activation": activation})[key] for key, (field, _) in native.fields.items()}
     if not native.declares_head_size and architecture.head_size * architecture.heads == architecture.hidden:
         del values["head_dim"]

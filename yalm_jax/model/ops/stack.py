@@ -207,7 +207,7 @@ def stored_row(name: str, layer: int, layers: int) -> int:
     return (layer - 1) % layers if name.startswith(STREAM_NORMS) else layer
 
 
-def loops(arch: Architecture) -> list[tuple[int, tuple[Architecture, ...]]]:
+def loops(arch: Architecture) -> Sequence[tuple[int, tuple[Architecture, ...]]]:
     """The loops that scan the layers: the turns of each, and the layers that one turn runs.
 
     Each of those is compiled apart. So it takes the shorter of two forms: one loop over the cycle and one
