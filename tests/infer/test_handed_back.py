@@ -222,3 +222,23 @@ def test_a_tokenizer_model_that_its_class_would_misread_is_exported_as_it_encode
         assert theirs(text + END).input_ids == [*ours.encode([text])[0], ADDED[END]]
         assert (theirs.chat_template, theirs.eos_token, theirs.pad_token) == (TEMPLATE, END, PAD)
         assert json.loads((out / "generation_config.json").read_text()) == files["generation_config.json"]
+
+
+def test_a_trained_model_keeps_a_step_that_gpt2s_class_would_drop(tmp_path):
+    """As SmolLM2's, which cuts digits off before the blanks are split."""
+    description = byte_level()
+    vocabulary, merges = description["model"]["vocab"], description["model"]["merges"]
+    vocabulary["Ġ1"] = vocabulary.pop("".join(merges.pop()))
+    merges.append(["Ġ", "1"])
+    steps = [{"type": "Digits", "individual_digits": True}, description["pre_tokenizer"]]
+    description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    files = chat_model() | {"tokenizer.json": description}
+    files["tokenizer_config.json"] |= {"tokenizer_class": "GPT2Tokenizer"}
+    model = imported(tmp_path, files)
+    ours = list(ModelSource(model).tokenizer.encode(["see 1"])[0])
+    assert vocabulary["Ġ1"] not in ours
+    out = exported(trained(tmp_path, files, f"init.path={model}"))
+    assert load_tokenizer(out)("see 1").input_ids == ours
+    before, after = seen(tmp_path / "source"), seen(out)
+    assert {key for key in before if before[key] != after[key]} == {"class", "pipeline"}
+    assert seen(exported(model)) == before

@@ -1,8 +1,19 @@
 """Decides what a model's tokenizer says, when its data and the model that it starts from both say things."""
 
-from yalm_jax.data.carried import Carried
-from yalm_jax.data.tokenizer import SentencePieceTokenizer, Tokenizer, UnknownTokenizer, with_carried
+from yalm_jax.data.carried import GENERIC_CLASS, Carried, Json
+from yalm_jax.data.tokenizer import (
+    HuggingFaceTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+    UnknownTokenizer,
+    with_carried,
+)
 from yalm_jax.errors import require
+
+GPT2_CLASSES = "GPT2Tokenizer", "GPT2TokenizerFast"
+"""transformers 5 gives them GPT-2's own steps, whatever their tokenizer.json has."""
+GPT2_TOKEN = "<|endoftext|>"
+"""Their default for each special token."""
 
 
 def adopted(tokenizer: Tokenizer, model: Carried) -> Tokenizer:
@@ -61,7 +72,26 @@ def continued(model: Tokenizer, data: Tokenizer, is_chat: bool, fix: str) -> Tok
         if isinstance(model, SentencePieceTokenizer) and model.starts_with_space:
             # The model now learns a space after each marker, which the source's class may leave out.
             carried = carried.replace(verbatim=False)
+    if isinstance(model, HuggingFaceTokenizer):
+        carried = _with_faithful_class(carried, model)
     return with_carried(model, carried)
+
+
+def _with_faithful_class(carried: Carried, tokenizer: HuggingFaceTokenizer) -> Carried:
+    """Names the generic class where GPT-2's would give other ids than a model now learns, like SmolLM2."""
+    options = carried.options or {}
+    if options.get("tokenizer_class") not in GPT2_CLASSES:
+        return carried
+    description = tokenizer.description()
+    splitting = description.get("pre_tokenizer") or {}
+    is_gpt2s = splitting.get("type") == "ByteLevel" and splitting.get("use_regex", True)
+    if is_gpt2s and not description.get("normalizer"):
+        return carried
+    defaults: Json = {"model_input_names": ["input_ids", "attention_mask"]}
+    if GPT2_TOKEN in tokenizer.added_tokens:
+        unnamed = (key for key in ("unk_token", "bos_token", "eos_token") if key not in carried.named_tokens)
+        defaults |= dict.fromkeys(unnamed, GPT2_TOKEN)
+    return carried.replace(options=defaults | options | {"tokenizer_class": GENERIC_CLASS})
 
 
 def require_same_names(tokenizers: dict[str, Tokenizer], fix: str) -> None:
