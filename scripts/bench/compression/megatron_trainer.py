@@ -81,6 +81,7 @@ class Megatron:
         dist_checkpointing.save(self._state(is_loading=False), str(folder))
 
     def load(self, layout: str, folder: Path, step: int) -> None:
+        self.optimizer.step()  # PyTorch's Adam has no state to load into before that
         state = dist_checkpointing.load(self._state(is_loading=True), str(folder / f"iter_{step:07d}"))
         self.gpt.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
