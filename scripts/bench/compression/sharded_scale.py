@@ -19,6 +19,8 @@ from scripts.bench.compression.trainer_history import size_of, yalm
 from scripts.bench.tables import print_table
 
 STEPS = 2
+FULL_CACHE = "from yalm_jax.excp.tools import compress; compress.KEPT_BYTES = 1 << 24"
+"""Any model past 500M weights fills the cache of the step before. So do these, once that is made small."""
 KEYS = ("exp_avg", "exp_avg_sq")
 
 State = dict[str, list[torch.Tensor]]
@@ -78,7 +80,7 @@ SAVERS = {"distributed": save_distributed, "ZeRO-3": save_zero_3, "plain": save_
 CASES = {
     "ranks": [(kind, ranks, 2, (2000, 256)) for kind in ("distributed", "ZeRO-3") for ranks in (250, 2000)],
     "experts": [("plain", 1, count, (16, 16)) for count in (500, 4000)],
-    "parameters": [("ZeRO-3", 8, count, (2048, 4096)) for count in (2, 8)],
+    "parameters": [("ZeRO-3", 8, count, (2048, 4096)) for count in (2, 8, 16)],
 }
 """The format, the ranks, the count of weights, and their shape."""
 
@@ -90,7 +92,7 @@ def measure(
         (folder := work / f"source/step-{step}").mkdir(parents=True)
         save(folder, state, ranks)
     del state
-    compressed = yalm("ckpt", "compress", work / "source", "--out", work / "history")
+    compressed = yalm("ckpt", "compress", work / "source", "--out", work / "history", setup=FULL_CACHE)
     shutil.rmtree(work / f"history/{STEPS}/default/exact")  # so that the export has to decode
     exported = yalm("ckpt", "export", work / "history", "--out", work / "back", "--format=original")
     source = size_of(work / "source/step-2")

@@ -82,10 +82,12 @@ def train(arguments: argparse.Namespace, folder: Path, resume: Path | None = Non
     return trainer.evaluate()["eval_loss"]
 
 
-def yalm(*arguments: object) -> tuple[float, float]:
-    """Runs a command, and gives its CPU seconds and its peak memory in MB."""
+def yalm(*arguments: object, setup: str = "") -> tuple[float, float]:
+    """Runs a command after some code, and gives its CPU seconds and its peak memory in MB."""
     start = sum(os.times()[2:4])
-    output = subprocess.check_output([sys.executable, "-c", MEASURED, *map(str, arguments)], text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-c", setup + MEASURED, *map(str, arguments)], text=True
+    )
     print(output, file=sys.stderr)
     return sum(os.times()[2:4]) - start, int(output.split()[-1]) / 1024
 
