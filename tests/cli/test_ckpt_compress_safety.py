@@ -26,6 +26,7 @@ from tests.cli.other_trainer import (
 )
 from tests.excp.helpers import kinds, restore
 from tests.helpers import assert_same_bits, fingerprint, flip_byte
+from yalm_jax import storage
 from yalm_jax.convert.history import series
 from yalm_jax.excp.codecs import table
 from yalm_jax.excp.format import entropy
@@ -227,6 +228,32 @@ def test_a_rollback_sets_the_old_steps_aside(compress, output, out, tmp_path):
     assert "Step 2 was written anew" in compress().err
     assert_holds(out, {1: RUN, 2: OTHER_RUN}, tmp_path)
     assert_holds(out / "abandoned/1", of_run(2, 3), tmp_path)
+
+
+def test_a_copy_has_each_byte_of_the_abandoned_steps_once(yalm, compress, output, out, tmp_path):
+    def stored(folder):
+        return sum({(one := file.stat()).st_ino: one.st_size for file in folder.rglob("*.0")}.values())
+
+    save(output, 4), save(output, 5)
+    compress()
+    delete(output, 3, 4, 5)
+    save(output, 2, OTHER_RUN)
+    compress()
+    yalm("ckpt", "copy", out, copy := tmp_path / "copy")
+    assert_holds(copy / "abandoned/1", of_run(2, 3, 4, 5), tmp_path)
+    sizes = [stored(folder / "abandoned") for folder in (copy, out)]
+    assert sizes[0] == sizes[1] > 0
+
+
+@pytest.mark.parametrize("options", [[], ["--portable"]])
+def test_a_copy_is_refused_if_a_rollback_comes_meanwhile(yalm, compress, out, tmp_path, options, monkeypatch):
+    def roll_back(operation, address):
+        if operation == "write" and address.startswith(f"{tmp_path}/copy/3"):
+            (out / "abandoned/1").mkdir(parents=True, exist_ok=True)
+
+    compress()
+    monkeypatch.setattr(storage, "observers", [roll_back])
+    assert "was rolled back" in yalm("ckpt", "copy", out, tmp_path / "copy", *options, code=1).err
 
 
 @pytest.mark.parametrize(

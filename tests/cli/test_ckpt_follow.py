@@ -237,7 +237,7 @@ def test_a_step_that_a_dying_trainer_left_is_passed_over(start, output, out, tmp
     assert follower.reported == [1]
     monkeypatch.setattr(watch, "OVERTAKEN_SECONDS", 0)
     assert follower.rest() == [1, 3]
-    assert "Step 2 was never finished" in caplog.text
+    assert re.search("Step 2 was never finished.*optimizer.safetensors is cut short", caplog.text)
     assert (follower.stop(), start().rest()) == (None, [])
     assert_holds(out, of_run(1, 3), tmp_path)
 
@@ -283,6 +283,29 @@ def test_a_rollback_to_a_number_that_the_history_lacks(yalm, start, output, out,
     assert_holds(out, {2: RUN, 3: OTHER_RUN}, tmp_path)
     train(follower, output, 1)  # it precedes the whole history, so nothing was resumed from
     assert steps_of(out) == [2, 3]
+
+
+def test_a_step_that_was_set_aside_is_taken_again_once_the_trainer_repeats_it(start, output, out, tmp_path):
+    train(start(), output, 2, 4, 3, 4)  # it went back to step 2, and then saved more often
+    assert_holds(out, of_run(2, 3, 4), tmp_path)
+
+
+def test_a_last_step_with_fewer_files_is_taken_if_only_the_links_have_it(start, output, out):
+    train(follower := start(), output, 1)
+    train(follower, output, 2, files=FILES[:2])
+    shutil.rmtree(output)
+    assert (follower.stop(), steps_of(out)) == (None, [1, 2])
+
+
+def test_without_links_the_last_step_may_change_and_then_leave(start, output, out, monkeypatch):
+    monkeypatch.setattr(storage, "link", lambda *_: False)
+    train(follower := start(), output, 1)
+    monkeypatch.setattr(watch, "SETTLE_SECONDS", 1000)
+    (output / "checkpoint-1/scores.json").write_text("{}")
+    follower.rest()
+    with TRAINER:
+        delete(output, 1), save(output, 2)
+    assert (follower.stop(), steps_of(out)) == (None, [1, 2])
 
 
 def test_a_step_that_is_written_again_as_it_was_changes_nothing(start, output, out):

@@ -10,6 +10,7 @@ from yalm_jax.config.parse import LAST_LAUNCH
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.format.steps import Step, step_number
 from yalm_jax.excp.history import History, Retention, marks
+from yalm_jax.excp.tools.backlog import abandoned_histories
 from yalm_jax.excp.tools.copy import Copied, copy_folder
 from yalm_jax.excp.tools.thin import thin_series
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder
@@ -82,15 +83,17 @@ def choose_steps(folder: str, wanted: str | None, item: str | None) -> dict[int,
 
 
 def copy_history(source: str, target: str) -> Iterator[Copied]:
-    """Copies a manager's directory, or a whole run with the histories that its rollbacks abandoned."""
+    """Copies a manager's directory or a whole run, with the histories that its rollbacks abandoned."""
     address = storage.absolute(source)
     is_run = open_history(source).folder != address
 
     def histories() -> list[str]:
+        if not is_run:
+            return ["", *abandoned_histories(address)]
         rollbacks = storage.children(f"{address}/{ABANDONED}")
         return ["checkpoints", *(f"{ABANDONED}/{name}/checkpoints" for name in rollbacks)]
 
-    return copy_folder(address, target, histories) if is_run else copy_folder(address, target)
+    return copy_folder(address, target, histories)
 
 
 def thin_history(

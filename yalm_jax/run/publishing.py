@@ -8,6 +8,7 @@ from yalm_jax import storage
 from yalm_jax.data.carried import MORE_TEMPLATES, OTHER_VOCABULARIES, SOURCE_FILES
 from yalm_jax.errors import require
 from yalm_jax.excp.format.steps import is_trainers
+from yalm_jax.excp.tools.backlog import abandoned_histories
 from yalm_jax.excp.tools.copy import Copied, Portable, copy_folder
 from yalm_jax.run.folder import ABANDONED, CONFIG, RunFolder
 from yalm_jax.run.histories import open_history
@@ -55,7 +56,7 @@ def publish_history(source: str, target: str) -> Iterator[Copied]:
         for path in model_files_in(folder):
             storage.copy(f"{folder}/{path}", f"{copy}/{path}")
 
-    return copy_folder(folder, target, portable=Portable(copy_model_files))
+    return copy_folder(folder, target, lambda: ["", *abandoned_histories(folder)], Portable(copy_model_files))
 
 
 def with_model(source: ModelSource) -> Portable:

@@ -98,7 +98,7 @@ def _natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def _sample(tensor: StoredTensor) -> np.ndarray:
-    entries = tensor.map().reshape(-1)
+    entries = tensor.read_all().reshape(-1)
     return np.array(entries[:: entries.size // SAMPLE | 1], np.float32)
 
 

@@ -87,7 +87,9 @@ def _find(
     sizes: dict[np.dtype, dict[bytes, set[int]]] = defaultdict(lambda: defaultdict(set))
     for weight in weights:
         for part in weight.parts:
-            head = weight.map_part(part).reshape(-1)[:HEAD].tobytes()
+            count = min(HEAD, boxes.size(part.box))
+            first = StoredTensor.at(part.file, weight.name, part.start, weight.dtype, (count,))
+            head = first.read_all().tobytes()
             sizes[weight.dtype][head].add(boxes.size(part.box))
 
     def fits(masters: StoredTensor, start: int) -> Iterator[tuple[int, bytes]]:

@@ -135,7 +135,7 @@ class StepProbe:
         return make_judge(text), self.series.calibration.curvature
 
     def _true(self, name: str) -> np.ndarray:
-        return np.asarray(self.weights[name].map())
+        return self.weights[name].read_all()
 
 
 class _Judge:

@@ -19,6 +19,7 @@ from yalm_jax.convert.history.series import (
     is_whole,
     step_files,
 )
+from yalm_jax.convert.history.shortfall import shortfalls
 from yalm_jax.errors import require
 from yalm_jax.excp.format.steps import COMMIT_MARKER, STOCK_METADATA, Step
 from yalm_jax.excp.tools.compress import Contents, SourceStep
@@ -78,6 +79,12 @@ def is_whole_step(folder: str, files: list[str], oldest: list[str]) -> bool:
         return is_whole(folder, files)
     # On a disk, older releases of Orbax commit a step by renaming it, and leave no marker.
     return _is_marked(files) or (storage.is_local(folder) and is_stock(files) and not _is_marked(oldest))
+
+
+def first_gap(folder: str, files: list[str]) -> str:
+    """A sentence on why a step is not whole."""
+    gap = next(shortfalls(Path(folder), files), None) if storage.is_local(folder) else None
+    return gap or "It is not committed."
 
 
 @dataclasses.dataclass

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import mmap
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +11,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError
 from yalm_jax.excp.arrays import boxes
 from yalm_jax.excp.arrays.boxes import Box
 
 FLOAT_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+MAX_READ_ENTRIES = 1 << 26
+"""One system call reads at most 2 GiB."""
 
 
 class Part(NamedTuple):
@@ -79,29 +82,55 @@ class StoredTensor:
         return math.prod(self.shape)
 
     def map(self) -> np.ndarray:
-        """All of it. That is a view of its file if it has one part."""
-        first, *others = self.parts
-        return self.read(boxes.whole(self.shape)) if others else self.map_part(first)
+        """All of it, as a view of its file if it has one part.
+
+        Use `read_all` for a file that a trainer may write anew: cutting a mapped file kills the process.
+        """
+        part, *others = self.parts
+        if others:
+            return self.read_all()
+        before, length = part.start % mmap.ALLOCATIONGRANULARITY, self.size * self.dtype.itemsize
+        with part.file.open("rb", buffering=0) as file:
+            _require_unchanged(part.file, file.seek(0, 2) >= part.start + length)
+            pages = mmap.mmap(
+                file.fileno(), before + length, access=mmap.ACCESS_READ, offset=part.start - before
+            )
+        return np.ndarray(self.shape, self.dtype, pages, before)
+
+    def read_all(self) -> np.ndarray:
+        return self.read(boxes.whole(self.shape))
 
     def read(self, box: Box) -> np.ndarray:
         values = np.empty(boxes.shape(box), self.dtype)
         for part in self.parts.touching(box):
-            common = boxes.overlap(part.box, box)
-            values[boxes.within(common, box)] = self.map_part(part)[boxes.within(common, part.box)]
+            for piece in boxes.split(boxes.overlap(part.box, box), MAX_READ_ENTRIES):
+                _read_piece(part, piece, values, box)
         return values
 
-    def map_part(self, part: Part) -> np.ndarray:
-        before = part.start % mmap.ALLOCATIONGRANULARITY
-        length = boxes.size(part.box) * self.dtype.itemsize
-        with part.file.open("rb", buffering=0) as file:
-            require(
-                file.seek(0, 2) >= part.start + length,
-                f"{part.file} has changed while it was read. Try again.",
-            )
-            pages = mmap.mmap(
-                file.fileno(), before + length, access=mmap.ACCESS_READ, offset=part.start - before
-            )
-        return np.ndarray(boxes.shape(part.box), self.dtype, pages, before)
+
+def _read_piece(part: Part, piece: Box, values: np.ndarray, box: Box) -> None:
+    """Reads a piece of a part into `values`, which hold `box`."""
+    # From the last axis along which the piece is cut, its entries follow one another both here and there.
+    axis = max((n for n, span in enumerate(piece) if not span == part.box[n] == box[n]), default=0)
+    length = boxes.size(piece[axis:]) * values.itemsize
+
+    def offsets(outer: Box) -> np.ndarray:
+        spans = enumerate(boxes.within(piece, outer))
+        corners = np.ix_(*(np.arange(one.start, one.stop if n < axis else one.start + 1) for n, one in spans))
+        return np.ravel_multi_index(corners, boxes.shape(outer)).reshape(-1) * values.itemsize
+
+    target = values.reshape(-1).view(np.uint8).data
+    with part.file.open("rb", buffering=0) as file:
+        for start, place in zip(
+            (part.start + offsets(part.box)).tolist(), offsets(box).tolist(), strict=True
+        ):
+            count = os.preadv(file.fileno(), [target[place : place + length]], start)
+            _require_unchanged(part.file, count == length)
+
+
+def _require_unchanged(file: Path, is_unchanged: bool) -> None:
+    if not is_unchanged:
+        raise UserError(f"{file} has changed while it was read. Try again.")
 
 
 def is_taken(dtype: np.dtype, shape: tuple[int, ...]) -> bool:

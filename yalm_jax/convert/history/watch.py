@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from yalm_jax import storage
 from yalm_jax.convert.history import holding
-from yalm_jax.convert.history.sources import Stamps, is_stock, is_whole_step, list_files, stamps_of
+from yalm_jax.convert.history.sources import Stamps, first_gap, is_stock, is_whole_step, list_files, stamps_of
 from yalm_jax.errors import StorageError, UserError
 from yalm_jax.excp.format.locking import Claim
 
@@ -111,7 +111,8 @@ class Watcher:
                 if self._is_whole(number):
                     ready[number] = step
                 else:
-                    log.warning("Step %d was never finished, and is passed over.", number)
+                    gap = first_gap(self.folder, list(step.files))
+                    log.warning("Step %d was never finished, and is passed over. %s", number, gap)
                     step.is_done = True
                     self._release(number)
             last = self._last_done
@@ -122,7 +123,7 @@ class Watcher:
     def newly_written(self, steps: dict[int, Sighting]) -> list[int]:
         """Those that the trainer was seen to write after the last step that is done."""
         with self._lock:
-            last = None if self._last_done is None else self._steps[self._last_done]
+            last = None if self._last_done is None else self._steps.get(self._last_done)
             return [
                 n
                 for n, one in steps.items()
@@ -237,7 +238,10 @@ class Watcher:
         quiet = time.monotonic() - step.since
         if step.shrinking and not is_last:
             return False
-        if quiet >= (OVERTAKEN_SECONDS if is_overtaken else PATIENCE_SECONDS) or (is_overtaken and is_last):
+        # Of a step that has left the source, no later call would find anything.
+        if is_last and (is_overtaken or number not in self._listed):
+            return True
+        if quiet >= (OVERTAKEN_SECONDS if is_overtaken else PATIENCE_SECONDS):
             return True
         if not (is_overtaken or is_last) and (quiet < SETTLE_SECONDS or step.is_doubtful):
             return False

@@ -34,7 +34,7 @@ class Source:
     is_followed: bool = False
     """Whether the user has said that a trainer writes there, which explains any step that is written anew."""
     newly_written: Collection[int] = ()
-    """The steps that are known to be new, even if `thin` has dropped one with the same number."""
+    """The steps that are known to be new, even if `thin` or a rollback has taken their like away."""
 
 
 @dataclasses.dataclass
@@ -71,7 +71,7 @@ def find_backlog(source: Source, history: History) -> Backlog:
 
     It clears what an interrupted call left, and sets aside the steps that no longer stand.
     """
-    abandoned = [list_steps(folder) for folder in _abandoned_folders(history)]
+    abandoned = [list_steps(f"{history.folder}/{path}") for path in abandoned_histories(history.folder)]
     stored, unfinished = _own_steps(history, abandoned)
     newest = max(stored, default=-1)
     changes = {n: stored[n].change_to(step) for n, step in source.steps.items() if n in stored}
@@ -80,8 +80,9 @@ def find_backlog(source: Source, history: History) -> Backlog:
         number
         for number, step in source.steps.items()
         if number not in stored
-        and (number not in taken or number in source.newly_written)
-        and not _is_abandoned(number, step, abandoned)
+        and (
+            number in source.newly_written or not (number in taken or _is_abandoned(number, step, abandoned))
+        )
     ]
     anew = [number for number, change in changes.items() if change is Change.REWRITTEN]
     if stored and source.steps:
@@ -176,13 +177,14 @@ def _is_abandoned(number: int, step: SourceStep, abandoned: list[dict[int, Step]
     )
 
 
-def _abandoned_folders(history: History) -> list[str]:
-    return [f"{history.folder}/{ABANDONED}/{n}" for n in storage.children(f"{history.folder}/{ABANDONED}")]
+def abandoned_histories(folder: str) -> list[str]:
+    """Those that rollbacks have left in a history, relative to it."""
+    return [f"{ABANDONED}/{name}" for name in storage.children(f"{folder}/{ABANDONED}") if name.isdecimal()]
 
 
 def _next_abandoned_folder(history: History) -> str:
-    names = storage.children(f"{history.folder}/{ABANDONED}")
-    return f"{history.folder}/{ABANDONED}/{max(map(int, filter(str.isdecimal, names)), default=0) + 1}"
+    numbers = [int(path.partition("/")[2]) for path in abandoned_histories(history.folder)]
+    return f"{history.folder}/{ABANDONED}/{max(numbers, default=0) + 1}"
 
 
 def _warn_of_omissions(too_old: list[int], grown: list[int]) -> None:
