@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from yalm_jax.convert.hf.classes import CLASSES
+from yalm_jax.convert.hf.folder import SourceFolder
+from yalm_jax.convert.hf.vocabulary import read_tokenizer
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import open_tokenizer
 from yalm_jax.errors import UserError
@@ -39,6 +42,22 @@ def test_the_ids_are_those_of_transformers(tmp_path, pipeline, kind):
         ours, theirs = open_tokenizer(str(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
         for text in "a b", " a", "a</s>b", "<s> a":
             assert ours.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False), options
+
+
+@pytest.mark.xdist_group("infer")
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize(
+    "model_type", [one.model_type for one in CLASSES.values() if one.model_type != "qwen2"]
+)
+def test_some_families_run_the_file_as_it_stands(tmp_path, pipeline, model_type):
+    """Mistral's names Llama's class, which transformers passes over. Qwen2's is never of this kind."""
+    transformers, config = pytest.importorskip("transformers"), {"model_type": model_type}
+    save(tmp_path, pipeline, {"tokenizer_class": "LlamaTokenizer", "legacy": True})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ours = read_tokenizer(SourceFolder(tmp_path), config, len(PIECES))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in " a", "a</s>b", "<s> a":
+        assert ours.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.quick

@@ -3,7 +3,9 @@
 import io
 import json
 import sys
+from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import yalm_jax
@@ -12,8 +14,11 @@ from tests.infer.exports import load_model, load_tokenizer
 from tests.infer.sources import ADDED, END, chat_model, write
 from yalm_jax.console import printable
 from yalm_jax.convert.hf.importing import import_model
+from yalm_jax.data.carried import Carried
+from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.infer.generate import Settings
 from yalm_jax.infer.sampling import Sampling, stated_sampling
+from yalm_jax.infer.stopping import Stops
 
 pytestmark = pytest.mark.xdist_group("infer")
 
@@ -105,3 +110,48 @@ def test_a_chat_samples_as_the_model_says_unless_told_otherwise(stated, given, e
 )
 def test_refusals(yalm, case_b, arguments, said):
     assert said in " ".join(yalm("generate", case_b, *arguments.split(), code=1).err.split())
+
+
+def test_stop_strings_end_a_text_where_they_do_in_transformers(tmp_path):
+    """One lies across two tokens, one across the end of a prompt, and one within a prompt."""
+    files = chat_model(suppress_tokens=list(range(max(ADDED.values()) + 1, 416)))
+    del files["generation_config.json"]["eos_token_id"]
+    theirs, tokenizer = load_model(source := write(tmp_path / "source", files)), load_tokenizer(source)
+
+    def continuation(prompt, **options):
+        given = tokenizer(prompt, return_tensors="pt")
+        ids = theirs.generate(**given, max_new_tokens=NEW, tokenizer=tokenizer, **options)
+        return ids[0, given.input_ids.shape[1] :].tolist()
+
+    free = [continuation(prompt) for prompt in QUESTIONS]
+    pieces = [[tokenizer.decode(token) for token in ids] for ids in free]
+    across = next(a[-1] + b[0] for row in pieces for a, b in pairwise(row[:-1]) if (a + b).isascii())
+    with_prompt = next(
+        a[-1] + row[0][0] for a, row in zip(QUESTIONS, pieces, strict=True) if row[0].isascii()
+    )
+    files["generation_config.json"]["stop_strings"] = strings = [across, with_prompt, "You"]
+    import_model(write(source, files), tmp_path / "model")
+    model = yalm_jax.load(tmp_path / "model", precision="fp32")
+    ours = model.generate(QUESTIONS, greedy=True, out_seq_length=NEW)
+    assert [one.tokens for one in ours] == [continuation(one, stop_strings=strings) for one in QUESTIONS]
+    stopped = [(prompt, one) for prompt, one in zip(QUESTIONS, ours, strict=True) if len(one.tokens) < NEW]
+    assert 1 < len(stopped) < len(ours)
+    for prompt, one in stopped:
+        assert one.finished
+        assert one.text == tokenizer.decode(one.tokens, skip_special_tokens=True)
+        assert one.text == "".join(model.stream(prompt, greedy=True, out_seq_length=NEW))
+
+
+@pytest.mark.parametrize(
+    ("text", "stops"),
+    [("a\n</s>", True), ("a</s>", False), ("Ёж", True), ("Ёж.", False), ("Ёз", False)],
+)
+def test_a_stop_string_may_name_a_special_token_or_end_in_a_characters_last_byte(text, stops):
+    tokenizer = ByteTokenizer(Carried(generation={"stop_strings": ["\n</s>", "Ёж", ""]}))
+    ids = [*text.removesuffix("</s>").encode(), *[tokenizer.eos] * text.endswith("</s>")]
+    assert Stops(tokenizer, Carried()).completes_string(np.array(ids)) is stops
+
+
+def test_an_import_that_states_no_stop_id_has_none():
+    assert Stops(ByteTokenizer(Carried(config={"eos_token_id": 5}, generation={})), Carried()).ids == ()
+    assert Stops(ByteTokenizer(), Carried()).ids == (ByteTokenizer.eos,)

@@ -88,7 +88,7 @@ class Carried(msgspec.Struct, omit_defaults=True):
         if not self.vocabularies.keys() <= set(OTHER_VOCABULARIES):
             raise ValueError(f"a vocabulary's name must be one of {', '.join(OTHER_VOCABULARIES)}")
         # Reading each once here means that none can fail later, far from the file.
-        _ = self.chat_template, self.declared_tokens, self.stop_ids
+        _ = self.chat_template, self.declared_tokens, self.stop_ids, self.stop_strings
 
     @property
     def chat_template(self) -> str | None:
@@ -147,10 +147,19 @@ class Carried(msgspec.Struct, omit_defaults=True):
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """Those at which transformers ends a generation."""
-        file = "config.json" if self.generation is None else GENERATION
-        given = _typed(self.generation_settings, "eos_token_id", int | list[int], file)
+        given = self._generation_setting("eos_token_id", int | list[int])
         ids = [given] if isinstance(given, int) else given or []
         return tuple(number for number in ids if 0 <= number < 1 << 31)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """transformers also ends a generation with the token that completes one of these."""
+        given = self._generation_setting("stop_strings", str | list[str])
+        return tuple(filter(None, [given] if isinstance(given, str) else given or []))
+
+    def _generation_setting(self, key: str, kind: Any) -> Any:
+        file = "config.json" if self.generation is None else GENERATION
+        return _typed(self.generation_settings, key, kind, file)
 
     @property
     def _token_options(self) -> Json:

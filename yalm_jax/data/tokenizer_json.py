@@ -14,6 +14,8 @@ from yalm_jax.errors import UserError, require
 
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
+_AS_IT_STANDS = "mistral", "olmo2", "olmo3"
+"""The model types whose tokenizer.json transformers runs unchanged, whatever class it is said to have."""
 _LLAMA_2_NORMALIZER = {
     "type": "Sequence",
     "normalizers": [
@@ -99,7 +101,7 @@ class HuggingFaceTokenizer(Vocabulary):
         import tokenizers
 
         description = self.description()
-        if scheme := _llama_scheme(description, self.carried.options):
+        if scheme := _llama_scheme(description, self.carried):
             marking = {"replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
         model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
@@ -133,10 +135,12 @@ def _without_sampling(content: bytes) -> Json:
     return description
 
 
-def _llama_scheme(description: dict[str, Any], options: dict[str, Any] | None) -> str | None:
+def _llama_scheme(description: Json, carried: Carried) -> str | None:
     """Where transformers' `LlamaTokenizer` marks a space before text. None if the file's pipeline holds."""
     steps = description.get("normalizer"), (description.get("pre_tokenizer") or {}).get("type")
-    if options is None:  # an earlier release's import, or the file alone
+    if (carried.config or {}).get("model_type") in _AS_IT_STANDS:
+        return None
+    if (options := carried.options) is None:  # an earlier release's import, or the file alone
         return "first" if steps == (_LLAMA_2_NORMALIZER, None) else None
     is_llamas = options.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
     if not is_llamas or steps not in ((_LLAMA_2_NORMALIZER, None), (None, "Metaspace")):

@@ -12,6 +12,7 @@ import numpy as np
 
 from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.infer.stopping import Stops
 from yalm_jax.model.decoding import Cache, cache_is_faithful, extend, prefill
 from yalm_jax.model.transformer import Params, build_model
 
@@ -48,7 +49,7 @@ def bucket(length: int, most: int) -> int:
 class Decoder:
     def __init__(self, sharded: ShardedModel) -> None:
         self._sharded, tokenizer = sharded, sharded.tokenizer
-        self.stop_ids = (tokenizer or sharded.source.carried).stop_ids
+        self.stops = Stops(tokenizer, sharded.source.carried)
         self._known_ids = (tokenizer or sharded.model.config).vocab_size
         self._prefill = sharded.jit(
             lambda params, *prompts: prefill(sharded.model.bind(params), *prompts), static_argnums=3
@@ -75,11 +76,17 @@ class Decoder:
         cache = None
         if not recompute and self._can_cache:
             cache = self._prefill(params, tokens[:, : bucket(int(rows.lengths.max()), slots)], lengths, slots)
+        steps = 1 if streaming or self.stops.strings else slots  # it takes the host to find a string
         while (rows.lengths < rows.limits).any():
-            cache, rows = self._loop(
-                sampling, params, cache, rows, np.uint32(seed), 1 if streaming else slots
-            )
-            yield (rows := jax.device_get(rows))
+            cache, rows = self._loop(sampling, params, cache, rows, np.uint32(seed), steps)
+            rows = self._stopped_at_strings(jax.device_get(rows))
+            if streaming or not (rows.lengths < rows.limits).any():
+                yield rows
+
+    def _stopped_at_strings(self, rows: Rows) -> Rows:
+        texts = zip(rows.tokens, rows.lengths, strict=True)
+        ends = [self.stops.completes_string(tokens[:length]) for tokens, length in texts]
+        return rows._replace(limits=np.where(ends, rows.lengths, rows.limits))
 
     @functools.cached_property
     def _can_cache(self) -> bool:
@@ -120,7 +127,7 @@ class Decoder:
             chosen, active = jax.vmap(draw)(logits, rows.numbers, rows.lengths), rows.lengths < rows.limits
             is_next = active[:, None] & (jnp.arange(rows.tokens.shape[1]) == last + 1)
             broken, lengths = rows.broken | active & ~jnp.isfinite(logits).all(-1), rows.lengths + active
-            stops = (chosen[:, None] == np.array(self.stop_ids, np.int32)).any(-1)
+            stops = (chosen[:, None] == np.array(self.stops.ids, np.int32)).any(-1)
             limits = jnp.where(active & (stops | broken), lengths, rows.limits)
             tokens = jnp.where(is_next, chosen[:, None], rows.tokens)
             return done + 1, cache, Rows(tokens, lengths, limits, rows.numbers, broken)

@@ -66,7 +66,7 @@ class Completion:
     tokens: list[int] = dataclasses.field(default_factory=list)
     """The new ids, with the one at which the model stops if it came."""
     finished: bool = False
-    """Whether that id came before a limit did."""
+    """Whether it stopped, at a stop id or a stop string, before a limit came."""
     error: str | None = None
 
 
@@ -158,12 +158,14 @@ class Generator:
     def _completion(self, request: Request, rows: Rows, row: int, is_answer: bool) -> Completion:
         if rows.broken[row]:
             return Completion(error="The logits are not finite. Try --precision fp32, or an earlier step.")
-        ids, tokenizer = rows.tokens[row, : rows.lengths[row]].tolist(), self._sharded.tokenizer
-        new, finished = ids[len(request.prompt) :], ids[-1] in self._decoder.stop_ids
+        ids, tokenizer = rows.tokens[row, : rows.lengths[row]], self._sharded.tokenizer
+        new, stops = ids[len(request.prompt) :].tolist(), self._decoder.stops
+        has_stop_id = new[-1] in stops.ids
+        finished = has_stop_id or stops.completes_string(ids)
         if tokenizer is None:
             return Completion(None, new, finished)
         # A stop id is no part of the text, even if the tokenizer does not know it as special.
-        before, shown = [] if is_answer else list(request.prompt), new[:-1] if finished else new
+        before, shown = [] if is_answer else list(request.prompt), new[:-1] if has_stop_id else new
         return Completion(_continuation(tokenizer, before, before + shown), new, finished)
 
 
