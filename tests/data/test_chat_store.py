@@ -21,6 +21,7 @@ from yalm_jax.data.conversations import read_conversation
 from yalm_jax.data.corpus import Corpus, Source, fingerprint
 from yalm_jax.data.packing import Conversations, PackedOrder, RepackedOrder
 from yalm_jax.data.prepare import chat_job, store_writer
+from yalm_jax.data.prepare.chat_reader import ChatReader
 from yalm_jax.data.showing import row_text
 from yalm_jax.data.store import SPLITS, TokenStore
 from yalm_jax.data.stream import Boundary, TokenStream
@@ -104,6 +105,30 @@ def test_only_a_completions_turns_count_and_a_system_field_comes_first():
     messages, counted, *_ = read_conversation(record)
     assert (messages, counted) == ([{"role": "system", "content": "s"}, *dialogue("q", "a", "r", "b")], [4])
     assert read_conversation({"chosen": dialogue("q", "a")}, "chosen").counted == [1]
+    repeated = [{"role": "system", "content": "s", "weight": 0}, *dialogue("q", "a")]
+    assert read_conversation({"system": "s", "messages": repeated}).messages == repeated
+
+
+@pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.parquet"])
+def test_a_list_of_answers_takes_its_question_from_the_prompt(tmp_path, name):
+    whole = dialogue("q", "a")
+    write_records(tmp_path / name, [{"prompt": whole[:1], "chosen": one} for one in (whole[1:], whole)])
+    found = ChatReader(field="chosen").conversations([tmp_path / name])
+    assert [one.conversation[:2] for one in found] == [(whole, [1])] * 2
+    with pytest.raises(UserError, match="'prompt', 'chosen'"):
+        list(ChatReader().conversations([tmp_path / name]))
+
+
+@pytest.mark.parametrize(("name", "form"), [("calls.jsonl", json.dumps), ("calls.parquet", dict)])
+def test_a_tool_call_reaches_the_template_with_its_own_arguments_as_an_object(tmp_path, name, form):
+    def calling(arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return [*dialogue("q"), {"role": "assistant", "tool_calls": [call]}]
+
+    given = {"city": "Oslo"}, {"days": 2}
+    write_records(tmp_path / name, [{"messages": calling(form(one)), "tools": "[]"} for one in given])
+    found = [one.conversation for one in ChatReader().conversations([tmp_path / name])]
+    assert [(one.messages, one.tools) for one in found] == [(calling(one), None) for one in given]
 
 
 @pytest.mark.parametrize(

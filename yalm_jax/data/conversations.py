@@ -1,5 +1,6 @@
 """Reads a conversation from a record, in any of the forms that data sets use."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -37,6 +38,9 @@ def read_conversation(record: Any, field: str | None = None) -> Conversation:
         raise UserError(f"It {lacks_fields(record, field)}")
     if field or name in LIST_FIELDS:
         prompt, rest = [], _listed(record[name], name)
+        # Data sets of preferences keep the question apart from each list of answers.
+        if record.get("prompt") and _lacks_question(read_messages(rest)):
+            prompt = _turns(record, "prompt", "user")
     else:
         prompt, rest = _turns(record, "prompt", "user"), _turns(record, "completion", ASSISTANT)
     messages = read_messages([*prompt, *rest])
@@ -46,11 +50,13 @@ def read_conversation(record: Any, field: str | None = None) -> Conversation:
         if place >= len(prompt) and message["role"] == ASSISTANT and _weight(message, place)
     ]
     require(counted, "It has no message of the assistant's to learn from. Mend or remove it.")
-    if (system := record.get("system")) and messages[0] != {"role": "system", "content": system}:
+    opening = messages[0]["role"], messages[0].get("content")
+    if (system := record.get("system")) and opening != ("system", system):
         require(isinstance(system, str), "Its field `system` is not a string. Mend it.")
         require(messages[0]["role"] != "system", "It has two different system prompts. Remove one.")
         messages, counted = [{"role": "system", "content": system}, *messages], [n + 1 for n in counted]
-    tools = _listed(record["tools"], "tools") if record.get("tools") else None
+    # Llama's template would announce even an empty list.
+    tools = _listed(record.get("tools") or [], "tools") or None
     return Conversation(messages, counted, tools, _size([messages, tools]))
 
 
@@ -70,7 +76,7 @@ def lacks_fields(names: Iterable[str], field: str | None = None) -> str:
 
 def fields_read(field: str | None = None) -> tuple[str, ...]:
     """The names of all that `read_conversation` may take from a record."""
-    return "system", "tools", *([field.lower()] if field else LIST_FIELDS + PAIR_FIELDS)
+    return "system", "tools", *((field.lower(), "prompt") if field else LIST_FIELDS + PAIR_FIELDS)
 
 
 def read_messages(given: Sequence[Any]) -> list[Message]:
@@ -110,6 +116,8 @@ def _message(given: Any, name: str) -> Message:
     )
     if not message.get("tool_calls"):  # templates ask only whether the field is there
         message.pop("tool_calls", None)
+    elif isinstance(message["tool_calls"], list):
+        message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
     if isinstance(parts := message.get("content"), list):
         texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
         require(
@@ -123,6 +131,26 @@ def _message(given: Any, name: str) -> Message:
     if reasoning := next((message[key] for key in _REASONING_FIELDS if key in message), None):
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
     return message
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """A tool call whose arguments are an object. OpenAI's form has JSON text, which templates would quote."""
+    if not isinstance(call, dict):
+        return call
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _with_parsed_text(call["function"])}
+    return _with_parsed_text(call)
+
+
+def _with_parsed_text(function: dict[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if isinstance(arguments := json.loads(function.get("arguments", "")), dict):
+            return function | {"arguments": arguments}
+    return function
+
+
+def _lacks_question(messages: list[Message]) -> bool:
+    return messages[0]["role"] == ASSISTANT and all(message["role"] != "user" for message in messages)
 
 
 def _weight(message: Message, place: int) -> bool:

@@ -57,12 +57,12 @@ class ChatReader(Reader):
         elif kind in kinds.COLUMNAR:
 
             def choose(names: list[str]) -> list[str]:
-                wanted = fields_read(self.list_field)
-                # With none of them, each row's message can name the columns that there are.
-                return [name for name in names if name.strip().lower() in wanted] or names
+                if self._field_among(names) is None:  # each row's message names the columns that there are
+                    return names
+                return [name for name in names if name.strip().lower() in fields_read(self.list_field)]
 
             for number, row in enumerate(tables.columnar_rows(raw, kind, choose), 1):
-                yield f"{raw.name}, row {number}", row
+                yield f"{raw.name}, row {number}", _without_nulls(row)
         else:
             require(
                 kind in kinds.JSON or self._is_json(raw, kind),
@@ -70,3 +70,10 @@ class ChatReader(Reader):
                 "mix the two stores with data.sources.",
             )
             yield from self._objects(raw)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drops null fields, since a column gives each tool call the arguments of all the others as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
