@@ -136,6 +136,13 @@ def test_part_of_it_does_not_pass_for_the_whole(yalm, public, tmp_path):
     assert "such as 10/" in said(yalm("ckpt", "export", public, "--out", tmp_path / "out", code=1))
 
 
+def test_a_step_of_an_earlier_upload_does_not_pass_for_the_newest(yalm, public, tmp_path):
+    (public / "10/.DS_Store").touch()
+    yalm("ckpt", "ls", public)
+    shutil.copytree(public / "10", public / "11")
+    assert "such as 11/default" in said(yalm("ckpt", "export", public, "--out", tmp_path / "out", code=1))
+
+
 def test_the_hub_is_no_target(yalm, source):
     assert "`hf upload`" in said(yalm("ckpt", "copy", source, "hf://org/name", "--portable", code=1))
 

@@ -6,6 +6,7 @@ outside it: this module checks the index and the symbolic links, and `excp.chain
 
 import json
 import os
+import posixpath
 import re
 from pathlib import Path
 from typing import Annotated
@@ -81,13 +82,19 @@ def _is_plain(path: str) -> bool:
 
 
 def _require_whole(folder: str) -> None:
-    """Refuses part of a history, in which an older step would pass for the newest."""
-    present = set(storage.files(folder))
-    missing = [path for path in read_index(folder).files if path not in present]
+    """Refuses a folder that lacks steps or has further ones, where the wrong one may pass for the newest."""
+    present, listed = set(storage.files(folder)), read_index(folder).files
+    missing = [path for path in listed if path not in present]
     if missing:
         raise UserError(
             f"{folder} lacks {len(missing)} of the files that its {INDEX} lists, such as {missing[0]}. "
             "Download or copy it again."
+        )
+    # An uploader keeps the files of earlier uploads, whose steps may have been rolled back since.
+    if stale := [path for path in present if path.endswith("/manifest") and path not in listed]:
+        raise UserError(
+            f"{folder} holds {len(stale)} checkpoint(s) that its {INDEX} does not list, as an earlier upload "
+            f"may leave them. Remove those, such as {posixpath.dirname(min(stale))}."
         )
 
 
