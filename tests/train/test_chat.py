@@ -170,7 +170,7 @@ def test_rows_that_would_cut_a_conversation_are_refused(folder):
         resolved(sources, "data.schedule=[{after: 14, weights: [1, 1]}]")
 
 
-def test_the_shipped_config_stops_after_three_epochs_and_its_command_resumes(folder, tmp_path):
+def test_the_shipped_config_stops_after_three_epochs_and_its_command_resumes(folder, tmp_path, caplog):
     model = "model={layers: 1, hidden: 16, embed: 16, heads: 2, ffn: 32}"
     settings = model, f"data.path={folder}/chats", f"run_dir={tmp_path}", f"seq_len={LENGTH}"
     settings += "micro_batch=null", "eval.tokens=1024", "checkpoint={codec: lossless, probe_tokens: 0}"
@@ -180,6 +180,9 @@ def test_the_shipped_config_stops_after_three_epochs_and_its_command_resumes(fol
     assert last["step"] > 2
     assert 3 <= last["epochs"] < 3 * last["step"] / (last["step"] - 1)
     assert load_config(str(tmp_path / "config.yaml")).steps == last["step"]
+    with caplog.at_level("INFO", "yalm_jax"):
+        yalm_jax.fit("chat", *settings)
+    assert "Raise epochs or stop_at" in caplog.text
 
 
 def test_a_mixture_ends_when_its_first_source_has_had_its_epochs(folder):

@@ -66,6 +66,8 @@ def confirm_finished(setup: Setup, step: int) -> None:
         return text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}..."
 
     length = "tokens" if setup.config.tokens else "steps"
+    if setup.config.tokens and "epochs" in setup.config.given and "tokens" not in setup.config.given:
+        length = "epochs"  # the launch has turned them into tokens
     changes = unmet_settings(setup, setup.corpus.fingerprints, step)
     unmet = ", ".join(f"{key}={brief(new)} (it has {brief(old)})" for key, (old, new) in changes.items())
     with peers.together():
