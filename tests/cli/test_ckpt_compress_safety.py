@@ -25,12 +25,14 @@ from tests.cli.other_trainer import (
     steps_of,
 )
 from tests.excp.helpers import kinds, restore
-from tests.helpers import assert_same_bits, fingerprint, flip_byte
+from tests.helpers import ROOT, assert_same_bits, fingerprint, flip_byte
 from yalm_jax import storage
+from yalm_jax.cli.display.compression import print_losses
 from yalm_jax.convert.history import series
 from yalm_jax.excp.codecs import table
 from yalm_jax.excp.format import entropy
 from yalm_jax.excp.tools import compress as tools
+from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.excp.tools.origin import Taken
 
 
@@ -301,6 +303,12 @@ def test_a_history_of_an_earlier_release_goes_on(yalm, compress, output, out, tm
     save(output, 4)
     compress()
     assert_holds(out, of_run(3, 4), tmp_path)
+
+
+def test_the_summary_names_weights_whose_errors_an_earlier_release_did_not_record(tmp_path, out, capsys):
+    shutil.unpack_archive(ROOT / "tests/data/frozen/files_v1.zip", tmp_path)
+    print_losses(take_inventory(str(out)), str(out))
+    assert "The weights are approximate in step 2, and" in capsys.readouterr().out
 
 
 def test_version_1_of_the_origin_is_frozen(compress, output, out):

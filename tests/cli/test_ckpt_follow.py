@@ -308,6 +308,19 @@ def test_without_links_the_last_step_may_change_and_then_leave(start, output, ou
     assert (follower.stop(), steps_of(out)) == (None, [1, 2])
 
 
+def test_other_numbered_folders_do_not_end_it(start, output, out, tmp_path, caplog):
+    train(follower := start(), output, 1)
+    (samples := output / "samples-1").mkdir()
+    (samples / "text.txt").write_text("no tensors")
+    staged = save(tmp_path / "staged", 2).rename(output / "tmp-checkpoint-2")
+    wait_for(
+        lambda: "several numbered series (checkpoint-, tmp-checkpoint-)" in caplog.text or follower.error
+    )
+    staged.rename(output / "checkpoint-2")
+    follower.rest()
+    assert (follower.stop(), steps_of(out)) == (None, [1, 2])
+
+
 def test_a_step_that_is_written_again_as_it_was_changes_nothing(start, output, out):
     train(follower := start(), output, 1, 2, 3, 2, 3)
     assert follower.reported == [1, 2, 3]

@@ -45,3 +45,10 @@ def test_a_missing_shard_is_noticed_with_or_without_the_index(step):
     assert not is_whole_now(step)
     (step / "model.safetensors.index.json").unlink()
     assert not is_whole_now(step)
+
+
+def test_the_ranks_of_one_step_are_no_series(tmp_path):
+    for rank in ("00", "01"):
+        (tmp_path / f"mp_rank_{rank}_model_states.pt").touch()
+        (tmp_path / f"zero_pp_rank_0_mp_rank_{rank}_optim_states.pt").touch()
+    assert step_files(str(tmp_path)) == {}

@@ -49,6 +49,8 @@ def _of_weights(summaries: list[CheckpointSummary]) -> list[str]:
             f"Weights are off by at most {worst.error:.2%} of a tensor's norm ({worst.worst_tensor}, "
             f"step {worst.step})."
         )
+    if unknown := sorted({one.step for one in summaries if one.error is None and one.kind == "delta"}):
+        lines.append(f"The weights are approximate in {_steps(unknown)}, and their errors were not recorded.")
     if probed := [one for one in summaries if one.divergence]:
         worst = max(probed, key=lambda one: one.divergence or 0)
         lines.append(

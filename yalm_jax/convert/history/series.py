@@ -14,7 +14,7 @@ import numpy as np
 
 from yalm_jax import storage
 from yalm_jax.convert.history import formats, record
-from yalm_jax.convert.history.layout import CHUNKS_SUFFIX, TENSOR_SUFFIXES, StepLayout, UnknownLayoutError
+from yalm_jax.convert.history.layout import TENSOR_SUFFIXES, StepLayout, UnknownLayoutError
 from yalm_jax.convert.history.matching import match_slots
 from yalm_jax.convert.history.naming import Prefixes, Sorted, sort_tensors
 from yalm_jax.convert.history.probing import SeriesProbe, StepProbe
@@ -24,7 +24,7 @@ from yalm_jax.convert.history.tensors import StoredTensor
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
-from yalm_jax.excp.format.steps import step_number
+from yalm_jax.excp.format.steps import Step, numbered, step_number
 from yalm_jax.excp.tools.compress import Contents
 
 MOMENT_KEYS = {"first": "mu", "second": "nu"}
@@ -54,10 +54,12 @@ def step_files(folder: str) -> dict[int, list[str]]:
                 number not in paths, f"{folder} holds two steps numbered {number}. Move {name} elsewhere."
             )
             paths[number] = files
-    if not paths:
+    # This refuses two series, such as checkpoint-500 beside ema-400.
+    numbered([Step(folder, files[0].partition("/")[0]) for files in paths.values()], prefix=None)
+    # With shards in it, the folder is one step, and the numbers are ranks.
+    if not paths and not formats.is_sharded([Path(folder, name) for name in entries]):
         for name in entries:
-            is_rank = name.endswith(CHUNKS_SUFFIX)  # the folder is one step, and the numbers are ranks
-            if Path(folder, name).is_file() and not is_rank and (number := _number_in(name)) is not None:
+            if Path(folder, name).is_file() and (number := _number_in(name)) is not None:
                 paths[number].append(name)
     return {number: files for number, files in sorted(paths.items()) if any(map(holds_tensors, files))}
 

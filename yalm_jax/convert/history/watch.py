@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from yalm_jax import storage
 from yalm_jax.convert.history import holding
 from yalm_jax.convert.history.sources import Stamps, first_gap, is_stock, is_whole_step, list_files, stamps_of
-from yalm_jax.errors import StorageError, UserError
+from yalm_jax.errors import CheckpointError, StorageError, UserError
 from yalm_jax.excp.format.locking import Claim
 
 LOOK_SECONDS, BUCKET_LOOK_SECONDS = 0.1, 15.0
@@ -177,7 +177,8 @@ class Watcher:
             try:
                 self.look()
                 said = ""
-            except (StorageError, UserError) as error:  # it may pass, and the trainer does not wait
+            # It may pass, as a step's temporary name does, and the trainer does not wait.
+            except (StorageError, UserError, CheckpointError) as error:
                 if said != str(error):
                     log.warning("%s. Trying again.", (said := str(error)).rstrip("."))
             except Exception as error:

@@ -22,7 +22,14 @@ from yalm_jax.excp.arrays import boxes, host, trees
 from yalm_jax.excp.arrays.roles import LOSSY_DTYPES
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
 from yalm_jax.excp.chain import stock
-from yalm_jax.excp.format.steps import COMMIT_MARKER, METADATA, STOCK_METADATA, Step, list_steps
+from yalm_jax.excp.format.steps import (
+    COMMIT_MARKER,
+    METADATA,
+    STOCK_METADATA,
+    Step,
+    list_directories,
+    numbered,
+)
 from yalm_jax.excp.tools.compress import Contents
 from yalm_jax.excp.tools.export import stock_arguments, storing_stock
 from yalm_jax.excp.tools.origin import Digests
@@ -36,8 +43,14 @@ log = logging.getLogger(__name__)
 
 def stock_steps(folder: str) -> dict[int, Step]:
     """The steps of a manager's directory, committed or not, or none if it is something else."""
-    steps = list_steps(folder, prefix=None)
-    return steps if any(one.stock_items() or STOCK_METADATA in one.files for one in steps.values()) else {}
+
+    def is_stock(step: Step) -> bool:
+        return step.number is not None and bool(step.stock_items() or STOCK_METADATA in step.files)
+
+    directories = list_directories(folder)
+    # Other trainers' folders may hold numbered logs or samples, which `numbered` takes for a second series.
+    steps = numbered(directories, prefix=None) if any(map(is_stock, directories)) else {}
+    return steps if any(map(is_stock, steps.values())) else {}
 
 
 def find_stock_series(folder: str, item: str | None) -> dict[int, "StockStep"]:
