@@ -7,6 +7,8 @@ import pytest
 from yalm_jax.convert.hf.classes import CLASSES
 from yalm_jax.convert.hf.folder import SourceFolder
 from yalm_jax.convert.hf.vocabulary import read_tokenizer
+from yalm_jax.data.carried import Carried
+from yalm_jax.data.inheritance import adopted
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import open_tokenizer
 from yalm_jax.errors import UserError
@@ -56,8 +58,9 @@ def test_some_families_run_the_file_as_it_stands(tmp_path, pipeline, model_type)
     (tmp_path / "config.json").write_text(json.dumps(config))
     ours = read_tokenizer(SourceFolder(tmp_path), config, len(PIECES))
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    for text in " a", "a</s>b", "<s> a":
-        assert ours.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False)
+    for one in ours, adopted(ours, Carried()):
+        for text in " a", "a</s>b", "<s> a":
+            assert one.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.quick

@@ -242,13 +242,3 @@ def test_a_trained_model_keeps_a_step_that_gpt2s_class_would_drop(tmp_path):
     before, after = seen(tmp_path / "source"), seen(out)
     assert {key for key in before if before[key] != after[key]} == {"class", "pipeline"}
     assert seen(exported(model)) == before
-
-
-@pytest.mark.parametrize(("named", "begin"), [(None, 0), ("<s>", 1)])
-def test_documents_get_no_begin_token_that_the_tokenizer_neither_adds_nor_names(tmp_path, named, begin):
-    """SmolLM3 has Llama 3's in its vocabulary, and was trained without it."""
-    description = json.dumps(byte_level("<s>") | {"post_processor": None}).replace("<|endoftext|>", "</s>")
-    files = chat_model() | {"tokenizer.json": description}
-    files["tokenizer_config.json"] |= {"bos_token": named}
-    tokenizer = ModelSource(imported(tmp_path, files)).tokenizer
-    assert (tokenizer.bos, tokenizer.eos) == (begin, 0)

@@ -25,6 +25,7 @@ OTHER_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.
 MAX_FILE_BYTES, MAX_CARRIED_BYTES, MAX_DEPTH = 1 << 25, 1 << 28, 32
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """It runs a tokenizer.json as it stands. A model type's own class rebuilds the pipeline in its own way."""
+_GENERIC_MODEL_TYPES = "mistral", "olmo2", "olmo3"
 _LEFT_BEHIND = re.compile(
     # These make transformers fetch or run code.
     r"auto_map|custom_(generate|pipelines)|trust_remote_code|(attn|experts)_implementation|init_inputs"
@@ -138,6 +139,11 @@ class Carried(msgspec.Struct, omit_defaults=True):
         return [
             one | {"normalized": not one["special"]} if one["normalized"] is None else one for one in tokens
         ]
+
+    @property
+    def overrules_class(self) -> bool:
+        """Whether transformers takes the generic class for this model, whichever the options name."""
+        return (self.config or {}).get("model_type") in _GENERIC_MODEL_TYPES
 
     @property
     def generation_settings(self) -> Json:

@@ -14,8 +14,6 @@ from yalm_jax.errors import UserError, require
 
 END_NAMES = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"
 BEGIN_NAMES = "<|begin_of_text|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>", "[BOS]", "[CLS]"
-_AS_IT_STANDS = "mistral", "olmo2", "olmo3"
-"""The model types whose tokenizer.json transformers runs unchanged, whatever class it is said to have."""
 _LLAMA_2_NORMALIZER = {
     "type": "Sequence",
     "normalizers": [
@@ -138,7 +136,7 @@ def _without_sampling(content: bytes) -> Json:
 def _llama_scheme(description: Json, carried: Carried) -> str | None:
     """Where transformers' `LlamaTokenizer` marks a space before text. None if the file's pipeline holds."""
     steps = description.get("normalizer"), (description.get("pre_tokenizer") or {}).get("type")
-    if (carried.config or {}).get("model_type") in _AS_IT_STANDS:
+    if carried.overrules_class:
         return None
     if (options := carried.options) is None:  # an earlier release's import, or the file alone
         return "first" if steps == (_LLAMA_2_NORMALIZER, None) else None

@@ -138,9 +138,7 @@ def _ends(tokenizer: HuggingFaceTokenizer) -> tuple[str, str] | None:
     first = tokenizer.encode_as_transformers("", add_special_tokens=True)[:1]
     if first and names.get(first[0], end) != end:
         return names[first[0]], end
-    # SmolLM3 has Llama 3's vocabulary with its begin token, but neither adds that nor names it.
-    has_begin = tokenizer.bos != tokenizer.eos and "bos_token" in tokenizer.special_tokens
-    return (tokenizer.begin_name if has_begin else end), end
+    return (end if tokenizer.bos == tokenizer.eos else tokenizer.begin_name), end
 
 
 def _converts_faithfully(tokenizer: Tokenizer) -> bool:
