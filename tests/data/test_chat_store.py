@@ -100,6 +100,14 @@ def test_every_form_gives_the_same_store(prepare, name):
     assert everything() == encoded(dialogue(*pair) for pair in PAIRS)
 
 
+@pytest.mark.parametrize("flag", ["loss", "train", "training"])
+def test_other_trainers_names_for_a_system_prompt_and_a_mask_are_read(flag):
+    turns = dialogue("q", "wrong", "r", "right")
+    turns[1][flag] = False
+    messages, counted, *_ = read_conversation({"system_prompt": "s", "messages": turns})
+    assert (messages[0], counted) == ({"role": "system", "content": "s"}, [4])
+
+
 def test_only_a_completions_turns_count_and_a_system_field_comes_first():
     record = {"system": "s", "prompt": dialogue("q", "a", "r"), "completion": "b"}
     messages, counted, *_ = read_conversation(record)

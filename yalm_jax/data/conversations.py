@@ -16,6 +16,8 @@ MAX_MESSAGES, MAX_CHARS, MAX_DEPTH = 2048, 1 << 23, 64
 _ROLES = {"human": "user", "gpt": ASSISTANT, "chatgpt": ASSISTANT, "model": ASSISTANT, "observation": "tool"}
 """Other data sets' names for the roles that templates know."""
 _KNOWN_ROLES = "system", "user", ASSISTANT, "tool", "developer", "ipython"
+_WEIGHT_FIELDS = "weight", "loss", "train", "training"
+"""Other trainers' names for whether a message counts."""
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 """Templates and data sets differ in their name for it."""
 
@@ -51,8 +53,8 @@ def read_conversation(record: Any, field: str | None = None) -> Conversation:
     ]
     require(counted, "It has no message of the assistant's to learn from. Mend or remove it.")
     opening = messages[0]["role"], messages[0].get("content")
-    if (system := record.get("system")) and opening != ("system", system):
-        require(isinstance(system, str), "Its field `system` is not a string. Mend it.")
+    if (system := record.get("system") or record.get("system_prompt")) and opening != ("system", system):
+        require(isinstance(system, str), "Its system prompt is not a string. Mend it.")
         require(messages[0]["role"] != "system", "It has two different system prompts. Remove one.")
         messages, counted = [{"role": "system", "content": system}, *messages], [n + 1 for n in counted]
     # Llama's template would announce even an empty list.
@@ -76,7 +78,8 @@ def lacks_fields(names: Iterable[str], field: str | None = None) -> str:
 
 def fields_read(field: str | None = None) -> tuple[str, ...]:
     """The names of all that `read_conversation` may take from a record."""
-    return "system", "tools", *((field.lower(), "prompt") if field else LIST_FIELDS + PAIR_FIELDS)
+    turns = (field.lower(), "prompt") if field else LIST_FIELDS + PAIR_FIELDS
+    return "system", "system_prompt", "tools", *turns
 
 
 def read_messages(given: Sequence[Any]) -> list[Message]:
@@ -154,7 +157,7 @@ def _lacks_question(messages: list[Message]) -> bool:
 
 
 def _weight(message: Message, place: int) -> bool:
-    weight = message.get("weight", 1)
+    weight = next((message[key] for key in _WEIGHT_FIELDS if key in message), 1)
     require(weight in (0, 1), f"Message {place + 1} has a weight that is neither 0 nor 1. Mend it.")
     return bool(weight)
 
