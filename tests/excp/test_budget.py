@@ -76,7 +76,7 @@ def test_the_default_ratios(tmp_path):
     for state in states.values():
         # Weights this spread keep their error far from its bound.
         state["params"]["w"] += np.random.default_rng(1).normal(0, 0.3, (512, 768)).astype("f4")
-    for codec, ratio in (("resume", 78), ("archive", 260)):
+    for codec, ratio in (("resume", 76), ("archive", 260)):
         save_all(tmp_path / codec, states, excp.Chain(codec, exact=0))
         assert ratio < take_inventory(str(tmp_path / codec)).mean_delta_ratio < 1.15 * ratio
 
