@@ -114,6 +114,16 @@ def test_the_summary_says_what_was_lost_and_by_how_much(compress, output, out, t
         assert sentence in compress(option).out
 
 
+def test_a_first_step_that_lost_nothing_is_not_called_lossy(compress, output, out, tmp_path):
+    shutil.rmtree(output)
+    for step in (1, 2, 3):
+        save(output, step, files=FILES[:1])
+    said = compress().out
+    assert "bit for bit: steps 1, 3, in" in said
+    assert "Lossy: step 2." in said
+    assert_same_bits(safetensors.numpy.load(exported(out, 1, tmp_path)[FILES[0]]), RUN[1]["params"])
+
+
 @pytest.mark.parametrize("fault", ["rot", "rot in the exact copy", "wrong decoding", "wrong bits"])
 def test_a_step_that_does_not_read_back_is_not_reported(compress, output, out, tmp_path, monkeypatch, fault):
     compress()

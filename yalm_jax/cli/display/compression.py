@@ -20,7 +20,7 @@ def print_losses(inventory: Inventory, history: str) -> None:
         results.print("\nNothing is lossy: every step comes back bit for bit.")
         return
     if exact := [step for step in by_step if step not in lossy]:
-        size = sum(one.bytes for step in exact for one in by_step[step] if one.kind == "exact")
+        size = sum(one.bytes for step in exact for one in by_step[step] if one.is_exact)
         results.print(f"\nExact, so that training goes on bit for bit: {_steps(exact)}, in {decimal(size)}.")
     else:
         results.print("\nNo step is exact, so keep an original to train on from.")
@@ -31,7 +31,7 @@ def print_losses(inventory: Inventory, history: str) -> None:
 
 
 def _lossy_items(summaries: list[CheckpointSummary]) -> list[CheckpointSummary]:
-    exact = {one.item.removesuffix(f"/{EXACT_COPY}") for one in summaries if one.kind == "exact"}
+    exact = {one.item.removesuffix(f"/{EXACT_COPY}") for one in summaries if one.is_exact}
     return [one for one in summaries if one.item.removesuffix(f"/{EXACT_COPY}") not in exact]
 
 

@@ -77,6 +77,11 @@ class CheckpointSummary:
     """How much of that this save stored exactly, by subtree."""
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the whole state comes back bit for bit, as a keyframe of weights alone may."""
+        return self.kind == "exact" or 0 < self.state_bytes == sum(self.stored_exactly.values())
+
+    @property
     def loss_rise(self) -> float | None:
         if not self.probe_loss or self.restored_probe_loss is None:
             return None
