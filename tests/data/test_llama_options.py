@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.data.llama_2 import PIECES, PIPELINES, write_llama_2
 from yalm_jax.convert.hf.classes import CLASSES
 from yalm_jax.convert.hf.folder import SourceFolder
 from yalm_jax.convert.hf.vocabulary import read_tokenizer
@@ -13,26 +14,6 @@ from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import open_tokenizer
 from yalm_jax.errors import UserError
 
-PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"]
-FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-MARKS = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-PIPELINES = [
-    {"normalizer": {"type": "Sequence", "normalizers": MARKS}},
-    {"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}},
-]
-
-
-def save(folder, pipeline, options):
-    vocabulary = {piece: number for number, piece in enumerate(PIECES)}
-    description = {
-        "version": "1.0",
-        "added_tokens": [{"id": number, "content": PIECES[number], **FLAGS} for number in range(3)],
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a", "▁ b"], "unk_token": "<unk>"},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(description | pipeline))
-    (folder / "tokenizer_config.json").write_text(json.dumps(options))
-    return folder
-
 
 @pytest.mark.xdist_group("infer")
 @pytest.mark.parametrize("pipeline", PIPELINES)
@@ -40,7 +21,7 @@ def save(folder, pipeline, options):
 def test_the_ids_are_those_of_transformers(tmp_path, pipeline, kind):
     transformers = pytest.importorskip("transformers")
     for options in {}, {"legacy": True}, {"legacy": False}, {"legacy": True, "add_prefix_space": False}:
-        save(tmp_path, pipeline, options | {"tokenizer_class": kind})
+        write_llama_2(tmp_path, pipeline, options | {"tokenizer_class": kind})
         ours, theirs = open_tokenizer(str(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
         for text in "a b", " a", "a</s>b", "<s> a":
             assert ours.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False), options
@@ -54,11 +35,11 @@ def test_the_ids_are_those_of_transformers(tmp_path, pipeline, kind):
 def test_some_families_run_the_file_as_it_stands(tmp_path, pipeline, model_type):
     """Mistral's names Llama's class, which transformers passes over. Qwen2's is never of this kind."""
     transformers, config = pytest.importorskip("transformers"), {"model_type": model_type}
-    save(tmp_path, pipeline, {"tokenizer_class": "LlamaTokenizer", "legacy": True})
+    write_llama_2(tmp_path, pipeline, {"tokenizer_class": "LlamaTokenizer", "legacy": True})
     (tmp_path / "config.json").write_text(json.dumps(config))
     ours = read_tokenizer(SourceFolder(tmp_path), config, len(PIECES))
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    for one in ours, adopted(ours, Carried()):
+    for one in ours, adopted(ours, Carried()), open_tokenizer(str(tmp_path)):
         for text in " a", "a</s>b", "<s> a":
             assert one.encode_as_transformers(text) == theirs.encode(text, add_special_tokens=False)
 
@@ -66,7 +47,7 @@ def test_some_families_run_the_file_as_it_stands(tmp_path, pipeline, model_type)
 @pytest.mark.quick
 def test_a_store_keeps_the_options_and_is_of_the_same_tokenizer_without_them(tmp_path):
     given = open_tokenizer(
-        str(save(tmp_path, PIPELINES[0], {"tokenizer_class": "LlamaTokenizer", "legacy": True}))
+        str(write_llama_2(tmp_path, PIPELINES[0], {"tokenizer_class": "LlamaTokenizer", "legacy": True}))
     )
     kept = store_texts(["a b a", "b a b"], given, tmp_path / "store", 0.5).tokenizer
     (tmp_path / "tokenizer_config.json").unlink()
@@ -78,4 +59,4 @@ def test_a_store_keeps_the_options_and_is_of_the_same_tokenizer_without_them(tmp
 @pytest.mark.quick
 def test_damaged_options_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"tokenizer_config\.json is not a JSON object"):
-        open_tokenizer(str(save(tmp_path, PIPELINES[0], [])))
+        open_tokenizer(str(write_llama_2(tmp_path, PIPELINES[0], [])))

@@ -11,7 +11,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import yalm_jax
+from tests.data.chats import dialogue
 from tests.data.helpers import BYTE_LEVEL
+from tests.data.llama_2 import PIPELINES, write_llama_2
 from tests.helpers import ROOT
 from tests.infer.exports import library, load_tokenizer, random_model
 from tests.model.helpers import REFERENCE
@@ -146,3 +148,19 @@ def test_a_vocabulary_that_no_tokenizer_json_matches_runs_as_code_or_not_at_all(
 
     import_model(out, tmp_path / "again")
     assert find_tokenizer(tmp_path / "again").content == ours.content
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(("legacy", "expected"), [(False, [6, 2, 5, 2]), (True, [6, 2, 7, 2])])
+def test_a_new_model_is_prompted_with_the_spaces_of_its_conversations(
+    model_of, tmp_path, family, legacy, expected
+):
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    options = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": template}
+    source = write_llama_2(tmp_path, PIPELINES[0], options)
+    assert open_tokenizer(str(source)).encode_as_transformers("a</s>b</s>") == expected
+
+    yalm_jax.export(model_of(family), out := tmp_path / "hf", vocab_file=source)
+    assert load_tokenizer(out).apply_chat_template(dialogue("a", "b"))["input_ids"] == expected
+    import_model(out, tmp_path / "again")
+    assert find_tokenizer(tmp_path / "again").encode_as_transformers("a</s>b</s>") == expected

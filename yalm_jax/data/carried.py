@@ -16,7 +16,7 @@ from yalm_jax.data.kinds import require_downloaded
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.records import parse_record
 
-CARRIED = "carried.json"
+CARRIED, CONFIG = "carried.json", "config.json"
 OPTIONS, GENERATION = "tokenizer_config.json", "generation_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 TEMPLATE, MORE_TEMPLATES, DEFAULT = "chat_template.jinja", "additional_chat_templates", "default"
@@ -25,6 +25,7 @@ OTHER_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.
 MAX_FILE_BYTES, MAX_CARRIED_BYTES, MAX_DEPTH = 1 << 25, 1 << 28, 32
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """It runs a tokenizer.json as it stands. A model type's own class rebuilds the pipeline in its own way."""
+LLAMA_CLASSES = "LlamaTokenizer", "LlamaTokenizerFast"
 _GENERIC_MODEL_TYPES = "mistral", "olmo2", "olmo3"
 _LEFT_BEHIND = re.compile(
     # These make transformers fetch or run code.
@@ -164,7 +165,7 @@ class Carried(msgspec.Struct, omit_defaults=True):
         return tuple(filter(None, [given] if isinstance(given, str) else given or []))
 
     def _generation_setting(self, key: str, kind: Any) -> Any:
-        file = "config.json" if self.generation is None else GENERATION
+        file = CONFIG if self.generation is None else GENERATION
         return _typed(self.generation_settings, key, kind, file)
 
     @property
@@ -175,6 +176,9 @@ class Carried(msgspec.Struct, omit_defaults=True):
 
     def replace(self, **changes: Any) -> "Carried":
         return Carried(**msgspec.structs.asdict(self) | changes)
+
+    def with_generic_class(self) -> "Carried":
+        return self.replace(options=(self.options or {}) | {"tokenizer_class": GENERIC_CLASS})
 
     def stopping_at(self, ids: Iterable[int]) -> "Carried":
         """With these among its stop ids, in the file from which transformers takes them."""
@@ -206,6 +210,18 @@ def read_carried(folder: str) -> Carried:
         "generation": _read_object(f"{folder}/{GENERATION}"),
     }
     return checked(values, folder)
+
+
+def read_beside_tokenizer(folder: str) -> Carried:
+    """Like `read_carried`, for a tokenizer that leaves its model behind.
+
+    It names the generic class if the model's config makes transformers pass over Llama's.
+    """
+    carried = read_carried(folder)
+    if (carried.options or {}).get("tokenizer_class") not in LLAMA_CLASSES or carried.config is not None:
+        return carried
+    model_type = (_read_object(f"{folder}/{CONFIG}") or {}).get("model_type")
+    return carried.with_generic_class() if model_type in _GENERIC_MODEL_TYPES else carried
 
 
 def checked(values: Json, folder: str) -> Carried:

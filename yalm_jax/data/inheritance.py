@@ -27,7 +27,7 @@ def adopted(tokenizer: Tokenizer, model: Carried) -> Tokenizer:
         return with_carried(tokenizer, model)
     said = tokenizer.carried
     if said.overrules_class:  # the model learns that class's ids, and the config that chose it stays behind
-        said = said.replace(options=(said.options or {}) | {"tokenizer_class": GENERIC_CLASS})
+        said = said.with_generic_class()
     generation = (said if model.config is None else model).generation
     carried = said.replace(config=model.config, generation=generation, verbatim=False, vocabularies={})
     if said.stop_ids or model.config is not None:

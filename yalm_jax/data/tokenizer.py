@@ -13,11 +13,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from yalm_jax import storage
-from yalm_jax.data.carried import (
-    SOURCE_FILES,
-    Carried,
-    read_carried,
-)
+from yalm_jax.data.carried import CONFIG, SOURCE_FILES, Carried, read_beside_tokenizer, read_carried
 from yalm_jax.data.kinds import require_downloaded
 from yalm_jax.data.tokenizer_json import HuggingFaceTokenizer
 from yalm_jax.data.vocabulary import NO_ID, SPACE_MARK, Vocabulary, require_declared_id
@@ -198,7 +194,7 @@ def open_tokenizer(name: str) -> Tokenizer:
     try:
         file = str(huggingface_hub.hf_hub_download(name, HuggingFaceTokenizer.file_name))
         commit = os.path.basename(os.path.dirname(file))
-        for beside in SOURCE_FILES:
+        for beside in *SOURCE_FILES, CONFIG:
             with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
                 huggingface_hub.hf_hub_download(name, beside, revision=commit)
         return read_model(file)
@@ -260,7 +256,7 @@ def read_model(file: str, carried: Carried | None = None) -> Tokenizer:
     require_downloaded(file, content := storage.read(file))
     folder, name = os.path.split(file)
     if carried is None and name in FILE_NAMES:
-        carried = read_carried(folder or ".")
+        carried = read_beside_tokenizer(folder or ".")
     if file.lower().endswith(".json") or content.startswith(b"{"):
         return HuggingFaceTokenizer(content.removeprefix(b"\xef\xbb\xbf"), file, carried)
     return SentencePieceTokenizer(content, file, carried)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from yalm_jax.data.carried import Carried, Json
+from yalm_jax.data.carried import LLAMA_CLASSES, Carried, Json
 from yalm_jax.data.vocabulary import SPACE_MARK, Vocabulary, require_declared_id
 from yalm_jax.errors import UserError, require
 
@@ -94,15 +94,19 @@ class HuggingFaceTokenizer(Vocabulary):
         """Unlike `encode`, takes the name of a special token in the text for that token."""
         return list(self._with_special_tokens.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    @functools.cached_property
-    def _with_special_tokens(self) -> Any:
-        import tokenizers
-
+    def description_in_transformers(self) -> Json:
+        """The description with the steps that transformers runs, where its class replaces the file's own."""
         description = self.description()
         if scheme := _llama_scheme(description, self.carried):
             marking = {"replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **marking}}
-        model: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+        return description
+
+    @functools.cached_property
+    def _with_special_tokens(self) -> Any:
+        import tokenizers
+
+        model: Any = tokenizers.Tokenizer.from_str(json.dumps(self.description_in_transformers()))
         return model.compile() if hasattr(model, "compile") else model
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -140,7 +144,7 @@ def _llama_scheme(description: Json, carried: Carried) -> str | None:
         return None
     if (options := carried.options) is None:  # an earlier release's import, or the file alone
         return "first" if steps == (_LLAMA_2_NORMALIZER, None) else None
-    is_llamas = options.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    is_llamas = options.get("tokenizer_class") in LLAMA_CLASSES
     if not is_llamas or steps not in ((_LLAMA_2_NORMALIZER, None), (None, "Metaspace")):
         return None
     if options.get("add_prefix_space") is False:

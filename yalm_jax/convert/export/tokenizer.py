@@ -1,5 +1,6 @@
 """The files from which `AutoTokenizer` loads an export's tokenizer."""
 
+import json
 from pathlib import Path
 
 from yalm_jax.convert.export.pipelines import describe
@@ -55,6 +56,8 @@ def tokenizer_files(
     if tokenizer is None or carried.verbatim:
         own = {tokenizer.file_name: tokenizer.content} if tokenizer else {}
         return files | _as_they_came(carried, source.max_length) | own
+    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template:
+        tokenizer = _as_in_conversations(tokenizer)
     description = describe(tokenizer)
     if isinstance(tokenizer, SentencePieceTokenizer) and not (
         description and is_native(source.config.family)
@@ -62,6 +65,14 @@ def tokenizer_files(
         return files | _with_code(source, tokenizer)
     assert description
     return files | _converted(source, tokenizer, description, suppressed)
+
+
+def _as_in_conversations(tokenizer: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
+    """Puts the steps that encode a conversation into the file, since the export names no class to do so."""
+    description = tokenizer.description_in_transformers()
+    if description == tokenizer.description():
+        return tokenizer
+    return HuggingFaceTokenizer(json.dumps(description).encode(), "The model's tokenizer", tokenizer.carried)
 
 
 def _as_they_came(carried: Carried, max_length: int) -> Files:
