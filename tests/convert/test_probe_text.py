@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 from tests.data.helpers import BYTE_LEVEL
-from tests.data.test_llama_options import FLAGS
+from tests.data.llama_2 import FLAGS
 from tests.model.helpers import REFERENCE
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.tensors import native_shapes

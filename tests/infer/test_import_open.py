@@ -13,8 +13,7 @@ import tokenizers
 
 import yalm_jax
 from tests.data.helpers import BYTE_LEVEL
-from tests.data.test_llama_options import PIPELINES
-from tests.data.test_llama_options import save as save_tokenizer
+from tests.data.llama_2 import PIPELINES, write_llama_2
 from tests.helpers import ROOT, assert_same_bits
 from tests.infer.exports import random_model
 from tests.model.helpers import REFERENCE
@@ -318,6 +317,6 @@ def test_the_frozen_version_2_model_opens(tmp_path):
 
 
 def test_legacy_comes_with_the_tokenizer(imported, tmp_path):
-    save_tokenizer(save(tmp_path / "in"), PIPELINES[0], {"tokenizer_class": "LlamaTokenizer", "legacy": True})
+    write_llama_2(save(tmp_path / "in"), PIPELINES[0], {"tokenizer_class": "LlamaTokenizer", "legacy": True})
     imported(tmp_path / "in")
     assert ModelSource(tmp_path / "out").tokenizer.encode_as_transformers("a</s>b") == [6, 2, 7]
