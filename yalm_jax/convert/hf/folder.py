@@ -7,12 +7,13 @@ from typing import Any
 
 from yalm_jax.convert.history.layout import safetensors_header
 from yalm_jax.convert.history.tensors import FLOAT_TYPES, StoredTensor
+from yalm_jax.data.carried import CONFIG
 from yalm_jax.data.kinds import HEAD_BYTES, require_downloaded
 from yalm_jax.errors import StorageError, UserError, require
 from yalm_jax.storage import hub
 from yalm_jax.storage.paths import Address, local_path
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 1 << 26
 
 

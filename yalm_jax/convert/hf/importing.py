@@ -7,10 +7,11 @@ import numpy as np
 
 from yalm_jax import storage
 from yalm_jax.convert.hf.config import read_config
-from yalm_jax.convert.hf.folder import CONFIG, SourceFolder
+from yalm_jax.convert.hf.folder import SourceFolder
 from yalm_jax.convert.hf.tensors import Link, links, listed, native_shapes, require_shapes, table_names
 from yalm_jax.convert.hf.vocabulary import prepends_begin, read_settings, read_tokenizer
 from yalm_jax.convert.history.tensors import StoredTensor
+from yalm_jax.data.carried import CONFIG
 from yalm_jax.data.tokenizer import files_of
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.architecture import Architecture

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from yalm_jax.convert.hf.classes import class_of
-from yalm_jax.convert.hf.folder import CONFIG
+from yalm_jax.data.carried import CONFIG
 from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig

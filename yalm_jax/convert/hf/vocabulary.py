@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from yalm_jax.convert.hf.folder import CONFIG, MAX_JSON_BYTES, SourceFolder
+from yalm_jax.convert.hf.folder import MAX_JSON_BYTES, SourceFolder
 from yalm_jax.data.carried import (
+    CONFIG,
     MORE_TEMPLATES,
     OPTIONS,
     OTHER_VOCABULARIES,

@@ -10,11 +10,12 @@ import numpy as np
 
 from yalm_jax import storage
 from yalm_jax.convert.hf.config import read_config
-from yalm_jax.convert.hf.folder import CONFIG, MAX_JSON_BYTES, SourceFolder
+from yalm_jax.convert.hf.folder import MAX_JSON_BYTES, SourceFolder
 from yalm_jax.convert.hf.tensors import links
 from yalm_jax.convert.hf.vocabulary import prepends_begin, read_settings, read_tokenizer
 from yalm_jax.convert.history.record import LAYOUT_VERSION
 from yalm_jax.convert.probe.names import EMBEDDING, Names, find_names
+from yalm_jax.data.carried import CONFIG
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.arrays import boxes, trees
 from yalm_jax.excp.chain.reader import Checkpoint

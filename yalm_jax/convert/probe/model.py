@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from yalm_jax.convert.hf.config import read_config
-from yalm_jax.convert.hf.folder import CONFIG, SourceFolder
+from yalm_jax.convert.hf.folder import SourceFolder
 from yalm_jax.convert.hf.vocabulary import FILES
 from yalm_jax.convert.probe import curvature, predictions
 from yalm_jax.convert.probe.curvature import Curvature
@@ -20,6 +20,7 @@ from yalm_jax.convert.probe.sampling import FREE, complete
 from yalm_jax.convert.probe.text import Text, TextSize, read_text
 from yalm_jax.convert.probe.vocabulary import find_vocabulary
 from yalm_jax.convert.probe.weights import CannotRun, Tensors, Weights
+from yalm_jax.data.carried import CONFIG
 from yalm_jax.errors import UserError, require
 
 DEFAULT_SIZE = TextSize()
