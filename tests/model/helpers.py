@@ -19,7 +19,7 @@ SMALL = {"layers": 2, "hidden": 32, "embed": 16, "heads": 4, "ffn": 48, "vocab_s
 
 def layout_of(**sizes):
     config = MeshConfig(**{"fsdp": 1, **sizes})
-    count = config.data * config.fsdp * config.tensor * config.context
+    count = config.data * config.fsdp * config.tensor * config.context * config.expert
     return Layout(build_mesh(config, jax.devices()[:count]))
 
 

@@ -274,7 +274,7 @@ def test_the_compiled_mesh_is_the_planned_one(monkeypatch):
     """Eight CPU devices in one process stand for absent GPUs, which also claim to be in one node."""
     monkeypatch.setattr("yalm_jax.plan.compiled.absent_devices", lambda _: jax.devices())
     programs = programs_for(programs_of("hybrid").config, parse_target("h100:2x4"))
-    assert dict(programs.layout.mesh.shape) == {"data": 2, "fsdp": 4, "context": 1, "tensor": 1}
+    assert dict(programs.layout.mesh.shape) == {"data": 2, "fsdp": 4, "expert": 1, "context": 1, "tensor": 1}
 
 
 def test_attention_counts_as_fused_only_if_both_passes_are():
@@ -291,7 +291,7 @@ def test_traffic_follows_zeros_arithmetic(plan):
     assert sent["data-parallel"]["traffic"]["data"] == pytest.approx(8 * share, rel=0.01)
     assert sent["zero1"]["traffic"]["data"] == pytest.approx(6 * share, rel=0.01)
     assert sent["zero3"]["traffic"]["fsdp"] == pytest.approx(2 * 8 * share, rel=0.01)
-    assert sent["hybrid"]["mesh"] == {"data": 2, "fsdp": 8, "context": 1, "tensor": 1}
+    assert sent["hybrid"]["mesh"] == {"data": 2, "fsdp": 8, "expert": 1, "context": 1, "tensor": 1}
     assert sent["hybrid"]["traffic"]["data"] == pytest.approx(
         8 * sent["zero3"]["parameters"] / 8 / 2, rel=0.01
     )

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from yalm_jax.errors import require, require_at_least
-from yalm_jax.model.families import FAMILIES, Activation, Ends, Family, NormKind, NormPlace, QkNormSpan
+from yalm_jax.model.families import (
+    FAMILIES,
+    Activation,
+    Ends,
+    Family,
+    NormKind,
+    NormPlace,
+    QkNormSpan,
+    Router,
+)
 
 RotaryScaling = Literal["llama3", "linear", "yarn"]
 Value = TypeVar("Value")
@@ -20,6 +29,7 @@ PART_KEYS = ("mlp", "self_attention")
 LAYER_KEYS = ("windows", "rotary_layers")
 """The keys that give each layer a value. A short list repeats."""
 MAX_WINDOW = (1 << 31) - 1
+MAX_EXPERTS, MAX_ACTIVE_EXPERTS = 1 << 14, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +71,14 @@ class Architecture:
     yarn_high_turns: float
     yarn_gain: float
     window_rotary_base: float
+    experts: int
+    active_experts: int
+    expert_ffn: int
+    shared_experts: int
+    router: Router
+    router_normalised: bool
+    router_scale: float
+    router_bias: bool
     mlp: str
     mlp_options: Options = dataclasses.field(hash=False)
     self_attention: str
@@ -103,6 +121,8 @@ class Architecture:
             all(0 <= window <= MAX_WINDOW for window in self.windows),
             "Each of model.windows must be a number of tokens below 2^31, or 0 for a layer that sees all.",
         )
+        if self.experts:
+            self._require_sound_experts()
         for key, values in self._by_layer().items():
             require(
                 0 < len(values) <= self.layers,
@@ -163,6 +183,19 @@ class Architecture:
     def qkv_parts(self) -> tuple[int, int, int]:
         """The widths of the queries, the key and the value of one key-value head."""
         return self.heads // self.kv_heads * self.head_size, self.head_size, self.head_size
+
+    def _require_sound_experts(self) -> None:
+        require(self.experts <= MAX_EXPERTS, f"model.experts must not exceed {MAX_EXPERTS:,}.")
+        require_at_least(1, self, "model.", "active_experts", "expert_ffn")
+        most = min(self.experts, MAX_ACTIVE_EXPERTS)
+        require(
+            self.active_experts <= most,
+            f"model.active_experts={self.active_experts} must not exceed {most}, "
+            f"with model.experts={self.experts}.",
+        )
+        require(
+            0 < self.router_scale < math.inf, f"model.router_scale must be positive, not {self.router_scale}."
+        )
 
     def _by_layer(self) -> dict[str, Sequence[Any]]:
         """The options that may differ by layer."""

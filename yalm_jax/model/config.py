@@ -12,12 +12,32 @@ from yalm_jax.model.architecture import (
     RotaryScaling,
     shortest_cycle,
 )
-from yalm_jax.model.families import FAMILIES, FAMILY_KEYS, Activation, Family, NormKind, NormPlace, QkNormSpan
+from yalm_jax.model.families import (
+    FAMILIES,
+    FAMILY_KEYS,
+    Activation,
+    Family,
+    NormKind,
+    NormPlace,
+    QkNormSpan,
+    Router,
+    Routing,
+)
 
 AttentionKernel = Literal["auto", "cudnn", "splash", "xla"]
 Remat = Literal["none", "matmuls", "full"]
 
 ARCHITECTURE_KEYS = tuple(field.name for field in dataclasses.fields(Architecture))
+OUR_PARTS = {"mlp": ("dense", "experts"), "self_attention": ("rotary",)}
+NO_EXPERTS = {
+    "active_experts": 0,
+    "expert_ffn": 0,
+    "shared_experts": 0,
+    "router_scale": 1.0,
+    **Routing()._asdict(),
+}
+"""What every dense model's architecture says of experts."""
+BALANCE_LOSS = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +89,22 @@ class ModelConfig:
     yarn_high_turns: float = 32.0
     yarn_gain: float = 0.0
     window_rotary_base: float | None = None
+    experts: int = 0
+    """0 is a dense model."""
+    active_experts: int | None = None
+    expert_ffn: int | None = None
+    """By default a token's experts, with the shared ones, are together as wide as `ffn`."""
+    shared_experts: int = 0
+    router: Router | None = None
+    router_normalised: bool | None = None
+    router_scale: float | None = None
+    router_bias: bool | None = None
+    balance_loss: float | None = None
+    """By default, only a router with no bias has one."""
+    balance_rate: float = 1e-3
+    """The step of the router's bias."""
     mlp: str = "dense"
+    """With `experts`, dense stands for experts."""
     mlp_options: Options = dataclasses.field(default_factory=dict, hash=False)
     self_attention: str = "rotary"
     self_attention_options: Options = dataclasses.field(default_factory=dict, hash=False)
@@ -79,6 +114,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         require_at_least(1, self, "model.", "layers", "hidden", "embed", "heads", "ffn", "loss_chunk")
         require_at_least(0, self, "model.", "vocab_size", "planned_vocab_size", "z_loss")
+        require_at_least(0, self, "model.", "experts", "shared_experts", "balance_loss", "balance_rate")
         require(
             self.head_size is not None or self.hidden % (2 * self.heads) == 0,
             f"model.hidden={self.hidden} must be a multiple of twice model.heads={self.heads}, "
@@ -103,13 +139,41 @@ class ModelConfig:
         values["vocab_size"] = self.vocab_size or self.planned_vocab_size
         if not family.ends.head_layer:
             values["embed"] = self.hidden
-        return Architecture(**values)
+        return Architecture(**values | self._expert_keys())
+
+    @property
+    def balance_weight(self) -> float:
+        """The weight of the loss that evens out the experts' loads."""
+        if self.balance_loss is not None:
+            return self.balance_loss
+        return 0.0 if self.architecture.router_bias else BALANCE_LOSS
 
     @property
     def own_parts(self) -> list[str]:
         """The settings that choose a user's part for the blocks, such as model.mlp=mine."""
         chosen = {key: getattr(self, key) for key in PART_KEYS}
-        return [f"model.{key}={name}" for key, name in chosen.items() if name != getattr(ModelConfig, key)]
+        return [f"model.{key}={name}" for key, name in chosen.items() if name not in OUR_PARTS[key]]
 
     def with_architecture(self, architecture: Architecture) -> "ModelConfig":
         return dataclasses.replace(self, **dataclasses.asdict(architecture))
+
+    def _expert_keys(self) -> dict[str, Any]:
+        given = {key: value for key in NO_EXPERTS if (value := getattr(self, key)) is not None}
+        if not self.experts:
+            idle = [key for key, value in given.items() if value != NO_EXPERTS[key]]
+            idle += ["mlp=experts"] * (self.mlp == "experts")
+            require(
+                not idle,
+                f"model.{' and model.'.join(idle)} needs experts. Set model.experts, or leave it out.",
+            )
+            return NO_EXPERTS
+        active = given.get("active_experts", min(2, self.experts))
+        values = FAMILIES[self.family].routing._asdict() | {
+            "active_experts": active,
+            "expert_ffn": max(1, self.ffn // max(1, active + self.shared_experts)),
+            "router_scale": 1.0,
+            "mlp": "experts" if self.mlp == "dense" else self.mlp,
+        }
+        if active == 1:  # whose normalised weight would be 1, and teach the router nothing
+            values["router_normalised"] = False
+        return values | given

@@ -2,11 +2,22 @@
 
 from typing import Literal, NamedTuple
 
-Family = Literal["yalm", "llama", "neox", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "olmo3", "gemma3"]
+Family = Literal[
+    "yalm", "llama", "neox", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "olmo3", "olmoe", "gemma3"
+]
 NormKind = Literal["layer", "rms"]
 NormPlace = Literal["before", "after", "both"]
 Activation = Literal["geglu", "geglu_tanh", "swiglu", "gelu"]
 QkNormSpan = Literal["head", "projection"]
+Router = Literal["softmax", "sigmoid"]
+
+
+class Routing(NamedTuple):
+    """How a family's models with experts choose and weigh them, unless a config says otherwise."""
+
+    router: Router = "softmax"
+    router_normalised: bool = False
+    router_bias: bool = False
 
 
 class Ends(NamedTuple):
@@ -42,10 +53,12 @@ class FamilyOptions(NamedTuple):
     rotary_share: float = 1.0
     rotary_base: float = 1e4
     window_rotary_base: float = 0.0
+    routing: Routing = Routing("sigmoid", router_normalised=True, router_bias=True)
+    """DeepSeek-V3's, for the families that have no sparse models of their own."""
     ends: Ends = Ends()
 
 
-FAMILY_KEYS = FamilyOptions._fields[:-1]
+FAMILY_KEYS = FamilyOptions._fields[:-2]
 _OLMO2 = FamilyOptions(norm_place="after", qk_norm=True, qk_norm_span="projection", rotary_base=5e5)
 FAMILIES: dict[Family, FamilyOptions] = {
     "yalm": FamilyOptions(
@@ -65,12 +78,13 @@ FAMILIES: dict[Family, FamilyOptions] = {
         parallel_residual=True,
         rotary_share=0.25,
     ),
-    "mistral": FamilyOptions(rotary_base=1e6),
+    "mistral": FamilyOptions(rotary_base=1e6, routing=Routing(router_normalised=True)),
     "qwen2": FamilyOptions(attention_bias=True, attention_out_bias=False, rotary_base=1e6),
-    "qwen3": FamilyOptions(qk_norm=True, rotary_base=1e6),
+    "qwen3": FamilyOptions(qk_norm=True, rotary_base=1e6, routing=Routing(router_normalised=True)),
     "smollm3": FamilyOptions(tied_head=True, rotary_layers=(True, True, True, False), rotary_base=5e6),
     "olmo2": _OLMO2,
     "olmo3": _OLMO2._replace(windows=(4096, 4096, 4096, 0), window_rotary_base=5e5),
+    "olmoe": FamilyOptions(qk_norm=True, qk_norm_span="projection", routing=Routing()),
     "gemma3": FamilyOptions(
         norm_place="both",
         norm_offset=True,

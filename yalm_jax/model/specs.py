@@ -16,7 +16,7 @@ tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/"
 
 
 def model_specs(config: ModelConfig) -> Params:
-    return _specs(config, ATTENTIONS[config.self_attention], MLPS[config.mlp])
+    return _specs(config, ATTENTIONS[config.self_attention], MLPS[config.architecture.mlp])
 
 
 @functools.lru_cache(8)

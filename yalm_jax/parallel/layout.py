@@ -15,7 +15,7 @@ Axes = tuple[str | None, ...]
 """The logical name of each dimension of a tensor; None is never split."""
 
 
-WEIGHT_AXES = ("hidden", "heads", "ffn", "vocab", "embed", "layers")
+WEIGHT_AXES = ("hidden", "heads", "ffn", "vocab", "embed", "layers", "experts")
 PADDED_AXIS = "ffn"
 """The logical axis that is padded with zeros to divide over the mesh. There they change no result."""
 TILES, MAX_PADDING = (64, 8), 0.02
@@ -26,16 +26,18 @@ TILES, MAX_PADDING = (64, 8), 0.02
 class ShardingRules:
     """The mesh axes that split each logical axis. The defaults are ZeRO-3 with Megatron's tensor split."""
 
-    batch: tuple[MeshAxis, ...] = ("data", "fsdp")
+    batch: tuple[MeshAxis, ...] = ("data", "fsdp", "expert")
     sequence: tuple[MeshAxis, ...] = ("context",)
     stream: tuple[MeshAxis, ...] = ()
     """Also splits the positions of the residual stream and its norms: sequence parallelism."""
-    hidden: tuple[MeshAxis, ...] = ("fsdp", "context")
+    hidden: tuple[MeshAxis, ...] = ("fsdp", "expert", "context")
     heads: tuple[MeshAxis, ...] = ("tensor",)
     ffn: tuple[MeshAxis, ...] = ("tensor",)
-    vocab: tuple[MeshAxis, ...] = ("tensor", "fsdp", "context")
+    vocab: tuple[MeshAxis, ...] = ("tensor", "fsdp", "expert", "context")
     embed: tuple[MeshAxis, ...] = ()
     layers: tuple[MeshAxis, ...] = ()
+    experts: tuple[MeshAxis, ...] = ("expert",)
+    """Experts stay where they are, and their tokens come to them."""
     state: tuple[MeshAxis, ...] = ()
     """Also splits the master weights and the moments, but not the working copy: ZeRO-1."""
 
@@ -128,16 +130,17 @@ class Layout:
         return jax.lax.with_sharding_constraint(x, self.sharding(axes))
 
     def gathered(self, axes: Axes) -> NamedSharding:
-        """The sharding of a weight in use: whole along every mesh axis that also splits the tokens."""
-        return NamedSharding(
-            self.mesh, PartitionSpec(*self._split(axes, self.rules.batch + self.rules.sequence))
-        )
+        """The sharding of a weight in use: whole along every mesh axis that also splits the tokens.
+
+        Only experts stay split along those.
+        """
+        return NamedSharding(self.mesh, PartitionSpec(*self._split_in_use(axes)))
 
     def is_gathered(self, axes: Axes) -> bool:
         """Whether a weight must be all-gathered before it is used."""
-        tokens = self.rules.batch + self.rules.sequence
+        kept = set(itertools.chain(*self._split_in_use(axes)))
         return any(
-            name in tokens and self.mesh.shape[name] > 1 for name in itertools.chain(*self._split(axes))
+            name not in kept and self.mesh.shape[name] > 1 for name in itertools.chain(*self._split(axes))
         )
 
     def gather(self, weight: jax.Array, axes: Axes) -> jax.Array:
@@ -177,6 +180,13 @@ class Layout:
 
     def count(self, mesh_axes: tuple[str, ...]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
+
+    def _split_in_use(self, axes: Axes) -> list[tuple[str, ...]]:
+        of_experts = self.rules.experts if "experts" in axes else ()
+        split = self._split(axes, self.rules.batch + self.rules.sequence + of_experts)
+        if of_experts:
+            split[axes.index("experts")] = of_experts
+        return split
 
     def _split(self, axes: Axes, taken: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
         """The mesh axes of each dimension. A mesh axis splits only the first dimension that asks for it."""

@@ -18,8 +18,8 @@ from jax.sharding import AxisType, Mesh
 from yalm_jax.errors import require
 from yalm_jax.parallel.hardware import Target, chip_name
 
-MeshAxis = Literal["data", "fsdp", "tensor", "context"]
-MESH_AXES: tuple[MeshAxis, ...] = ("data", "fsdp", "context", "tensor")
+MeshAxis = Literal["data", "fsdp", "tensor", "context", "expert"]
+MESH_AXES: tuple[MeshAxis, ...] = ("data", "fsdp", "expert", "context", "tensor")
 """From the slowest links to the fastest."""
 AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
 REMAINING = -1
@@ -37,9 +37,10 @@ class MeshConfig:
 
     data: int = 1
     fsdp: int | Literal["node"] = REMAINING
-    """`node` takes what `tensor` and `context` leave of a node or a slice."""
+    """`node` takes what `tensor`, `context` and `expert` leave of a node or a slice."""
     tensor: int = 1
     context: int = 1
+    expert: int = 1
 
     def __post_init__(self) -> None:
         sizes = dataclasses.asdict(self)
@@ -54,7 +55,7 @@ class MeshConfig:
         """The size of each of MESH_AXES, on devices of which `island_size` share a node or slice."""
         sizes = {axis: getattr(self, axis) for axis in MESH_AXES}
         if self.fsdp == "node":
-            sizes["fsdp"] = max(1, island_size // abs(self.tensor * self.context))
+            sizes["fsdp"] = max(1, island_size // abs(self.tensor * self.context * self.expert))
         fixed = math.prod(size for size in sizes.values() if size != REMAINING)
         asked = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size > 1)
         require(

@@ -56,7 +56,7 @@ class ModelV2(ModelV1, kw_only=True):
 
 
 class ModelV3(ModelV2, kw_only=True):
-    """Adds the options of the families after GPT-NeoX, and the names and options of a user's own parts."""
+    """Adds the options of the families after GPT-NeoX, experts, and a user's own parts with their options."""
 
     norm_place: str
     norm_offset: bool
@@ -70,6 +70,14 @@ class ModelV3(ModelV2, kw_only=True):
     yarn_high_turns: float
     yarn_gain: float
     window_rotary_base: float
+    experts: Count
+    active_experts: Count
+    expert_ffn: Count
+    shared_experts: Count
+    router: str
+    router_normalised: bool
+    router_scale: float
+    router_bias: bool
     mlp: str
     mlp_options: dict[str, Any]
     self_attention: str
