@@ -3,6 +3,7 @@
 from yalm_jax.data.registered import MaskedTokens, TokenSource, register_source
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.attention import ATTENTIONS, Attention
+from yalm_jax.model.experts import Experts
 from yalm_jax.model.layers import Linear, Norm, Part, parameter
 from yalm_jax.model.loss import LOSSES, cross_entropy
 from yalm_jax.model.mlp import MLP, MLPS
@@ -20,6 +21,7 @@ __all__ = [
     "MLP",
     "Architecture",
     "Attention",
+    "Experts",
     "Linear",
     "MaskedTokens",
     "Norm",

@@ -9,6 +9,7 @@ import numpy as np
 from yalm_jax.model.architecture import Architecture, repeated
 from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
+from yalm_jax.model.experts import Experts
 from yalm_jax.model.layers import Part, build_part, parameters
 from yalm_jax.model.mlp import MLPS
 from yalm_jax.model.ops.attention import expected_kernel, window_within
@@ -126,6 +127,8 @@ def _channels(part: Part, compute: ComputeContext) -> tuple[int, int]:
     made, returned = 0, 0
     for spec in (param.spec for param in parameters(part).values() if param.spec.kind == "matrix"):
         count = math.prod(spec.shape[:-2])
+        if isinstance(part, Experts) and spec.axes[0] == "experts":
+            count = part.arch.active_experts
         if spec.axes[-1] == "hidden":
             returned += count * spec.shape[-2] // compute.ways(spec.axes[-2])
         else:

@@ -30,7 +30,8 @@ from yalm_jax.registry import Registry
 Params = dict[str, Any]
 """A value for each parameter, as nested dictionaries. That is also the weights' layout in a checkpoint."""
 Path = tuple[str, ...]
-Kind = Literal["matrix", "embedding", "vector"]
+Kind = Literal["matrix", "embedding", "vector", "balance"]
+"""The last is a router's bias: a vector that the experts' loads move, in place of the optimizer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class ParamSpec:
     @property
     def is_matrix(self) -> bool:
         """Whether it is a matrix or an embedding. Those take weight decay, and the matmuls' type."""
-        return self.kind != "vector"
+        return self.kind in ("matrix", "embedding")
 
 
 def parameter(
@@ -87,7 +88,7 @@ def parameter(
         f"heads or None. It has {axes}.",
     )
     require(
-        kind in typing.get_args(Kind) and (kind == "vector" or len(shape) > 1),
+        kind in typing.get_args(Kind) and (kind in ("vector", "balance") or len(shape) > 1),
         f"A parameter is a vector, or with two dimensions or more a matrix or an embedding. "
         f"One of shape {shape} has the kind {kind!r}.",
     )

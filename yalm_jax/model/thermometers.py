@@ -13,7 +13,10 @@ from yalm_jax.model.ops.cross_entropy import Watched
 Readings = dict[str, jax.Array]
 ATTENTION_LOGIT, OUTPUT_LOGIT = "attention_logit_max", "output_logit_max"
 EASIEST_ROW, HARDEST_ROW = "row_loss_min", "row_loss_max"
-_COUNT = "tokens"
+EXPERT_CHOICES, ROUTER_ENTROPY = "expert_choices_sum", "router_entropy_sum"
+EXPERT_LOAD = "expert_load"
+"""[layers, experts]: each expert's tokens, over the mean of its layer."""
+_COUNT, _TARGETS = "tokens", "targets"
 
 
 def split_reported(readings: Readings) -> tuple[Readings, Readings]:
@@ -45,6 +48,8 @@ def over_tokens(stride: int, by_token: Readings, loss_mask: jax.Array) -> Readin
     sampled = _sample(loss_mask, stride)
 
     def reduce(name: str, values: jax.Array) -> jax.Array:
+        if name.endswith("_sum"):
+            return values.sum(1)
         where = loss_mask.any(-1, keepdims=True) if name == ATTENTION_LOGIT else sampled
         if name.endswith("_square"):
             return values.sum((1, 2), where=where)
@@ -52,7 +57,8 @@ def over_tokens(stride: int, by_token: Readings, loss_mask: jax.Array) -> Readin
             return values.min((1, 2), where=where, initial=jnp.inf)
         return values.max((1, 2), where=where, initial=-jnp.inf)
 
-    return {name: reduce(name, values) for name, values in by_token.items()} | {_COUNT: sampled.sum()}
+    counts = {_COUNT: sampled.sum()} | ({_TARGETS: loss_mask.sum()} if EXPERT_CHOICES in by_token else {})
+    return {name: reduce(name, values) for name, values in by_token.items()} | counts
 
 
 @jax.named_scope("thermometers")
@@ -71,8 +77,12 @@ def read_loss(watched: Watched, weights: jax.Array) -> Readings:
 @jax.named_scope("thermometers")
 def over_micro_batches(stacked: Readings) -> Readings:
     """Combines the micro-batches' readings into the step's."""
-    readings, stacked = {}, dict(stacked)
+    readings, stacked = Readings(), dict(stacked)
     count = jnp.maximum(stacked.pop(_COUNT).sum(), 1)
+    if EXPERT_CHOICES in stacked:
+        readings = _read_experts(
+            *(stacked.pop(name).sum(0) for name in (EXPERT_CHOICES, ROUTER_ENTROPY, _TARGETS))
+        )
     for name, values in stacked.items():
         if name.endswith("_square"):
             readings[name.replace("_square", "_rms")] = jnp.sqrt(values.sum(0) / count)
@@ -86,6 +96,16 @@ def read_gradients(squares: Params, specs: Params) -> Readings:
     """The norm of each layer's gradient, from each tensor's sums of squares."""
     pairs = zip(jax.tree.leaves(squares), jax.tree.leaves(specs), strict=True)
     return {"layer_grad_norm": jnp.sqrt(sum(square for square, spec in pairs if spec.stacked))}
+
+
+def _read_experts(choices_LE: jax.Array, entropy_L: jax.Array, targets: jax.Array) -> Readings:
+    load_LE = choices_LE * choices_LE.shape[1] / choices_LE.sum(1, keepdims=True).clip(1)
+    return {
+        EXPERT_LOAD: load_LE,
+        "expert_load_max": load_LE.max(1),
+        "dead_experts": (choices_LE == 0).sum(1, dtype=jnp.float32),
+        "router_entropy": entropy_L / targets.clip(1),
+    }
 
 
 def _sample(values: jax.Array, stride: int) -> jax.Array:

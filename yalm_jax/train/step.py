@@ -9,8 +9,16 @@ import optax
 from jax.typing import ArrayLike
 
 from yalm_jax.config.schema import Config
+from yalm_jax.model.experts import rebalanced
 from yalm_jax.model.layers import Params
-from yalm_jax.model.thermometers import EASIEST_ROW, HARDEST_ROW, Readings, read_gradients, split_reported
+from yalm_jax.model.thermometers import (
+    EASIEST_ROW,
+    EXPERT_LOAD,
+    HARDEST_ROW,
+    Readings,
+    read_gradients,
+    split_reported,
+)
 from yalm_jax.model.transformer import Transformer
 from yalm_jax.optim.optimizer import Optimizer, OptimizerState, global_norm, squares_by_layer, steps_taken
 from yalm_jax.train.batches import Batch
@@ -68,6 +76,8 @@ def train_step(
         accepted = counts & (targets > 0) & is_sound
         update = optimizer.update(gradients, opt_state, params, loss, accepted, counts)
         updated = optax.tree.add_scale(params, controls.lr_factor, update.updates)
+        if EXPERT_LOAD in thermometers:
+            updated = rebalanced(updated, params, specs, thermometers[EXPERT_LOAD], config.model.balance_rate)
         params = optax.tree.where(accepted, updated, params)
 
     rate = optimizer.learning_rate(opt_state)

@@ -146,6 +146,12 @@ class Context:
         self.require_outermost("add_metric")
         self._report(METRIC, name, jax.lax.stop_gradient(values))
 
+    def add_readings(self, by_row: dict[str, jax.Array]) -> None:
+        """Adds thermometers that are sums over each row's tokens, [B, ...]."""
+        self.require_outermost("add_readings")
+        require(not by_row.keys() & self.reported.keys(), "A layer can have only one mixture of experts.")
+        self.reported |= jax.lax.stop_gradient(by_row)
+
     @property
     def length(self) -> int:
         """S, the number of positions that can be attended to."""

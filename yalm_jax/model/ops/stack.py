@@ -18,7 +18,7 @@ from yalm_jax.model.layers import Norm, ParamSpec, Part, Path, attach, parameter
 from yalm_jax.model.ops.context import Context, Rows, ends_context
 from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext
 from yalm_jax.model.ops.scan import Span, scan_layers
-from yalm_jax.model.ops.tape import NO_TAPE, Tape
+from yalm_jax.model.ops.tape import NO_TAPE, PRODUCT, Tape
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, Readings, read_block
 from yalm_jax.parallel.layout import PADDED_AXIS
 
@@ -37,7 +37,10 @@ STORED_PATHS = {
 STREAM_NORMS = "stream_norms"
 """Holds the first norms where block 0 has none. Row i is block i + 1's, and the last is the final norm."""
 REMAT_POLICIES = {
-    "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "matmuls": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(PRODUCT),
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 

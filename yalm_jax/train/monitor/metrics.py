@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 
 from yalm_jax.model.costs import flops_per_token
+from yalm_jax.model.thermometers import EXPERT_LOAD
 from yalm_jax.parallel.hardware import peak_flops
 from yalm_jax.run.logs import Row
 from yalm_jax.train.monitor.dashboards import TensorBoard, WeightsAndBiases
@@ -61,6 +63,7 @@ class MetricsWriter:
         ):
             readings = {name: _shorten(values) for name, values in row["thermometers"].items()}
             self._folder.thermometers.append({"step": step, **readings})
+            readings.pop(EXPERT_LOAD, None)  # a dashboard would get a chart for each expert of each layer
             for name, values in readings.items():
                 by_layer = enumerate(values) if isinstance(values, list) else [(None, values)]
                 scalars |= {name if n is None else f"{name}/layer_{n:02d}": value for n, value in by_layer}
@@ -81,5 +84,5 @@ class MetricsWriter:
         }
 
 
-def _shorten(values: np.ndarray) -> list[float] | float:
-    return [float(f"{value:.4g}") for value in values] if values.ndim else float(f"{values:.4g}")
+def _shorten(values: np.ndarray) -> Any:
+    return [_shorten(value) for value in values] if values.ndim else float(f"{values:.4g}")

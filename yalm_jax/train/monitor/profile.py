@@ -19,6 +19,7 @@ PARTS = (
     "rotary",
     "attention",
     "attention_out",
+    "router",
     "ffn",
     "head",
     "loss",
