@@ -29,9 +29,7 @@ def test_the_ids_are_those_of_transformers(tmp_path, pipeline, kind):
 
 @pytest.mark.xdist_group("infer")
 @pytest.mark.parametrize("pipeline", PIPELINES)
-@pytest.mark.parametrize(
-    "model_type", [one.model_type for one in CLASSES.values() if one.model_type != "qwen2"]
-)
+@pytest.mark.parametrize("model_type", [one for one in CLASSES if one != "qwen2"])
 def test_some_families_run_the_file_as_it_stands(tmp_path, pipeline, model_type):
     """Mistral's names Llama's class, which transformers passes over. Qwen2's is never of this kind."""
     transformers, config = pytest.importorskip("transformers"), {"model_type": model_type}

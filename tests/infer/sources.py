@@ -73,9 +73,11 @@ def model_files(model_type="llama", **fields):
     """A config.json as transformers writes it, and random weights."""
     heads = {} if model_type == "gpt_neox" else {"num_key_value_heads": 2, "head_dim": 8}
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    config = library().AutoConfig.for_model(model_type, **SIZES | heads | ids, dtype="float32")
-    name = next(one.name for one in CLASSES.values() if one.model_type == model_type)
-    values = json.loads(config.to_json_string()) | {"architectures": [name]} | fields
+    _, native = CLASSES[model_type]
+    sparse = {"experts": 3, "active_experts": 2, "expert_ffn": 8} if native.has_experts else {}
+    sizes = SIZES | heads | {native.fields[key][0]: size for key, size in sparse.items()}
+    config = library().AutoConfig.for_model(model_type, **sizes | ids, dtype="float32")
+    values = json.loads(config.to_json_string()) | {"architectures": [native.name]} | fields
     shapes, random = native_shapes(read_config(values, "it")[0].architecture), np.random.default_rng(0)
     tensors = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
     for name in tensors:  # even attention makes a prediction depend on the whole context

@@ -28,6 +28,10 @@ EVERY_OPTION = {
     **{"attention_scalar": 5, "windows": (3, 0), "rotary_layers": (True,), "window_rotary_base": 7},
     **{"rotary_scaling": "llama3", "yarn_low_turns": 0.5, "yarn_high_turns": 4, "yarn_gain": 1.5},
 }
+EVERY_EXPERT_OPTION = {
+    **{"experts": 5, "active_experts": 3, "expert_ffn": 10, "shared_experts": 2, "router": "softmax"},
+    **{"router_normalised": False, "router_scale": 2.5, "router_bias": True},
+}
 OTHER_CHOICES = {
     **{"activation": "geglu_tanh", "norm_place": "after", "qk_norm_span": "projection", "norm": "layer"},
     **{"windows": (5,), "rotary_layers": (False, True), "window_rotary_base": 0, "rotary_scaling": "yarn"},
@@ -97,12 +101,14 @@ def test_a_compressed_step_exports_in_any_precision(run, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [EVERY_OPTION, EVERY_OPTION | OTHER_CHOICES, {"activation": "gelu"}],
-    ids=["every", "others", "ungated"],
+    [EVERY_OPTION, EVERY_OPTION | OTHER_CHOICES, {"activation": "gelu"}, EVERY_OPTION | EVERY_EXPERT_OPTION],
+    ids=["every", "others", "ungated", "experts"],
 )
 def test_a_yalm_exports_with_its_options(tmp_path, options):
     keys = {field.name for field in dataclasses.fields(Architecture)}
-    assert {*EVERY_OPTION, *SMALL} == {key for key in keys if not key.startswith(PART_KEYS)}
+    assert {*EVERY_OPTION, *EVERY_EXPERT_OPTION, *SMALL} == {
+        key for key in keys if not key.startswith(PART_KEYS)
+    }
     yalm_jax.export(random_model(tmp_path / "ours", **options), tmp_path / "hf")
     assert_same_logits(model := load_model(tmp_path / "hf"), tmp_path / "ours")
     uncached, static = (

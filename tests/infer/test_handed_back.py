@@ -33,7 +33,7 @@ from yalm_jax.run.model_source import ModelSource
 
 pytestmark = pytest.mark.xdist_group("infer")
 
-MODEL_TYPES = [one.model_type for one in CLASSES.values()]
+MODEL_TYPES = list(CLASSES)
 SETTINGS = (
     *("steps=2", "precision=fp32", "curriculum=[]", "batch_size=2", "seq_len=64", "mesh.fsdp=1"),
     *("optimizer.warmup=1", "eval.tokens=64", "checkpoint={every: 1, probe_tokens: 0, codec: lossless}"),
@@ -67,10 +67,10 @@ def random_source(model_type, chance):
         return files
 
     options = some({"padding_side": "left", "truncation_side": "left", "model_max_length": 99})
-    if kind == "sentencepiece" and model_type in ("llama", "gpt_neox", "gemma3_text", "mistral"):
+    if kind == "sentencepiece" and model_type in ("llama", "gpt_neox", "gemma3_text", "mistral", "mixtral"):
         files["tokenizer.model"] = like_llama_2()
         options |= {"tokenizer_class": "LlamaTokenizer"} | some({"legacy": True, "add_bos_token": True})
-    elif kind == "merges" and model_type in ("llama", "qwen2", "qwen3"):
+    elif kind == "merges" and model_type in ("llama", "qwen2", "qwen3", "qwen3_moe"):
         model = byte_level()["model"]
         files |= {"vocab.json": model["vocab"], "merges.txt": "\n".join(map(" ".join, model["merges"]))}
         options["tokenizer_class"] = "Qwen2Tokenizer"

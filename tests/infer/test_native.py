@@ -1,11 +1,13 @@
 """Imported models against `transformers`, which is the reference for the options of every family."""
 
+import dataclasses
 import json
 import re
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import yalm_jax
 from scripts.bench import open_models
@@ -15,9 +17,10 @@ from tests.infer.native import SIZES, TEXT, random_model, save_tokenizer, transf
 from yalm_jax.convert.hf.config import native_config, read_config
 from yalm_jax.convert.hf.fields import FULL, HARMLESS, SLIDING
 from yalm_jax.convert.hf.importing import import_model
-from yalm_jax.convert.hf.tensors import native_tensors
+from yalm_jax.convert.hf.tensors import FusedLink, links, native_tensors
 from yalm_jax.data.tokenizer import open_tokenizer
 from yalm_jax.errors import UserError
+from yalm_jax.model.transformer import build_model
 from yalm_jax.run.model_source import ModelSource
 
 pytestmark = pytest.mark.xdist_group("infer")
@@ -32,7 +35,20 @@ SCALING = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
 TIED, NO_IDS = {"tie_word_embeddings": True}, dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+SPARSE = {"num_experts": 6, "num_experts_per_tok": 2, "num_key_value_heads": 2, **NO_IDS}
 CASES = {
+    "mixtral": {
+        "model_type": "mixtral",
+        **SPARSE,
+        "head_dim": 16,
+        "sliding_window": 5,
+        "router_jitter_noise": 0.1,
+    },
+    "qwen3 moe": {
+        **{"model_type": "qwen3_moe", **SPARSE, "head_dim": 16, "moe_intermediate_size": 24},
+        **{"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 4, **TIED},
+    },
+    "olmoe": {"model_type": "olmoe", **SPARSE, "num_experts_per_tok": 3, "attention_bias": True},
     "grouped llama": {
         "model_type": "llama",
         "num_key_value_heads": 2,
@@ -129,17 +145,27 @@ def case(request, tmp_path_factory):
     return folder, reference
 
 
+def without_balancing(module):
+    model = build_model(dataclasses.replace(module.config, balance_loss=0.0), module.compute)
+    return model.bind(nnx.to_pure_dict(nnx.state(module)))
+
+
 def test_logits_gradients_and_greedy_ids_are_those_of_transformers(case):
     folder, reference = case
     model = yalm_jax.load(folder / "ours", precision="fp32")
     logits, theirs = open_models.their_results(reference, IDS)
     assert_close(model(IDS), logits)
-    ours = dict(
-        open_models.as_native(model.module.architecture, open_models.our_gradients(model.module, IDS))
-    )
-    assert ours.keys() == theirs.keys()
-    for name in theirs:
-        assert_close(ours[name], theirs[name])
+    ours, compared = open_models.our_gradients(without_balancing(model.module), IDS), set()
+    for link in links(model.module.architecture, fused=True):
+        for layer in link.layers:
+            own, wanted = ours[link.name][... if layer is None else layer], link.names(layer)
+            compared.update(wanted)
+            if isinstance(link, FusedLink):
+                assert_close(own, link.join([theirs[name] for name in wanted]))
+            else:
+                for part, name in zip(link.split(own), wanted, strict=True):
+                    assert_close(part, theirs[name])
+    assert compared == theirs.keys()
     # One prompt is longer than the windows and one shorter, and both go on past them.
     completions = model.generate(prompts := [IDS[:7], IDS[7:9]], greedy=True, out_seq_length=9)
     for prompt, completion in zip(prompts, completions, strict=True):

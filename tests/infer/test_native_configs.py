@@ -25,7 +25,7 @@ from yalm_jax.model.ops import rotary
 pytestmark = pytest.mark.xdist_group("infer")
 
 RELEASED = json.loads((ROOT / "tests/data/released_configs.json").read_text())
-LATER = [native.model_type for family, native in CLASSES.items() if family not in ("llama", "neox")]
+LATER = [model_type for model_type in CLASSES if model_type not in ("llama", "gpt_neox")]
 
 
 def assert_same_model(values, architecture):
@@ -33,7 +33,12 @@ def assert_same_model(values, architecture):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    assert native_shapes(architecture) == {name: one.shape for name, one in model.named_parameters()}
+    shapes = {name: one.shape for name, one in model.named_parameters()}
+    assert native_shapes(architecture, fused=True) == shapes
+    if architecture.experts:
+        router = model.model.layers[0].mlp.gate
+        assert architecture.active_experts == router.top_k
+        assert architecture.router_normalised == getattr(router, "norm_topk_prob", True)
     tables = type(model.model.rotary_emb)(config)
     for index, ours in enumerate(architecture.each_layer):
         theirs = model.model.layers[index].self_attn
@@ -81,7 +86,16 @@ SCALINGS = st.fixed_dictionaries(
 ) | st.just({"rope_type": "linear", "factor": 2.0})
 WINDOWS = {"sliding_window": st.sampled_from([None, 5]), "layer_types": by_layer(FULL, SLIDING)}
 SWITCHED = WINDOWS | {"use_sliding_window": st.booleans(), "max_window_layers": st.integers(0, 4)}
+SPARSE = {
+    "num_experts_per_tok": st.integers(1, 3),
+    "num_experts": st.just(9),
+    "num_local_experts": st.just(9),
+}
+NORMALISED = SPARSE | {"norm_topk_prob": st.booleans()}
 OWN_FIELDS = {
+    "mixtral": SPARSE | {"sliding_window": WINDOWS["sliding_window"]},
+    "qwen3_moe": NORMALISED | {key: one for key, one in SWITCHED.items() if key != "layer_types"},
+    "olmoe": NORMALISED,
     "mistral": {"sliding_window": WINDOWS["sliding_window"]},
     "qwen2": SWITCHED,
     "qwen3": SWITCHED,
@@ -122,6 +136,16 @@ def test_any_mix_of_fields_is_refused_or_gives_the_same_model_on_the_way_in_and_
         ("Qwen2.5-1.5B-Instruct", {"attention_bias": False}, "attention_bias=false"),
         ("Mistral-7B-v0.1", {"layer_types": [FULL] * 32}, "layer_types"),
         ("Olmo-3-7B-Instruct", {"rope_theta": 1e4}, "transformers 4 takes that too"),
+        ("Qwen3-30B-A3B", {"decoder_sparse_step": 2}, "decoder_sparse_step=2, which asks for layers without"),
+        ("Qwen3-30B-A3B", {"mlp_only_layers": [0]}, "experts in every layer"),
+        ("Qwen3-30B-A3B", {"num_local_experts": 64}, "both num_experts=128 and num_local_experts=64"),
+        ("Qwen3-30B-A3B", {"num_experts": 0}, "num_experts=0"),
+        ("Qwen3-30B-A3B", {"model_type": "qwen2_moe"}, "can be imported: .*qwen3_moe"),
+        ("Qwen3-8B", {"num_experts": 8}, "num_experts=8"),
+        ("Mixtral-8x7B-v0.1", {"num_experts_per_tok": 9}, "active_experts=9 must not exceed 8"),
+        ("Mixtral-8x7B-v0.1", {"norm_topk_prob": False}, "norm_topk_prob=false"),
+        ("OLMoE-1B-7B-0924", {"clip_qkv": 8.0}, "clip_qkv=8.0, which yalm-jax does not compute"),
+        ("OLMoE-1B-7B-0924", {"head_dim": 64}, "head_dim=64"),
         ("SmolLM3-3B", {"no_rope_layers": [2] * 36}, "no_rope_layers with a layer=2"),
     ],
 )

@@ -26,7 +26,7 @@ MAX_FILE_BYTES, MAX_CARRIED_BYTES, MAX_DEPTH = 1 << 25, 1 << 28, 32
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """It runs a tokenizer.json as it stands. A model type's own class rebuilds the pipeline in its own way."""
 LLAMA_CLASSES = "LlamaTokenizer", "LlamaTokenizerFast"
-_GENERIC_MODEL_TYPES = "mistral", "olmo2", "olmo3"
+_GENERIC_MODEL_TYPES = "mistral", "mixtral", "olmo2", "olmo3"
 _LEFT_BEHIND = re.compile(
     # These make transformers fetch or run code.
     r"auto_map|custom_(generate|pipelines)|trust_remote_code|(attn|experts)_implementation|init_inputs"

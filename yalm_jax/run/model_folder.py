@@ -116,17 +116,22 @@ def _damaged(folder: str, problem: str) -> UserError:
 
 
 def write_weights(
-    folder: str, name: str, spec: ParamSpec, layer: int | None, values: np.ndarray, dtype: str
+    folder: str,
+    name: str,
+    spec: ParamSpec,
+    place: int | tuple[int, ...] | None,
+    values: np.ndarray,
+    dtype: str,
 ) -> None:
-    """One tensor, or one layer of a stack. It is on the disk when this returns."""
-    sides = spec.shape[spec.stacked :]
+    """One tensor, or at `place` one layer or one expert of it. It is on the disk when this returns."""
+    sides = spec.shape[-2:] if spec.is_matrix else spec.unstacked.shape
     chunk = [min(side, CHUNK_SIDE if spec.is_matrix else CHUNK_SIDE**2) for side in sides]
     file = [
         part * min(CHUNKS_ALONG_A_FILE, -(-side // part)) for side, part in zip(sides, chunk, strict=True)
     ]
-    one_layer, address = [1] if spec.stacked else [], f"{folder}/weights/{name}"
-    array = zarr.create_array(address, dtype, spec.shape, one_layer + file, one_layer + chunk, compress=False)
-    part, values = array if layer is None else array[layer], values.astype(dtype, copy=False)
+    leading, address = [1] * (len(spec.shape) - len(sides)), f"{folder}/weights/{name}"
+    array = zarr.create_array(address, dtype, spec.shape, leading + file, leading + chunk, compress=False)
+    part, values = array if place is None else array[place], values.astype(dtype, copy=False)
     zarr.attempt(
         "write", address, lambda: part.write(values, can_reference_source_data_indefinitely=True).result()
     )

@@ -1,4 +1,4 @@
-"""The config and the tensors of a YaLM, as hf/remote_code/modeling_yalm.py reads them."""
+"""The config and the tensors of a model with its own code, as hf/remote_code/modeling_yalm.py reads them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,6 @@ from yalm_jax.run.weights import Weights
 
 CLASSES = {"AutoConfig": "YalmConfig", "AutoModel": "YalmModel", "AutoModelForCausalLM": "YalmForCausalLM"}
 KEYS = {
-    "family": "model_type",
     "layers": "num_hidden_layers",
     "hidden": "hidden_size",
     "embed": "embedding_size",
@@ -25,6 +24,8 @@ KEYS = {
 }
 """The keys for which `transformers` has a name. The others keep ours."""
 TABLES = {"embedding": "embedding/weight", "output_embedding": "output_layer/weight"}
+KEPT_IN_FP32 = ".router", ".router_bias"
+"""The ends of the names of tensors that a rounding would make choose other experts."""
 
 
 def custom_config(architecture: Architecture) -> dict[str, Any]:
@@ -32,13 +33,15 @@ def custom_config(architecture: Architecture) -> dict[str, Any]:
     options = {key: value for key, value in vars(architecture).items() if not key.startswith(PART_KEYS)}
     return {
         "architectures": [CLASSES["AutoModelForCausalLM"]],
+        "model_type": "yalm",
         "auto_map": {auto: f"modeling_yalm.{own}" for auto, own in CLASSES.items()},
         **{KEYS.get(key, key): value for key, value in options.items()},
+        **architecture.ends._asdict(),
     }
 
 
 def custom_tensors(architecture: Architecture, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each layer's tensors under PyTorch's names, with matrices as [outputs, inputs]."""
+    """Yields each layer's tensors under PyTorch's names, with those of linear maps as [outputs, inputs]."""
     for name, spec in named_specs(ModelConfig().with_architecture(architecture)).items():
         owner, *rest = TABLES.get(name, name).split("/")
         rest = ["weight" if word in ("kernel", "scale") else word for word in rest]

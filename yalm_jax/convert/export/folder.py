@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from yalm_jax.convert.export.custom import custom_tensors
+from yalm_jax.convert.export.choice import is_native, native_form
+from yalm_jax.convert.export.custom import KEPT_IN_FP32, custom_tensors
 from yalm_jax.convert.export.settings import generation_config, model_config
 from yalm_jax.convert.export.tokenizer import Files, code_file, tokenizer_files
-from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.hf.tensors import native_tensors
 from yalm_jax.convert.hf.vocabulary import FILE_FOR_CODE
 from yalm_jax.convert.history.model import open_model
@@ -39,8 +39,9 @@ def export(
 ) -> None:
     """Writes a model as a Hugging Face folder.
 
-    A YaLM carries its own code, and is loaded with trust_remote_code=True. Any other family becomes the class
-    that `transformers` has for it. An imported model gets back its config, tokenizer and generation settings.
+    A model becomes the class that `transformers` has for it. A YaLM, or a mixture of experts that no class
+    computes, carries its own code, and is loaded with trust_remote_code=True.
+    An imported model gets back its config, tokenizer and generation settings.
 
     Args:
       path: a run folder, a model folder or a history, as `load` takes it.
@@ -62,8 +63,8 @@ def export(
     weights, tokenizer = source.weights(step), choose_tokenizer(source, vocab_file)
     dtype = np.dtype(DTYPES[precision])  # type: ignore[index]
     files = _small_files(source, tokenizer, dtype)  # first, since it may refuse
-    tensors_of = native_tensors if is_native(source.config.family) else custom_tensors
-    tensors = tensors_of(source.config.architecture, weights)
+    native = native_form(architecture := source.config.architecture)
+    tensors = native_tensors(native, weights) if native else custom_tensors(architecture, weights)
     with building(target, "config.json") as folder:
         _write_shards(folder, _cast(tensors, dtype))
         for name, content in files.items():
@@ -72,6 +73,8 @@ def export(
             (folder / name).write_bytes(data)
     if not tokenizer and files.keys().isdisjoint(OTHER_VOCABULARIES):
         log.warning("The export has no tokenizer. --vocab-file would add one.")
+    if not native and architecture.family != "yalm":
+        log.info("No class of transformers computes this model. Load it with trust_remote_code=True.")
     if FILE_FOR_CODE in files:
         log.info("Only SentencePiece itself encodes as this model does. Load it with trust_remote_code=True.")
     warn_of_loss({weights.step: weights.loss})
@@ -84,7 +87,7 @@ def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dty
     files: Files = {"config.json": model_config(source, tokenizer, carried, dtype.name)}
     if (generation := generation_config(source, tokenizer, carried)) is not None:
         files[GENERATION] = generation
-    if not is_native(source.config.family):
+    if not is_native(source.config.architecture):
         files |= code_file("modeling_yalm.py")
     return files | tokenizer_files(source, tokenizer, carried, (generation or {}).get("suppress_tokens"))
 
@@ -92,7 +95,7 @@ def _small_files(source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dty
 def _cast(tensors: Iterable[tuple[str, np.ndarray]], dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
     for name, exact in tensors:
         with np.errstate(over="ignore"):
-            values = exact.astype(dtype, order="C")
+            values = exact.astype(np.float32 if name.endswith(KEPT_IN_FP32) else dtype, order="C")
         require(
             dtype != np.float16 or np.isfinite(values).all(), f"{name} overflows fp16. Use --precision bf16."
         )

@@ -2,8 +2,8 @@
 
 import re
 
+from yalm_jax.convert.export.choice import native_form
 from yalm_jax.convert.export.custom import custom_config
-from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.hf.config import LENGTH_FIELD, native_config, read_config
 from yalm_jax.data.carried import Carried, Json
 from yalm_jax.data.tokenizer import Tokenizer
@@ -16,10 +16,10 @@ ROTARY_FIELD = re.compile(r"(rope|rotary|partial_rotary)_.*")
 def model_config(source: ModelSource, tokenizer: Tokenizer | None, carried: Carried, dtype: str) -> Json:
     architecture, length = source.config.architecture, {LENGTH_FIELD: source.max_length}
     if carried.config is None:
-        if is_native(architecture.family):
+        if native := native_form(architecture):
             # The class would stop training the embedding of an id for padding, and some have one by default.
             no_padding = {"pad_token_id": None}
-            return native_config(architecture) | _ids(tokenizer) | length | {"dtype": dtype} | no_padding
+            return native_config(native) | _ids(tokenizer) | length | {"dtype": dtype} | no_padding
         padding = {"pad_token_id": tokenizer.eos if tokenizer else None}
         return custom_config(architecture) | _ids(tokenizer) | length | {"dtype": dtype} | padding
     config = carried.config | length

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from yalm_jax.convert.export.choice import is_native
 from yalm_jax.convert.export.pipelines import describe
-from yalm_jax.convert.hf.classes import is_native
 from yalm_jax.convert.hf.config import LENGTH_FIELD
 from yalm_jax.convert.hf.vocabulary import CONVERTED_FROM, FILE_FOR_CODE, ORIGINAL_NAMES, digest
 from yalm_jax.data.carried import (
@@ -35,7 +35,7 @@ PIPELINE_OPTIONS = {
 }
 """They change a text's ids. A tokenizer that we write anew has its own."""
 OVERRULED_FAMILIES = {"qwen2"}
-"""transformers 5 loads their tokenizers by the family's class, whatever they name, unless they have code."""
+"""transformers 5 gives their dense models the family's tokenizer class, unless the tokenizer has code."""
 
 Files = dict[str, bytes | Json]
 """The content of each file by its name: bytes, or else the values of a JSON file."""
@@ -60,7 +60,7 @@ def tokenizer_files(
         tokenizer = _as_in_conversations(tokenizer)
     description = describe(tokenizer)
     if isinstance(tokenizer, SentencePieceTokenizer) and not (
-        description and is_native(source.config.family)
+        description and is_native(source.config.architecture)
     ):
         return files | _with_code(source, tokenizer)
     assert description
@@ -95,7 +95,7 @@ def _lengthened(options: Json, carried: Carried, max_length: int) -> Json:
 
 def _with_code(source: ModelSource, tokenizer: SentencePieceTokenizer) -> Files:
     """Files that run SentencePiece itself, which only code can. That is exact for any vocabulary."""
-    has_own_class = not is_native(source.config.family)
+    has_own_class = not is_native(source.config.architecture)
     name, file = (
         ("YalmTokenizer", tokenizer.file_name) if has_own_class else ("ExactTokenizer", FILE_FOR_CODE)
     )
@@ -121,7 +121,7 @@ def _converted(source: ModelSource, tokenizer: Tokenizer, description: Json, sup
         }
     begin = {} if source.prepends_begin is False else {tokenizer.begin_name: tokenizer.bos}
     description["post_processor"] = _template(begin)
-    if is_native(source.config.family):  # `yalm import` reads no other
+    if is_native(source.config.architecture):  # `yalm import` reads no other
         # Ids stay suppressed when such a model is resized, so a token that is added later must not get one.
         padding = range(tokenizer.vocab_size, source.config.vocab_size)
         if suppressed == list(padding):
@@ -133,7 +133,7 @@ def _converted(source: ModelSource, tokenizer: Tokenizer, description: Json, sup
         options["add_prefix_space"] = tokenizer.starts_with_space
     elif (description.get("pre_tokenizer") or {}).get("add_prefix_space"):
         options["add_prefix_space"] = True  # or transformers 4 turns it off
-    if source.config.family in OVERRULED_FAMILIES:
+    if source.config.family in OVERRULED_FAMILIES and not source.config.experts:
         options["auto_map"] = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
         files |= code_file("tokenization_plain.py")
     return files | {HuggingFaceTokenizer.file_name: description, OPTIONS: options}

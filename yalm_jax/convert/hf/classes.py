@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from yalm_jax.errors import require
+from yalm_jax.errors import UserError
+from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.families import Activation, Family
 
 
@@ -42,7 +43,10 @@ class NativeClass:
     """Ours for each of theirs. An export takes the first that fits."""
     layer_prefix: str
     modules: dict[str, str]
-    """Their name for each of ours. Several names are the parts that we interleave in one tensor."""
+    """Their name for each of ours. Several names are the parts that we interleave in one tensor.
+
+    {expert} stands for an expert's number.
+    """
     windows: Windows | None = None
     has_rotary_layers: bool = False
     """Whether it has `no_rope_layers`."""
@@ -50,6 +54,12 @@ class NativeClass:
     """Some classes follow a `head_dim` that is given, and have none by themselves."""
     needs_whole_heads: bool = False
     """Whether it refuses a width that its heads do not divide, whatever their size."""
+    idle_fields: tuple[str, ...] = ()
+    """Fields of its released configs that it does not read."""
+
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in self.fields
 
 
 LLAMA_FIELDS = {
@@ -92,11 +102,29 @@ POST_NORM_MODULES = LLAMA_MODULES | {
     "blocks/ffn_norm": "pre_feedforward_layernorm",
     "blocks/ffn_post_norm": "post_feedforward_layernorm",
 }
+ROUTER = "blocks/mlp/router"
+EXPERT_MATRICES = "blocks/mlp/expert_hidden", "blocks/mlp/expert_gate", "blocks/mlp/expert_out"
+FUSED_ROUTER, FUSED_WIDENING, FUSED_OUT = "mlp.gate", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+"""transformers 5 holds a layer's experts under these names in every class, and may also save them so."""
+ROUTING = {"router": "softmax", "router_normalised": True, "router_scale": 1.0, "router_bias": False}
+"""That of every class with experts, unless it has a field to say otherwise."""
 
 
 def _llama_fields(**defaults: Any) -> dict[str, tuple[str, Any]]:
     """Llama's fields, with the defaults that differ from its own."""
     return {key: (LLAMA_FIELDS[key], value) for key, value in (LLAMA_DEFAULTS | defaults).items()}
+
+
+def _sparse_fields(count: tuple[str, int], active: int, **defaults: Any) -> dict[str, tuple[str, Any]]:
+    """Llama's fields, with `intermediate_size` as the width of an expert."""
+    fields = _llama_fields(**defaults)
+    width = fields.pop("ffn")
+    return fields | {"experts": count, "active_experts": ("num_experts_per_tok", active), "expert_ffn": width}
+
+
+def _sparse_modules(block: str, *matrices: str) -> dict[str, str]:
+    each = (f"{block}.experts.{{expert}}.{matrix}" for matrix in matrices)
+    return LLAMA_MODULES | {ROUTER: f"{block}.gate"} | dict(zip(EXPERT_MATRICES, each, strict=True))
 
 
 def _like_llama(
@@ -119,8 +147,10 @@ def _all_but_each_nth(layer: int, nth: int, is_rotary: bool) -> bool:
 _QWEN = {"kv_heads": 32, "ffn": 22016, "vocab_size": 151936}
 _QWEN_WINDOWS = Windows(4096, lambda layer, first, _: layer >= first, ("max_window_layers", 28), True)
 _OLMO = {"vocab_size": 50304, "norm_epsilon": 1e-5, "attention_bias": False}
+_SPARSE_MODULES = _sparse_modules("mlp", "gate_proj", "up_proj", "down_proj")
+_NORMALISED = {"router_normalised": ("norm_topk_prob", False)}
 
-CLASSES: dict[Family, NativeClass] = {
+DENSE_CLASSES: dict[Family, NativeClass] = {
     "llama": _like_llama(
         "LlamaForCausalLM",
         "llama",
@@ -228,13 +258,63 @@ CLASSES: dict[Family, NativeClass] = {
         needs_whole_heads=True,
     ),
 }
+SPARSE_CLASSES: dict[Family, NativeClass] = {
+    "mistral": _like_llama(
+        "MixtralForCausalLM",
+        "mixtral",
+        _sparse_fields(
+            ("num_local_experts", 8), 2, kv_heads=8, ffn=14336, norm_epsilon=1e-5, rotary_base=1e6
+        ),
+        131072,
+        modules=_sparse_modules("block_sparse_moe", "w1", "w3", "w2"),
+        windows=Windows(None),
+    ),
+    "qwen3": _like_llama(
+        "Qwen3MoeForCausalLM",
+        "qwen3_moe",
+        _sparse_fields(
+            ("num_experts", 128),
+            8,
+            layers=24,
+            hidden=2048,
+            kv_heads=4,
+            vocab_size=151936,
+            attention_bias=False,
+        )
+        | {"ffn": ("intermediate_size", 6144), "expert_ffn": ("moe_intermediate_size", 768), **_NORMALISED},
+        32768,
+        modules=_SPARSE_MODULES,
+        windows=Windows(4096, has_switch=True),
+        declares_head_size=False,
+        idle_fields=("max_window_layers", "qkv_bias", "shared_expert_intermediate_size", "use_qk_norm"),
+    ),
+    "olmoe": _like_llama(
+        "OlmoeForCausalLM",
+        "olmoe",
+        {
+            key: field
+            for key, field in _sparse_fields(
+                ("num_experts", 64), 8, layers=16, hidden=2048, heads=16, ffn=2048, **_OLMO
+            ).items()
+            if key != "head_size"  # its norm of the queries is always as wide as the stream
+        }
+        | _NORMALISED,
+        4096,
+        modules=_SPARSE_MODULES,
+        needs_whole_heads=True,
+    ),
+}
+CLASSES = {
+    native.model_type: (family, native)
+    for classes in (DENSE_CLASSES, SPARSE_CLASSES)
+    for family, native in classes.items()
+}
+"""Each class and its family, by the `model_type` of its config."""
 
 
-def is_native(family: Family) -> bool:
-    """Whether `transformers` has a class for the family. The export of any other carries its own code."""
-    return family in CLASSES
-
-
-def class_of(family: Family) -> NativeClass:
-    require(is_native(family), f"transformers has no class of its own for model.family={family}.")
-    return CLASSES[family]
+def class_of(architecture: Architecture) -> NativeClass:
+    """The class of the architecture's family, with experts if it has them."""
+    classes, kind = (SPARSE_CLASSES, "with") if architecture.experts else (DENSE_CLASSES, "without")
+    if architecture.family not in classes:
+        raise UserError(f"transformers has no class for model.family={architecture.family} {kind} experts.")
+    return classes[architecture.family]

@@ -5,7 +5,7 @@ import typing
 from typing import Any
 
 from yalm_jax.config.parse import show_value
-from yalm_jax.convert.hf.classes import CLASSES, LLAMA_FIELDS, NativeClass, Windows, class_of
+from yalm_jax.convert.hf.classes import CLASSES, LLAMA_FIELDS, ROUTING, NativeClass, Windows, class_of
 from yalm_jax.convert.hf.fields import FULL, SLIDING, Fields, shown
 from yalm_jax.errors import UserError, require
 from yalm_jax.model.architecture import Architecture, repeated
@@ -19,6 +19,8 @@ SPELLINGS = {
     **{key: (LLAMA_FIELDS[key],) for key in ("kv_heads", "head_size", "attention_bias", "ffn_bias")},
 }
 """Fields that are checked against every class, whether or not it has them itself."""
+EXPERT_COUNTS = "num_experts", "num_local_experts"
+"""transformers 5 takes either in every class, and may write another than it was given."""
 ORIGINAL_LENGTH = {"rotary_original_length": "original_max_position_embeddings"}
 SCALINGS = {
     "linear": {"rotary_scale": "factor"},
@@ -50,25 +52,33 @@ def native_config(architecture: Architecture) -> dict[str, Any]:
     Raises:
         UserError: The family's class cannot express some of the options, which it names.
     """
-    native, ours = class_of(architecture.family), dataclasses.asdict(architecture)
+    native, options = class_of(architecture), options_beyond_class(architecture)
+    require(not options, f"{native.name} cannot express {', '.join(options)}.")
+    return _written(architecture, native)
+
+
+def options_beyond_class(architecture: Architecture) -> list[str]:
+    """The settings that the family's class cannot express."""
+    native, options = class_of(architecture), []
+    if native.needs_whole_heads and architecture.hidden % architecture.heads:
+        options.append(f"model.heads={architecture.heads}, which does not divide model.hidden")
+        if "head_size" not in native.fields:
+            return options
+    # Whatever does not come back from its fields is beyond the class, and so is any option yet to be added.
+    config, _ = read_config(_written(architecture, native), f"A config of {native.name}")
+    theirs = _in_effect(config.architecture)
+    beyond = [key for key, value in _in_effect(architecture).items() if value != theirs.get(key, value)]
+    return options + [f"model.{key}={show_value(getattr(architecture, key))}" for key in beyond]
+
+
+def _written(architecture: Architecture, native: NativeClass) -> dict[str, Any]:
+    ours = dataclasses.asdict(architecture)
     activation = next((name for name, kind in native.activations.items() if kind == ours["activation"]), None)
     values: dict[str, Any] = {"architectures": [native.name], "model_type": native.model_type}
     values |= {field: (ours | {"activation": activation})[key] for key, (field, _) in native.fields.items()}
     if not native.declares_head_size and architecture.head_size * architecture.heads == architecture.hidden:
         del values["head_dim"]
-    values |= _layer_fields(architecture, native) | _rotary_fields(architecture, native)
-
-    # Whatever does not come back from these fields is beyond the class, and so is any option yet to be added.
-    options, is_writable = [], True
-    if native.needs_whole_heads and architecture.hidden % architecture.heads:
-        options.append(f"model.heads={architecture.heads}, which does not divide model.hidden")
-        is_writable = "head_size" in native.fields
-    if is_writable:
-        theirs = _in_effect(read_config(values, f"A config of {native.name}")[0].architecture)
-        beyond = [key for key, value in _in_effect(architecture).items() if value != theirs.get(key, value)]
-        options += [f"model.{key}={show_value(ours[key])}" for key in beyond]
-    require(not options, f"{native.name} cannot express {', '.join(options)}.")
-    return values
+    return values | _layer_fields(architecture, native) | _rotary_fields(architecture, native)
 
 
 def read_config(values: dict[str, Any], source: str) -> tuple[ModelConfig, int]:
@@ -83,17 +93,21 @@ def read_config(values: dict[str, Any], source: str) -> tuple[ModelConfig, int]:
         f"with {GEMMA_TEXT_MODEL}, write it with save_pretrained(DIR, save_original_format=False), and "
         "save its tokenizer there too.",
     )
-    family = next((key for key, one in CLASSES.items() if one.model_type == values.get("model_type")), None)
-    if family is None:
-        raise UserError(
-            f"{source} has {shown('model_type', values.get('model_type'))}. "
-            f"These can be imported: {', '.join(one.model_type for one in CLASSES.values())}."
-        )
-    native, fields = CLASSES[family], Fields(values, source)
+    model_type = values.get("model_type")
+    require(
+        isinstance(model_type, str) and model_type in CLASSES,
+        f"{source} has {shown('model_type', model_type)}. These can be imported: {', '.join(CLASSES)}.",
+    )
+    (family, native), fields = CLASSES[values["model_type"]], Fields(values, source)
+    for name in native.idle_fields:
+        fields.take_any(name)
     fields.take_one_of(["model_type"], [native.model_type])
     fields.take_one_of(["architectures"], [[native.name]])
     ours = _read_options(fields, native)
     require(ours["layers"] <= MAX_LAYERS, f"{source} has more than {MAX_LAYERS} num_hidden_layers.")
+    if native.has_experts:
+        _require_no_dense_layer(fields)
+        ours = ROUTING | {"ffn": ours["active_experts"] * ours["expert_ffn"]} | ours
     length = fields.take(int, [LENGTH_FIELD], native.max_length)
     ours |= _read_scaling(fields, native, length)
     rotary_layers = _read_rotary_layers(fields, native, ours["layers"])
@@ -123,6 +137,16 @@ def _read_options(fields: Fields, native: NativeClass) -> dict[str, Any]:
     return ours
 
 
+def _require_no_dense_layer(fields: Fields) -> None:
+    for name, neutral in ("decoder_sparse_step", 1), ("mlp_only_layers", []):
+        value = fields.take_any(name)
+        require(
+            value in (None, neutral),
+            f"{fields.source} has {shown(name, value)}, which asks for layers without experts. "
+            "yalm-jax computes only mixtures that have experts in every layer.",
+        )
+
+
 def _read_scaling(fields: Fields, native: NativeClass, length: int) -> dict[str, Any]:
     kind = fields.take_one_of(_in_rope(native, "rope_type", "type"), ["default", *SCALINGS])
     if kind not in SCALINGS:
@@ -150,7 +174,7 @@ def _read_windows(fields: Fields, windows: Windows, rotary_layers: list[bool]) -
     default = None if fields.is_null("sliding_window") else windows.size
     size = fields.take(int, ["sliding_window"], default, least=int(is_on)) or 0
     if windows.rule is None:
-        return (size,)
+        return (size if is_on else 0,)
     name, default = windows.setting
     setting = fields.take(int, [name] if name else [], default, least=0 if windows.has_switch else 1)
     if types := fields.take_by_layer("layer_types", [FULL, SLIDING], len(rotary_layers)):
@@ -231,6 +255,8 @@ def _in_effect(architecture: Architecture) -> dict[str, Any]:
     idle = {key for names in SCALINGS.values() for key in names} - SCALINGS.get(kind or "", {}).keys()
     idle |= set() if architecture.qk_norm else {"qk_norm_span"}
     idle |= set() if any(architecture.windows) else {"window_rotary_base"}
+    if architecture.experts and not architecture.shared_experts:
+        idle |= {"ffn", "ffn_bias"}
     if kind is None:
         values["window_rotary_base"] = architecture.window_rotary_base or architecture.rotary_base
     # These follow another option unless they are set, and a refusal should name only that one.
@@ -240,7 +266,7 @@ def _in_effect(architecture: Architecture) -> dict[str, Any]:
 
 
 def _spellings(key: str, native: NativeClass) -> list[str]:
-    names = SPELLINGS.get(key, ())
+    names = EXPERT_COUNTS if key == "experts" else SPELLINGS.get(key, ())
     return [*names, *(_in_rope(native, names[0]) if key.startswith("rotary") else ())]
 
 

@@ -28,7 +28,8 @@ HARMLESS = re.compile(
     # Records of where a model came from, and of how it was trained or is best run.
     r"_.*|.*_version|(torch_)?dtype|name_or_path|is_llama_config|unsloth_fixed|transformers\.js_config"
     r"|.*dropout(_prob)?|initializer_range|pretraining_tp|gradient_checkpointing|use_cache|is_decoder"
-    r"|(attn|cache)_implementation|chunk_size_feed_forward|torchscript|use_bfloat16|tf_legacy_loss"
+    r"|router_(aux_loss_coef|jitter_noise)|output_router_logits"
+    r"|(attn|cache|experts)_implementation|chunk_size_feed_forward|torchscript|use_bfloat16|tf_legacy_loss"
     r"|return_dict.*|output_(attentions|hidden_states|scores)|id2label|label2id|problem_type"
     r"|task_specific_params"
     # The tokenizer's, and defaults for generation.
@@ -71,6 +72,10 @@ class Fields:
                 f"It can import {' or '.join(map(json.dumps, allowed))}.",
             )
         return self._agreed(given) if given else None
+
+    def take_any(self, name: str) -> Any:
+        """A value of any type, or None if it is absent."""
+        return self._left.pop(name, None)
 
     def take_by_layer(self, name: str, allowed: list[Any], layers: int) -> list[Any] | None:
         """A list with a value for each layer, or None if it is absent."""

@@ -8,7 +8,15 @@ import numpy as np
 from yalm_jax import storage
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.folder import SourceFolder
-from yalm_jax.convert.hf.tensors import Link, links, listed, native_shapes, require_shapes, table_names
+from yalm_jax.convert.hf.tensors import (
+    Link,
+    has_fused_experts,
+    links,
+    listed,
+    native_shapes,
+    require_shapes,
+    table_names,
+)
 from yalm_jax.convert.hf.vocabulary import prepends_begin, read_settings, read_tokenizer
 from yalm_jax.convert.history.tensors import StoredTensor
 from yalm_jax.data.carried import CONFIG
@@ -42,7 +50,7 @@ def import_model(source: Address, out: Address) -> None:
     files = files_of(tokenizer) if tokenizer else read_settings(folder, values).stored_files()
     tensors = _match(config.architecture, folder.tensors(), folder.name)
     with building(target, model_folder.DESCRIPTION) as scratch:
-        for link in links(config.architecture):
+        for link in links(config.architecture, has_fused_experts(tensors)):
             _write(str(scratch), link, tensors)
         for name, content in files.items():
             storage.write(f"{scratch}/{name}", content)
@@ -56,7 +64,7 @@ def _match(
     architecture: Architecture, found: dict[str, StoredTensor | str], source: str
 ) -> dict[str, StoredTensor]:
     """The tensors that the architecture needs. It refuses any that is missing, extra or of another shape."""
-    shapes = native_shapes(architecture)
+    shapes = native_shapes(architecture, has_fused_experts(found))
     others = [f"{name} ({kind})" for name, kind in found.items() if isinstance(kind, str) and name in shapes]
     require(not others, f"{source} has weights that are not fp32, fp16 or bf16: {listed(others)}.")
     if architecture.tied_head:
@@ -91,17 +99,22 @@ def _write(folder: str, link: Link, tensors: dict[str, StoredTensor]) -> None:
     dtypes = {tensor.dtype.name for parts in layers.values() for tensor in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"  # which holds the others without loss
     for layer, parts in layers.items():
-        arrays = [tensor.map().astype(dtype, copy=False) for tensor in parts]
-        for tensor, array in zip(parts, arrays, strict=True):
-            require(
-                all(np.isfinite(block).all() for block in _in_blocks(array)),
-                f"{tensor.name} in {tensor.file} is not finite. It is damaged, or its training failed.",
-            )
-        model_folder.write_weights(folder, link.name, link.spec, layer, link.join(arrays), dtype)
+        for index, piece in link.pieces(_finite(tensor).astype(dtype, copy=False) for tensor in parts):
+            place = None if layer is None else (layer, *index)
+            model_folder.write_weights(folder, link.name, link.spec, place, piece, dtype)
     if link.spec.is_matrix:
         log.info("Wrote %s.", link.name)
 
 
+def _finite(tensor: StoredTensor) -> np.ndarray:
+    array = tensor.map()
+    require(
+        all(np.isfinite(block).all() for block in _in_blocks(array)),
+        f"{tensor.name} in {tensor.file} is not finite. It is damaged, or its training failed.",
+    )
+    return array
+
+
 def _in_blocks(array: np.ndarray) -> Iterable[np.ndarray]:
-    rows = np.atleast_2d(array)
+    rows = array.reshape(-1, array.shape[-1])
     return (rows[first : first + ROWS_AT_ONCE] for first in range(0, len(rows), ROWS_AT_ONCE))

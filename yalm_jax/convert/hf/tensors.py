@@ -3,12 +3,20 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from yalm_jax.convert.hf.classes import class_of
+from yalm_jax.convert.hf.classes import (
+    EXPERT_MATRICES,
+    FUSED_OUT,
+    FUSED_ROUTER,
+    FUSED_WIDENING,
+    ROUTER,
+    class_of,
+)
 from yalm_jax.data.carried import CONFIG
 from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
@@ -19,6 +27,9 @@ from yalm_jax.run.weights import Weights
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)")
 """Constants that older versions of transformers saved, and that it now computes."""
+FUSED_PLACES = dict(
+    zip(EXPERT_MATRICES, [(FUSED_WIDENING, 0, 2), (FUSED_WIDENING, 1, 2), (FUSED_OUT, 0, 1)], strict=True)
+)
 MAX_SHOWN = 5
 
 
@@ -57,6 +68,10 @@ class Link:
             rows = np.concatenate(groups, axis=1).reshape(-1, *rest)
         return rows.T if self._is_kernel else rows
 
+    def pieces(self, theirs: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        """What `join` gives, in pieces that need little memory, each with its index in the layer."""
+        yield (), self.join(list(theirs))
+
     def apart(self, theirs: Sequence[Any]) -> Any:
         """As `join`, but with no copy: a model also takes a tuple of the parts that it would interleave."""
         parts = tuple(one.T if self._is_kernel else one for one in theirs)
@@ -65,7 +80,7 @@ class Link:
     @property
     def _is_kernel(self) -> bool:
         """PyTorch keeps these as [outputs, inputs]."""
-        return self.name.endswith("/kernel")
+        return self.name.endswith("/kernel") or self.name == ROUTER
 
     @property
     def _widths(self) -> tuple[int, ...]:
@@ -73,20 +88,81 @@ class Link:
         return self.spec.parts if len(self.patterns) > 1 else (1,)
 
 
-def links(architecture: Architecture) -> Iterator[Link]:
-    native = class_of(architecture.family)
+class ExpertsLink(Link):
+    """A matrix of every expert, of which they have a tensor for each."""
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        experts, inputs, outputs = self.spec.unstacked.shape
+        return [(outputs, inputs)] * experts
+
+    def split(self, ours: np.ndarray) -> list[np.ndarray]:
+        return [matrix.T for matrix in ours]
+
+    def join(self, theirs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(theirs).swapaxes(1, 2)
+
+    def pieces(self, theirs: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        return (((expert,), matrix.T) for expert, matrix in enumerate(theirs))
+
+    def apart(self, theirs: Sequence[Any]) -> Any:
+        """This does copy, since a model takes its experts as one array."""
+        return jnp.stack(theirs).swapaxes(1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedLink(Link):
+    """A matrix of every expert, in one tensor [experts, outputs, inputs] that may hold another's too."""
+
+    place: int
+    sharers: int
+    """The links whose outputs follow one another in that tensor. `place` is this one's among them."""
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        experts, inputs, outputs = self.spec.unstacked.shape
+        return [(experts, self.sharers * outputs, inputs)]
+
+    def split(self, ours: np.ndarray) -> list[np.ndarray]:
+        raise TypeError("An export has a tensor for each expert, which every version of transformers reads.")
+
+    def join(self, theirs: Sequence[np.ndarray]) -> np.ndarray:
+        return self.apart(theirs)
+
+    def pieces(self, theirs: Iterable[np.ndarray]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+        return (((expert,), matrix) for expert, matrix in enumerate(self.join(list(theirs))))
+
+    def apart(self, theirs: Sequence[Any]) -> Any:
+        (fused,), outputs = theirs, self.spec.shape[-1]
+        return fused[:, self.place * outputs : (self.place + 1) * outputs].swapaxes(1, 2)
+
+
+def has_fused_experts(names: Iterable[str]) -> bool:
+    """Whether tensors with these names hold each layer's experts together, as transformers 5 does."""
+    return any(name.endswith((FUSED_WIDENING, FUSED_OUT)) for name in names)
+
+
+def links(architecture: Architecture, fused: bool = False) -> Iterator[Link]:
+    """A link for each parameter. Unless they are `fused`, any experts are named as in released models."""
+    native = class_of(architecture)
+    modules = native.modules | ({ROUTER: FUSED_ROUTER} if fused else {})
     for name, spec in named_specs(ModelConfig().with_architecture(architecture)).items():
         prefix = f"{native.layer_prefix}.{{}}." if spec.stacked else ""
         suffix = "bias" if name.endswith("/bias") else "weight"
-        modules = native.modules[name.rsplit("/", 1)[0]].split()
-        yield Link(name, spec, tuple(f"{prefix}{module}.{suffix}" for module in modules))
+        module = modules.get(name) or modules[name.rsplit("/", 1)[0]]
+        if name not in EXPERT_MATRICES:
+            yield Link(name, spec, tuple(f"{prefix}{one}.{suffix}" for one in module.split()))
+        elif fused:
+            tensor, place, sharers = FUSED_PLACES[name]
+            yield FusedLink(name, spec, (prefix + tensor,), place, sharers)
+        else:
+            each = (module.format(expert=expert) for expert in range(architecture.experts))
+            yield ExpertsLink(name, spec, tuple(f"{prefix}{one}.{suffix}" for one in each))
 
 
-def native_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+def native_shapes(architecture: Architecture, fused: bool = False) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor of theirs, by its name. A tied head is left out."""
     return {
         name: shape
-        for link in links(architecture)
+        for link in links(architecture, fused)
         for layer in link.layers
         for name, shape in zip(link.names(layer), link.shapes(), strict=True)
     }
@@ -94,7 +170,7 @@ def native_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 def table_names(architecture: Architecture) -> tuple[str, str]:
     """Their names for the embedding and for the output table."""
-    modules = class_of(architecture.family).modules
+    modules = class_of(architecture).modules
     return f"{modules['embedding']}.weight", f"{modules['output_embedding']}.weight"
 
 

@@ -1,4 +1,4 @@
-"""The YaLM transformer for `transformers`. The residual stream and the norms are fp32 in any precision."""
+"""The transformer of yalm-jax. The residual stream, the norms and any routers are fp32 in any precision."""
 
 import dataclasses
 import functools
@@ -114,11 +114,80 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_eager: bool)
     return weights @ v, weights
 
 
+def feed_forward(config: Any, x: Tensor, hidden: Any, gate: Any, out: Any) -> Tensor:
+    """Applies these three linear maps around the activation. `gate` may be None."""
+    inner = ACTIVATIONS[config.activation](hidden(x))
+    return out(inner if gate is None else inner * gate(x))
+
+
+def dense_maps(config: Any, width: int) -> tuple[Linear, Linear | None, Linear]:
+    hidden, bias = config.hidden_size, config.ffn_bias
+    gate = None if config.activation == "gelu" else Linear(hidden, width, bias)
+    return Linear(hidden, width, bias), gate, Linear(width, hidden, bias)
+
+
+class SharedExperts(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.hidden, self.gate, self.out = dense_maps(config, config.shared_experts * config.expert_ffn)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return feed_forward(self.config, x, self.hidden, self.gate, self.out)
+
+
+class Experts(nn.Module):
+    """A router, and the experts that it chooses from. Their matrices are [experts, inputs, outputs]."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config, count, hidden, width = config, config.experts, config.hidden_size, config.expert_ffn
+
+        def noise(*shape: int) -> nn.Parameter:
+            return nn.Parameter(0.02 * torch.randn(shape))
+
+        self.router = noise(hidden, count)
+        self.router_bias = nn.Parameter(torch.zeros(count), False) if config.router_bias else None
+        self.expert_hidden = noise(count, hidden, width)
+        self.expert_gate = None if config.activation == "gelu" else noise(count, hidden, width)
+        self.expert_out = noise(count, width, hidden)
+        self.shared = SharedExperts(config) if config.shared_experts else None
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The experts [tokens, active] that each token chooses, and their shares of its result."""
+        config = self.config
+        with torch.autocast(x.device.type, enabled=False):
+            logits = x.float() @ self.router.float()
+        log_scores = logits.log_softmax(-1) if config.router == "softmax" else functional.logsigmoid(logits)
+        ranked = log_scores if self.router_bias is None else log_scores.exp() + self.router_bias
+        # Of equal scores the first wins, as it did in training. `topk` makes no such promise.
+        chosen = ranked.argsort(dim=-1, descending=True, stable=True)[:, : config.active_experts]
+        log_shares = log_scores.gather(-1, chosen)
+        shares = log_shares.softmax(-1) if config.router_normalised else log_shares.exp()
+        return chosen, config.router_scale * shares
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2).to(self.expert_out.dtype)
+        chosen, shares = self.route(tokens)
+        # Indexing a stack would give each expert's gradient the size of them all.
+        stacks = [
+            one if one is None else one.unbind()
+            for one in (self.expert_hidden, self.expert_gate, self.expert_out)
+        ]
+        total = torch.zeros_like(tokens, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            maps = (stack and functools.partial(torch.matmul, other=stack[expert]) for stack in stacks)
+            result = feed_forward(self.config, tokens[rows], *maps)
+            total.index_add_(0, rows, result * shares[rows, places, None])
+        return (total if self.shared is None else total + self.shared(tokens)).view_as(x)
+
+
 class YalmBlock(GradientCheckpointingLayer):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
         self.config, self.index = config, index
-        hidden, ffn, size = config.hidden_size, config.intermediate_size, config.head_dim
+        hidden, size = config.hidden_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.window = config.windows[index % len(config.windows)]
         self.is_rotary = config.rotary_layers[index % len(config.rotary_layers)]
@@ -130,9 +199,10 @@ class YalmBlock(GradientCheckpointingLayer):
         self.attention_out = Linear(heads * size, hidden, config.attention_out_bias)
         self.attention_post_norm = norm_if(config.norm_place != "before", config, hidden)
         self.ffn_norm = norm_if(config.norm_place != "after", config, hidden)
-        self.ffn_hidden = Linear(hidden, ffn, config.ffn_bias)
-        self.ffn_gate = None if config.activation == "gelu" else Linear(hidden, ffn, config.ffn_bias)
-        self.ffn_out = Linear(ffn, hidden, config.ffn_bias)
+        if config.experts:
+            self.mlp = Experts(config)
+        else:
+            self.ffn_hidden, self.ffn_gate, self.ffn_out = dense_maps(config, config.intermediate_size)
         self.ffn_post_norm = norm_if(config.norm_place != "before", config, hidden)
 
     def forward(
@@ -160,10 +230,11 @@ class YalmBlock(GradientCheckpointingLayer):
         middle = stream + self.attention_post_norm(self.attention_out(mixed.transpose(1, 2).flatten(2)))
 
         normed = self.ffn_norm(stream if config.parallel_residual else middle)
-        inner = ACTIVATIONS[config.activation](self.ffn_hidden(normed))
-        if self.ffn_gate is not None:
-            inner = inner * self.ffn_gate(normed)
-        return middle + self.ffn_post_norm(self.ffn_out(inner)), weights
+        if config.experts:
+            fed = self.mlp(normed)
+        else:
+            fed = feed_forward(config, normed, self.ffn_hidden, self.ffn_gate, self.ffn_out)
+        return middle + self.ffn_post_norm(fed), weights
 
 
 class YalmModel(PreTrainedModel):
@@ -173,18 +244,24 @@ class YalmModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["YalmBlock"]  # noqa: RUF012
+    _keep_in_fp32_modules_strict = ["router", "router_bias"]  # noqa: RUF012
     _keys_to_ignore_on_load_unexpected = ["head", "output_layer", "vocab_bias"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         layers = range(config.num_hidden_layers)
         self.embedding = nn.Embedding(config.vocab_size, config.embedding_size)
-        self.embedding_norm = Norm(config, config.embedding_size)
+        self.embedding_norm = norm_if(config.embedding_norm, config, config.embedding_size)
         self.blocks = nn.ModuleList(YalmBlock(config, index) for index in layers)
-        # Norm i reads the output of block i. The first block has none: the embedding's serves.
+        # If the embedding's norm serves the first block, stream norm i reads the output of block i.
+        # Otherwise attention norm i reads its input.
         is_before = config.norm_place != "after"
-        self.stream_norms = nn.ModuleList(norm_if(is_before, config, config.hidden_size) for _ in layers)
-        self.final_norm = norm_if(not is_before, config, config.hidden_size)
+        is_shifted = is_before and config.embedding_norm
+        self.stream_norms, self.attention_norms = (
+            nn.ModuleList(norm_if(is_wanted, config, config.hidden_size) for _ in layers)
+            for is_wanted in (is_shifted, is_before and not is_shifted)
+        )
+        self.final_norm = norm_if(not is_shifted, config, config.hidden_size)
         self._add_head(config)
         self.post_init()
 
@@ -239,13 +316,14 @@ class YalmModel(PreTrainedModel):
         turns = {has_window: rotation(config, positions, has_window) for has_window in kinds}
         shared = slots, mask, None if cache is None else update, is_eager
         added_channels = config.hidden_size - config.embedding_size
-        normed = stream = functional.pad(self.embedding_norm(embedded), (0, added_channels))
+        scaled = embedded.float() * (math.sqrt(config.embedding_size) if config.scaled_embedding else 1)
+        normed = stream = functional.pad(self.embedding_norm(scaled), (0, added_channels))
         states, attentions = [], []
-        for block, norm in zip(self.blocks, self.stream_norms, strict=True):
+        for block, before, after in zip(self.blocks, self.attention_norms, self.stream_norms, strict=True):
             states += [stream] if keeps_states else []
-            stream, weights = block(stream, normed, turns[bool(block.window)], *shared)
+            stream, weights = block(stream, before(normed), turns[bool(block.window)], *shared)
             attentions += [weights] if keeps_weights else []
-            normed = norm(stream)
+            normed = after(stream)
         last = self.final_norm(normed).to(embedded.dtype)
         return BaseModelOutputWithPast(
             last_hidden_state=last,
@@ -261,10 +339,11 @@ class YalmForCausalLM(YalmModel, GenerationMixin):
 
     def _add_head(self, config: Any) -> None:
         embed = config.embedding_size
-        self.head, self.head_norm = Linear(config.hidden_size, embed), Norm(config, embed)
+        if config.head_layer:
+            self.head, self.head_norm = Linear(config.hidden_size, embed), Norm(config, embed)
         # If this were `lm_head`, device_map="auto" would take `head` for it, and fail.
         self.output_layer = nn.Linear(embed, config.vocab_size, bias=False)
-        self.vocab_bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.vocab_bias = nn.Parameter(torch.zeros(config.vocab_size)) if config.vocab_bias else None
 
     def get_output_embeddings(self) -> nn.Linear:
         return self.output_layer
@@ -274,14 +353,14 @@ class YalmForCausalLM(YalmModel, GenerationMixin):
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **options: Any) -> Any:
         """Also resizes the vocabulary's bias, and lets `generate` sample the first `new_num_tokens` ids."""
-        old = self.vocab_bias
+        old, known = self.vocab_bias, self.config.vocab_size
         embedding = super().resize_token_embeddings(new_num_tokens, *args, **options)
         size, generation = self.config.vocab_size, self.generation_config
-        if size != len(old):
-            values = torch.cat([old[:size], old.mean().expand(max(0, size - len(old)))])
+        if old is not None and size != known:
+            values = torch.cat([old[:size], old.mean().expand(max(0, size - known))])
             self.vocab_bias = nn.Parameter(values.detach(), old.requires_grad)
         # The padding that was suppressed ran to the old end. New tokens take its ids.
-        suppressed, known = set(generation.suppress_tokens or ()), len(old)
+        suppressed = set(generation.suppress_tokens or ())
         while known - 1 in suppressed:
             known -= 1
         own = [token for token in sorted(suppressed) if token < min(known, size)]
@@ -305,10 +384,13 @@ class YalmForCausalLM(YalmModel, GenerationMixin):
         inputs = input_ids, attention_mask, position_ids, cache, past_key_values, use_cache, inputs_embeds
         body = super().forward(*inputs, **options, return_dict=True)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        projected = self.head(body.last_hidden_state[:, kept])
-        features = self.head_norm(functional.gelu(projected)).to(projected.dtype)
+        features = body.last_hidden_state[:, kept]
+        if self.config.head_layer:
+            projected = self.head(features)
+            features = self.head_norm(functional.gelu(projected)).to(projected.dtype)
         logits = self.output_layer(features).float()
-        logits = logits + self.vocab_bias.to(logits)
+        if self.vocab_bias is not None:
+            logits = logits + self.vocab_bias.to(logits)
         return CausalLMOutputWithPast(
             loss=None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **options),
             logits=logits,
