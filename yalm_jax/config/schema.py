@@ -15,8 +15,8 @@ from yalm_jax.excp.codecs.table import CodecName, choose_codec
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.ops.precision import Precision
 from yalm_jax.optim.config import OptimizerConfig
-from yalm_jax.parallel.layout import ShardingRules
 from yalm_jax.parallel.mesh import MeshConfig
+from yalm_jax.parallel.rules import ShardingRules
 
 FORMAT_VERSION = 1
 ARCHIVE = "archive"

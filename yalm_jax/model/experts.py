@@ -43,8 +43,8 @@ class Experts(Part):
         ctx, activation = self.ctx, ACTIVATIONS[self.arch.activation]
         x_BTH = x_BTH.astype(ctx.compute.dtype)
         chosen_BTK, shares_BTK = self.route(x_BTH)
-        widening = [one.get_value() for one in (self.expert_hidden, self.expert_gate) if one is not None]
-        kernels = Kernels(widening, self.expert_out.get_value())
+        widening = [one for one in (self.expert_hidden, self.expert_gate) if one is not None]
+        kernels = Kernels(widening, self.expert_out)
         with jax.named_scope("ffn"):
             y_BTH = mix(ctx.compute, ctx.tape, activation, x_BTH, chosen_BTK, shares_BTK, kernels)
         return y_BTH if self.shared is None else y_BTH + self.shared(x_BTH)

@@ -24,7 +24,7 @@ from yalm_jax.model.ops.context import Context
 from yalm_jax.model.ops.norm import normalise
 from yalm_jax.model.ops.precision import MATMUL_AXES, STREAM_AXES, Matrix, add_bias, add_projection, project
 from yalm_jax.model.ops.tape import NO_TAPE, Tape
-from yalm_jax.parallel.layout import WEIGHT_AXES, Axes
+from yalm_jax.parallel.rules import WEIGHT_AXES, Axes
 from yalm_jax.registry import Registry
 
 Params = dict[str, Any]
@@ -46,6 +46,8 @@ class ParamSpec:
     fill: float = 0.0
     parts: tuple[int, ...] = ()
     """The widths of the projections that are interleaved along the last dimension, as q, k and v are."""
+    name: str = ""
+    """Its path in a checkpoint, by which a sharding rule names it. The model fills it in."""
 
     @property
     def stacked(self) -> bool:
@@ -94,6 +96,10 @@ def parameter(
     )
     spec = ParamSpec(tuple(shape), tuple(axes), kind, std, fill, parts)
     return nnx.Param(jax.ShapeDtypeStruct(spec.shape, jnp.float32), spec=spec)
+
+
+def set_name(param: nnx.Param, path: Path) -> None:
+    param.set_metadata(spec=dataclasses.replace(param.spec, name="/".join(path)))
 
 
 def parameters(module: nnx.Module) -> dict[Path, nnx.Param]:
@@ -188,7 +194,7 @@ class Linear(Part):
         self.bias = parameter(shape[1:], axes[1:], "vector", parts=parts) if has_bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        compute, kernel, bias = self.ctx.compute, self.kernel.get_value(), _value(self.bias)
+        compute, kernel, bias = self.ctx.compute.of(self.kernel), self.kernel.get_value(), _value(self.bias)
         if x.ndim != 3:
             return self(x.reshape(len(x), -1, x.shape[-1])).reshape(*x.shape[:-1], -1)
         x = x.astype(compute.dtype)
@@ -208,10 +214,10 @@ class Linear(Part):
         compute = self.ctx.compute
         with self._scope():
             # The products are kept without their biases: cuBLAS cannot add one as it writes to a stack.
-            products = project(compute, self.axes, x, kernels)
+            products = project(compute.of(self.kernel), self.axes, x, kernels)
             products = [tape.product(product, ("batch", "sequence", self.axes[1])) for product in products]
             return [
-                product if bias is None else add_bias(compute, self.axes[1:], product, bias)
+                product if bias is None else add_bias(compute.of(self.bias), self.axes[1:], product, bias)
                 for product, bias in zip(products, biases, strict=True)
             ]
 
@@ -250,8 +256,9 @@ class Norm(Part):
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """The result has the matmuls' type, or else `dtype`."""
-        compute, weights = self.ctx.compute, (self.scale.get_value(), _value(self.bias))
-        scale, bias = jax.tree.map(lambda weight: compute.gather(weight, self.axes), weights)
+        compute = self.ctx.compute
+        scale = compute.of(self.scale).gather(self.scale.get_value(), self.axes)
+        bias = None if self.bias is None else compute.of(self.bias).gather(self.bias.get_value(), self.axes)
         with jax.named_scope("norm"):
             gain = 1 + scale.astype(jnp.float32) if self.has_offset else scale
             return normalise(dtype or compute.dtype, self.epsilon, compute.scanned, x, gain, bias)

@@ -36,5 +36,7 @@ def count_parameters(config: ModelConfig) -> int:
 
 def require_divisible_model(layout: Layout, config: ModelConfig) -> None:
     layout.require_divisible_heads(config.heads)
-    for name, spec in named_specs(config).items():
-        layout.require_divisible(f"The model's {name}", spec.shape, spec.axes)
+    specs = named_specs(config)
+    layout.rules.require_tensors({name: spec.axes for name, spec in specs.items()})
+    for name, spec in specs.items():
+        layout.of(name).require_divisible(f"The model's {name}", spec.shape, spec.axes)

@@ -21,6 +21,8 @@ from yalm_jax.model.layers import (
     attach,
     build_part,
     parameter,
+    parameters,
+    set_name,
 )
 from yalm_jax.model.loss import training_loss
 from yalm_jax.model.mlp import MLPS
@@ -76,6 +78,8 @@ class Transformer(nnx.Module):
             self.head_norm = Norm(arch, arch.embed, "embed")
         if arch.ends.vocab_bias:
             self.vocab_bias = parameter((arch.vocab_size,), ("vocab",), "vector")
+        for path, param in parameters(self).items():
+            set_name(param, path)
         attach(self, ends_context(config, compute))
 
     def __call__(self, tokens_BT: jax.Array, segments_BT: jax.Array | None = None) -> jax.Array:
@@ -104,7 +108,7 @@ class Transformer(nnx.Module):
     @jax.named_scope("embedding")
     def embed(self, tokens_BT: jax.Array, key: jax.Array | None = None) -> jax.Array:
         arch = self.architecture
-        x_BTE = lookup(self.compute, self.embedding.get_value(), tokens_BT)
+        x_BTE = lookup(self.compute.of(self.embedding), self.embedding.get_value(), tokens_BT)
         if arch.ends.scaled_embedding:
             x_BTE *= math.sqrt(arch.embed)
         x_BTE = dropout(x_BTE, self.config.dropout, key)
@@ -121,8 +125,13 @@ class Transformer(nnx.Module):
         return self.compute.for_matmul(x)
 
     def logits(self, features_BTE: jax.Array) -> jax.Array:
-        table, bias = fetch_output_layer(*self.output_layer(), self.compute)
-        return output_logits(features_BTE, table, bias, self.compute)
+        table, bias = fetch_output_layer(*self.output_layer(), self.output_compute)
+        return output_logits(features_BTE, table, bias, self.output_compute)
+
+    @property
+    def output_compute(self) -> ComputeContext:
+        """The logits are split as the output embedding's rows are."""
+        return self.compute.of(self.embedding if self.output_embedding is None else self.output_embedding)
 
     def output_layer(self) -> tuple[Matrix, jax.Array]:
         """The output embedding, and the logits' bias."""
@@ -144,8 +153,9 @@ class Transformer(nnx.Module):
         """
         key = key if self.config.dropout else None
         features_BTE, by_token = self.features(tokens_BT, segments_BT, key, weights_BT > 0)
+        compute, output_layer = self.output_compute, self.output_layer()
         return training_loss(
-            self.config, self.compute, features_BTE, *self.output_layer(), targets_BT, weights_BT, by_token
+            self.config, compute, features_BTE, *output_layer, targets_BT, weights_BT, by_token
         )
 
     def token_losses(
@@ -154,7 +164,7 @@ class Transformer(nnx.Module):
         """Each token's plain cross-entropy. It is for evaluation, and has no cheap gradient."""
         features_BTE, _ = self.features(tokens_BT, segments_BT)
         return token_cross_entropies(
-            features_BTE, *self.output_layer(), targets_BT, self.compute, self.config.loss_chunk
+            features_BTE, *self.output_layer(), targets_BT, self.output_compute, self.config.loss_chunk
         )
 
     def bind(self, params: Params) -> "Transformer":

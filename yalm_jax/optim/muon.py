@@ -89,7 +89,7 @@ class Sharing(NamedTuple):
 
 
 def share(spec: ParamSpec, layout: Layout) -> Sharing:
-    stored, sizes = layout.stored(spec.shape, spec.axes).spec, layout.mesh.shape
+    stored, sizes = layout.of(spec.name).stored(spec.shape, spec.axes).spec, layout.mesh.shape
     stored, layers = (stored, spec.shape[0]) if spec.stacked else (jax.P(None, *stored), 1)
     split = [tuple(name for name in jax.tree.leaves(axes) if sizes[name] > 1) for axes in tuple(stored)]
     replicas = tuple(name for name in sizes if sizes[name] > 1 and name not in itertools.chain(*split))

@@ -1,4 +1,4 @@
-"""The table from logical axes to mesh axes, and the shardings that follow from it."""
+"""The shardings that follow from a mesh and its rules."""
 
 import dataclasses
 import itertools
@@ -10,46 +10,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from yalm_jax.errors import require
 from yalm_jax.parallel.mesh import MeshAxis
+from yalm_jax.parallel.rules import WEIGHT_AXES, Axes, ShardingRules
 
-Axes = tuple[str | None, ...]
-"""The logical name of each dimension of a tensor; None is never split."""
-
-
-WEIGHT_AXES = ("hidden", "heads", "ffn", "vocab", "embed", "layers", "experts")
 PADDED_AXIS = "ffn"
 """The logical axis that is padded with zeros to divide over the mesh. There they change no result."""
 TILES, MAX_PADDING = (64, 8), 0.02
 """A shard is padded further to the first of these multiples that adds no more than this share."""
-
-
-@dataclasses.dataclass(frozen=True)
-class ShardingRules:
-    """The mesh axes that split each logical axis. The defaults are ZeRO-3 with Megatron's tensor split."""
-
-    batch: tuple[MeshAxis, ...] = ("data", "fsdp", "expert")
-    sequence: tuple[MeshAxis, ...] = ("context",)
-    stream: tuple[MeshAxis, ...] = ()
-    """Also splits the positions of the residual stream and its norms: sequence parallelism."""
-    hidden: tuple[MeshAxis, ...] = ("fsdp", "expert", "context")
-    heads: tuple[MeshAxis, ...] = ("tensor",)
-    ffn: tuple[MeshAxis, ...] = ("tensor",)
-    vocab: tuple[MeshAxis, ...] = ("tensor", "fsdp", "expert", "context")
-    embed: tuple[MeshAxis, ...] = ()
-    layers: tuple[MeshAxis, ...] = ()
-    experts: tuple[MeshAxis, ...] = ("expert",)
-    """Experts stay where they are, and their tokens come to them."""
-    state: tuple[MeshAxis, ...] = ()
-    """Also splits the master weights and the moments, but not the working copy: ZeRO-1."""
-
-    def __post_init__(self) -> None:
-        for name, mesh_axes in dataclasses.asdict(self).items():
-            require(len(set(mesh_axes)) == len(mesh_axes), f"sharding.{name} names a mesh axis twice.")
-
-    def mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        """The mesh axes that split a logical axis."""
-        if axis == "stream":
-            return tuple(dict.fromkeys(self.sequence + self.stream))
-        return getattr(self, axis) if axis else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +25,12 @@ class Layout:
     mesh: Any
     """A `Mesh`, or an `AbstractMesh` in a plan and inside a replica."""
     rules: ShardingRules = ShardingRules()
+    tensor: str = ""
+    """The parameter whose own rules come before the table."""
+
+    def of(self, tensor: str) -> "Layout":
+        """The layout for the parameter with this name."""
+        return dataclasses.replace(self, tensor=tensor) if self.rules.tensors else self
 
     def fitted_to_vocabulary(self, size: int) -> "Layout":
         """With only those mesh axes on the vocabulary that divide it, since a trained model's size is fixed.
@@ -84,7 +56,7 @@ class Layout:
 
         Each mesh axis of the rule `state` also splits the first dimension that it divides.
         """
-        split, spare = self._split(axes), self.rules.mesh_axes("state")
+        split, spare = self._split(axes), self.rules.mesh_axes("state", self.tensor)
         if PADDED_AXIS in axes and shape[index := axes.index(PADDED_AXIS)] % self.count(split[index]):
             spare, split[index] = split[index] + spare, ()
         dimensions = [index for index, axis in enumerate(axes) if axis not in ("layers", PADDED_AXIS)]
@@ -108,12 +80,12 @@ class Layout:
 
     def replica_axes(self) -> tuple[str, ...]:
         """The mesh axes that split the batch and leave the working copy whole."""
-        others = {name for axis in (*WEIGHT_AXES, "stream") for name in self.rules.mesh_axes(axis)}
+        others = self.rules.used_for(*WEIGHT_AXES, "sequence", "stream")
         return tuple(name for name in self.rules.batch if name not in others and self.mesh.shape[name] > 1)
 
     def unused_axis_warnings(self) -> list[str]:
         """A sentence for each mesh axis that has several devices and that no rule splits anything over."""
-        used = set(itertools.chain(*dataclasses.astuple(self.rules)))
+        used = self.rules.used_for(*self.rules.table)
         return [
             f"mesh.{name}={size} splits nothing, so its devices all repeat the same work. "
             f"Set mesh.{name}=1, or name {name} in a rule of `sharding`."
@@ -158,7 +130,7 @@ class Layout:
         return self.count(tuple(itertools.chain(*self._split(("batch", "heads", "sequence"))[1:])))
 
     def ways(self, axis: str | None) -> int:
-        """The number of parts into which a logical axis is split."""
+        """The number of parts into which the table splits a logical axis."""
         return self.count(self.rules.mesh_axes(axis))
 
     def require_divisible(self, what: str, shape: tuple[int, ...], axes: Axes) -> None:
@@ -182,7 +154,7 @@ class Layout:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
     def _split_in_use(self, axes: Axes) -> list[tuple[str, ...]]:
-        of_experts = self.rules.experts if "experts" in axes else ()
+        of_experts = self.rules.mesh_axes("experts", self.tensor) if "experts" in axes else ()
         split = self._split(axes, self.rules.batch + self.rules.sequence + of_experts)
         if of_experts:
             split[axes.index("experts")] = of_experts
@@ -192,7 +164,7 @@ class Layout:
         """The mesh axes of each dimension. A mesh axis splits only the first dimension that asks for it."""
         split = []
         for axis in axes:
-            free = tuple(name for name in self.rules.mesh_axes(axis) if name not in taken)
+            free = tuple(name for name in self.rules.mesh_axes(axis, self.tensor) if name not in taken)
             split.append(free)
             taken += free
         return split

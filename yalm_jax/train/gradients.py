@@ -30,9 +30,9 @@ def working_copy(model: Transformer, params: Params, cast: bool = True) -> Param
     Unrolled layers are separate arrays in it, and the query, key and value projections always are, so that
     a matmul reads its weight and adds to its gradient in place.
     """
-    layout = model.compute.layout
 
     def one(spec: ParamSpec, master: jax.Array) -> Any:
+        layout = model.compute.layout.of(spec.name)
         weight = master.astype(model.compute.dtype) if cast and spec.is_matrix else master
         stored, shape = layout.stored(spec.shape, spec.axes), layout.padded(spec.shape, spec.axes)
         padding = [(0, padded - size) for padded, size in zip(shape, spec.shape, strict=True)]
@@ -45,7 +45,7 @@ def working_copy(model: Transformer, params: Params, cast: bool = True) -> Param
         return [apart(layer) for layer in jnp.unstack(weight)]
 
     if cast and "output_embedding" in params:
-        table = centred(model.config, model.compute, params["output_embedding"])
+        table = centred(model.config, model.output_compute, params["output_embedding"])
         params = params | {"output_embedding": table}
     return jax.tree.map(one, model.specs(), params)
 
@@ -145,6 +145,6 @@ def _weighted(batch: Batch, scale: jax.Array | None) -> LossInputs:
 def _constrain(model: Transformer, gradients: Params) -> Params:
     def constrain(spec: ParamSpec, gradient: Any) -> Any:
         axes = spec.unstacked.axes if isinstance(gradient, list) else spec.axes
-        return jax.tree.map(lambda array: model.compute.constrain(array, axes), gradient)
+        return jax.tree.map(lambda array: model.compute.layout.of(spec.name).constrain(array, axes), gradient)
 
     return jax.tree.map(constrain, model.specs(), gradients)

@@ -160,7 +160,7 @@ class TrainingPrograms:
         def place(leaf: jax.ShapeDtypeStruct, parameter: KeyPath | None) -> jax.ShapeDtypeStruct:
             sharding = self._replicated
             if parameter:
-                sharding = self.layout.stored(leaf.shape, specs[parameter].axes)
+                sharding = self.layout.of(specs[parameter].name).stored(leaf.shape, specs[parameter].axes)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.unflatten(tree, map(place, leaves, mirrored_parameters(state, self.specs)))

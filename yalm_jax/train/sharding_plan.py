@@ -45,7 +45,7 @@ class ShardingPlan:
         objective(config.model)  # refuses an unknown loss before anything is written
         # Given unrolled layers, XLA keeps all their gathered weights at once.
         self.gathers_layers = any(
-            spec.stacked and spec.is_matrix and self.layout.is_gathered(spec.axes)
+            spec.stacked and spec.is_matrix and self.layout.of(spec.name).is_gathered(spec.axes)
             for spec in jax.tree.leaves(self.specs)
         )
         model = dataclasses.replace(config.model, scan=config.model.scan or self.gathers_layers)
@@ -88,7 +88,7 @@ class ShardingPlan:
         )
 
     def sizes(self, spec: ParamSpec) -> ShardSizes:
-        return _sizes(self.layout, spec)
+        return _sizes(self.layout.of(spec.name), spec)
 
 
 @functools.lru_cache(1024)

@@ -94,7 +94,7 @@ class Context:
 
     def read(self, param: nnx.Param) -> jax.Array:
         """A parameter's values in fp32. A matrix has been rounded to the matmuls' type."""
-        return self.compute.gather(widen(param.get_value()), param.spec.axes)
+        return self.compute.of(param).gather(widen(param.get_value()), param.spec.axes)
 
     def einsum(self, subscripts: str, x: jax.Array, param: nnx.Param) -> jax.Array:
         """An einsum of an activation and a parameter, in the matmuls' type, with an fp32 weight gradient."""
@@ -105,7 +105,7 @@ class Context:
             f"not {subscripts!r}.",
         )
         assert found
-        (of_x, of_weight, of_result), compute = found.groups(), self.compute
+        (of_x, of_weight, of_result), compute = found.groups(), self.compute.of(param)
         y = contract(compute, found.groups(), param.spec.axes, x.astype(compute.dtype), param.get_value())
         by_letter = dict(zip(of_x, ("batch", "sequence"), strict=False))
         by_letter |= dict(zip(of_weight, param.spec.axes, strict=True))

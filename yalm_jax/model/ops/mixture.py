@@ -19,7 +19,7 @@ from yalm_jax.model.ops import grouped
 from yalm_jax.model.ops.grouped import Activation, Dispatch, Kernels, Room
 from yalm_jax.model.ops.precision import MATMUL_AXES, STREAM_AXES, ComputeContext, cotangent
 from yalm_jax.model.ops.tape import PRODUCT, Tape
-from yalm_jax.parallel.layout import Axes
+from yalm_jax.parallel.rules import Axes
 
 WIDENING_AXES, OUT_AXES = ("experts", "hidden", "ffn"), ("experts", "ffn", "hidden")
 WORK_AXES = ("experts", "batch", "sequence", "ffn")
@@ -36,11 +36,13 @@ def mix(
     x_BTH: jax.Array,
     chosen_BTK: jax.Array,
     shares_BTK: jax.Array,
-    kernels: Kernels,
+    params: Kernels,
 ) -> jax.Array:
     """The sum of each token's chosen experts, weighted by their shares. It is split as the stream is."""
+    kernels = Kernels([one.get_value() for one in params.widening], params.out.get_value())
+    homes = tuple(map(compute.of, (*params.widening, params.out)))
     experts, inner, _ = jax.tree.leaves(kernels.out)[0].shape
-    work = _Work(compute, activation, (experts, *x_BTH.shape[:2], inner), len(kernels.widening))
+    work = _Work(compute, activation, (experts, *x_BTH.shape[:2], inner), homes)
     # The backward pass must not compute these again, and only what passes through the tape is kept.
     widened = _widen(work, *jax.lax.stop_gradient((x_BTH, chosen_BTK, kernels)))
     widened = [tape.product(checkpoint_name(one, PRODUCT), WORK_AXES) for one in widened]
@@ -83,33 +85,37 @@ class _Work:
     activation: Activation
     sizes: tuple[int, ...]
     """Along `WORK_AXES`."""
-    widenings: int
+    homes: tuple[ComputeContext, ...]
+    """Where each kernel lies between its uses. The last is that of `out`."""
 
     def split(self, axes: Axes) -> Split:
         """Of a tensor on the devices at work, which have its hidden dimension whole."""
-        by_axis = dict(zip(WORK_AXES, self._dividing(WORK_AXES, self.sizes), strict=True))
+        by_axis = dict(zip(WORK_AXES, _dividing(self.compute, WORK_AXES, self.sizes), strict=True))
         return tuple(by_axis.get(axis or "", ()) for axis in axes)
 
     def spec(self, axes: Axes) -> jax.P:
         return jax.P(*self.split(axes))
 
-    def kernel_axes(self) -> Kernels:
-        return Kernels([WIDENING_AXES] * self.widenings, OUT_AXES)
+    def for_kernels(self, function: Callable[..., Any], *trees: Kernels) -> Kernels:
+        """Maps a function over each kernel's home, its axes, and its entries in `trees`."""
+        widening = zip(self.homes[:-1], *(tree.widening for tree in trees), strict=True)
+        return Kernels(
+            [function(home, WIDENING_AXES, *entries) for home, *entries in widening],
+            function(self.homes[-1], OUT_AXES, *(tree.out for tree in trees)),
+        )
 
     def sum_for_tokens(self, axes: Axes) -> _Sum:
         """The sum over the experts and their width, of a tensor that is then split by `axes`."""
         over = tuple(itertools.chain(*self.split(("experts", "ffn"))))
-        return _Sum(self.split(MATMUL_AXES), over, self._dividing(axes, (*self.sizes[1:3], 1)))
+        return _Sum(self.split(MATMUL_AXES), over, _dividing(self.compute, axes, (*self.sizes[1:3], 1)))
 
-    def sum_for_kernel(self, axes: Axes, shape: tuple[int, ...]) -> _Sum:
+    def sum_for_kernel(self, home: ComputeContext, axes: Axes, kernel: jax.Array) -> _Sum:
         """The sum over the tokens, of a kernel's gradient."""
-        return _Sum(
-            self.split(axes), tuple(itertools.chain(*self.split(MATMUL_AXES))), self._dividing(axes, shape)
-        )
+        over = tuple(itertools.chain(*self.split(MATMUL_AXES)))
+        return _Sum(self.split(axes), over, _dividing(home, axes, kernel.shape))
 
     def fetch(self, kernels: Kernels) -> Kernels:
-        fetch = self.compute.fetch
-        return Kernels([fetch(one, WIDENING_AXES) for one in kernels.widening], fetch(kernels.out, OUT_AXES))
+        return self.for_kernels(lambda home, axes, kernel: home.fetch(kernel, axes), kernels)
 
     def dispatch(self, chosen_BTK: jax.Array) -> Dispatch:
         """On a device, the rows of its own experts."""
@@ -133,21 +139,22 @@ class _Work:
 
     def in_specs(self) -> tuple[Any, ...]:
         """Of x, the choices, their shares, the widened tokens and the kernels."""
-        kernels = Kernels([self.spec(WIDENING_AXES)] * self.widenings, self.spec(OUT_AXES))
+        kernels = self.for_kernels(lambda _, axes: self.spec(axes))
         return *[self.spec(MATMUL_AXES)] * 3, self.spec(WORK_AXES), kernels
 
-    def _dividing(self, axes: Axes, sizes: tuple[int, ...]) -> Split:
-        """The mesh axes that split each dimension. Generation has tokens that not all of them divide."""
-        if not self.compute.has_mesh:
-            return ((),) * len(axes)
-        layout, split = self.compute.layout, []
-        for size, names in zip(sizes, layout.spec(axes), strict=True):
-            kept: tuple[str, ...] = ()
-            for name in jax.tree.leaves(names):
-                if layout.mesh.shape[name] > 1 and size % layout.count((*kept, name)) == 0:
-                    kept += (name,)
-            split.append(kept)
-        return tuple(split)
+
+def _dividing(compute: ComputeContext, axes: Axes, sizes: tuple[int, ...]) -> Split:
+    """The mesh axes that split each dimension. Generation has tokens that not all of them divide."""
+    if not compute.has_mesh:
+        return ((),) * len(axes)
+    layout, split = compute.layout, []
+    for size, names in zip(sizes, layout.spec(axes), strict=True):
+        kept: tuple[str, ...] = ()
+        for name in jax.tree.leaves(names):
+            if layout.mesh.shape[name] > 1 and size % layout.count((*kept, name)) == 0:
+                kept += (name,)
+        split.append(kept)
+    return tuple(split)
 
 
 def _widen(work: _Work, x_BTH: jax.Array, chosen_BTK: jax.Array, kernels: Kernels) -> list[jax.Array]:
@@ -187,9 +194,7 @@ def _finish_forward(work: _Work, *inputs: Any) -> tuple[jax.Array, Any]:
 def _finish_backward(work: _Work, saved: Any, dy_BTH: jax.Array) -> tuple[Any, ...]:
     *inputs, kernels = saved
     fetched, for_tokens = work.fetch(kernels), work.sum_for_tokens(MATMUL_AXES)
-    for_kernels = jax.tree.map(
-        lambda one, axes: work.sum_for_kernel(axes, one.shape), fetched, work.kernel_axes()
-    )
+    for_kernels = work.for_kernels(work.sum_for_kernel, fetched)
 
     def on_device(dy: jax.Array, x: jax.Array, chosen: jax.Array, *others: Any) -> Any:
         dx, d_shares, d_kernels = grouped.backward(*_local(work, x, chosen, *others), _flat(dy))
@@ -202,7 +207,7 @@ def _finish_backward(work: _Work, saved: Any, dy_BTH: jax.Array) -> tuple[Any, .
     out_specs = for_tokens.spec, for_tokens.spec, jax.tree.map(lambda add_up: add_up.spec, for_kernels)
     run = work.on_devices(on_device, (work.spec(MATMUL_AXES), *work.in_specs()), out_specs)
     dx, d_shares, d_kernels = run(dy_BTH, *inputs, fetched)
-    d_kernels = jax.tree.map(work.compute.constrain, d_kernels, work.kernel_axes())
+    d_kernels = work.for_kernels(lambda home, axes, gradient: home.constrain(gradient, axes), d_kernels)
     return dx, None, d_shares, None, jax.tree.map(lambda d, kernel: cotangent(kernel, d), d_kernels, kernels)
 
 

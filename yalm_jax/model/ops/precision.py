@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from yalm_jax.errors import UserError
-from yalm_jax.parallel.layout import Axes, Layout
+from yalm_jax.parallel.layout import Layout
+from yalm_jax.parallel.rules import Axes
 
 Precision = Literal["bf16", "fp16", "fp32"]
 DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32}
@@ -65,6 +66,10 @@ class ComputeContext:
     @property
     def has_mesh(self) -> bool:
         return self.layout.mesh is not None
+
+    def of(self, param: Any) -> "ComputeContext":
+        """The context in which to fetch a parameter and sum its gradient, since a rule may name it."""
+        return dataclasses.replace(self, layout=self.layout.of(param.spec.name))
 
     def ways(self, axis: str | None) -> int:
         """The number of shards along a logical axis."""

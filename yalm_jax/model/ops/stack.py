@@ -14,7 +14,7 @@ from flax.traverse_util import unflatten_dict
 from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.layers import Norm, ParamSpec, Part, Path, attach, parameter, parameters
+from yalm_jax.model.layers import Norm, ParamSpec, Part, Path, attach, parameter, parameters, set_name
 from yalm_jax.model.ops.context import Context, Rows, ends_context
 from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext
 from yalm_jax.model.ops.scan import Span, scan_layers
@@ -76,6 +76,7 @@ class Stack:
             return model.final_norm
         norm = Norm(arch, arch.hidden, "hidden")
         for (name,), param in parameters(norm).items():
+            set_name(param, (STREAM_NORMS, name))
             param.set_value(getattr(model, STREAM_NORMS)[name].get_value()[-1])
         attach(norm, ends_context(self.config, self.compute))
         return norm
@@ -169,6 +170,7 @@ class Stack:
         ctx = make_context(arch, rows, x.shape[:2], index, is_first, tape, cache)
         block = self.make_block(arch)
         for path, param in parameters(block).items():
+            set_name(param, self._stored_path(path))
             part = getattr(block, path[0])
             takes_padding = vars(type(part)).get("takes_padding")  # `getattr` would inherit it
             param.set_value(weights[path] if takes_padding else _unpadded(weights[path], param.spec))

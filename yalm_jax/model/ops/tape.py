@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from yalm_jax.model.config import Remat
-from yalm_jax.parallel.layout import Axes, Layout
+from yalm_jax.parallel.layout import Layout
+from yalm_jax.parallel.rules import Axes
 
 ATTENTION_KERNELS = ("dot_product_attention_fwd_wrapper", "pallas_call")
 """The primitives of cuDNN's and Splash's attention, whose results are too dear to compute again."""
