@@ -112,6 +112,8 @@ def test_any_mix_of_fields_is_refused_or_gives_the_same_model_on_the_way_in_and_
     model_type = data.draw(st.sampled_from(LATER))
     optional = OWN_FIELDS[model_type] | {"rope_scaling": SCALINGS, "rope_theta": st.just(100.0)}
     values = SIZES | {"model_type": model_type, "num_hidden_layers": 3, "num_key_value_heads": 2}
+    if model_type == "mixtral":  # whose class fails with YaRN unless it has this
+        values["head_dim"] = 8
     values |= data.draw(st.fixed_dictionaries({}, optional=optional))
     try:
         architecture = read_config(values, "it")[0].architecture

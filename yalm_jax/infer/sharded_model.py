@@ -17,11 +17,14 @@ from yalm_jax.model.ops.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
 from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import cache_if_safe, compiler_options
-from yalm_jax.parallel.layout import Layout
+from yalm_jax.parallel.layout import Layout, ShardingRules
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
 from yalm_jax.run.weights import Weights
 from yalm_jax.storage.paths import Address
+
+RULES = ShardingRules(hidden=("fsdp", "context"), vocab=("tensor", "fsdp", "context"))
+"""Of the weights, `expert` splits only the experts. Any other would be gathered again for every token."""
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ class ShardedModel:
         step: int | None = None,
     ) -> None:
         """If the precision depends on a measurement, it is taken on `step`."""
-        layout = Layout(_local_mesh(mesh or {})).fitted_to_vocabulary(source.config.vocab_size)
+        layout = Layout(_local_mesh(mesh or {}), RULES).fitted_to_vocabulary(source.config.vocab_size)
         require(
             precision in (None, "auto", *DTYPES),
             f"precision must be auto or one of {', '.join(DTYPES)}, not {precision!r}.",

@@ -109,7 +109,7 @@ def with_start(config: Config, start: StartModel) -> Config:
     given = {key: getattr(config.model, key) for key in ARCHITECTURE_KEYS if f"model.{key}" in config.given}
     if not given.get("vocab_size"):  # 0 asks for no size
         given.pop("vocab_size", None)
-    given |= {key: getattr(config.model.architecture, key) for key in LAYER_KEYS if given.get(key)}
+    given |= {key: getattr(config.model.architecture, key) for key in (*LAYER_KEYS, "mlp") if given.get(key)}
     conflicts = [key for key, value in given.items() if value not in (None, getattr(theirs, key))]
     kept = [key for key in conflicts if key in FREQUENCY_KEYS]
     replaced = [key for key in conflicts if key not in FREQUENCY_KEYS]
@@ -118,6 +118,12 @@ def with_start(config: Config, start: StartModel) -> Config:
         values = (f"model.{key}={show_value(getattr(theirs, key))}" for key in keys)
         return f"The model at init.path has {' '.join(values)}"
 
+    kind = f"has {theirs.experts} experts" if theirs.experts else "is dense"
+    require(
+        bool(given.get("experts", theirs.experts)) == bool(theirs.experts),
+        f"The model at init.path {kind}, but the config has model.experts={given.get('experts')}. A run can "
+        "neither add experts nor remove them. Leave out model.experts, as `continue` does, or init.path.",
+    )
     for key in replaced:  # sizes come with any shipped config, but a part is named on purpose
         require(
             not key.startswith(PART_KEYS),

@@ -1,7 +1,8 @@
 """The time for one more token, beside the least that the memory's speed allows, after short and long prompts.
 
 The bound is the bytes of the matrices and of the cache's slots, over the best speed at which this device was
-seen to read a large array. The weights are random. The prompt's own time is left out.
+seen to read a large array. Of a mixture's experts it counts as many as the rows can choose.
+The weights are random. The prompt's own time is left out.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from yalm_jax.excp.arrays import boxes
 from yalm_jax.infer.decoder import Decoder, Request
 from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.model.specs import tensor_name
 from yalm_jax.run import model_folder
 from yalm_jax.run.model_source import ModelSource
 from yalm_jax.run.weights import Weights
@@ -60,7 +62,7 @@ def seconds_a_token(decoder: Decoder, rows: int, prompt: int, new: int, slots: i
 
     decoder._loop = timed
     for count in (1, 1 + new) * 2:
-        requests = [Request(row, [5] * prompt, prompt + count) for row in range(rows)]
+        requests = [Request(row, [5 + row] * prompt, prompt + count) for row in range(rows)]
         (ended,) = decoder.run(requests, (rows, slots), Sampling(top_p=0.9), 0, recompute)
         assert ended.lengths.max() == prompt + count
     decoder._loop = loop
@@ -89,6 +91,8 @@ def main() -> None:
     decoder, speed, size = Decoder(sharded), reading_speed(), np.dtype(sharded.model.compute.dtype).itemsize
     decoder.end = -1
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(sharded.params))
+    pairs = jax.tree.leaves_with_path(sharded.params)
+    experts = sum(leaf.nbytes for path, leaf in pairs if "/expert_" in tensor_name(path))
     print(
         f"{jax.devices()[0].device_kind}: {weights / 1e9:.2f} GB of weights, read at {speed / 1e9:.1f} GB/s\n"
     )
@@ -97,7 +101,8 @@ def main() -> None:
     for rows, prompt, recompute in cases:
         seconds = seconds_a_token(decoder, rows, prompt, 2 if recompute else new, slots, recompute)
         channels = config.architecture.kv_heads * config.architecture.head_size
-        bound = (weights + 2 * rows * config.layers * slots * channels * size) / speed
+        unread = experts * max(0, 1 - rows * config.architecture.active_experts / (config.experts or 1))
+        bound = (weights - unread + 2 * rows * config.layers * slots * channels * size) / speed
         cells = f"{1e3 * seconds:.1f}", f"{1e3 * bound:.1f}", f"{bound / seconds:.0%}"
         table.append([f"{rows}{', no cache' * recompute}", str(prompt), *cells])
     print_table(["Rows", "Prompt", "ms a token", "Bound, ms", "Share of the bound's speed"], table)
