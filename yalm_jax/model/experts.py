@@ -41,12 +41,14 @@ class Experts(Part):
 
     def __call__(self, x_BTH: jax.Array) -> jax.Array:
         ctx, activation = self.ctx, ACTIVATIONS[self.arch.activation]
-        x_BTH = x_BTH.astype(ctx.compute.dtype)
+        # Unpinned, x takes the experts' sharding, and XLA gathers all tokens for the router's gradient.
+        x_BTH = ctx.compute.constrain(x_BTH.astype(ctx.compute.dtype), MATMUL_AXES)
         chosen_BTK, shares_BTK = self.route(x_BTH)
         widening = [one for one in (self.expert_hidden, self.expert_gate) if one is not None]
-        kernels = Kernels(widening, self.expert_out)
+        kernels = Kernels([one.get_value() for one in widening], self.expert_out.get_value())
+        homes = tuple(map(ctx.compute.of, (*widening, self.expert_out)))
         with jax.named_scope("ffn"):
-            y_BTH = mix(ctx.compute, ctx.tape, activation, x_BTH, chosen_BTK, shares_BTK, kernels)
+            y_BTH = mix(ctx.compute, ctx.tape, activation, x_BTH, chosen_BTK, shares_BTK, kernels, homes)
         return y_BTH if self.shared is None else y_BTH + self.shared(x_BTH)
 
     @jax.named_scope("router")

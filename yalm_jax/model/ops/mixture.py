@@ -36,17 +36,22 @@ def mix(
     x_BTH: jax.Array,
     chosen_BTK: jax.Array,
     shares_BTK: jax.Array,
-    params: Kernels,
+    kernels: Kernels,
+    homes: tuple[ComputeContext, ...] = (),
 ) -> jax.Array:
-    """The sum of each token's chosen experts, weighted by their shares. It is split as the stream is."""
-    kernels = Kernels([one.get_value() for one in params.widening], params.out.get_value())
-    homes = tuple(map(compute.of, (*params.widening, params.out)))
+    """The sum of each token's chosen experts, weighted by their shares. It is split as the stream is.
+
+    `homes` has each kernel's own context, since a sharding rule may name it.
+    """
+    homes = homes or (compute,) * (len(kernels.widening) + 1)
     experts, inner, _ = jax.tree.leaves(kernels.out)[0].shape
     work = _Work(compute, activation, (experts, *x_BTH.shape[:2], inner), homes)
+    # One gather serves all uses, which XLA would not merge. A scan makes it again for the backward pass.
+    fetched = work.fetch(jax.lax.stop_gradient(kernels))
     # The backward pass must not compute these again, and only what passes through the tape is kept.
-    widened = _widen(work, *jax.lax.stop_gradient((x_BTH, chosen_BTK, kernels)))
+    widened = _widen(work, jax.lax.stop_gradient(x_BTH), chosen_BTK, fetched)
     widened = [tape.product(checkpoint_name(one, PRODUCT), WORK_AXES) for one in widened]
-    return _finish(work, x_BTH, chosen_BTK, shares_BTK, widened, kernels)
+    return _finish(work, x_BTH, chosen_BTK, shares_BTK, widened, fetched, kernels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,13 +162,13 @@ def _dividing(compute: ComputeContext, axes: Axes, sizes: tuple[int, ...]) -> Sp
     return tuple(split)
 
 
-def _widen(work: _Work, x_BTH: jax.Array, chosen_BTK: jax.Array, kernels: Kernels) -> list[jax.Array]:
+def _widen(work: _Work, x_BTH: jax.Array, chosen_BTK: jax.Array, fetched: Kernels) -> list[jax.Array]:
     def on_device(x: jax.Array, chosen: jax.Array, widening: list[jax.Array]) -> list[jax.Array]:
         return [one[:, None] for one in grouped.widen(work.dispatch(chosen), _flat(x), widening)]
 
     of_tokens, *_, of_widened, of_kernels = work.in_specs()
     run = work.on_devices(on_device, (of_tokens, of_tokens, of_kernels.widening), of_widened)
-    return run(x_BTH, chosen_BTK, work.fetch(kernels).widening)
+    return run(x_BTH, chosen_BTK, fetched.widening)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -173,18 +178,17 @@ def _finish(
     chosen_BTK: jax.Array,
     shares_BTK: jax.Array,
     widened: list[jax.Array],
+    fetched: Kernels,
     kernels: Kernels,
 ) -> jax.Array:
-    """The rest of the forward pass. Its backward pass also covers `_widen`."""
+    """The rest of the forward pass. Its backward pass also covers `_widen`. `kernels` take the gradient."""
     add_up = work.sum_for_tokens(STREAM_AXES)
 
     def on_device(x: jax.Array, *others: Any) -> jax.Array:
         return add_up(grouped.forward(*_local(work, x, *others)).astype(x.dtype).reshape(x.shape))
 
     run = work.on_devices(on_device, work.in_specs(), add_up.spec)
-    return work.compute.constrain(
-        run(x_BTH, chosen_BTK, shares_BTK, widened, work.fetch(kernels)), STREAM_AXES
-    )
+    return work.compute.constrain(run(x_BTH, chosen_BTK, shares_BTK, widened, fetched), STREAM_AXES)
 
 
 def _finish_forward(work: _Work, *inputs: Any) -> tuple[jax.Array, Any]:
@@ -192,8 +196,8 @@ def _finish_forward(work: _Work, *inputs: Any) -> tuple[jax.Array, Any]:
 
 
 def _finish_backward(work: _Work, saved: Any, dy_BTH: jax.Array) -> tuple[Any, ...]:
-    *inputs, kernels = saved
-    fetched, for_tokens = work.fetch(kernels), work.sum_for_tokens(MATMUL_AXES)
+    *inputs, fetched, kernels = saved
+    for_tokens = work.sum_for_tokens(MATMUL_AXES)
     for_kernels = work.for_kernels(work.sum_for_kernel, fetched)
 
     def on_device(dy: jax.Array, x: jax.Array, chosen: jax.Array, *others: Any) -> Any:
@@ -208,7 +212,14 @@ def _finish_backward(work: _Work, saved: Any, dy_BTH: jax.Array) -> tuple[Any, .
     run = work.on_devices(on_device, (work.spec(MATMUL_AXES), *work.in_specs()), out_specs)
     dx, d_shares, d_kernels = run(dy_BTH, *inputs, fetched)
     d_kernels = work.for_kernels(lambda home, axes, gradient: home.constrain(gradient, axes), d_kernels)
-    return dx, None, d_shares, None, jax.tree.map(lambda d, kernel: cotangent(kernel, d), d_kernels, kernels)
+    return (
+        dx,
+        None,
+        d_shares,
+        None,
+        None,
+        jax.tree.map(lambda d, kernel: cotangent(kernel, d), d_kernels, kernels),
+    )
 
 
 _finish.defvjp(_finish_forward, _finish_backward)
