@@ -36,7 +36,9 @@ class AdamW(Optimizer):
 
 
 class Lamb(AdamW):
-    """Optax's own would give all the layers of a stack one trust ratio."""
+    """Optax's own would give all the layers of a stack one trust ratio, and all of a layer's experts."""
+
+    normalises = True
 
     def scaling(self) -> optax.GradientTransformation:
         def scale(updates: Params, params: Params) -> Params:
@@ -55,7 +57,9 @@ class Lamb(AdamW):
         ):
             if spec.is_matrix:
                 module = "_".join(key.key for key in path if key.key not in ("blocks", "kernel"))
-                readings[f"{module}_trust"] = ratio.mean(range(1 if spec.stacked else 0, ratio.ndim))
+                # A starved expert's ratio is huge and unused, and would be all that a mean showed.
+                typical = jnp.median if "experts" in spec.axes else jnp.mean
+                readings[f"{module}_trust"] = typical(ratio, tuple(range(int(spec.stacked), ratio.ndim)))
         return readings
 
 

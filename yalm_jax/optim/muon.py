@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024): the momentum of each layer's matrices, orthogonalised.
+"""Muon (Jordan et al., 2024): the momentum of each layer's and each expert's matrices, orthogonalised.
 
 Optax's own takes every 2-D array and no other, treats a fused projection as one matrix, and leaves the
 sharding of the work to the compiler.
@@ -23,11 +23,13 @@ COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 UPDATE_RMS = 0.2
 """About that of Adam's updates, so that one rate serves all tensors (Liu et al., arXiv 2502.16982)."""
 COPIES = 3
-"""Of the layers that a device orthogonalises: what it is sent, and the iteration's input and result."""
+"""Of the matrices that a device orthogonalises: what it is sent, and the iteration's input and result."""
 
 
 class Muon(AdamW):
     """Muon's direction for the matrices, and Adam's for the embeddings and the vectors."""
+
+    normalises = True
 
     def direction(self) -> Transformations:
         def orthogonalise_all(momenta: Params, _params: Params) -> Params:
@@ -48,8 +50,8 @@ class Muon(AdamW):
         flops, held, exchanges = 0, 0, []
         for spec in (spec for spec in jax.tree.leaves(self.specs) if spec.kind == "matrix"):
             sharing = share(spec, self.layout)
-            own = jnp.dtype(self.dtype).itemsize * sharing.layers * math.prod(spec.unstacked.shape)
-            flops, held = flops + sharing.layers * _layer_flops(spec), held + own
+            own = jnp.dtype(self.dtype).itemsize * sharing.matrices * math.prod(spec.shape[-2:])
+            flops, held = flops + sharing.matrices * _matrix_flops(spec), held + own
             # There and back. An all-to-all sends as much as a gather.
             exchanges += [(axes, 2 * own) for _, axes in sharing.exchanges]
             exchanges.append((sharing.replicas, own * self.layout.count(sharing.replicas)))
@@ -59,7 +61,7 @@ class Muon(AdamW):
         assert self.layout
         if spec.kind != "matrix":
             return momentum
-        return _by_layer(momentum.astype(self.dtype), spec, self.layout)
+        return _by_matrix(momentum.astype(self.dtype), spec, self.layout)
 
 
 def orthogonalise(matrices: jax.Array) -> jax.Array:
@@ -77,45 +79,44 @@ def orthogonalise(matrices: jax.Array) -> jax.Array:
 
 
 class Sharing(NamedTuple):
-    """How the devices share one stack's layers. A single matrix is a stack of one."""
+    """How the devices share a tensor's matrices. Layers or experts that lie apart stay apart."""
 
     stored: jax.P
     exchanges: list[tuple[int, tuple[str, ...]]]
-    """The dimensions of a layer that are split, each with its mesh axes."""
+    """The sides of a matrix that are split, 1 for its rows and 2 for its columns, with their mesh axes."""
     replicas: tuple[str, ...]
-    """The mesh axes along which the stack is whole."""
-    layers: int
+    """The mesh axes along which the tensor is whole."""
+    matrices: int
     """For each device, with any padding."""
 
 
 def share(spec: ParamSpec, layout: Layout) -> Sharing:
     stored, sizes = layout.of(spec.name).stored(spec.shape, spec.axes).spec, layout.mesh.shape
-    stored, layers = (stored, spec.shape[0]) if spec.stacked else (jax.P(None, *stored), 1)
     split = [tuple(name for name in jax.tree.leaves(axes) if sizes[name] > 1) for axes in tuple(stored)]
     replicas = tuple(name for name in sizes if sizes[name] > 1 and name not in itertools.chain(*split))
-    exchanges = [(side, split[side]) for side in range(1, len(split)) if split[side]]
-    return Sharing(stored, exchanges, replicas, math.ceil(layers / layout.mesh.size))
+    exchanges = [(side, axes) for side, axes in enumerate(split[-2:], 1) if axes]
+    return Sharing(stored, exchanges, replicas, math.ceil(math.prod(spec.shape[:-2]) / layout.mesh.size))
 
 
-def _layer_flops(spec: ParamSpec) -> int:
-    """The matmul FLOPs that one layer of a stack takes."""
-    (*matrices, rows, columns), parts = spec.unstacked.shape, spec.parts or (1,)
+def _matrix_flops(spec: ParamSpec) -> int:
+    """The matmul FLOPs that one of a tensor's matrices takes."""
+    (rows, columns), parts = spec.shape[-2:], spec.parts or (1,)
     sides = [sorted((rows, columns * part // sum(parts))) for part in parts]
-    one_step = sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
-    return math.prod(matrices) * NEWTON_SCHULZ_STEPS * one_step
+    return NEWTON_SCHULZ_STEPS * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
 
 
-def _by_layer(stack: jax.Array, spec: ParamSpec, layout: Layout) -> jax.Array:
-    """Deals whole layers out to all devices, orthogonalises them there, and brings the shards back.
+def _by_matrix(tensor: jax.Array, spec: ParamSpec, layout: Layout) -> jax.Array:
+    """Deals whole matrices out to all devices, orthogonalises them there, and brings the shards back.
 
     The exchanges are spelt out, since the compiler may get there by way of the whole stack on every device.
     """
-    stored, exchanges, replicas, layers = share(spec, layout)
-    padded = layers * layout.count(replicas + tuple(axis for _, axes in exchanges for axis in axes))
+    stored, exchanges, replicas, matrices = share(spec, layout)
+    padded = matrices * layout.count(replicas + tuple(axis for _, axes in exchanges for axis in axes))
 
     @functools.partial(jax.shard_map, mesh=layout.mesh, in_specs=stored, out_specs=stored, check_vma=False)
     def on_device(shard: jax.Array) -> jax.Array:
-        x = jnp.pad(shard, [(0, padded - len(shard))] + [(0, 0)] * (shard.ndim - 1))
+        stack = shard.reshape(-1, *shard.shape[-2:])
+        x = jnp.pad(stack, [(0, padded - len(stack)), (0, 0), (0, 0)])
         if replicas:
             x = x.reshape(layout.count(replicas), -1, *x.shape[1:])[jax.lax.axis_index(replicas)]
         for dimension, axes in exchanges:
@@ -123,9 +124,10 @@ def _by_layer(stack: jax.Array, spec: ParamSpec, layout: Layout) -> jax.Array:
         x = _in_parts(x, spec.parts)
         for dimension, axes in reversed(exchanges):
             x = jax.lax.all_to_all(x, axes, dimension, 0, tiled=True)
-        return (jax.lax.all_gather(x, replicas, tiled=True) if replicas else x)[: len(shard)]
+        x = jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
+        return x[: len(stack)].reshape(shard.shape)
 
-    return on_device(stack) if spec.stacked else on_device(stack[None])[0]
+    return on_device(tensor)
 
 
 def _in_parts(fused: jax.Array, parts: tuple[int, ...]) -> jax.Array:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ OptimizerState = collections.OrderedDict[str, optax.OptState]
 """Each transformation's state. Their names are paths in every checkpoint."""
 RATE = "rate"
 """The last transformation. It also counts skipped steps, so that the rate depends on the step alone."""
+STARVED = 0.01
+"""Of the mean gradient of a layer's experts. Below that, an expert's normalised update fades."""
 
 
 class Update(NamedTuple):
@@ -66,6 +68,9 @@ class Optimizer:
     layout: Layout | None = None
     dtype: DTypeLike = jnp.float32
 
+    normalises: ClassVar[bool] = False
+    """Whether a matrix's update has the same size however little is left of its gradient."""
+
     def transformations(self) -> Transformations:
         raise NotImplementedError
 
@@ -107,12 +112,14 @@ class Optimizer:
 
         The schedule moves on if the step `counts`, accepted or not. Some transformations read the `loss`.
         """
-        state, readings = state.copy(), Readings()
+        gradients, state, readings = updates, state.copy(), Readings()
         for name, transformation in self.chain().items():
             readings |= self.readings(name, updates, params)
             transformation = optax.with_extra_args_support(transformation)
             updates, updated = transformation.update(updates, state[name], params, value=loss)
             state[name] = optax.tree.where(counts if name == RATE else accepted, updated, state[name])
+        if self.normalises:
+            updates = jax.tree.map(_faded_where_starved, updates, gradients, self.specs)
         return Update(updates, state, readings)
 
     def abstract_state(self) -> OptimizerState:
@@ -161,3 +168,15 @@ def squares_by_layer(gradients: Params, specs: Params) -> Params:
 def global_norm(gradients: Params, specs: Params) -> jax.Array:
     """The gradient's norm, from the sums that the thermometers take too, so that one pass serves both."""
     return jnp.sqrt(optax.tree.sum(squares_by_layer(gradients, specs)))
+
+
+def _faded_where_starved(update: jax.Array, gradient: jax.Array, spec: ParamSpec) -> jax.Array:
+    """Scales down the updates of experts that have next to no gradient. One that has none stays as it is.
+
+    Normalising would blow its weight decay or its stale momentum up to a whole step, again and again.
+    """
+    if not (spec.is_matrix and "experts" in spec.axes[:-2]):
+        return update
+    norms = jnp.linalg.norm(gradient, axis=(-2, -1), keepdims=True)
+    enough = STARVED * norms.mean(spec.axes.index("experts"), keepdims=True)
+    return update * jnp.where(norms > enough, 1, norms / jnp.where(enough > 0, enough, 1))
