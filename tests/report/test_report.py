@@ -121,3 +121,46 @@ def test_a_run_that_has_not_made_a_step(yalm, run):
 def test_refusals(yalm, run, tmp_path):
     assert "is not a run folder" in yalm("report", tmp_path, code=1).err
     assert "end in .html" in yalm("report", run, "--out", run / "metrics.jsonl", code=1).err
+
+
+@pytest.fixture
+def mixture(run):
+    """48 layers of 128 experts. Expert 5 of layer 3 has died, and a crash has cut the last row short."""
+    config = load_config("tiny", ["model={layers: 48, experts: 128}"])
+    (run / "config.yaml").write_text(dump_config(config))
+    loads = np.random.default_rng(0).lognormal(0, 0.5, (48, 128)).round(1).clip(0.01)
+    loads[3, 5] = 0
+
+    def row(step):
+        readings = {"expert_load_max": [2.5] * 48, "router_entropy": [4 - step / STEPS] * 48}
+        readings |= {"dead_experts": [int(layer == 3 and step > 9000) for layer in range(48)]}
+        return {"step": step, **readings} | ({} if step % 3200 else {"expert_load": loads.tolist()})
+
+    write_rows(run / "thermometers.jsonl", map(row, range(200, STEPS, 200)))
+    with (run / "thermometers.jsonl").open("a") as file:
+        file.write(json.dumps(row(22_400))[:-9])
+    return run
+
+
+def test_a_mixture_shows_each_layers_routing_and_its_newest_loads_on_a_small_page(mixture):
+    history = read_history(str(mixture))
+    busiest, dead, entropy, loads = (
+        image for axes in charts.expert_charts(history).axes for image in axes.images
+    )
+    assert (busiest.get_array() == 2.5).all()
+    assert np.flatnonzero(dead.get_array()[:, -1]).tolist() == [3]
+    assert not dead.get_array()[:, 0].any()
+    assert entropy.get_clim() == (0, pytest.approx(np.log(128)))
+    assert "step 19,200" in loads.axes.get_title("left")
+    is_black = (loads.to_rgba(loads.get_array())[..., :3] == 0).all(-1)
+    assert np.argwhere(is_black).tolist() == [[3, 5]]
+
+    page = render([history])
+    assert "<h2>Experts</h2>" in page
+    assert len(page) < 400_000
+
+
+@pytest.mark.parametrize("loads", [3, [1, 2], [], [[1, 2], [3]], [[]]], ids=repr)
+def test_loads_that_are_no_table_are_left_out(mixture, loads):
+    write_rows(mixture / "thermometers.jsonl", [{"step": 1, "expert_load": loads}])
+    assert read_history(str(mixture)).loads is None

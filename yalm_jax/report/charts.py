@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 
+from yalm_jax.model.thermometers import EXPERT_LOAD
 from yalm_jax.report.history import HELD_OUT, Columns, History, as_number, short_labels
 
 WIDTH = 12
@@ -16,6 +19,13 @@ BUCKETS = 600
 MAX_MARKS = 200
 TROUBLE = "#c0392b"
 HEAT_COLUMNS = 3
+BUSIEST, ENTROPY = "expert_load_max", "router_entropy"
+ROUTING = {
+    BUSIEST: "The busiest expert's load",
+    "dead_experts": "Experts with no token",
+    ENTROPY: "The router's entropy, nats",
+}
+LOAD_RANGE = 10
 _DIVERGENCE = "Divergence, nats a token"
 
 
@@ -103,41 +113,77 @@ def checkpoint_charts(runs: Sequence[History]) -> Figure:
 
 def heat_maps(run: History) -> Figure:
     """A map of layers by steps for each thermometer, or a curve for one that the model has once."""
-    names = sorted({name for row in run.readings for name in row} - {"step"})[:MAX_MARKS]
+    names = thermometer_names(run)
     rows = math.ceil(len(names) / HEAT_COLUMNS)
     figure = Figure((WIDTH, 1.8 * rows))
     figure.subplots_adjust(0.05, 0.2 / rows, 0.97, 1 - 0.16 / rows, wspace=0.22, hspace=0.55)
-    steps, layers = np.array([row["step"] for row in run.readings]), run.config.model.layers
-    # Skipped steps are read too, so the readings are not evenly spaced.
-    nearest = np.searchsorted(steps, np.linspace(steps[0], steps[-1], BUCKETS)).clip(max=len(steps) - 1)
     for index, name in enumerate(names):
         axes = figure.add_subplot(rows, HEAT_COLUMNS, index + 1)
         values = [row.get(name) for row in run.readings]
         if not any(isinstance(value, list) for value in values):
+            steps = [row["step"] for row in run.readings]
             _prepare(axes, name).plot(steps, list(map(as_number, values)), linewidth=1)
             continue
-        by_layer = [
-            value if isinstance(value, list) and len(value) == layers else [None] * layers for value in values
-        ]
-        sizes = np.ma.masked_invalid(np.abs([list(map(as_number, row)) for row in by_layer]))[nearest].T
+        sizes, extent = _by_layer(run, name)
         positive = sizes[sizes > 0].compressed()
         low, high = (positive.min(), positive.max()) if positive.size else (1, 1)
-        extent = steps[0] - 0.5, steps[-1] + 0.5, -0.5, layers - 0.5
-        image = axes.imshow(
-            sizes.clip(low),
-            norm=LogNorm(low, high * 1.001),
-            aspect="auto",
-            origin="lower",
-            extent=extent,
-            interpolation="none",
-        )
-        image.set_cmap(image.get_cmap().with_extremes(bad=TROUBLE))
-        _prepare(axes, f"−{name}" if name.endswith("_min") else name).grid(False)
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-        bar = figure.colorbar(image, ax=axes, pad=0.02, ticks=np.geomspace(low, high, 3), format="%.2g")
-        bar.minorticks_off()
-        bar.ax.tick_params(labelsize=8)
+        title, ticks = f"−{name}" if name.endswith("_min") else name, np.geomspace(low, high, 3)
+        _heat_map(axes, title, sizes.clip(low), ticks, norm=LogNorm(low, high * 1.001), extent=extent)
     return figure
+
+
+def thermometer_names(run: History) -> list[str]:
+    """Those that `heat_maps` draws."""
+    return sorted({name for row in run.readings for name in row} - {"step", EXPERT_LOAD, *ROUTING})[
+        :MAX_MARKS
+    ]
+
+
+def expert_charts(run: History) -> Figure:
+    """Each layer's routing by step, and below that the newest loads of its experts."""
+    figure = Figure((WIDTH, 5.4), layout="constrained")
+    grid = figure.add_gridspec(2, len(ROUTING), height_ratios=(2, 3))
+    # Their scales are fixed at one end: by even loads, by no dead expert, and by a router with no preference.
+    for column, (name, title) in enumerate(ROUTING.items()):
+        values, extent = _by_layer(run, name)
+        low = 1 if name == BUSIEST else 0
+        high = max(low + 1, math.ceil(values.filled(0).max()))
+        if name == ENTROPY:
+            high = max(math.log(run.config.model.experts), 0.1)
+        axes = figure.add_subplot(grid[0, column])
+        _heat_map(axes, title, values, [low, high], vmin=low, vmax=high, extent=extent)
+    if run.loads:
+        step, loads = run.loads
+        axes, ticks = figure.add_subplot(grid[1, :]), [1 / LOAD_RANGE, 1, LOAD_RANGE]
+        title = f"Each expert's load over an even one, at step {step:,}. Black has no token"
+        colours = colormaps["PuOr_r"].with_extremes(under="black")
+        shown = np.ma.masked_invalid(np.where(loads == 0, ticks[0] / 2, loads.clip(ticks[0])))
+        _heat_map(axes, title, shown, ticks, norm=LogNorm(ticks[0], ticks[-1]), cmap=colours)
+        axes.set_xlabel("Expert", fontsize=8)
+    return figure
+
+
+def _by_layer(run: History, name: str) -> tuple[np.ma.MaskedArray, tuple[float, ...]]:
+    """A thermometer's sizes as [layers, evenly spaced steps], and the extent of that picture."""
+    steps, layers = np.array([row["step"] for row in run.readings]), run.config.model.layers
+    # Skipped steps are read too, so the readings are not evenly spaced.
+    nearest = np.searchsorted(steps, np.linspace(steps[0], steps[-1], BUCKETS)).clip(max=len(steps) - 1)
+    values = (row.get(name) for row in run.readings)
+    rows = [
+        value if isinstance(value, list) and len(value) == layers else [None] * layers for value in values
+    ]
+    sizes = np.ma.masked_invalid(np.abs([list(map(as_number, row)) for row in rows]))[nearest].T
+    return sizes, (steps[0] - 0.5, steps[-1] + 0.5, -0.5, layers - 0.5)
+
+
+def _heat_map(axes: Any, title: str, values: np.ndarray, ticks: ArrayLike, **style: Any) -> None:
+    image = axes.imshow(values, aspect="auto", origin="lower", interpolation="none", **style)
+    image.set_cmap(image.get_cmap().with_extremes(bad=TROUBLE))
+    _prepare(axes, title).grid(False)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    bar = axes.figure.colorbar(image, ax=axes, pad=0.02, ticks=ticks, format="%.2g")
+    bar.minorticks_off()
+    bar.ax.tick_params(labelsize=8)
 
 
 class _MinorLabels(LogFormatter):

@@ -14,6 +14,7 @@ from yalm_jax.config.parse import flatten_config, show_value
 from yalm_jax.config.schema import Config
 from yalm_jax.excp.history import CHAIN
 from yalm_jax.excp.tools.inventory import CheckpointSummary, take_inventory
+from yalm_jax.model.thermometers import EXPERT_LOAD
 from yalm_jax.run.folder import ABANDONED, RunFolder
 from yalm_jax.run.logs import parse_row, read_rows
 from yalm_jax.run.phases import Phases
@@ -55,6 +56,8 @@ class History:
     checkpoints: list[CheckpointSummary]
     phases: list[int]
     """The first step of each phase but the first, of those that have begun."""
+    loads: tuple[int, np.ndarray] | None = None
+    """In a mixture, the newest step that logged its experts' loads, and those as [layers, experts]."""
 
     @property
     def peak_rate(self) -> str:
@@ -86,7 +89,23 @@ def read_history(address: str) -> History:
             e for e in take_inventory(folder.checkpoints).checkpoints if e.item == CHAIN and not e.problem
         ],
         phases=[step + 1 for step in phases.turning_points() if step < steps["step"].max(initial=0)],
+        loads=_newest_loads(folder.thermometers.path) if config.model.experts else None,
     )
+
+
+def _newest_loads(log: Path) -> tuple[int, np.ndarray] | None:
+    """Only some rows have them, so it looks through the log's end."""
+    if not log.exists():
+        return None
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - CHUNK_BYTES))
+        lines = [line for line in file if f'"{EXPERT_LOAD}"'.encode() in line]
+    for row in filter(None, map(parse_row, reversed(lines))):
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # it is no table
+            loads = np.array([list(map(as_number, layer)) for layer in row[EXPERT_LOAD]])
+            if loads.size:
+                return row["step"], loads
+    return None
 
 
 def _held_out(config: Config, phases: Phases, events: list[dict[str, Any]]) -> list[str]:

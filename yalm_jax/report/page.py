@@ -58,11 +58,14 @@ def render(runs: Sequence[History]) -> str:
     ]
     for run in runs:
         of_run = html.escape(f" of {run.name}") if len(runs) > 1 else ""
-        if any(len(row) > 1 for row in run.readings):
+        if charts.thermometer_names(run):
             parts.append(
                 f"<h2>Thermometers{of_run}</h2><p>Layers upward, steps across. Red is not finite.</p>"
             )
             parts.append(_picture(charts.heat_maps(run), "Each thermometer by layer and step"))
+        if run.config.model.experts and any(charts.BUSIEST in row for row in run.readings):
+            parts.append(f"<h2>Experts{of_run}</h2><p>Layers upward.</p>")
+            parts.append(_picture(charts.expert_charts(run), "Each layer's routing, and its experts' loads"))
         parts.append(f"<h2>Events{of_run}</h2>")
         events = [event for event in run.events if event.get("event") != "save"]
         if len(events) > MAX_EVENTS:

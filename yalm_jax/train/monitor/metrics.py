@@ -16,6 +16,9 @@ from yalm_jax.run.logs import Row
 from yalm_jax.train.monitor.dashboards import TensorBoard, WeightsAndBiases
 from yalm_jax.train.setup import Setup
 
+EXPERTS_A_ROW = 8
+"""The loads of E experts are logged in one row of every E / 8, and so add less than half to the log."""
+
 
 class MetricsWriter:
     """Writes the steps after `done`, in place of any rows that the logs already have for them."""
@@ -61,13 +64,21 @@ class MetricsWriter:
         if "thermometers" in row and (
             step % self._config.thermometers.every == 0 or step == 1 or row["skipped"]
         ):
-            readings = {name: _shorten(values) for name, values in row["thermometers"].items()}
-            self._folder.thermometers.append({"step": step, **readings})
-            readings.pop(EXPERT_LOAD, None)  # a dashboard would get a chart for each expert of each layer
+            thermometers = dict(row["thermometers"])
+            # A dashboard would get a chart for each expert of each layer.
+            loads = self._loads_if_due(step, thermometers.pop(EXPERT_LOAD, None))
+            readings = {name: _shorten(values) for name, values in thermometers.items()}
+            self._folder.thermometers.append({"step": step, **readings, **loads})
             for name, values in readings.items():
                 by_layer = enumerate(values) if isinstance(values, list) else [(None, values)]
                 scalars |= {name if n is None else f"{name}/layer_{n:02d}": value for n, value in by_layer}
         return scalars
+
+    def _loads_if_due(self, step: int, load_LE: np.ndarray | None) -> Row:
+        if load_LE is None:
+            return {}
+        every = self._config.thermometers.every * math.ceil(load_LE.shape[1] / EXPERTS_A_ROW)
+        return {EXPERT_LOAD: _shorten(load_LE, digits=2)} if step % every == 0 or step == 1 else {}
 
     def _fetch(self, row: Row) -> Row:
         fetched = jax.device_get(row)
@@ -84,5 +95,5 @@ class MetricsWriter:
         }
 
 
-def _shorten(values: np.ndarray) -> Any:
-    return [_shorten(value) for value in values] if values.ndim else float(f"{values:.4g}")
+def _shorten(values: np.ndarray, digits: int = 4) -> Any:
+    return [_shorten(value, digits) for value in values] if values.ndim else float(f"{values:.{digits}g}")
