@@ -162,7 +162,10 @@ class Transformer(nnx.Module):
         self, tokens_BT: jax.Array, targets_BT: jax.Array, segments_BT: jax.Array | None = None
     ) -> jax.Array:
         """Each token's plain cross-entropy. It is for evaluation, and has no cheap gradient."""
-        features_BTE, _ = self.features(tokens_BT, segments_BT)
+        return self.losses_from(self.features(tokens_BT, segments_BT)[0], targets_BT)
+
+    def losses_from(self, features_BTE: jax.Array, targets_BT: jax.Array) -> jax.Array:
+        """The same from the output of `features`."""
         return token_cross_entropies(
             features_BTE, *self.output_layer(), targets_BT, self.output_compute, self.config.loss_chunk
         )

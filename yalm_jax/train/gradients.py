@@ -12,7 +12,7 @@ from yalm_jax.model.layers import Params, ParamSpec, split_parts
 from yalm_jax.model.loss import centred
 from yalm_jax.model.ops.precision import CastMatrix, Matrix
 from yalm_jax.model.ops.scan import RunningSum
-from yalm_jax.model.thermometers import Readings, over_micro_batches, split_reported
+from yalm_jax.model.thermometers import EXPERT_CHOICES, Readings, over_micro_batches, split_reported
 from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.train.batches import Batch
 
@@ -50,10 +50,17 @@ def working_copy(model: Transformer, params: Params, cast: bool = True) -> Param
     return jax.tree.map(one, model.specs(), params)
 
 
-def token_losses(model: Transformer, params: Params, batch: Batch) -> jax.Array:
-    """Each token's loss, without dropout."""
+def token_losses(model: Transformer, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+    """Each token's loss, without dropout. For a mixture, also the unmasked tokens of each layer's experts."""
     bound = model.bind(working_copy(model, params))
-    return jax.lax.map(lambda rows: bound.token_losses(rows.inputs, rows.targets, rows.segments), batch)
+
+    def of_rows(rows: Batch) -> tuple[jax.Array, jax.Array | None]:
+        mask = rows.loss_mask if model.architecture.experts else None
+        features, by_token = bound.features(rows.inputs, rows.segments, mask_BT=mask)
+        return bound.losses_from(features, rows.targets), by_token.get(EXPERT_CHOICES)
+
+    losses, choices = jax.lax.map(of_rows, batch)  # [micro-batches, layers, rows, experts]
+    return losses, None if choices is None else choices.sum((0, 2))
 
 
 def accumulate(

@@ -17,7 +17,7 @@ from yalm_jax.config.schema import Config
 from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
 from yalm_jax.excp.guessing.guess import optax_roles
-from yalm_jax.model.layers import Params
+from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.ops.attention import choose_kernel
 from yalm_jax.model.transformer import Transformer, build_model
 from yalm_jax.optim.optimizer import mirrored_parameters
@@ -73,17 +73,17 @@ class TrainingPrograms:
     @functools.cached_property
     def roles(self) -> StateRoles:
         """Which of the state's arrays are weights and which their moments, for checkpoints."""
-        weights = []
-        for keys, spec in jax.tree.leaves_with_path(self.specs):
-            if (moments := self.optimizer.moments(spec)) is None:
-                return optax_roles(self.abstract_state)
-            path = trees.path_of(keys)
-            first = ("opt_state", *moments.first.split("/"), *path)
-            second = ("opt_state", *moments.second.split("/"), *path) if moments.second else None
-            weights.append(
-                WeightPaths(("params", *path), first, second, momentum_decay=moments.momentum_decay)
-            )
-        return StateRoles(weights)
+        specs = {("params", *trees.path_of(keys)): one for keys, one in jax.tree.leaves_with_path(self.specs)}
+        declared = [self._declared_paths(path, spec) for path, spec in specs.items()]
+        roles = (
+            StateRoles(list(filter(None, declared))) if all(declared) else optax_roles(self.abstract_state)
+        )
+
+        def marked(paths: WeightPaths) -> WeightPaths:
+            spec = specs[paths.weight]
+            return paths._replace(has_experts="experts" in spec.axes, is_exact=spec.kind == "balance")
+
+        return dataclasses.replace(roles, weights=list(map(marked, roles.weights)))
 
     def place_controls(self, controls: Controls = Controls()) -> jax.Array:  # noqa: B008
         """The step's third argument: a row for each device, filled by the device's own process."""
@@ -104,10 +104,10 @@ class TrainingPrograms:
         """The mean loss of the unmasked tokens."""
         return self._compile_evaluation(batch)(params, batch)[0]
 
-    def token_losses(self, params: Params, batch: Batch) -> np.ndarray:
-        """The loss of each unmasked token."""
-        _, losses, mask = self._compile_evaluation(batch)(params, batch)
-        return np.asarray(losses)[np.asarray(mask)]
+    def token_losses(self, params: Params, batch: Batch) -> tuple[np.ndarray, np.ndarray | None]:
+        """The loss of each unmasked token, and in a mixture how many of them chose each expert."""
+        _, losses, mask, expert_tokens = jax.device_get(self._compile_evaluation(batch)(params, batch))
+        return losses[mask], expert_tokens
 
     def compile_all(self, shapes: Iterable[Shape], evaluated: Iterable[Batch]) -> None:
         """Compiles steps and evaluations, each while the next is traced."""
@@ -123,6 +123,13 @@ class TrainingPrograms:
             }
         self._compiled |= {key: future.result() for key, future in compiling.items()}
         release_compiler_memory()
+
+    def _declared_paths(self, weight: trees.Path, spec: ParamSpec) -> WeightPaths | None:
+        if (moments := self.optimizer.moments(spec)) is None:
+            return None
+        first = ("opt_state", *moments.first.split("/"), *weight[1:])
+        second = ("opt_state", *moments.second.split("/"), *weight[1:]) if moments.second else None
+        return WeightPaths(weight, first, second, momentum_decay=moments.momentum_decay)
 
     def _compile_evaluation(self, batch: Batch) -> jax.stages.Compiled:
         if _form(batch) not in self._compiled:
@@ -140,9 +147,9 @@ class TrainingPrograms:
         controls = Controls(*by_device.max(0))
         return train_step(self.config, self._model_for(batch), self.optimizer, state, batch, controls)
 
-    def _evaluate(self, params: Params, batch: Batch) -> tuple[jax.Array, ...]:
-        losses = token_losses(self._model_for(batch), params, batch)
-        return losses.mean(where=batch.loss_mask), losses, batch.loss_mask
+    def _evaluate(self, params: Params, batch: Batch) -> tuple[jax.Array | None, ...]:
+        losses, expert_tokens = token_losses(self._model_for(batch), params, batch)
+        return losses.mean(where=batch.loss_mask), losses, batch.loss_mask, expert_tokens
 
     def _model_for(self, batch: Batch) -> Transformer:
         kernel = self.kernels[batch.inputs.shape[-1]]

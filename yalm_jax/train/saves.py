@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from yalm_jax.excp.chain.probing import Routed
 from yalm_jax.parallel import peers
 from yalm_jax.run.logs import Row
 from yalm_jax.run.phases import Phases
@@ -20,7 +21,7 @@ from yalm_jax.train.step import Controls
 class Saves:
     """Any process may ask for a probe, or for a save by its clock. The step carries the request to all."""
 
-    def __init__(self, setup: Setup, stop: StopRequest, probe: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, setup: Setup, stop: StopRequest, probe: Callable[[Any], np.ndarray | Routed]) -> None:
         self._setup, self._stop = setup, stop
         self._probes, self._probes_asked = ProbeQueue(probe), 0
         self._clock = SaveClock(setup.config.checkpoint.minutes)

@@ -52,6 +52,12 @@ class HostArray:
     def is_global(self) -> bool:
         return self.sharding is not None and not self.sharding.is_fully_addressable
 
+    def by_expert(self, turn: int) -> "HostArray":
+        """The array with tiles that each lie within one matrix of its last two dimensions."""
+        spread = self.sharding if self.is_global else None
+        own = tiles.own_tiles(spread, self.shape, jax.process_index(), turn, has_experts=True)
+        return dataclasses.replace(self, tiles=own)
+
     def shards(self, read: Reader) -> Shards:
         """Gathers other values for the tiles into shards, for `to_devices`. All processes call it."""
         held = [boxes.whole(self.shape)]

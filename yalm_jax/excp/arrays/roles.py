@@ -59,6 +59,10 @@ class WeightPaths(NamedTuple):
     """Whether it follows another weight, as an EMA does, and so gets a smaller budget."""
     momentum_decay: float | None = None
     """Set if `first` is the sum m = decay * m + gradient, and its square stands in for a second moment."""
+    has_experts: bool = False
+    """Whether it holds matrices that only some tokens meet. They lie in its last two dimensions."""
+    is_exact: bool = False
+    """Whether it is never stored lossily, as a router's bias is not, whose every bit may choose an expert."""
 
     def arrays(self) -> list[Path]:
         return [path for path in (self.weight, self.first, self.second, self.guide) if path is not None]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from yalm_jax.excp.arrays.mixtures import names_router_bias
 from yalm_jax.excp.arrays.roles import StateRoles
 from yalm_jax.excp.arrays.snapshot import Snapshot
 from yalm_jax.excp.arrays.trees import Path
@@ -43,11 +44,16 @@ def codable_roles(snapshot: Snapshot) -> StateRoles:
     """The snapshot's roles in the order of its leaves, without those that a lossy codec would corrupt.
 
     A second moment with negative entries is none, and then the others are not trusted either. And a weight
-    that no optimizer vouches for may be a variance, which any error could turn negative.
+    that no optimizer vouches for may be a variance, which any error could turn negative. A router's bias
+    stays exact too, and its moments then belong to no weight.
     """
     by_weight = {paths.weight: paths for paths in snapshot.roles.weights}
     weights = [by_weight[path] for path in snapshot.leaves if path in by_weight]
-    others = snapshot.roles.other_moments
+    others = dict(snapshot.roles.other_moments)
+    exact = {paths for paths in weights if paths.is_exact or names_router_bias(paths.weight)}
+    for paths in filter(exact.__contains__, weights):
+        others |= {path: order for path, order in ((paths.first, "first"), (paths.second, "second")) if path}
+    weights = [paths for paths in weights if paths not in exact]
 
     seconds = [paths.second for paths in weights if paths.second]
     seconds += [path for path, order in others.items() if order == "second"]

@@ -8,6 +8,7 @@ import numpy as np
 from yalm_jax.errors import CheckpointError
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.host import HostArray
+from yalm_jax.excp.arrays.mixtures import names_experts
 from yalm_jax.excp.arrays.roles import NO_ROLES, StateRoles
 from yalm_jax.excp.arrays.transfer import copy_to_host
 from yalm_jax.excp.arrays.trees import Leaf, Path, PyTree, Value
@@ -69,16 +70,17 @@ def take_snapshot(
     grouped = {path for group in groups for path in group}
     groups += [[path] for path in flat.leaves if path not in grouped]
 
-    arrays, data = {}, {}
+    leaves, data = dict(flat.leaves), {}
+    experts = {paths.weight for paths in roles.weights if paths.has_experts}
     for turn, group in enumerate(groups):
         sharding = host.finest_sharding([flat.leaves[path] for path in group]) if len(group) > 1 else None
         for path in filter(lambda path: trees.is_array(flat.leaves[path]), group):
-            arrays[path], data[path] = host.view(flat.leaves[path], sharding, turn)
-    snapshot = Snapshot(flat.skeleton, flat.leaves | arrays, roles)
+            leaves[path], data[path] = host.view(flat.leaves[path], sharding, turn)
+        if any(path in experts or names_experts(path) for path in group):
+            leaves |= {p: leaves[p].by_expert(turn) for p in group if isinstance(leaves[p], HostArray)}
+    snapshot = Snapshot(flat.skeleton, leaves, roles)
     left_out = set(unneeded(snapshot))
-    return snapshot.reading(
-        copy_to_host({path: arrays[path] for path in arrays if path not in left_out}, data)
-    )
+    return snapshot.reading(copy_to_host({path: leaves[path] for path in data if path not in left_out}, data))
 
 
 def _merged(sets: Iterable[Sequence[Path]]) -> list[list[Path]]:

@@ -30,16 +30,19 @@ class Region(NamedTuple):
     holders: tuple[int, ...]
 
 
-def own_tiles(sharding: Any, shape: tuple[int, ...], process: int, turn: int) -> list[Box]:
+def own_tiles(
+    sharding: Any, shape: tuple[int, ...], process: int, turn: int, has_experts: bool = False
+) -> list[Box]:
     """The tiles that a process stores. Replicas take them in turn, beginning with the `turn`-th.
 
     `sharding` is None for an array that is not spread over processes. That is taken from process 0, as
-    Orbax takes it.
+    Orbax takes it. Experts never share a tile, however small or many they are, since a tile has one bound.
     """
+    stacked = list(range(len(shape) - 2)) if has_experts else stack_axes(shape)
     return [
         tile
         for region in regions(sharding, shape, process)
-        for number, tile in enumerate(cut(region.box, stack_axes(shape)), turn)
+        for number, tile in enumerate(cut(region.box, stacked), turn)
         if region.holders[number % len(region.holders)] == process
     ]
 

@@ -9,6 +9,7 @@ import numpy as np
 from yalm_jax.excp.arrays import host
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import HostArray, Reader
+from yalm_jax.excp.arrays.mixtures import names_experts
 from yalm_jax.excp.arrays.roles import WeightPaths
 from yalm_jax.excp.arrays.seeded import Initial, Normal, initial_values
 from yalm_jax.excp.arrays.snapshot import Snapshot
@@ -55,6 +56,7 @@ class Predecessors:
         named = {"first": paths.first, "second": paths.second}
         moments = {role: (at, self._arrays[at]) for role, at in named.items() if at}
         parameter = Parameter(paths, weight, moments, is_probed=not paths.is_copy)
+        parameter.has_experts = paths.has_experts or names_experts(path)
         if guide := paths.second or paths.guide:
             parameter.guide = self._arrays[guide].read
         elif paths.first and paths.momentum_decay is not None:

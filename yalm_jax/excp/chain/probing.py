@@ -6,7 +6,7 @@ divergence from the true model, and it takes no more than the losses themselves.
 
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -23,9 +23,20 @@ from yalm_jax.excp.codecs.protocol import Parameter
 from yalm_jax.parallel import peers
 
 MAX_LOSSES = 1 << 24
+MIN_TOKENS, MIN_LOAD = 16, 0.1
+"""A probe answers for an expert only if that gets so many of its tokens, and this much of an even share."""
 
-Probe = Callable[[PyTree], ArrayLike]
-Evaluate = Callable[[dict[Path, Shards]], np.ndarray]
+
+class Routed(NamedTuple):
+    """What the trainer's probe gives for a mixture of experts."""
+
+    losses: np.ndarray
+    expert_tokens: np.ndarray
+    """[layers, experts]: how many of its tokens chose each."""
+
+
+Probe = Callable[[PyTree], ArrayLike | Routed]
+Evaluate = Callable[[dict[Path, Shards]], np.ndarray | Routed]
 """The probe's losses for the saved state with these weights replaced. It may use the devices."""
 
 
@@ -46,11 +57,17 @@ class Judge:
       snapshot: the true state.
       evaluate: runs the probe.
       previous: the previous checkpoint's losses, or else its weights.
+      parameters: those that its first call tells which of their experts the probe reaches.
     """
 
     def __init__(
-        self, snapshot: Snapshot, evaluate: Evaluate, previous: np.ndarray | Mapping[Path, Reader]
+        self,
+        snapshot: Snapshot,
+        evaluate: Evaluate,
+        previous: np.ndarray | Mapping[Path, Reader],
+        parameters: list[Parameter],
     ) -> None:
+        self._experts = [each for each in parameters if each.has_experts]
         self._arrays, self._evaluate, self._previous = snapshot.arrays(), evaluate, previous
         self._true: np.ndarray | None = None
         self._known: dict[str, float] = {}
@@ -84,17 +101,30 @@ class Judge:
     def _losses(self, replaced: Mapping[Path, Reader]) -> np.ndarray:
         shards = {path: self._arrays[path].shards(read) for path, read in replaced.items()}
         peers.raise_if_peer_failed()  # the probe has collectives of its own
-        return np.frombuffer(peers.broadcast(self._evaluate(shards).astype(np.float64).tobytes()))
+        losses = self._evaluate(shards)
+        if isinstance(losses, Routed):
+            losses, tokens = losses
+            for each in self._experts:
+                if self._true is None and each.weight.shape[: tokens.ndim] == tokens.shape:
+                    each.reached = have_enough(tokens)
+        return np.frombuffer(peers.broadcast(losses.astype(np.float64).tobytes()))
+
+
+def have_enough(expert_tokens: np.ndarray) -> np.ndarray:
+    """Which of each layer's experts get enough of a probe's tokens for it to answer for them."""
+    return expert_tokens >= np.maximum(MIN_TOKENS, MIN_LOAD * expert_tokens.mean(-1, keepdims=True))
 
 
 def evaluate_on(state: PyTree, snapshot: Snapshot, probe: Probe, needs_each_loss: bool) -> Evaluate:
     """Runs a user's probe on their own state, so only for as long as that may not change."""
 
-    def evaluate(shards: dict[Path, Shards]) -> np.ndarray:
+    def evaluate(shards: dict[Path, Shards]) -> np.ndarray | Routed:
         replaced = host.to_devices(snapshot.arrays(), shards)
         losses: Leaf = probe(
             jax.tree.map_with_path(lambda keys, leaf: replaced.get(trees.path_of(keys), leaf), state)
         )
+        if isinstance(losses, Routed):
+            return losses
         if not (
             isinstance(losses, numbers.Real) or (trees.is_array(losses) and 0 < losses.size <= MAX_LOSSES)
         ):

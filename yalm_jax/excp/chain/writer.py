@@ -222,9 +222,8 @@ class ChainWriter:
         before.plan_for_codec(parameters, with_restored=callable(evaluate) and losses is None)
         judge: protocol.Judge | None = None
         if callable(evaluate):
-            judge = Judge(
-                pending.snapshot, evaluate, before.restored(parameters) if losses is None else losses
-            )
+            previous = before.restored(parameters) if losses is None else losses
+            judge = Judge(pending.snapshot, evaluate, previous, parameters)
         elif evaluate:
             judge = evaluate.prepare(parameters, is_first=not earlier)
         encoded = self.codec.encode(parameters, pending.draft, judge, before.measured)

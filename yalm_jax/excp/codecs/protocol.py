@@ -35,6 +35,10 @@ class Parameter:
     """Whether a probe would see its errors."""
     is_probe_narrow: bool = False
     """Whether the model has learned from kinds of text that the probe lacks."""
+    has_experts: bool = False
+    """Whether it holds matrices that only some tokens meet."""
+    reached: np.ndarray | None = None
+    """Along its leading dimensions, the experts that get enough of the probe's tokens, if that is known."""
     previous: Reader | None = None
     """The weight in the previous checkpoint or the seed, as a decoder rebuilds it. None if it is new."""
     is_first: bool = False

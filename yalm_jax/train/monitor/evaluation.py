@@ -9,6 +9,7 @@ from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.held_out import open_set
 from yalm_jax.data.stream import Boundary, Readable, conversations_of, validation_rows
 from yalm_jax.errors import require
+from yalm_jax.excp.chain.probing import Routed
 from yalm_jax.model.transformer import Params
 from yalm_jax.run.logs import Row
 from yalm_jax.train.batches import Batch
@@ -58,6 +59,7 @@ class Evaluator:
         of_sets = {key: float(self._programs.evaluate(params, batch)) for key, batch in self._sets.items()}
         return {"val_loss": float(mean)} | self._corpus.by_source("val_loss", losses) | of_sets
 
-    def probe(self, state: State) -> np.ndarray:
-        """The tokens' losses, by which a save judges its own reconstruction."""
-        return self._programs.token_losses(state["params"], self._probe_batch)
+    def probe(self, state: State) -> np.ndarray | Routed:
+        """The tokens' losses, by which a save judges its own reconstruction, and any experts' tokens."""
+        losses, expert_tokens = self._programs.token_losses(state["params"], self._probe_batch)
+        return losses if expert_tokens is None else Routed(losses, expert_tokens)

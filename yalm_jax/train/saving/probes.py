@@ -13,7 +13,7 @@ import numpy as np
 from yalm_jax.errors import is_device_fault
 from yalm_jax.excp.arrays import host, trees
 from yalm_jax.excp.arrays.snapshot import Snapshot
-from yalm_jax.excp.chain.probing import Evaluate
+from yalm_jax.excp.chain.probing import Evaluate, Routed
 from yalm_jax.parallel import peers
 from yalm_jax.train.stability.watchdog import Watchdog
 
@@ -22,13 +22,13 @@ from yalm_jax.train.stability.watchdog import Watchdog
 class _Request:
     snapshot: Snapshot
     weights: dict[trees.Path, host.Shards]
-    answer: Future[np.ndarray] = dataclasses.field(default_factory=Future)
+    answer: Future[np.ndarray | Routed] = dataclasses.field(default_factory=Future)
 
 
 class ProbeQueue:
     """The codec's thread asks, and the training thread serves. Every process does both in the same order."""
 
-    def __init__(self, probe: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, probe: Callable[[Any], np.ndarray | Routed]) -> None:
         self.probe = probe
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._served, self._is_closed = 0, False
@@ -74,7 +74,7 @@ class ProbeQueue:
 
     def _ask(
         self, snapshot: Snapshot, watchdog: Watchdog, replaced: dict[trees.Path, host.Shards]
-    ) -> np.ndarray:
+    ) -> np.ndarray | Routed:
         # Training has moved on, so the weights that are not replaced come from the snapshot too.
         weights = {
             path: replaced.get(path) or array.shards(array.read)

@@ -125,6 +125,8 @@ def loss_config_hash(setup: Setup, phase: DataPhase) -> int:
     values: list[object] = [sorted(shares), masking, model.dropout, config.guard.enabled]
     if model.z_loss:
         values.append(model.z_loss)
+    if model.experts and model.balance_weight:
+        values += ["balance", model.balance_weight]
     if model.loss != ModelConfig.loss:
         values += [model.loss, model.loss_options]
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())

@@ -17,7 +17,7 @@ from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
 from yalm_jax.excp.codecs.protocol import Judge, Parameter
-from yalm_jax.excp.codecs.tiled import search
+from yalm_jax.excp.codecs.tiled import experts, search
 from yalm_jax.excp.codecs.tiled.search import Goal, Trial
 from yalm_jax.excp.codecs.tiled.tile import Coded, Tile
 from yalm_jax.parallel import peers
@@ -44,6 +44,7 @@ class Encoder:
 
     Tiles whose effect the probe measures, or that share a budget, get their steps from one another's
     figures. Any other tile has a step of its own and the safe bound, so it is coded as soon as it is read.
+    An expert that the probe hardly reaches, or that hardly trains, shares and keeps the safe bound too.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Encoder:
         if coarseness and (self._has_divergence or goal.is_budget):
             self._start = min(coarseness, self._goal.max_coarseness)
 
+        self._starved = experts.starved(filter(self._is_shared, parameters))
         self.tiles: dict[Parameter, list[Tile]] = {parameter: [] for parameter in parameters}
         places = [(parameter, box) for parameter in parameters for box in parameter.weight.tiles]
         for tile in in_threads(lambda place: self._measure(*place), places):
@@ -94,7 +96,8 @@ class Encoder:
         weight = parameter.weight
         is_vector = weight.size <= MAX_VECTOR and weight.size < tiles.MIN_SIDE * max(weight.shape)
         safe_error = goal.safe_error * (VECTOR_ERROR if is_vector else 1)
-        is_measured = is_shared and not parameter.is_probe_narrow
+        is_seen = experts.is_reached(parameter, box) and (parameter, box) not in self._starved
+        is_measured = is_shared and is_seen and not parameter.is_probe_narrow
         tile = Tile(parameter, box, goal.max_error, math.inf if is_measured else safe_error)
         if tile.spectrum and not is_shared:
             tile.quantize(self._step(tile, math.inf))
@@ -107,8 +110,11 @@ class Encoder:
         figures = [(t.changed_size, t.change, t.sensitivity, bool(t.parameter.curvature)) for t in shared]
         sizes, change, sensitivity, is_curvature = np.array(figures, np.float64).reshape(-1, 4).T
 
-        # A tensor without a second moment counts as a typical one.
-        known = sensitivity > 0
+        # A tensor without a second moment counts as a typical one. So does a starved expert, whose moment
+        # has dwindled by so many octaves that it would make all the others' steps finer.
+        known = (sensitivity > 0) & np.array(
+            [(t.parameter, t.box) not in self._starved for t in shared], bool
+        )
         count, logarithms = _total(sizes[known], sizes[known] * np.log(sensitivity[known]))
         typical = math.exp(logarithms / max(count, 1))
         sensitivity = np.where(known, sensitivity, typical)
