@@ -113,7 +113,7 @@ def _table(read: Read, name: str, config: ModelConfig) -> Iterator[tuple[int, np
 
 
 def _layer(model: Transformer, stream: jax.Array, layer: jax.Array, arch: Architecture) -> jax.Array:
-    return model.stack.run_one(model, stream, layer, arch)
+    return model.stack.run_one(model, stream, layer, arch)[0]
 
 
 def _logits(model: Transformer, stream: jax.Array, table: jax.Array) -> jax.Array:

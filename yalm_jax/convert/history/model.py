@@ -81,7 +81,9 @@ class _ForeignWeights(SavedWeights):
     def expect(self, config: ModelConfig, described: int) -> None:
         """Sets the model that every step must be, which is that of the step `described`."""
         self._architecture, self._described = config.architecture, described
-        self._links = {link.name: link for link in links(config.architecture)}
+        self._links = {
+            (link.name, fused): link for fused in (False, True) for link in links(config.architecture, fused)
+        }
         self._names: dict[str, Names] = {}
         """By the id of each checkpoint that has been checked."""
         self.weights(described)
@@ -138,7 +140,8 @@ class _ForeignWeights(SavedWeights):
         self._names[checkpoint.manifest.id] = names
 
     def read(self, checkpoint: Checkpoint, name: str, box: boxes.Box) -> np.ndarray:
-        link, names = self._links[name], self._names[checkpoint.manifest.id]
+        names = self._names[checkpoint.manifest.id]
+        link = self._links[name, names.is_fused]
 
         def part(layer: int | None, box: boxes.Box) -> np.ndarray:
             whole = link.join([checkpoint.read(path) for path in _paths(names, name, layer)])
@@ -149,7 +152,7 @@ class _ForeignWeights(SavedWeights):
         return np.stack([part(layer, box[1:]) for layer in range(*box[0])])
 
     def paths(self, name: str) -> set[trees.Path]:
-        layers = self._links[name].layers
+        layers = self._links[name, False].layers
         return {path for names in self._names.values() for n in layers for path in _paths(names, name, n)}
 
     def _original(self, number: int) -> _Original:

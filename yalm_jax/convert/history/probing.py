@@ -15,6 +15,7 @@ from yalm_jax.errors import require
 from yalm_jax.excp.arrays import boxes, trees
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.host import Reader
+from yalm_jax.excp.chain.probing import have_enough
 from yalm_jax.excp.codecs.protocol import Judge, Parameter
 
 POWER = 1.6
@@ -117,11 +118,15 @@ class StepProbe:
             if name in previous and not parameter.previous:
                 parameter.previous, parameter.reference, parameter.initial = previous[name], _zeros, 0.0
                 parameter.is_first = True
+        if self._model.has_experts:
+            for name, reached in self._model.by_expert(judge.reached_experts()).items():
+                if name in probed:
+                    probed[name].reached = reached
         return judge
 
     def _calibrate(
         self, model: probe.Model, probed: dict[str, Parameter], previous: dict[str, Reader]
-    ) -> tuple[Judge, dict[str, probe.Curvature]]:
+    ) -> tuple["_Judge", dict[str, probe.Curvature]]:
         """Keeps the series' text and curvature for as long as the model stays near the one that gave them."""
         make_judge = functools.partial(_Judge, model, self._true, probed, previous)
         if (old := self.series.calibration) and old.shapes == self._shapes:
@@ -167,6 +172,10 @@ class _Judge:
         kl, loss, restored_loss = map(_mean, self._compare(self._predictions, self._text, replaced))
         return known | {"loss": loss, "restored_loss": restored_loss, "divergence": kl}
 
+    def reached_experts(self) -> list[np.ndarray]:
+        """For each layer, the experts to which the true model sends enough of the judged text."""
+        return list(map(have_enough, self._predictions.expert_tokens))
+
     @functools.cached_property
     def _predictions(self) -> probe.Predictions:
         return self._model.predict(self._true, self._text)
@@ -185,6 +194,11 @@ class _Judge:
 
 def _guide(curvature: probe.Curvature) -> Reader:
     """The curvature of each entry, damped and raised to `POWER`."""
+    if curvature.columns is not None and curvature.rows.ndim == 2:
+        experts = [
+            _guide(probe.Curvature(*one)) for one in zip(curvature.rows, curvature.columns, strict=True)
+        ]
+        return lambda box: np.stack([read(box[1:]) for read in experts[slice(*box[0])]])
     mean = float(curvature.rows.mean(dtype=np.float64))
     rows = ((curvature.rows + DAMPING * mean) / (1 + DAMPING)).astype(np.float32) ** POWER
     if curvature.columns is None:

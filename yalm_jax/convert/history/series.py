@@ -23,6 +23,7 @@ from yalm_jax.convert.history.shortfall import shortfalls
 from yalm_jax.convert.history.tensors import StoredTensor
 from yalm_jax.errors import require
 from yalm_jax.excp.arrays import host
+from yalm_jax.excp.arrays.mixtures import names_experts
 from yalm_jax.excp.arrays.roles import StateRoles, WeightPaths
 from yalm_jax.excp.format.steps import Step, numbered, step_number
 from yalm_jax.excp.tools.compress import Contents
@@ -201,17 +202,32 @@ def _placed(step: Sorted, matches: dict[str, str]) -> tuple[dict[StoredTensor, t
     places: dict[StoredTensor, tuple[str, ...]] = {t: ("params", name) for name, t in step.weights.items()}
     places |= {tensor: ("other", name) for name, tensor in step.others.items()}
     moments: dict[str, dict[str, tuple[str, ...]]] = {name: {} for name in step.weights}
+    others, fused = {}, _fused_shapes(step)
     for name, slot in step.slots.items():
         for order, tensor in slot.items():
             if name in matches:
                 places[tensor] = ("opt_state", MOMENT_KEYS[order], matches[name])
                 moments[matches[name]][order] = places[tensor]
+            elif len(tensor.shape) == 3 and tensor.shape[1:] in fused:
+                places[tensor] = ("opt_state", MOMENT_KEYS[order], f"experts:{name}")
+                others[places[tensor]] = order
             else:
                 places[tensor] = ("other", MOMENT_KEYS[order], name)
     weights = [
         WeightPaths(("params", name), own.get("first"), own.get("second")) for name, own in moments.items()
     ]
-    return places, StateRoles(weights)
+    return places, StateRoles(weights, others)
+
+
+def _fused_shapes(step: Sorted) -> set[tuple[int, ...]]:
+    """The shapes of an expert's matrices, alone and two on top of one another.
+
+    transformers 5 saves a tensor for each expert, but trains them fused. So their moments mirror no weight.
+    """
+    shapes = {
+        one.shape for name, one in step.weights.items() if len(one.shape) == 2 and names_experts((name,))
+    }
+    return {(count * rows, columns) for rows, columns in shapes for count in (1, 2)}
 
 
 def holds_tensors(path: str) -> bool:

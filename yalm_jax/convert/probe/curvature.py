@@ -25,7 +25,8 @@ from yalm_jax.model.ops.precision import matmul
 class Curvature(NamedTuple):
     """The diagonal F of a tensor's Fisher information. Small random errors e cost a KL of ½ Σ F·e² a token.
 
-    For a matrix, F is about `outer(rows, columns) / rows.mean()`.
+    For a matrix, F is about `outer(rows, columns) / rows.mean()`. For a stack of experts' matrices, both
+    fields have a leading dimension.
     """
 
     rows: np.ndarray
@@ -87,7 +88,7 @@ def _through_layer(
     x_BTH: jax.Array,
     d_output_BTH: jax.Array,
 ) -> tuple[jax.Array, Any]:
-    _, pull_back = jax.vjp(functools.partial(run_layer, config, arch, index), arrays, x_BTH)
+    _, pull_back, _ = jax.vjp(functools.partial(run_layer, config, arch, index), arrays, x_BTH, has_aux=True)
     d_arrays, dx_BTH = pull_back(d_output_BTH)
     return dx_BTH, jax.tree.map(_squares, d_arrays)
 
@@ -129,7 +130,7 @@ def _through_head(
 
 def _squares(gradient: Any) -> Squares:
     squared = gradient**2
-    return Squares(squared) if gradient.ndim == 1 else Squares(squared.sum(1), squared.sum(0))
+    return Squares(squared) if gradient.ndim == 1 else Squares(squared.sum(-1), squared.sum(-2))
 
 
 def _of_embedding(tokens: np.ndarray, d_embeddings: np.ndarray, expected: np.ndarray) -> Squares:
@@ -152,12 +153,17 @@ def _means(squares: Squares, tokens: int) -> Curvature:
     rows, columns = squares
     if columns is None:
         return Curvature(rows / tokens)
-    means = rows / (tokens * len(columns)), columns / (tokens * len(rows))
+    means = rows / (tokens * columns.shape[-1]), columns / (tokens * rows.shape[-1])
     return Curvature(*(one.astype(np.float32) for one in means))
 
 
 def _named(group: Group, squares: dict[str, list[Squares]]) -> dict[str, Squares]:
-    return {name: one for key, names in group.items() for name, one in zip(names, squares[key], strict=True)}
+    """By the checkpoint's names. A tensor that holds two of our parameters gets the squares of both."""
+    named: dict[str, Squares] = {}
+    for key, names in group.items():
+        for name, one in zip(names, squares[key], strict=True):
+            named[name] = _add(named[name], one) if name in named else one
+    return named
 
 
 def _add(first: Any, second: Any) -> Any:

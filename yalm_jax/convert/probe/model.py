@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from yalm_jax.convert.hf.classes import EXPERT_MATRICES
 from yalm_jax.convert.hf.config import read_config
 from yalm_jax.convert.hf.folder import SourceFolder
 from yalm_jax.convert.hf.vocabulary import FILES
@@ -57,6 +58,7 @@ class Model:
         self._names = find_names(config.architecture, shapes)
         self.names = self._names.all()
         """The tensors that the model reads."""
+        self.has_experts = bool(config.experts)
 
     def write_text(
         self,
@@ -116,6 +118,14 @@ class Model:
     def predict(self, tensors: Tensors, text: Text) -> Predictions:
         """The model's predictions on `text.judge`. It reads each tensor once, and not the output table."""
         return predictions.predict(self._weights(tensors), text.judge)
+
+    def by_expert(self, values: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """Sorts each layer's values for its experts by tensor. One that holds a single expert gets a scalar."""
+        found = {}
+        for group, of_layer in zip(self._names.layers, values, strict=True):
+            for key in EXPERT_MATRICES:
+                found |= zip(group[key], [of_layer] if self._names.is_fused else of_layer, strict=True)
+        return found
 
     def compare(
         self, true: Predictions, true_tensors: Tensors, other: Predictions, other_tensors: Tensors

@@ -5,7 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from yalm_jax.convert.hf.tensors import Link, links, native_shapes, require_shapes, table_names
+from yalm_jax.convert.hf.tensors import (
+    Link,
+    has_fused_experts,
+    links,
+    native_shapes,
+    require_shapes,
+    table_names,
+)
 from yalm_jax.errors import require
 from yalm_jax.model.architecture import Architecture
 
@@ -26,6 +33,8 @@ class Names(NamedTuple):
     """What comes before and after the layers, but for the two tables."""
     output: Group
     """The output table, and any bias of the logits."""
+    is_fused: bool = False
+    """Whether one tensor holds a matrix of all a layer's experts."""
 
     @property
     def output_table(self) -> str:
@@ -40,7 +49,8 @@ class Names(NamedTuple):
 def find_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]]) -> Names:
     """Matches a checkpoint's weights to an architecture, or raises `UserError`."""
     untied = dataclasses.replace(architecture, tied_head=False)
-    wanted, (embedding, head) = native_shapes(untied), table_names(untied)
+    is_fused = has_fused_experts(WRAPPERS.sub("", name) for name in shapes)
+    wanted, (embedding, head) = native_shapes(untied, is_fused), table_names(untied)
     stored = _by_plain_name(list(shapes), next(name for name in wanted if name not in (embedding, head)))
     if architecture.tied_head and (table := stored.get(embedding) or stored.get(head)):
         stored = {embedding: table, head: table} | stored
@@ -49,13 +59,14 @@ def find_names(architecture: Architecture, shapes: Mapping[str, tuple[int, ...]]
     def group(chosen: list[Link], layer: int | None = None) -> Group:
         return {link.name: [stored[name] for name in link.names(layer)] for link in chosen}
 
-    stacked = [link for link in links(untied) if link.spec.stacked]
+    stacked = [link for link in links(untied, is_fused) if link.spec.stacked]
     others = [link for link in links(untied) if not link.spec.stacked and link.name != EMBEDDING]
     return Names(
         stored[embedding],
         [group(stacked, layer) for layer in range(architecture.layers)],
         group([link for link in others if link.name != OUTPUT_TABLE]),
         group([link for link in others if link.spec.axes[0] == "vocab"]),
+        is_fused,
     )
 
 

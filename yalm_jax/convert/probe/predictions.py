@@ -20,6 +20,8 @@ class Predictions(NamedTuple):
     """[rows, positions, width]: the input of the output layer."""
     targets: np.ndarray
     """[rows, positions]: the token that comes next."""
+    expert_tokens: tuple[np.ndarray, ...] = ()
+    """For each layer of a mixture, how many tokens chose each expert."""
 
 
 class Comparison(NamedTuple):
@@ -32,9 +34,10 @@ class Comparison(NamedTuple):
 
 
 def predict(weights: Weights, rows: np.ndarray) -> Predictions:
-    (last,) = collections.deque(streams(weights, rows[:, :-1]), maxlen=1)
+    expert_tokens: list[np.ndarray] = []
+    (last,) = collections.deque(streams(weights, rows[:, :-1], expert_tokens), maxlen=1)
     features = [np.asarray(_read_out(weights.config, weights.ends, x_BTH)) for x_BTH in last]
-    return Predictions(np.concatenate(features), rows[:, 1:])
+    return Predictions(np.concatenate(features), rows[:, 1:], tuple(expert_tokens))
 
 
 def compare(

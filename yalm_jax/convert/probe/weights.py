@@ -72,6 +72,7 @@ class Weights:
         return np.asarray(self._tensors(self.names.embedding))
 
     def _read(self, group: Group) -> Arrays:
+        @functools.cache  # fused experts hold two of our parameters
         def read(name: str) -> jax.Array:
             is_table = name == self.names.embedding
             return jax.device_put(self._embedding if is_table else np.asarray(self._tensors(name)))
@@ -89,7 +90,8 @@ def spare_memory(config: ModelConfig) -> int:
 
 def bind(config: ModelConfig, arrays: Arrays) -> Transformer:
     """An fp32 model that holds only these weights. Under `jit`, their transposes fold into the matmuls."""
-    by_name = {link.name: link for link in links(config.architecture)}
+    is_fused = any(array.ndim == 3 for array in jax.tree.leaves(arrays))
+    by_name = {link.name: link for link in links(config.architecture, is_fused)}
     params = {name: by_name[name].apart(theirs) for name, theirs in arrays.items()}
     return build_model(config, ComputeContext(precision="fp32")).bind(unflatten_dict(params, sep="/"))
 

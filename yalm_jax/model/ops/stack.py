@@ -104,9 +104,12 @@ class Stack:
             return *self._scanned(run_layer, x, stacks, rows), []
         return self._unrolled(run_layer, x, stacks, rows, cache or [None] * self.config.layers)
 
-    def run_one(self, model: nnx.Module, x: jax.Array, index: jax.Array, arch: Architecture) -> jax.Array:
-        """One layer, with these options, of a model that holds its `stored_row` in place of each stack."""
-        return self.run_one_cached(model, x, index, arch, Rows(), Context)[0]
+    def run_one(
+        self, model: nnx.Module, x: jax.Array, index: jax.Array, arch: Architecture
+    ) -> tuple[jax.Array, Readings]:
+        """One layer's result and report, in a model that holds its `stored_row` in place of each stack."""
+        make_context, weights = functools.partial(Context, self.config, self.compute), self._weights(model)
+        return self._run_layer(make_context, arch, index == 0, NO_TAPE, x, weights, Rows(), index, None)[:2]
 
     def run_one_cached(
         self,
@@ -118,7 +121,7 @@ class Stack:
         make_context: Callable[..., Context],
         cache: Any = None,
     ) -> tuple[jax.Array, Any]:
-        """As `run_one`, in a context that keeps a cache. It also gives the layer's new cache."""
+        """As `run_one`, in a context that keeps a cache. It gives the result and the layer's new cache."""
         make_context = functools.partial(make_context, self.config, self.compute)
         weights = self._weights(model)
         x, _, cache = self._run_layer(make_context, arch, index == 0, NO_TAPE, x, weights, rows, index, cache)
