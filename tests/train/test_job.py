@@ -12,11 +12,12 @@ import time
 import numpy as np
 import pytest
 
-from tests.helpers import events, free_ports, json_lines, programs_of
+from tests.helpers import assert_same_bits, events, free_ports, json_lines, programs_of
 from tests.hosts import make_hosts
 from yalm_jax import storage
 from yalm_jax.config.parse import load_config
 from yalm_jax.data.stream import Rows
+from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.tools.inventory import take_inventory
 from yalm_jax.train.launch import open_run
 
@@ -100,10 +101,10 @@ def job(tmp_path_factory):
         )
 
 
-def assert_trained_as_one_process(run, tmp_path):
+def assert_trained_as_one_process(run, tmp_path, *overrides):
     rows = json_lines(run / "metrics.jsonl")
     alone = [f"run_dir={tmp_path / 'alone'}", *SETTINGS, "mesh.fsdp=1", f"stop_at={rows[-1]['step']}"]
-    with open_run(load_config("tiny", alone)) as reference:
+    with open_run(load_config("tiny", [*alone, *overrides])) as reference:
         reference.train()
     expected = json_lines(tmp_path / "alone/metrics.jsonl")
     assert [(row["step"], row["position"]) for row in rows] == [
@@ -149,6 +150,23 @@ def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, 
     assert [entry.step for entry in chain] == sorted({*range(10, last, 10), stop["step"], last})
     assert 0 < 3 * chain[-1].divergence < chain[-1].previous_divergence
     yalm("ckpt", "verify", run)
+
+
+def test_experts_that_lie_on_two_processes_resume_there_and_on_one(job, yalm, tmp_path):
+    run, model = tmp_path / "run", ("model.experts=32", "checkpoint={every: 2, probe_tokens: 256}")
+    for stop in (2, 4):
+        two = job(2, run, *model, "mesh={fsdp: 1, expert: 4}", f"stop_at={stop}")
+        assert two.statuses() == [0, 0], two.log(0) + two.log(1)
+    true, lossy = (restore_item(f"{run}/checkpoints/4/{item}")["params"] for item in ("exact", "default"))
+    true, lossy = true["blocks"]["mlp"], lossy["blocks"]["mlp"]
+    assert_same_bits(lossy["router_bias"], true["router_bias"])
+    assert (
+        0
+        < np.linalg.norm(lossy["expert_out"] - true["expert_out"])
+        < 0.1 * np.linalg.norm(true["expert_out"])
+    )
+    yalm("train", "tiny", f"run_dir={run}", *SETTINGS, *model, "mesh.fsdp=1", "stop_at=6")
+    assert_trained_as_one_process(run, tmp_path, *model)
 
 
 def test_processes_roll_back_and_give_up_together(job, tmp_path):

@@ -34,6 +34,13 @@ def count_parameters(config: ModelConfig) -> int:
     return sum(math.prod(spec.shape) for spec in jax.tree.leaves(model_specs(config)))
 
 
+def count_active_parameters(config: ModelConfig) -> int:
+    """All but those of the experts that a token does not choose."""
+    arch, specs = config.architecture, jax.tree.leaves(model_specs(config))
+    of_experts = sum(math.prod(spec.shape) for spec in specs if "experts" in spec.axes)
+    return count_parameters(config) - of_experts * (arch.experts - arch.active_experts) // (arch.experts or 1)
+
+
 def require_divisible_model(layout: Layout, config: ModelConfig) -> None:
     layout.require_divisible_heads(config.heads)
     specs = named_specs(config)

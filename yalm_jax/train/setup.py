@@ -16,6 +16,7 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.corpus import Corpus
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import require
+from yalm_jax.model.specs import count_active_parameters
 from yalm_jax.parallel import peers
 from yalm_jax.parallel.mesh import build_mesh, split_cpu
 from yalm_jax.run.corpus import find_corpus, stdlib_corpus, with_absolute_paths
@@ -147,7 +148,13 @@ def require_same_text(corpus: Corpus, fingerprints: list[str]) -> None:
 def _describe(config: Config, programs: TrainingPrograms) -> None:
     mesh = programs.layout.mesh
     axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-    log.info("Model: %s parameters in %s.", f"{programs.model.count_parameters():,}", config.precision)
+    model = f"{programs.model.count_parameters():,} parameters in {config.precision}"
+    if (arch := config.model.architecture).experts:
+        active = count_active_parameters(config.model)
+        model += (
+            f", of which {active:,} are active: a token takes {arch.active_experts} of {arch.experts} experts"
+        )
+    log.info("Model: %s.", model)
     log.info("Devices: %d x %s (%s).", mesh.size, mesh.devices.flat[0].device_kind, axes)
     for warning in programs.layout.unused_axis_warnings():
         log.warning(warning)
