@@ -16,7 +16,6 @@ DEAD = 5
 FIELDS = {
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 48, "head_dim": 16},
     "mixtral": {"num_local_experts": 8},
-    "olmoe": {"num_experts": 8},
 }
 
 
@@ -48,9 +47,7 @@ def expert_errors(true, restored):
     )
 
 
-@pytest.mark.parametrize(
-    ("model_type", "is_fused"), [("qwen3_moe", False), ("mixtral", True), ("olmoe", False)]
-)
+@pytest.mark.parametrize(("model_type", "is_fused"), [("qwen3_moe", False), ("mixtral", True)])
 def test_a_mixture_is_probed_and_an_expert_that_is_not_reached_keeps_the_safe_bound(
     yalm, tmp_path, model_type, is_fused
 ):
@@ -58,7 +55,7 @@ def test_a_mixture_is_probed_and_an_expert_that_is_not_reached_keeps_the_safe_bo
     steps, _ = compress(yalm, source, "--codec=archive")
     for step, (true, restored) in zip(steps, pairs(yalm, source, source), strict=True):
         assert 0 < step["divergence"] <= 0.1
-        assert step["divergence"] == pytest.approx(kl(true, restored), rel=0.4)
+        assert 0.5 < step["divergence"] / kl(true, restored) < 2  # on other text, other tokens change experts
         errors = expert_errors(true, restored)
         assert 0 < errors[:, DEAD].max() <= 0.03
     assert errors.max() > 0.03

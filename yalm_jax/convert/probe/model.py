@@ -120,7 +120,7 @@ class Model:
         return predictions.predict(self._weights(tensors), text.judge)
 
     def by_expert(self, values: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """Sorts each layer's values for its experts by tensor. One that holds a single expert gets a scalar."""
+        """Sorts each layer's values for its experts by tensor. A single expert's tensor gets a scalar."""
         found = {}
         for group, of_layer in zip(self._names.layers, values, strict=True):
             for key in EXPERT_MATRICES:
