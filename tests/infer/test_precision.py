@@ -14,6 +14,7 @@ from yalm_jax.config.parse import LAST_LAUNCH, load_config
 from yalm_jax.convert.average import average_steps
 from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.errors import UserError
+from yalm_jax.excp.arrays import boxes
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run import model_folder, rounding
@@ -26,10 +27,10 @@ pytestmark = pytest.mark.xdist_group("infer")
 SETTINGS = *(one for one in RUN_SETTINGS if "precision" not in one), "steps=2", "checkpoint.every=1"
 
 
-def write_model(folder, family, offset):
+def write_model(folder, family, offset, **options):
     """A model folder with no record. As in Pythia, its keys have an offset that hardly rotates."""
     sizes = {"layers": 2, "hidden": 16, "embed": 8, "heads": 2, "ffn": 16, "vocab_size": 384}
-    config = ModelConfig(**sizes, family=family, attention_bias=True, rotary_base=1e12)
+    config = ModelConfig(**sizes, family=family, attention_bias=True, rotary_base=1e12, **options)
     rng = np.random.default_rng(0)
     for name, spec in named_specs(config).items():
         mean = offset * (np.arange(48) % 24 == 15) if name == "blocks/qkv/bias" else spec.fill
@@ -68,6 +69,24 @@ def test_a_layer_at_a_time_gives_the_whole_models_divergence(tmp_path, monkeypat
     expected = (np.exp(true) * (true - rounded)).sum(-1).mean()
     assert rounding.bf16_divergence(source.config, source.weights(0).read) == pytest.approx(expected, rel=0.1)
     assert (expected > model_folder.MAX_DIVERGENCE) == bool(offset)
+
+
+def test_a_mixture_needs_fp32_if_its_tokens_are_spoiled_and_not_for_a_few_near_ties(tmp_path):
+    spoiled = ModelSource(write_model(tmp_path / "spoiled", "llama", 3000, experts=8))
+    assert spoiled.needs_fp32()
+
+    sound, tokens = write_model(tmp_path / "sound", "mistral", 0, experts=8), rounding.trial_tokens(384)
+    source = ModelSource(sound)
+    name, spec = "output_embedding", named_specs(source.config)["output_embedding"]
+    sharper = 4 * source.weights(0).read(name, boxes.whole(spec.shape))
+    model_folder.write_weights(str(sound), name, spec, None, sharper, "float32")
+    true, rounded = (
+        np.float64(jax.nn.log_softmax(yalm_jax.load(sound, precision=one)(tokens)))
+        for one in ("fp32", "bf16")
+    )
+    each = (np.exp(true) * (true - rounded)).sum(-1)
+    assert each.mean() > model_folder.MAX_DIVERGENCE > np.quantile(each, 0.75)
+    assert not source.needs_fp32()
 
 
 def test_an_import_records_the_need_and_only_the_user_overrides_it(imported, case_b, monkeypatch):

@@ -44,7 +44,11 @@ def trial_tokens(vocab_size: int) -> np.ndarray:
 
 
 def bf16_divergence(config: ModelConfig, read: Read) -> float:
-    """The KL divergence of the predictions in bf16 from those in fp32, in nats a token."""
+    """The KL divergence of the predictions in bf16 from those in fp32, in nats a token.
+
+    It is the tokens' mean, but for a mixture their median. There any rounding sends a few tokens to another
+    expert that nearly tied, and the mean would depend on whether the trial has one of those.
+    """
     config = dataclasses.replace(config, attention="xla", dropout=0.0)
     specs, arch, tokens = model_specs(config), config.architecture, trial_tokens(config.vocab_size)
     models = [build_model(config, ComputeContext(precision=precision)) for precision in PRECISIONS]
@@ -69,7 +73,8 @@ def bf16_divergence(config: ModelConfig, read: Read) -> float:
     for first, table in _table(read, "embedding" if arch.tied_head else "output_embedding", config):
         logits[..., first : first + len(table)] = read_out(ends, streams, table)
     logits += np.asarray(ends.get("vocab_bias", 0.0))
-    return float(np.mean([_divergence(pair) for pair in logits.swapaxes(0, 1)]))
+    typical = np.median if arch.experts else np.mean
+    return float(typical([_divergence(pair) for pair in logits.swapaxes(0, 1)]))
 
 
 def _for_each(
