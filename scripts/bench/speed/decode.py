@@ -50,14 +50,22 @@ def reading_speed() -> float:
     return PROBE_BYTES / min(seconds)
 
 
-def seconds_a_token(decoder: Decoder, rows: int, prompt: int, new: int, slots: int, recompute: bool) -> float:
+def seconds_a_token(
+    decoder: Decoder,
+    rows: int,
+    prompt: int,
+    new: int,
+    slots: int,
+    recompute: bool,
+    clock: Callable[[], float],
+) -> float:
     """From one compiled loop's time for all the tokens, less its time for one."""
     loop, seconds = decoder._loop, {}
 
     def timed(*arguments):
-        start = (jax.block_until_ready(arguments[2]), time.perf_counter())[1]
+        start = (jax.block_until_ready(arguments[2]), clock())[1]
         result = jax.block_until_ready(loop(*arguments))
-        seconds[count] = min(seconds.get(count, math.inf), time.perf_counter() - start)
+        seconds[count] = min(seconds.get(count, math.inf), clock() - start)
         return result
 
     decoder._loop = timed
@@ -77,7 +85,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--slots", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--cpu-time", action="store_true", help="for one core that others share")
     arguments = parser.parse_intermixed_args()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     config, slots, new = (
         load_config(arguments.config, arguments.overrides).model,
         arguments.slots,
@@ -99,7 +109,7 @@ def main() -> None:
     table, long = [], slots - new - 1
     cases = [(rows, prompt, False) for rows in arguments.rows for prompt in (8, long)] + [(1, long, True)]
     for rows, prompt, recompute in cases:
-        seconds = seconds_a_token(decoder, rows, prompt, 2 if recompute else new, slots, recompute)
+        seconds = seconds_a_token(decoder, rows, prompt, 2 if recompute else new, slots, recompute, clock)
         channels = config.architecture.kv_heads * config.architecture.head_size
         unread = experts * max(0, 1 - rows * config.architecture.active_experts / (config.experts or 1))
         bound = (weights - unread + 2 * rows * config.layers * slots * channels * size) / speed
