@@ -159,5 +159,5 @@ def _describe(config: Config, programs: TrainingPrograms) -> None:
     for warning in programs.layout.unused_axis_warnings():
         log.warning(warning)
     if programs.config.model.scan and not config.model.scan:
-        log.info("Layers are scanned despite model.scan=false, so that only one is gathered at a time.")
+        log.info("Layers are scanned despite model.scan=false, or XLA would gather or recompute all at once.")
     log.info("Attention kernel: %s.", " and ".join(dict.fromkeys(programs.kernels.values())))

@@ -43,12 +43,13 @@ class ShardingPlan:
         self.layout = Layout(mesh, config.sharding).fitted_to_vocabulary(config.model.architecture.vocab_size)
         self.specs = model_specs(config.model)
         objective(config.model)  # refuses an unknown loss before anything is written
-        # Given unrolled layers, XLA keeps all their gathered weights at once.
         self.gathers_layers = any(
             spec.stacked and spec.is_matrix and self.layout.of(spec.name).is_gathered(spec.axes)
             for spec in jax.tree.leaves(self.specs)
         )
-        model = dataclasses.replace(config.model, scan=config.model.scan or self.gathers_layers)
+        # Given unrolled layers, XLA keeps what they all have gathered or computed again until the end.
+        scan = config.model.scan or self.gathers_layers or config.model.remat != "none"
+        model = dataclasses.replace(config.model, scan=scan)
         self.config = dataclasses.replace(config, model=model)
         self.shapes = [*config.stages().shapes(1, config.steps), config.stages().final]
         require_divisible_model(self.layout, config.model)
