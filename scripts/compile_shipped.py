@@ -4,7 +4,7 @@
 
 It needs JAX's CUDA plugin for the GPUs, and libtpu for the TPUs. It fails if a config does not compile, does
 not fit, has no fused attention in its compiled program, is rematerialized by XLA on a GPU, or differs from
-the quick estimate by more than 15%.
+the quick estimate by more than 15% in memory, or on a GPU in what it sends.
 """
 
 import json
@@ -21,6 +21,8 @@ TARGETS = {
         "llama-125m": "h100:1",
         "llama-8b": "h100:64",
         "qwen3-8b": "h100:8",
+        "olmoe-1b-7b": "h100:8",
+        "qwen3-30b-a3b": "h100:64",
     },
     "tpu": {"yalm-100b-v4-1024": "v4-1024", "yalm-100b-v5p-512": "v5p-512"},
 }
@@ -65,6 +67,9 @@ def print_row(name: str, target: str) -> str | None:
         return "is rematerialized by XLA"
     if abs(compiled["estimate_error"]) > MAX_ERROR:
         return "takes other memory than estimated"
+    sent = sum(plan["traffic"].values())
+    if name in TARGETS["gpu"] and abs(sent - compiled["sent_bytes"]) > MAX_ERROR * compiled["sent_bytes"]:
+        return f"sends {compiled['sent_bytes']:,} bytes, and not {sent:,}"
     return None
 
 

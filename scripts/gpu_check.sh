@@ -2,6 +2,7 @@
 # Tries yalm-1.3b on one GPU within nine minutes, and prints each figure as soon as it has it.
 #
 #   scripts/gpu_check.sh [key=value ...]                  # our tokens/s, PyTorch's, `yalm check`, the GPU tests
+#   PARTS=experts scripts/gpu_check.sh                    # a short run of four of OLMoE's layers, with its profile
 #   PARTS=lossy scripts/gpu_check.sh                      # `yalm check` with the lossy codec
 #   PARTS=resume scripts/gpu_check.sh data.path=tokens    # two saves, a SIGTERM and a resume
 #   JAX_PLATFORMS=cpu CONFIG=tiny scripts/gpu_check.sh    # a rehearsal with no GPU
@@ -100,11 +101,16 @@ for name in "${parts[@]}"; do
   check) run_part "yalm check" 60 "${check[@]}" checkpoint.codec=lossless ;;
   tests) run_part "The GPU tests" 30 "$PYTHON" -m pytest -v -m gpu tests/model tests/excp ;;
   lossy) run_part "yalm check, with the lossy codec" 100 "${check[@]}" ;;
+  experts) # long enough for the loads to leave their start, since they decide the step's time
+    run_part "A mixture of experts" 100 "$PYTHON" -m yalm_jax train "${EXPERTS_CONFIG:-olmoe-1b-7b}" \
+      model.layers=4 mesh.expert=1 steps=100 optimizer.warmup=20 profile.steps=90:93 \
+      checkpoint.codec=lossless "${settings[@]}" "run_dir=$run"
+    ;;
   resume)
     run_part "Two saves, a SIGTERM and a resume" 100 \
       bash -c 'interrupt_and_resume "$@"' bash "$run" "$config" "${settings[@]}"
     ;;
-  *) failed+=("$name: PARTS takes pytorch, check, tests, lossy and resume") ;;
+  *) failed+=("$name: PARTS takes pytorch, check, tests, lossy, experts and resume") ;;
   esac
 done
 

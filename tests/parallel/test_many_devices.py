@@ -21,6 +21,8 @@ SETTINGS = (
 )
 SPLIT_VOCABULARY_IN_REPLICAS = ["mesh={data: 2, fsdp: 4, tensor: 2}", "micro_batch=2"]
 """It aborts JAX 0.11.2 and later unless the embedding is gathered before it is indexed."""
+EXPERTS = "model={experts: 8, expert_ffn: 21, shared_experts: 1, balance_loss: 0.1}"
+EXPERTS_IN_REPLICAS = ["mesh={data: 2, fsdp: 2, expert: 2, tensor: 2}", "micro_batch=2"]
 
 
 def draw_layout(devices, rng):
@@ -54,14 +56,22 @@ def first_step(overrides, devices, rows):
 def compare_layouts(devices):
     rng, rows = random.Random(devices), 2 * devices
     layouts = [draw_layout(devices, rng) for _ in range(3)]
-    expected_loss, expected = first_step([], 1, rows)
+    compare_with_one(
+        [], [SPLIT_VOCABULARY_IN_REPLICAS, *layouts] if devices == 16 else layouts, devices, rows
+    )
+    if devices == 16:
+        compare_with_one([EXPERTS], [EXPERTS_IN_REPLICAS], devices, rows)
+
+
+def compare_with_one(model, layouts, devices, rows):
+    expected_loss, expected = first_step(model, 1, rows)
 
     def compare(path, ours, theirs):
-        assert np.linalg.norm(ours - theirs) < 2e-4 * np.linalg.norm(theirs), path
+        assert np.linalg.norm(ours - theirs) <= 2e-4 * np.linalg.norm(theirs), path
 
-    for overrides in [SPLIT_VOCABULARY_IN_REPLICAS, *layouts] if devices == 16 else layouts:
-        print(*overrides, flush=True)
-        loss, tensors = first_step(overrides, devices, rows)
+    for overrides in layouts:
+        print(*model, *overrides, flush=True)
+        loss, tensors = first_step([*model, *overrides], devices, rows)
         np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
         jax.tree.map_with_path(compare, tensors, expected)
 
