@@ -7,9 +7,7 @@ import argparse
 import collections
 import functools
 import json
-import math
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -72,19 +70,13 @@ def library_bytes(call: Instruction, program: Program) -> int:
     return sum(array.bytes for array in results) + read_bytes(call, program)
 
 
-def matmul_flops(call: Instruction, program: Program) -> int:
-    """Zero for a call that is not a matmul."""
-    contracted = re.findall(r"\d+", call.find(r'"lhs_contracting_dimensions":\[(.*?)\]'))
-    if not contracted:
-        return 0
-    left = program.instructions[call.operands[0]].results[0].shape
-    return 2 * math.prod(call.results[0].shape) * math.prod(left[int(axis)] for axis in contracted)
+def count(program: Program, tiles: int = 0) -> dict:
+    """A step's work. The libraries' share is given too, so that work which only moves there shows.
 
-
-def count(program: Program) -> dict:
-    """A step's work. The libraries' share is given too, so that work which only moves there shows."""
+    Each layer's experts are taken to need `tiles` beyond their batched matmul. Even loads need none.
+    """
     moved, flops, in_libraries, kernels = collections.Counter(), collections.Counter(), 0, 0
-    for instruction, times in program.executed():
+    for instruction, times in program.executed(tiles):
         if instruction.opcode in FREE or instruction.opcode.endswith("-done"):
             continue
         kernels += times
@@ -92,7 +84,7 @@ def count(program: Program) -> dict:
         calls = [one for one in (instruction, *program.inside(instruction)) if one.opcode == "custom-call"]
         if calls:
             in_libraries += times * sum(library_bytes(call, program) for call in calls)
-            flops[part_of(instruction, program)] += times * sum(matmul_flops(call, program) for call in calls)
+            flops[part_of(instruction, program)] += times * program.matmul_flops(instruction)
         else:
             moved[part_of(instruction, program)] += times * kernel_bytes(instruction, program)
     return {
@@ -111,12 +103,13 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--target", default="h100")
     parser.add_argument("--without", choices=["fp32"])
+    parser.add_argument("--tiles", type=int, default=0, help="that a layer's experts need on a device")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args()
     config = load_config(arguments.config, ["curriculum=[]", *arguments.overrides])
     programs = programs_for(config, parse_target(arguments.target))
     with recipe.without(arguments.without):
-        counts = count(Program(programs.compile_step(config.stages().final).as_text()))
+        counts = count(Program(programs.compile_step(config.stages().final).as_text()), arguments.tiles)
     counts["memory_gib"] = compiled_bytes(programs) / 2**30
     if arguments.json:
         print(json.dumps(counts))

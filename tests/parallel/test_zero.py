@@ -8,7 +8,8 @@ from tests.helpers import programs_of
 from yalm_jax.config.parse import load_config
 from yalm_jax.parallel.hardware import parse_target
 from yalm_jax.parallel.hlo import Program
-from yalm_jax.plan.compiled import collectives, programs_for
+from yalm_jax.plan.collectives import collectives
+from yalm_jax.plan.compiled import compile_with_partitioned, programs_for
 from yalm_jax.plan.estimate import make_plan
 
 LAYERS, HIDDEN, FFN, MICRO_BATCHES = 3, 48, 88, 2
@@ -19,21 +20,18 @@ SIZES = (
 REDUCTIONS = "all-reduce", "reduce-scatter"
 
 
-def partitioned(folder, *overrides):
+def partitioned(*overrides):
     """The partitioner's output. The final CPU program widens every collective, and would always pass."""
-    programs = programs_of(*SIZES, *overrides, devices=8)
-    lowered = programs.trace_step(programs.config.stages().final).lower()
-    lowered.compile({"xla_dump_to": str(folder), "xla_dump_hlo_pass_re": "spmd-partitioning"})
-    (dump,) = folder.glob("*after_spmd-partitioning*.txt")
-    return list(collectives(Program(dump.read_text())))
+    _, text = compile_with_partitioned(programs_of(*SIZES, *overrides, devices=8))
+    return list(collectives(Program(text)))
 
 
 def of_matrices(found, *kinds):
     return [one for one in found if one.kind in kinds and math.prod(one.array.shape) >= HIDDEN * 12]
 
 
-def test_hybrid_gathers_a_layer_in_bf16_reduces_it_in_fp32_and_crosses_replicas_once(tmp_path):
-    found = partitioned(tmp_path, "hybrid", "mesh.fsdp=4")
+def test_hybrid_gathers_a_layer_in_bf16_reduces_it_in_fp32_and_crosses_replicas_once():
+    found = partitioned("hybrid", "mesh.fsdp=4")
     assert {one.array.dtype for one in found if one.kind in REDUCTIONS} <= {"f32", "s32"}
     # The embedding's gradient is summed from its tokens' ones, which rightly travel in fp32.
     gathers = [one for one in of_matrices(found, "all-gather") if not one.scope.endswith("scatter-add")]
@@ -48,8 +46,8 @@ def test_hybrid_gathers_a_layer_in_bf16_reduces_it_in_fp32_and_crosses_replicas_
     assert reductions == {((HIDDEN, FFN), turns), ((LAYERS, HIDDEN // 4, FFN), 1)}
 
 
-def test_zero1_sends_each_weight_and_gradient_once_a_step(tmp_path):
-    found = of_matrices(partitioned(tmp_path, "zero1"), "all-gather", *REDUCTIONS)
+def test_zero1_sends_each_weight_and_gradient_once_a_step():
+    found = of_matrices(partitioned("zero1"), "all-gather", *REDUCTIONS)
     assert {(one.kind == "all-gather", one.array.dtype, one.times) for one in found} == {
         (True, "bf16", 1),
         (False, "f32", 1),

@@ -19,11 +19,13 @@ from yalm_jax.plan.estimate import lay_out, make_plan
 from yalm_jax.train import memory
 
 CLUSTERS = [
-    ("yalm-1.3b-a100-8", "a100-80gb:8", 8 * 312e12, 27.2),
+    ("yalm-1.3b-a100-8", "a100-80gb:8", 8 * 312e12, 26.0),
     ("yalm-13b-a100-64", "a100-80gb:64", 64 * 312e12, 45.1),
     ("yalm-100b-a100-800", "a100-80gb:800", 800 * 312e12, 38.6),
     ("llama-8b", "h100:64", 64 * 989e12, 46.4),
     ("qwen3-8b", "h100:8", 8 * 989e12, 41.7),
+    ("olmoe-1b-7b", "h100:8", 8 * 989e12, 37.1),
+    ("qwen3-30b-a3b", "h100:64", 64 * 989e12, 49.5),
     ("yalm-100b-v4-1024", "v4-1024", 512 * 275e12, None),
     ("yalm-100b-v5p-512", "v5p-512", 256 * 459e12, None),
 ]
@@ -76,9 +78,18 @@ def test_each_shipped_config_fits_its_cluster(plan, config, target, peak, compil
     assert (result["fits"], result["warnings"]) == (True, [])
     if compiled_gib:
         assert result["memory"]["total"] / 2**30 == pytest.approx(compiled_gib, rel=0.15)
-    by_rule_of_thumb = 6 * result["parameters"] * result["estimate"]["tokens_per_second"] / peak
-    assert result["estimate"]["mfu"] == pytest.approx(by_rule_of_thumb, rel=0.1)  # which omits attention
-    assert 0.3 < by_rule_of_thumb < 0.65
+    active, mfu = result["active_parameters"], result["estimate"]["mfu"]
+    by_rule_of_thumb = 6 * active * result["estimate"]["tokens_per_second"] / peak
+    # The rule omits attention, which weighs more beside experts.
+    assert mfu == pytest.approx(by_rule_of_thumb, rel=0.1 if active == result["parameters"] else 0.35)
+    assert 0.3 < mfu < 0.65
+
+
+@pytest.mark.parametrize(
+    ("config", "compiled_gib"), [("yalm-125m", 14.6), ("llama-125m", 14.2), ("yalm-1.3b", 39.3)]
+)
+def test_unrolled_layers_are_estimated_as_xla_counted_them(plan, config, compiled_gib):
+    assert plan(config, "h100")["memory"]["total"] / 2**30 == pytest.approx(compiled_gib, rel=0.05)
 
 
 def test_a_window_saves_time_only_where_the_kernel_is_told_of_it(plan):
@@ -290,7 +301,9 @@ def test_traffic_follows_zeros_arithmetic(plan):
     share = sent["zero3"]["parameters"] * 15 / 16
     assert sent["data-parallel"]["traffic"]["data"] == pytest.approx(8 * share, rel=0.01)
     assert sent["zero1"]["traffic"]["data"] == pytest.approx(6 * share, rel=0.01)
-    assert sent["zero3"]["traffic"]["fsdp"] == pytest.approx(2 * 8 * share, rel=0.01)
+    # The tied embedding has a second gradient, from the output layer.
+    again = 4 * 50304 * 2048 * 15 / 16
+    assert sent["zero3"]["traffic"]["fsdp"] == pytest.approx(2 * (8 * share + again), rel=0.01)
     assert sent["hybrid"]["mesh"] == {"data": 2, "fsdp": 8, "expert": 1, "context": 1, "tensor": 1}
     assert sent["hybrid"]["traffic"]["data"] == pytest.approx(
         8 * sent["zero3"]["parameters"] / 8 / 2, rel=0.01

@@ -17,7 +17,7 @@ from yalm_jax.optim import muon
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.table import make_optimizer
 from yalm_jax.parallel.hlo import Program
-from yalm_jax.plan.compiled import collectives
+from yalm_jax.plan.collectives import collectives
 from yalm_jax.plan.roofline import OPTIMIZER, traffic
 
 CONFIG = OptimizerConfig(name="muon", lr=0.01, warmup=0, final_lr_fraction=1, clip=0, weight_decay=0)

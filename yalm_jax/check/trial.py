@@ -29,7 +29,7 @@ from yalm_jax.run.logs import Row
 from yalm_jax.run.start import with_start_architecture
 from yalm_jax.storage.staging import PARTIAL
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.memory import estimate_bytes
+from yalm_jax.train.memory import estimate_bytes, unmodelled_rules
 from yalm_jax.train.programs import State
 
 STEPS = 6
@@ -151,13 +151,14 @@ def check_steps(
 
     shape = trainer.config.stages().final
     estimate = estimate_bytes(trainer.programs.sharding_plan, jax.default_backend()).total
+    planned = f" (the planner estimates {estimate / GIB:.3g} for a device's arrays)"
     holder = "process, with Python and the compiler" if jax.default_backend() == "cpu" else "device"
     peak = max(on_each_process(_peak_memory))
     found = (
         f"{len(rows)} steps of {shape.batch_size} x {shape.seq_len} tokens took the loss from "
         f"{rows[0]['loss']:.3f} to {rows[-1]['loss']:.3f}, at {_describe_speed(trainer, target, rows)}. "
-        f"Peak memory of a {holder}: {peak / GIB:.3g} GiB (the planner estimates {estimate / GIB:.3g} for a "
-        "device's arrays)."
+        f"Peak memory of a {holder}: {peak / GIB:.3g} GiB"
+        f"{'' if unmodelled_rules(trainer.programs.sharding_plan) else planned}."
     )
     if is_saved:
         grace = max(peers.all_gather(waited))
@@ -198,6 +199,8 @@ def _describe_speed(trainer: Trainer, target: Target | None, rows: list[Row]) ->
         speed += f" and MFU {middle['mfu']:.1%}"
     if not target:
         return f"{speed} (the planner does not know this device, for an estimate)"
+    if unmodelled_rules(trainer.programs.sharding_plan):
+        return f"{speed} (the planner has no estimate for these sharding rules)"
     planned = shape.tokens / step_seconds(trainer.programs.sharding_plan, target, shape)
     return f"{speed} (the planner estimates {planned:,.0f} tokens/s)"
 

@@ -19,6 +19,8 @@ from yalm_jax.model.ops.precision import ComputeContext
 STREAM_TRAFFIC = {"scanned": 96, "unrolled": 60}
 HEAD_TRAFFIC = {"scanned": 47, "unrolled": 18}
 FFN_TRAFFIC, LOGIT_TRAFFIC, SECOND_NORMS_TRAFFIC = 16, 8, 27
+CHOICE_TRAFFIC, VISITOR_TRAFFIC = 16, 20
+"""For each channel of a token: in each expert that it chose, and on each device that it is sent to."""
 
 
 class TokenCosts(NamedTuple):
@@ -29,7 +31,7 @@ class TokenCosts(NamedTuple):
     kept_bytes: int
     """What the forward pass keeps for the backward one."""
     layer_bytes: int
-    """What one layer's backward pass needs besides."""
+    """What the backward pass needs besides."""
     logit_bytes: int
     """What the loss needs while the token is in its chunk."""
     moved_bytes: float
@@ -58,6 +60,7 @@ def token_costs(
     stream = config.hidden * ways("sequence") // ways("stream")
     attention, mlp = _parts(arch.cycle[0])
     (qkv, queries), (inner, ffn) = _channels(attention, compute), _channels(mlp, compute)
+    routed = _routed_costs(mlp, compute)
     keys = arch.kv_heads * arch.head_size // ways("heads")
     extra = max(sum(part.extra_bytes_per_token(length) for part in _parts(layer)) for layer in arch.cycle)
     # Attention repeats key heads until each device has whole ones.
@@ -75,14 +78,18 @@ def token_costs(
     outputs = 0 if arch.norm_place == "before" else 2 * itemsize * stream  # which their norms read
 
     whole_layer = 8 * stream + itemsize * (2 * config.hidden + attended + normed + queries + inner + ffn)
-    whole_layer += outputs + extra
+    whole_layer += outputs + extra + routed.kept_bytes - itemsize * routed.width  # experts keep no activation
     # The bytes that a layer keeps, and the extra forward passes of its matmuls and of the rest.
     kept, matmuls_again, rest_again = {
         "none": (whole_layer, 0, 0),
-        "matmuls": (8 * stream + itemsize * (qkv + inner) + outputs, 0, 1),
+        "matmuls": (8 * stream + itemsize * (qkv + inner) + outputs + routed.kept_bytes, 0, 1),
         "full": (4 * stream, 1, 1),
     }[config.remat]
     recomputed = 0 if config.remat == "none" else whole_layer
+    backward = recomputed + 8 * stream + itemsize * inner + scores + routed.working_bytes
+    if not config.scan and platform == "gpu":
+        # XLA leaves the weights' gradients for last, and holds those of each branch's two ends until then.
+        backward = max(backward, config.layers * 4 * itemsize * config.hidden)
     ends = 4 * stream + itemsize * (config.hidden + (4 * arch.embed if arch.ends.head_layer else 0))
 
     form = "scanned" if config.scan else "unrolled"
@@ -90,11 +97,12 @@ def token_costs(
         STREAM_TRAFFIC[form] * stream + HEAD_TRAFFIC[form] * (attended + normed) / 3 + FFN_TRAFFIC * inner / 2
     )
     layer_traffic += SECOND_NORMS_TRAFFIC * stream if arch.norm_place == "both" else 0
+    layer_traffic += routed.moved_bytes / (1 + rest_again / 3)  # which no remat repeats much of
     branches = config.layers * config.hidden * itemsize
     return TokenCosts(
         flops=flops * (1 + matmuls_again / 3),
         kept_bytes=config.layers * kept + ends + mask,
-        layer_bytes=recomputed + 8 * stream + itemsize * inner + scores,
+        layer_bytes=backward,
         logit_bytes=2 * itemsize * vocab,
         moved_bytes=config.layers * layer_traffic * (1 + rest_again / 3) + LOGIT_TRAFFIC * vocab,
         # An all-reduce is a scatter and a gather. The feed-forward's result is never recomputed.
@@ -102,7 +110,39 @@ def token_costs(
             "heads": 2 * (2 + matmuls_again) * branches,
             "ffn": 2 * 2 * branches,
             "sequence": 4 * (2 + rest_again) * branches / ways("heads"),
+            "experts": config.layers * routed.exchanged_bytes,
         },
+    )
+
+
+class _RoutedCosts(NamedTuple):
+    """What a token costs in one layer for being routed, at even loads."""
+
+    width: int = 0
+    """A device's share of the inner channels of the token's experts."""
+    kept_bytes: int = 0
+    working_bytes: int = 0
+    moved_bytes: int = 0
+    exchanged_bytes: int = 0
+
+
+def _routed_costs(mlp: Part, compute: ComputeContext) -> _RoutedCosts:
+    if not isinstance(mlp, Experts):
+        return _RoutedCosts()
+    arch, itemsize, devices = mlp.arch, np.dtype(compute.dtype).itemsize, compute.ways("experts")
+    width = arch.active_experts * arch.expert_ffn // compute.ways("ffn")
+    # For each token of its own, a device has that many rows of experts, and that many tokens of its group.
+    rows, visitors = arch.active_experts * arch.hidden, devices * arch.hidden
+    # The backward pass has the tokens and their gradients, and either their rows or its own fp32 sums.
+    working = 2 * itemsize * visitors + max(itemsize * (3 * rows + width), itemsize * rows + 4 * visitors)
+    return _RoutedCosts(
+        width=width,
+        kept_bytes=4 * (arch.experts + arch.active_experts),
+        working_bytes=working,
+        moved_bytes=CHOICE_TRAFFIC * rows + VISITOR_TRAFFIC * visitors,
+        # Tokens come and results go. Then tokens come with their gradients, and gradients go. The
+        # choices and their shares also make five trips.
+        exchanged_bytes=5 * devices * (itemsize * arch.hidden + 4 * arch.active_experts),
     )
 
 

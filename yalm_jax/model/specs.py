@@ -11,6 +11,7 @@ from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.mlp import MLPS
 from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.layout import Layout
+from yalm_jax.parallel.rules import ShardingRules
 
 tensor_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
 
@@ -41,9 +42,12 @@ def count_active_parameters(config: ModelConfig) -> int:
     return count_parameters(config) - of_experts * (arch.experts - arch.active_experts) // (arch.experts or 1)
 
 
+def require_named_tensors(rules: ShardingRules, config: ModelConfig) -> None:
+    rules.require_tensors({name: spec.axes for name, spec in named_specs(config).items()})
+
+
 def require_divisible_model(layout: Layout, config: ModelConfig) -> None:
     layout.require_divisible_heads(config.heads)
-    specs = named_specs(config)
-    layout.rules.require_tensors({name: spec.axes for name, spec in specs.items()})
-    for name, spec in specs.items():
+    require_named_tensors(layout.rules, config)
+    for name, spec in named_specs(config).items():
         layout.of(name).require_divisible(f"The model's {name}", spec.shape, spec.axes)

@@ -8,6 +8,8 @@ from yalm_jax.errors import UserError, require
 
 GIB = 1 << 30
 MAX_CHIPS = 1 << 16
+SIMULATED = "cpu"
+"""The target whose devices are parts of this machine's CPU. It has no figures, so it is always compiled."""
 GPU_MEMORY_SHARE = 0.9
 """What `yalm train` asks of a GPU. NCCL and the driver need the rest."""
 
@@ -122,6 +124,14 @@ class Target:
         return CHIPS[self.name]
 
     @property
+    def is_simulated(self) -> bool:
+        return self.name == SIMULATED
+
+    @property
+    def platform(self) -> str:
+        return "cpu" if self.is_simulated else self.chip.platform
+
+    @property
     def size(self) -> int:
         return self.islands * self.island_size
 
@@ -130,7 +140,7 @@ class Target:
         return self.islands * math.ceil(self.island_size / self.chip.host)
 
     def __str__(self) -> str:
-        sliced = self.chip.torus and self.islands > 1
+        sliced = self.platform != "gpu" and self.islands > 1
         return f"{self.name}:{self.islands}x{self.island_size}" if sliced else f"{self.name}:{self.size}"
 
 
@@ -139,15 +149,16 @@ def parse_target(text: str) -> Target:
     pattern = r"(?:tpu[- ]?)?(.+?)(?::(?:([0-9]{1,9})x)?([0-9]{1,9})|(?<!pro)-([0-9]{1,9}))?"
     match = re.fullmatch(pattern, text.strip().lower())
     name = match and _ALIASES.get(match[1], match[1])
-    if not match or not name or name not in CHIPS or (match[4] and not CHIPS[name].torus):
+    is_slice = name in CHIPS and CHIPS[name].torus
+    if not match or not name or name not in (*CHIPS, SIMULATED) or (match[4] and not is_slice):
         raise UserError(
             f"Cannot read the target {text!r}. Write CHIP:COUNT, as in a100-80gb:800, or a TPU slice, "
-            f"as in v4-1024. The chips are {', '.join(CHIPS)}."
+            f"as in v4-1024. The chips are {', '.join(CHIPS)}, and cpu for simulated devices."
         )
-    chip, islands = CHIPS[name], int(match[2] or 1)
+    islands = int(match[2] or 1)
     count = int(match[4]) // _CORES_PER_DEVICE.get(name, 1) if match[4] else int(match[3] or 1)
     require(1 <= islands * count <= MAX_CHIPS, f"A target has from 1 to {MAX_CHIPS} chips.")
-    if count > chip.island:
+    if (chip := CHIPS.get(name)) and count > chip.island:
         require(
             not match[2] and count % chip.island == 0,
             f"{name} chips come in {'pods' if chip.torus else 'nodes'} of up to {chip.island}. Give a "

@@ -1,6 +1,8 @@
 """Reads the text of a compiled XLA program: which instructions run, how often, and on what sizes."""
 
+import collections
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -57,12 +59,14 @@ class Program:
 
     def __init__(self, text: str) -> None:
         self.computations: dict[str, dict[str, Instruction]] = {}
+        self.roots: dict[str, Instruction] = {}
         current: dict[str, Instruction] = {}
         for line in text.splitlines():
             if header := _HEADER.match(line):
-                current = self.computations[header[2]] = {}
+                computation = header[2]
+                current = self.computations[computation] = {}
                 if header[1]:
-                    self._entry = header[2]
+                    self.entry = computation
             elif match := _INSTRUCTION.match(line):
                 name, result, opcode, operands, attributes = match.groups("")
                 arrays = [
@@ -71,28 +75,87 @@ class Program:
                 ]
                 names = re.findall(r"%([\w.\-]+)", operands) if "%" in operands else [operands]
                 current[name] = Instruction(name, opcode, arrays, names, attributes)
+                if line.lstrip().startswith("ROOT "):
+                    self.roots[computation] = current[name]
         self.instructions = {
             name: instruction for body in self.computations.values() for name, instruction in body.items()
         }
 
-    def executed(self, computation: str | None = None, times: int = 1) -> Iterator[tuple[Instruction, int]]:
-        """Each instruction outside fusions, in order, with the number of times that it runs."""
-        for instruction in self.computations[computation or self._entry].values():
-            if instruction.opcode == "while":
-                yield from self.executed(instruction.callee("body"), times * self._trips(instruction))
-            elif instruction.opcode == "call":
-                yield from self.executed(instruction.callee("to_apply"), times)
-            else:
-                yield instruction, times
+    def executed(self, open_turns: int = 0) -> Iterator[tuple[Instruction, int]]:
+        """Each instruction outside fusions, in order, with the number of times that it runs.
+
+        Args:
+          open_turns: those of a loop that the data ends. The experts' loop over tiles has none at even loads.
+        """
+
+        def walk(computation: str, times: int) -> Iterator[tuple[Instruction, int]]:
+            for instruction in self.computations[computation].values():
+                if instruction.opcode == "while":
+                    turns = self._turns(instruction)
+                    yield from walk(
+                        instruction.callee("body"), times * (open_turns if turns is None else turns)
+                    )
+                elif instruction.opcode == "call":
+                    yield from walk(instruction.callee("to_apply"), times)
+                else:
+                    yield instruction, times
+
+        return walk(self.entry, 1)
 
     def inside(self, instruction: Instruction) -> list[Instruction]:
         """What a fusion or an asynchronous call consists of, root last."""
         return list(self.computations.get(instruction.callee("calls"), {}).values())
 
-    def _trips(self, loop: Instruction) -> int:
+    def unfused(self, instruction: Instruction) -> Iterator[Instruction]:
+        """An instruction, and all that it consists of."""
+        yield instruction
+        if not instruction.opcode.endswith("-done"):
+            for inner in self.inside(instruction):
+                yield from self.unfused(inner)
+
+    def parameters(self, computation: str) -> list[Instruction]:
+        found = (one for one in self.computations[computation].values() if one.opcode == "parameter")
+        return sorted(found, key=lambda one: int(one.operands[0]))
+
+    def users(self, instruction: Instruction) -> list[Instruction]:
+        return self._users[instruction]
+
+    def whole_scope(self, instruction: Instruction) -> str:
+        """Its scope after those of its callers. Until XLA has inlined a call, the scopes in it start anew."""
+        caller = self._callers.get(instruction)
+        return f"{self.whole_scope(caller)}/{instruction.scope}" if caller else instruction.scope
+
+    def matmul_flops(self, instruction: Instruction) -> int:
+        """Those of the dots and the calls to cuBLAS that an instruction is or holds."""
+        flops = 0
+        for one in self.unfused(instruction):
+            found = re.search(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d,"]*)', one.attributes)
+            if found:
+                left = self.instructions[one.operands[0]].results[0].shape
+                contracted = math.prod(left[int(axis)] for axis in re.findall(r"\d+", found[1]))
+                flops += 2 * math.prod(one.results[0].shape) * contracted
+        return flops
+
+    @functools.cached_property
+    def _callers(self) -> dict[Instruction, Instruction]:
+        calls = (one for one in self.instructions.values() if one.opcode == "call")
+        return {
+            inner: call for call in calls for inner in self.computations[call.callee("to_apply")].values()
+        }
+
+    @functools.cached_property
+    def _users(self) -> dict[Instruction, list[Instruction]]:
+        users = collections.defaultdict(list)
+        for body in self.computations.values():
+            for instruction in body.values():
+                for name in body.keys() & instruction.operands:
+                    users[body[name]].append(instruction)
+        return users
+
+    def _turns(self, loop: Instruction) -> int | None:
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
-        # TPU programs do not say, but a scan counts from 0 up to the one constant in its condition.
+        # A TPU and the partitioner do not say, but a scan counts up to the one constant in its condition.
         condition = self.computations[loop.callee("condition")].values()
         limits = [i.operands[0] for i in condition if i.opcode == "constant" and i.operands[0].isdigit()]
-        return int(limits[0]) if limits else 1
+        return int(limits[0]) if limits else None

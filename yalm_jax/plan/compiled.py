@@ -1,24 +1,28 @@
-"""`yalm plan --compile`: compiles the real step ahead of time, and reads its memory and collectives."""
+"""Compiles the real step for absent or simulated devices, and reads its memory and collectives."""
 
-import collections
 import dataclasses
 import re
+import tempfile
 import time
-from collections.abc import Iterator
-from typing import NamedTuple, NotRequired, TypedDict
+from pathlib import Path
 
 import jax
 
 from yalm_jax.config.schema import Config
+from yalm_jax.model.specs import tensor_name
+from yalm_jax.optim.optimizer import mirrored_parameters
+from yalm_jax.parallel.compiler import cache_if_safe, compiler_options
 from yalm_jax.parallel.hardware import Target
-from yalm_jax.parallel.hlo import Array, Instruction, Program
+from yalm_jax.parallel.hlo import Program
 from yalm_jax.parallel.mesh import MeshConfig, build_mesh
-from yalm_jax.plan.estimate import lay_out
+from yalm_jax.plan.collectives import Collective, as_on_an_accelerator, collectives
+from yalm_jax.plan.estimate import CollectivePlan, CompiledPlan, Plan, lay_out, make_plan, outline
+from yalm_jax.plan.origins import find_origins
 from yalm_jax.plan.topologies import absent_devices
-from yalm_jax.train.memory import HEADROOM, compiled_bytes, estimate_bytes
+from yalm_jax.train.memory import HEADROOM, estimate_bytes, fit_micro_batch, step_bytes, unmodelled_rules
+from yalm_jax.train.monitor.profile import PARTS
 from yalm_jax.train.programs import TrainingPrograms
 
-_KINDS = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?")
 _FUSED_ATTENTION = {
     "cudnn": (
         r'custom_call_target="__cudnn\$fmha\w*Softmax"',
@@ -29,37 +33,16 @@ _FUSED_ATTENTION = {
 """The patterns of each kernel's forward and backward calls in a compiled program."""
 
 
-class CollectiveTotal(TypedDict):
-    kind: str
-    type: str
-    count: int
-    result_bytes: int
-
-
-class CompiledPlan(TypedDict):
-    """The compiler's figures for a step. If the step does not fit, a TPU's gives only a `problem`."""
-
-    fits: bool
-    problem: NotRequired[str]
-    mesh: NotRequired[dict[str, int]]
-    step_bytes: NotRequired[int]
-    estimate_error: NotRequired[float]
-    attention: NotRequired[str]
-    rematerialized: NotRequired[int]
-    """The instructions that XLA repeats on its own to save memory, beyond `model.remat`."""
-    seconds: NotRequired[float]
-    collectives: NotRequired[list[CollectiveTotal]]
-
-
-class Collective(NamedTuple):
-    """One array that a collective of the step produces."""
-
-    kind: str
-    array: Array
-    """Its result on one device."""
-    times: int
-    is_async: bool
-    scope: str
+def plan_by_compiling(config: Config, target: Target) -> Plan:
+    """A plan whose verdict is the compiler's. It has estimates too, where those can be trusted."""
+    plan = outline(config, target)
+    if "problem" in plan:
+        return plan
+    programs = programs_for(config, target)
+    config = dataclasses.replace(config, micro_batch=programs.config.micro_batch)
+    plan = (outline if target.is_simulated or plan["unmodelled"] else make_plan)(config, target)
+    compiled = compile_plan(programs, target)
+    return plan | {"fits": compiled["fits"], "compiled": compiled}
 
 
 def programs_for(config: Config, target: Target) -> TrainingPrograms:
@@ -67,38 +50,61 @@ def programs_for(config: Config, target: Target) -> TrainingPrograms:
     planned = lay_out(config, target)
     # Absent GPUs all claim to be in one node, so mesh.fsdp=node must be settled first.
     config = dataclasses.replace(planned.config, mesh=MeshConfig(**planned.layout.mesh.shape))
-    return TrainingPrograms(config, build_mesh(config.mesh, absent_devices(target)))
+    mesh = build_mesh(config.mesh, absent_devices(target))
+    programs = TrainingPrograms(config, mesh)
+    if config.micro_batch != "auto":
+        return programs
+    room = None if target.is_simulated else target.chip.usable_bytes
+    return fit_micro_batch(programs, lambda one: TrainingPrograms(one, mesh), room)
 
 
-def compile_plan(config: Config, target: Target) -> CompiledPlan:
+def compile_plan(programs: TrainingPrograms, target: Target) -> CompiledPlan:
     """Compiles the step at its final shape, and reads its memory, attention kernel and collectives."""
-    programs, start = programs_for(config, target), time.perf_counter()
-    estimate = estimate_bytes(programs.sharding_plan, target.chip.platform)
+    start, mesh = time.perf_counter(), dict(programs.layout.mesh.shape)
     try:
-        needed = compiled_bytes(programs)
+        if target.is_simulated:
+            step, text = compile_with_partitioned(programs)
+        else:
+            step = programs.compile_step(programs.config.stages().final)
+            text = step.as_text() or ""
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return {"fits": False, "problem": str(error).strip().splitlines()[0]}
-    counts, sizes = collections.Counter[tuple[str, str]](), collections.Counter[tuple[str, str]]()
-    text = programs.compile_step(config.stages().final).as_text() or ""
-    program = Program(text)
-    for one in collectives(program):
-        counts[one.kind, one.array.dtype] += one.times
-        sizes[one.kind, one.array.dtype] += one.times * one.array.bytes
-    return {
-        "fits": needed <= HEADROOM * target.chip.usable_bytes,
-        "mesh": dict(programs.layout.mesh.shape),
+    program, memory, needed = Program(text), step.memory_analysis(), step_bytes(step, target.platform)
+    assert memory is not None
+    found = list(collectives(program))
+    if target.is_simulated:
+        found = [as_on_an_accelerator(one, program, mesh) for one in found]
+    listed = _by_tensor(found, program, programs)
+    compiled: CompiledPlan = {
+        "fits": target.is_simulated or needed <= HEADROOM * target.chip.usable_bytes,
+        "mesh": mesh,
         "step_bytes": needed,
-        "estimate_error": estimate.total / needed - 1,
+        "temporary_bytes": needed - memory.argument_size_in_bytes,
         "attention": attention_kernel(text),
         "rematerialized": sum(".remat" in name for name in program.instructions),
         "seconds": time.perf_counter() - start,
-        "collectives": [
-            {"kind": kind, "type": dtype, "count": counts[kind, dtype], "result_bytes": size}
-            for (kind, dtype), size in sizes.most_common()
-        ],
+        "sent_bytes": sum(one["sent_bytes"] for one in listed),
+        "collectives": listed,
     }
+    if not unmodelled_rules(programs.sharding_plan):
+        compiled["estimate_error"] = (
+            estimate_bytes(programs.sharding_plan, target.platform).total / needed - 1
+        )
+    return compiled
+
+
+def compile_with_partitioned(programs: TrainingPrograms) -> tuple[jax.stages.Compiled, str]:
+    """The step, and its text as XLA's partitioner left it. A CPU's later passes widen bf16 to fp32."""
+    mesh, lowered = programs.layout.mesh, programs.trace_step(programs.config.stages().final).lower()
+    with tempfile.TemporaryDirectory() as folder, cache_if_safe(mesh):
+        dump = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"} if mesh.size > 1 else {}
+        step = lowered.compile(compiler_options(mesh) | dump)  # type: ignore[arg-type]
+        if not dump:
+            return step, step.as_text() or ""
+        (file,) = Path(folder).glob("*after_spmd-partitioning*.txt")
+        return step, file.read_text()
 
 
 def attention_kernel(program_text: str) -> str:
@@ -109,31 +115,33 @@ def attention_kernel(program_text: str) -> str:
     return "xla"
 
 
-def collectives(program: Program) -> Iterator[Collective]:
-    """Each array that a collective of the step gives. Several may share one call."""
-    seen: set[str] = set()
-    for outer, times in program.executed():
-        for instruction in _unfused(program, outer):
-            match = _KINDS.fullmatch(instruction.opcode)
-            # A TPU repeats a running collective in each fusion that it overlaps.
-            identity = instruction.find(r"chain_id=\"?(\d+)") or instruction.name
-            if not match or identity in seen:
-                continue
-            seen.add(identity)
-            kind, results = match[1], instruction.results
-            if outer.callee("calls").startswith("all-reduce-scatter"):  # a TPU's form of it
-                kind, results = "reduce-scatter", outer.results
-            elif match[2] and kind != "all-reduce":  # it lists its operands first
-                results = results[len(instruction.operands) : 2 * len(instruction.operands)]
-            is_async = bool(match[2]) or "async" in outer.opcode + outer.name
-            yield from (
-                Collective(kind, array, times, is_async, instruction.scope or outer.scope)
-                for array in results
-            )
-
-
-def _unfused(program: Program, instruction: Instruction) -> Iterator[Instruction]:
-    yield instruction
-    if not instruction.opcode.endswith("-done"):
-        for inner in program.inside(instruction):
-            yield from _unfused(program, inner)
+def _by_tensor(found: list[Collective], program: Program, programs: TrainingPrograms) -> list[CollectivePlan]:
+    """Joins the collectives that do the same to one tensor. Those that send most come first."""
+    mesh, mirrored = programs.layout.mesh.shape, mirrored_parameters(programs.abstract_state, programs.specs)
+    origins = find_origins(program, [tensor_name(path or ()) for path in mirrored])
+    joined: dict[str, CollectivePlan] = {}
+    for one in found:
+        if not (axes := one.axes(mesh)):
+            continue
+        parts = [word for word in re.split(r"[/():]", one.scope) if word in PARTS]
+        part = parts[-1] if parts else "stream"
+        tensor, role = origins.get((one.instruction, one.place), (part, "activations"))
+        if part in ("optimizer", "thermometers"):
+            role = {"gradient": "update", "activations": "sums"}.get(role, role)
+        new: CollectivePlan = {
+            "kind": one.kind,
+            "tensor": tensor,
+            "role": role,
+            "axes": axes,
+            "type": one.array.dtype,
+            "shape": one.array.shape,
+            "bytes": one.array.bytes,
+            "count": 0,
+            "result_bytes": 0,
+            "sent_bytes": 0,
+        }
+        entry = joined.setdefault(str(new), new)
+        entry["count"] += one.times
+        entry["result_bytes"] += one.times * one.array.bytes
+        entry["sent_bytes"] += one.sent_bytes(mesh)
+    return sorted(joined.values(), key=lambda entry: -entry["sent_bytes"])

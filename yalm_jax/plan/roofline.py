@@ -19,6 +19,8 @@ SUSTAINED = 0.7
 """The share of a nominal speed that matmuls, memory and links are taken to reach."""
 UPDATE_BYTES, ACCUMULATION_BYTES = 54, 8
 """Memory traffic for each weight, as compiled for an H100: in a step, and in each micro-batch."""
+EXPERT_ACCUMULATION_BYTES = 24
+"""No matmul adds an expert's gradient to its sum in place."""
 FP32_SLOWDOWN = {"gpu": 15, "tpu": 6}
 TPU_ROWS = 16
 """The rows in a TPU's tile of bf16."""
@@ -40,24 +42,38 @@ def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
                 whole /= ways
 
     token_axes = {*layout.rules.batch, *layout.rules.sequence}
+    tokens = sharding_plan.device_tokens(shape)
+    # A table's gathers in a micro-batch, and the sums of its gradient. Each chunk of the loss has one.
+    chunks = math.ceil(tokens / micro_batches / sharding_plan.config.model.loss_chunk)
+    tables = {"embedding": (1, 1), "output_embedding": (1, chunks)}
+    if sharding_plan.config.model.architecture.tied_head:
+        tables = {"embedding": (2, 1 + chunks)}
     for spec in jax.tree.leaves(sharding_plan.specs):
         sizes = sharding_plan.sizes(spec)
-        working = set(itertools.chain(*mesh_axes(layout.sharding(spec.axes))))
-        stored = set(itertools.chain(*mesh_axes(layout.stored(spec.shape, spec.axes))))
+        stored, working, in_use = (
+            set(itertools.chain(*mesh_axes(sharding)))
+            for sharding in (
+                layout.stored(spec.shape, spec.axes),
+                layout.sharding(spec.axes),
+                layout.gathered(spec.axes),
+            )
+        )
         # Gathered for the forward and for the backward pass; the gradient goes back in fp32.
-        add(LAYER_WEIGHTS, working & token_axes, micro_batches * sizes.gathered * (2 * itemsize + 4))
+        gathers, sums = tables.get(spec.name, (2, 1))
+        add(LAYER_WEIGHTS, working - in_use, micro_batches * sizes.gathered * (gathers * itemsize + sums * 4))
+        if spec.name == "embedding":  # the lookup takes the whole table
+            add(LAYER_WEIGHTS, in_use, micro_batches * math.prod(spec.shape) * itemsize)
         deferred = set(layout.replica_axes())
-        add(LAYER_WEIGHTS, token_axes - working - deferred, micro_batches * 2 * 4 * sizes.working)
+        add(LAYER_WEIGHTS, token_axes - working - deferred, micro_batches * sums * 2 * 4 * sizes.working)
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
         add(REPLICAS, deferred & stored, (4 + itemsize) * sizes.working)
 
     for exchanged, whole in sharding_plan.optimizer.costs().exchanges:
         add(OPTIMIZER, exchanged, whole)
 
-    tokens = sharding_plan.device_tokens(shape)
     for axis, per_token in sharding_plan.model.token_costs(shape.seq_len).exchanged_bytes.items():
         axes = set(layout.rules.mesh_axes(axis))
-        add(ACTIVATIONS, axes if axis == "sequence" else axes - token_axes, tokens * per_token)
+        add(ACTIVATIONS, axes if axis in ("sequence", "experts") else axes - token_axes, tokens * per_token)
     return sent
 
 
@@ -79,8 +95,10 @@ def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> f
     if sharding_plan.config.precision == "fp32":
         flops *= FP32_SLOWDOWN[chip.platform]
     moved = tokens * costs.moved_bytes
-    for size in map(sharding_plan.sizes, jax.tree.leaves(sharding_plan.specs)):
-        moved += UPDATE_BYTES * size.stored + micro_batches * ACCUMULATION_BYTES * size.gathered
+    for spec in jax.tree.leaves(sharding_plan.specs):
+        size = sharding_plan.sizes(spec)
+        accumulation = EXPERT_ACCUMULATION_BYTES if "experts" in spec.axes else ACCUMULATION_BYTES
+        moved += UPDATE_BYTES * size.stored + micro_batches * accumulation * size.gathered
     computing = flops / chip.flops + moved / (chip.memory_speed * 1e9)
 
     speeds = axis_speeds(sharding_plan, target)
@@ -97,7 +115,7 @@ def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> f
 def is_ragged(sharding_plan: ShardingPlan, target: Target) -> bool:
     """Whether a TPU gathers shards of weights that end inside a tile, which is slow."""
     share = sharding_plan.config.model.hidden // sharding_plan.layout.ways("hidden")
-    return bool(target.chip.torus and sharding_plan.gathers_layers and share % TPU_ROWS)
+    return bool(target.platform == "tpu" and sharding_plan.gathers_layers and share % TPU_ROWS)
 
 
 def training_days(sharding_plan: ShardingPlan, target: Target) -> float:

@@ -1,19 +1,19 @@
 """Ranks the meshes of a target by their estimated speed."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from yalm_jax.config.schema import Config
-from yalm_jax.errors import UserError
+from yalm_jax.errors import UserError, require
+from yalm_jax.model.specs import require_named_tensors
 from yalm_jax.parallel.hardware import Target
 from yalm_jax.parallel.mesh import MESH_AXES, MeshConfig
 from yalm_jax.plan.advice import layout_warnings, replicated_tensors
 from yalm_jax.plan.estimate import lay_out, memory_limit
 from yalm_jax.plan.roofline import step_seconds
-from yalm_jax.train.memory import estimate_bytes
+from yalm_jax.train.memory import estimate_bytes, unmodelled_rules
 
 
 class Candidate(TypedDict):
@@ -31,12 +31,29 @@ class Candidate(TypedDict):
 
 def rank_meshes(config: Config, target: Target) -> list[Candidate]:
     """Every valid mesh: first those that fit with no warning, then the others that fit, fastest first."""
+    require(
+        not target.is_simulated,
+        "--search ranks meshes by a chip's speeds. Name a chip, or compare some meshes with --layout.",
+    )
+    require_named_tensors(config.sharding, config.model)
     ranked = []
     for shape in _factorisations(target.size, len(MESH_AXES)):
-        mesh = dict(zip(MESH_AXES, shape, strict=True))
-        with contextlib.suppress(UserError):  # something does not divide
-            candidates = (_candidate(config, target, mesh, remat) for remat in ("none", "matmuls", "full"))
-            ranked.append(min(candidates, key=_rank))
+        mesh: dict[Any, int] = dict(zip(MESH_AXES, shape, strict=True))
+        if mesh["expert"] > 1 and not config.model.experts:  # it would only be fsdp again
+            continue
+        try:
+            sharding_plan = lay_out(
+                dataclasses.replace(config, mesh=MeshConfig(**mesh), micro_batch=1), target
+            )
+        except UserError:  # something does not divide
+            continue
+        require(
+            not (rules := unmodelled_rules(sharding_plan)),
+            f"--search ranks meshes by the estimate, which does not model {' or '.join(rules)}. "
+            f"Search without that, or compare meshes with --target cpu:{target.size} and --layout.",
+        )
+        candidates = (_candidate(config, target, mesh, remat) for remat in ("none", "matmuls", "full"))
+        ranked.append(min(candidates, key=_rank))
     return sorted(ranked, key=_rank)
 
 

@@ -1,5 +1,6 @@
 """Describes GPUs and TPUs to XLA, so that it can compile for them on a machine that has none."""
 
+import contextlib
 import importlib.util
 import os
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
+from yalm_jax.config.schema import MAX_CPU_DEVICES
 from yalm_jax.errors import install_command, require
 from yalm_jax.parallel.hardware import GIB, Target
 
@@ -35,7 +37,15 @@ _ARCHITECTURES = {
 
 def absent_devices(target: Target) -> list[jax.Device]:
     """The target's devices, which can be compiled for but run nothing."""
-    return _tpus(target) if target.chip.torus else _gpus(target)
+    return {"cpu": _cpus, "gpu": _gpus, "tpu": _tpus}[target.platform](target)
+
+
+def simulate(target: Target) -> None:
+    """Splits the CPU into the target's devices. That works only before JAX starts."""
+    require(target.size <= MAX_CPU_DEVICES, f"At most {MAX_CPU_DEVICES} devices can be simulated.")
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", target.size)
+        jax.config.update("jax_platforms", "cpu")
 
 
 def torus_shape(chips: int, dimensions: int) -> list[int]:
@@ -50,6 +60,15 @@ def torus_shape(chips: int, dimensions: int) -> list[int]:
     for factor in reversed(factors):
         shape[shape.index(min(shape))] *= factor
     return shape if max(shape) <= 2 and dimensions == 3 else sorted(shape)
+
+
+def _cpus(target: Target) -> list[jax.Device]:
+    devices = jax.devices("cpu")
+    require(
+        len(devices) >= target.size,
+        f"JAX has already started with {len(devices)} CPU device(s). Plan for {target} in a new process.",
+    )
+    return devices[: target.size]
 
 
 def _tpus(target: Target) -> list[jax.Device]:
@@ -80,7 +99,8 @@ def _tpus(target: Target) -> list[jax.Device]:
 def _gpus(target: Target) -> list[jax.Device]:
     require(
         any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-        f"Compiling for a GPU needs JAX's CUDA plugin, but no GPU: {install_command('cuda13')}.",
+        f"Compiling for a GPU needs JAX's CUDA plugin, but no GPU: {install_command('cuda13')}. "
+        f"--target cpu:{target.size} needs no plugin.",
     )
     chip, gpu = target.chip, _ARCHITECTURES[target.chip.capability]
     major, minor = chip.capability.split(".")

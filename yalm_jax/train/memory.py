@@ -44,13 +44,42 @@ class DeviceBytes:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
+def unmodelled_rules(sharding_plan: ShardingPlan) -> list[str]:
+    """The rules under which no estimate holds, since XLA then decides what to gather and to keep."""
+    layout, rules = sharding_plan.layout, sharding_plan.layout.rules
+    split = {
+        axis: {name for name in names if layout.mesh.shape[name] > 1} for axis, names in rules.table.items()
+    }
+    tokens = split["batch"] | split["sequence"]
+    channels = set(layout.mesh.shape) - tokens
+    modelled = {
+        "sequence": tokens - split["batch"],
+        "stream": split["sequence"] | (split["heads"] & split["ffn"]),
+        "hidden": tokens,
+        "embed": tokens,
+        "heads": channels,
+        "ffn": channels,
+        "layers": set(),
+    }
+    if sharding_plan.config.model.experts:
+        modelled["experts"] = split["batch"]
+    found = [
+        f"sharding.{axis}=[{','.join(rules.table[axis])}]"
+        for axis, allowed in modelled.items()
+        if not split[axis] <= allowed
+    ]
+    return [*found, "sharding.tensors"] if rules.tensors and layout.mesh.size > 1 else found
+
+
 def estimate_bytes(sharding_plan: ShardingPlan, platform: str) -> DeviceBytes:
-    """An estimate from the shapes alone, at the final batch shape."""
+    """An estimate from the shapes alone, at the final batch shape. See `unmodelled_rules` for its limits."""
     config, model, itemsize = sharding_plan.config, sharding_plan.config.model, sharding_plan.working_itemsize
     specs = jax.tree.leaves(sharding_plan.specs)
-    stacks = [sharding_plan.sizes(spec) for spec in specs if spec.stacked]
+    experts = [sharding_plan.sizes(spec) for spec in specs if "experts" in spec.axes]
+    stacks = [sharding_plan.sizes(spec) for spec in specs if spec.stacked and "experts" not in spec.axes]
     ends = [sharding_plan.sizes(spec) for spec in specs if not spec.stacked]
-    stored, working = sum(size.stored for size in stacks + ends), sum(size.working for size in stacks + ends)
+    every = experts + stacks + ends
+    stored, working = sum(size.stored for size in every), sum(size.working for size in every)
     largest_end = max(size.gathered for size in ends)
 
     weights, gradients = 4 * stored + itemsize * working, 4 * working
@@ -63,6 +92,10 @@ def estimate_bytes(sharding_plan: ShardingPlan, platform: str) -> DeviceBytes:
         layer = [size.gathered // model.layers for size in stacks]
         weights += itemsize * largest_end
         in_layer += 2 * itemsize * sum(layer) + 4 * max(layer)
+    # The loop over tiles needs all of a layer's experts and their gradients at once. Given unrolled layers,
+    # a GPU adds those gradients to their sums only at the end.
+    held = model.layers if platform == "gpu" and not model.scan else 1
+    in_layer += (itemsize * model.scan + 4 * held) * sum(size.gathered for size in experts) // model.layers
     activations = tokens * costs.kept_bytes + max(in_layer, in_loss)
     # The update's own arrays come once the activations have gone.
     scratch = max(0, sharding_plan.optimizer.costs().scratch_bytes - activations)
@@ -93,9 +126,14 @@ def _own_optimizer_bytes(sharding_plan: ShardingPlan) -> int:
 
 def compiled_bytes(programs: TrainingPrograms) -> int:
     """The step's arguments and temporaries, at the final shape."""
-    memory = programs.compile_step(programs.config.stages().final).memory_analysis()
+    step = programs.compile_step(programs.config.stages().final)
+    return step_bytes(step, programs.layout.mesh.devices.flat[0].platform)
+
+
+def step_bytes(step: jax.stages.Compiled, platform: str) -> int:
+    memory = step.memory_analysis()
     assert memory is not None
-    if programs.layout.mesh.devices.flat[0].platform == "tpu":  # its temporaries include on-chip memory
+    if platform == "tpu":  # its temporaries include on-chip memory
         return memory.peak_memory_in_bytes
     apart = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return apart + memory.temp_size_in_bytes
@@ -117,25 +155,32 @@ def largest_estimated(
     return None
 
 
-def fit_micro_batch(whole: TrainingPrograms, build: Callable[[Config], TrainingPrograms]) -> TrainingPrograms:
-    """The programs with the largest micro-batch that fits. The estimate steers; the compiler decides."""
+def fit_micro_batch(
+    whole: TrainingPrograms, build: Callable[[Config], TrainingPrograms], room: float | None = None
+) -> TrainingPrograms:
+    """The programs with the largest micro-batch that fits in `room`, by default a device's memory.
+
+    The estimate only says which size to try next. The compiler decides, so this holds under any rules.
+    """
     config, mesh = whole.config, whole.layout.mesh
     # Processes with unequal memory must still compile one program.
-    smallest = multihost_utils.process_allgather(np.float32(device_memory(mesh))).min()
-    platform, limit = mesh.devices.flat[0].platform, HEADROOM * float(smallest)
+    room = room or float(multihost_utils.process_allgather(np.float32(device_memory(mesh))).min())
+    platform, limit = mesh.devices.flat[0].platform, HEADROOM * room
     fitting, untried, error = None, micro_batch_choices(whole.sharding_plan.device_rows), 1.0
     while untried:
-        guess = largest_estimated(whole.sharding_plan, platform, limit, error) or 1
+        if unmodelled_rules(whole.sharding_plan):
+            guess = untried[len(untried) // 2]
+        else:
+            guess = largest_estimated(whole.sharding_plan, platform, limit, error) or 1
         rows = max((size for size in untried if size <= guess), default=untried[0])
         programs = build(dataclasses.replace(config, micro_batch=rows))
-        estimate = estimate_bytes(programs.sharding_plan, platform)
         try:
             needed = compiled_bytes(programs)
         except jax.errors.JaxRuntimeError as refusal:  # a TPU's compiler gives no program that does not fit
             if "RESOURCE_EXHAUSTED" not in str(refusal):
                 raise
             needed = int(1.1 * limit)
-        error = needed / estimate.total
+        error = needed / estimate_bytes(programs.sharding_plan, platform).total
         if needed <= limit:
             fitting, untried = programs, [size for size in untried if size > rows]
         else:

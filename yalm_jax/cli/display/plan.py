@@ -1,22 +1,31 @@
 """A plan, on the terminal."""
 
+import collections
 import math
 import shlex
 
 from rich.filesize import decimal
 
 from yalm_jax.console import new_table, results
-from yalm_jax.plan.compiled import CompiledPlan
-from yalm_jax.plan.estimate import Plan
+from yalm_jax.parallel.hardware import Target
+from yalm_jax.plan.estimate import CompiledPlan, Plan
 from yalm_jax.plan.search import Candidate
 from yalm_jax.plan.storage import Grace
 
 SHOWN_MESHES = 10
+SHOWN_SHARE = 1e-3
+"""Of all that is sent. Collectives that send less share one line."""
+SIMULATED_NOTE = (
+    "That is a CPU's memory: it widens bf16 and has no fused attention. Compare layouts by it, and ask "
+    "for a chip to see whether one fits."
+)
 
 
-def show_plan(plan: Plan, ranked: list[Candidate] | None, compiled: CompiledPlan | None) -> None:
+def show_plan(plan: Plan, target: Target, ranked: list[Candidate] | None) -> None:
     """Prints a plan, with the outcomes of --search and --compile where there are any."""
-    results.print(f"{plan['parameters']:,} parameters on {plan['target']}")
+    active = plan["active_parameters"]
+    sparse = f", {active:,} of them active," if active < plan["parameters"] else ""
+    results.print(f"{plan['parameters']:,} parameters{sparse} on {plan['target']}")
     if ranked is not None:
         _show_search(ranked)
     if "problem" in plan:
@@ -34,10 +43,66 @@ def show_plan(plan: Plan, ranked: list[Candidate] | None, compiled: CompiledPlan
         )
     results.print(table)
 
+    if "memory" in plan:
+        _show_estimates(plan)
+    elif not target.is_simulated:
+        results.print(f"There is no estimate, since it does not model {' or '.join(plan['unmodelled'])}.")
+    if "compiled" in plan:
+        _show_compiled(plan["compiled"], target)
+    for warning in plan["warnings"]:
+        results.print(f"Warning: {warning}")
+    ways = " or ".join(plan["ways_to_save_memory"])
+    if not plan["fits"]:
+        can_search = ranked is None and not plan["unmodelled"]
+        results.print(f"It does not fit. Try {'--search, or ' if can_search else ''}{ways}.")
+    elif not target.is_simulated:
+        results.print("It fits.")
+
+
+def show_layouts(plans: dict[str, Plan | str], target: Target) -> None:
+    """Prints a column for each layout. One that was refused has the reason in place of a plan."""
+    columns, notes = [], []
+    for number, (layout, plan) in enumerate(plans.items(), 1):
+        results.print(f"{number}: {layout or 'the config as it is'}")
+        if isinstance(plan, str):
+            problem = plan
+        else:
+            problem = plan.get("problem") or plan.get("compiled", CompiledPlan(fits=True)).get("problem", "")
+            notes += [f"Warning for {number}: {warning}" for warning in plan.get("warnings", [])]
+        notes += [f"{number} has no figures. {problem}"] if problem else []
+        columns.append({} if problem or isinstance(plan, str) else _figures(plan, target))
+    table = new_table(f"On a device of {target}", *(str(number + 1) for number in range(len(plans))))
+    for row in dict.fromkeys(row for column in sorted(columns, key=len, reverse=True) for row in column):
+        table.add_row(row, *(column.get(row, "-") for column in columns))
+    results.print(table)
+    for note in [*notes, SIMULATED_NOTE] if target.is_simulated else notes:
+        results.print(note)
+
+
+def _figures(plan: Plan, target: Target) -> dict[str, str]:
+    cells = {"Mesh": _mesh(plan["mesh"]), "Rows": f"{plan['micro_batches']} x {plan['micro_batch']}"}
+    if "memory" in plan:
+        cells["Memory, estimated"] = _memory(plan["memory"]["total"])
+        cells["Sent, estimated"] = decimal(sum(plan["traffic"].values()))
+        cells["Step, estimated"] = f"{plan['estimate']['step_seconds']:.3g} s"
+    if compiled := plan.get("compiled"):
+        cells["Memory, compiled"] = _memory(compiled["step_bytes"])
+        cells["in temporaries"] = _memory(compiled["temporary_bytes"])
+        cells["Collectives a step"] = f"{sum(one['count'] for one in compiled['collectives']):,}"
+        cells["Sent, compiled"] = decimal(compiled["sent_bytes"])
+        by_kind = collections.Counter[str]()
+        for one in compiled["collectives"]:
+            by_kind[one["kind"]] += one["sent_bytes"]
+        kinds = "all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute"
+        cells |= {f"by {kind}": decimal(by_kind[kind]) if by_kind[kind] else "-" for kind in kinds}
+    return cells if target.is_simulated else cells | {"Fits": "yes" if plan["fits"] else "no"}
+
+
+def _show_estimates(plan: Plan) -> None:
     memory, estimate, storage = plan["memory"], plan["estimate"], plan["checkpoints"]
     results.print("Memory of one device, estimated:")
     for part in ("weights", "gradients", "optimizer", "activations", "total", "limit"):
-        results.print(f"  {part:<12}{_gib(memory[part]):>14}")
+        results.print(f"  {part:<12}{_memory(memory[part]):>14}")
     sent = ", ".join(f"{axis} {decimal(size)}" for axis, size in plan["traffic"].items() if size)
     results.print(f"Sent by one device in a step: {sent or 'nothing'}.")
     results.print(
@@ -52,16 +117,6 @@ def show_plan(plan: Plan, ranked: list[Candidate] | None, compiled: CompiledPlan
     if by_clock := plan["clock_save_bytes"]:
         results.print(f"While the run lasts, saves by the clock take up to {decimal(by_clock)} more.")
     _show_grace(plan["grace"])
-    if compiled:
-        _show_compiled(compiled)
-    for warning in plan["warnings"]:
-        results.print(f"Warning: {warning}")
-    if plan["fits"]:
-        results.print("It fits.")
-    elif ranked is None:
-        results.print(f"It does not fit. Try --search, or {' or '.join(plan['ways_to_save_memory'])}.")
-    else:
-        results.print(f"It does not fit. Try {' or '.join(plan['ways_to_save_memory'])}.")
 
 
 def _show_grace(grace: Grace) -> None:
@@ -84,7 +139,7 @@ def _show_search(ranked: list[Candidate]) -> None:
     for entry in ranked[:SHOWN_MESHES]:
         seconds = f"{entry['step_seconds']:.3g} s" if entry["fits"] else "does not fit"
         settings = _mesh(entry["mesh"]), entry["remat"], str(entry["micro_batch"])
-        table.add_row(*settings, _gib(entry["bytes"]), seconds, str(len(entry["warnings"]) or ""))
+        table.add_row(*settings, _memory(entry["bytes"]), seconds, str(len(entry["warnings"]) or ""))
     results.print(table)
     fitting, first = sum(entry["fits"] for entry in ranked), ranked[0]
     results.print(f"{len(ranked)} meshes are valid, and {fitting} fit. --json lists all.")
@@ -97,19 +152,34 @@ def _show_search(ranked: list[Candidate]) -> None:
     results.print(f"{verdict}: {shlex.join(first['overrides'])}\n")
 
 
-def _show_compiled(compiled: CompiledPlan) -> None:
+def _show_compiled(compiled: CompiledPlan, target: Target) -> None:
     if "problem" in compiled:
         results.print(f"\nThe compiler refuses the step: {compiled['problem']}")
         return
     results.print(
         f"\nCompiled in {compiled['seconds']:.0f} s, with {compiled['attention']} attention. The step takes "
-        f"{_gib(compiled['step_bytes'])}; the estimate was off by {compiled['estimate_error']:+.1%}."
+        f"{_memory(compiled['step_bytes'])} of a device, {_memory(compiled['temporary_bytes'])} of it in "
+        "temporaries."
     )
-    table = new_table("Collective", "Type", "Arrays a step", "Results on a device")
-    for entry in compiled["collectives"]:
-        table.add_row(entry["kind"], entry["type"], f"{entry['count']:,}", decimal(entry["result_bytes"]))
+    if target.is_simulated:
+        results.print(SIMULATED_NOTE)
+    elif "estimate_error" in compiled:
+        results.print(f"The estimate was off by {compiled['estimate_error']:+.1%}.")
+    table, small = new_table("Collective", "Moves", "Along", "Result", "Times", "Sent"), []
+    for one in compiled["collectives"]:
+        if one["sent_bytes"] < SHOWN_SHARE * compiled["sent_bytes"]:
+            small.append(one["sent_bytes"])
+            continue
+        result = f"{one['type']} {'x'.join(map(str, one['shape']))}, {decimal(one['bytes'])}"
+        moved, times = f"{one['tensor']} {one['role']}", f"{one['count']:,}"
+        table.add_row(one["kind"], moved, " ".join(one["axes"]), result, times, decimal(one["sent_bytes"]))
     if compiled["collectives"]:
         results.print(table)
+        results.print(f"A device sends {decimal(compiled['sent_bytes'])} in a step.")
+    if small:
+        results.print(
+            f"Of that, {len(small)} smaller collectives send {decimal(sum(small))}. --json lists all."
+        )
 
 
 def _mesh(sizes: dict[str, int]) -> str:
@@ -120,5 +190,5 @@ def _duration(days: float) -> str:
     return f"{days:.3g} days" if days >= 2 else f"{24 * days:.3g} hours"
 
 
-def _gib(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB"
+def _memory(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
