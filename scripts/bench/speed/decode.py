@@ -31,22 +31,22 @@ from yalm_jax.run.weights import Weights
 PROBE_BYTES = 1 << 30
 
 
-def least_seconds(work: Callable[[], object], times: int = 3) -> float:
+def least_seconds(work: Callable[[], object], clock: Callable[[], float], times: int = 3) -> float:
     def once() -> float:
-        start = time.perf_counter()
+        start = clock()
         jax.block_until_ready(work())
-        return time.perf_counter() - start
+        return clock() - start
 
     return min(once() for _ in range(times + 1))
 
 
-def reading_speed() -> float:
+def reading_speed(clock: Callable[[], float]) -> float:
     array = jnp.ones(PROBE_BYTES // 4)
-    seconds = [least_seconds(lambda: jax.jit(jnp.sum)(array))]
+    seconds = [least_seconds(lambda: jax.jit(jnp.sum)(array), clock)]
     if jax.default_backend() == "cpu":  # XLA's sum is not the quickest there
         parts = np.array_split(np.asarray(array), cores := len(os.sched_getaffinity(0)))
         with ThreadPoolExecutor(cores) as pool:
-            seconds.append(least_seconds(lambda: list(pool.map(np.max, parts))))
+            seconds.append(least_seconds(lambda: list(pool.map(np.max, parts)), clock))
     return PROBE_BYTES / min(seconds)
 
 
@@ -98,7 +98,11 @@ def main() -> None:
         sharded = ShardedModel(ModelSource(folder), arguments.precision, None, None)
     noise = np.random.default_rng(0).normal(0, 0.02, 100_003).astype(np.float32)
     sharded.fill(Weights(0, "exact", lambda _, box: np.resize(noise, boxes.shape(box))))
-    decoder, speed, size = Decoder(sharded), reading_speed(), np.dtype(sharded.model.compute.dtype).itemsize
+    decoder, speed, size = (
+        Decoder(sharded),
+        reading_speed(clock),
+        np.dtype(sharded.model.compute.dtype).itemsize,
+    )
     decoder.end = -1
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(sharded.params))
     pairs = jax.tree.leaves_with_path(sharded.params)
