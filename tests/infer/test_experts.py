@@ -1,5 +1,6 @@
 """Mixtures of experts on their way in and out, and in every command that takes a model."""
 
+import functools
 import json
 import re
 
@@ -22,6 +23,11 @@ from yalm_jax.convert.hf.importing import import_model
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer, open_tokenizer
 from yalm_jax.errors import UserError
+from yalm_jax.model.mlp import swiglu
+from yalm_jax.model.ops.grouped import Kernels
+from yalm_jax.model.ops.mixture import mix
+from yalm_jax.model.ops.precision import ComputeContext
+from yalm_jax.model.ops.tape import NO_TAPE
 from yalm_jax.model.specs import named_specs
 from yalm_jax.run import model_folder
 from yalm_jax.run.model_source import ModelSource
@@ -243,3 +249,11 @@ def test_a_new_model_has_the_experts_of_its_config():
     gradients = nnx.jit(nnx.grad(lambda model: model(IDS).std()))(model)["blocks"]["mlp"]
     assert gradients["expert_out"].shape[:2] == (1, 4)
     assert gradients["router"][...].any()
+
+
+def test_one_token_in_bf16_does_not_widen_the_experts_that_it_did_not_choose():
+    stack = jax.ShapeDtypeStruct((32, 64, 64), "bfloat16")
+    one_token = np.ones((1, 1, 64), ml_dtypes.bfloat16), np.array([[[3, 9]]]), np.ones((1, 1, 2), "f4")
+    program = jax.jit(functools.partial(mix, ComputeContext(precision="bf16"), NO_TAPE, swiglu))
+    compiled = program.lower(*one_token, Kernels([stack, stack], stack)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * stack.size

@@ -128,7 +128,10 @@ def forward(
         return matmul("gcf,gfh->gch", inner_GCF, out)
 
     def add_tile(expert: jax.Array, choices: jax.Array, y_NH: jax.Array) -> jax.Array:
-        own, tokens = _of_expert(kernels, expert), dispatch.tokens(choices)
+        held = kernels
+        if not dispatch.room.capacity:  # or a CPU would widen every expert to fp32 before the loop
+            held, expert = jax.lax.optimization_barrier((kernels, expert))
+        own, tokens = _of_expert(held, expert), dispatch.tokens(choices)
         return _add_rows(y_NH, tokens, results(choices, _widen(_take(x_NH, tokens), own.widening), own.out))
 
     y_NH = _sum_choices(results(dispatch.batched(), widened, kernels.out), dispatch.rows_NK)
