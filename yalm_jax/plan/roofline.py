@@ -71,7 +71,7 @@ def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
     for exchanged, whole in sharding_plan.optimizer.costs().exchanges:
         add(OPTIMIZER, exchanged, whole)
 
-    for axis, per_token in sharding_plan.model.token_costs(shape.seq_len).exchanged_bytes.items():
+    for axis, per_token in sharding_plan.token_costs(shape.seq_len).exchanged_bytes.items():
         axes = set(layout.rules.mesh_axes(axis))
         add(ACTIVATIONS, axes if axis in ("sequence", "experts") else axes - token_axes, tokens * per_token)
     return sent
@@ -88,8 +88,7 @@ def mesh_axes(sharding: jax.NamedSharding) -> list[tuple[str, ...]]:
 
 def step_seconds(sharding_plan: ShardingPlan, target: Target, shape: Shape) -> float:
     """The time of one step. A layer's weights travel while the one before computes; nothing else overlaps."""
-    chip, masks_documents = target.chip, sharding_plan.config.data.mask_documents
-    costs = sharding_plan.model.token_costs(shape.seq_len, chip.platform, masks_documents)
+    chip, costs = target.chip, sharding_plan.token_costs(shape.seq_len, target.platform)
     micro_batches, tokens = sharding_plan.batcher.dimensions(shape)[0], sharding_plan.device_tokens(shape)
     flops = tokens * costs.flops + sharding_plan.optimizer.costs().flops
     if sharding_plan.config.precision == "fp32":

@@ -84,7 +84,7 @@ def estimate_bytes(sharding_plan: ShardingPlan, platform: str) -> DeviceBytes:
 
     weights, gradients = 4 * stored + itemsize * working, 4 * working
 
-    costs = sharding_plan.model.token_costs(config.seq_len, platform, config.data.mask_documents)
+    costs = sharding_plan.token_costs(config.seq_len, platform)
     tokens = sharding_plan.micro_batch * config.seq_len // sharding_plan.layout.ways("sequence")
     chunk = math.ceil(tokens / math.ceil(tokens / model.loss_chunk))
     in_layer, in_loss = tokens * costs.layer_bytes, chunk * costs.logit_bytes + 4 * largest_end

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.schema import Config
+from yalm_jax.model.costs import TokenCosts, token_costs
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.model.loss import objective
 from yalm_jax.model.ops.precision import DTYPES, ComputeContext
@@ -57,6 +58,7 @@ class ShardingPlan:
             what = f"A batch with batch_size={shape.batch_size} and seq_len={shape.seq_len}"
             self.layout.require_divisible(what, shape, ("batch", "stream"))
 
+        self.compute = ComputeContext(self.layout, config.precision, config.thermometers.stride)
         self.working_itemsize = np.dtype(DTYPES[config.precision]).itemsize
         self.given_optimizer = optimizer
         dtype = jnp.float32 if config.precision == "fp32" else jnp.bfloat16
@@ -71,9 +73,12 @@ class ShardingPlan:
 
     @functools.cached_property
     def model(self) -> Transformer:
-        config = self.config
-        return build_model(
-            config.model, ComputeContext(self.layout, config.precision, config.thermometers.stride)
+        return build_model(self.config.model, self.compute)
+
+    def token_costs(self, length: int, platform: str = "gpu") -> TokenCosts:
+        """Without building the model, since a search asks thousands of times."""
+        return _token_costs(
+            self.config.model, self.compute, length, platform, self.config.data.mask_documents
         )
 
     def with_micro_batch(self, rows: int) -> "ShardingPlan":
@@ -90,6 +95,9 @@ class ShardingPlan:
 
     def sizes(self, spec: ParamSpec) -> ShardSizes:
         return _sizes(self.layout.of(spec.name), spec)
+
+
+_token_costs = functools.lru_cache(64)(token_costs)
 
 
 @functools.lru_cache(1024)
