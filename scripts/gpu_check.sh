@@ -102,8 +102,8 @@ for name in "${parts[@]}"; do
   tests) run_part "The GPU tests" 30 "$PYTHON" -m pytest -v -m gpu tests/model tests/excp ;;
   lossy) run_part "yalm check, with the lossy codec" 100 "${check[@]}" ;;
   experts) # long enough for the loads to leave their start, since they decide the step's time
-    run_part "A mixture of experts" 100 "$PYTHON" -m yalm_jax train "${EXPERTS_CONFIG:-olmoe-1b-7b}" \
-      model.layers=4 mesh.expert=1 steps=100 optimizer.warmup=20 profile.steps=90:93 \
+    run_part "A mixture of experts" 100 "$PYTHON" -m yalm_jax train "${CONFIG:-olmoe-1b-7b}" \
+      model.layers=4 model.experts=64 mesh.expert=1 steps=100 optimizer.warmup=20 profile.steps=90:93 \
       checkpoint.codec=lossless "${settings[@]}" "run_dir=$run"
     ;;
   resume)
