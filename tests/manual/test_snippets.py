@@ -84,6 +84,13 @@ def test_the_parts_of_extending_md_train_and_its_flax_module_learns():
     assert losses[-1] < 2
 
 
+def test_the_router_of_experts_md_keeps_a_token_in_one_group():
+    names = run_python(*blocks("docs/experts.md", "python"))
+    _, readings = names["model"].features(np.array([[1], [2], [3]]))
+    choices = np.asarray(readings["expert_choices_sum"]).reshape(-1, 4, 4)
+    assert (choices.sum(1).max(1) == 2).all()
+
+
 @pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "yaml")])
 def test_the_configs_load(block):
     Path("shown.yaml").write_text(block)

@@ -168,6 +168,30 @@ def test_thermometers_and_the_balancing_loss_count_only_the_targets():
     assert reported["loss/balance"] == pytest.approx(0.5 * (0 + 1) / 2, rel=1e-5)
 
 
+@extend.register_mlp("by_position")
+class ByPosition(extend.Experts):
+    def choose(self, log_scores):
+        return self.ctx.positions[..., None] % 2 + jnp.array([0, 2])
+
+
+def test_a_users_choice_of_experts_is_followed_and_counted():
+    model, tokens = build(experts=5, mlp="by_position"), random_tokens((2, 3))
+    loss = jax.value_and_grad(
+        lambda params: model.bind(params).loss(tokens, tokens, np.ones((2, 3))), has_aux=True
+    )
+    (_, readings), gradients = jax.jit(loss)(random_params(model))
+    np.testing.assert_array_equal(readings["expert_choices_sum"], [[4, 2, 4, 2, 0]] * 2)
+    np.testing.assert_array_equal(gradients["blocks"]["mlp"]["expert_out"].any((0, 2, 3)), [1, 1, 1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "scale"),
+    [({}, 3), ({"router_scale": 0.5}, 0.5), ({"router": "softmax"}, 1), ({"family": "qwen3"}, 1)],
+)
+def test_only_a_normalised_sigmoid_is_scaled_by_default(options, scale):
+    assert ModelConfig(experts=8, active_experts=3, **options).architecture.router_scale == scale
+
+
 def test_flops_count_the_active_parameters():
     dense = ModelConfig(**SMALL)
     sparse = dataclasses.replace(dense, experts=64, active_experts=3, shared_experts=1)

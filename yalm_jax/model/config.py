@@ -171,9 +171,12 @@ class ModelConfig:
         values = FAMILIES[self.family].routing._asdict() | {
             "active_experts": active,
             "expert_ffn": max(1, self.ffn // max(1, active + self.shared_experts)),
-            "router_scale": 1.0,
             "mlp": "experts" if self.mlp == "dense" else self.mlp,
         }
         if active == 1:  # whose normalised weight would be 1, and teach the router nothing
             values["router_normalised"] = False
-        return values | given
+        values |= given
+        # Shares that average 1 start a mixture as its dense model starts. The softmax routers of
+        # transformers' classes have no scale.
+        is_scaled = values["router"] == "sigmoid" and values["router_normalised"]
+        return {"router_scale": float(active) if is_scaled else 1.0} | values

@@ -43,7 +43,7 @@ class Experts(Part):
         ctx, activation = self.ctx, ACTIVATIONS[self.arch.activation]
         # Unpinned, x takes the experts' sharding, and XLA gathers all tokens for the router's gradient.
         x_BTH = ctx.compute.constrain(x_BTH.astype(ctx.compute.dtype), MATMUL_AXES)
-        chosen_BTK, shares_BTK = self.route(x_BTH)
+        chosen_BTK, shares_BTK = self._route(x_BTH)
         widening = [one for one in (self.expert_hidden, self.expert_gate) if one is not None]
         kernels = Kernels([one.get_value() for one in widening], self.expert_out.get_value())
         homes = tuple(map(ctx.compute.of, (*widening, self.expert_out)))
@@ -51,32 +51,37 @@ class Experts(Part):
             y_BTH = mix(ctx.compute, ctx.tape, activation, x_BTH, chosen_BTK, shares_BTK, kernels, homes)
         return y_BTH if self.shared is None else y_BTH + self.shared(x_BTH)
 
-    @jax.named_scope("router")
-    def route(self, x_BTH: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The distinct experts [B, T, K] that each token chooses, and their fp32 shares of its result."""
-        ctx, arch = self.ctx, self.arch
+    def log_scores(self, x_BTH: jax.Array) -> jax.Array:
+        """The logarithm [B, T, E] of each expert's score for each token, in fp32."""
+        ctx = self.ctx
         logits_BTE = matmul("bth,he->bte", x_BTH.astype(jnp.float32), ctx.read(self.router))
         logits_BTE = ctx.tape.product(ctx.compute.constrain(logits_BTE, MATMUL_AXES), MATMUL_AXES)
-        log_scores = jax.nn.log_softmax if arch.router == "softmax" else jax.nn.log_sigmoid
-        log_scores_BTE = log_scores(logits_BTE)
-        ranked_BTE = log_scores_BTE
-        if self.router_bias is not None:
-            ranked_BTE = jnp.exp(log_scores_BTE) + ctx.read(self.router_bias)
-        chosen_BTK = _top(jax.lax.stop_gradient(ranked_BTE), arch.active_experts)
-        # Computed again, a near tie could fall the other way, and the kept rows would be other tokens'.
-        chosen_BTK = ctx.tape.product(checkpoint_name(chosen_BTK, PRODUCT), MATMUL_AXES)
+        return (jax.nn.log_softmax if self.arch.router == "softmax" else jax.nn.log_sigmoid)(logits_BTE)
 
-        chose_BTKE = chosen_BTK[..., None] == jnp.arange(arch.experts)
-        self._report(jax.nn.log_softmax(log_scores_BTE), chose_BTKE.any(2))
-        log_shares_BTK = jnp.where(chose_BTKE, log_scores_BTE[:, :, None], 0).sum(-1)
-        shares_BTK = jax.nn.softmax(log_shares_BTK) if arch.router_normalised else jnp.exp(log_shares_BTK)
-        return chosen_BTK, arch.router_scale * shares_BTK
+    def choose(self, log_scores_BTE: jax.Array) -> jax.Array:
+        """The distinct experts [B, T, K] of each token."""
+        if self.router_bias is None:
+            return _top(log_scores_BTE, self.arch.active_experts)
+        return _top(jnp.exp(log_scores_BTE) + self.ctx.read(self.router_bias), self.arch.active_experts)
 
     def flops_per_token(self, length: int) -> float:
         """Only the experts that the token meets count."""
         arch = self.arch
         width = (arch.active_experts + arch.shared_experts) * arch.expert_ffn
         return 2 * arch.hidden * (arch.experts + (3 if arch.is_gated else 2) * width)
+
+    @jax.named_scope("router")
+    def _route(self, x_BTH: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's experts [B, T, K], and their shares of its result."""
+        arch, log_scores_BTE = self.arch, self.log_scores(x_BTH)
+        chosen_BTK = self.choose(jax.lax.stop_gradient(log_scores_BTE))
+        # Computed again, a near tie could fall the other way, and the kept rows would be other tokens'.
+        chosen_BTK = self.ctx.tape.product(checkpoint_name(chosen_BTK, PRODUCT), MATMUL_AXES)
+        chose_BTKE = chosen_BTK[..., None] == jnp.arange(arch.experts)
+        self._report(jax.nn.log_softmax(log_scores_BTE), chose_BTKE.any(2))
+        log_shares_BTK = jnp.where(chose_BTKE, log_scores_BTE[:, :, None], 0).sum(-1)
+        shares_BTK = jax.nn.softmax(log_shares_BTK) if arch.router_normalised else jnp.exp(log_shares_BTK)
+        return chosen_BTK, arch.router_scale * shares_BTK
 
     def _report(self, log_probabilities_BTE: jax.Array, chose_BTE: jax.Array) -> None:
         """Takes the thermometers and adds any balancing loss, over the tokens that have targets."""

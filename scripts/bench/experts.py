@@ -1,0 +1,177 @@
+"""Measures the FLOPs and the CPU time in which a mixture of experts reaches a tuned dense model's loss.
+
+    python -m scripts.bench.experts CORPUS
+
+Both have the same active parameters. The dense model trains on 20 tokens a parameter. The mixture trains
+whole schedules of fewer steps. Results are kept in --work.
+"""
+
+import argparse
+import dataclasses
+import json
+import logging
+import shutil
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scripts.bench.compression.protocol import held_out_loss, train_unless_interrupted
+from scripts.bench.tables import print_table, spread
+from yalm_jax.cli.prepare import prepare
+from yalm_jax.config.parse import load_config
+from yalm_jax.config.schema import Config
+from yalm_jax.data.config import DataConfig
+from yalm_jax.model.costs import flops_per_token
+from yalm_jax.model.ops.grouped import Room
+from yalm_jax.model.specs import count_parameters
+from yalm_jax.run.corpus import stdlib_corpus
+from yalm_jax.run.folder import RunFolder
+from yalm_jax.train.launch import open_run
+from yalm_jax.train.loop import Trainer
+
+BASE = Path(__file__).with_name("experts.yaml")
+VOCABULARY = 512
+CODE = DataConfig(stdlib_chars=25_000_000, stdlib_vocab=VOCABULARY)
+TOKENS_PER_PARAMETER = 20
+MICRO_BATCHES, TIMED_STEPS = (8, 32), 60
+RATES = [float(f"{0.01 * 2 ** (k / 2):.2g}") for k in range(-12, 9)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    work: Path
+    text: str
+    width: int
+    experts: tuple[str, ...] = ()
+    """Keys under `model`, such as experts=16. The dense model has none."""
+    share: float = 1.0
+    """Of the dense model's steps."""
+    rate: float = 0.005
+    seed: int = 0
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, [self.text, self.width, *self.experts, self.share, self.rate, self.seed]))
+
+    def result(self) -> dict[str, Any]:
+        if not (file := self.work / f"{self.name}.json").exists():
+            file.write_text(json.dumps(self._train()))
+            shutil.rmtree(self.work / self.name)
+        return json.loads(file.read_text())
+
+    def loss(self) -> float:
+        return self.result()["loss"]
+
+    def tuned(self) -> "Trial":
+        """The trial at the rate that lies between two worse ones."""
+        best = self
+        while True:
+            place = RATES.index(best.rate)
+            near = [dataclasses.replace(best, rate=RATES[place + move]) for move in (0, -1, 1)]
+            if (better := min(near, key=Trial.loss)) == best:
+                return best
+            best = better
+
+    def config(self) -> Config:
+        sizes = f"model={{hidden: {self.width}, heads: {self.width // 32 or 1}, ffn: {3 * self.width}}}"
+        dense = load_config(BASE, [sizes])
+        tokens = self.share * TOKENS_PER_PARAMETER * count_parameters(dense.model)
+        steps = round(tokens / (dense.batch_size * dense.seq_len))
+        settings = [sizes, *(f"model.{key}" for key in self.experts), f"steps={steps}", f"seed={self.seed}"]
+        settings += [f"optimizer.lr={self.rate}", f"optimizer.warmup={steps // 10}"]
+        settings += [f"data.path={self.work / ('prose' if self.text == 'prose' else CODE.stdlib_folder)}"]
+        return load_config(BASE, [*settings, f"run_dir={self.work / self.name}"])
+
+    def flops(self) -> float:
+        config = self.config()
+        return (
+            config.steps * config.batch_size * config.seq_len * flops_per_token(config.model, config.seq_len)
+        )
+
+    def step_seconds(self) -> float:
+        """The median CPU time of a step of the real loop, at the quickest of some micro-batches."""
+        medians = []
+        for rows in MICRO_BATCHES:
+            config = dataclasses.replace(self.config(), micro_batch=rows, stop_at=2 * TIMED_STEPS)
+            marks: list[float] = []
+            with open_run(config) as run:
+                run.train(lambda _, marks=marks: marks.append(time.process_time()))
+            shutil.rmtree(config.run_dir)
+            medians.append(np.median(np.diff(marks[TIMED_STEPS:])))
+        return min(medians)
+
+    def _train(self) -> dict[str, Any]:
+        with open_run(self.config()) as run:
+            train_unless_interrupted(run)
+            result = {"loss": held_out_loss(run, run.state.arrays["params"])}
+            return result | ({"rows": rows_over_ideal(run)} if self.experts else {})
+
+
+def rows_over_ideal(run: Trainer) -> float:
+    """The rows that the experts compute for a batch of held-out text, over the tokens that chose them."""
+    config, arch = run.config, run.config.model.architecture
+    tokens = config.batch_size * config.seq_len
+    room, ratios = Room.of(tokens, arch.active_experts, arch.experts), []
+    rows = run.setup.corpus.rows("validation", config.seq_len, 64 * tokens)
+    order = np.random.default_rng(0).permutation(len(rows.inputs))  # as training draws them
+    for chosen in order[: len(order) - len(order) % config.batch_size].reshape(-1, config.batch_size):
+        batch = run.programs.batcher.place(rows.inputs[chosen], rows.targets[chosen])
+        _, counts = run.programs.token_losses(run.state.arrays["params"], batch)
+        computed = arch.experts * room.capacity + room.tile * room.tiles(counts).sum(-1)
+        ratios.append(computed.mean() / (tokens * arch.active_experts))
+    return float(np.mean(ratios))
+
+
+def compare(dense: Trial, experts: tuple[str, ...], seeds: int, shares: list[float]) -> list[list[str]]:
+    """The table's rows for one text. The first share is tuned and has every seed. The others have one."""
+    dense = dense.tuned()
+    sparse = dataclasses.replace(dense, experts=experts, share=shares[0], rate=Trial.rate).tuned()
+    others = [dataclasses.replace(sparse, share=share) for share in shares[1:]]
+    seconds = {trial.experts: trial.step_seconds() for trial in (dense, sparse)}
+    rows = []
+    for trial in (dense, sparse, *others):
+        count = 1 if trial in others else seeds
+        results = [dataclasses.replace(trial, seed=seed).result() for seed in range(count)]
+        steps, ratios = trial.config().steps, [result["rows"] for result in results if "rows" in result]
+        rows.append(
+            [
+                *(trial.text, " ".join(trial.experts) or "dense", f"{steps:,}", f"{trial.rate:g}"),
+                spread([result["loss"] for result in results], ".3f"),
+                f"{dense.flops() / trial.flops():.2f}",
+                f"{steps * seconds[trial.experts]:.0f}",
+                f"{statistics.mean(ratios):.2f}" if ratios else "",
+            ]
+        )
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder of JSON Lines files")
+    parser.add_argument("--work", type=Path, default=Path("runs/experts"))
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--shares", nargs="+", type=float, default=[0.64, 0.5], help="of the dense steps")
+    parser.add_argument(
+        "--experts", nargs="+", default=["experts=32", "active_experts=3", "shared_experts=1"]
+    )
+    arguments = parser.parse_args()
+    logging.getLogger("yalm_jax").setLevel(logging.ERROR)
+    (work := arguments.work.absolute()).mkdir(parents=True, exist_ok=True)
+    if not (work / "prose").exists():
+        prepare([str(arguments.corpus / "*.jsonl*")], str(work / "prose"), vocab_size=VOCABULARY)
+    stdlib_corpus(CODE, RunFolder(work))
+
+    rows = []
+    for text in ("prose", "code"):
+        dense = Trial(work, text, arguments.width)
+        rows += compare(dense, tuple(arguments.experts), arguments.seeds, arguments.shares)
+    header = ["Text", "Model", "Steps", "Rate", "Final loss", "Times fewer FLOPs", "CPU s", "Rows over ideal"]
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
