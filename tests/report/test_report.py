@@ -150,7 +150,7 @@ def test_a_mixture_shows_each_layers_routing_and_its_newest_loads_on_a_small_pag
     assert (busiest.get_array() == 2.5).all()
     assert np.flatnonzero(dead.get_array()[:, -1]).tolist() == [3]
     assert not dead.get_array()[:, 0].any()
-    assert entropy.get_clim() == (0, pytest.approx(np.log(128)))
+    assert entropy.get_clim() == pytest.approx((3.01, np.log(128)))
     assert "step 19,200" in loads.axes.get_title("left")
     is_black = (loads.to_rgba(loads.get_array())[..., :3] == 0).all(-1)
     assert np.argwhere(is_black).tolist() == [[3, 5]]

@@ -149,14 +149,15 @@ def expert_charts(run: History) -> Figure:
         low = 1 if name == BUSIEST else 0
         high = max(low + 1, math.ceil(values.filled(0).max()))
         if name == ENTROPY:
-            high = max(math.log(run.config.model.experts), 0.1)
+            high = math.log(run.config.model.experts)
+            low = min(high - 0.1, values.filled(high).min())
         axes = figure.add_subplot(grid[0, column])
         _heat_map(axes, title, values, [low, high], vmin=low, vmax=high, extent=extent)
     if run.loads:
         step, loads = run.loads
         axes, ticks = figure.add_subplot(grid[1, :]), [1 / LOAD_RANGE, 1, LOAD_RANGE]
         title = f"Each expert's load over an even one, at step {step:,}. Black has no token"
-        colours = colormaps["PuOr_r"].with_extremes(under="black")
+        colours = colormaps["coolwarm"].with_extremes(under="black")
         shown = np.ma.masked_invalid(np.where(loads == 0, ticks[0] / 2, loads.clip(ticks[0])))
         _heat_map(axes, title, shown, ticks, norm=LogNorm(ticks[0], ticks[-1]), cmap=colours)
         axes.set_xlabel("Expert", fontsize=8)
