@@ -152,11 +152,11 @@ def test_a_job_survives_a_signal_a_kill_and_changes_of_size_and_mesh(job, yalm, 
     yalm("ckpt", "verify", run)
 
 
-def test_experts_that_lie_on_two_processes_resume_there_and_on_one(job, yalm, tmp_path):
+def test_a_mixture_resumes_with_its_experts_on_two_processes(job, yalm, tmp_path):
     run, model = tmp_path / "run", ("model.experts=32", "checkpoint={every: 2, probe_tokens: 256}")
-    for stop in (2, 4):
-        two = job(2, run, *model, "mesh={fsdp: 1, expert: 4}", f"stop_at={stop}")
-        assert two.statuses() == [0, 0], two.log(0) + two.log(1)
+    yalm("train", "tiny", f"run_dir={run}", *SETTINGS, *model, "mesh.fsdp=1", "stop_at=2")
+    two = job(2, run, *model, "mesh={fsdp: 1, expert: 4}", "stop_at=4")
+    assert two.statuses() == [0, 0], two.log(0) + two.log(1)
     true, lossy = (restore_item(f"{run}/checkpoints/4/{item}")["params"] for item in ("exact", "default"))
     true, lossy = true["blocks"]["mlp"], lossy["blocks"]["mlp"]
     assert_same_bits(lossy["router_bias"], true["router_bias"])
@@ -165,7 +165,6 @@ def test_experts_that_lie_on_two_processes_resume_there_and_on_one(job, yalm, tm
         < np.linalg.norm(lossy["expert_out"] - true["expert_out"])
         < 0.1 * np.linalg.norm(true["expert_out"])
     )
-    yalm("train", "tiny", f"run_dir={run}", *SETTINGS, *model, "mesh.fsdp=1", "stop_at=6")
     assert_trained_as_one_process(run, tmp_path, *model)
 
 
