@@ -146,7 +146,7 @@ def expert_charts(run: History) -> Figure:
     # Their scales are fixed at one end: by even loads, by no dead expert, and by a router with no preference.
     for column, (name, title) in enumerate(ROUTING.items()):
         values, extent = _by_layer(run, name)
-        low = 1 if name == BUSIEST else 0
+        low = 1.0 if name == BUSIEST else 0.0
         high = max(low + 1, math.ceil(values.filled(0).max()))
         if name == ENTROPY:
             high = math.log(run.config.model.experts)

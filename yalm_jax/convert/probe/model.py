@@ -121,7 +121,7 @@ class Model:
 
     def by_expert(self, values: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """Sorts each layer's values for its experts by tensor. A single expert's tensor gets a scalar."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for group, of_layer in zip(self._names.layers, values, strict=True):
             for key in EXPERT_MATRICES:
                 found |= zip(group[key], [of_layer] if self._names.is_fused else of_layer, strict=True)

@@ -2,9 +2,6 @@
 
 import numbers
 import os
-from collections.abc import Callable
-
-from jax.typing import ArrayLike
 
 from yalm_jax import storage
 from yalm_jax.errors import CheckpointError
@@ -12,6 +9,7 @@ from yalm_jax.excp.arrays import trees
 from yalm_jax.excp.arrays.roles import Roles
 from yalm_jax.excp.arrays.seeded import Initial, Normal
 from yalm_jax.excp.arrays.trees import Leaf, PyTree
+from yalm_jax.excp.chain.probing import Probe
 from yalm_jax.excp.chain.writer import KEYFRAME_EVERY, ChainWriter
 from yalm_jax.excp.codecs.protocol import Limits
 from yalm_jax.excp.codecs.table import choose_codec
@@ -58,7 +56,7 @@ class Chain:
         codec: str = "resume",
         *,
         bits: float | None = None,
-        probe: Callable[[PyTree], ArrayLike] | None = None,
+        probe: Probe | None = None,
         max_loss_rise: float | None = None,
         max_divergence: float | None = None,
         max_error: float | None = None,
