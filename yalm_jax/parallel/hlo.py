@@ -73,7 +73,8 @@ class Program:
                     Array(dtype, tuple(map(int, re.findall(r"\d+", shape))))
                     for dtype, shape in _ARRAY.findall(result)
                 ]
-                names = re.findall(r"%([\w.\-]+)", operands) if "%" in operands else [operands]
+                names = re.findall(r"%([\w.\-]+(?:#\d+)?)", operands) if "%" in operands else [operands]
+                current |= {one: _element(one, current) for one in names if "%" in operands and "#" in one}
                 current[name] = Instruction(name, opcode, arrays, names, attributes)
                 if line.lstrip().startswith("ROOT "):
                     self.roots[computation] = current[name]
@@ -159,3 +160,10 @@ class Program:
         condition = self.computations[loop.callee("condition")].values()
         limits = [i.operands[0] for i in condition if i.opcode == "constant" and i.operands[0].isdigit()]
         return int(limits[0]) if limits else None
+
+
+def _element(name: str, body: dict[str, Instruction]) -> Instruction:
+    """The instruction that a dump of JAX 0.11 leaves out when it writes a tuple's element as `%tuple#2`."""
+    whole, _, place = name.partition("#")
+    results = body[whole].results[int(place) :][:1]
+    return body.get(name) or Instruction(name, "get-tuple-element", results, [whole], f", index={place}")
