@@ -6,7 +6,7 @@ import pytest
 from tests.excp.helpers import commit_all, history, manifest_of, restore, save_all
 from tests.helpers import assert_same_bits
 from yalm_jax import excp
-from yalm_jax.excp.arrays.mixtures import names_experts, names_router_bias
+from yalm_jax.excp.arrays.mixtures import names_experts, names_router_bias, routers_among
 from yalm_jax.excp.chain.probing import Routed
 from yalm_jax.excp.chain.restore import restore_item
 
@@ -75,6 +75,22 @@ def test_under_a_probe_that_tells_only_losses_every_expert_keeps_the_safe_bound(
     assert (
         0 < errors(tmp_path, states).max() <= SAFE < manifest_of(tmp_path, 3).leaves["params", "dense"].error
     )
+
+
+def test_without_a_probe_a_router_is_kept_far_nearer_than_other_matrices(tmp_path):
+    commit_all(tmp_path, history(3, shapes=SHAPES | {"router": (LAYERS, 128, 32)}), excp.Chain(exact=0))
+    router, dense = (manifest_of(tmp_path, 3).leaves["params", name].error for name in ("router", "dense"))
+    assert 0 < router <= SAFE / 32
+    assert dense > SAFE / 2
+
+
+@pytest.mark.quick
+def test_only_a_gate_beside_experts_is_a_router():
+    routers = ["layers.1.mlp.gate.weight", "blocks/mlp/router", "MoeBlock_0/gate/kernel"]
+    others = ["layers.1.mlp.experts.0.gate.weight", "blocks/mlp/expert_out", "MoeBlock_0/wi_0"]
+    others += ["layers.0.mlp.gate.weight", "layers.11.mlp.gate.weight", "blocks/mlp/shared/gate/kernel"]
+    found = routers_among([("params", *name.split("/")) for name in routers + others])
+    assert {"/".join(path[1:]) for path in found} == set(routers)
 
 
 def test_dead_experts_do_not_make_the_others_dearer(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from yalm_jax.excp.arrays import host, tiles
+from yalm_jax.excp.arrays import host, mixtures, tiles
 from yalm_jax.excp.arrays.boxes import Box
 from yalm_jax.excp.arrays.threads import in_threads
 from yalm_jax.excp.arrays.trees import Path
@@ -29,7 +29,7 @@ COPY_SHARE = 0.5
 ROW_STEP = 0.7
 """The factor on a vector's step. Norms and biases are few and matter much."""
 VECTOR_ERROR, MAX_VECTOR = 1 / 32, 1 << 16
-"""The factor on the safe error of a few vectors, up to this size. A longer one is flattened matrices."""
+"""The factor on the safe error of a router, and of a few vectors up to this size. More are flat matrices."""
 SENSITIVITY_POWER = 0.4
 FIRST_SHARE = 0.25
 """Of the bound on the divergence, for a lossy first step. The second would have to mend a coarser one."""
@@ -62,6 +62,7 @@ class Encoder:
         if coarseness and (self._has_divergence or goal.is_budget):
             self._start = min(coarseness, self._goal.max_coarseness)
 
+        self._routers = mixtures.routers_among([each.path for each in parameters])
         self._starved = experts.starved(filter(self._is_shared, parameters))
         self.tiles: dict[Parameter, list[Tile]] = {parameter: [] for parameter in parameters}
         places = [(parameter, box) for parameter in parameters for box in parameter.weight.tiles]
@@ -95,7 +96,7 @@ class Encoder:
         goal, is_shared = self._goal, self._is_shared(parameter)
         weight = parameter.weight
         is_vector = weight.size <= MAX_VECTOR and weight.size < tiles.MIN_SIDE * max(weight.shape)
-        safe_error = goal.safe_error * (VECTOR_ERROR if is_vector else 1)
+        safe_error = goal.safe_error * (VECTOR_ERROR if is_vector or parameter.path in self._routers else 1)
         is_seen = experts.is_reached(parameter, box) and (parameter, box) not in self._starved
         is_measured = is_shared and is_seen and not parameter.is_probe_narrow
         tile = Tile(parameter, box, goal.max_error, math.inf if is_measured else safe_error)
