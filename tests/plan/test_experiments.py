@@ -13,7 +13,8 @@ from tests.plan import sweep
 from yalm_jax.cli.plan import split_overrides
 from yalm_jax.errors import UserError
 from yalm_jax.parallel.hardware import parse_target
-from yalm_jax.plan.collectives import device_groups
+from yalm_jax.parallel.hlo import Program
+from yalm_jax.plan.collectives import collectives, device_groups
 from yalm_jax.plan.estimate import make_plan
 from yalm_jax.train import memory
 
@@ -70,7 +71,7 @@ def test_a_model_far_larger_than_the_machine_compiles_for_more_devices_than_jax_
     total, temporaries = map(float, re.findall(r"([\d.]+) GiB", printed)[:2])
     assert parameters > 5e11
     assert total - temporaries == pytest.approx(12 * parameters / 32 / 2**30, rel=0.01)
-    assert re.search(r"all-gather +blocks/\S+.* fsdp +bf16", printed)
+    assert re.search(r"all-gather +blocks/attention_out/kernel weight +fsdp +bf16 10240x10240", printed)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +116,9 @@ def test_the_compiler_settles_the_micro_batch_under_such_a_rule(yalm, monkeypatc
     assert not {"memory", "traffic", "estimate", "estimate_error"} & {*plan, *plan["compiled"]}
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", [*range(18), 24, 33, 52])
 def test_on_a_sweep_of_rules_the_estimate_is_near_the_compilers_count_or_refused(seed):
+    """The last three seeds are there for their sequence parallelism and their heads that no axis splits."""
     config, overrides, unmodelled = sweep.draw(seed, SWEPT)
     if unmodelled:
         with pytest.raises(UserError, match="does not model"):
@@ -148,6 +150,16 @@ def test_recomputed_layers_are_always_scanned():
 )
 def test_each_spelling_of_a_group_is_read(text, first):
     assert device_groups(text)[0] == first
+
+
+@pytest.mark.parametrize("result", ["f32[8]", "((f32[8]), f32[8])"], ids=["alone", "after its operand"])
+def test_an_asynchronous_all_reduce_counts_once(result):
+    text = f"""ENTRY %main (a: f32[8]) -> f32[8] {{
+      %a = f32[8] parameter(0)
+      %start = {result} all-reduce-start(%a), replica_groups=[1,4]<=[4]
+      ROOT %done = f32[8] all-reduce-done(%start)
+    }}"""
+    assert [one.sent_bytes({"data": 4}) for one in collectives(Program(text))] == [2 * 32 * 3 / 4]
 
 
 def test_a_layout_is_cut_only_outside_brackets():

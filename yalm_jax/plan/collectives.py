@@ -57,7 +57,7 @@ def collectives(program: Program) -> Iterator[Collective]:
             kind, results = match[1], instruction.results
             if outer.callee("calls").startswith("all-reduce-scatter"):  # a TPU's form of it
                 kind, results = "reduce-scatter", outer.results
-            elif match[2] and kind != "all-reduce":  # it lists its operands first
+            elif match[2] and len(results) > len(instruction.operands):  # it lists its operands first
                 results = results[len(instruction.operands) : 2 * len(instruction.operands)]
             is_async = bool(match[2]) or "async" in outer.opcode + outer.name
             for place, array in enumerate(results):

@@ -44,7 +44,7 @@ def simulate(target: Target) -> None:
     """Splits the CPU into the target's devices. That works only before JAX starts."""
     require(target.size <= MAX_CPU_DEVICES, f"At most {MAX_CPU_DEVICES} devices can be simulated.")
     with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", target.size)
+        jax.config.update("jax_num_cpu_devices", max(target.size, jax.config.values["jax_num_cpu_devices"]))
         jax.config.update("jax_platforms", "cpu")
 
 

@@ -174,7 +174,9 @@ def _show_compiled(compiled: CompiledPlan, target: Target) -> None:
         moved, times = f"{one['tensor']} {one['role']}", f"{one['count']:,}"
         table.add_row(one["kind"], moved, " ".join(one["axes"]), result, times, decimal(one["sent_bytes"]))
     if compiled["collectives"]:
-        results.print(table)
+        # Squeezed into a narrow terminal, the tensors' names would be cut apart.
+        table.width = results.measure(table, options=results.options.update_width(1000)).maximum
+        results.print(table, crop=False)
         results.print(f"A device sends {decimal(compiled['sent_bytes'])} in a step.")
     if small:
         results.print(
