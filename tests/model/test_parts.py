@@ -203,7 +203,7 @@ def test_each_option_of_the_ends_works_alone(monkeypatch, option):
 class Faulty(extend.Part):
     def __init__(self, arch, fault, width=4):
         self.fault = fault
-        self.weight = extend.parameter((width,), ("experts" if fault == "axis" else None,), "vector")
+        self.weight = extend.parameter((width,), ("widths" if fault == "axis" else None,), "vector")
         self.stock = nnx.Linear(2, 2, rngs=nnx.Rngs(0)) if fault == "flax" else None
         self.noise = nnx.Dropout(0.5, rngs=nnx.Rngs(0)) if fault == "random" else None
         self.mean = jnp.zeros(())

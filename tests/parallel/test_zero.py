@@ -54,7 +54,9 @@ def test_zero1_sends_each_weight_and_gradient_once_a_step():
     }
     # The partitioner still calls a reduce-scatter an all-reduce, so each result is the whole tensor.
     planned = make_plan(programs_of(*SIZES, "zero1").config, parse_target("h100:8"))["traffic"]["data"]
-    assert planned == pytest.approx(7 / 8 * sum(one.array.bytes for one in found), rel=0.05)
+    # Those of q, k and v stay all-reduces, which send twice as much.
+    again = 3 * LAYERS * HIDDEN * HIDDEN * 4
+    assert planned == pytest.approx(7 / 8 * (again + sum(one.array.bytes for one in found)), rel=0.05)
 
 
 @pytest.mark.tpu_compiler

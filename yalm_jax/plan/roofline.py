@@ -66,7 +66,9 @@ def traffic(sharding_plan: ShardingPlan, shape: Shape) -> Traffic:
         deferred = set(layout.replica_axes())
         add(LAYER_WEIGHTS, token_axes - working - deferred, micro_batches * sums * 2 * 4 * sizes.working)
         add(REPLICAS, deferred - stored, 2 * 4 * sizes.working)
-        add(REPLICAS, deferred & stored, (4 + itemsize) * sizes.working)
+        # XLA all-reduces a gradient that it must join from pieces before it can take its shard.
+        is_in_pieces = spec.parts or (spec.stacked and not sharding_plan.config.model.scan)
+        add(REPLICAS, deferred & stored, ((8 if is_in_pieces else 4) + itemsize) * sizes.working)
 
     for exchanged, whole in sharding_plan.optimizer.costs().exchanges:
         add(OPTIMIZER, exchanged, whole)

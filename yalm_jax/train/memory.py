@@ -61,7 +61,7 @@ def unmodelled_rules(sharding_plan: ShardingPlan) -> list[str]:
         "ffn": channels,
         "layers": set(),
     }
-    if sharding_plan.config.model.experts:
+    if any("experts" in spec.axes for spec in jax.tree.leaves(sharding_plan.specs)):
         modelled["experts"] = split["batch"]
     found = [
         f"sharding.{axis}=[{','.join(rules.table[axis])}]"
