@@ -2,12 +2,13 @@
 
     python -m scripts.bench.experts CORPUS
 
-Both have the same active parameters. The dense model trains on 20 tokens a parameter. The mixture trains
-whole schedules of fewer steps. Results are kept in --work.
+Both have the same active parameters. The mixture trains whole schedules of fewer steps than the dense
+model. Results are kept in --work.
 """
 
 import argparse
 import dataclasses
+import itertools
 import json
 import logging
 import shutil
@@ -26,7 +27,6 @@ from yalm_jax.config.schema import Config
 from yalm_jax.data.config import DataConfig
 from yalm_jax.model.costs import flops_per_token
 from yalm_jax.model.ops.grouped import Room
-from yalm_jax.model.specs import count_parameters
 from yalm_jax.run.corpus import stdlib_corpus
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.train.launch import open_run
@@ -35,7 +35,8 @@ from yalm_jax.train.loop import Trainer
 BASE = Path(__file__).with_name("experts.yaml")
 VOCABULARY = 512
 CODE = DataConfig(stdlib_chars=25_000_000, stdlib_vocab=VOCABULARY)
-TOKENS_PER_PARAMETER = 20
+STEPS = 1884
+"""Of the dense model. They are 20 tokens a parameter at width 64."""
 MICRO_BATCHES, TIMED_STEPS = (8, 32), 60
 RATES = [float(f"{0.01 * 2 ** (k / 2):.2g}") for k in range(-12, 9)]
 
@@ -77,9 +78,7 @@ class Trial:
 
     def config(self) -> Config:
         sizes = f"model={{hidden: {self.width}, heads: {self.width // 32 or 1}, ffn: {3 * self.width}}}"
-        dense = load_config(BASE, [sizes])
-        tokens = self.share * TOKENS_PER_PARAMETER * count_parameters(dense.model)
-        steps = round(tokens / (dense.batch_size * dense.seq_len))
+        steps = round(self.share * STEPS)
         settings = [sizes, *(f"model.{key}" for key in self.experts), f"steps={steps}", f"seed={self.seed}"]
         settings += [f"optimizer.lr={self.rate}", f"optimizer.warmup={steps // 10}"]
         settings += [f"data.path={self.work / ('prose' if self.text == 'prose' else CODE.stdlib_folder)}"]
@@ -138,7 +137,7 @@ def compare(dense: Trial, experts: tuple[str, ...], seeds: int, shares: list[flo
         steps, ratios = trial.config().steps, [result["rows"] for result in results if "rows" in result]
         rows.append(
             [
-                *(trial.text, " ".join(trial.experts) or "dense", f"{steps:,}", f"{trial.rate:g}"),
+                *(f"{trial.text}, {trial.width}", " ".join(trial.experts) or "dense", f"{steps:,}", f"{trial.rate:g}"),
                 spread([result["loss"] for result in results], ".3f"),
                 f"{dense.flops() / trial.flops():.2f}",
                 f"{steps * seconds[trial.experts]:.0f}",
@@ -152,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder of JSON Lines files")
     parser.add_argument("--work", type=Path, default=Path("runs/experts"))
-    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--widths", nargs="+", type=int, default=[32, 64])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--shares", nargs="+", type=float, default=[0.64, 0.5], help="of the dense steps")
     parser.add_argument(
@@ -166,10 +165,10 @@ def main() -> None:
     stdlib_corpus(CODE, RunFolder(work))
 
     rows = []
-    for text in ("prose", "code"):
-        dense = Trial(work, text, arguments.width)
+    for width, text in itertools.product(arguments.widths, ("prose", "code")):
+        dense = Trial(work, text, width)
         rows += compare(dense, tuple(arguments.experts), arguments.seeds, arguments.shares)
-    header = ["Text", "Model", "Steps", "Rate", "Final loss", "Times fewer FLOPs", "CPU s", "Rows over ideal"]
+    header = ["Text, width", "Model", "Steps", "Rate", "Final loss", "Times fewer FLOPs", "CPU s", "Rows over ideal"]
     print_table(header, rows)
 
 
