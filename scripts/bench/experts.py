@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import math
 import shutil
 import statistics
 import time
@@ -37,6 +38,8 @@ VOCABULARY = 512
 CODE = DataConfig(stdlib_chars=25_000_000, stdlib_vocab=VOCABULARY)
 STEPS = 1884
 """Of the dense model. They are 20 tokens a parameter at width 64."""
+SHARE, SHORTER, LONGER = 0.63, 0.47, 0.85
+"""Of those, for the mixture. With its router, the first takes 1.5 times fewer FLOPs, and the second 2."""
 MICRO_BATCHES, TIMED_STEPS = (8, 32), 60
 RATES = [float(f"{0.01 * 2 ** (k / 2):.2g}") for k in range(-12, 9)]
 
@@ -50,7 +53,7 @@ class Trial:
     """Keys under `model`, such as experts=16. The dense model has none."""
     share: float = 1.0
     """Of the dense model's steps."""
-    rate: float = 0.005
+    rate: float = 0.01
     seed: int = 0
 
     @property
@@ -65,6 +68,9 @@ class Trial:
 
     def loss(self) -> float:
         return self.result()["loss"]
+
+    def losses(self, seeds: int) -> list[float]:
+        return [dataclasses.replace(self, seed=seed).loss() for seed in range(seeds)]
 
     def tuned(self) -> "Trial":
         """The trial at the rate that lies between two worse ones."""
@@ -124,27 +130,31 @@ def rows_over_ideal(run: Trainer) -> float:
     return float(np.mean(ratios))
 
 
-def compare(dense: Trial, experts: tuple[str, ...], seeds: int, shares: list[float]) -> list[list[str]]:
-    """The table's rows for one text. The first share is tuned and has every seed. The others have one."""
+def tuned_trials(dense: Trial, experts: tuple[str, ...], seeds: int) -> tuple[Trial, Trial, Trial]:
+    """The dense model, the mixture at the first share, and the mixture at a share beyond the crossing."""
     dense = dense.tuned()
-    sparse = dataclasses.replace(dense, experts=experts, share=shares[0], rate=Trial.rate).tuned()
-    others = [dataclasses.replace(sparse, share=share) for share in shares[1:]]
-    seconds = {trial.experts: trial.step_seconds() for trial in (dense, sparse)}
-    rows = []
-    for trial in (dense, sparse, *others):
-        count = 1 if trial in others else seeds
-        results = [dataclasses.replace(trial, seed=seed).result() for seed in range(count)]
-        steps, ratios = trial.config().steps, [result["rows"] for result in results if "rows" in result]
-        rows.append(
-            [
-                *(f"{trial.text}, {trial.width}", " ".join(trial.experts) or "dense", f"{steps:,}", f"{trial.rate:g}"),
-                spread([result["loss"] for result in results], ".3f"),
-                f"{dense.flops() / trial.flops():.2f}",
-                f"{steps * seconds[trial.experts]:.0f}",
-                f"{statistics.mean(ratios):.2f}" if ratios else "",
-            ]
-        )
-    return rows
+    lower = RATES[RATES.index(dense.rate) - 1]
+    sparse = dataclasses.replace(dense, experts=experts, share=SHARE, rate=lower).tuned()
+    is_better = statistics.mean(sparse.losses(seeds)) < statistics.mean(dense.losses(seeds))
+    return dense, sparse, dataclasses.replace(sparse, share=SHORTER if is_better else LONGER)
+
+
+def compare(dense: Trial, experts: tuple[str, ...], seeds: int) -> list[str]:
+    """A row of the table. The loss is taken as linear in the logarithm of the steps, with one seed's slope."""
+    dense, sparse, other = tuned_trials(dense, experts, seeds)
+    slope = (other.loss() - sparse.loss()) / math.log(other.share / sparse.share)
+    lead = statistics.mean(dense.losses(seeds)) - statistics.mean(sparse.losses(seeds))
+    to_match = math.exp(lead / slope)
+    dense_seconds, sparse_seconds = dense.step_seconds(), sparse.step_seconds()
+    return [
+        f"{dense.text}, width {dense.width}",
+        *(f"{spread(trial.losses(seeds), '.3f')} at {trial.rate:g}" for trial in (dense, sparse)),
+        f"{other.loss():.3f} in {other.share:.0%}",
+        f"{dense.flops() / (to_match * sparse.flops()):.2f}",
+        f"{1000 * dense_seconds:.0f}, {1000 * sparse_seconds:.0f}",
+        f"{dense_seconds / (to_match * sparse.share * sparse_seconds):.2f}",
+        f"{sparse.result()['rows']:.2f}",
+    ]
 
 
 def main() -> None:
@@ -153,10 +163,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/experts"))
     parser.add_argument("--widths", nargs="+", type=int, default=[32, 64])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--shares", nargs="+", type=float, default=[0.64, 0.5], help="of the dense steps")
-    parser.add_argument(
-        "--experts", nargs="+", default=["experts=32", "active_experts=3", "shared_experts=1"]
-    )
+    parser.add_argument("--experts", nargs="+", default=["experts=32"], help="keys under `model`")
     arguments = parser.parse_args()
     logging.getLogger("yalm_jax").setLevel(logging.ERROR)
     (work := arguments.work.absolute()).mkdir(parents=True, exist_ok=True)
@@ -164,12 +171,12 @@ def main() -> None:
         prepare([str(arguments.corpus / "*.jsonl*")], str(work / "prose"), vocab_size=VOCABULARY)
     stdlib_corpus(CODE, RunFolder(work))
 
-    rows = []
-    for width, text in itertools.product(arguments.widths, ("prose", "code")):
-        dense = Trial(work, text, width)
-        rows += compare(dense, tuple(arguments.experts), arguments.seeds, arguments.shares)
-    header = ["Text, width", "Model", "Steps", "Rate", "Final loss", "Times fewer FLOPs", "CPU s", "Rows over ideal"]
-    print_table(header, rows)
+    rows = [
+        compare(Trial(work, text, width), tuple(arguments.experts), arguments.seeds)
+        for width, text in itertools.product(arguments.widths, ("prose", "code"))
+    ]
+    losses = "Dense", f"Mixture in {SHARE:.0%} of the steps", "Another length"
+    print_table(["Case", *losses, "Gain in FLOPs", "ms a step", "Gain in time", "Rows over ideal"], rows)
 
 
 if __name__ == "__main__":
