@@ -140,7 +140,7 @@ def tuned_trials(dense: Trial, experts: tuple[str, ...], seeds: int) -> tuple[Tr
 
 
 def compare(dense: Trial, experts: tuple[str, ...], seeds: int) -> list[str]:
-    """A row of the table. The loss is taken as linear in the logarithm of the steps, with one seed's slope."""
+    """A row of the table. It takes the loss as linear in the steps' logarithm, with one seed's slope."""
     dense, sparse, other = tuned_trials(dense, experts, seeds)
     slope = (other.loss() - sparse.loss()) / math.log(other.share / sparse.share)
     lead = statistics.mean(dense.losses(seeds)) - statistics.mean(sparse.losses(seeds))

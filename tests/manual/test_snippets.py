@@ -49,7 +49,7 @@ def test_the_readmes_commands_lead_from_text_to_an_export(yalm):
     Path("corpus").mkdir()
     for file in Path(sysconfig.get_path("stdlib"), "email").glob("*.py"):
         Path("corpus", f"{file.stem}.txt").write_bytes(file.read_bytes())
-    (script,) = (block for block in blocks("README.md", "sh") if "yalm plan" in block)
+    (script,) = (block for block in blocks("README.md", "sh") if "yalm check" in block)
     for large, small in SMALLER.items():
         assert large in script
         script = script.replace(large, small)
