@@ -203,10 +203,13 @@ def test_flops_count_the_active_parameters():
     ("options", "message"),
     [
         ({"experts": 4, "active_experts": 5}, "model.active_experts=5 must not exceed 4"),
-        ({"expert_ffn": 64}, "model.expert_ffn needs experts"),
+        ({"expert_ffn": 64}, "A dense model takes no model.expert_ffn"),
         ({"mlp": "experts"}, "Set model.experts"),
+        ({"mlp": "by_position"}, "model.mlp=by_position needs experts"),
+        ({"mlp": "not_sparse", "experts": 4}, "model.experts=4 would do nothing"),
     ],
 )
 def test_unsound_experts_are_refused(options, message):
+    extend.register_mlp("not_sparse")(extend.MLP)
     with pytest.raises(UserError, match=message):
         build(**options)

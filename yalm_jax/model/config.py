@@ -160,12 +160,8 @@ class ModelConfig:
     def _expert_keys(self) -> dict[str, Any]:
         given = {key: value for key in NO_EXPERTS if (value := getattr(self, key)) is not None}
         if not self.experts:
-            idle = [key for key, value in given.items() if value != NO_EXPERTS[key]]
-            idle += ["mlp=experts"] * (self.mlp == "experts")
-            require(
-                not idle,
-                f"model.{' and model.'.join(idle)} needs experts. Set model.experts, or leave it out.",
-            )
+            idle = " or ".join(f"model.{key}" for key, value in given.items() if value != NO_EXPERTS[key])
+            require(not idle, f"A dense model takes no {idle}. Set model.experts, or set that to null.")
             return NO_EXPERTS
         active = given.get("active_experts", min(2, self.experts))
         values = FAMILIES[self.family].routing._asdict() | {

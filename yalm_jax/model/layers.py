@@ -77,7 +77,7 @@ def parameter(
 
     Args:
       shape: its dimensions.
-      axes: for each, what it is split like over a mesh: "hidden", "ffn", "heads", or None for not at all.
+      axes: for each, what it is split like over a mesh: "hidden", "ffn", "heads", "experts", or None.
       kind: "matrix", which may have leading axes, "embedding" or "vector". Only vectors stay in fp32 and
         have no weight decay. Muon takes matrices.
       std: the deviation of the noise that it starts as.
@@ -87,7 +87,7 @@ def parameter(
     require(
         len(axes) == len(shape) > 0 and set(axes) <= {None, *WEIGHT_AXES},
         f"A parameter of shape {shape} needs at least one dimension, and for each an axis: hidden, ffn, "
-        f"heads or None. It has {axes}.",
+        f"heads, experts or None. It has {axes}.",
     )
     require(
         kind in typing.get_args(Kind) and (kind in ("vector", "balance") or len(shape) > 1),

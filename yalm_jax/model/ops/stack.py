@@ -58,12 +58,13 @@ class Stack:
 
     def add_parameters(self, model: Any) -> None:
         """Gives a model the stacks and the final norm, under their stored paths."""
-        arch = self.config.architecture
+        arch, specs = self.config.architecture, self._specs()
+        _require_experts_as_set(arch, specs)
         stacks = {
             self._stored_path(path): parameter(
                 (arch.layers, *spec.shape), ("layers", *spec.axes), spec.kind, spec.std, spec.fill, spec.parts
             )
-            for path, spec in self._specs().items()
+            for path, spec in specs.items()
         }
         for name, group in unflatten_dict(stacks).items():
             setattr(model, name, _as_module(group))
@@ -227,6 +228,17 @@ def loops(arch: Architecture) -> Sequence[tuple[int, tuple[Architecture, ...]]]:
     if len(runs) < len(cycle) + rest:
         return runs
     return [(turns, cycle), (1, cycle[:rest])] if rest else [(turns, cycle)]
+
+
+def _require_experts_as_set(arch: Architecture, specs: dict[Path, ParamSpec]) -> None:
+    """A user's feed-forward may ignore `model.experts`, or be a mixture that was given none."""
+    counts = [spec.shape[spec.axes.index("experts")] for spec in specs.values() if "experts" in spec.axes]
+    require(all(counts), f"model.mlp={arch.mlp} needs experts. Set model.experts.")
+    require(
+        counts or not arch.experts,
+        f"model.experts={arch.experts} would do nothing, since no parameter of model.mlp={arch.mlp} has the "
+        "axis `experts`. Make that a subclass of extend.Experts, or leave out model.experts.",
+    )
 
 
 def _call_checked(block: Part, x: jax.Array) -> jax.Array:
