@@ -239,6 +239,15 @@ def test_a_large_replicated_tensor_is_warned_of_with_a_fix_that_works(plan):
     assert plan(*config, re.search(r"sharding\S+", warning)[0])["warnings"] == []
 
 
+def test_an_expert_axis_that_repeats_work_or_leaves_its_node_is_named(plan):
+    before_experts = "sharding={batch: [data, fsdp], hidden: [fsdp, context], vocab: [tensor, fsdp, context]}"
+    (warning,) = plan("llama-8b", "h100:64", "mesh.expert=2", before_experts)["warnings"]
+    assert "Add expert to sharding.batch" in warning
+    (warning,) = plan("olmoe-1b-7b", "h100:64", "mesh.expert=16")["warnings"]
+    assert "Lower mesh.expert" in warning
+    assert plan("llama-8b", "h100:64", "mesh.expert=16")["warnings"] == []
+
+
 def test_an_axis_that_splits_nothing_is_named(plan, yalm, tmp_path):
     unused = "mesh.tensor=4", "sharding={heads: [], ffn: [], vocab: []}"
     first, *others = plan("yalm-1.3b", "h100:8", "zero3", *unused)["warnings"]

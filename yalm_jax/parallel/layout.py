@@ -84,10 +84,13 @@ class Layout:
         return tuple(name for name in self.rules.batch if name not in others and self.mesh.shape[name] > 1)
 
     def unused_axis_warnings(self) -> list[str]:
-        """A sentence for each mesh axis that has several devices and that no rule splits anything over."""
-        used = self.rules.used_for(*self.rules.table)
+        """A sentence for each mesh axis whose devices repeat each other's work outside any experts."""
+        used = self.rules.used_for(*self.rules.table.keys() - {"experts"})
         return [
-            f"mesh.{name}={size} splits nothing, so its devices all repeat the same work. "
+            f"mesh.{name}={size} splits nothing but any experts, so its devices repeat all other work. "
+            f"Add {name} to sharding.batch, or set mesh.{name}=1."
+            if name in self.rules.used_for("experts")
+            else f"mesh.{name}={size} splits nothing, so its devices all repeat the same work. "
             f"Set mesh.{name}=1, or name {name} in a rule of `sharding`."
             for name, size in self.mesh.shape.items()
             if size > 1 and name not in used

@@ -28,11 +28,12 @@ def layout_warnings(sharding_plan: ShardingPlan, target: Target) -> Iterator[str
         for name, size in replicated.items():
             held = size / GIB
             yield f"{name} is replicated: every device holds {held:.2f} GiB of it and its moments. {fix}"
-    if layout.ways("heads") > target.island_size:
-        yield (
-            f"The heads are split {layout.ways('heads')} ways, which reaches outside a node or slice, "
-            "over the slow network. Lower mesh.tensor."
-        )
+    for axis, mesh_axis in ("heads", "tensor"), ("experts", "expert"):
+        if getattr(sharding_plan.config.model, axis) and layout.ways(axis) > target.island_size:
+            yield (
+                f"The {axis} are split {layout.ways(axis)} ways, which reaches outside a node or slice, "
+                f"over the slow network. Lower mesh.{mesh_axis}."
+            )
     if is_ragged(sharding_plan, target):
         axes = [f"mesh.{name}" for name in layout.rules.hidden if layout.mesh.shape[name] > 1]
         yield (
