@@ -5,7 +5,8 @@ import numpy as np
 import optax
 import pytest
 
-from tests.helpers import programs_of
+from tests.helpers import programs_of, random_rows
+from yalm_jax.config.curriculum import Shape
 from yalm_jax.model.layers import ParamSpec
 from yalm_jax.optim import muon
 from yalm_jax.optim.config import OptimizerConfig
@@ -114,18 +115,11 @@ def test_muon_exchanges_no_matrix_that_lies_whole_on_its_device():
     assert max(one.array.bytes for one in collectives(Program(text))) < 100  # the gradients' norms
 
 
-@pytest.mark.quick
 def test_a_users_optimizer_leaves_the_routers_bias_alone():
-    specs = {
-        "blocks": {
-            "router": ParamSpec((2, 8, 4), ("layers", "hidden", None), "vector"),
-            "router_bias": ParamSpec((2, 4), ("layers", None), "balance"),
-        }
-    }
-    optimizer = make_optimizer(OptimizerConfig(), 10, specs, given=optax.adamw(0.1, weight_decay=1))
-    params = jax.tree.map(lambda spec: np.ones(spec.shape, np.float32), specs)
-    updates = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params).updates[
-        "blocks"
-    ]
-    np.testing.assert_allclose(updates["router"], -0.1)
-    assert not updates["router_bias"].any()
+    adds_one = optax.stateless(lambda updates, _: optax.tree.ones_like(updates))
+    settings = "model={layers: 1, experts: 4, balance_rate: 0}", "curriculum=[]", "seq_len=8"
+    programs = programs_of(*settings, optimizer=adds_one)
+    step, batch = programs.compile_step(Shape(16, 8)), programs.batcher.place(*random_rows(16, 8))
+    mlp = step(programs.initial_state(), batch, programs.place_controls())[0]["params"]["blocks"]["mlp"]
+    assert mlp["router"].mean() == pytest.approx(1, abs=0.1)
+    assert not mlp["router_bias"].any()

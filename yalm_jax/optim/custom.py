@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike
 
 from yalm_jax.errors import UserError, first_line, require
-from yalm_jax.model.layers import Params, ParamSpec
+from yalm_jax.model.layers import Params
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.optimizer import RATE, Optimizer, OptimizerState, Transformations
 
@@ -91,15 +91,9 @@ def _layer_by_layer(own: optax.GradientTransformation, specs: Params) -> optax.G
             state,
             is_leaf=are_like_layers,
         )
-        updates, state = join(own.update(apart(updates), state, params, **extra))
-        return jax.tree.map(_unless_balance, updates, specs), state
+        return join(own.update(apart(updates), state, params, **extra))
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
-
-
-def _unless_balance(update: jax.Array, spec: ParamSpec) -> jax.Array:
-    """A router's bias has no gradient, but an optimizer's weight decay or noise would still move it."""
-    return jnp.zeros_like(update) if spec.kind == "balance" else update
 
 
 @contextlib.contextmanager
