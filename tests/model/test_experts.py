@@ -124,7 +124,7 @@ class PlainExperts(extend.Experts):
     "options",
     [
         {"family": "llama", "shared_experts": 1, "router_scale": 2.5, "expert_ffn": 61},
-        {"family": "olmoe", "active_experts": 3, "scan": False, "remat": "matmuls"},
+        {"family": "olmoe", "active_experts": 3, "scan": False},
         {"family": "qwen3", "remat": "full"},
         {"family": "olmo2", "active_experts": 1, "remat": "matmuls"},
     ],

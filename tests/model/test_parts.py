@@ -18,7 +18,7 @@ from yalm_jax.config.curriculum import Shape
 from yalm_jax.config.parse import load_config
 from yalm_jax.errors import UserError
 from yalm_jax.model import decoding, families
-from yalm_jax.model.costs import flops_per_token
+from yalm_jax.model.costs import flops_per_token, token_costs
 from yalm_jax.model.specs import named_specs
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.table import make_optimizer
@@ -141,7 +141,7 @@ def test_a_wholly_masked_batch_has_no_loss_and_no_gradient():
 def test_evaluation_takes_the_plain_cross_entropy_and_needs_no_plugin_for_the_loss():
     model, tokens = build(layers=1, mlp="test_experts", loss="absent"), random_tokens((2, 4))
     bound = model.bind(random_params(model))
-    ours, logits = jax.jit(lambda: (bound.token_losses(tokens, tokens), bound(tokens)))()
+    ours, logits = jax.jit(lambda: (bound.losses_from(bound.features(tokens)[0], tokens), bound(tokens)))()
     close(ours, optax.softmax_cross_entropy_with_integer_labels(logits, tokens))
     close(ours, extend.cross_entropy(logits, tokens))
 
@@ -173,7 +173,10 @@ def test_costs_follow_from_a_parts_parameters_or_from_what_it_declares():
     others = flops_per_token(dense.config, 10) - 2 * 6 * 3 * 32 * 48
     assert flops_per_token(experts.config, 10) == others + 2 * 6 * 32 * (2 + 2 * 96 + 48)
     assert flops_per_token(sparse.config, 10) == others + 2 * 3 * 1000
-    kept = [model.token_costs(10).kept_bytes for model in (dense, experts, sparse)]
+    kept = [
+        token_costs(model.config, model.compute, 10, "gpu", False).kept_bytes
+        for model in (dense, experts, sparse)
+    ]
     assert np.diff(kept).tolist() == [2 * 4 * (2 + 2 * 96 - 2 * 48), 2 * 70]
 
 
@@ -237,7 +240,7 @@ extend.register_loss("test_mean")(lambda logits, targets: logits.mean())
         ("mlp_options: {power: [1, 2, 3]}", "has 3 values for model.layers=2"),
         ("mlp: test_faulty", "missing a required argument: 'fault'"),
         ("mlp: test_faulty, mlp_options: {fault: no, width: [2, 3]}", "must not change a part's parameters"),
-        ("mlp: test_faulty, mlp_options: {fault: axis}", "hidden, ffn, heads or None"),
+        ("mlp: test_faulty, mlp_options: {fault: axis}", "hidden, ffn, heads, experts or None"),
         ("mlp: test_faulty, mlp_options: {fault: flax}", "mlp.stock.bias is not a declared parameter"),
         ("mlp: test_faulty, mlp_options: {fault: random}", "no random numbers of its own"),
         ("mlp: test_faulty, mlp_options: {fault: state}", "can keep no state"),

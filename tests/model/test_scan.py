@@ -58,8 +58,8 @@ def assert_near(ours, expected, tolerance):
     ids=str,
 )
 def test_a_scan_has_the_gradients_of_unrolled_layers(options):
-    scanned, unrolled = (loss_and_gradients(build(**options, scan=scan), 16) for scan in (True, False))
-    assert_near(scanned, unrolled, 1e-4)
+    scanned, unrolled = build(**options), build(**options | {"scan": False, "remat": "none"})
+    assert_near(loss_and_gradients(scanned, 16), loss_and_gradients(unrolled, 16), 1e-4)
 
 
 @pytest.mark.parametrize(

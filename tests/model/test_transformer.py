@@ -26,7 +26,7 @@ def test_logits_match_yandex(case):
     ("case", "scan", "remat", "loss_chunk"),
     [
         ("case_a", True, "none", 1024),
-        ("case_a", False, "full", 10),
+        ("case_a", False, "none", 10),
         ("case_a", True, "matmuls", 1),
         ("case_b", False, "none", 16),
         ("case_b", True, "full", 1024),

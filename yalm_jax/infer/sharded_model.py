@@ -17,8 +17,9 @@ from yalm_jax.model.ops.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
 from yalm_jax.model.transformer import Params, build_model
 from yalm_jax.parallel.compiler import cache_if_safe, compiler_options
-from yalm_jax.parallel.layout import Layout, ShardingRules
+from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory
+from yalm_jax.parallel.rules import ShardingRules
 from yalm_jax.run.model_source import ModelSource, choose_tokenizer
 from yalm_jax.run.weights import Weights
 from yalm_jax.storage.paths import Address

@@ -142,6 +142,11 @@ class ModelConfig:
         return Architecture(**values | self._expert_keys())
 
     @property
+    def is_scanned(self) -> bool:
+        """Given unrolled layers, XLA would keep what they all have computed again until the end."""
+        return self.scan or self.remat != "none"
+
+    @property
     def balance_weight(self) -> float:
         """The weight of the loss that evens out the experts' loads."""
         if self.balance_loss is not None:

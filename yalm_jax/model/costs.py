@@ -87,12 +87,12 @@ def token_costs(
     }[config.remat]
     recomputed = 0 if config.remat == "none" else whole_layer
     backward = recomputed + 8 * stream + itemsize * inner + scores + routed.working_bytes
-    if not config.scan and platform == "gpu":
+    if not config.is_scanned and platform == "gpu":
         # XLA leaves the weights' gradients for last, and holds those of each branch's two ends until then.
         backward = max(backward, config.layers * 4 * itemsize * config.hidden)
     ends = 4 * stream + itemsize * (config.hidden + (4 * arch.embed if arch.ends.head_layer else 0))
 
-    form = "scanned" if config.scan else "unrolled"
+    form = "scanned" if config.is_scanned else "unrolled"
     layer_traffic = (
         STREAM_TRAFFIC[form] * stream + HEAD_TRAFFIC[form] * (attended + normed) / 3 + FFN_TRAFFIC * inner / 2
     )

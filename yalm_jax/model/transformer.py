@@ -9,7 +9,6 @@ from flax import nnx
 from yalm_jax.model.architecture import INIT_STD, Architecture
 from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.costs import TokenCosts, token_costs
 from yalm_jax.model.layers import (
     Linear,
     NoPreNorm,
@@ -158,14 +157,8 @@ class Transformer(nnx.Module):
             self.config, compute, features_BTE, *output_layer, targets_BT, weights_BT, by_token
         )
 
-    def token_losses(
-        self, tokens_BT: jax.Array, targets_BT: jax.Array, segments_BT: jax.Array | None = None
-    ) -> jax.Array:
-        """Each token's plain cross-entropy. It is for evaluation, and has no cheap gradient."""
-        return self.losses_from(self.features(tokens_BT, segments_BT)[0], targets_BT)
-
     def losses_from(self, features_BTE: jax.Array, targets_BT: jax.Array) -> jax.Array:
-        """The same from the output of `features`."""
+        """Each token's plain cross-entropy, from the output of `features`. It has no cheap gradient."""
         return token_cross_entropies(
             features_BTE, *self.output_layer(), targets_BT, self.output_compute, self.config.loss_chunk
         )
@@ -183,10 +176,6 @@ class Transformer(nnx.Module):
 
     def count_parameters(self) -> int:
         return sum(math.prod(spec.shape) for spec in jax.tree.leaves(self.specs()))
-
-    def token_costs(self, length: int, platform: str = "gpu", masks_documents: bool = False) -> TokenCosts:
-        """The FLOPs and activation bytes of a token in a row of `length`, on one device."""
-        return token_costs(self.config, self.compute, length, platform, masks_documents)
 
 
 def build_model(config: ModelConfig, compute: ComputeContext = ComputeContext()) -> Transformer:  # noqa: B008

@@ -40,7 +40,7 @@ def working_copy(model: Transformer, params: Params, cast: bool = True) -> Param
         weight = jax.lax.with_sharding_constraint(jnp.pad(weight, padding), stored)
         weight = layout.constrain(weight, spec.axes)
         apart = functools.partial(split_parts, parts=spec.parts) if spec.parts else lambda whole: whole
-        if model.config.scan or not spec.stacked:
+        if model.config.is_scanned or not spec.stacked:
             return apart(weight)
         return [apart(layer) for layer in jnp.unstack(weight)]
 
@@ -89,7 +89,7 @@ def _add_up(
     specs = model.specs()
 
     def is_added_in_place(spec: ParamSpec) -> bool:
-        return model.config.scan and spec.stacked and spec.is_matrix
+        return model.config.is_scanned and spec.stacked and spec.is_matrix
 
     def loss(sinks: Params, micro_batch: LossInputs, key: jax.Array) -> Measured:
         def weights(spec: ParamSpec, values: Any, sinks: Any) -> Any:

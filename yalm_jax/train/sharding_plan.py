@@ -48,9 +48,8 @@ class ShardingPlan:
             spec.stacked and spec.is_matrix and self.layout.of(spec.name).is_gathered(spec.axes)
             for spec in jax.tree.leaves(self.specs)
         )
-        # Given unrolled layers, XLA keeps what they all have gathered or computed again until the end.
-        scan = config.model.scan or self.gathers_layers or config.model.remat != "none"
-        model = dataclasses.replace(config.model, scan=scan)
+        # Given unrolled layers, XLA keeps all their gathered weights at once.
+        model = dataclasses.replace(config.model, scan=config.model.is_scanned or self.gathers_layers)
         self.config = dataclasses.replace(config, model=model)
         self.shapes = [*config.stages().shapes(1, config.steps), config.stages().final]
         require_divisible_model(self.layout, config.model)

@@ -13,12 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
 
 from yalm_jax.model.ops import grouped
 from yalm_jax.model.ops.grouped import Activation, Dispatch, Kernels, Room
 from yalm_jax.model.ops.precision import MATMUL_AXES, STREAM_AXES, ComputeContext, cotangent
-from yalm_jax.model.ops.tape import PRODUCT, Tape
+from yalm_jax.model.ops.tape import Tape
 from yalm_jax.parallel.rules import Axes
 
 WIDENING_AXES, OUT_AXES = ("experts", "hidden", "ffn"), ("experts", "ffn", "hidden")
@@ -50,7 +49,7 @@ def mix(
     fetched = work.fetch(jax.lax.stop_gradient(kernels))
     # The backward pass must not compute these again, and only what passes through the tape is kept.
     widened = _widen(work, jax.lax.stop_gradient(x_BTH), chosen_BTK, fetched)
-    widened = [tape.product(checkpoint_name(one, PRODUCT), WORK_AXES) for one in widened]
+    widened = [tape.product(one, WORK_AXES) for one in widened]
     return _finish(work, x_BTH, chosen_BTK, shares_BTK, widened, fetched, kernels)
 
 

@@ -18,7 +18,7 @@ from yalm_jax.model.layers import Norm, ParamSpec, Part, Path, attach, parameter
 from yalm_jax.model.ops.context import Context, Rows, ends_context
 from yalm_jax.model.ops.precision import STREAM_AXES, ComputeContext
 from yalm_jax.model.ops.scan import Span, scan_layers
-from yalm_jax.model.ops.tape import NO_TAPE, PRODUCT, Tape
+from yalm_jax.model.ops.tape import NO_TAPE, Tape
 from yalm_jax.model.thermometers import ATTENTION_LOGIT, Readings, read_block
 from yalm_jax.parallel.layout import PADDED_AXIS
 
@@ -36,13 +36,6 @@ STORED_PATHS = {
 """Where the model, and so a checkpoint, holds a block's modules. Any other lies under `blocks` as it is."""
 STREAM_NORMS = "stream_norms"
 """Holds the first norms where block 0 has none. Row i is block i + 1's, and the last is the final norm."""
-REMAT_POLICIES = {
-    "matmuls": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names(PRODUCT),
-    ),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 
 Weights = dict[Path, Any]
 """By their paths in a block: one layer's, or the stacks. An unrolled working copy has a list for a stack."""
@@ -98,10 +91,10 @@ class Stack:
         if self.config.architecture.shares_first_norm:
             stacks |= {path: _one_later(stack) for path, stack in stacks.items() if path[0] == "norm1"}
         compute = dataclasses.replace(
-            self.compute, scanned=self.config.scan, rematerialized=self.config.remat != "none"
+            self.compute, scanned=self.config.is_scanned, rematerialized=self.config.remat != "none"
         )
         run_layer = functools.partial(self._run_layer, functools.partial(make_context, self.config, compute))
-        if self.config.scan:
+        if self.config.is_scanned:
             return *self._scanned(run_layer, x, stacks, rows), []
         return self._unrolled(run_layer, x, stacks, rows, cache or [None] * self.config.layers)
 
@@ -131,11 +124,7 @@ class Stack:
     def _unrolled(
         self, run_layer: Callable[..., Any], x: jax.Array, stacks: Weights, rows: Rows, cache: Sequence[Any]
     ) -> tuple[jax.Array, Readings, list[Any]]:
-        static = 0, 1, 2
-        if self.config.remat != "none":
-            policy = REMAT_POLICIES[self.config.remat]
-            run_layer = jax.checkpoint(run_layer, policy=policy, static_argnums=static)
-        run_layer = jax.jit(run_layer, static_argnums=static)  # so that it is not traced for each layer
+        run_layer = jax.jit(run_layer, static_argnums=(0, 1, 2))  # so that it is not traced for each layer
         reports, new_cache = [], []
         for index, arch in enumerate(self.config.architecture.each_layer):
             weights = {path: stack[index] for path, stack in stacks.items()}
