@@ -79,6 +79,7 @@ def test_a_model_far_larger_than_the_machine_compiles_for_more_devices_than_jax_
     [
         (BY_LAYER, "sharding.layers=[fsdp]"),
         ("sharding.ffn=fsdp", "sharding.ffn=[fsdp]"),
+        ("sharding.batch=data", "sharding.hidden=[fsdp,expert,context] beside sharding.batch=[data]"),
         ("sharding.tensors=[{name: embedding, vocab: []}]", "sharding.tensors"),
     ],
 )

@@ -20,6 +20,7 @@ from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.optimizer import mirrored_parameters
 from yalm_jax.optim.table import make_optimizer
 from yalm_jax.parallel.mesh import device_memory
+from yalm_jax.parallel.rules import ShardingRules
 from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.sharding_plan import ShardingPlan
 
@@ -63,11 +64,10 @@ def unmodelled_rules(sharding_plan: ShardingPlan) -> list[str]:
     }
     if any("experts" in spec.axes for spec in jax.tree.leaves(sharding_plan.specs)):
         modelled["experts"] = split["batch"]
-    found = [
-        f"sharding.{axis}=[{','.join(rules.table[axis])}]"
-        for axis, allowed in modelled.items()
-        if not split[axis] <= allowed
-    ]
+    shown = {axis: f"sharding.{axis}=[{','.join(names)}]" for axis, names in rules.table.items()}
+    # What is modelled depends on the batch's rule, which may be the only one that the user has set.
+    beside = "" if rules.batch == ShardingRules.batch else f" beside {shown['batch']}"
+    found = [shown[axis] + beside for axis, allowed in modelled.items() if not split[axis] <= allowed]
     return [*found, "sharding.tensors"] if rules.tensors and layout.mesh.size > 1 else found
 
 
