@@ -7,7 +7,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from yalm_jax.model.architecture import INIT_STD, Architecture
 from yalm_jax.model.layers import Params, ParamSpec, Part, parameter
@@ -15,7 +14,6 @@ from yalm_jax.model.mlp import ACTIVATIONS, MLP, MLPS
 from yalm_jax.model.ops.grouped import Kernels
 from yalm_jax.model.ops.mixture import OUT_AXES, WIDENING_AXES, mix
 from yalm_jax.model.ops.precision import MATMUL_AXES, matmul
-from yalm_jax.model.ops.tape import PRODUCT
 from yalm_jax.model.thermometers import EXPERT_CHOICES, ROUTER_ENTROPY
 
 
@@ -77,7 +75,7 @@ class Experts(Part):
         arch, log_scores_BTE = self.arch, self.log_scores(x_BTH)
         chosen_BTK = self.choose(jax.lax.stop_gradient(log_scores_BTE))
         # Computed again, a near tie could fall the other way, and the kept rows would be other tokens'.
-        chosen_BTK = self.ctx.tape.product(checkpoint_name(chosen_BTK, PRODUCT), MATMUL_AXES)
+        chosen_BTK = self.ctx.tape.product(chosen_BTK, MATMUL_AXES)
         chose_BTKE = chosen_BTK[..., None] == jnp.arange(arch.experts)
         self._report(jax.nn.log_softmax(log_scores_BTE), chose_BTKE.any(2))
         log_shares_BTK = jnp.where(chose_BTKE, log_scores_BTE[:, :, None], 0).sum(-1)

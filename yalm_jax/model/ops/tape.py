@@ -15,9 +15,6 @@ from yalm_jax.parallel.rules import Axes
 ATTENTION_KERNELS = ("dot_product_attention_fwd_wrapper", "pallas_call")
 """The primitives of cuDNN's and Splash's attention, whose results are too dear to compute again."""
 
-PRODUCT = "product"
-"""The `checkpoint_name` by which unrolled layers keep, with `remat=matmuls`, what no plain matmul made."""
-
 Tree = TypeVar("Tree")
 Attend = Callable[..., tuple[jax.Array, Any]]
 """(q, k, v) -> (the attended values, an output that has no gradient)."""
