@@ -26,7 +26,7 @@ class Experts(Part):
     def __init__(self, arch: Architecture) -> None:
         self.arch = arch
         # As a vector it stays in fp32, where fewer scores tie. Its logits start with a deviation of 1 at
-        # any width: with less, a token's experts keep changing, and they specialise later.
+        # any width, since narrow models learn more slowly from the usual initial scale.
         self.router = parameter((arch.hidden, arch.experts), ("hidden", None), "vector", arch.hidden**-0.5)
         self.router_bias = parameter((arch.experts,), (None,), "balance") if arch.router_bias else None
         widening = (arch.experts, arch.hidden, arch.expert_ffn), WIDENING_AXES
