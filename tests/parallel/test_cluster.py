@@ -88,7 +88,7 @@ def test_the_inner_axes_stay_inside_a_node(monkeypatch):
     ]  # ranks dealt to four nodes in turn
     monkeypatch.setattr("yalm_jax.parallel.mesh.Mesh", lambda grid, *_, **__: grid)
     grid = build_mesh(MeshConfig(data=-1, fsdp="node", tensor=2), gpus)
-    assert grid.shape == (4, 4, 1, 2)
+    assert grid.shape == (4, 4, 1, 1, 2)
     assert [{gpu.slice_index for gpu in replica.flat} for replica in grid] == [{0}, {1}, {2}, {3}]
 
 
