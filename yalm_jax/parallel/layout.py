@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -37,12 +38,17 @@ class Layout:
 
         The others split the tables' width instead, if the tables are gathered along them before their use.
         """
-        rules, kept = self.rules, tuple[MeshAxis, ...]()
-        for name in rules.vocab:
-            kept += (name,) if size % self.count((*kept, name)) == 0 else ()
+        rules, kept = self.rules, self.dividing(size, self.rules.vocab)
         moved = [name for name in rules.vocab if name not in kept and name in rules.batch + rules.sequence]
         embed = tuple(dict.fromkeys([*rules.embed, *moved]))
         return Layout(self.mesh, dataclasses.replace(rules, vocab=kept, embed=embed))
+
+    def dividing(self, size: int, mesh_axes: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
+        """Those of the mesh axes that together divide a size. Earlier ones come first."""
+        kept: tuple[MeshAxis, ...] = ()
+        for name in mesh_axes:
+            kept += (name,) if size % self.count((*kept, name)) == 0 else ()
+        return kept
 
     def spec(self, axes: Axes) -> PartitionSpec:
         return PartitionSpec(*self._split(axes))

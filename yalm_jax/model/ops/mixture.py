@@ -151,14 +151,11 @@ def _dividing(compute: ComputeContext, axes: Axes, sizes: tuple[int, ...]) -> Sp
     """The mesh axes that split each dimension. Generation has tokens that not all of them divide."""
     if not compute.has_mesh:
         return ((),) * len(axes)
-    layout, split = compute.layout, []
-    for size, names in zip(sizes, layout.spec(axes), strict=True):
-        kept: tuple[str, ...] = ()
-        for name in jax.tree.leaves(names):
-            if layout.mesh.shape[name] > 1 and size % layout.count((*kept, name)) == 0:
-                kept += (name,)
-        split.append(kept)
-    return tuple(split)
+    layout = compute.layout
+    return tuple(
+        layout.dividing(size, (name for name in jax.tree.leaves(names) if layout.mesh.shape[name] > 1))
+        for size, names in zip(sizes, layout.spec(axes), strict=True)
+    )
 
 
 def _widen(work: _Work, x_BTH: jax.Array, chosen_BTK: jax.Array, fetched: Kernels) -> list[jax.Array]:
