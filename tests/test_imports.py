@@ -36,9 +36,10 @@ LAYERS = {
     "report": ["run"],
     "plan": ["train"],
     "check": ["plan"],
+    "ladder": ["plan"],
     "extend": ["config"],
     "__init__": ["extend", "train", "infer", "convert"],
-    "cli": ["__init__", "check", "report"],
+    "cli": ["__init__", "check", "ladder", "report"],
     "__main__": ["cli"],
 }
 """What lies directly below each part. A part may import itself and everything below it."""

@@ -528,7 +528,7 @@ def test_a_record_with_any_value_changed_is_refused_or_works(name, data):
 @pytest.mark.parametrize(
     ("live", "frozen_schema"),
     [
-        (OptimizerConfig, schemas.OptimizerV1),
+        (OptimizerConfig, schemas.OptimizerV3),
         (DataConfig, schemas.DataV1),
         (SourceConfig, schemas.WeightedSourceV1),
         (MixtureStage, schemas.MixtureStageV1),

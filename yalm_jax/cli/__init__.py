@@ -19,6 +19,7 @@ from yalm_jax.cli import (
     export,
     generate,
     import_model,
+    ladder,
     plan,
     prepare,
     report,
@@ -37,6 +38,7 @@ app = typer.Typer(
 )
 app.command()(prepare.prepare)
 app.command()(plan.plan)
+app.command()(ladder.ladder)
 app.command()(check.check)
 app.command()(train.train)
 app.command()(report.report)

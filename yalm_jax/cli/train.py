@@ -1,10 +1,13 @@
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from yalm_jax.cli.model_options import Plugins
 from yalm_jax.registry import import_plugins
+
+if TYPE_CHECKING:
+    from yalm_jax.config.schema import Config
 
 ConfigSource = Annotated[str, typer.Argument(help="A YAML file, or a shipped name such as quickstart.")]
 Overrides = Annotated[
@@ -30,25 +33,34 @@ def train(
 ) -> None:
     """Train a model. The same command resumes it."""
     started = time.monotonic()
-    import jax
-
-    from yalm_jax.cli.display.progress import training_progress
-    from yalm_jax.cli.display.showcase import show_run
     from yalm_jax.cli.failing import leaving_together
     from yalm_jax.config.parse import load_config
     from yalm_jax.parallel import peers
     from yalm_jax.parallel.cluster import Flags
-    from yalm_jax.train.launch import join_job, open_run
+    from yalm_jax.train.launch import join_job
 
     loaded = load_config(config, overrides or [])
     join_job(loaded, Flags(coordinator, processes, process_id, tpu_pod, peer_timeout))
     with peers.together():  # only now, since a module that uses a device would keep JAX from joining
         import_plugins(plugins)
+    with leaving_together():
+        signal = train_with_progress(loaded, started)
+    if signal:
+        raise typer.Exit(128 + signal)
+
+
+def train_with_progress(config: "Config", started: float | None = None) -> int | None:
+    """Trains a run in a job that has been joined. It returns the signal that stopped it, if one did."""
+    import jax
+
+    from yalm_jax.cli.display.progress import training_progress
+    from yalm_jax.cli.display.showcase import show_run
+    from yalm_jax.train.launch import open_run
+
     hidden = jax.process_index() != 0
-    with leaving_together(), open_run(loaded, started) as trainer:
+    with open_run(config, started) as trainer:
         with training_progress(trainer.state.progress.step, trainer.config.last_step, hidden) as show:
             result = trainer.train(None if hidden else show)
-        if loaded.showcase and result.step >= trainer.config.steps and jax.process_count() == 1:
+        if config.showcase and result.step >= trainer.config.steps and jax.process_count() == 1:
             show_run(trainer)
-    if result.signal:
-        raise typer.Exit(128 + result.signal)
+    return result.signal

@@ -21,6 +21,7 @@ from typing import Any
 import yaml
 
 from yalm_jax.config.schema import Config
+from yalm_jax.config.transfer import transferred
 from yalm_jax.data.registered import is_registered
 from yalm_jax.errors import UserError, require
 from yalm_jax.storage.paths import require_known
@@ -69,7 +70,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         if not is_registered(path):
             require_known(key, path)
     dump_config(config)  # it refuses one that a run could not read back
-    return config
+    return transferred(config)
 
 
 def _compose(file: Path, overrides: Sequence[str], continues: bool) -> Config:
@@ -112,6 +113,14 @@ def config_from_values(values: dict[str, Any]) -> Config:
         return list(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
 
     return _convert(_only_known(as_text(values), Config), Config, "")
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """A config that is already loaded, with some settings as key=value."""
+    values = parse_values(dump_config(config).encode(), "The config")
+    for override in overrides:
+        _apply(override, values)
+    return _convert(values, Config, "")
 
 
 def config_values(config: Config) -> dict[str, Any]:

@@ -39,6 +39,19 @@ class InitConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class Scale:
+    """The size of a run, as far as its best settings depend on it."""
+
+    hidden: int | None = None
+    layers: int | None = None
+    batch_tokens: int | None = None
+    tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "tuned_at.", "hidden", "layers", "batch_tokens", "tokens")
+
+
+@dataclasses.dataclass(frozen=True)
 class CheckpointConfig:
     every: int = 1000
     exact: int = 1
@@ -176,6 +189,8 @@ class Config:
     model: ModelConfig = ModelConfig()
     init: InitConfig = InitConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    tuned_at: Scale = Scale()
+    """Where the optimizer's settings were tuned. Loading transfers them to this run, and clears it."""
     data: DataConfig = DataConfig()
     mesh: MeshConfig = MeshConfig()
     sharding: ShardingRules = ShardingRules()
@@ -222,6 +237,11 @@ class Config:
     @property
     def last_step(self) -> int:
         return min(self.steps, self.stop_at or self.steps)
+
+    @property
+    def scale(self) -> Scale:
+        stages = self.stages()
+        return Scale(self.model.hidden, self.model.layers, stages.final.tokens, stages.tokens(1, self.steps))
 
     def stages(self) -> Curriculum:
         return Curriculum(self.curriculum, Shape(self.batch_size, self.seq_len))

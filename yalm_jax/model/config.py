@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from yalm_jax.errors import require, require_at_least
 from yalm_jax.model.architecture import (
+    INIT_STD,
     LAYER_KEYS,
     PART_KEYS,
     Architecture,
@@ -53,6 +54,8 @@ class ModelConfig:
     """0 takes the tokenizer's size, rounded up to a multiple of 128."""
     planned_vocab_size: int = 0
     """Stands in for that size where there is no tokenizer to ask, as in a plan without data."""
+    init_std: float = INIT_STD
+    """Of the matrices' initial values. Those that add to the residual stream get less, by the depth."""
     dropout: float = 0.0
     attention: AttentionKernel = "auto"
     scan: bool = True
@@ -121,6 +124,7 @@ class ModelConfig:
             "because rotary attention pairs the channels of each head. Or set model.head_size.",
         )
         require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        require(1e-6 <= self.init_std <= 10, f"model.init_std must be from 1e-6 to 10, not {self.init_std}.")
         self.architecture  # noqa: B018 (it refuses what cannot be built)
 
     @property

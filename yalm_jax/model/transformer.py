@@ -1,6 +1,8 @@
 """The transformer. Shapes in names: B rows, T positions, H hidden, E embedding, V vocabulary."""
 
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from yalm_jax.model.layers import (
     NoPreNorm,
     Norm,
     Params,
+    ParamSpec,
     Part,
     PostNorm,
     PreNorm,
@@ -172,7 +175,14 @@ class Transformer(nnx.Module):
 
     def specs(self) -> Params:
         """A `ParamSpec` in the place of each weight."""
-        return nnx.to_pure_dict(nnx.map_state(lambda _, param: param.spec, nnx.state(self, nnx.Param)))
+        # Parts declare their matrices for the default, so that users' own follow `init_std` too.
+        scale = self.config.init_std / INIT_STD
+
+        def spec_of(_path: object, param: Any) -> ParamSpec:
+            spec = param.spec
+            return dataclasses.replace(spec, std=spec.std * scale) if spec.kind == "matrix" else spec
+
+        return nnx.to_pure_dict(nnx.map_state(spec_of, nnx.state(self, nnx.Param)))
 
     def count_parameters(self) -> int:
         return sum(math.prod(spec.shape) for spec in jax.tree.leaves(self.specs()))

@@ -14,6 +14,9 @@ class OptimizerConfig:
     name: str | Literal["lamb", "adamw", "muon"] = "lamb"
     """One of ours, or one that a user has registered."""
     lr: float = 5e-3
+    embedding_lr_factor: float = 1.0
+    vector_lr_factor: float = 1.0
+    """These multiply the rate for the embeddings, and for the norms, biases and routers."""
     warmup: int = 1000
     decay: Literal["cosine", "linear", "wsd"] = "cosine"
     decay_steps: int | None = None
@@ -28,6 +31,7 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "optimizer.", "lr", "warmup", "final_lr_fraction", "weight_decay", "clip")
+        require_at_least(0, self, "optimizer.", "embedding_lr_factor", "vector_lr_factor")
         require_at_least(1, self, "optimizer.", "decay_steps")
         require(
             self.decay == "wsd" or self.decay_steps is None,

@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike
 
 from yalm_jax.errors import UserError, first_line, require
-from yalm_jax.model.layers import Params
+from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.optim.config import OptimizerConfig
 from yalm_jax.optim.optimizer import RATE, Optimizer, OptimizerState, Transformations
 
@@ -42,6 +42,9 @@ class Given(Optimizer):
 
     def learning_rate(self, state: OptimizerState) -> ArrayLike | None:
         return None
+
+    def lr_factor(self, spec: ParamSpec) -> float:
+        return 1.0
 
 
 def _layer_by_layer(own: optax.GradientTransformation, specs: Params) -> optax.GradientTransformation:

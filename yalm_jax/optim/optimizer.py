@@ -89,6 +89,11 @@ class Optimizer:
         """The rate of the next update, or None if it is not known."""
         return self.schedule(steps_taken(state))
 
+    def lr_factor(self, spec: ParamSpec) -> float:
+        """A parameter's learning rate over that of the matrices."""
+        factors = {"embedding": self.config.embedding_lr_factor, "vector": self.config.vector_lr_factor}
+        return factors.get(spec.kind, 1.0)
+
     def schedule(self, count: ArrayLike) -> jax.Array:
         """The rate of the update that follows `count` finished ones. Even the first is above zero."""
         return scheduled_rate(self.config, self.steps, jnp.asarray(count, jnp.float32) + 1, jnp)
@@ -120,6 +125,7 @@ class Optimizer:
             state[name] = optax.tree.where(counts if name == RATE else accepted, updated, state[name])
         if self.normalises:
             updates = jax.tree.map(_faded_where_starved, updates, gradients, self.specs)
+        updates = jax.tree.map(lambda update, spec: update * self.lr_factor(spec), updates, self.specs)
         return Update(updates, state, readings)
 
     def abstract_state(self) -> OptimizerState:

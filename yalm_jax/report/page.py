@@ -1,40 +1,25 @@
-"""The report: one HTML page that loads nothing and runs nothing."""
+"""The report of some runs, as one HTML page."""
 
-import base64
 import html
-import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
 from yalm_jax.config.parse import dump_config
+from yalm_jax.errors import UserError
 from yalm_jax.excp.tools.inventory import least_faithful
-from yalm_jax.report import charts, goodput
+from yalm_jax.model.specs import count_parameters
+from yalm_jax.report import charts, goodput, markup
 from yalm_jax.report.history import History, differing_settings
 
 MAX_EVENTS = 200
-_HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1180px; margin: auto; padding: 1em }
-h1 { font-size: 1.4em } h2 { font-size: 1.1em; margin: 1.6em 0 .3em } p { color: #666; margin: .2em 0 }
-h1, h2 { overflow-wrap: anywhere } pre, div { overflow-x: auto }
-img { width: 100%; min-width: 760px } td:nth-child(4):last-child { min-width: 24em }
-table { border-collapse: collapse; width: 100%; font-size: .9em; margin-bottom: 1em }
-th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0; border-bottom: 1px solid #ddd }
-td:not(:last-child):not(:first-child), th { white-space: nowrap }
-</style>"""
 
 
 def render(runs: Sequence[History]) -> str:
-    title = html.escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     header = (
         "Run",
+        "Parameters",
         "Step",
         "Loss",
         "Validation",
@@ -45,16 +30,16 @@ def render(runs: Sequence[History]) -> str:
         "Last event",
     )
     parts = [
-        f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
-        _table(header, (_summary(number, run) for number, run in enumerate(runs, 1))),
+        markup.head(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
+        markup.table(header, (_summary(number, run) for number, run in enumerate(runs, 1))),
         *_settings(runs),
-        _picture(charts.loss_chart(runs), "Loss by step"),
+        markup.picture(charts.loss_chart(runs), "Loss by step"),
         *_held_out(runs),
-        _picture(charts.pace_charts(runs), "Learning rate, gradient norm and throughput by step"),
+        markup.picture(charts.pace_charts(runs), "Learning rate, gradient norm and throughput by step"),
         *_wall_clock(runs),
         "<h2>Checkpoints</h2>",
         *_worst_tensors(runs),
-        _picture(charts.checkpoint_charts(runs), "Size and fidelity of each checkpoint"),
+        markup.picture(charts.checkpoint_charts(runs), "Size and fidelity of each checkpoint"),
     ]
     for run in runs:
         of_run = html.escape(f" of {run.name}") if len(runs) > 1 else ""
@@ -62,16 +47,18 @@ def render(runs: Sequence[History]) -> str:
             parts.append(
                 f"<h2>Thermometers{of_run}</h2><p>Layers upward, steps across. Red is not finite.</p>"
             )
-            parts.append(_picture(charts.heat_maps(run), "Each thermometer by layer and step"))
+            parts.append(markup.picture(charts.heat_maps(run), "Each thermometer by layer and step"))
         if run.config.model.experts and any(charts.BUSIEST in row for row in run.readings):
             parts.append(f"<h2>Experts{of_run}</h2><p>Layers upward.</p>")
-            parts.append(_picture(charts.expert_charts(run), "Each layer's routing, and its experts' loads"))
+            parts.append(
+                markup.picture(charts.expert_charts(run), "Each layer's routing, and its experts' loads")
+            )
         parts.append(f"<h2>Events{of_run}</h2>")
         events = [event for event in run.events if event.get("event") != "save"]
         if len(events) > MAX_EVENTS:
             events = [event for event in events if event.get("event") != "skip"][-MAX_EVENTS:]
             parts.append(f"<p>{len(events)} of {len(run.events):,}, without the skips.</p>")
-        parts.append(_table(("Step", "Event", "Time", "Details"), map(_event, events)))
+        parts.append(markup.table(("Step", "Event", "Time", "Details"), map(_event, events)))
         config = html.escape(dump_config(run.config))
         parts.append(f"<details><summary>Configuration</summary><pre>{config}</pre></details>")
     return "\n".join([*parts, "</html>\n"])
@@ -84,6 +71,7 @@ def _summary(number: int, run: History) -> list[str]:
 
     return [
         f"{number}. {run.name}",
+        _parameters(run),
         f"{newest('step', ',.0f')} of {run.config.steps:,}",
         newest("loss", ".4f"),
         newest("val_loss", ".4f"),
@@ -95,16 +83,23 @@ def _summary(number: int, run: History) -> list[str]:
     ]
 
 
+def _parameters(run: History) -> str:
+    try:
+        return f"{count_parameters(run.config.model):,}"
+    except UserError:  # the model has a part from a plugin, which a report does not load
+        return "-"
+
+
 def _settings(runs: Sequence[History]) -> list[str]:
     settings = differing_settings(runs)
     rows = [(str(number), text) for number, text in enumerate(settings, 1)]
-    return [_table(("Run", "Settings that differ"), rows)] if any(settings) else []
+    return [markup.table(("Run", "Settings that differ"), rows)] if any(settings) else []
 
 
 def _held_out(runs: Sequence[History]) -> list[str]:
     if not charts.held_out_names(runs):
         return []
-    return [_picture(charts.held_out_charts(runs), "Validation loss of each source and set")]
+    return [markup.picture(charts.held_out_charts(runs), "Validation loss of each source and set")]
 
 
 def _worst_tensors(runs: Sequence[History]) -> list[str]:
@@ -126,7 +121,7 @@ def _wall_clock(runs: Sequence[History]) -> list[str]:
     rows.append(["Goodput", *("-" if share is None else f"{share:.1%}" for share in shares)])
     return [
         "<h2>Wall clock</h2><p>Goodput is the useful steps' share of the time, stops aside.</p>",
-        _table(["", *(f"Run {number}" for number in range(1, len(runs) + 1))], rows),
+        markup.table(["", *(f"Run {number}" for number in range(1, len(runs) + 1))], rows),
     ]
 
 
@@ -145,18 +140,3 @@ def _event(event: dict[str, Any]) -> list[str]:
     elsewhere = "step", "event", "time", "seconds"
     rest = {key: value for key, value in event.items() if key not in elsewhere and value != {}}
     return [str(event["step"]), str(event.get("event")), str(event.get("time", "")), brief(rest)[1:-1]]
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(cells: Sequence[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    return "<div><table>" + line(header, "th") + "".join(line(row, "td") for row in rows) + "</table></div>"
-
-
-def _picture(figure: Figure, description: str) -> str:
-    svg = io.BytesIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(svg, format="svg")
-    encoded = base64.b64encode(svg.getvalue()).decode()
-    return f'<div><img alt="{description}" src="data:image/svg+xml;base64,{encoded}"></div>'

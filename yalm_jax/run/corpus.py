@@ -6,6 +6,7 @@ import math
 import os
 import sysconfig
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from yalm_jax.data.store import DESCRIPTION, TokenStore
 from yalm_jax.data.stream import conversations_of, first_order
 from yalm_jax.data.tokenizer import (
     ByteTokenizer,
+    Tokenizer,
     UnknownTokenizer,
     load_tokenizer,
     open_tokenizer,
@@ -143,17 +145,22 @@ def with_known_length(config: Config) -> Config:
 def stdlib_corpus(data: DataConfig, run: RunFolder) -> Corpus:
     """The run's own store of the standard library's source, which is made if it is not there."""
     folder = f"{run.path}/{data.stdlib_folder}"
-    if not storage.is_file(f"{folder}/{DESCRIPTION}"):
-        log.info("Tokenizing the source of the Python standard library.")
-        documents = stdlib_documents(data.stdlib_chars)
-        if run.steps():  # a tokenizer that is trained again differs with the cores and the Python
-            tokenizer = load_tokenizer(run.address)
-        else:
-            tokenizer = (
-                train_tokenizer(documents, data.stdlib_vocab) if data.stdlib_vocab else ByteTokenizer()
-            )
-        store_texts(documents, tokenizer, folder, STDLIB_VALIDATION_SHARE)
+    # A tokenizer that is trained again differs with the cores and the Python.
+    store_stdlib(data, folder, lambda: load_tokenizer(run.address) if run.steps() else None)
     return Corpus([Source("stdlib", 1, TokenStore(folder))])
+
+
+def store_stdlib(
+    data: DataConfig, folder: str, known_tokenizer: Callable[[], Tokenizer | None] = lambda: None
+) -> None:
+    """Makes a store of the standard library's source, unless the folder has one."""
+    if storage.is_file(f"{folder}/{DESCRIPTION}"):
+        return
+    log.info("Tokenizing the source of the Python standard library.")
+    documents, tokenizer = stdlib_documents(data.stdlib_chars), known_tokenizer()
+    if tokenizer is None:
+        tokenizer = train_tokenizer(documents, data.stdlib_vocab) if data.stdlib_vocab else ByteTokenizer()
+    store_texts(documents, tokenizer, folder, STDLIB_VALIDATION_SHARE)
 
 
 def stdlib_documents(max_chars: int) -> list[str]:

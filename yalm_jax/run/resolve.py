@@ -32,7 +32,10 @@ from yalm_jax.run.phases import RECORDED, Facts, Phase, Phases, require_no_short
 from yalm_jax.run.record import ELSEWHERE, RunRecord, identity
 from yalm_jax.run.start import StartModel, with_start
 
-FIXED_KEYS = (*(f"model.{key}" for key in ARCHITECTURE_KEYS), "optimizer.name", "seed", "init.step")
+FIXED_KEYS = (
+    *(f"model.{key}" for key in ARCHITECTURE_KEYS),
+    *("model.init_std", "optimizer.name", "seed", "init.step"),
+)
 """The stored state, the order of the data, and what a rollback to step 0 finds depend on these."""
 HARMLESS_KEYS = {"stop_at", "run_dir"}
 """They change nothing in what is trained."""

@@ -1,4 +1,4 @@
-"""The frozen schemas of the JSON files in run folders and model folders.
+"""The frozen schemas of the JSON files in run folders, model folders and ladders.
 
 A released schema never changes. To store another field, add a version and a sample in tests/data/frozen.
 """
@@ -141,6 +141,11 @@ class OptimizerV1(TypedDict, total=False):
     clip: float
 
 
+class OptimizerV3(OptimizerV1, total=False):
+    embedding_lr_factor: float
+    vector_lr_factor: float
+
+
 class WeightedSourceV1(TypedDict):
     path: str
     weight: float
@@ -166,16 +171,23 @@ class CheckpointV1(TypedDict, total=False):
     exact_every: int | None
 
 
-class ConfigV1(TypedDict, total=False):
-    """The keys of a config that a phase holds. Any other is dropped."""
+class _Config(TypedDict, total=False):
+    """The keys of a config that a phase holds, beside the optimizer's. Any other is dropped."""
 
     steps: int
     batch_size: int
     seq_len: int
     curriculum: list[StageV1]
-    optimizer: OptimizerV1
     data: DataV1
     checkpoint: CheckpointV1
+
+
+class ConfigV1(_Config, total=False):
+    optimizer: OptimizerV1
+
+
+class ConfigV3(_Config, total=False):
+    optimizer: OptimizerV3
 
 
 class PhaseV1(_Strict):
@@ -186,6 +198,10 @@ class PhaseV1(_Strict):
     fingerprints: tuple[str, ...] | UnsetType = UNSET
     warm_from: Rate | UnsetType | None = UNSET
     warm_after: Count | UnsetType = UNSET
+
+
+class PhaseV3(PhaseV1):
+    config: ConfigV3 = {}  # type: ignore[assignment]
 
 
 class DataPhaseV1(_Strict):
@@ -219,11 +235,69 @@ class FactsV3(_Strict):
 
 
 class PhasesV3(PhasesV2):
+    settings: Annotated[list[PhaseV3], Meta(min_length=1)]  # type: ignore[assignment]
     batches: list[tuple[Count, Count, Size, Size, Factor]]
     facts: FactsV3
+
+
+class LadderRunV1(Struct):
+    run_dir: str
+    lr: Factor
+    seed: Count
+    loss: Factor | None
+    diverged: bool
+
+
+class _LadderSizeV1(Struct):
+    width: Size
+    layers: Size
+    parameters: Size
+    active_parameters: Size
+    batch_size: Size
+    steps: Size
+    tokens: Size
+    flops: Factor
+    lr: Factor
+    run_dir: str
+
+
+class RungV1(_LadderSizeV1):
+    loss: Factor | None
+    diverged: bool
+    runs: list[LadderRunV1]
+
+
+class FitV1(Struct):
+    floor: float
+    scale: float
+    exponent: Annotated[float, Meta(gt=0, le=10)]
+    error: Rate
+
+
+class ForecastV1(_LadderSizeV1):
+    loss: Rate
+    low: Rate
+    high: Rate
+    config: str
+    epochs: Rate
+    target: str | None
+    days: Rate | None
+
+
+class LadderV1(Struct):
+    """ladder.json."""
+
+    version: int
+    sweep: Annotated[list[LadderRunV1], Meta(min_length=1, max_length=100)]
+    rungs: Annotated[list[RungV1], Meta(max_length=100)]
+    fit: FitV1 | None
+    forecast: ForecastV1 | None
+    pending: list[str]
+    problem: str | None
 
 
 MODEL: dict[int, type[ModelV1]] = {1: ModelV1, 2: ModelV2, 3: ModelV3}
 PRECISION = {1: PrecisionV1}
 ROLLBACKS: dict[int, type[RollbacksV2]] = {1: RollbacksV2, 2: RollbacksV2, 3: RollbacksV3}
 PHASES: dict[int, type[PhasesV2]] = {1: PhasesV2, 2: PhasesV2, 3: PhasesV3}
+LADDER = {1: LadderV1}

@@ -1,0 +1,1 @@
+"""A ladder of small runs, which tunes the learning rate and forecasts a large run's loss."""
