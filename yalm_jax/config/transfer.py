@@ -16,12 +16,14 @@ class Rule(NamedTuple):
     depth: float
     batch: float
     tokens: float
+    is_relative: bool = False
+    """Whether each tensor's step is a share of its own size, as in LAMB. Its decay and factors then stay."""
 
 
 RULES = {
-    "lamb": Rule(width=0.0, depth=0.0, batch=0.25, tokens=-0.25),
+    "lamb": Rule(width=0.0, depth=-0.25, batch=0.25, tokens=-0.25, is_relative=True),
     "adamw": Rule(width=-1.0, depth=-0.25, batch=0.25, tokens=0.0),
-    "muon": Rule(width=-0.5, depth=0.0, batch=0.25, tokens=0.0),
+    "muon": Rule(width=-0.75, depth=-0.25, batch=0.25, tokens=0.0),
 }
 BETA2_RANGE = 0.95, 0.999
 """The rule takes `beta2` no further than this, unless it was tuned beyond it."""
@@ -56,20 +58,21 @@ def transfer(config: Config, tuned_at: Scale) -> Config:
         for own, tuned in zip(dataclasses.astuple(config.scale), dataclasses.astuple(tuned_at), strict=True)
     )
     rate = width**rule.width * depth**rule.depth * batch**rule.batch * tokens**rule.tokens
-    steps = tokens / batch
-    low, high = min(BETA2_RANGE[0], optimizer.beta2), max(BETA2_RANGE[1], optimizer.beta2)
     # Adam's second moment then averages over as many tokens as it did.
+    low, high = min(BETA2_RANGE[0], optimizer.beta2), max(BETA2_RANGE[1], optimizer.beta2)
     beta2 = min(max(optimizer.beta2**batch, low), high)
     optimizer = dataclasses.replace(
-        optimizer,
-        lr=rounded(optimizer.lr * rate),
-        # A wider matrix sums more inputs, but an embedding or a norm's gain does not.
-        embedding_lr_factor=rounded(optimizer.embedding_lr_factor * width ** (-rule.width / 2)),
-        vector_lr_factor=rounded(optimizer.vector_lr_factor * width ** (-rule.width / 2)),
-        # The weights then forget over the same share of the run.
-        weight_decay=rounded(optimizer.weight_decay / (rate * steps)),
-        beta2=round(1 - rounded(1 - beta2), 12),
+        optimizer, lr=rounded(optimizer.lr * rate), beta2=round(1 - rounded(1 - beta2), 12)
     )
+    if not rule.is_relative:
+        optimizer = dataclasses.replace(
+            optimizer,
+            # The matrices' rate falls since a wider one sums more inputs. A table or a gain does not.
+            embedding_lr_factor=rounded(optimizer.embedding_lr_factor * math.sqrt(width)),
+            vector_lr_factor=rounded(optimizer.vector_lr_factor * math.sqrt(width)),
+            # The weights then forget over the same share of the run.
+            weight_decay=rounded(optimizer.weight_decay / (rate * tokens / batch)),
+        )
     model = dataclasses.replace(config.model, init_std=rounded(config.model.init_std / math.sqrt(width)))
     return dataclasses.replace(config, model=model, optimizer=optimizer, tuned_at=Scale())
 
