@@ -1,6 +1,8 @@
 """The mixture of experts, against one that runs every expert on every token."""
 
 import dataclasses
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -213,3 +215,8 @@ def test_unsound_experts_are_refused(options, message):
     extend.register_mlp("not_sparse")(extend.MLP)
     with pytest.raises(UserError, match=message):
         build(**options)
+
+
+def test_a_program_that_imports_nothing_else_can_build_a_mixture():
+    program = "import yalm_jax; print(yalm_jax.init_model('tiny', 'model.experts=4').config.experts)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4\n"

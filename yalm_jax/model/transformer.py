@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from yalm_jax.model import experts  # noqa: F401 (it registers a mixture's feed-forward)
 from yalm_jax.model.architecture import INIT_STD, Architecture
 from yalm_jax.model.attention import ATTENTIONS
 from yalm_jax.model.config import ModelConfig
