@@ -69,6 +69,7 @@ def test_the_same_command_changes_nothing_and_another_says_what_it_changes():
     ("change", "message"),
     [
         ("seed=1", "seed=0, not 1"),
+        ("model.init_std=0.01", r"model\.init_std=0\.02, not 0\.01"),
         ("model.layers=7", r"model\.layers=\d+, not 7"),
         ("optimizer.name=muon", r"optimizer\.name=lamb, not muon"),
         ("seq_len=4", "seq_len=8, not 4"),

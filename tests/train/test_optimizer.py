@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -140,3 +141,17 @@ def test_the_declared_moments_are_those_that_optaxs_types_show(name):
     assert arrays(programs.roles) == arrays(optax_roles(programs.abstract_state))
     decays = {one.momentum_decay for one in programs.roles.weights if not one.second}
     assert decays == ({0.8} if name == "muon" else set())
+
+
+@pytest.mark.parametrize("name", ["lamb", "adamw", "muon"])
+def test_the_embeddings_and_the_vectors_take_their_own_rates(name):
+    specs = SPECS | {"matrix": ParamSpec((4, 6), (None, None), "embedding")}
+
+    def updates(**factors):
+        optimizer = make_optimizer(dataclasses.replace(CONFIG, name=name, **factors), STEPS, specs)
+        return jax.jit(optimizer.update)(gradient(1), optimizer.init(start()), start()).updates
+
+    plain, own = updates(), updates(embedding_lr_factor=4, vector_lr_factor=0.25)
+    for tensor, factor in {"matrix": 4, "scale": 0.25, "stacked_bias": 0.25, "stack": 1}.items():
+        np.testing.assert_allclose(own[tensor], factor * plain[tensor], rtol=1e-6)
+        assert plain[tensor].any()

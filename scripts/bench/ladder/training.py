@@ -17,6 +17,7 @@ from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.step import Controls
 
 BASE = Path(__file__).with_name("base.yaml")
+WORK = Path("runs/ladder-bench")
 RECIPES = {
     "lamb": "name: lamb, lr: 0.03, weight_decay: 0.03",
     "adamw": "name: adamw, lr: 0.02, weight_decay: 0.03, embedding_lr_factor: 3",

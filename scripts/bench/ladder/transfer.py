@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scripts.bench.ladder.training import RECIPES, Training, base_config, tune
+from scripts.bench.ladder.training import RECIPES, WORK, Training, base_config, tune
 from scripts.bench.tables import print_table
 
 LARGER = [
@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stores", type=Path, nargs="+")
     parser.add_argument("--optimizers", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--work", type=Path, default=Path("runs/ladder-bench"))
+    parser.add_argument("--work", type=Path, default=WORK)
     arguments = parser.parse_args()
     rows = [
         measure(store, name, arguments.work) for store in arguments.stores for name in arguments.optimizers
