@@ -130,8 +130,8 @@ def test_a_budget_gets_the_widest_run_that_the_planner_ends_in_time(ladder, yalm
     ]
     assert forecasts[0]["width"] < forecasts[1]["width"]
     plan = json.loads(yalm("plan", forecasts[1]["config"], "--target=h100:8", "--json").out)
-    assert 0.07 < plan["days"] <= 0.1
-    assert (plan["fits"], plan["days"]) == (True, pytest.approx(forecasts[1]["days"]))
+    assert 0.07 < plan["estimate"]["days"] <= 0.1
+    assert (plan["fits"], plan["estimate"]["days"]) == (True, pytest.approx(forecasts[1]["days"]))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_budget_gets_the_widest_run_that_the_planner_ends_in_time(ladder, yalm
         (["--tokens-per-parameter=20"], "repeated data would bend the curve"),
         (["--days=3"], "Give both, or neither"),
         (["--days=3", "--target=h100:8"], "Leave out --forecast or --target"),
-        (["--shard=2/2"], "--shard"),
+        (["--shard=3/2"], "--shard"),
         (["--shard=0/2", "data.path=null"], "one token store for all"),
         (["init.path=model"], "Leave out init.path"),
         (["optimizer.name=signum"], "No rule transfers"),

@@ -7,10 +7,9 @@ import logging
 import jax
 import pytest
 
-import yalm_jax
 from tests.helpers import events, fingerprint, json_lines
 from tests.train.small_runs import arguments, fit_in, poison, store_tokens, tokens  # noqa: F401
-from yalm_jax.config.parse import load_config
+from yalm_jax.config.parse import load_config, with_overrides
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.errors import TakenError, UserError
@@ -43,6 +42,7 @@ def test_a_stopped_run_is_resumed_and_an_ended_one_is_left_alone(run, tmp_path):
 @pytest.mark.parametrize("tries", [0, 8])
 def test_a_run_in_which_the_guard_had_to_act_counts_as_diverged(run, monkeypatch, tries):
     config, corpus, fit = run
+    config = with_overrides(config, [f"guard.tries={tries}"])
     poison(monkeypatch, 15)
     runs.finish([config], corpus, lambda _: fit(f"guard.tries={tries}"))
     assert runs.final_loss(config, corpus) == runs.DIVERGED

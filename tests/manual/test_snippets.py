@@ -92,10 +92,15 @@ def test_the_router_of_experts_md_keeps_a_token_in_one_group():
 
 
 @pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "yaml")])
-def test_the_configs_load(block):
-    Path("shown.yaml").write_text(block)
-    config = load_config("tiny", ["shown.yaml"])
-    assert all(getattr(config, key) != getattr(load_config("tiny"), key) for key in yaml.safe_load(block))
+def test_the_configs_load_and_each_of_their_sections_acts(block):
+    def loaded(text):
+        Path("shown.yaml").write_text(text)
+        return load_config("tiny", ["shown.yaml"])
+
+    config, sections = loaded(block), yaml.safe_load(block)
+    for left_out in sections:
+        others = {key: value for key, value in sections.items() if key != left_out}
+        assert loaded(yaml.safe_dump({"seed": 0} | others)) != config
 
 
 def unknown_words(text):
