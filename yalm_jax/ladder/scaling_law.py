@@ -14,8 +14,10 @@ import numpy as np
 
 COVERAGE = 0.9
 EXPONENTS = np.geomspace(0.02, 1, 120)
-USUAL_EXPONENT, EXPONENT_SPREAD = 0.15, 0.5
-"""Hoffmann et al. (arXiv 2203.15556) found about 0.15. A spread is the deviation of a logarithm."""
+USUAL_EXPONENT, EXPONENT_SPREAD = 0.15, 0.2
+"""Hoffmann et al. (arXiv 2203.15556) found about 0.15. A spread is the scale of a logarithm's deviations."""
+DEGREES_OF_FREEDOM = 4
+"""Of the priors, which are Student's distributions. Their heavy tails let clear evidence overrule them."""
 NOISES = np.geomspace(3e-4, 0.1, 40)
 USUAL_NOISE, NOISE_SPREAD = 0.003, 1.0
 """The deviation of a run's loss from the curve, as a share of that loss."""
@@ -57,8 +59,8 @@ class ScalingLaw:
         squares = np.array([line.squares for line in self._lines])[:, None]
         volumes = np.array([np.linalg.slogdet(line.covariance)[1] / 2 for line in self._lines])[:, None]
         likelihood = volumes - (len(losses) - 2) * np.log(NOISES) - squares / NOISES**2 / 2
-        prior = _log_normal(EXPONENTS, USUAL_EXPONENT, EXPONENT_SPREAD)[:, None]
-        posterior = likelihood + prior + _log_normal(NOISES, USUAL_NOISE, NOISE_SPREAD)
+        prior = _log_prior(EXPONENTS, USUAL_EXPONENT, EXPONENT_SPREAD)[:, None]
+        posterior = likelihood + prior + _log_prior(NOISES, USUAL_NOISE, NOISE_SPREAD)
         # No loss is below zero. The largest exponent has the highest floor, and stays if all are too low.
         is_possible = [self._curve(exponent).floor >= 0 for exponent in EXPONENTS[:-1]]
         posterior[~np.array([*is_possible, True])] = -np.inf
@@ -102,6 +104,7 @@ class ScalingLaw:
         return Curve(loss - fall / exponent, fall / exponent * self._centre**exponent, exponent)
 
 
-def _log_normal(values: np.ndarray, median: float, spread: float) -> np.ndarray:
+def _log_prior(values: np.ndarray, median: float, spread: float) -> np.ndarray:
     """The logarithm of the weight of each value on a geometric grid, but for a constant."""
-    return -np.square(np.log(values / median) / spread) / 2
+    deviations = np.log(values / median) / spread
+    return -(DEGREES_OF_FREEDOM + 1) / 2 * np.log1p(deviations**2 / DEGREES_OF_FREEDOM)
