@@ -207,8 +207,7 @@ def test_the_manuals_defaults_are_the_codes(tmp_path):
     rows = re.findall(
         r"^\| `([\w.]+)` \| `?(.*?)`? \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE
     )
-    unset = "unset", "the codec's", "the newest", "that model's"
-    in_words = dict.fromkeys(unset, "null") | {"runs/NAME": "runs/a"}
+    in_words = {"unset": "null", "runs/NAME": "runs/a"}
     (file := tmp_path / "a.yaml").write_text("seed: 0")
     documented = load_config(file, [f"{key}={in_words.get(value, value)}" for key, value in rows])
     default = load_config(file)

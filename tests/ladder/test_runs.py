@@ -1,7 +1,6 @@
 """A ladder of real runs, as small as they can be."""
 
 import functools
-import json
 import logging
 
 import jax

@@ -76,7 +76,9 @@ def export(
     run: Folder,
     out: Out,
     steps: Steps = None,
-    to: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.ORBAX,
+    to: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="orbax, safetensors or original.")
+    ] = Format.ORBAX,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave the optimizer out.")] = False,
     item: Item = None,
 ) -> None:

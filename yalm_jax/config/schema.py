@@ -1,4 +1,4 @@
-"""A run's configuration. docs/configuration.md describes each key."""
+"""A run's configuration. scripts/reference.py copies each key's docstring into the manual."""
 
 import bisect
 import dataclasses
@@ -29,10 +29,14 @@ MAX_STEPS = 1 << 24
 @dataclasses.dataclass(frozen=True)
 class InitConfig:
     path: str | None = None
+    """A model folder or a run to [continue](importing.md#continuing-a-model)."""
     step: int | None = None
+    """The step of that run. Unset, it is the newest, but for [saves by the
+    clock](training.md#saves-by-the-clock)."""
     max_length: int | None = None
+    """The context length that an export keeps. The run records that model's, whatever you set."""
     prepend_begin: bool | None = None
-    """This and `max_length` are the model's, recorded here so that they outlive it."""
+    """Whether an import's prompts take the begin id. The run records that model's, whatever you set."""
 
     def __post_init__(self) -> None:
         require(self.path or self.step is None, "init.step needs init.path, the run that has that step.")
@@ -43,9 +47,13 @@ class Scale:
     """The size of a run, as far as its best settings depend on it."""
 
     hidden: int | None = None
+    """The tuned run's `model.hidden`."""
     layers: int | None = None
+    """The tuned run's `model.layers`."""
     batch_tokens: int | None = None
+    """The tuned run's `batch_size` × `seq_len`."""
     tokens: int | None = None
+    """All the tokens that the tuned run trained on."""
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "tuned_at.", "hidden", "layers", "batch_tokens", "tokens")
@@ -54,19 +62,35 @@ class Scale:
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig:
     every: int = 1000
+    """Steps between checkpoints."""
     exact: int = 1
+    """How many of the newest steps are also kept losslessly. With 0, a run resumes from the chain. The codec
+    `archive` always keeps one."""
     codec: CodecName = "resume"
+    """[The codec](compression.md): `resume`, `archive`, `paper` or `lossless`."""
     bits: float | None = None
+    """Bits a parameter, in place of [the codec's bounds](compression.md#the-bounds) but `max_error`."""
     probe_tokens: int = 16_384
+    """Training tokens on which each save measures its divergence, [from every source](data.md#mixtures). With
+    0 there is no probe."""
     max_loss_rise: float | None = None
+    """The bound on the probe's loss, as a share of the true one. Unset, it is the codec's."""
     max_divergence: float | None = None
+    """The bound on the probe's divergence, in nats a token. Unset, it is the codec's."""
     max_error: float | None = None
+    """The bound on each tensor's error, as a share of its norm. Unset, it is 0.25, and a lower one costs more
+    bytes. `paper` and `lossless` take none."""
     keyframe_every: int = KEYFRAME_EVERY
+    """One checkpoint in this many needs no other."""
     minutes: float | None = 10.0
-    """After so long without a save, a step is saved exactly, to stay only until a later one replaces it."""
+    """After this long without a save, [save exactly](training.md#saves-by-the-clock) a step that stays only
+    until a later one replaces it. `null` turns that off."""
     exact_every: int | None = None
+    """Save and keep losslessly the steps that this divides."""
     keep_every: int | None = None
+    """Save and keep the steps that this divides, and drop the others."""
     keep_last: int | None = None
+    """Keep this many of the newest steps, and [drop the others](training.md#which-steps-stay)."""
 
     def __post_init__(self) -> None:
         require_at_least(
@@ -108,10 +132,16 @@ class CheckpointConfig:
 @dataclasses.dataclass(frozen=True)
 class GuardConfig:
     enabled: bool = True
+    """[Skip bad steps and roll back](stability.md#the-guard). Without it a NaN reaches the weights, though
+    the last finite checkpoint is still kept."""
     rise: float = 0.1
+    """The share by which the smoothed loss may rise over its best. A best below 3 counts as 3."""
     patience: int = 5
+    """Skipped steps, or steps with a risen loss, that raise an alarm."""
     tries: int = 8
+    """The most consecutive rollbacks."""
     lr_factor: float = 0.3
+    """Multiplies the learning rate when trouble comes back on other data."""
 
     def __post_init__(self) -> None:
         require_at_least(2, self, "guard.", "patience")
@@ -125,7 +155,8 @@ class GuardConfig:
 @dataclasses.dataclass(frozen=True)
 class WatchdogConfig:
     seconds: float = 90.0
-    """The least time after which a step counts as hung; 0 turns the watchdog off."""
+    """The least time after which a step counts as hung. 0 turns [the watchdog](stability.md#the-watchdog)
+    off."""
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "watchdog.", "seconds")
@@ -134,15 +165,17 @@ class WatchdogConfig:
 @dataclasses.dataclass(frozen=True)
 class WandbConfig:
     project: str | None = None
+    """Also log to this Weights & Biases project. It needs the extra `wandb`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ThermometerConfig:
     enabled: bool = True
+    """Take each layer's statistics inside the step."""
     stride: int = 16
-    """Activations are read at every Nth token of each row."""
+    """Activations are read at every Nth token."""
     every: int = 20
-    """Steps between the readings that are written down."""
+    """Steps between the readings that are written down. The guard sees every step's."""
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "thermometers.", "stride", "every")
@@ -151,7 +184,7 @@ class ThermometerConfig:
 @dataclasses.dataclass(frozen=True)
 class ProfileConfig:
     steps: str | None = None
-    """FIRST:LAST, both included."""
+    """A step, or a range such as `10:15`, to [trace](performance.md#tuning-a-run)."""
 
     def __post_init__(self) -> None:
         require(
@@ -170,22 +203,37 @@ class Config:
     """A whole run. Building it, or any of its sections, refuses values that cannot work."""
 
     version: int = FORMAT_VERSION
+    """The version of the config's and the run folder's format."""
     run_dir: str = "runs/run"
+    """A local folder, or a `gs://` or `s3://` address. In the default, NAME is the config's."""
     seed: int = 0
+    """The seed of the initial weights, the data order and dropout."""
     steps: int = 10_000
+    """The schedule's length, at most 2²⁴."""
     tokens: int | None = None
-    """A budget, from which `with_budget` sets `steps`."""
+    """[A budget](training.md#a-budget-of-tokens) such as `2e10`, which sets `steps` to the fewest that reach
+    it."""
     epochs: float | None = None
-    """A budget too, which a launch turns into `tokens` once it knows the data."""
+    """[A budget](training.md#a-budget-of-tokens) in passes over the data, which sets `tokens`."""
     stop_at: int | None = None
+    """Save and stop at this step, with the schedule unchanged."""
     precision: Precision = "bf16"
+    """`bf16`, `fp32`, or `fp16` with [loss scaling](training.md#precision). Left out, it is fp32 if the model
+    at `init.path` [needs that](importing.md#precision)."""
     batch_size: int = 256
+    """Rows in a step, over all devices, once the curriculum is over."""
     seq_len: int = 1024
+    """Tokens in a row, once the curriculum is over. A resume may [raise it](training.md#longer-rows)."""
     micro_batch: int | Literal["auto"] | None = None
-    """Full-length rows that one device takes at a time. Unset, it takes its whole share of the batch."""
+    """Full-length rows that one device takes at a time; a short stage takes as many tokens. A larger share is
+    accumulated. `auto` takes the most that fit, and unset takes the device's whole share."""
     curriculum: tuple[Stage, ...] = ()
+    """Stages such as `{until: 500, batch_size: 64, seq_len: 256}`. A stage's length must divide `seq_len`,
+    and its tokens must be a multiple of it. It is capped at the final shape."""
     showcase: bool = False
+    """End with a table of checkpoint sizes and losses, and a sample of text. For small models."""
     cpu_devices: int | None = None
+    """On a CPU, the devices to make of it, unless `JAX_NUM_CPU_DEVICES` is set."""
     model: ModelConfig = ModelConfig()
     init: InitConfig = InitConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -34,7 +34,7 @@ MAX_EXPERTS, MAX_ACTIVE_EXPERTS = 1 << 14, 256
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """All that weights depend on for their shapes and meaning. docs/configuration.md describes each field."""
+    """All that weights depend on for their shapes and meaning. `ModelConfig` describes each field."""
 
     family: Family
     layers: int

@@ -45,74 +45,138 @@ BALANCE_LOSS = 0.01
 class ModelConfig:
     """The keys as they were given. Read the model's shape from `architecture`, which fills in the rest."""
 
+    family: Family = "yalm"
+    """`yalm`, `llama`, `neox`, `mistral`, `qwen2`, `qwen3`, `smollm3`, `olmo2`, `olmo3`, `olmoe` or `gemma3`.
+    It sets [the options](configuration.md#the-models-options) that you leave unset."""
     layers: int = 12
+    """The number of blocks."""
     hidden: int = 768
+    """The width of the residual stream."""
     embed: int = 768
+    """Width of YaLM's embedding, at most `hidden`. In the other families it is `hidden`."""
     heads: int = 12
+    """The number of query heads."""
+    kv_heads: int | None = None
+    """Heads of keys and values, each for an equal group of query heads. Unset, it is `heads`."""
+    head_size: int | None = None
+    """Channels of a head. Unset, it is `hidden / heads`."""
     ffn: int = 2048
+    """Width of the feed-forward, or of each of its two branches."""
     vocab_size: int = 0
-    """0 takes the tokenizer's size, rounded up to a multiple of 128."""
+    """At least the tokenizer's. 0 takes that, rounded up to a multiple of 128. A run that has begun keeps its
+    size."""
     planned_vocab_size: int = 0
-    """Stands in for that size where there is no tokenizer to ask, as in a plan without data."""
+    """Stands in for a `model.vocab_size` of 0 where no tokenizer gives one, as in `yalm plan` without
+    data."""
     init_std: float = INIT_STD
-    """Of the matrices' initial values. Those that add to the residual stream get less, by the depth."""
+    """The deviation of the matrices' initial values. Those that write to the stream get that over √(2 ×
+    layers). The embeddings keep 0.02."""
     dropout: float = 0.0
+    """The rate of dropout on the embedding, the attention weights and both branches. It rules out the fused
+    kernels."""
     attention: AttentionKernel = "auto"
+    """`cudnn`, `splash` or `xla` insists on that kernel."""
     scan: bool = True
+    """False unrolls the layers, which takes longer to compile. ZeRO-3 and any `model.remat` ignore it, since
+    XLA would undo what they save."""
     remat: Remat = "none"
+    """What the backward pass recomputes: `matmuls` keeps only the projections' results, `full` only each
+    block's input."""
     loss_chunk: int = 1024
     """Tokens whose logits a device holds at one time."""
     z_loss: float = 0.0
-    family: Family = "yalm"
-    kv_heads: int | None = None
-    head_size: int | None = None
+    """Adds this times the squared logarithm of the softmax's denominator to the training loss, but not to a
+    validation loss."""
     norm: NormKind | None = None
+    """`layer` for LayerNorm, or `rms` for RMSNorm, which has no bias."""
     norm_place: NormPlace | None = None
+    """With `before`, a norm is on each branch's input. With `after` it is on the output, ahead of the
+    addition. `both` has both."""
     norm_offset: bool | None = None
+    """A norm multiplies by 1 + its weights, which then start at 0."""
     norm_epsilon: float = 1e-5
+    """Added to the variance in every norm."""
     activation: Activation | None = None
+    """The feed-forward: `geglu`, `swiglu`, `geglu_tanh`, or `gelu`, which has no gate. GELU is the exact one,
+    except in `geglu_tanh`."""
     attention_bias: bool | None = None
+    """Whether the projections to queries, keys and values have a bias."""
     attention_out_bias: bool | None = None
+    """Whether the attention's output has a bias. Unset, it follows `attention_bias`, except in `qwen2`."""
     ffn_bias: bool | None = None
+    """Whether the feed-forward's projections have a bias."""
     tied_head: bool | None = None
+    """The embedding is also the output layer."""
     parallel_residual: bool | None = None
+    """Attention and the feed-forward both read the block's input."""
     qk_norm: bool | None = None
+    """An RMSNorm on the queries and one on the keys, before they are rotated. It bounds the attention's
+    logits."""
     qk_norm_span: QkNormSpan | None = None
+    """With `head`, that norm takes each head, with one gain for all. With `projection` it takes all heads as
+    one vector."""
     attention_scalar: int | None = None
+    """Scores are divided by its root. Unset, it is `head_size`."""
     windows: tuple[int, ...] | None = None
+    """The [window](training.md#sliding-windows) of each layer: the tokens that one sees, with itself. 0 is
+    all."""
     rotary_layers: tuple[bool, ...] | None = None
+    """Whether each layer rotates its queries and keys."""
     rotary_base: float | None = None
+    """The base of the rotary frequencies."""
     rotary_share: float | None = None
+    """The part of a head's channels that is rotated. It must give an even number."""
     rotary_scaling: RotaryScaling = "llama3"
+    """`linear` lowers them all. `llama3` and `yarn` spare the quick ones."""
     rotary_scale: float = 1.0
+    """The factor by which frequencies are lowered, to stretch them over a longer context."""
     rotary_original_length: int = 8192
+    """For `llama3` and `yarn`, the length before the scaling."""
     rotary_low_turns: float = 1.0
+    """With `llama3`, a frequency with fewer turns in that length is lowered in full."""
     rotary_high_turns: float = 4.0
+    """With `llama3`, a frequency with more turns in that length stays as it is."""
     yarn_low_turns: float = 1.0
+    """With `yarn`, a frequency with fewer turns is lowered in full. It is YaRN's `beta_slow`."""
     yarn_high_turns: float = 32.0
+    """With `yarn`, a frequency with more turns stays as it is. It is YaRN's `beta_fast`."""
     yarn_gain: float = 0.0
+    """YaRN multiplies the rotated channels by it. 0 takes 1 + 0.1 ln `rotary_scale`."""
     window_rotary_base: float | None = None
+    """If it is not 0, layers with a window take this base, and no scaling."""
     experts: int = 0
-    """0 is a dense model."""
+    """The experts of each layer, at most 16,384. 0 is a dense model."""
     active_experts: int | None = None
+    """The experts that each token chooses, at most 256. Unset, it is 2."""
     expert_ffn: int | None = None
-    """By default a token's experts, with the shared ones, are together as wide as `ffn`."""
+    """An expert's width. Unset, a token's experts, with the shared ones, are together as wide as `ffn`."""
     shared_experts: int = 0
+    """Further experts of the same width, which every token meets."""
     router: Router | None = None
+    """The experts' scores are the `softmax` of the router's logits, or the `sigmoid` of each."""
     router_normalised: bool | None = None
+    """Whether the chosen experts' scores are divided by their sum."""
     router_scale: float | None = None
+    """Multiplies those scores. Unset, it is `active_experts` for a normalised sigmoid, and otherwise 1."""
     router_bias: bool | None = None
+    """Whether a bias on the scores evens out the loads. It changes the choice, and not the weights."""
     balance_loss: float | None = None
-    """By default, only a router with no bias has one."""
+    """The weight of a loss that evens out the loads. Unset, it is 0.01 without a bias and 0 with one."""
     balance_rate: float = 1e-3
-    """The step of the router's bias."""
+    """How far the router's bias moves in a step."""
     mlp: str = "dense"
-    """With `experts`, dense stands for experts."""
+    """A block's feed-forward: ours, or [your own](extending.md)."""
     mlp_options: Options = dataclasses.field(default_factory=dict, hash=False)
+    """The feed-forward's own options, as in `model.mlp_options.power=3`. A list gives each layer its value in
+    turn."""
     self_attention: str = "rotary"
+    """A block's attention: ours, or your own."""
     self_attention_options: Options = dataclasses.field(default_factory=dict, hash=False)
+    """The attention's own options."""
     loss: str = "cross_entropy"
+    """Each token's training loss. A validation loss is always the cross-entropy."""
     loss_options: Options = dataclasses.field(default_factory=dict, hash=False)
+    """The loss's own options."""
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "model.", "layers", "hidden", "embed", "heads", "ffn", "loss_chunk")

@@ -12,20 +12,31 @@ GIVEN = "custom"
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     name: str | Literal["lamb", "adamw", "muon"] = "lamb"
-    """One of ours, or one that a user has registered."""
+    """`lamb`, `adamw`, [`muon`](training.md#optimizers) or [your own](extending.md#an-optimizer). For a large
+    model, AdamW and Muon need a rate ten or more times lower than LAMB's."""
     lr: float = 5e-3
+    """The peak learning rate."""
     embedding_lr_factor: float = 1.0
+    """Multiplies the rate for the embeddings."""
     vector_lr_factor: float = 1.0
-    """These multiply the rate for the embeddings, and for the norms, biases and routers."""
+    """Multiplies the rate for norms, biases and routers."""
     warmup: int = 1000
+    """Steps of linear rise, at the start and after a resume that raises the rate."""
     decay: Literal["cosine", "linear", "wsd"] = "cosine"
+    """How the rate falls: `cosine`, `linear`, or `wsd`, which stays at the peak and falls linearly at the
+    end."""
     decay_steps: int | None = None
-    """Those at the end in which the rate of `wsd` falls; by default a fifth of all."""
+    """The steps in which `wsd` falls. Unset, it is a fifth of `steps`."""
     final_lr_fraction: float = 0.1
+    """The last step's rate, over the peak."""
     beta1: float = 0.9
+    """The decay of Adam's first moment."""
     beta2: float = 0.99
+    """The decay of Adam's second moment."""
     eps: float = 1e-8
+    """Added to the second moment's root."""
     weight_decay: float = 0.01
+    """The weight decay of the matrices and the embeddings."""
     clip: float = 1.0
     """The limit on the gradient's global norm; 0 sets none."""
 

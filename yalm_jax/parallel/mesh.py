@@ -36,11 +36,16 @@ class MeshConfig:
     """Devices along each axis. One axis may be -1, which takes the devices that remain."""
 
     data: int = 1
+    """Splits the batch, with weights replicated."""
     fsdp: int | Literal["node"] = REMAINING
-    """`node` takes what `tensor`, `context` and `expert` leave of a node or a slice."""
+    """Splits the batch, and the weights, gradients and optimizer state (ZeRO-3). `node` takes what `tensor`,
+    `context` and `expert` leave of a node or slice."""
     tensor: int = 1
+    """Splits the heads, the feed-forward's channels and the vocabulary."""
     context: int = 1
+    """Splits the sequence, and the weights as `fsdp` does. Inside attention, it splits heads instead."""
     expert: int = 1
+    """Splits the experts, whose tokens come to them, and the batch and the other weights as `fsdp` does."""
 
     def __post_init__(self) -> None:
         sizes = dataclasses.asdict(self)

@@ -51,21 +51,29 @@ class ShardingRules:
     """The mesh axes that split each logical axis. The defaults are ZeRO-3 with Megatron's tensor split."""
 
     batch: tuple[MeshAxis, ...] = ("data", "fsdp", "expert")
+    """Rows of activations."""
     sequence: tuple[MeshAxis, ...] = ("context",)
+    """Positions of activations."""
     stream: tuple[MeshAxis, ...] = ()
     """Also splits the positions of the residual stream and its norms: sequence parallelism."""
     hidden: tuple[MeshAxis, ...] = ("fsdp", "expert", "context")
+    """The stream's width, in weights."""
     heads: tuple[MeshAxis, ...] = ("tensor",)
+    """Attention heads."""
     ffn: tuple[MeshAxis, ...] = ("tensor",)
+    """Feed-forward channels."""
     vocab: tuple[MeshAxis, ...] = ("tensor", "fsdp", "expert", "context")
+    """Rows of the embedding, and logits."""
     embed: tuple[MeshAxis, ...] = ()
+    """The embedding's width, in weights."""
     layers: tuple[MeshAxis, ...] = ()
+    """The stack of layers."""
     experts: tuple[MeshAxis, ...] = ("expert",)
-    """Experts stay where they are, and their tokens come to them."""
+    """The experts of a layer. They are never gathered."""
     state: tuple[MeshAxis, ...] = ()
     """Also splits the master weights and the moments, but not the working copy: ZeRO-1."""
     tensors: tuple[TensorRule, ...] = ()
-    """Of two that give one tensor's axis, the later counts."""
+    """Exceptions for [single tensors](configuration.md#a-rule-for-one-tensor)."""
 
     def __post_init__(self) -> None:
         _require_distinct(self.table, "sharding.")
