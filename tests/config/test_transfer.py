@@ -35,7 +35,7 @@ def settings(optimizer, *overrides):
         ("lamb", "{layers: 1}", [0.008, 1, 1, 0.1, 0.99, 0.02]),
         ("muon", f"{{tokens: {TOKENS // 16}}}", [0.016, 1, 1, 0.00625, 0.99, 0.02]),
         ("lamb", f"{{tokens: {TOKENS // 16}}}", [0.008, 1, 1, 0.1, 0.99, 0.02]),
-        ("adamw", "{batch_tokens: 64}", [0.032, 1, 1, 0.8, 0.95, 0.02]),
+        ("adamw", "{batch_tokens: 64}", [0.032, 1, 1, 0.312, 0.95, 0.02]),
         ("adamw", "{batch_tokens: 2048}", [0.0135, 1, 1, 0.0595, 0.99499, 0.02]),
     ],
 )
@@ -61,10 +61,11 @@ def test_a_stored_config_is_not_transferred_twice(tmp_path):
 
 
 @given(st.sampled_from(["adamw", "muon"]), *(st.integers(1, 10**power) for power in (4, 3, 7, 12)))
-def test_the_weights_forget_over_the_same_share_of_any_run(optimizer, hidden, layers, batch, tokens):
+def test_weights_forget_over_one_share_of_any_run_but_not_at_once(optimizer, hidden, layers, batch, tokens):
     tuned_at = f"tuned_at={{hidden: {hidden}, layers: {layers}, batch_tokens: {batch}, tokens: {tokens}}}"
-    rate, _, _, decay, beta2, _ = settings(optimizer, tuned_at)
-    assert math.isclose(rate * decay * 1600, 0.016 * 0.1 * tokens / batch, rel_tol=0.011)
+    rate, factor, _, decay, beta2, _ = settings(optimizer, tuned_at)
+    most = max(0.1, 0.01 / rate / max(1, factor))
+    assert math.isclose(decay, min(0.016 * 0.1 * tokens / batch / 1600 / rate, most), rel_tol=0.011)
     assert 0.95 <= beta2 <= 0.999
 
 

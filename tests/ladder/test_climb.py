@@ -21,11 +21,12 @@ class Formula:
     """Its best rate is 2.5 times the config's at the smallest width. `spoil` changes a width's loss."""
 
     def __init__(self):
-        self.losses, self.trained, self.spoil = {}, [], {}
+        self.losses, self.trained, self.configs, self.spoil = {}, [], {}, {}
 
     def train(self, config):
         width, name = config.model.hidden, config.run_dir.rpartition("/")[2]
         self.trained.append(name)
+        self.configs[name] = config
         if len(self.trained) == 1:
             self.first_rate = config.optimizer.lr
         off = math.log2(config.optimizer.lr / self.first_rate / 2.5) if name.startswith("sweep") else 0
@@ -95,6 +96,22 @@ def test_shards_divide_the_rungs_and_the_last_one_forecasts(ladder, formula, tmp
     assert len(formula.trained) == len(set(formula.trained)) == 11
 
 
+def test_rungs_save_and_evaluate_seldom_and_only_the_forecast_needs_the_configs_layout(ladder, formula):
+    settings = "mesh={fsdp: 1, tensor: 8}", "checkpoint.every=1", "eval.every=1"
+    forecast = load_config(
+        json.loads(ladder("--forecast=512", "--json", *settings).out)["forecast"]["config"]
+    )
+    narrow, wide = formula.configs["width-48"], formula.configs["width-64"]
+    assert (narrow.mesh.tensor, narrow.mesh.data, wide.mesh.tensor, forecast.mesh.tensor) == (1, -1, 8, 8)
+    assert (wide.steps // wide.checkpoint.every, wide.steps // wide.eval.every) == (10, 4)
+
+
+def test_a_sweep_with_other_settings_meets_the_first_ones_folders(ladder, formula):
+    ladder("--forecast=512")
+    ladder("--forecast=512", "optimizer.lr=0.007")
+    assert len(formula.trained) == 11
+
+
 def test_a_rung_that_diverged_is_left_out_of_the_fit(ladder, formula):
     formula.spoil[48] = math.inf
     outcome = ladder("--forecast=512", "--json")
@@ -125,12 +142,12 @@ def test_no_forecast_comes_from_a_poor_fit(ladder, formula, tmp_path, spoil, mes
 
 def test_a_budget_gets_the_widest_run_that_the_planner_ends_in_time(ladder, yalm):
     forecasts = [
-        json.loads(ladder("--target=h100:8", f"--days={days}", "--json").out)["forecast"]
+        json.loads(ladder("--target=h100:24", f"--days={days}", "--json").out)["forecast"]
         for days in (0.01, 0.1)
     ]
     assert forecasts[0]["width"] < forecasts[1]["width"]
-    plan = json.loads(yalm("plan", forecasts[1]["config"], "--target=h100:8", "--json").out)
-    assert 0.07 < plan["estimate"]["days"] <= 0.1
+    plan = json.loads(yalm("plan", forecasts[1]["config"], "--target=h100:24", "--json").out)
+    assert 0.05 < plan["estimate"]["days"] <= 0.1
     assert (plan["fits"], plan["estimate"]["days"]) == (True, pytest.approx(forecasts[1]["days"]))
 
 
@@ -152,7 +169,6 @@ def test_a_budget_gets_the_widest_run_that_the_planner_ends_in_time(ladder, yalm
         (["init.path=model"], "Leave out init.path"),
         (["optimizer.name=signum"], "No rule transfers"),
         (["optimizer.lr=0"], "must be above 0"),
-        (["mesh={fsdp: 1, tensor: 8}"], "The rung of width 32 cannot be trained"),
     ],
 )
 def test_a_bad_request_is_refused_before_anything_is_trained(ladder, formula, tmp_path, arguments, message):

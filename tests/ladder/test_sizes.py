@@ -36,6 +36,16 @@ def test_what_is_counted_in_steps_keeps_its_share_of_the_run():
     assert resized.stop_at is None
 
 
+@pytest.mark.parametrize("devices", [1, 8, 136])
+@pytest.mark.parametrize("rows", [32, 64, 256])
+@pytest.mark.parametrize("width", [128, 768, 4352])
+def test_every_stage_stays_and_divides_over_the_devices(devices, rows, width):
+    config = at_width(loaded("yalm-125m", f"batch_size={rows}"), width, 20, devices)
+    shapes = [shape for shape, _ in config.stages().stretches(1, config.steps)]
+    assert [shape.seq_len for shape in shapes] == [256, 512, 1024]
+    assert not any(shape.batch_size % devices for shape in shapes)
+
+
 def test_the_settings_follow_the_rule():
     config = loaded("llama-8b")
     resized = at_width(config, 256, 20, devices=1)

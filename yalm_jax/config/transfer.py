@@ -27,6 +27,8 @@ RULES = {
 }
 BETA2_RANGE = 0.95, 0.999
 """The rule takes `beta2` no further than this, unless it was tuned beyond it."""
+MAX_STEP_DECAY = 0.01
+"""The rule raises the decay only until a step takes this share of a weight, as in a very short run."""
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +67,18 @@ def transfer(config: Config, tuned_at: Scale) -> Config:
         optimizer, lr=rounded(optimizer.lr * rate), beta2=round(1 - rounded(1 - beta2), 12)
     )
     if not rule.is_relative:
+        # The matrices' rate falls since a wider one sums more inputs. A table or a gain does not.
+        embedding_factor = rounded(optimizer.embedding_lr_factor * math.sqrt(width))
+        # The matrices then forget over the same share of the run.
+        decay = optimizer.weight_decay / (rate * tokens / batch)
+        highest_rate = optimizer.lr * max(1, embedding_factor)
+        if highest_rate * decay > MAX_STEP_DECAY:
+            decay = min(decay, max(optimizer.weight_decay, MAX_STEP_DECAY / highest_rate))
         optimizer = dataclasses.replace(
             optimizer,
-            # The matrices' rate falls since a wider one sums more inputs. A table or a gain does not.
-            embedding_lr_factor=rounded(optimizer.embedding_lr_factor * math.sqrt(width)),
+            embedding_lr_factor=embedding_factor,
             vector_lr_factor=rounded(optimizer.vector_lr_factor * math.sqrt(width)),
-            # The weights then forget over the same share of the run.
-            weight_decay=rounded(optimizer.weight_decay / (rate * tokens / batch)),
+            weight_decay=rounded(decay),
         )
     model = dataclasses.replace(config.model, init_std=rounded(config.model.init_std / math.sqrt(width)))
     return dataclasses.replace(config, model=model, optimizer=optimizer, tuned_at=Scale())

@@ -28,14 +28,17 @@ class Budget:
         require(0 < self.days < 1e4, f"--days must be above 0 and below 10,000, not {self.days}.")
 
 
-class Affordable(NamedTuple):
+class Choice(NamedTuple):
+    """The run to forecast. All but its width is known only if a budget chose it."""
+
     width: int
-    overrides: list[str]
+    target: Target | None = None
+    overrides: Sequence[str] = ()
     """Those that select the fastest layout."""
-    days: float
+    days: float | None = None
 
 
-def largest_run(budget: Budget, widths: Sequence[int], config_at: Callable[[int], Config]) -> Affordable:
+def largest_run(budget: Budget, widths: Sequence[int], config_at: Callable[[int], Config]) -> Choice:
     """The widest of the rising `widths` whose run fits the cluster's memory and ends in time."""
     target = budget.target
     peak_flops = budget.days * DAY * target.size * target.chip.flops
@@ -54,7 +57,7 @@ def largest_run(budget: Budget, widths: Sequence[int], config_at: Callable[[int]
         if best and best["fits"]:
             days = training_days(lay_out(with_overrides(config, best["overrides"]), target), target)
             if days <= budget.days:
-                return Affordable(width, best["overrides"], days)
+                return Choice(width, target, best["overrides"], days)
     raise UserError(
         f"In {budget.days:g} days, {target} can train no model that is wider than the rungs. "
         "Give more time or more chips, or narrower --widths."

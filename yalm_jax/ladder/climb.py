@@ -11,7 +11,7 @@ from yalm_jax.config.parse import dump_config, with_overrides
 from yalm_jax.config.schema import Config
 from yalm_jax.errors import require
 from yalm_jax.ladder import runs, sweep
-from yalm_jax.ladder.budget import Affordable, Budget, largest_run, training_flops
+from yalm_jax.ladder.budget import Budget, Choice, largest_run, training_flops
 from yalm_jax.ladder.recipe import MAX_WIDTH, MIN_WIDTHS, Recipe, require_width
 from yalm_jax.ladder.scaling_law import ScalingLaw
 from yalm_jax.ladder.sizes import round_widths
@@ -43,7 +43,7 @@ def climb(
       The ladder as it stands. It has a `forecast`, or runs that are `pending`, or else a `problem`.
     """
     with peers.together():
-        chosen = _choose(recipe, goal)  # before any training, since it may be refused
+        choice = _choose(recipe, goal)  # before any training, since it may be refused
     losses = _sweep(recipe, train, shard[0])
     record = LadderRecord(sweep=[_run(recipe.sweep_run(step), losses[step]) for step in sorted(losses)])
     if (factor := sweep.best_factor(losses)) is None:
@@ -63,12 +63,12 @@ def climb(
         if law:
             record.fit = Fit(**vars(law.curve), error=law.worst_error())
         if law and not record.problem:
-            record.forecast = _forecast(recipe, factor, law, chosen, goal)
+            record.forecast = _forecast(recipe, factor, law, choice)
     peers.on_first(lambda: write_ladder(recipe.out, record))
     return record
 
 
-def _choose(recipe: Recipe, goal: int | Budget) -> int | Affordable:
+def _choose(recipe: Recipe, goal: int | Budget) -> Choice:
     if isinstance(goal, Budget):
         widths = round_widths(recipe.config.model, recipe.widths[-1] + 1, MAX_WIDTH)
         return largest_run(goal, widths, lambda width: recipe.at(width, devices=goal.target.size))
@@ -78,7 +78,7 @@ def _choose(recipe: Recipe, goal: int | Budget) -> int | Affordable:
         f"The forecast is for a model wider than the rungs. Set --forecast above {recipe.widths[-1]}.",
     )
     recipe.at(goal)
-    return goal
+    return Choice(goal)
 
 
 def _sweep(recipe: Recipe, train: runs.Train, shard: int) -> sweep.Losses:
@@ -144,21 +144,17 @@ def _fit(rungs: Sequence[Rung]) -> tuple[ScalingLaw | None, str | None]:
     for (narrow, narrow_loss), (wide, wide_loss) in itertools.pairwise(sound):
         if wide_loss >= narrow_loss:
             return law, f"The fit is poor: width {wide.width} ends no lower than width {narrow.width}. {fix}"
-    if (error := law.worst_error()) > MAX_FIT_ERROR or law.curve.floor < 0:
+    if law.curve.floor < 0:
+        return law, f"The fit is poor: the loss falls too fast for a power law that stays above zero. {fix}"
+    if (error := law.worst_error()) > MAX_FIT_ERROR:
         return law, f"The fit is poor: the rungs follow no power law, and one is {error:.1%} off it. {fix}"
     return law, None
 
 
-def _forecast(
-    recipe: Recipe, factor: float, law: ScalingLaw, chosen: int | Affordable, goal: int | Budget
-) -> Forecast:
+def _forecast(recipe: Recipe, factor: float, law: ScalingLaw, choice: Choice) -> Forecast:
     """Forecasts the chosen run's loss, and writes its config."""
-    if isinstance(chosen, Affordable) and isinstance(goal, Budget):
-        config = with_overrides(recipe.at(chosen.width, factor, goal.target.size), chosen.overrides)
-        target, days = str(goal.target), chosen.days
-    else:
-        assert isinstance(chosen, int)
-        config, target, days = recipe.at(chosen, factor), None, None
+    devices = choice.target.size if choice.target else None
+    config = with_overrides(recipe.at(choice.width, factor, devices), choice.overrides)
     epochs, source = recipe.epochs(config)
     if epochs > 1:
         log.warning("The forecast is for fresh data, but that run would read %s %.3g times.", source, epochs)
@@ -174,6 +170,6 @@ def _forecast(
         high=high,
         config=file,
         epochs=epochs,
-        target=target,
-        days=days,
+        target=str(choice.target) if choice.target else None,
+        days=choice.days,
     )

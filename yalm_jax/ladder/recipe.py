@@ -16,7 +16,8 @@ from yalm_jax.data.stream import first_order
 from yalm_jax.errors import UserError, require
 from yalm_jax.ladder.sizes import at_width
 from yalm_jax.parallel import peers
-from yalm_jax.parallel.mesh import build_mesh
+from yalm_jax.parallel.mesh import MeshConfig, build_mesh
+from yalm_jax.parallel.rules import ShardingRules
 from yalm_jax.run.corpus import (
     find_corpus,
     store_stdlib,
@@ -32,6 +33,8 @@ MIN_WIDTHS, MAX_WIDTHS, MAX_WIDTH = 3, 64, 1 << 17
 SEEDS = 3
 """Of the smallest rung. Their losses show how much of the rungs' differences is noise."""
 MIN_STEPS = 10
+EVALUATIONS, SAVES = 4, 10
+"""The most that a rung has before its end. As many as a large run has would cost more than its training."""
 MIN_EVAL_TOKENS = 1 << 16
 """With fewer, the choice of rows would add as much noise as the seed does."""
 
@@ -54,8 +57,8 @@ class Recipe:
         return at_width(config, width, self.tokens_per_parameter, devices or jax.device_count())
 
     def sweep_run(self, step: int) -> Config:
-        config = self.at(self.widths[0], 2.0**step)
-        return self._as_rung(config, f"sweep-{config.optimizer.lr:g}")
+        # Named by its rate, a run with other settings would get a new folder, and not be refused.
+        return self._as_rung(self.at(self.widths[0], 2.0**step), f"sweep-x{2.0**step:g}")
 
     def rungs(self, factor: float) -> list[Config]:
         """From the smallest, with its further seeds, to the largest."""
@@ -87,9 +90,22 @@ class Recipe:
         return max(epochs)
 
     def _as_rung(self, config: Config, name: str) -> Config:
-        # A rescued run counts as diverged, so a rescue would be wasted.
-        guard = dataclasses.replace(config.guard, tries=0)
-        return dataclasses.replace(config, run_dir=f"{self.out}/{name}", guard=guard)
+        def interval(every: int, most: int) -> int:
+            return max(every, config.steps // most)
+
+        config = dataclasses.replace(
+            config,
+            run_dir=f"{self.out}/{name}",
+            # A rescued run counts as diverged, so a rescue would be wasted.
+            guard=dataclasses.replace(config.guard, tries=0),
+            eval=dataclasses.replace(config.eval, every=interval(config.eval.every, EVALUATIONS)),
+            checkpoint=dataclasses.replace(config.checkpoint, every=interval(config.checkpoint.every, SAVES)),
+        )
+        try:
+            ShardingPlan(config, build_mesh(config.mesh))
+        except UserError:  # the layout is for the large model, on its own cluster
+            return dataclasses.replace(config, mesh=MeshConfig(data=-1, fsdp=1), sharding=ShardingRules())
+        return config
 
 
 def make_recipe(
@@ -156,11 +172,9 @@ def require_width(width: int) -> None:
 
 
 def _require_trainable(recipe: Recipe) -> None:
-    mesh = build_mesh(recipe.config.mesh)
     for width in recipe.widths:
         try:
             config = recipe.at(width)
-            ShardingPlan(config, mesh)
         except UserError as error:
             raise UserError(f"The rung of width {width} cannot be trained. {error}") from None
         require(

@@ -87,7 +87,7 @@ def _read_final_loss(config: Config, corpus: Corpus) -> float | None:
 
 def _require_same_run(config: Config, corpus: Corpus, folder: RunFolder) -> None:
     """Refuses a run that another ladder began, since the fit would mix two recipes."""
-    fix = "Give the settings that began this ladder, or another --out."
+    fix = "Give the settings and the number of devices that began this ladder, or another --out."
     for key, (old, new) in differences(folder.read_config(), config).items():
         is_incidental = not INCIDENTAL_KEYS.isdisjoint((key, key.partition(".")[0])) and key != "eval.tokens"
         if not (is_incidental or key in MOVABLE_KEYS):

@@ -7,7 +7,6 @@ from typing import Any
 from yalm_jax.config.curriculum import Stage
 from yalm_jax.config.schema import Config
 from yalm_jax.config.transfer import transfer
-from yalm_jax.errors import require
 from yalm_jax.model.config import ModelConfig
 from yalm_jax.model.specs import count_active_parameters
 
@@ -15,6 +14,7 @@ WARMUP_SHARES = 0.05, 0.25
 """A long run's share of warm-up is too short for a small model, and a smoke test's is too long."""
 SIGNIFICANT_BITS = 5
 """A size that is rounded to so many is off by 3% at most, and a large one suits any mesh."""
+CHANNEL_MULTIPLE = 8
 
 
 def at_width(config: Config, width: int, tokens_per_parameter: float, devices: int) -> Config:
@@ -24,23 +24,23 @@ def at_width(config: Config, width: int, tokens_per_parameter: float, devices: i
 
     Args:
       config: with its vocabulary known, and with settings that suit its own size.
-      width: the new `model.hidden`.
+      width: the new `model.hidden`, an even number.
       tokens_per_parameter: the run's length. In a mixture, only the active parameters count.
-      devices: how many there are to split the model and the batch over.
+      devices: how many there are. Every batch is a multiple of that.
     """
     ratio, tuned_at = width / config.model.hidden, config.scale
     assert tuned_at.tokens
-    model = _model_at(config.model, width, math.gcd(8, devices))
+    model = _model_at(config.model, width)
     tokens = math.ceil(tokens_per_parameter * count_active_parameters(model))
-    batch_size = _scaled(config.batch_size, ratio, math.gcd(config.batch_size, devices))
+    # A stage's short rows must make whole ones.
+    multiple = math.lcm(devices, *(max(1, config.seq_len // stage.seq_len) for stage in config.curriculum))
+    batch_size = _scaled(config.batch_size, ratio, multiple)
     longer = tokens / tuned_at.tokens * config.batch_size / batch_size
 
     def share(steps: Any) -> Any:
         return steps and max(1, round(steps * longer))
 
     def stage_at(stage: Stage) -> Stage:
-        whole_rows = max(1, config.seq_len // stage.seq_len)
-        multiple = math.lcm(math.gcd(stage.batch_size, devices), whole_rows)
         return Stage(share(stage.until), _scaled(stage.batch_size, ratio, multiple), stage.seq_len)
 
     # Stages that now end at one step are merged.
@@ -53,7 +53,7 @@ def at_width(config: Config, width: int, tokens_per_parameter: float, devices: i
         tokens=tokens,
         stop_at=None,
         batch_size=batch_size,
-        curriculum=tuple(stage for stage in stages.values() if stage.batch_size <= batch_size),
+        curriculum=tuple(stages.values()),
         data=dataclasses.replace(
             config.data,
             schedule=tuple(dataclasses.replace(stage, after=after) for after, stage in schedule.items()),
@@ -70,17 +70,16 @@ def at_width(config: Config, width: int, tokens_per_parameter: float, devices: i
     return transfer(dataclasses.replace(resized, optimizer=optimizer), tuned_at)
 
 
-def _model_at(model: ModelConfig, width: int, multiple: int) -> ModelConfig:
+def _model_at(model: ModelConfig, width: int) -> ModelConfig:
     arch, ratio = model.architecture, width / model.hidden
     if model.head_size is None:
-        require(width % 2 == 0, f"A width must be even, and {width} is not.")
         choices = [heads for heads in range(1, width // 2 + 1) if width % (2 * heads) == 0]
         heads = min(choices, key=lambda heads: abs(math.log(width / heads / arch.head_size)))
     else:
         heads = max(1, round(arch.heads * ratio))
     group = arch.heads // arch.kv_heads
     sizes: dict[str, Any] = {
-        key: _scaled(size, ratio, multiple)
+        key: size if ratio == 1 else _scaled(size, ratio, CHANNEL_MULTIPLE)
         for key in ("embed", "ffn", "expert_ffn")
         if (size := getattr(model, key)) is not None
     }
@@ -93,9 +92,7 @@ def _model_at(model: ModelConfig, width: int, multiple: int) -> ModelConfig:
 
 def _scaled(size: int, ratio: float, multiple: int) -> int:
     """The size times the ratio, as a round number that `multiple` divides."""
-    if ratio == 1:
-        return size
-    unit = math.lcm(multiple, 2 ** max(0, int(size * ratio).bit_length() - SIGNIFICANT_BITS))
+    unit = multiple << max(0, int(size * ratio / multiple).bit_length() - SIGNIFICANT_BITS)
     return unit * max(1, round(size * ratio / unit))
 
 

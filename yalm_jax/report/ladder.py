@@ -8,16 +8,16 @@ from matplotlib.ticker import NullFormatter
 
 from yalm_jax.report import markup
 from yalm_jax.report.charts import TROUBLE, WIDTH
-from yalm_jax.run.ladder_record import LadderRecord, Size
+from yalm_jax.run.ladder_record import SIZE_COLUMNS, LadderRecord, show_loss
 
 
 def render_ladder(name: str, ladder: LadderRecord) -> str:
-    sizes = [_cells(rung, run.run_dir, run.loss) for rung in ladder.rungs for run in rung.runs]
+    sizes = [[run.run_dir, *rung.cells(), show_loss(run.loss)] for rung in ladder.rungs for run in rung.runs]
     parts = [markup.head(name)]
     if ladder.problem:
         parts.append(f"<p>There is no forecast. {html.escape(ladder.problem)}</p>")
     if forecast := ladder.forecast:
-        sizes.append(_cells(forecast, f"{forecast.config} (forecast)", forecast.loss))
+        sizes.append([f"{forecast.config} (forecast)", *forecast.cells(), show_loss(forecast.loss)])
         parts.append(
             f"<p>At width {forecast.width:,} the forecast is a validation loss of {forecast.loss:.4f}. "
             f"Its 90% interval is {forecast.low:.4f} to {forecast.high:.4f}.</p>"
@@ -25,11 +25,11 @@ def render_ladder(name: str, ladder: LadderRecord) -> str:
     parts += [
         markup.picture(ladder_charts(ladder), "Loss by learning rate, and loss by compute with its fit"),
         "<h2>Rungs</h2>",
-        markup.table(("Run", "Width", "Parameters", "Tokens", "FLOPs", "Peak rate", "Validation"), sizes),
+        markup.table(("Run", *SIZE_COLUMNS, "Validation"), sizes),
         "<h2>Sweep</h2><p>These runs have the smallest rung's size.</p>",
         markup.table(
-            ("Run", "Peak rate", "Validation"),
-            ((run.run_dir, f"{run.lr:g}", _loss(run.loss)) for run in ladder.sweep),
+            ("Run", "Rate", "Validation"),
+            ((run.run_dir, f"{run.lr:g}", show_loss(run.loss)) for run in ladder.sweep),
         ),
     ]
     return "\n".join([*parts, "</html>\n"])
@@ -65,12 +65,3 @@ def ladder_charts(ladder: LadderRecord) -> Figure:
         axes.legend(fontsize=8, frameon=False)
     by_rate.set_xticks([run.lr for run in ladder.sweep], [f"{run.lr:g}" for run in ladder.sweep], fontsize=8)
     return chart
-
-
-def _cells(size: Size, name: str, loss: float | None) -> list[str]:
-    counts = (f"{count:,}" for count in (size.width, size.parameters, size.tokens))
-    return [name, *counts, f"{size.flops:.3g}", f"{size.lr:g}", _loss(loss)]
-
-
-def _loss(loss: float | None) -> str:
-    return "diverged" if loss is None else f"{loss:.4f}"

@@ -12,6 +12,7 @@ from yalm_jax.storage.records import parse_record
 LADDER = "ladder.json"
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 22
+SIZE_COLUMNS = "Width", "Parameters", "Tokens", "FLOPs", "Rate"
 
 
 @dataclasses.dataclass
@@ -36,6 +37,11 @@ class Size:
     flops: float
     lr: float
     run_dir: str
+
+    def cells(self) -> list[str]:
+        """As tables show it, under `SIZE_COLUMNS`."""
+        counts = (f"{count:,}" for count in (self.width, self.parameters, self.tokens))
+        return [*counts, f"{self.flops:.3g}", f"{self.lr:g}"]
 
 
 @dataclasses.dataclass
@@ -85,6 +91,10 @@ class LadderRecord:
 
     def dump(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1)
+
+
+def show_loss(loss: float | None) -> str:
+    return "diverged" if loss is None else f"{loss:.4f}"
 
 
 def write_ladder(folder: str, record: LadderRecord) -> None:

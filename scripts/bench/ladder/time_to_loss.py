@@ -53,7 +53,7 @@ def train_ours(config: Config) -> Result:
     """Trains with the data stream, the guard, the thermometers and the logs, but saves only at the end."""
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
-        settings = "thermometers.enabled=true", "checkpoint.every=1000000", "checkpoint.codec=lossless"
+        settings = "thermometers.enabled=true", "checkpoint.every=1000000"
         with open_run(with_overrides(config, [f"run_dir={folder}/run", *settings])) as run:
             loss = run.train(lambda _: ends.append(time.perf_counter())).val_loss
     return Result(loss, seconds_of(ends))

@@ -4,20 +4,20 @@ import shlex
 
 from yalm_jax import storage
 from yalm_jax.console import new_table, results
-from yalm_jax.run.ladder_record import Forecast, LadderRecord, Size
+from yalm_jax.run.ladder_record import SIZE_COLUMNS, Forecast, LadderRecord, show_loss
 
 
 def show_ladder(ladder: LadderRecord, page: str) -> None:
     sweep = new_table("Rate", "Validation loss")
     for run in ladder.sweep:
-        sweep.add_row(f"{run.lr:g}", _loss(run.loss))
+        sweep.add_row(f"{run.lr:g}", show_loss(run.loss))
     results.print(sweep)
 
-    sizes = new_table("Width", "Parameters", "Tokens", "FLOPs", "Rate", "Validation loss")
+    sizes = new_table(*SIZE_COLUMNS, "Validation loss")
     for rung in ladder.rungs:
-        sizes.add_row(*_cells(rung), _loss(rung.loss))
+        sizes.add_row(*rung.cells(), show_loss(rung.loss))
     if ladder.forecast:
-        sizes.add_row(*_cells(ladder.forecast), f"forecast {ladder.forecast.loss:.4f}")
+        sizes.add_row(*ladder.forecast.cells(), f"forecast {ladder.forecast.loss:.4f}")
     if ladder.rungs:
         results.print(sizes)
 
@@ -40,12 +40,3 @@ def _show_forecast(forecast: Forecast, largest_flops: float) -> None:
         results.print(f"Train it with: yalm train {shlex.quote(forecast.config)}")
     else:
         results.print(f"Download {forecast.config}, and train it.")
-
-
-def _cells(size: Size) -> list[str]:
-    counts = (f"{count:,}" for count in (size.width, size.parameters, size.tokens))
-    return [*counts, f"{size.flops:.3g}", f"{size.lr:g}"]
-
-
-def _loss(loss: float | None) -> str:
-    return "diverged" if loss is None else f"{loss:.4f}"
