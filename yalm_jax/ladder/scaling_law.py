@@ -21,7 +21,7 @@ DEGREES_OF_FREEDOM = 4
 NOISES = np.geomspace(3e-4, 0.1, 40)
 USUAL_NOISE, NOISE_SPREAD = 0.003, 1.0
 """The deviation of a run's loss from the curve, as a share of that loss."""
-DRIFT = 0.005
+DRIFT = 0.01
 """The share by which the true curve leaves any power law, for each tenfold of compute past the rungs."""
 SAMPLES = 100_000
 

@@ -37,6 +37,8 @@ SEEDS = 3
 PERCENTS = range(30, 101, 2)
 """The lengths of our run that are tried, as shares of the peer's."""
 TRIAL_STEPS = 100
+IGNORED = -100
+"""The target that PyTorch leaves out of a loss."""
 
 
 class Result(NamedTuple):
@@ -66,8 +68,9 @@ def train_peer(config: Config) -> Result:
     rows, ends = torch.tensor(np.array([one[:2] for one in batches(config)])).long(), []
     peer.train(model, config, rows, lambda: ends.append(time.perf_counter()))
     held_out = corpus_of(config).rows("validation", config.seq_len, config.eval.tokens)
+    targets = np.where(held_out.loss_mask, held_out.targets, IGNORED)
     with torch.no_grad():
-        loss = model.forward(*torch.tensor(np.array(held_out[:2])).long()).item()
+        loss = model.forward(*torch.tensor(np.array([held_out.inputs, targets])).long()).item()
     return Result(loss, seconds_of(ends))
 
 
