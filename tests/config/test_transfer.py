@@ -29,7 +29,7 @@ def settings(optimizer, *overrides):
     ("optimizer", "tuned_at", "expected"),
     [  # the rate, the two factors, the weight decay, beta2 and the initial deviation
         ("adamw", "{hidden: 16}", [0.001, 4, 4, 1.6, 0.99, 0.005]),
-        ("muon", "{hidden: 16}", [0.002, 4, 4, 0.8, 0.99, 0.005]),
+        ("muon", "{hidden: 16}", [0.001, 4, 4, 1.6, 0.99, 0.005]),
         ("lamb", "{hidden: 16}", [0.016, 1, 1, 0.1, 0.99, 0.005]),
         ("adamw", "{layers: 1}", [0.008, 1, 1, 0.2, 0.99, 0.02]),
         ("lamb", "{layers: 1}", [0.008, 1, 1, 0.1, 0.99, 0.02]),

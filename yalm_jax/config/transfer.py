@@ -23,7 +23,7 @@ class Rule(NamedTuple):
 RULES = {
     "lamb": Rule(width=0.0, depth=-0.25, batch=0.25, tokens=-0.25, is_relative=True),
     "adamw": Rule(width=-1.0, depth=-0.25, batch=0.25, tokens=0.0),
-    "muon": Rule(width=-0.75, depth=-0.25, batch=0.25, tokens=0.0),
+    "muon": Rule(width=-1.0, depth=-0.25, batch=0.25, tokens=0.0),
 }
 BETA2_RANGE = 0.95, 0.999
 """The rule takes `beta2` no further than this, unless it was tuned beyond it."""
