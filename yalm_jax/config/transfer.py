@@ -21,7 +21,7 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    "lamb": Rule(width=0.0, depth=-0.25, batch=0.25, tokens=-0.25, is_relative=True),
+    "lamb": Rule(width=0.0, depth=-0.25, batch=0.5, tokens=-0.5, is_relative=True),
     "adamw": Rule(width=-1.0, depth=-0.25, batch=0.25, tokens=0.0),
     "muon": Rule(width=-1.0, depth=-0.25, batch=0.25, tokens=0.0),
 }
