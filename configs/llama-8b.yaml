@@ -14,4 +14,5 @@ model:
   planned_vocab_size: 128256
   rotary_base: 500_000
   loss_chunk: 4096
-optimizer: {name: adamw, lr: 3e-4, beta2: 0.95, weight_decay: 0.1, warmup: 2000}
+# The rate is extrapolated by rule from a tiny model. `yalm ladder` tunes it on your data.
+optimizer: {name: adamw, lr: 5e-4, beta2: 0.95, weight_decay: 0.1, warmup: 2000}

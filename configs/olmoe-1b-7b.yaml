@@ -15,4 +15,5 @@ model:
   expert_ffn: 1024
   planned_vocab_size: 50304
   loss_chunk: 4096
-optimizer: {name: adamw, lr: 4e-4, beta2: 0.95, weight_decay: 0.1, warmup: 1000}
+# The rate is extrapolated by rule from a tiny model. `yalm ladder` tunes it on your data.
+optimizer: {name: adamw, lr: 1.2e-3, beta2: 0.95, weight_decay: 0.1, warmup: 1000}

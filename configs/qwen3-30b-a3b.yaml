@@ -19,4 +19,5 @@ model:
   norm_epsilon: 1e-6
   remat: matmuls
   loss_chunk: 4096
-optimizer: {name: adamw, lr: 3e-4, beta2: 0.95, weight_decay: 0.1, warmup: 2000}
+# The rate is extrapolated by rule from a tiny model. `yalm ladder` tunes it on your data.
+optimizer: {name: adamw, lr: 9e-4, beta2: 0.95, weight_decay: 0.1, warmup: 2000}

@@ -8,3 +8,4 @@ curriculum:
   - {until: 8000, batch_size: 1024, seq_len: 512}
 model: {remat: matmuls}
 mesh: {data: 1, fsdp: 128, tensor: 4}
+optimizer: {lr: 5.9e-4}  # extrapolated likewise, for this batch

@@ -8,5 +8,6 @@ curriculum:
   - {until: 3000, batch_size: 400, seq_len: 256}
   - {until: 10_000, batch_size: 800, seq_len: 512}
 model: {layers: 80, hidden: 10240, embed: 2048, heads: 128, ffn: 27308, planned_vocab_size: 128000, remat: full, loss_chunk: 4096}
-optimizer: {lr: 1e-3, warmup: 3000}
+# The rate is extrapolated by rule from a tiny model. `yalm ladder` tunes it on your data.
+optimizer: {lr: 5.2e-4, warmup: 3000}
 mesh: {data: -1, fsdp: 40, tensor: 4}

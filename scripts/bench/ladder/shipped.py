@@ -13,7 +13,7 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.config.transfer import transfer
 
 SHIPPED = {
-    "lamb": ["yalm-125m", "yalm-1.3b", "yalm-13b", "yalm-100b"],
+    "lamb": ["yalm-125m", "yalm-1.3b", "yalm-13b", "yalm-100b", "yalm-100b-v4-1024"],
     "adamw": ["llama-8b", "olmoe-1b-7b", "qwen3-30b-a3b"],
 }
 AS_SHIPPED = {
