@@ -2,4 +2,3 @@
 extends: yalm-100b-v4-1024
 micro_batch: 4
 mesh: {fsdp: 128, tensor: 2}
-optimizer: {lr: 5.9e-4}  # extrapolated likewise, for this batch

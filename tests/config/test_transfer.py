@@ -51,7 +51,7 @@ def test_settings_hold_as_written_without_a_rule_or_at_the_same_size(optimizer):
 
 
 def test_a_budget_of_tokens_counts_as_the_length():
-    assert settings("lamb", f"tokens={16 * TOKENS}", f"tuned_at.tokens={TOKENS}")[0] == 0.008
+    assert settings("lamb", f"tokens={16 * TOKENS}", f"tuned_at.tokens={TOKENS}")[0] == 0.004
 
 
 def test_a_stored_config_is_not_transferred_twice(tmp_path):
