@@ -27,7 +27,7 @@ def printed(process):
 
 
 def test_two_shards_train_each_run_once_and_forecast_a_model_that_trains(yalm, tmp_path):
-    yalm("prepare", ROOT / "yalm_jax/**/*.py", "--out", tmp_path / "tokens")
+    yalm("prepare", ROOT / "yalm_jax/**/*.py", "--tokenizer=bytes", "--out", tmp_path / "tokens")
     command = (
         "ladder",
         "tiny",
