@@ -53,8 +53,8 @@ def test_a_sound_setup_passes_beside_a_live_run(check, tmp_path):
         details = check()
     assert "6 steps of 8 x 32 tokens" in details["steps"]
     assert re.search(r"A preemption needed [\d.]+ s of grace", details["steps"])
-    assert "exact tier restores bit for bit" in details["checkpoint"]
-    assert "compressed tier restores" in details["checkpoint"]
+    assert "exact copy restores bit for bit" in details["checkpoint"]
+    assert "compressed copy restores" in details["checkpoint"]
 
 
 @pytest.mark.xdist_group("s3")

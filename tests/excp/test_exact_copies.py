@@ -145,7 +145,7 @@ def test_the_exact_state_is_not_lost_with_the_codec(tmp_path, monkeypatch, caplo
     assert copies(tmp_path) == [4]
 
 
-def test_either_tier_survives_damage_to_the_other(yalm, tmp_path, caplog):
+def test_either_copy_survives_damage_to_the_other(yalm, tmp_path, caplog):
     save_all(tmp_path, first(3), excp.Chain(exact=2))
     flip_byte(tmp_path / "2/default/exact/weights.0")
     assert 0.05 < weight_error(restore(tmp_path, 2), STATES[2]) < NEAR

@@ -255,7 +255,7 @@ def test_thin_keeps_a_runs_exact_states_unless_told(tmp_path, yalm):
     folder = tmp_path / "checkpoints"
     save(folder, [1, 2, 3, 4], excp.Chain())
     save(folder, [2, 5], excp.Chain("lossless"), "exact")
-    assert "a rollback may need their exact state: 2." in yalm("ckpt", "thin", tmp_path, "--keep-last=1").out
+    assert "a rollback may need their exact copy: 2." in yalm("ckpt", "thin", tmp_path, "--keep-last=1").out
     assert list(list_steps(str(folder))) == [2, 4, 5]  # the next link of the chain builds on 4
     yalm("ckpt", "verify", tmp_path)
     exported = yalm("ckpt", "export", tmp_path, "--steps=all", "--item=default", "--out", tmp_path / "out")

@@ -76,7 +76,7 @@ def poison(patch, step):
 
 
 def saved(run):
-    """Each step, with * for an exact tier beside its link, ! for that tier alone, and c for the clock's."""
+    """Each step, with * for an exact copy beside its link, ! for that copy alone, and c for the clock's."""
 
     def sign(step):
         return "c" if is_clock_step(step) else "" if not step.has("exact") else "!*"[step.has("default")]

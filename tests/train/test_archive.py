@@ -43,7 +43,7 @@ def test_no_command_sets_out_from_an_archived_step(tokens, archived, tmp_path):
         lambda: fork_cooldown(run, 10, 5, new),
         lambda: fit_in(tokens, new, f"init.path={run}", "init.step=10"),
     ):
-        with pytest.raises(UserError, match=r"Step 10 .* `archive`.* newest exact step is 23"):
+        with pytest.raises(UserError, match=r"Step 10 .* `archive`.* newest exact copy is of step 23"):
             route()
     assert (saved(archived), list(tmp_path.iterdir())) == ("10 20* 23*", [])
 
@@ -56,7 +56,7 @@ def test_a_plan_takes_the_model_of_an_archived_step(archived, tmp_path):
 def test_without_its_exact_copy_a_run_is_refused_unless_it_is_finished(fit, copy):
     shutil.rmtree(copy / "checkpoints/23/exact")
     assert fit(*ARCHIVING, "stop_at=23").step == 23
-    with pytest.raises(UserError, match=r"`archive`.* newest exact step is 20.* `yalm rollback"):
+    with pytest.raises(UserError, match=r"`archive`.* newest exact copy is of step 20.* `yalm rollback"):
         fit()
     assert saved(copy) == "10 20* 23"
 

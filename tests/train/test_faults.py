@@ -131,14 +131,14 @@ class Scenario:
 
     action: Callable
     saved_afterwards: str
-    """Each step of the run that goes on, with a star if it has its exact tier.
+    """Each step of the run that goes on, with a star if it has its exact copy.
 
     Those in brackets are ancestors, which need to stay only where there are no hard links.
     """
     prepare: Callable = lambda _: None
     goes_on_in: str = "run"
     may_delete: frozenset = frozenset()
-    """Steps. Besides them, an exact tier may go once a later one has proved healthy."""
+    """Steps. Besides them, an exact copy may go once a later one has proved healthy."""
 
 
 def begin_empty(world):

@@ -67,7 +67,7 @@ def test_the_frozen_marks_still_hold(yalm, tmp_path):
     assert restore_item(f"{tmp_path}/2/default")["step"] == 2
 
 
-def test_a_stock_manager_restores_the_exact_state_of_a_step_with_either_or_both_tiers(run, caplog):
+def test_a_stock_manager_restores_the_exact_state_of_a_step_with_either_or_both_copies(run, caplog):
     exact, link = (restore_item(f"{run}/checkpoints/24/{item}") for item in ("exact", "default"))
     older = restore_item(f"{run}/checkpoints/10/default")
 
@@ -156,7 +156,7 @@ def test_readers_take_the_compressed_copy_of_a_step_whose_exact_one_is_damaged(r
     assert in_parts.kind == "delta"  # from its first tensor on
 
 
-def test_a_copy_takes_the_only_tier_that_restores_and_trains_on_from_it(
+def test_copying_takes_the_only_item_that_restores_and_trains_on_from_it(
     fit, yalm, tokens, unbroken, tmp_path, tmp_path_factory
 ):
     fit("stop_at=21")
@@ -165,7 +165,7 @@ def test_a_copy_takes_the_only_tier_that_restores_and_trains_on_from_it(
     flip_byte(tmp_path / "checkpoints/20/exact/state.0")
     copy = tmp_path_factory.mktemp("copy")
     outcome = yalm("ckpt", "copy", tmp_path, copy, code=1)
-    assert "checkpoints/21: copied without its damaged tier." in outcome.out
+    assert "checkpoints/21: copied without its damaged item." in outcome.out
     assert saved(copy) == "21!"
 
     # Another try, after more damage, takes nothing from the copy.
@@ -179,5 +179,5 @@ def test_a_copy_takes_the_only_tier_that_restores_and_trains_on_from_it(
     assert values(copy) == values(unbroken)
 
     refused = yalm("ckpt", "copy", tmp_path, empty := tmp_path_factory.mktemp("empty"), code=1)
-    assert "would begin again from its seed" in refused.err
+    assert "would begin again from step 0" in refused.err
     assert not list(empty.glob("*.yaml"))

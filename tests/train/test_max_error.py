@@ -12,7 +12,7 @@ from yalm_jax.excp.chain.restore import restore_item
 
 
 def errors_of(run, step):
-    """Each weight's in the compressed tier, against the exact one."""
+    """Each weight's in the compressed copy, against the exact one."""
     lossy, true = (
         restore_item(f"{run}/checkpoints/{step}/{item}")["params"] for item in ("default", "exact")
     )

@@ -127,7 +127,7 @@ def test_the_running_step_is_the_one_saved(scene, tokens, fit, unbroken, tmp_pat
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])
-def test_a_stop_in_a_save_without_an_exact_tier_still_leaves_one(fit, tmp_path, monkeypatch, is_compressed):
+def test_a_stop_in_a_save_without_an_exact_copy_still_leaves_one(fit, tmp_path, monkeypatch, is_compressed):
     def save(saver, *arguments, real=Saver.save):
         if not is_compressed:
             preempt()

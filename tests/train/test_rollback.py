@@ -252,7 +252,7 @@ def test_an_end_that_is_untried_or_in_trouble_does_not_displace_the_exact_step_b
     assert exact_steps(copy) == [90, steps]
 
 
-def test_a_rotten_exact_tier_does_not_displace_a_sound_one(train, yalm, copy):
+def test_a_rotten_exact_copy_does_not_displace_a_sound_one(train, yalm, copy):
     train(copy, "steps=200", "stop_at=92")
     flip_byte(copy / "checkpoints/92/exact/weights.0")
     assert "Resuming from step 92 (lossy" in train(copy, "steps=200", "stop_at=99").err

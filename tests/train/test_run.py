@@ -86,7 +86,7 @@ def test_three_resumes_change_no_bit(train, unbroken, tmp_path):
     ]
 
 
-def test_without_the_exact_tier_a_run_resumes_from_the_chain(train, yalm, unbroken, tmp_path):
+def test_without_the_exact_copy_a_run_resumes_from_the_chain(train, yalm, unbroken, tmp_path):
     train(tmp_path, "checkpoint.exact=0", "stop_at=20")
     assert "Resuming from step 20 (lossy" in train(tmp_path, "checkpoint.exact=0").err
     ours, expected = values(tmp_path), values(unbroken)
@@ -365,7 +365,7 @@ def test_a_failed_save_is_reported_and_training_goes_on(
     yalm("ckpt", "verify", tmp_path)
 
 
-def test_without_room_for_the_exact_tier_the_deltas_commit_and_the_old_exact_step_stays(
+def test_without_room_for_the_exact_copy_the_deltas_commit_and_the_old_exact_step_stays(
     train, tmp_path, full_disk
 ):
     full_disk(r"/[234]0\.orbax.*/exact/")
@@ -394,7 +394,7 @@ def test_an_error_in_the_codec_costs_no_step(train, yalm, unbroken, tmp_path, mo
             mock.Mock(side_effect=np.linalg.LinAlgError("no convergence")),
         )
         log = train(tmp_path, "stop_at=20", f"checkpoint.exact={exact}").err
-    assert "no convergence (its compressed tier)" in log
+    assert "no convergence (its compressed copy)" in log
     assert "Resuming from step 20 (exact)" in train(tmp_path, "stop_at=22").err
     assert values(tmp_path) == values(unbroken)[:22]
     assert_same_chain(tmp_path, unbroken)
@@ -419,8 +419,8 @@ def slow_codec(monkeypatch):
     return released
 
 
-def test_training_and_the_exact_tier_go_on_while_the_codec_is_behind(unbroken, tmp_path, slow_codec, caplog):
-    def release_after_the_second_exact_tier():
+def test_training_and_the_exact_copy_go_on_while_the_codec_is_behind(unbroken, tmp_path, slow_codec, caplog):
+    def release_after_the_second_exact_copy():
         while not (tmp_path / "checkpoints/20/exact").exists() and not slow_codec.wait(0.02):
             pass
         found.extend(
@@ -429,7 +429,7 @@ def test_training_and_the_exact_tier_go_on_while_the_codec_is_behind(unbroken, t
         slow_codec.set()
 
     found = []
-    threading.Thread(target=release_after_the_second_exact_tier, daemon=True).start()
+    threading.Thread(target=release_after_the_second_exact_copy, daemon=True).start()
     yalm_jax.fit("tiny", f"run_dir={tmp_path}", *SETTINGS, "stop_at=22")
     assert found == ["checkpoints/10/exact", "checkpoints/20/exact"]
     assert "Step 20 is due while an earlier one is still being compressed" in caplog.text
@@ -558,7 +558,7 @@ def test_sigterm_saves_and_stops(unbroken, tmp_path):
     assert rows == values(unbroken)[: len(rows)]
 
 
-def test_export_gives_the_exact_tier_to_stock_orbax(yalm, unbroken, tmp_path):
+def test_export_gives_the_exact_copy_to_stock_orbax(yalm, unbroken, tmp_path):
     assert "Step 40 (exact)" in yalm("ckpt", "export", unbroken, "--out", tmp_path).out
     exported = ocp.StandardCheckpointer().restore(tmp_path / "40/default")
     exact = ocp.Checkpointer(excp.Handler()).restore(unbroken / "checkpoints/40/exact")

@@ -168,7 +168,7 @@ def check_steps(
 
 
 def check_checkpoint(stopped: Trainer) -> str:
-    """The preempted trial resumes from the same bits, saves one more step, and restores its lossy tier."""
+    """The preempted trial resumes from the same bits, saves one more step, and restores its lossy copy."""
     _saved_events(stopped)
     true_sums = _checksums(stopped.state.arrays)
     stopped.state.drop_arrays()
@@ -178,7 +178,7 @@ def check_checkpoint(stopped: Trainer) -> str:
     if trainer.stop.agreed:
         raise SystemExit(128 + trainer.stop.agreed)
     seconds = _saved_events(trainer)[-1]["seconds"].get("saves", 0)  # since the event that precedes the save
-    found = f"The exact tier restores bit for bit. One step later, the saves ended in {seconds:.3g} s."
+    found = f"The exact copy restores bit for bit. One step later, the saves ended in {seconds:.3g} s."
     if not trainer.config.checkpoint.chosen_codec().is_lossy:
         return found
     last = trainer.state.progress.step
@@ -187,7 +187,7 @@ def check_checkpoint(stopped: Trainer) -> str:
     restored = trainer.restorer.restore(f"{trainer.folder.checkpoints}/{last}/{CHAIN}")
     loss = trainer.evaluator.validate(restored.arrays["params"])["val_loss"]
     _require_restored(math.isfinite(loss), "compressed")
-    return f"{found} The compressed tier restores to a validation loss of {loss:.4f}, for {true_loss:.4f}."
+    return f"{found} The compressed copy restores to a validation loss of {loss:.4f}, for {true_loss:.4f}."
 
 
 def _describe_speed(trainer: Trainer, target: Target | None, rows: list[Row]) -> str:
@@ -216,10 +216,10 @@ def _saved_events(trainer: Trainer) -> list[Row]:
     return events
 
 
-def _require_restored(is_right: bool, tier: str) -> None:
+def _require_restored(is_right: bool, copy: str) -> None:
     require(
         is_right,
-        f"The {tier} tier restores to other values than were saved. Do not train here: try another "
+        f"The {copy} copy restores to other values than were saved. Do not train here: try another "
         "storage for run_dir, and report this with the output of --json.",
     )
 

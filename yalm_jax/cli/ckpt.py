@@ -142,7 +142,7 @@ def copy(
     for copied in write(folder, storage.absolute(parse_address(target))):
         name = copied.step.directory.removeprefix(f"{folder}/")
         if copied.problems:
-            outcome = "copied without its damaged tier." if copied.is_there else "not copied."
+            outcome = "copied without its damaged item." if copied.is_there else "not copied."
         else:
             outcome = "copied" if copied.is_there else "passed over, as the run is writing or has dropped it"
         results.print(printable(" ".join([f"{name}:", outcome, *copied.problems])))
@@ -164,7 +164,7 @@ def thin(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     drop_exact: Annotated[
         bool,
-        typer.Option("--drop-exact", help="Also drop a run's older exact states, which a rollback may need."),
+        typer.Option("--drop-exact", help="Also drop a run's older exact copies, which a rollback may need."),
     ] = False,
 ) -> None:
     """Drop steps. Every step that stays restores as before."""
@@ -177,7 +177,7 @@ def thin(
         results.print(f"Kept, because later steps are decoded from them: {_listed(outcome.needed)}.")
     if outcome.spared:
         results.print(
-            f"Kept, because a rollback may need their exact state: {_listed(outcome.spared)}. "
+            f"Kept, because a rollback may need their exact copy: {_listed(outcome.spared)}. "
             "--drop-exact drops them too."
         )
 

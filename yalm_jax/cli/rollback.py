@@ -10,7 +10,7 @@ from yalm_jax.errors import UserError
 def rollback(
     run: Annotated[str, typer.Argument(help="A run folder.")],
     to: Annotated[
-        int | None, typer.Option(help="A saved step, or 0 for the seed.  [default: the newest]")
+        int | None, typer.Option(help="A saved step, or 0 for the start.  [default: the newest]")
     ] = None,
     skip: Annotated[
         list[str] | None, typer.Option(help="FIRST:LAST. Never train on these steps' data. May be repeated.")

@@ -202,7 +202,7 @@ def _save(manager: ocp.CheckpointManager, call: Callable[[], bool]) -> bool:
 
 
 def _restore(manager: ocp.CheckpointManager, call: functools.partial) -> Any:
-    """Restores a trainer's step that has only its exact tier, where Orbax would miss the item `default`."""
+    """Restores a trainer's step that has only its exact copy, where Orbax would miss the item `default`."""
     given = inspect.signature(call.func).bind(*call.args, **call.keywords).arguments
     args = Restore() if given.get("args") is None and given.get("items") is None else given.get("args")
     if isinstance(args, Restore) and not given.get("directory"):

@@ -77,7 +77,7 @@ def choose_steps(folder: str, wanted: str | None, item: str | None) -> dict[int,
     """The committed steps that `--steps` and `--item` name."""
     every = open_history(folder).numbered()
     steps = {number: step for number, step in every.items() if step.is_committed() and not step.is_stock()}
-    # A run's step may hold one tier alone. If no step has the item, the export says which there are.
+    # A run's step may hold one copy alone. If no step has the item, the export says which there are.
     steps = {number: step for number, step in steps.items() if item in step.items()} or steps
     return {number: steps[number] for number in select_steps(wanted, steps, folder)}
 

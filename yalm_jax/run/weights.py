@@ -165,7 +165,7 @@ def require_trainable(run: str, steps: dict[int, Step], number: int, fix: str) -
     """Refuses to train on from a step that only the codec `archive` keeps, and names one that will do."""
     if is_archived(copies_of(f"{steps[number].directory}/{CHAIN}", in_run=True)[0]):
         exact = [other for other, step in steps.items() if other != number and step.has(EXACT_COPY)]
-        others = f"The newest exact step is {exact[-1]}." if exact else "The run has no exact step."
+        others = f"The newest exact copy is of step {exact[-1]}." if exact else "The run has no exact copy."
         raise UserError(
             f"Step {number} of {run} is kept only by the codec `archive`, too noisily to train on. "
             f"{others} {fix}"

@@ -99,9 +99,7 @@ def _announce_data(setup: Setup, plan: DataPlan, step: int) -> None:
     log.info("The run ends at step %s, after %s tokens.", f"{steps:,}", f"{phases.tokens_until(steps):,}")
     for source, epochs in zip(setup.corpus.sources, plan.stream.epochs(plan.end), strict=True):
         tokens = f"{source.store.summaries['train'].tokens:,}"
-        log.info(
-            "Data: %s has %s training tokens, and ends the run at %.3g epochs.", source.name, tokens, epochs
-        )
+        log.info("Data: %s has %s training tokens. The run makes %.3g epoch(s).", source.name, tokens, epochs)
         if conversations := conversations_of(source.store.split("train")):
             conversations.report_packing(setup.config.seq_len)
 

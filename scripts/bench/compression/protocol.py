@@ -117,7 +117,7 @@ def _train(config: Config, resumes: int) -> Result:
     for part in range(1, resumes + 1):
         with open_run(dataclasses.replace(config, stop_at=config.steps * part // (resumes + 1))) as run:
             train_unless_interrupted(run)
-    # Only the last launch keeps an exact tier, so the final loss is the trained model's and not a copy's.
+    # Only the last launch keeps an exact copy, so the final loss is the trained model's, with no error.
     with open_run(
         dataclasses.replace(config, checkpoint=dataclasses.replace(config.checkpoint, exact=1))
     ) as run:
@@ -143,11 +143,11 @@ def _measure_chain(run: Trainer, directory: str) -> Result:
         if number in losses
     ]
     sizes = [entry.bytes for entry in inventory.checkpoints if entry.item == CHAIN]
-    exact_tier = sum(entry.bytes for entry in inventory.checkpoints) - sum(sizes)
+    exact_copy = sum(entry.bytes for entry in inventory.checkpoints) - sum(sizes)
     return {
         "ratio": inventory.mean_delta_ratio or inventory.uncompressed_bytes / sum(sizes),
         "folder_ratio": inventory.folder_ratio,
-        "chain_ratio": inventory.uncompressed_bytes / (inventory.total_bytes - exact_tier),
+        "chain_ratio": inventory.uncompressed_bytes / (inventory.total_bytes - exact_copy),
         "uncompressed_bytes": inventory.uncompressed_bytes // len(sizes),
         "bytes": sizes,
         "restored_rises": rises,

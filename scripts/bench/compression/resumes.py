@@ -52,7 +52,7 @@ def main() -> None:
         "Codec",
         "Mean delta",
         "Folder",
-        "With an exact tier",
+        "With an exact copy",
         "Worst restored checkpoint",
         "Final loss after four resumes",
     )

@@ -110,7 +110,7 @@ def tree_of(leaves: dict) -> dict:
 
 
 def draft_of(layout: dict, process: int, is_exact: bool) -> Draft:
-    """One process's draft of a tier."""
+    """One process's draft of a copy."""
     draft, arrays = Draft(), arrays_of(layout, process)
     for path in arrays if is_exact else [GUARD]:
         draft.add_exact_array(path, arrays[path], "weight" if path[0] == "params" else None)
@@ -280,7 +280,7 @@ def main() -> None:
     lossy, exact = (manifest_of(layout, processes, is_exact) for is_exact in (False, True))
     blobs = sum(lossy.files.values()) + sum(exact.files.values())
     print(f"Tiles: {sum(len(leaf.pieces) for leaf in lossy.weights().values()):,}")
-    print(f"Blobs in a step with both tiers: {blobs:,}, or {blobs / processes:.2f} a process")
+    print(f"Blobs in a step with both copies: {blobs:,}, or {blobs / processes:.2f} a process")
     hard_links = (links - 1) * (lossy.files[WEIGHTS] + 1)
     print(f"Hard links in a step, at most: {hard_links:,}, or {hard_links / processes:.2f} a process")
     bucket = StandInBucket()
@@ -300,10 +300,10 @@ def main() -> None:
         RunFolder(f"{ROOT}/run").steps()
     rows = []
     for name, action, directory, kinds, listings in (
-        ("A resume from the exact tier", resume, newest, ("reads", "writes"), counts["listings"]),
+        ("A resume from the exact copy", resume, newest, ("reads", "writes"), counts["listings"]),
         ("A resume from the longest chain", resume, link, ("reads", "writes"), counts["listings"]),
         ("A save's reads, after the longest chain", read_for_save, link, ("reads",), 0),
-        ("A save's writes of the exact tier", write_exact, newest, ("writes",), 0),
+        ("A save's writes of the exact copy", write_exact, newest, ("writes",), 0),
     ):
         made = []
         for process in sample:

@@ -33,7 +33,7 @@ from yalm_jax.config.parse import load_config
 from yalm_jax.errors import DEVICE_FAULT_STATUS
 from yalm_jax.excp.chain.restore import restore_item
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.history import CHAIN, EXACT_COPY, tiers
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, saved_copies
 from yalm_jax.run.folder import RunFolder
 
 PROCESSES, VOCABULARY = 4, 2048
@@ -143,7 +143,7 @@ def compare(run: RunFolder, unbroken: RunFolder, last: int) -> dict[str, object]
     check(steps.keys() == {*unbroken.steps(), stop}, f"the history has the steps {list(steps)}")
     for step in steps.values():
         check(step.has(CHAIN), f"step {step.name} was not compressed")
-        for item in tiers(step):
+        for item in saved_copies(step):
             Verifier().check(f"{step.directory}/{item}")
     return {
         "step saved at the SIGTERM": stop,

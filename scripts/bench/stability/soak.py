@@ -29,7 +29,7 @@ from tests.proxy import Proxy
 from yalm_jax.data.prepare.store_writer import store_texts
 from yalm_jax.data.tokenizer import ByteTokenizer
 from yalm_jax.excp.chain.verify import Verifier
-from yalm_jax.excp.history import CHAIN, EXACT_COPY, tiers
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, saved_copies
 from yalm_jax.excp.tools.export import replay
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.logs import Row
@@ -41,7 +41,7 @@ SETTINGS = [
     "checkpoint={every: 2, keyframe_every: 8, probe_tokens: 128}",
 ]
 FILE_LIMIT = 200_000
-"""A process under this limit can write its deltas, but not its exact tier."""
+"""A process under this limit can write its deltas, but not its exact copy."""
 LONG_FAULT_SECONDS = 20
 GAVE_UP = {6, 7}
 """The exit statuses of a job whose storage has failed for too long."""
@@ -110,8 +110,8 @@ class Soak:
         chain = [number for number, step in steps.items() if step.has(CHAIN)]
         check(self.decoded.keys() <= set(chain), f"steps {self.decoded.keys() - set(chain)} were lost")
         for number in steps.keys() - self.decoded.keys():
-            check(tiers(steps[number]), f"step {number} is listed, and has no tier")
-            for item in tiers(steps[number]):
+            check(saved_copies(steps[number]), f"step {number} is listed, and has no copy")
+            for item in saved_copies(steps[number]):
                 verifier.check(f"{steps[number].directory}/{item}")
         self.decoded |= self.decode([number for number in chain if number not in self.decoded])
 

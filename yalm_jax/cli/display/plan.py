@@ -112,7 +112,7 @@ def _show_estimates(plan: Plan) -> None:
     )
     results.print(
         f"{storage['count']} checkpoints: about {decimal(storage['excp_bytes'])} with ExCP, "
-        f"exact tier included, and {decimal(storage['stock_bytes'])} without."
+        f"exact copy included, and {decimal(storage['stock_bytes'])} without."
     )
     if by_clock := plan["clock_save_bytes"]:
         results.print(f"While the run lasts, saves by the clock take up to {decimal(by_clock)} more.")
@@ -189,7 +189,10 @@ def _mesh(sizes: dict[str, int]) -> str:
 
 
 def _duration(days: float) -> str:
-    return f"{days:.3g} days" if days >= 2 else f"{24 * days:.3g} hours"
+    for unit, count in ("days", days), ("hours", 24 * days), ("minutes", 1440 * days):
+        if count >= 2:
+            return f"{count:.3g} {unit}"
+    return f"{86400 * days:.3g} seconds"
 
 
 def _memory(size: int) -> str:

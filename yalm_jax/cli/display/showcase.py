@@ -56,7 +56,7 @@ def show_run(run: Trainer) -> None:
             f"A delta is on average {inventory.mean_delta_ratio:.1f}x smaller than 12 bytes a parameter."
         )
     results.print(
-        f"The whole folder, exact tier included, takes {decimal(inventory.total_bytes)}. "
+        f"The whole folder, exact copy included, takes {decimal(inventory.total_bytes)}. "
         f"Stock Orbax would take {decimal(all_stock)}, {all_stock / inventory.total_bytes:.1f}x as much."
     )
 

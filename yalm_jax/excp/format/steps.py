@@ -99,7 +99,7 @@ def locate(item_directory: str) -> tuple[Step, str]:
     return Step(folder, _TEMPORARY_SUFFIX.sub("", step)), _TEMPORARY_SUFFIX.sub("", item)
 
 
-def tiers(step: Step) -> list[str]:
+def saved_copies(step: Step) -> list[str]:
     """The items that a trainer's step has, the exact one first. Both hold the same state."""
     return [item for item in (EXACT_COPY, CHAIN) if step.has(item)]
 

@@ -1,6 +1,6 @@
 """A folder of checkpoints: its steps, which copy of a step is read, and what is added and dropped."""
 
-from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, tiers
+from yalm_jax.excp.format.steps import CHAIN, EXACT_COPY, saved_copies
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.copies import Copies, DroppedError, in_order, is_archived, states_of
 from yalm_jax.excp.history.folder import History
@@ -18,6 +18,6 @@ __all__ = [
     "marks",
     "needs_of",
     "retain",
+    "saved_copies",
     "states_of",
-    "tiers",
 ]

@@ -183,7 +183,7 @@ def restore_best(item: str, target: PyTree, weights_only: bool) -> PyTree:
 
 
 def states_of(step: Step) -> list[str]:
-    """The items of a step that hold different states. A trainer's exact tier is a copy of `default`."""
+    """The items of a step that hold different states. A trainer's `exact` repeats its `default`."""
     items = step.items()
     return [CHAIN] if EXACT_COPY in items and is_trainers(step) else items
 

@@ -13,7 +13,7 @@ from yalm_jax import storage
 from yalm_jax.errors import DamagedError, StorageError, UserError
 from yalm_jax.excp.format import steps as layout
 from yalm_jax.excp.format.locking import is_lock, lock
-from yalm_jax.excp.format.steps import CHAIN, COMMIT_MARKER, EXACT_COPY, TEMPORARY, Step, tiers
+from yalm_jax.excp.format.steps import CHAIN, COMMIT_MARKER, EXACT_COPY, TEMPORARY, Step, saved_copies
 from yalm_jax.excp.history import marks
 from yalm_jax.excp.history.retention import needs_of
 from yalm_jax.parallel import peers
@@ -159,7 +159,8 @@ class History:
                 with self._changing(directory.name):
                     storage.remove_tree(directory.directory)
             elif is_ours:
-                for item in {CHAIN, EXACT_COPY}.intersection(directory.all_items()) - set(tiers(directory)):
+                begun = {CHAIN, EXACT_COPY}.intersection(directory.all_items())
+                for item in begun - set(saved_copies(directory)):
                     self.drop_item(directory.name, item)
                 if not directory.is_committed():
                     self.commit(directory.name, directory.directory, [])
@@ -215,7 +216,7 @@ class History:
 
 def _is_step(directory: Step) -> bool:
     """Whether a save got as far as a manifest, which the trainer writes once all else is stored."""
-    return directory.is_committed() or bool(tiers(directory))
+    return directory.is_committed() or bool(saved_copies(directory))
 
 
 def _rename(source: str, target: str) -> None:

@@ -36,7 +36,7 @@ from yalm_jax.storage.portable import INDEX, write_index
 JOURNAL = ".copying"
 """Names the source of a copy that has not finished. Only such a copy is ever written over."""
 MAX_PASSES = 3
-"""Over a live run that keeps dropping its newest exact state before that is copied."""
+"""Over a live run that keeps dropping its newest exact copy before that is copied."""
 
 
 @dataclasses.dataclass
@@ -45,10 +45,10 @@ class Copied:
 
     step: Step
     is_there: bool = False
-    """Whether the step restores in the copy. With a problem too, it does so from only one of its tiers."""
+    """Whether the step restores in the target. With a problem too, it does so from only one of its items."""
     problems: list[str] = dataclasses.field(default_factory=list)
     is_overtaken: bool = False
-    """Whether a live run has dropped the step, or one of its tiers."""
+    """Whether a live run has dropped the step, or one of its copies."""
 
 
 @dataclasses.dataclass
@@ -98,7 +98,7 @@ def copy_folder(
         if (main := outcomes[paths[0]]) and not any(one.is_there for one in main):
             raise CheckpointError(
                 f"No step of {source} could be copied. Its other files were left out too, since a run "
-                "without its steps would begin again from its seed."
+                "without its steps would begin again from step 0."
             )
         if portable:
             portable.describe_model(target)
@@ -184,15 +184,15 @@ class _Copier:
     def _write(self, step: Step, copied: Copied) -> None:
         """Commits the step if each of its states has a sound copy."""
         staged, paths = self._target.staging(step.name), storage.files(step.directory)
-        has_tiers = is_trainers(step)  # the trainer resumes from a tier as soon as that has its manifest
-        if not (has_tiers or (step.is_committed() and COMMIT_MARKER in paths)):
+        has_copies = is_trainers(step)  # the trainer resumes from a copy as soon as that has its manifest
+        if not (has_copies or (step.is_committed() and COMMIT_MARKER in paths)):
             copied.is_overtaken = self._source.is_in_flux(step)
             if not copied.is_overtaken:
                 copied.problems.append(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
             return
         states = states_of(step)
         ours = {COMMIT_MARKER, *states}
-        if has_tiers:  # even one that is half written or half removed
+        if has_copies:  # even one that is half written or half removed
             ours |= {CHAIN, EXACT_COPY}
         try:
             _copy_files(
@@ -274,7 +274,7 @@ def _copy_files(source: str, target: str, paths: list[str]) -> None:
 
 
 def _lacks_any(copy: Step, step: Step) -> bool:
-    """Whether the step has a tier that its copy lacks. A rollback may have put another in its place."""
+    """Whether the step has an item that its copy lacks. A rollback may have put another in its place."""
 
     def ids(one: Step) -> list[str]:
         found = [key for state in states_of(one) for key in Copies.of(one, state).ids.values()]

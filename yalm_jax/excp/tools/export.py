@@ -89,7 +89,7 @@ def _item_of(step: Step, wanted: str | None) -> str:
 
 
 def _copies_of(step: Step, item: str, wanted: str | None) -> Copies:
-    """An item that is asked for by name is not replaced by a trainer's other tier."""
+    """An item that is asked for by name is not replaced by a trainer's other copy."""
     directory = f"{step.directory}/{item}"
     within = [copy for copy in copies_of(directory) if not wanted or copy.startswith(directory)]
     return Copies.pinned(within or [directory])

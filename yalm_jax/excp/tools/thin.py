@@ -67,7 +67,7 @@ def thin_series(
 
 
 def _is_lossless_run(newest: Step) -> bool:
-    """Whether the run has no exact tier because its steps are themselves exact."""
+    """Whether the run has no exact copy because its steps are themselves exact."""
     kind = Checkpoint(f"{newest.directory}/{newest.items()[0]}").manifest.kind
     return kind == "exact" and not newest.has(EXACT_COPY)
 

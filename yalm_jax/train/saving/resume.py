@@ -67,7 +67,7 @@ class Restorer:
         return state
 
     def restore_first(self, saved: dict[int, SavedStep], candidates: Iterable[int]) -> RunState:
-        """The first of these steps that restores, or the seed if there is no candidate at all.
+        """The first of these steps that restores, or step 0 if there is no candidate at all.
 
         Only damage and the codec `archive` make it go on to the next. Storage that fails says nothing about
         a step, and is an error.

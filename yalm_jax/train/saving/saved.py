@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from yalm_jax.config.schema import CheckpointConfig
 from yalm_jax.excp.format.steps import Step
-from yalm_jax.excp.history import CHAIN, EXACT_COPY, History, marks, needs_of, retain, tiers
+from yalm_jax.excp.history import CHAIN, EXACT_COPY, History, marks, needs_of, retain, saved_copies
 from yalm_jax.parallel import peers
 from yalm_jax.train.stability.watchdog import Watchdog
 
@@ -27,7 +27,7 @@ def survey(history: History) -> dict[int, SavedStep]:
 
     def describe() -> list[tuple[int, list[str], bool, bool]]:
         return [
-            (number, tiers(step), marks.MILESTONE in step.files, marks.is_clock_step(step))
+            (number, saved_copies(step), marks.MILESTONE in step.files, marks.is_clock_step(step))
             for number, step in history.steps().items()
         ]
 

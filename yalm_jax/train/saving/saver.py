@@ -1,4 +1,4 @@
-"""Saves a run's steps in both tiers while training goes on."""
+"""Saves a run's steps in both copies while training goes on."""
 
 import bisect
 import contextlib
@@ -30,7 +30,7 @@ from yalm_jax.train.stability.signals import StopRequest
 from yalm_jax.train.state import RunState
 
 MAX_FAILED_SAVES = 3
-"""In a row, each with no tier committed."""
+"""In a row, each with no copy committed."""
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class _Lane:
 class Saver:
     """Copies a state to the host once, and writes it on one thread and compresses it on another.
 
-    The exact tier commits before the codec starts, never waits for it, and is not lost with it. A failure is
+    The exact copy commits before the codec starts, never waits for it, and is not lost with it. A failure is
     reported at once, and training goes on. Every process makes the same calls.
     """
 
@@ -77,7 +77,7 @@ class Saver:
             peers.on_first(lambda: self._history.pin(is_milestone))
             steps, self._has_first_step = survey(self._history), peers.on_first(self._history.has_first_step)
         if state.progress.step and self._config.exact_steps and state.kind != "exact":
-            # An exact tier that did not restore must not displace an older one.
+            # An exact copy that did not restore must not displace an older one.
             steps[state.progress.step].items = [CHAIN]
         self._saved, self._steps = SavedSteps(self._history, self._config, watchdog, steps), list(steps)
 
@@ -90,7 +90,7 @@ class Saver:
             max_divergence=self._config.max_divergence,
             max_error=self._config.max_error,
             keyframe_every=self._config.keyframe_every,
-            exact=0,  # the exact tier is an item of its own
+            exact=0,  # the exact copy is an item of its own
             initial={"params": programs.initial_params} if is_seeded else None,
         )
         writer_of(chain).is_probe_narrow = config.init.path is not None
@@ -106,25 +106,25 @@ class Saver:
         self._failed_saves, self._failure, self._is_closing = 0, "", False
 
     def save(self, step: int, state: Any) -> None:
-        """Saves the tiers that the step does not have yet. The state may be donated afterwards."""
+        """Saves the copies that the step does not have yet. The state may be donated afterwards."""
         logs, has = self._begin(step), self._saved.items_of(step)
         exact_item = EXACT_COPY if self._is_lossy else CHAIN
-        has_exact_tier = (
+        has_exact_copy = (
             self._saved.resumes_from == exact_item
             or self._stop.agreed is not None
             or self._is_milestone(step)
         )
-        if not has_exact_tier:  # nothing is gained by holding a second copy meanwhile
+        if not has_exact_copy:  # nothing is gained by holding a second copy meanwhile
             self._await_codec(step)
         snapshot, written = self._snapshot(state), logs
-        if has_exact_tier and exact_item not in has:
+        if has_exact_copy and exact_item not in has:
             written = self._write(functools.partial(self._commit, step, exact_item, snapshot))
         self._await_codec(step)
         self._unconcluded.append(step)
         if self._is_lossy and CHAIN not in has:
-            if has_exact_tier and isinstance(snapshot, Snapshot):
+            if has_exact_copy and isinstance(snapshot, Snapshot):
                 snapshot = snapshot.without(self._series[CHAIN].unneeded(snapshot))
-            self._compress(step, lambda: snapshot, written, may_fall_back=not has_exact_tier)
+            self._compress(step, lambda: snapshot, written, may_fall_back=not has_exact_copy)
         if (self._config.keep_every or self._config.keep_last) and self._folder.is_writer:
             # On the codec's thread, which then cannot be reading a parent.
             self._codec.thread.submit(self._drop_unwanted, written)
@@ -148,7 +148,7 @@ class Saver:
         return bool(self._writing)
 
     def catch_up(self, state: Any) -> None:
-        """Compresses the steps that an earlier launch left with their exact tier alone, from that tier."""
+        """Compresses the steps that an earlier launch left with their exact copy alone, from that copy."""
         for step in self._saved.lasting():
             if self._saved.items_of(step) == {EXACT_COPY}:
                 directory = f"{self._history.folder}/{step}/{EXACT_COPY}"
@@ -298,7 +298,7 @@ class Saver:
                         self._describe_step(step, staged, pending, by_clock)
                     pending.write_manifest()
                     self._history.commit(str(step), staged, [item], is_new)
-        except Exception as error:  # whatever is wrong with one tier, the other and training go on
+        except Exception as error:  # whatever is wrong with one copy, the other and training go on
             if is_device_fault(error):
                 raise
             if not (can_wait and peers.on_any_process(self._is_ending())):
@@ -324,11 +324,11 @@ class Saver:
             marks.write(staged, marks.FIRST)
 
     def _report(self, step: int, item: str, error: Exception) -> None:
-        tier = "exact" if item == EXACT_COPY else "compressed"
+        copy = "exact" if item == EXACT_COPY else "compressed"
         problem = str(error).rstrip(".") or type(error).__name__
         if not self._failure.startswith(f"Step {step} "):
             self._failure = f"Step {step} was not saved: {problem}."
-        log.error("Step %d was not saved: %s (its %s tier).", step, problem, tier)
+        log.error("Step %d was not saved: %s (its %s copy).", step, problem, copy)
         self._folder.record_event("save_failed", step=step, item=item, problem=problem)
 
     def _is_ending(self) -> bool:

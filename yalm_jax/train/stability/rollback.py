@@ -48,8 +48,8 @@ def roll_back(setup: Setup, restorer: Restorer, alarm: Alarm) -> RunState:
     with setup.watchdog.watching("Moving checkpoints"), peers.together():
         rewind(setup.folder, rollback_log, seconds=setup.timesheet.take())
     log.warning(
-        "Went back to %s, and on %s at %.3g times the rate.",
-        f"step {rollback_log.target}" if rollback_log.target else "the seed",
+        "Went back to step %d, and on %s at %.3g times the rate.",
+        rollback_log.target,
         "past that data" if skip_until else "with the original data",
         rollback_log.lr_factor,
     )
@@ -85,7 +85,7 @@ class Remedies:
         rollback_log.trouble_step = max(alarm.step, rollback_log.trouble_step)
 
     def places(self, steps: list[int]) -> list[int]:
-        """The steps to go back to, best first. None at all means the seed.
+        """The steps to go back to, best first. None at all means step 0.
 
         The healthy steps come from the newest back, and then the others from the oldest on.
         """

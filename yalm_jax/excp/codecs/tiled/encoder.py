@@ -33,8 +33,8 @@ VECTOR_ERROR, MAX_VECTOR = 1 / 32, 1 << 16
 SENSITIVITY_POWER = 0.4
 FIRST_SHARE = 0.25
 """Of the bound on the divergence, for a lossy first step. The second would have to mend a coarser one."""
-LONG_LINK_STEP, MAX_LONG_LINK_COARSENESS = 1.3, 1.6
-"""The factor on a keyframe's or a longer link's steps, and its limit. Their grids are fuller, so err less."""
+LONG_DELTA_STEP, MAX_LONG_DELTA_COARSENESS = 1.3, 1.6
+"""The factor on a keyframe's or a long delta's steps, and its limit. Their grids are fuller, so err less."""
 
 Records = dict[Tile, Coded]
 
@@ -54,7 +54,7 @@ class Encoder:
         known = judge({}) if judge and has_references else {}
         self._judge = judge if math.isfinite(known.get("loss", math.nan)) else None
         self._has_divergence = bool(self._judge) and goal.follows_divergence(known)
-        self._is_long_link = any(each.reference is not each.previous for each in parameters)
+        self._is_long_delta = any(each.reference is not each.previous for each in parameters)
         if any(each.is_first for each in parameters):
             goal = dataclasses.replace(goal, max_divergence=FIRST_SHARE * goal.max_divergence)
         self._goal = goal if any(each.moments for each in parameters) else goal.without_resumes()
@@ -80,7 +80,7 @@ class Encoder:
         if not self._coded:
             return {}, {}
         self._share_out()
-        if self._goal.is_budget and not self._is_long_link:
+        if self._goal.is_budget and not self._is_long_delta:
             first = search.fit_budget(self._attempt, self._start, self._budget())
         else:
             first = self._attempt(self._start)
@@ -151,8 +151,8 @@ class Encoder:
         if self._goal.max_grid_step < math.inf:
             noise = math.sqrt(tile.change / tile.changed_size * tile.spectrum.noise_share)
             step = min(step, self._goal.max_grid_step * noise)
-        if self._is_long_link:
-            step *= min(max(MAX_LONG_LINK_COARSENESS / coarseness, 1), LONG_LINK_STEP)
+        if self._is_long_delta:
+            step *= min(max(MAX_LONG_DELTA_COARSENESS / coarseness, 1), LONG_DELTA_STEP)
         return step
 
     def _attempt(self, coarseness: float) -> Trial:

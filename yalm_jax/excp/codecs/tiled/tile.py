@@ -75,16 +75,16 @@ class Tile:
             return
 
         previous = self._matrix(parameter.previous(box))
-        is_long_link = parameter.reference is not parameter.previous
-        reference = self._matrix(parameter.reference(box)) if is_long_link else previous
+        is_long_delta = parameter.reference is not parameter.previous
+        reference = self._matrix(parameter.reference(box)) if is_long_delta else previous
         differs = _differences(reference, true)
-        has_changed = _differences(previous, true) if is_long_link else differs
+        has_changed = _differences(previous, true) if is_long_delta else differs
         self.is_same = not differs.any()
         changed = np.flatnonzero(has_changed.any(1)), np.flatnonzero(has_changed.any(0))
         if self.is_same or not (changed[0].size and self.is_weight_codable and is_codable(previous)):
             return
         self._structure = structure = Structure(changed, self.shape)
-        if is_long_link and structure.inner_shape != self.shape:
+        if is_long_delta and structure.inner_shape != self.shape:
             structure.stores_outer = bool(differs[structure.outer()].any())
         self._held = weight, reference
         self._set_bounds(statistics.without_outliers(weight), max_error, safe_error, has_guide=bool(guide))
