@@ -222,7 +222,7 @@ def test_a_save_returns_before_encoding_compiles_nothing_and_holds_no_array(tmp_
     assert kinds(tmp_path) == {1: "delta", 2: "delta"}
 
 
-def test_a_users_probe_runs_on_the_thread_that_saves_which_is_told_that_it_blocks(tmp_path, caplog):
+def test_a_users_probe_runs_on_the_thread_that_saves(tmp_path):
     threads = set()
     save_all(
         tmp_path,
@@ -230,7 +230,6 @@ def test_a_users_probe_runs_on_the_thread_that_saves_which_is_told_that_it_block
         excp.Chain(probe=lambda _: threads.add(threading.current_thread()) or 1.0, exact=0),
     )
     assert threads == {threading.current_thread()}
-    assert caplog.text.count("blocks until the state is encoded") == 1
 
 
 def test_a_fresh_process_needs_only_the_import_and_never_loads_flax(tmp_path):

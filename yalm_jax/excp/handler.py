@@ -128,7 +128,6 @@ class Save(ocp.args.CheckpointArgs):
             )
             encoded = None
             if writer.probe:
-                writer.warn_once("With a probe, `save` blocks until the state is encoded.")
                 encoded = encode(evaluate_on(self.state, snapshot, writer.probe, writer.needs_each_loss))
         writer.is_saving = True
         return asyncio.to_thread(_finish, writer, line, address, lambda: encoded or encode(None))
