@@ -164,3 +164,12 @@ def test_a_mixture_shows_each_layers_routing_and_its_newest_loads_on_a_small_pag
 def test_loads_that_are_no_table_are_left_out(mixture, loads):
     write_rows(mixture / "thermometers.jsonl", [{"step": 1, "expert_load": loads}])
     assert read_history(str(mixture)).loads is None
+
+
+def test_two_steps_that_were_timed_together_are_drawn_at_their_true_speed(run):
+    speeds = [100, 100, 50, 1e7, 100]
+    shape = {"batch_size": 8, "seq_len": 32}
+    rows = [{"step": step, "tokens_per_second": speed, **shape} for step, speed in enumerate(speeds, 1)]
+    write_rows(run / "metrics.jsonl", rows)
+    drawn = charts.pace_charts([read_history(str(run))]).axes[2].lines[0].get_ydata()
+    np.testing.assert_allclose(drawn[[0, 1, 3]], 100, rtol=1e-4)

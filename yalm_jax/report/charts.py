@@ -26,7 +26,7 @@ ROUTING = {
     ENTROPY: "The router's entropy, nats",
 }
 LOAD_RANGE = 10
-_DIVERGENCE = "Divergence, nats a token"
+_DIVERGENCE = "KL, nats a token"
 
 
 def loss_chart(runs: Sequence[History]) -> Figure:
@@ -77,11 +77,22 @@ def pace_charts(runs: Sequence[History]) -> Figure:
     for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         _prepare(axes, title, logarithmic=name == "grad_norm")
         for number, run in enumerate(runs):
-            _curve(axes, run.steps, name, color=f"C{number}")
+            _curve(axes, run.steps | {"tokens_per_second": _speeds(run.steps)}, name, color=f"C{number}")
             _mark_phases(axes, run, f"C{number}")
         if name != "grad_norm":
             axes.set_ylim(bottom=0)
     return figure
+
+
+def _speeds(steps: Columns) -> np.ndarray:
+    """The tokens a second over each step and the one before.
+
+    If a busy host reads two steps' results at once, the first gets the time of both and the second none.
+    """
+    tokens = steps["batch_size"] * steps["seq_len"]
+    seconds = tokens / steps["tokens_per_second"]
+    before = np.maximum(np.arange(len(tokens)) - 1, 0)
+    return (tokens + tokens[before]) / (seconds + seconds[before])
 
 
 def checkpoint_charts(runs: Sequence[History]) -> Figure:

@@ -30,7 +30,7 @@ def show_run(run: Trainer) -> None:
         "ExCP",
         "Stock Orbax",
         "Smaller",
-        "Divergence",
+        "KL",
         "Previous",
         "True loss",
         "Restored loss",
@@ -45,7 +45,7 @@ def show_run(run: Trainer) -> None:
             table.add_row(str(entry.step), entry.kind, *sizes, *divergences, *losses)
     results.print(table)
     results.print(
-        "Divergence estimates the KL from the true model to the restored one, in nats a token. "
+        "KL estimates the divergence from the true model to the restored one, in nats a token. "
         "Previous is the same for the checkpoint before."
     )
     if worst := least_faithful(inventory.checkpoints):
