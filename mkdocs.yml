@@ -7,34 +7,51 @@ theme: {name: readthedocs, highlightjs: false}
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - Overview: README.md
-  - Training:
-      - hardware.md
-      - data.md
-      - ladder.md
-      - training.md
-      - stability.md
-      - scaling.md
-      - performance.md
-      - experts.md
-      - extending.md
-  - Models:
-      - importing.md
-      - chat.md
-      - models.md
-      - exporting.md
-  - Checkpoints:
-      - handler.md
-      - histories.md
-      - trainers.md
-      - publishing.md
-      - compression.md
+  - Tutorials:
+      - tutorials/first-model.md
+      - tutorials/open-model.md
+      - tutorials/own-loop.md
+      - tutorials/shrink-history.md
+      - tutorials/sharding.md
+  - How-to guides:
+      - how-to/install.md
+      - how-to/data.md
+      - how-to/ladder.md
+      - how-to/clusters.md
+      - how-to/resume.md
+      - how-to/recover.md
+      - how-to/extend.md
+      - how-to/continue.md
+      - how-to/chat.md
+      - how-to/use.md
+      - how-to/export.md
+      - how-to/handler.md
+      - how-to/histories.md
+      - how-to/publish.md
   - Reference:
-      - commands.md
-      - configuration.md
-      - format.md
-      - glossary.md
-      - CHANGELOG.md
+      - reference/commands.md
+      - reference/configuration.md
+      - reference/python.md
+      - reference/inputs.md
+      - reference/families.md
+      - reference/inference.md
+      - reference/runs.md
+      - reference/planner.md
+      - reference/checkpoints.md
+      - reference/trainers.md
+      - reference/folders.md
+      - reference/format.md
+      - reference/glossary.md
   - Explanation:
-      - architecture.md
-      - codecs.md
+      - explanation/recipe.md
+      - explanation/guard.md
+      - explanation/saving.md
+      - explanation/data-order.md
+      - explanation/experts.md
+      - explanation/forecasts.md
+      - explanation/codecs.md
+      - explanation/architecture.md
+  - Evidence and changes:
       - benchmarks.md
+      - hardware.md
+      - CHANGELOG.md

@@ -21,13 +21,15 @@ from yalm_jax.config.schema import Config
 from yalm_jax.model.families import FAMILY_KEYS
 
 ROOT = Path(__file__).parents[1]
-PAGES = ROOT / "docs/commands.md", ROOT / "docs/configuration.md"
+PAGES = ROOT / "docs/reference/commands.md", ROOT / "docs/reference/configuration.md"
 GENERATED = re.compile(r"(<!-- generated: (\w+) ?(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def regenerated(page: str) -> str:
     def fill(match: re.Match[str]) -> str:
-        lines = commands(typer.main.get_command(app), "yalm") if match[2] == "commands" else keys(match[3])
+        lines = (
+            commands(typer.main.get_command(app), "yalm", {}) if match[2] == "commands" else keys(match[3])
+        )
         return "\n".join([match[1], *lines, match[4]])
 
     return GENERATED.sub(fill, page)
@@ -37,23 +39,33 @@ def row(*cells: str) -> str:
     return f"| {' | '.join(' '.join(cell.split()).replace('|', '&#124;') for cell in cells)} |"
 
 
-def commands(command: Any, name: str) -> Iterator[str]:
+def commands(command: Any, name: str, described: dict[str, str]) -> Iterator[str]:
+    """Each command's section. `described` gives each earlier row's command, so that none is repeated."""
     if hasattr(command, "commands"):
         for word, subcommand in command.commands.items():
-            yield from commands(subcommand, f"{name} {word}")
+            yield from commands(subcommand, f"{name} {word}", described)
         return
     arguments = [one for one in command.params if one.param_type_name == "argument"]
     options = [one for one in command.params if one.param_type_name == "option"]
     needed = [f"{one.opts[0]} {one.name.upper()}" for one in options if one.required]
     yield from (f"## {name}", "", " ".join(["   ", name, *map(placeholder, arguments), *needed]), "")
-    yield from (command.help, "", row("Argument", "Default", "Meaning"), "|---|---|---|")
+    yield from (command.help, "")
+    labels_by_command: dict[str, list[str]] = {}
+    rows = []
     for one in arguments + options:
         meaning, _, default = one.help.removesuffix("]").partition("  [default: ")
         if not default and one.default is not None and one.default is not False:
             default = f"`{one.default}`"
-        names = one.opts if one in options else [one.name.upper()]
-        yield row(", ".join(f"`{name}`" for name in names), default, meaning)
-    yield ""
+        label = ", ".join(f"`{name}`" for name in (one.opts if one in options else [one.name.upper()]))
+        first = described.setdefault(line := row(label, default, meaning), name)
+        if first == name:
+            rows.append(line)
+        else:
+            labels_by_command.setdefault(first, []).append(label)
+    if rows:
+        yield from (row("Argument", "Default", "Meaning"), "|---|---|---|", *rows, "")
+    for first, labels in labels_by_command.items():
+        yield from (f"As in [{first}](#{first.replace(' ', '-')}): {', '.join(labels)}.", "")
 
 
 def placeholder(argument: Any) -> str:

@@ -18,4 +18,4 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Links are written for the repository, where docs/ is a level below those files."""
-    return re.sub(r"\]\((docs|\.\.)/", "](", markdown)
+    return re.sub(r"\]\((docs/|\.\./(?=(\.\./)?examples/))", "](", markdown)

@@ -1,4 +1,7 @@
-"""What a user's own parts are registered with and built from. docs/extending.md has an example of each."""
+"""What a user's own parts are registered with and built from.
+
+docs/how-to/extend.md has an example of each.
+"""
 
 from yalm_jax.data.registered import MaskedTokens, TokenSource, register_source
 from yalm_jax.model.architecture import Architecture

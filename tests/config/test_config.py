@@ -198,14 +198,16 @@ def test_configs_compose_in_order(tmp_path):
 
 def test_the_manual_lists_every_key():
     documented = set(
-        re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+        re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/reference/configuration.md").read_text(), re.MULTILINE)
     )
     assert documented == set(KEYS)
 
 
 def test_the_manuals_defaults_are_the_codes(tmp_path):
     rows = re.findall(
-        r"^\| `([\w.]+)` \| `?(.*?)`? \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE
+        r"^\| `([\w.]+)` \| `?(.*?)`? \|",
+        (ROOT / "docs/reference/configuration.md").read_text(),
+        re.MULTILINE,
     )
     in_words = {"unset": "null", "runs/NAME": "runs/a"}
     (file := tmp_path / "a.yaml").write_text("seed: 0")
@@ -221,7 +223,7 @@ def test_the_manuals_families_are_the_codes():
         architecture = load_config("tiny", ["model.layers=12", *settings]).model.architecture
         return {key: getattr(architecture, key) for key in FAMILY_KEYS}
 
-    manual, settings = (ROOT / "docs/configuration.md").read_text(), {"yalm": []}
+    manual, settings = (ROOT / "docs/reference/configuration.md").read_text(), {"yalm": []}
     for family, like, changes in re.findall(
         r"^\| ([a-z\d]+) \| ([a-z\d]+) \| (`.*`) \|$", manual, re.MULTILINE
     ):

@@ -1,4 +1,4 @@
-"""A decoder written from docs/format.md. It shares no code with the package."""
+"""A decoder written from docs/reference/format.md. It shares no code with the package."""
 
 import base64
 import hashlib

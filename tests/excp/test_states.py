@@ -269,7 +269,7 @@ def test_each_public_name_has_an_example_that_runs(tmp_path, name):
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/handler.md").read_text(), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/handler.md").read_text(), re.DOTALL):
         exec(block, names)
     assert kinds(tmp_path / "checkpoints") == {150: "delta", 200: "delta", 250: "delta"}
     assert names["loss"](names["restored"]["params"]) < 1.2 * names["loss"](names["state"]["params"])

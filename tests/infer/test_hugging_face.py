@@ -96,7 +96,8 @@ def test_the_manuals_examples_run(yalm, run, tasks, monkeypatch):
     (tasks / "download/vocab/voc.sp").symlink_to(REFERENCE / "tiny.sp")
     (tasks / "prompts.jsonl").write_text('{"prefix": "def "}\n')
     (tasks / "book.txt").write_text("Once upon a time.\n")
-    manual, names = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("models", "exporting")), {}
+    on_models = (ROOT / "docs/reference/python.md").read_text().partition("## Models")[2]
+    manual, names = on_models + (ROOT / "docs/how-to/export.md").read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(block, names)
     assert names["completion"].tokens

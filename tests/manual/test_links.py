@@ -26,7 +26,7 @@ def broken_links(page):
 
 @pytest.mark.quick
 def test_every_link_and_anchor_resolves():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
     assert not [link for page in pages for link in broken_links(page)]
 
 
@@ -37,4 +37,4 @@ def test_a_broken_link_is_found(tmp_path):
 
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme]
+    assert not [page for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)})" not in readme]

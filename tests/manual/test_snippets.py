@@ -1,6 +1,6 @@
 """What the manual tells users to type works. Its pages, and no frozen list, are the public surface.
 
-The snippets of handler.md, models.md and exporting.md run beside the tests of what they show.
+The snippets on the handler, on models and on exports run beside the tests of what they show.
 """
 
 import json
@@ -19,7 +19,7 @@ from tests.helpers import ROOT, assert_same_bits
 from yalm_jax.cli import app
 from yalm_jax.config.parse import load_config
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALLER = {
     "--vocab-size 32000": "--vocab-size 400",
     "--step 8000 --steps 800": "--step 30 --steps 4",
@@ -60,9 +60,8 @@ def test_the_readmes_commands_lead_from_text_to_an_export(yalm):
     assert json.loads(Path("for-transformers/config.json").read_text())["vocab_size"] >= 400
 
 
-def test_the_python_snippets_train_and_save():
-    from_python, in_your_trainer = blocks("README.md", "python")
-    assert run_python(from_python)["module"](np.array([[1, 2]])).shape == (1, 2, 384)
+def test_the_readmes_snippet_saves_and_restores():
+    (in_your_trainer,) = blocks("README.md", "python")
     state = {"w": np.arange(6, dtype="f4")}
     given = {"step": 1, "state": state, "abstract_state": state, "token_losses": lambda state: state["w"]}
     names = run_python(in_your_trainer, path=Path("ours").absolute(), **given)
@@ -72,11 +71,12 @@ def test_the_python_snippets_train_and_save():
 
 
 def test_the_snippet_of_fit_hears_of_every_step():
-    assert len(run_python(blocks("docs/training.md", "python")[0])["losses"]) == 20
+    assert len(run_python(blocks("docs/reference/python.md", "python")[0])["losses"]) == 20
 
 
-def test_the_parts_of_extending_md_train_and_its_flax_module_learns():
-    names = run_python("\n".join(blocks("docs/extending.md", "python")))
+def test_the_parts_of_extend_md_train_and_its_flax_module_learns():
+    own_parts = [block for block in blocks("docs/how-to/extend.md", "python") if "Grouped" not in block]
+    names = run_python("\n".join(own_parts))
     assert names["logits"].shape == (1, 3, 384)
     assert all(yalm_jax.load(f"runs/{name}").step == 5 for name in ("lion", "by-name", "counting"))
     losses = names["losses"]
@@ -84,14 +84,16 @@ def test_the_parts_of_extending_md_train_and_its_flax_module_learns():
     assert losses[-1] < 2
 
 
-def test_the_router_of_experts_md_keeps_a_token_in_one_group():
-    names = run_python(*blocks("docs/experts.md", "python"))
+def test_the_router_of_extend_md_keeps_a_token_in_one_group():
+    names = run_python(*(one for one in blocks("docs/how-to/extend.md", "python") if "Grouped" in one))
     _, readings = names["model"].features(np.array([[1], [2], [3]]))
     choices = np.asarray(readings["expert_choices_sum"]).reshape(-1, 4, 4)
     assert (choices.sum(1).max(1) == 2).all()
 
 
-@pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "yaml")])
+@pytest.mark.parametrize(
+    "block", [block for page in PAGES if page.parent.name != "tutorials" for block in blocks(page, "yaml")]
+)
 def test_the_configs_load_and_each_of_their_sections_acts(block):
     def loaded(text):
         Path("shown.yaml").write_text(text)

@@ -1,6 +1,6 @@
 """Makes each storage operation of the real trainer fail in turn, and kills it between each two changes.
 
-After every fault the invariants of docs/stability.md must hold, and the same command, run again, must
+After every fault the invariants of docs/explanation/saving.md must hold, and a repeat of the command must
 lead to the bits of an undisturbed run. Threads run inline, so that the k-th operation is always the same.
 
 Each command that reads a run is likewise overtaken by the run at its k-th operation.

@@ -29,10 +29,10 @@ MAX_STEPS = 1 << 24
 @dataclasses.dataclass(frozen=True)
 class InitConfig:
     path: str | None = None
-    """A model folder or a run to [continue](importing.md#continuing-a-model)."""
+    """A model folder or a run to [continue](../how-to/continue.md#continuing-a-model)."""
     step: int | None = None
     """The step of that run. Unset, it is the newest, but for [saves by the
-    clock](training.md#saves-by-the-clock)."""
+    clock](../explanation/saving.md#saves-by-the-clock)."""
     max_length: int | None = None
     """The context length that an export keeps. The run records that model's, whatever you set."""
     prepend_begin: bool | None = None
@@ -64,33 +64,33 @@ class CheckpointConfig:
     every: int = 1000
     """Steps between checkpoints."""
     exact: int = 1
-    """How many of the newest steps are also kept losslessly. With 0, a run resumes from the chain. The codec
+    """How many of the newest steps keep an exact copy. With 0, a resume is lossy. The codec
     `archive` always keeps one."""
     codec: CodecName = "resume"
-    """[The codec](compression.md): `resume`, `archive`, `paper` or `lossless`."""
+    """[The codec](checkpoints.md): `resume`, `archive`, `paper` or `lossless`."""
     bits: float | None = None
-    """Bits a parameter, in place of [the codec's bounds](compression.md#the-bounds) but `max_error`."""
+    """Bits a parameter, in place of [the codec's bounds](checkpoints.md#the-bounds) but `max_error`."""
     probe_tokens: int = 16_384
-    """Training tokens on which each save measures its divergence, [from every source](data.md#mixtures). With
-    0 there is no probe."""
+    """Training tokens on which each save measures its KL, [from every
+    source](../how-to/data.md#mixing-sources). With 0 there is no probe."""
     max_loss_rise: float | None = None
     """The bound on the probe's loss, as a share of the true one. Unset, it is the codec's."""
     max_divergence: float | None = None
-    """The bound on the probe's divergence, in nats a token. Unset, it is the codec's."""
+    """The bound on the probe's KL, in nats a token. Unset, it is the codec's."""
     max_error: float | None = None
     """The bound on each tensor's error, as a share of its norm. Unset, it is 0.25, and a lower one costs more
     bytes. `paper` and `lossless` take none."""
     keyframe_every: int = KEYFRAME_EVERY
     """One checkpoint in this many needs no other."""
     minutes: float | None = 10.0
-    """After this long without a save, [save exactly](training.md#saves-by-the-clock) a step that stays only
-    until a later one replaces it. `null` turns that off."""
+    """After this long without a save, [save exactly](../explanation/saving.md#saves-by-the-clock) a step that
+    stays only until a later one replaces it. `null` turns that off."""
     exact_every: int | None = None
     """Save and keep losslessly the steps that this divides."""
     keep_every: int | None = None
     """Save and keep the steps that this divides, and drop the others."""
     keep_last: int | None = None
-    """Keep this many of the newest steps, and [drop the others](training.md#which-steps-stay)."""
+    """Keep this many of the newest steps, and [drop the others](../how-to/resume.md#which-steps-stay)."""
 
     def __post_init__(self) -> None:
         require_at_least(
@@ -132,7 +132,7 @@ class CheckpointConfig:
 @dataclasses.dataclass(frozen=True)
 class GuardConfig:
     enabled: bool = True
-    """[Skip bad steps and roll back](stability.md#the-guard). Without it a NaN reaches the weights, though
+    """[Skip bad steps and roll back](../explanation/guard.md). Without it a NaN reaches the weights, though
     the last finite checkpoint is still kept."""
     rise: float = 0.1
     """The share by which the smoothed loss may rise over its best. A best below 3 counts as 3."""
@@ -155,7 +155,7 @@ class GuardConfig:
 @dataclasses.dataclass(frozen=True)
 class WatchdogConfig:
     seconds: float = 90.0
-    """The least time after which a step counts as hung. 0 turns [the watchdog](stability.md#the-watchdog)
+    """The least time after which a step counts as hung. 0 turns [the watchdog](runs.md#the-watchdog)
     off."""
 
     def __post_init__(self) -> None:
@@ -184,7 +184,7 @@ class ThermometerConfig:
 @dataclasses.dataclass(frozen=True)
 class ProfileConfig:
     steps: str | None = None
-    """A step, or a range such as `10:15`, to [trace](performance.md#tuning-a-run)."""
+    """A step, or a range such as `10:15`, to [trace](../how-to/clusters.md#tuning-a-run)."""
 
     def __post_init__(self) -> None:
         require(
@@ -211,19 +211,20 @@ class Config:
     steps: int = 10_000
     """The schedule's length, at most 2²⁴."""
     tokens: int | None = None
-    """[A budget](training.md#a-budget-of-tokens) such as `2e10`, which sets `steps` to the fewest that reach
-    it."""
+    """[A budget](../how-to/resume.md#a-budget-of-tokens) such as `2e10`, which sets `steps` to the fewest
+    that reach it."""
     epochs: float | None = None
-    """[A budget](training.md#a-budget-of-tokens) in passes over the data, which sets `tokens`."""
+    """[A budget](../how-to/resume.md#a-budget-of-tokens) in passes over the data, which sets `tokens`."""
     stop_at: int | None = None
     """Save and stop at this step, with the schedule unchanged."""
     precision: Precision = "bf16"
-    """`bf16`, `fp32`, or `fp16` with [loss scaling](training.md#precision). Left out, it is fp32 if the model
-    at `init.path` [needs that](importing.md#precision)."""
+    """`bf16`, `fp32`, or `fp16` with [loss scaling](../explanation/recipe.md#precision). Left out, it is fp32
+    if the model at `init.path` [needs that](families.md#models-that-need-fp32)."""
     batch_size: int = 256
     """Rows in a step, over all devices, once the curriculum is over."""
     seq_len: int = 1024
-    """Tokens in a row, once the curriculum is over. A resume may [raise it](training.md#longer-rows)."""
+    """Tokens in a row, once the curriculum is over. A resume may [raise
+    it](../how-to/resume.md#longer-rows)."""
     micro_batch: int | Literal["auto"] | None = None
     """Full-length rows that one device takes at a time; a short stage takes as many tokens. A larger share is
     accumulated. `auto` takes the most that fit, and unset takes the device's whole share."""

@@ -1,4 +1,7 @@
-"""Carries the settings that were tuned at one size of run over to another. docs/ladder.md has the rules."""
+"""Carries the settings that were tuned at one size of run over to another.
+
+docs/explanation/forecasts.md has the rules.
+"""
 
 import dataclasses
 import logging

@@ -43,18 +43,19 @@ class MixtureStage:
 class DataConfig:
     path: str | None = None
     """A token store from `yalm prepare`, or [another trainer's token
-    files](data.md#other-trainers-token-files)."""
+    files](../how-to/data.md#other-trainers-token-files)."""
     sources: tuple[SourceConfig, ...] = ()
-    """In place of a path, [a mixture](data.md#mixtures) of up to 1,024. A `weight` defaults to 1 and may be
-    0. A `name` defaults to the path's last part."""
+    """In place of a path, [a mixture](../how-to/data.md#mixing-sources) of up to 1,024. A `weight` defaults
+    to 1 and may be 0. A `name` defaults to the path's last part."""
     tokenizer: str | None = None
-    """[The tokenizer](data.md#tokenizers) of other trainers' token files."""
+    """[The tokenizer](../how-to/data.md#choosing-a-tokenizer) of other trainers' token files."""
     stdlib_chars: int = 0
     """Without a path: train on this many characters of the Python standard library."""
     stdlib_vocab: int = 0
     """SentencePiece pieces to train on the standard library; 0 uses bytes."""
     mask_documents: bool = False
-    """A token attends only to its own document. A source of [conversations](chat.md#training) turns it on."""
+    """A token attends only to its own document. A source of
+    [conversations](../how-to/chat.md#choosing-the-batch) turns it on."""
     schedule: tuple[MixtureStage, ...] = ()
     """Later weights for the mixture of `data.sources`."""
 
@@ -111,9 +112,9 @@ class EvalConfig:
     tokens: int = 1 << 20
     """Held-out tokens to use from each source and set, as evenly spaced rows."""
     sets: tuple[EvalSet, ...] = ()
-    """Stores, token files or text to [evaluate](models.md#evaluating) as `val_loss/NAME`, such as `{path:
-    exam.jsonl, name: exam}`. Of text it reads only the beginning. Token files count as held out whole, unless
-    the run trains on them."""
+    """Stores, token files or text to [evaluate](../how-to/use.md#evaluating) as `val_loss/NAME`, such as
+    `{path: exam.jsonl, name: exam}`. Of text it reads only the beginning. Token files count as held out
+    whole, unless the run trains on them."""
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "eval.", "every", "tokens")

@@ -47,7 +47,7 @@ class ModelConfig:
 
     family: Family = "yalm"
     """`yalm`, `llama`, `neox`, `mistral`, `qwen2`, `qwen3`, `smollm3`, `olmo2`, `olmo3`, `olmoe` or `gemma3`.
-    It sets [the options](configuration.md#the-models-options) that you leave unset."""
+    It sets [the options](#the-models-options) that you leave unset."""
     layers: int = 12
     """The number of blocks."""
     hidden: int = 768
@@ -118,8 +118,8 @@ class ModelConfig:
     attention_scalar: int | None = None
     """Scores are divided by its root. Unset, it is `head_size`."""
     windows: tuple[int, ...] | None = None
-    """The [window](training.md#sliding-windows) of each layer: the tokens that one sees, with itself. 0 is
-    all."""
+    """The [window](../explanation/recipe.md#sliding-windows) of each layer: the tokens that one sees, with
+    itself. 0 is all."""
     rotary_layers: tuple[bool, ...] | None = None
     """Whether each layer rotates its queries and keys."""
     rotary_base: float | None = None
@@ -165,7 +165,7 @@ class ModelConfig:
     balance_rate: float = 1e-3
     """How far the router's bias moves in a step."""
     mlp: str = "dense"
-    """A block's feed-forward: ours, or [your own](extending.md)."""
+    """A block's feed-forward: ours, or [your own](../how-to/extend.md)."""
     mlp_options: Options = dataclasses.field(default_factory=dict, hash=False)
     """The feed-forward's own options, as in `model.mlp_options.power=3`. A list gives each layer its value in
     turn."""

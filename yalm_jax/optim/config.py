@@ -12,8 +12,9 @@ GIVEN = "custom"
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     name: str | Literal["lamb", "adamw", "muon"] = "lamb"
-    """`lamb`, `adamw`, [`muon`](training.md#optimizers) or [your own](extending.md#an-optimizer). For a large
-    model, AdamW and Muon need a rate ten or more times lower than LAMB's."""
+    """`lamb`, `adamw`, [`muon`](../explanation/recipe.md#optimizers) or [your
+    own](../how-to/extend.md#an-optimizer). For a large model, AdamW and Muon need a rate ten or more times
+    lower than LAMB's."""
     lr: float = 5e-3
     """The peak learning rate."""
     embedding_lr_factor: float = 1.0

@@ -73,7 +73,7 @@ class ShardingRules:
     state: tuple[MeshAxis, ...] = ()
     """Also splits the master weights and the moments, but not the working copy: ZeRO-1."""
     tensors: tuple[TensorRule, ...] = ()
-    """Exceptions for [single tensors](configuration.md#a-rule-for-one-tensor)."""
+    """Exceptions for [single tensors](#a-rule-for-one-tensor)."""
 
     def __post_init__(self) -> None:
         _require_distinct(self.table, "sharding.")

@@ -1,4 +1,6 @@
-"""Holds a folder where there are no locks, by a file that is renewed. docs/format.md has the protocol.
+"""Holds a folder where there are no locks, by a file that is renewed.
+
+docs/reference/format.md has the protocol.
 
 It needs only listings that show the writes before them. No machine's clock is compared with another's.
 """

@@ -1,4 +1,4 @@
-"""Opens portable histories, which come from strangers. docs/format.md describes them.
+"""Opens portable histories, which come from strangers. docs/reference/format.md describes them.
 
 Such a folder has an index of its files, so a reader on the Hub needs no listing. Nothing in it may lead
 outside it: this module checks the index and the symbolic links, and `excp.chain.reader` the ancestors.

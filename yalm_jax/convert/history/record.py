@@ -1,4 +1,4 @@
-"""The stored record of where a step's tensors lay in its files. See docs/format.md."""
+"""The stored record of where a step's tensors lay in its files. See docs/reference/format.md."""
 
 import json
 from collections.abc import Mapping

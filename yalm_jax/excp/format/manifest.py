@@ -1,4 +1,4 @@
-"""The manifest, which describes a checkpoint's tree, arrays and ancestors. See docs/format.md."""
+"""The manifest, which describes a checkpoint's tree, arrays and ancestors. See docs/reference/format.md."""
 
 import base64
 import dataclasses

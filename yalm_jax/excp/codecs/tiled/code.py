@@ -1,4 +1,7 @@
-"""What is stored of one tile, and the values that it stands for. docs/format.md is the specification."""
+"""What is stored of one tile, and the values that it stands for.
+
+docs/reference/format.md is the specification.
+"""
 
 import dataclasses
 from typing import NamedTuple

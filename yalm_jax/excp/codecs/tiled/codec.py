@@ -1,4 +1,4 @@
-"""The codecs `resume` and `archive`. See docs/codecs.md."""
+"""The codecs `resume` and `archive`. See docs/explanation/codecs.md."""
 
 import dataclasses
 import math

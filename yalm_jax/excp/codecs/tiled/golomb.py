@@ -15,7 +15,7 @@ MAX_SHIFT = 24
 
 
 class BitWriter:
-    """Builds a record in the codes of docs/format.md."""
+    """Builds a record in the codes of docs/reference/format.md."""
 
     def __init__(self) -> None:
         self._parts: list[np.ndarray] = []

@@ -1,4 +1,4 @@
-"""Decodes the coding `tiled`, which versions 1 and 2 of the format have. See docs/format.md.
+"""Decodes the coding `tiled`, which versions 1 and 2 of the format have. See docs/reference/format.md.
 
 Rows are sorted by level and cut into blocks. Each column of a block is a *lane* of a four-state trellis, and
 lanes of one class share their statistics.
