@@ -72,7 +72,7 @@ class CheckpointConfig:
     """Bits a parameter, in place of [the codec's bounds](checkpoints.md#the-bounds) but `max_error`."""
     probe_tokens: int = 16_384
     """Training tokens on which each save measures its KL, [from every
-    source](../how-to/data.md#mixing-sources). With 0 there is no probe."""
+    source](../explanation/codecs.md#measuring-fidelity). With 0 there is no probe."""
     max_loss_rise: float | None = None
     """The bound on the probe's loss, as a share of the true one. Unset, it is the codec's."""
     max_divergence: float | None = None
