@@ -43,7 +43,7 @@ LAYERS = {
     "__main__": ["cli"],
 }
 """What lies directly below each part. A part may import itself and everything below it."""
-ROOT_MODULES = {"console", "errors", "registry"}
+ROOT_MODULES = {"console", "cores", "errors", "registry"}
 
 
 def part_of(name):

@@ -23,8 +23,9 @@ from yalm_jax.data.stream import TokenStream
 from yalm_jax.run.folder import RunFolder
 from yalm_jax.run.rollback_log import RollbackLog
 from yalm_jax.train.loop import Trainer
-from yalm_jax.train.programs import Controls, TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
 from yalm_jax.train.stability.guard import Alarm, Guard
+from yalm_jax.train.step import Controls
 
 pytestmark = pytest.mark.xdist_group("rollbacks")
 

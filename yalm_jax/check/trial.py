@@ -30,7 +30,7 @@ from yalm_jax.run.start import with_start_architecture
 from yalm_jax.storage.staging import PARTIAL
 from yalm_jax.train.loop import Trainer
 from yalm_jax.train.memory import estimate_bytes, unmodelled_rules
-from yalm_jax.train.programs import State
+from yalm_jax.train.step import State
 
 STEPS = 6
 """Until the trial's preemption. One more follows its resume."""

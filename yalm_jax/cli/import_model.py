@@ -34,7 +34,7 @@ def import_yalm(
         int | None, typer.Option(help="Attention heads.  [default: 128, for the 100B model]")
     ] = None,
     vocab_file: Annotated[
-        str | None, typer.Option("--vocab-file", "--tokenizer", help="voc_100b.sp.  [default: in ../vocab]")
+        str | None, typer.Option("--vocab-file", help="voc_100b.sp.  [default: in ../vocab]")
     ] = None,
 ) -> None:
     """Convert Yandex's released weights. The same command resumes."""

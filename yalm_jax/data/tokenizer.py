@@ -13,6 +13,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from yalm_jax import storage
+from yalm_jax.cores import usable_cores
 from yalm_jax.data.carried import CONFIG, SOURCE_FILES, Carried, read_beside_tokenizer, read_carried
 from yalm_jax.data.kinds import require_downloaded
 from yalm_jax.data.tokenizer_json import HuggingFaceTokenizer
@@ -24,7 +25,7 @@ MAX_MODEL_BYTES = 1 << 28
 VOCAB_RANGE, MAX_TRAINING_LINE = range(300, 1_000_001), 1024
 TRAINED_EOS = 2
 """The end id of the vocabularies that we train."""
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = usable_cores()
 POOLED_CHARS = 1 << 18
 """Calls this large share one pool of threads. A smaller one would wait there behind them."""
 NEWLINE = "[NL]"
@@ -232,7 +233,7 @@ def files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
     return tokenizer.carried.stored_files() | {tokenizer.file_name: tokenizer.content}
 
 
-def with_carried(tokenizer: Tokenizer, carried: Carried, source: str = "The tokenizer") -> Tokenizer:
+def with_carried(tokenizer: Tokenizer, carried: Carried) -> Tokenizer:
     """The same file, with other things said beside it."""
     if carried == tokenizer.carried:
         return tokenizer
@@ -240,7 +241,7 @@ def with_carried(tokenizer: Tokenizer, carried: Carried, source: str = "The toke
         return ByteTokenizer(carried)
     if isinstance(tokenizer, UnknownTokenizer):
         return UnknownTokenizer(tokenizer.vocab_size, carried)
-    return type(tokenizer)(tokenizer.content, source, carried)
+    return type(tokenizer)(tokenizer.content, "The tokenizer", carried)
 
 
 def require_fits(tokenizer: Tokenizer, vocab_size: int, source: str) -> None:

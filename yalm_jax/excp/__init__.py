@@ -1,7 +1,7 @@
 """ExCP (arXiv 2406.11257) as an Orbax handler: checkpoints stored as quantized residuals.
 
-This package stands alone: it imports neither the rest of yalm_jax nor Flax. The names below are its
-public surface. What its subpackages export is for the rest of yalm_jax, and may change.
+This package stands alone: it loads neither Flax nor the trainer. The names below are its public surface.
+What its subpackages export is for the rest of yalm_jax, and may change.
 """
 
 from yalm_jax.errors import CheckpointError

@@ -14,7 +14,8 @@ from yalm_jax.infer.sampling import Sampling
 from yalm_jax.infer.sharded_model import ShardedModel
 from yalm_jax.infer.stopping import Stops
 from yalm_jax.model.decoding import Cache, cache_is_faithful, extend, prefill
-from yalm_jax.model.transformer import Params, build_model
+from yalm_jax.model.layers import Params
+from yalm_jax.model.transformer import build_model
 
 MIN_BUCKET = 16
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from yalm_jax.infer.sharded_model import ShardedModel
+from yalm_jax.model.layers import Params
 from yalm_jax.model.loss import cross_entropy
 from yalm_jax.model.ops.attention import choose_kernel
-from yalm_jax.model.transformer import Params, build_model
+from yalm_jax.model.transformer import build_model
 
 
 class Scorer:

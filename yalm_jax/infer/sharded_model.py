@@ -12,10 +12,10 @@ import numpy as np
 from yalm_jax.data.tokenizer import Tokenizer
 from yalm_jax.errors import UserError, require
 from yalm_jax.excp.history import DroppedError
-from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.ops.precision import DTYPES, ComputeContext, Precision
 from yalm_jax.model.specs import model_specs, require_divisible_model, tensor_name
-from yalm_jax.model.transformer import Params, build_model
+from yalm_jax.model.transformer import build_model
 from yalm_jax.parallel.compiler import cache_if_safe, compiler_options
 from yalm_jax.parallel.layout import Layout
 from yalm_jax.parallel.mesh import MESH_AXES, REMAINING, MeshConfig, build_mesh, device_memory

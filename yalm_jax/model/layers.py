@@ -152,19 +152,17 @@ def build_part(registry: Registry[type[Part]], key: str, arch: Architecture) -> 
     name, options = getattr(arch, key), getattr(arch, f"{key}_options")
     part, what = registry[name], f"model.{key}={name}"
     require(isinstance(part, type) and issubclass(part, Part), f"{what} must be a subclass of extend.Part.")
-    require_options(part.__init__, 2, options, what, key)
+    require_options(part.__init__, options, what, key)
     return part(arch, **options)  # type: ignore[call-arg]
 
 
-def require_options(
-    function: Callable[..., Any], skipped: int, options: Options, what: str, key: str
-) -> None:
-    """Refuses options that a function does not take after its first `skipped` arguments."""
+def require_options(function: Callable[..., Any], options: Options, what: str, key: str) -> None:
+    """Refuses options that a function does not take after its first two arguments."""
     signature = inspect.signature(function)
     try:
-        signature.bind(*[None] * skipped, **options)
+        signature.bind(None, None, **options)
     except TypeError as error:
-        known = ", ".join(list(signature.parameters)[skipped:]) or "none"
+        known = ", ".join(list(signature.parameters)[2:]) or "none"
         raise UserError(f"{what} does not fit model.{key}_options: {error}. Its options: {known}.") from None
 
 
@@ -267,8 +265,8 @@ class Norm(Part):
 class PreNorm(Norm):
     """The norm through which a branch reads the stream. The embedding's may serve for the first layer."""
 
-    def __init__(self, arch: Architecture, width: int, axis: str, skips_first_layer: bool = False) -> None:
-        super().__init__(arch, width, axis)
+    def __init__(self, arch: Architecture, skips_first_layer: bool = False) -> None:
+        super().__init__(arch, arch.hidden, "hidden")
         self.skips_first_layer = skips_first_layer
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

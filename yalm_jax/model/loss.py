@@ -28,7 +28,7 @@ def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
 def objective(config: ModelConfig) -> Objective:
     """Looks up the loss that a config names. Only training needs it."""
     function = LOSSES[config.loss]
-    require_options(function, 2, config.loss_options, f"The loss `{config.loss}`", "loss")
+    require_options(function, config.loss_options, f"The loss `{config.loss}`", "loss")
     if function is cross_entropy:  # whose gradient is written out, and takes fewer passes over the logits
         return Objective(config.z_loss)
     return Objective(config.z_loss, functools.partial(function, **config.loss_options))

@@ -42,10 +42,10 @@ class Block(Part):
     def __init__(self, arch: Architecture) -> None:
         self.parallel_residual = arch.parallel_residual
         before, after = arch.norm_place != "after", arch.norm_place != "before"
-        self.norm1 = PreNorm(arch, arch.hidden, "hidden", arch.shares_first_norm) if before else NoPreNorm()
+        self.norm1 = PreNorm(arch, arch.shares_first_norm) if before else NoPreNorm()
         self.attention = build_part(ATTENTIONS, "self_attention", arch)
         self.attention_post_norm = PostNorm(arch, arch.hidden, "hidden") if after else None
-        self.norm2 = PreNorm(arch, arch.hidden, "hidden") if before else NoPreNorm()
+        self.norm2 = PreNorm(arch) if before else NoPreNorm()
         self.mlp = build_part(MLPS, "mlp", arch)
         self.ffn_post_norm = PostNorm(arch, arch.hidden, "hidden") if after else None
 

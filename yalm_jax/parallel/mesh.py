@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
+from yalm_jax.cores import usable_cores
 from yalm_jax.errors import require
 from yalm_jax.parallel.hardware import Target, chip_name
 
@@ -81,8 +82,7 @@ def split_cpu(devices: int | None) -> None:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", devices)
     count = max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 0)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if count > 1 and THREADS_PER_CPU_DEVICE * count > cores:
+    if count > 1 and THREADS_PER_CPU_DEVICE * count > usable_cores():
         os.environ.setdefault("PJRT_NPROC", str(THREADS_PER_CPU_DEVICE * count))
 
 

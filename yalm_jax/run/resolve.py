@@ -94,7 +94,7 @@ def resolve(
         config = with_start(config, start)
     config = _with_spent_budget(with_epochs(config, corpus), record)
     config = with_vocabulary(config, corpus, last.model.vocab_size if last else 0)
-    config = with_whole_conversations(config, corpus, record.newest_step or 0)
+    config = with_whole_conversations(config, corpus, record.newest_step)
 
     changed: Changes = {}
     if last:

@@ -19,9 +19,8 @@ from yalm_jax.excp.chain.restore import describe_error, require_match
 from yalm_jax.excp.format.steps import Step, copies_of
 from yalm_jax.excp.history import CHAIN, EXACT_COPY, Copies, DroppedError, in_order, is_archived
 from yalm_jax.model.config import ModelConfig
-from yalm_jax.model.layers import ParamSpec
+from yalm_jax.model.layers import Params, ParamSpec
 from yalm_jax.model.specs import model_specs, named_specs, tensor_name
-from yalm_jax.model.transformer import Params
 from yalm_jax.run.initial import initial_values
 
 READ_ENTRIES = 1 << 26

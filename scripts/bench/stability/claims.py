@@ -21,7 +21,8 @@ from yalm_jax.data.corpus import Corpus, Source, open_store
 from yalm_jax.parallel.mesh import build_mesh
 from yalm_jax.run.corpus import with_vocabulary
 from yalm_jax.run.rollback_log import RollbackLog
-from yalm_jax.train.programs import Controls, TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
+from yalm_jax.train.step import Controls
 
 SETTINGS = "steps=300", "guard.enabled=false", "thermometers.enabled=false", "optimizer.lr=1"
 RATES = 0.003, 0.01, 0.03, 0.05, 0.1

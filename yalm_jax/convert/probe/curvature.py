@@ -43,11 +43,11 @@ class Squares(NamedTuple):
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def measure(weights: Weights, tokens: np.ndarray, is_tied: bool, seed: int) -> dict[str, Curvature]:
+def measure(weights: Weights, tokens: np.ndarray, is_tied: bool) -> dict[str, Curvature]:
     """The curvature of every tensor on these rows. Of the forward pass it keeps only each layer's input."""
     config, names = weights.config, weights.names
     inputs = list(streams(weights, tokens))
-    chances = batches(np.random.default_rng(seed).random((*tokens.shape, 2), np.float32))
+    chances = batches(np.random.default_rng(0).random((*tokens.shape, 2), np.float32))
 
     head = functools.partial(_through_head, config, weights.ends, weights.output)
     d_stream, (after_layers, output_table, expected) = _backward(head, inputs.pop(), chances)

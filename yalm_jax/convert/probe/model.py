@@ -107,13 +107,13 @@ class Model:
         )
         return text
 
-    def curvature(self, tensors: Tensors, text: Text, seed: int = 0) -> dict[str, Curvature]:
+    def curvature(self, tensors: Tensors, text: Text) -> dict[str, Curvature]:
         """The curvature of each of `names` on `text.guide`. It reads each layer twice.
 
         Raises:
             CannotRun: The model's gradients are not finite.
         """
-        return curvature.measure(self._weights(tensors), text.guide[:, :-1], self._is_tied, seed)
+        return curvature.measure(self._weights(tensors), text.guide[:, :-1], self._is_tied)
 
     def predict(self, tensors: Tensors, text: Text) -> Predictions:
         """The model's predictions on `text.judge`. It reads each tensor once, and not the output table."""

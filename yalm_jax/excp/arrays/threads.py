@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import threadpoolctl
 
+from yalm_jax.cores import usable_cores
+
 MAX_THREADS = 16
 AHEAD = 8
 """Items for each thread."""
@@ -26,7 +28,7 @@ def in_threads(
     Work in one `pool` never queues behind that in another.
     """
     items = list(items)
-    threads = min(MAX_THREADS, _cores())
+    threads = min(MAX_THREADS, usable_cores())
     if threads <= 1 or len(items) <= 1 or threading.current_thread().name.startswith(_WORKER):
         yield from map(function, items)
         return
@@ -72,7 +74,3 @@ class _OneBlasThread:
 
 
 _ONE_BLAS_THREAD = _OneBlasThread()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

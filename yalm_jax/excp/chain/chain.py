@@ -13,7 +13,7 @@ from yalm_jax.excp.chain.probing import Probe
 from yalm_jax.excp.chain.writer import KEYFRAME_EVERY, ChainWriter
 from yalm_jax.excp.codecs.protocol import Limits
 from yalm_jax.excp.codecs.table import choose_codec
-from yalm_jax.excp.format.manifest import MAX_ANCESTORS
+from yalm_jax.excp.format.schemas import MAX_ANCESTORS
 
 
 class Chain:

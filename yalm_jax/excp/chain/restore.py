@@ -27,12 +27,12 @@ ROLE_NAMES = {
 }
 
 
-def restore_item(directory: str, target: PyTree = None, weights_only: bool = False) -> PyTree:
+def restore_item(directory: str, target: PyTree = None) -> PyTree:
     """Restores the state in this very directory. It succeeds on every process or on none."""
-    request = jax.tree.structure(target), weights_only
+    request = jax.tree.structure(target), False
     with explain_damage(directory, request), peers.together(f"restore {directory}"):
         recheck(checkpoint := Checkpoint(directory), request)
-        finish = decode_state(checkpoint, target, weights_only)
+        finish = decode_state(checkpoint, target, weights_only=False)
     return finish()
 
 

@@ -11,8 +11,9 @@ from yalm_jax.excp.arrays.host import HostArray, Reader
 from yalm_jax.excp.arrays.roles import WeightPaths
 from yalm_jax.excp.arrays.seeded import Initial
 from yalm_jax.excp.arrays.trees import Path
-from yalm_jax.excp.format.manifest import MAX_ANCESTORS, StoredArray
+from yalm_jax.excp.format.manifest import StoredArray
 from yalm_jax.excp.format.pieces import Piece
+from yalm_jax.excp.format.schemas import MAX_ANCESTORS
 from yalm_jax.excp.format.writer import Draft
 
 Judge = Callable[[Mapping[Path, Reader]], dict[str, float]]

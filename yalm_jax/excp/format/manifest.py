@@ -24,7 +24,6 @@ from yalm_jax.excp.format.pieces import Mode, Piece, Pieces
 MANIFEST = "manifest"
 WEIGHTS, STATE = "weights", "state"
 """The two series of blobs. Descendants need only the first."""
-MAX_ANCESTORS = schemas.MAX_ANCESTORS
 EXACT, DROPPED, FACTORED = "exact", "dropped", "factored"
 """The codings that affect the layout: stored as it is, not stored, and read from its weight's records."""
 MEASURES = ("coarseness", "loss", "restored_loss", "divergence", "previous_divergence")

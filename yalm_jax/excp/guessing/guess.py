@@ -91,14 +91,14 @@ class Guess:
         return samples.closeness(snapshot, pairs) <= 1 - MIN_COSINE  # or else it is a copy of the weights
 
 
-def optax_roles(state: PyTree, weights: str = "params") -> StateRoles:
-    """The roles in a state whose weights are under one path, and whose optimizer is any of Optax's kind.
+def optax_roles(state: PyTree) -> StateRoles:
+    """The roles in a state whose weights are under `params`, and whose optimizer is any of Optax's kind.
 
     It reads no values, so the state may be abstract. A first moment counts only if a class of Optax's holds
     it, or if a second moment lies beside it.
     """
     flat = trees.flatten(state)
-    structure = find_structure(flat, Roles([weights]))
+    structure = find_structure(flat, Roles(["params"]))
     with_second = {moment.root[:-1] for moment in structure.moments if moment.order == "second"}
     moments = [moment for moment in structure.moments if moment.is_typed or moment.root[:-1] in with_second]
     return pair([path for path in flat.leaves if path in structure.weights], moments)

@@ -10,10 +10,11 @@ from yalm_jax.data.held_out import open_set
 from yalm_jax.data.stream import Boundary, Readable, conversations_of, validation_rows
 from yalm_jax.errors import require
 from yalm_jax.excp.chain.probing import Routed
-from yalm_jax.model.transformer import Params
+from yalm_jax.model.layers import Params
 from yalm_jax.run.logs import Row
 from yalm_jax.train.batches import Batch
-from yalm_jax.train.programs import State, TrainingPrograms
+from yalm_jax.train.programs import TrainingPrograms
+from yalm_jax.train.step import State
 
 
 class Evaluator:

@@ -41,8 +41,6 @@ class Profiler:
     """Traces `steps` into `folder`, for as long as they have one shape. Without a folder it does nothing."""
 
     def __init__(self, steps: range, folder: Path | None) -> None:
-        self.seconds: dict[str, float] = {}
-        """For each part, the longest first: a step's time, added up over this process's devices."""
         self._steps, self._folder = steps if folder else range(0), folder or Path()
         self._traced: list[int] = []
         self._program: jax.stages.Compiled
@@ -76,10 +74,10 @@ class Profiler:
         finally:
             jax.profiler.stop_trace()
         totals = _time_by_part(self._traces() - self._earlier, self._program.as_text() or "")
-        self.seconds = {part: nanoseconds / 1e9 / len(traced) for part, nanoseconds in totals.most_common()}
+        by_part = {part: nanoseconds / 1e9 / len(traced) for part, nanoseconds in totals.most_common()}
         lines = [
-            f"  {part:<14}{1e3 * seconds:10.2f} ms {seconds / sum(self.seconds.values()):7.1%}"
-            for part, seconds in self.seconds.items()
+            f"  {part:<14}{1e3 * seconds:10.2f} ms {seconds / sum(by_part.values()):7.1%}"
+            for part, seconds in by_part.items()
         ]
         log.info("Device time of a step, over steps %d to %d:\n%s", traced[0], traced[-1], "\n".join(lines))
         log.info("The trace is in %s.", self._folder)

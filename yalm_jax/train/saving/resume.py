@@ -41,7 +41,7 @@ class Restorer:
         """The newest state that restores. It ends an interrupted rollback, and sets damaged steps aside."""
         folder, history = self.folder, self.folder.history
         saved = survey(history)
-        candidates = [n for n in reversed(saved) if not rollback_log.pending or n <= rollback_log.target]
+        candidates = [n for n in reversed(saved) if rollback_log.keeps(n)]
         require(
             candidates or not (rollback_log.pending and rollback_log.target),
             f"{folder.address} was going back to step {rollback_log.target}, which is gone. Put it back into "
