@@ -181,7 +181,7 @@ def test_an_exact_copy_takes_the_place_of_the_damaged_item_that_holds_it(yalm, t
     flip_byte(file)
     for _ in range(2):
         assert (
-            "2: copied without its damaged copy"
+            "2: copied without its damaged item"
             in yalm("ckpt", "copy", source, tmp_path / "copy", code=1).out
         )
         assert_same_bits(restore(tmp_path / "copy", 2, STATES[2]), STATES[2])

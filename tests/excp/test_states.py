@@ -241,7 +241,7 @@ def test_a_fresh_process_needs_only_the_import_and_never_loads_flax(tmp_path):
     )
     assert (
         subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT, text=True)
-        == "2 False errors excp parallel storage\n"
+        == "2 False cores errors excp parallel storage\n"
     )
 
 

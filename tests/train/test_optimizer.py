@@ -146,9 +146,10 @@ def test_the_declared_moments_are_those_that_optaxs_types_show(name):
 @pytest.mark.parametrize("name", ["lamb", "adamw", "muon"])
 def test_the_embeddings_and_the_vectors_take_their_own_rates(name):
     specs = SPECS | {"matrix": ParamSpec((4, 6), (None, None), "embedding")}
+    layout = programs_of().layout
 
     def updates(**factors):
-        optimizer = make_optimizer(dataclasses.replace(CONFIG, name=name, **factors), STEPS, specs)
+        optimizer = make_optimizer(dataclasses.replace(CONFIG, name=name, **factors), STEPS, specs, layout)
         return jax.jit(optimizer.update)(gradient(1), optimizer.init(start()), start()).updates
 
     plain, own = updates(), updates(embedding_lr_factor=4, vector_lr_factor=0.25)
