@@ -13,8 +13,8 @@ GIVEN = "custom"
 class OptimizerConfig:
     name: str | Literal["lamb", "adamw", "muon"] = "lamb"
     """`lamb`, `adamw`, [`muon`](../explanation/recipe.md#optimizers) or [your
-    own](../how-to/extend.md#an-optimizer). For a large model, AdamW and Muon need a rate ten or more times
-    lower than LAMB's."""
+    own](../how-to/extend.md#an-optimizer). Each needs a rate of its own, which
+    [a ladder](../how-to/ladder.md) finds."""
     lr: float = 5e-3
     """The peak learning rate."""
     embedding_lr_factor: float = 1.0
