@@ -74,10 +74,11 @@ def held_out_charts(runs: Sequence[History]) -> Figure:
 def pace_charts(runs: Sequence[History]) -> Figure:
     figure = Figure((WIDTH, 2.6), layout="constrained")
     titles = {"lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens/s"}
+    columns = [run.steps | {"tokens_per_second": _speeds(run.steps)} for run in runs]
     for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         _prepare(axes, title, logarithmic=name == "grad_norm")
         for number, run in enumerate(runs):
-            _curve(axes, run.steps | {"tokens_per_second": _speeds(run.steps)}, name, color=f"C{number}")
+            _curve(axes, columns[number], name, color=f"C{number}")
             _mark_phases(axes, run, f"C{number}")
         if name != "grad_norm":
             axes.set_ylim(bottom=0)

@@ -184,15 +184,15 @@ class _Copier:
     def _write(self, step: Step, copied: Copied) -> None:
         """Commits the step if each of its states has a sound copy."""
         staged, paths = self._target.staging(step.name), storage.files(step.directory)
-        has_copies = is_trainers(step)  # the trainer resumes from a copy as soon as that has its manifest
-        if not (has_copies or (step.is_committed() and COMMIT_MARKER in paths)):
+        is_of_run = is_trainers(step)  # the trainer resumes from a copy as soon as that has its manifest
+        if not (is_of_run or (step.is_committed() and COMMIT_MARKER in paths)):
             copied.is_overtaken = self._source.is_in_flux(step)
             if not copied.is_overtaken:
                 copied.problems.append(f"{step.directory} is unfinished, or has lost its {COMMIT_MARKER}.")
             return
         states = states_of(step)
         ours = {COMMIT_MARKER, *states}
-        if has_copies:  # even one that is half written or half removed
+        if is_of_run:  # even one that is half written or half removed
             ours |= {CHAIN, EXACT_COPY}
         try:
             _copy_files(
